@@ -1,0 +1,1 @@
+"""Names the likely cause of a failure. Never changes a verdict."""

@@ -1,0 +1,1 @@
+"""The operating system: files, processes, git and the machine itself."""

@@ -1,0 +1,107 @@
+"""The questions that parity asks git."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from parity.errors import BadInput, CannotRun
+from parity.host import process
+
+LINK_MODE = "120000"
+
+
+@dataclass(frozen=True, slots=True)
+class Blob:
+    mode: str
+    id: str
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Repository:
+    top: Path
+    prefix: str
+    """The workspace's folder below `top`: empty, or ending in a slash."""
+
+    @classmethod
+    def around(cls, folder: Path) -> "Repository | None":
+        try:
+            done = process.run(["git", "rev-parse", "--show-toplevel", "--show-prefix"], folder)
+        except CannotRun:
+            return None
+        if done.returncode:
+            return None
+        top, prefix = os.fsdecode(done.stdout).split("\n")[:2]
+        return cls(Path(top), prefix)
+
+    def git(self, *args: str, stdin: bytes = b"") -> bytes:
+        done = process.run(["git", "--no-optional-locks", "--literal-pathspecs", *args], self.top, stdin)
+        if done.returncode:
+            raise BadInput(f"git {args[0]} failed: {done.stderr.decode(errors='replace').strip()[-300:]}")
+        return done.stdout
+
+    def ask(self, *args: str) -> str | None:
+        """A one-line answer, or None where git says no."""
+        done = process.run(["git", *args], self.top)
+        return None if done.returncode else os.fsdecode(done.stdout).strip()
+
+    def fields(self, *args: str) -> list[str]:
+        """The output of a command that was given `-z`."""
+        return [field for field in os.fsdecode(self.git(*args)).split("\0") if field]
+
+    def commit(self, ref: str) -> str | None:
+        return self.ask("rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
+
+    def is_shallow(self) -> bool:
+        return self.ask("rev-parse", "--is-shallow-repository") == "true"
+
+    def blobs(self, commit: str, paths: Sequence[str] = ()) -> dict[str, Blob]:
+        found = {}
+        for entry in self.fields("ls-tree", "-r", "-l", "-z", commit, "--", *paths):
+            details, path = entry.split("\t", 1)
+            mode, kind, name, size = details.split()
+            if kind == "blob":
+                found[path] = Blob(mode, name, int(size))
+        return found
+
+    def contents(self, ids: Sequence[str]) -> dict[str, bytes]:
+        data, start, found = self.git("cat-file", "--batch", stdin="\n".join(ids).encode()), 0, {}
+        for name in ids:
+            end = data.index(b"\n", start)
+            size = data[start:end].split()[-1]
+            if not size.isdigit():
+                raise BadInput(f"git does not have object {name}. Fetch the full history.")
+            start = end + int(size) + 2
+            found[name] = data[end + 1 : start - 1]
+        return found
+
+    def differing(self, commit: str, paths: Sequence[str]) -> set[str]:
+        """Every file that may differ from `commit`: edited, untracked, ignored or hidden from the index."""
+        edited = self.fields("diff", "--name-only", "--no-renames", "--no-ext-diff", "-z", commit, "--", *paths)
+        listed = self.fields("ls-files", "-v", "-z", "--cached", "--others", "--", *paths)
+        return {*edited, *(entry[2:] for entry in listed if entry[0] != "H")}
+
+    def ever_committed(self, revisions: str, paths: Sequence[str]) -> dict[str, str]:
+        """The files that these commits added, each with the oldest commit that did."""
+        log = ("log", "-m", "--full-history", "--no-renames", "--diff-filter=A", "--name-only", "-z", "--format=%x01%H")
+        found, commit = {}, ""
+        for field in self.fields(*log, revisions, "--", *paths):
+            if field.startswith("\x01"):
+                commit = field[1:]
+            else:
+                found[field.removeprefix("\n")] = commit
+        return found
+
+    @contextmanager
+    def worktree(self, commit: str) -> Iterator[Path]:
+        """A clean checkout of `commit`, removed afterwards."""
+        with tempfile.TemporaryDirectory(prefix="parity-") as scratch:
+            folder = Path(scratch) / "tree"
+            self.git("worktree", "add", "--quiet", "--detach", str(folder), commit)
+            try:
+                yield folder
+            finally:
+                self.ask("worktree", "remove", "--force", "--force", str(folder))

@@ -1,0 +1,168 @@
+"""The one place that starts other programs. No shell ever sees their arguments."""
+
+import os
+import selectors
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, cast
+
+from parity.errors import CannotRun
+
+_TAIL_BYTES = 2000
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Flood(Exception):
+    """A child wrote more than any honest reply could hold."""
+
+
+def _cannot_start(argv: Sequence[str], error: OSError) -> CannotRun:
+    return CannotRun(f"cannot start '{argv[0]}': {error.strerror}.")
+
+
+def run(
+    argv: Sequence[str], cwd: Path | None = None, stdin: bytes = b"", env: Mapping[str, str] | None = None
+) -> subprocess.CompletedProcess[bytes]:
+    """Run a short helper such as git. It keeps the terminal, so that ssh-keygen can ask for a passphrase."""
+    try:
+        return subprocess.run(argv, cwd=cwd, input=stdin, env={**os.environ, **(env or {})}, capture_output=True)
+    except OSError as error:
+        raise _cannot_start(argv, error) from None
+
+
+class Child:
+    """A program under test. It has a process group of its own, which dies with `stop` or with parity itself."""
+
+    def __init__(
+        self, argv: Sequence[str], cwd: Path, env: Mapping[str, str] | None = None, *, talks: bool = False
+    ) -> None:
+        """With `talks`, stdin and stdout carry lines. Otherwise stdout joins stderr in `tail`."""
+        _adopt_orphans()
+        try:
+            self._process = subprocess.Popen(
+                argv,
+                cwd=cwd,
+                env={**os.environ, **(env or {})},
+                stdin=subprocess.PIPE if talks else subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE if talks else subprocess.STDOUT,
+                bufsize=0,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise _cannot_start(argv, error) from None
+        # Its pipe closes however parity ends, SIGKILL included, and then it takes the group down.
+        self._watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", 'read -r _; kill -s KILL -- "-$0"', str(self._process.pid)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._tail = b""
+        self._unread = bytearray()
+        self._stopped = False
+        log = self._process.stderr if talks else self._process.stdout
+        self._drain = threading.Thread(target=self._keep_tail, args=(log,), daemon=True)
+        self._drain.start()
+
+    def _keep_tail(self, log: IO[bytes]) -> None:
+        with log:
+            while chunk := log.read(1 << 16):
+                self._tail = (self._tail + chunk)[-_TAIL_BYTES:]
+
+    def tail(self) -> str:
+        """The last lines of its log."""
+        return "\n".join(self._tail.decode(errors="replace").strip().splitlines()[-12:])
+
+    def wait(self, seconds: float | None) -> int | None:
+        """Its exit status, or None if it is still running after that long."""
+        with suppress(subprocess.TimeoutExpired):
+            return self._process.wait(seconds)
+        return None
+
+    def exchange(self, line: bytes, seconds: float, limit: int) -> bytes | None:
+        """Write a line and read one. None if it exits first; TimeoutError or Flood if it misbehaves."""
+        stdin, stdout = cast(IO[bytes], self._process.stdin), cast(IO[bytes], self._process.stdout)
+        os.set_blocking(stdin.fileno(), False)
+        unsent, deadline = memoryview(line + b"\n"), time.monotonic() + seconds
+        with selectors.DefaultSelector() as selector:
+            selector.register(stdin, selectors.EVENT_WRITE)
+            selector.register(stdout, selectors.EVENT_READ)
+            while (reply := self._take_line()) is None:
+                if len(self._unread) > limit:
+                    raise Flood
+                if time.monotonic() > deadline:
+                    raise TimeoutError
+                exited = self._process.poll() is not None
+                ready = [key.fileobj for key, _ in selector.select(0.1)]
+                if stdin in ready:
+                    try:
+                        unsent = unsent[os.write(stdin.fileno(), unsent) :]
+                    except BrokenPipeError:
+                        unsent = unsent[:0]
+                    if not unsent:
+                        selector.unregister(stdin)
+                chunk = os.read(stdout.fileno(), 1 << 20) if stdout in ready else b""
+                self._unread += chunk
+                # A grandchild may hold the pipe open after the child has gone.
+                if not chunk and (exited or stdout in ready):
+                    rest, self._unread = bytes(self._unread).strip(), bytearray()
+                    return rest or None
+        return reply
+
+    def _take_line(self) -> bytes | None:
+        self._unread = self._unread.lstrip()
+        line, newline, rest = self._unread.partition(b"\n")
+        if not newline:
+            return None
+        self._unread = rest
+        return bytes(line)
+
+    def hang_up(self, seconds: float) -> int | None:
+        """Close its stdin and wait for it to exit."""
+        cast(IO[bytes], self._process.stdin).close()
+        return self.wait(seconds)
+
+    def stop(self, grace: float = 0) -> None:
+        """Kill and reap the whole group, after `grace` seconds in which it may answer SIGTERM."""
+        if self._stopped:
+            return
+        self._stopped = True
+        group = self._process.pid
+        if grace:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(group, signal.SIGTERM)
+            self.wait(grace)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, signal.SIGKILL)
+        self._process.wait()
+        with suppress(ChildProcessError):
+            while True:
+                os.waitpid(-group, 0)
+        self._watchdog.kill()
+        self._watchdog.communicate()
+        self._drain.join(1)
+        if self._process.stdin and self._process.stdout:
+            self._process.stdin.close()
+            self._process.stdout.close()
+
+
+def _adopt_orphans() -> None:
+    """Inherit a dead child's children, so that they can be reaped even in a container without an init."""
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"was killed by signal {-status} ({signal.strsignal(-status)})"

@@ -1,0 +1,1 @@
+"""Receipts and their SQLite index."""

@@ -1,0 +1,1 @@
+"""Findings, diagnoses, revisions, signatures and the guard."""

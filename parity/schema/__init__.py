@@ -1,0 +1,1 @@
+"""The typed records that every other package shares."""

@@ -1,0 +1,118 @@
+"""How records are parsed, checked, hashed and written."""
+
+import json
+import re
+import tomllib
+from datetime import UTC, datetime
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from parity.errors import BadInput, unknown
+from parity.host.files import decode_text, sha256
+
+T = TypeVar("T")
+
+FORMAT = 1
+Sha256 = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
+TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
+Name = Annotated[str, msgspec.Meta(pattern=rf"^{NAME}\Z")]
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Defaults are left out when a record is written, so a new optional field changes no stored hash."""
+
+
+def check_name(name: str, what: str) -> str:
+    if not re.fullmatch(NAME, name):
+        raise BadInput(f"'{name}' cannot name a {what}: use up to 64 ASCII letters, digits, '.', '_' and '-'.")
+    return name
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="microseconds")
+
+
+def plain(value: object) -> Any:
+    """A record as dictionaries, lists and scalars."""
+    return msgspec.to_builtins(value, str_keys=True)
+
+
+def canonical(value: object) -> bytes:
+    return json.dumps(plain(value), sort_keys=True, separators=(",", ":")).encode()
+
+
+def digest(value: object) -> str:
+    """The hash of a value, whatever its layout in a file."""
+    return sha256(canonical(value))
+
+
+def readable(value: object) -> bytes:
+    """JSON for a diff: a list of scalars stays on one line, and everything else gets a line to itself."""
+    return (_layout(plain(value), "") + "\n").encode(errors="backslashreplace")
+
+
+def _layout(value: Any, indent: str) -> str:
+    inner = indent + "  "
+    if isinstance(value, dict) and value:
+        lines = (f"{inner}{json.dumps(key, ensure_ascii=False)}: {_layout(item, inner)}" for key, item in value.items())
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+    if isinstance(value, list | tuple) and any(isinstance(item, dict | list | tuple) for item in value):
+        return "[\n" + ",\n".join(inner + _layout(item, inner) for item in value) + f"\n{indent}]"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def parse_json(data: bytes | str, where: str) -> Any:
+    text = decode_text(data, where) if isinstance(data, bytes) else data
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise BadInput(f"{where} is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise BadInput(f"{where} is nested too deeply.") from None
+
+
+def parse_toml(data: bytes, where: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(decode_text(data, where))
+    except ValueError as error:
+        raise BadInput(f"{where} is not valid TOML: {error}.") from None
+    except RecursionError:
+        raise BadInput(f"{where} is nested too deeply.") from None
+
+
+def convert(value: Any, kind: type[T], where: str) -> T:
+    """Check parsed data against a record's type. A misspelt key or value gets the nearest right one."""
+    if isinstance(value, dict) and isinstance(version := value.get("format"), int) and version > FORMAT:
+        raise BadInput(f"{where} has format {version}, and this parity reads up to {FORMAT}. Upgrade parity.")
+    try:
+        return msgspec.convert(value, kind, str_keys=True)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise _explained(str(error), kind, where) from None
+
+
+def _explained(error: str, kind: Any, where: str) -> BadInput:
+    message, _, path = error.partition(" - at `$")
+    path = path.rstrip("`").removeprefix(".")
+    place = f"{where}: {path}" if path else where
+    if match := re.fullmatch(r"Object contains unknown field `(.*)`", message, re.DOTALL):
+        return unknown("key", match[1], _choices(kind, path), place)
+    if match := re.fullmatch(r"Invalid enum value '(.*)'", message, re.DOTALL):
+        return unknown("value", match[1], _choices(kind, path), place)
+    message = message.replace("Object missing required field", "Missing the key").replace("`", "'")
+    return BadInput(f"{place}: {message[0].lower()}{message[1:].rstrip('.')}.")
+
+
+def _choices(kind: Any, path: str) -> list[str]:
+    """The keys or values that are allowed at a path such as `limits` or `prompts[3]`."""
+    from msgspec import inspect
+
+    node: Any = inspect.type_info(kind)
+    for step in [*re.findall(r"\[[^]]*]|[^.\[]+", path), None]:
+        if isinstance(node, inspect.UnionType):
+            node = node.types[0]
+        if step is not None:
+            fields = {field.name: field.type for field in getattr(node, "fields", ())}
+            node = fields.get(step) or getattr(node, "item_type", None) or getattr(node, "value_type", None)
+    return [field.name for field in getattr(node, "fields", ())] or list(getattr(node, "values", ()))

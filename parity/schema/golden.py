@@ -1,0 +1,56 @@
+"""The JSON half of a golden: everything that a reviewer reads."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from parity.schema.codec import Record, Sha256, TokenId
+from parity.schema.row import Tokens
+
+TOP_K = 10
+
+
+class Expected(Record):
+    """One prompt and what must follow it."""
+
+    case: str
+    prompt_ids: Annotated[list[TokenId], Meta(min_length=1)]
+    tokens: Tokens
+    output: Annotated[list[tuple[TokenId, str | None]], Meta(min_length=1)]
+    """Each generated token as its ID and its text."""
+    text: str | None = None
+    """The prompt as a person reads it. For a long prompt given as IDs, only its end."""
+    tokenized: bool = False
+    """Whether `prompt_ids` is exactly what the tokenizer makes of `text`."""
+    batch: str | None = None
+
+    @property
+    def ids(self) -> list[int]:
+        return [token for token, _ in self.output]
+
+
+class ImportedGaps(Record):
+    """Another tool's distances below the oracle's best token. They hold only for the sequence `ids`."""
+
+    ids: list[list[int]]
+    millinats: list[list[int]]
+
+
+class Golden(Record):
+    format: int
+    kind: Literal["oracle", "anchor"]
+    origin: Literal["captured", "reported", "imported"]
+    pin: Sha256
+    """The digest of the pin's file hashes."""
+    suite: Sha256
+    """The digest of the prompts."""
+    made_with: dict[str, Any]
+    prompts: Annotated[list[Expected], Meta(min_length=1)]
+    vocab_size: int | None = None
+    eos_ids: list[TokenId] = []
+    floats: Sha256 | None = None
+    """The hash of the safetensors file beside it. A golden without one has IDs only."""
+    noise: dict[str, float] = {}
+    """The reference's own drift in each dtype."""
+    texts: dict[int, str] = {}
+    gaps: dict[str, ImportedGaps] = {}

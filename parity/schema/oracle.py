@@ -1,0 +1,53 @@
+"""An oracle with its arrays, ready for judging."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from parity.schema.golden import Golden
+
+Floats = NDArray[np.floating[Any]]
+Ints = NDArray[np.integer[Any]]
+
+
+@dataclass(frozen=True)
+class Fingerprints:
+    """How the oracle's top log-probabilities move when the reference is changed in one known way."""
+
+    names: list[str]
+    positions: Ints
+    """Which of the oracle's positions they cover."""
+    slopes: Floats
+    """[fingerprint, position, candidate]: nats for each unit of the logarithm of the changed quantity."""
+
+
+@dataclass(frozen=True)
+class Oracle:
+    """Arrays have a line for each generated position, with the prompts end to end. They are empty for IDs only."""
+
+    golden: Golden
+    top_ids: Ints = field(default_factory=lambda: np.zeros((0, 0), np.int32))
+    top_logprobs: Floats = field(default_factory=lambda: np.zeros((0, 0), np.float32))
+    candidate_texts: dict[int, str] = field(default_factory=dict)
+    noise: dict[str, Floats] = field(default_factory=dict)
+    """By dtype, [position, 2]: the reference's own drift there, whole and with the position's mean removed."""
+    fingerprints: Fingerprints | None = None
+
+    @property
+    def has_floats(self) -> bool:
+        return bool(self.top_ids.size)
+
+    @cached_property
+    def spans(self) -> list[slice]:
+        """Each prompt's lines in the arrays."""
+        ends = list(accumulate(len(prompt.output) for prompt in self.golden.prompts))
+        return [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+
+    @cached_property
+    def texts(self) -> dict[int, str]:
+        outputs = {token: text for prompt in self.golden.prompts for token, text in prompt.output if text is not None}
+        return self.candidate_texts | self.golden.texts | outputs

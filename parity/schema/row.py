@@ -1,0 +1,131 @@
+"""A row: which model, which prompts, and the ways to run it."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from parity.schema.codec import FORMAT, Name, Record, Sha256, TokenId
+
+Backend = Literal["cpu", "cuda", "rocm"]
+Gate = Literal["exact", "calibrated"]
+Limit = Annotated[float, Meta(gt=0, le=1e6)]
+Tokens = Annotated[int, Meta(ge=1, le=65536)]
+Argv = Annotated[list[str], Meta(min_length=1)]
+
+REFERENCE_DTYPES = ("float32", "bfloat16", "float16")
+DEFAULT_TOKENS = 32
+
+
+class Seeded(Record):
+    """Synthetic weights, made from a seed for the architecture in `config`."""
+
+    seed: Annotated[int, Meta(ge=0)]
+    config: dict[str, Any]
+
+
+class Pin(Record):
+    """The hashes in `files` decide which model this is. The other fields only say where to find it."""
+
+    files: dict[str, Sha256] = {}
+    repo: str | None = None
+    revision: str | None = None
+    path: str | None = None
+    seeded: Seeded | None = None
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        if sum(source is not None for source in (self.repo, self.path, self.seeded)) > 1:
+            raise ValueError("Give only one of 'repo', 'path' and 'seeded'")
+        for name in self.files:
+            if name.startswith("/") or ".." in name.split("/"):
+                raise ValueError(f"The pinned file '{name}' lies outside the model's folder")
+
+
+class Case(Record):
+    prompts: str
+    tokens: Tokens = DEFAULT_TOKENS
+
+    def __post_init__(self) -> None:
+        if not self.prompts.startswith("specs/") or {"..", ".", ""} & set(self.prompts.split("/")):
+            raise ValueError("'prompts' must name a file under specs/, where the guard protects it")
+
+
+class Prompt(Record):
+    """One line of a prompt file."""
+
+    text: Annotated[str, Meta(min_length=1)] | None = None
+    ids: Annotated[list[TokenId], Meta(min_length=1)] | None = None
+    messages: Annotated[list[dict[str, Any]], Meta(min_length=1)] | None = None
+    tokens: Tokens | None = None
+    batch: str | None = None
+    """Neighbouring prompts with the same label are sent together, and apart from the others."""
+
+    def __post_init__(self) -> None:
+        if sum(form is not None for form in (self.text, self.ids, self.messages)) != 1:
+            raise ValueError("Give exactly one of 'text', 'ids' and 'messages'")
+
+
+class Limits(Record):
+    """All in nats. Those left out follow from `drift`, or from the reference's noise."""
+
+    drift: Limit | None = None
+    prompt_drift: Limit | None = None
+    stretch_drift: Limit | None = None
+    gap: Limit | None = None
+
+
+class Reported(Record):
+    """Where a dump came from, when somebody else ran the engine."""
+
+    source: str
+    revision: str | None = None
+    executable_sha256: Sha256 | None = None
+
+
+class Target(Record):
+    engine: str
+    backend: Backend
+    dtype: Name
+    description: str = ""
+    gate: Gate | None = None
+    limits: Limits = Limits()
+    batch_size: Annotated[int, Meta(ge=1, le=4096)] = 16
+    timeout: Limit = 600.0
+    artifacts: dict[str, Sha256] = {}
+    logprobs: bool = True
+    cases: Annotated[list[str], Meta(min_length=1)] | None = None
+    platform: Name | None = None
+    reprompts: Annotated[int, Meta(ge=0, le=4096)] = 8
+    build: Argv | None = None
+    env: dict[str, str] = {}
+    # transformers
+    attention: Literal["sdpa", "eager"] | None = None
+    tf32: bool | None = None
+    graph: bool = True
+    # command
+    command: Argv | None = None
+    # llama-cpp, vllm, sglang
+    url: str | None = None
+    serve: Argv | None = None
+    model: str | None = None
+    api_key_env: str | None = None
+    tokenize: bool = True
+    # file
+    path: str | None = None
+    ignore_eos: bool = False
+    reported: Reported | None = None
+    # engines from other packages
+    options: dict[str, Any] = {}
+
+
+class Row(Record):
+    model: Pin
+    cases: dict[Name, Case]
+    targets: dict[Name, Target] = {}
+    owner: str = ""
+    description: str = ""
+    format: int = FORMAT
+
+
+Suite = dict[str, list[Prompt]]
+"""A row's prompts by case, each with its `tokens` filled in."""

@@ -1,0 +1,81 @@
+"""What an engine is asked and what it produced. A trace holds no verdict."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from parity.schema.oracle import Floats, Ints
+from parity.schema.receipt import Problem, StoredOutput
+
+NO_TOKEN = -1
+Candidates = Sequence[tuple[int, float]]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    ids: list[int]
+    max_new_tokens: int
+    index: int = 0
+    """The prompt's place among those that the target runs."""
+    path: list[int] | None = None
+    """Tokens to feed in place of the engine's own choices. Only an engine that `steers` is given one."""
+    shares_prefix: bool = False
+    """The request is meant to hit a server's prefix cache, which every other request avoids."""
+
+
+@dataclass(slots=True)
+class Output:
+    """The token chosen at each position, and the candidates there: best first, padded with NO_TOKEN."""
+
+    ids: list[int]
+    top_ids: Ints
+    top_logprobs: Floats
+    restarts: list[int] = field(default_factory=list)
+    """Positions at which the engine was prompted again, so that a prefill produced them."""
+
+    @classmethod
+    def of(cls, ids: Sequence[int], logprobs: Sequence[Candidates] = (), top_k: int = 0) -> Self:
+        """From lists of (ID, log-probability), which may be ragged or missing."""
+        top_ids = np.full((len(ids), top_k), NO_TOKEN, np.int32)
+        top_logprobs = np.zeros((len(ids), top_k), np.float32)
+        for position, candidates in enumerate(logprobs[: len(ids)]):
+            # NaN sorts first, so that cutting to k cannot hide it.
+            best = sorted(candidates, key=lambda pair: (pair[1] == pair[1], -pair[1]))[:top_k]
+            top_ids[position, : len(best)] = [token for token, _ in best]
+            with np.errstate(over="ignore"):
+                top_logprobs[position, : len(best)] = [logprob for _, logprob in best]
+        return cls(list(ids), top_ids, top_logprobs)
+
+    def head(self, length: int) -> "Output":
+        return Output(self.ids[:length], self.top_ids[:length], self.top_logprobs[:length], self.restarts)
+
+    def then(self, more: "Output") -> "Output":
+        return Output(
+            self.ids + more.ids,
+            np.concatenate([self.top_ids, more.top_ids]),
+            np.concatenate([self.top_logprobs, more.top_logprobs]),
+            [*self.restarts, len(self.ids)],
+        )
+
+    def stored(self, index: int) -> StoredOutput:
+        top_ids, top_logprobs = self.top_ids.astype("<i4").tobytes(), self.top_logprobs.astype("<f4").tobytes()
+        return StoredOutput(index, self.ids, self.top_ids.shape[1], top_ids, top_logprobs, self.restarts)
+
+    @classmethod
+    def restored(cls, stored: StoredOutput) -> Self:
+        shape = (len(stored.ids), stored.top_k)
+        top_ids, top_logprobs = np.frombuffer(stored.top_ids, "<i4"), np.frombuffer(stored.top_logprobs, "<f4")
+        return cls(stored.ids, top_ids.reshape(shape), top_logprobs.reshape(shape), stored.restarts)
+
+
+@dataclass(slots=True)
+class Trace:
+    """Outputs along a golden's prefixes, by the prompt's index in the golden."""
+
+    asked: list[int]
+    outputs: dict[int, Output] = field(default_factory=dict)
+    first_answers: dict[int, list[int]] = field(default_factory=dict)
+    """What a free-running engine said before it was put back on the golden's prefix."""
+    problems: list[Problem] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""The steps behind each command, joining the packages below."""

@@ -1,0 +1,1 @@
+"""Finds, reads and writes rows, suites and goldens, and resolves pins."""

@@ -1,0 +1,85 @@
+"""Where goldens live, and reading and writing their JSON. The arrays are in `oracles`."""
+
+from parity.errors import BadInput
+from parity.host.files import sha256
+from parity.schema.codec import convert, digest, parse_json, readable
+from parity.schema.golden import Golden
+from parity.schema.row import Row, Suite
+from parity.workspace.root import Workspace
+from parity.workspace.suites import suite_digest
+from parity.workspace.tree import Tree
+
+
+def oracle_path(row: str) -> str:
+    return f"goldens/{row}/oracle.json"
+
+
+def anchor_path(row: str, target: str, platform: str) -> str:
+    return f"goldens/{row}/anchors/{target}/{platform}.json"
+
+
+def floats_path(path: str, golden: Golden) -> str | None:
+    """Named by content, so that replacing the JSON alone switches both files at once."""
+    return golden.floats and f"{path.removesuffix('.json')}-{golden.floats[:12]}.safetensors"
+
+
+def read_golden(tree: Tree, path: str) -> Golden:
+    data = tree.read(path)
+    try:
+        return convert(parse_json(data, tree.label(path)), Golden, tree.label(path))
+    except BadInput as error:
+        raise BadInput(f"corrupt golden: {error} Restore it with `git checkout -- {path}`.") from None
+
+
+def read_floats(tree: Tree, path: str, golden: Golden) -> bytes | None:
+    if (floats := floats_path(path, golden)) is None:
+        return None
+    if not tree.has(floats):
+        raise BadInput(f"corrupt golden: {tree.label(floats)} is missing. If git ignores it, run `parity init`.")
+    if sha256(data := tree.read(floats)) != golden.floats:
+        raise BadInput(
+            f"corrupt golden: {tree.label(floats)} does not have the hash that {path} records. "
+            f"Restore it with `git checkout -- {floats}`."
+        )
+    return data
+
+
+def write_golden(workspace: Workspace, path: str, golden: Golden, floats: bytes | None = None) -> None:
+    beside = floats_path(path, golden)
+    if beside and floats:
+        workspace.write(beside, floats)
+    workspace.write(path, readable(golden))
+    _remove_floats(workspace, path, keep=beside)
+
+
+def remove_golden(workspace: Workspace, path: str) -> None:
+    workspace.remove(path)
+    _remove_floats(workspace, path)
+
+
+def _remove_floats(workspace: Workspace, path: str, keep: str | None = None) -> None:
+    for other in workspace.list(path.rpartition("/")[0]):
+        if other != keep and other.startswith(path.removesuffix(".json") + "-") and other.endswith(".safetensors"):
+            workspace.remove(other)
+
+
+def pin_digest(row: Row) -> str:
+    return digest(row.model.files)
+
+
+def outdated(golden: Golden, row: Row, suite: Suite) -> str | None:
+    """What has changed since this golden was made, if anything has."""
+    if golden.pin != pin_digest(row):
+        return "pin"
+    return "prompts" if golden.suite != suite_digest(suite) else None
+
+
+def read_current(tree: Tree, path: str, row_name: str, row: Row, suite: Suite) -> Golden:
+    """A golden that was made for the row's present pin and prompts."""
+    golden = read_golden(tree, path)
+    if changed := outdated(golden, row, suite):
+        raise BadInput(
+            f"the {changed} of row '{row_name}' changed after {path} was made. Undo that edit, "
+            f"or have it reviewed: `parity golden propose {row_name} --reason TEXT`."
+        )
+    return golden

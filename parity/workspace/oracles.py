@@ -1,0 +1,68 @@
+"""An oracle's arrays, to and from safetensors."""
+
+import json
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from msgspec.structs import replace
+
+from parity.errors import BadInput, brief
+from parity.host.files import sha256
+from parity.schema.codec import FORMAT, canonical
+from parity.schema.golden import Golden
+from parity.schema.oracle import Fingerprints, Oracle
+from parity.schema.row import Row, Suite
+from parity.workspace.goldens import oracle_path, read_current, read_floats
+from parity.workspace.tree import Tree
+
+
+def pack(oracle: Oracle) -> tuple[Golden, bytes]:
+    """The two files of a captured oracle."""
+    notes: dict[str, Any] = {"format": FORMAT, "texts": oracle.candidate_texts}
+    arrays: dict[str, Any] = {"top_ids": oracle.top_ids.astype("<i4"), "top_logprobs": oracle.top_logprobs.astype("<f4")}
+    arrays |= {f"noise.{dtype}": noise.astype("<f4") for dtype, noise in oracle.noise.items()}
+    if prints := oracle.fingerprints:
+        # One byte a slope, scaled for each position, keeps a deep model's golden small.
+        scales = np.abs(prints.slopes).max(axis=-1, keepdims=True).astype("<f4") / 127
+        arrays["fingerprints.slopes"] = np.rint(prints.slopes / np.maximum(scales, 1e-30)).astype("i1")
+        arrays["fingerprints.scales"] = scales
+        arrays["fingerprints.positions"] = prints.positions.astype("<i4")
+        notes["fingerprints"] = prints.names
+    floats = safetensors.numpy.save(arrays, metadata={"parity": canonical(notes).decode()})
+    return replace(oracle.golden, floats=sha256(floats)), floats
+
+
+def unpack(golden: Golden, floats: bytes | None, where: str) -> Oracle:
+    if floats is None:
+        return Oracle(golden)
+    try:
+        arrays = safetensors.numpy.load(floats)
+        header = json.loads(floats[8 : 8 + int.from_bytes(floats[:8], "little")])
+        notes = json.loads(header["__metadata__"]["parity"])
+        prints = None
+        if "fingerprints" in notes:
+            slopes = arrays["fingerprints.slopes"] * arrays["fingerprints.scales"]
+            prints = Fingerprints(notes["fingerprints"], arrays["fingerprints.positions"], slopes)
+        noise = {name.removeprefix("noise."): array for name, array in arrays.items() if name.startswith("noise.")}
+        texts = {int(token): text for token, text in notes["texts"].items()}
+        oracle = Oracle(golden, arrays["top_ids"], arrays["top_logprobs"], texts, noise, prints)
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise BadInput(f"corrupt golden: the floats of {where} cannot be read ({brief(error)}).") from None
+    if oracle.spans[-1].stop != len(oracle.top_ids):
+        raise BadInput(
+            f"corrupt golden: {where} has {oracle.spans[-1].stop} tokens, but floats for {len(oracle.top_ids)}. "
+            f"Restore it with `git checkout -- {where}`."
+        )
+    return oracle
+
+
+def read_oracle(tree: Tree, row_name: str, row: Row, suite: Suite) -> Oracle:
+    path = oracle_path(row_name)
+    if not tree.has(path):
+        raise BadInput(f"{path} is missing. Restore it from git or, for a new row, run `parity golden capture {row_name}`.")
+    golden = read_current(tree, path, row_name, row, suite)
+    held = sorted(prompt.case for prompt in golden.prompts)
+    if held != sorted(case for case, prompts in suite.items() for _ in prompts):
+        raise BadInput(f"corrupt golden: {path} does not hold the row's prompts. Restore it from git.")
+    return unpack(golden, read_floats(tree, path, golden), path)

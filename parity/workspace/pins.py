@@ -1,0 +1,181 @@
+"""Making a pin, and finding and checking the files that it names."""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from parity.errors import BadInput, CannotRun, brief
+from parity.host.console import note
+from parity.host.files import read_bytes
+from parity.schema.codec import parse_json
+from parity.schema.row import Pin
+from parity.workspace.root import Workspace
+
+_INDEX = "model.safetensors.index.json"
+_OPTIONAL = ("generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+# Loaded only where there is no tokenizer.json.
+_VOCABULARIES = ("vocab.json", "merges.txt", "tokenizer.model", "vocab.txt")
+
+Fetch = Callable[[str], Path | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    """A pin's files as found on this machine, with the hashes that they really have."""
+
+    paths: dict[str, Path]
+    hashes: dict[str, str]
+
+    def mismatch(self, pin: Pin) -> str | None:
+        wrong = [
+            f"{name} has SHA-256 {found[:12]}, but the pin says {pin.files[name][:12]}"
+            for name, found in self.hashes.items()
+            if found != pin.files[name]
+        ]
+        return f"wrong weights: {'; '.join(wrong)}." if wrong else None
+
+
+def make_pin(workspace: Workspace, model: str, revision: str | None, trust_remote_code: bool) -> Pin:
+    """Pin a folder or a hub repository as it is now."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        paths = _model_files(lambda name: path if (path := folder / name).is_file() else None, model, trust_remote_code)
+        folder = Path(os.path.abspath(folder))  # noqa: PTH100 (a link inside the workspace stays a relative path)
+        place = folder.relative_to(workspace.root) if folder.is_relative_to(workspace.root) else folder
+        return Pin(_hash(workspace, paths), path=place.as_posix(), trust_remote_code=trust_remote_code)
+    if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
+        raise BadInput(f"'{model}' is neither a model's folder nor a hub name such as EleutherAI/pythia-14m.")
+    try:
+        commit = _download(model, "config.json", revision).parent.name
+    except CannotRun as error:
+        raise CannotRun(f"{error} Check the name and the network, or give --model a folder.") from None
+
+    def fetch(name: str) -> Path | None:
+        try:
+            return _download(model, name, commit)
+        except CannotRun:
+            return None
+
+    paths = _model_files(fetch, model, trust_remote_code)
+    return Pin(_hash(workspace, paths), repo=model, revision=commit, trust_remote_code=trust_remote_code)
+
+
+def _model_files(fetch: Fetch, model: str, trust_remote_code: bool) -> dict[str, Path]:
+    """Asks file by file, because a mirror may not list a repository."""
+
+    def present(names: Iterable[str]) -> dict[str, Path]:
+        return {name: path for name in names if (path := fetch(name))}
+
+    def required(names: Iterable[str]) -> dict[str, Path]:
+        paths = present(wanted := sorted(set(names)))
+        if missing := [name for name in wanted if name not in paths]:
+            raise BadInput(f"{model} has no {missing[0]}.")
+        return paths
+
+    found = required(["config.json"]) | present(_OPTIONAL)
+    if "tokenizer.json" not in found:
+        found |= present(_VOCABULARIES)
+    if weights := present(["model.safetensors"]):
+        found |= weights
+    elif index := fetch(_INDEX):
+        shards = _json_object(index).get("weight_map")
+        if not isinstance(shards, dict) or not all(str(name).endswith(".safetensors") for name in shards.values()):
+            raise BadInput(f"{index} has no weight_map of safetensors files.")
+        found |= {_INDEX: index} | required(shards.values())
+    else:
+        raise BadInput(f"{model} has no model.safetensors. parity loads no pickles (.bin, .pt): convert them first.")
+    if trust_remote_code:
+        configs = "".join(found[name].read_text() for name in ("config.json", "tokenizer_config.json") if name in found)
+        if re.search(r'"[\w./-]+--\w+\.\w+"', configs):
+            raise BadInput(f"{model} takes its code from another repository, which cannot be pinned. Copy it in.")
+        modules = {f"{name}.py" for name in re.findall(r'"(\w+)\.[A-Z]\w+"', configs)}
+        while code := present(modules - found.keys()):
+            found |= code
+            sources = "\n".join(path.read_text() for path in code.values())
+            modules = {f"{name}.py" for name in re.findall(r"from \.(?: import )?(\w+)", sources)}
+    return dict(sorted(found.items()))
+
+
+def _json_object(path: Path) -> dict[str, object]:
+    if not isinstance(value := parse_json(read_bytes(path), str(path)), dict):
+        raise BadInput(f"{path} is not a JSON object.")
+    return value
+
+
+def _hash(workspace: Workspace, paths: dict[str, Path]) -> dict[str, str]:
+    return {name: workspace.hashes.sha256(path) for name, path in paths.items()}
+
+
+def resolve(workspace: Workspace, pin: Pin, override: Path | None = None) -> Weights:
+    """Find the pinned files, downloading or generating them if need be, and hash them."""
+    if not pin.files:
+        raise CannotRun("this row pins no weights, so only dumps and external engines can run it.")
+    if override:
+        folder = override
+    elif pin.path:
+        folder = workspace.root / Path(pin.path).expanduser()
+    elif pin.seeded:
+        from parity.workspace.seeded import materialize
+
+        folder = materialize(pin.seeded)
+    elif pin.repo:
+        return _from_hub(workspace, pin, pin.repo)
+    else:
+        raise CannotRun("the pin does not say where its files are. Pass --weights DIR.")
+    paths = {name: folder / name for name in pin.files}
+    if missing := [name for name, path in paths.items() if not path.is_file()]:
+        raise CannotRun(f"no weights: {folder} lacks {', '.join(missing)}. Pass --weights DIR with the pinned files.")
+    return Weights(paths, _hash(workspace, paths))
+
+
+def _from_hub(workspace: Workspace, pin: Pin, repo: str) -> Weights:
+    paths = {}
+    for name, wanted in pin.files.items():
+        try:
+            paths[name] = _cached(repo, name, pin.revision) or _download(repo, name, pin.revision)
+        except CannotRun as error:
+            # A mirror may know the same bytes under another revision. The hash decides.
+            try:
+                paths[name] = _download(repo, name, None)
+            except CannotRun:
+                paths.pop(name, None)
+            if name not in paths or workspace.hashes.sha256(paths[name]) != wanted:
+                raise CannotRun(
+                    f"no weights: {error} Run where the hub is reachable, or pass --weights DIR with "
+                    f"{', '.join(pin.files)}."
+                ) from None
+    return Weights(paths, _hash(workspace, paths))
+
+
+def local_file(workspace: Workspace, pin: Pin, name: str, override: Path | None = None) -> Path | None:
+    """One pinned file, if it is already on this machine and has the right hash."""
+    if name not in pin.files:
+        return None
+    if folder := override or (pin.path and workspace.root / Path(pin.path).expanduser()):
+        path: Path | None = folder / name
+    else:
+        path = _cached(pin.repo, name, pin.revision) if pin.repo else None
+    return path if path and path.is_file() and workspace.hashes.sha256(path) == pin.files[name] else None
+
+
+def _cached(repo: str, name: str, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        path = try_to_load_from_cache(repo, name, revision=revision)
+    except ValueError as error:
+        raise BadInput(f"'{repo}' is not a hub name ({brief(error)}).") from None
+    return Path(path) if isinstance(path, str) else None
+
+
+def _download(repo: str, name: str, revision: str | None) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    if name.endswith(".safetensors") and not _cached(repo, name, revision):
+        note(f"downloading {name} from {repo}")
+    try:
+        return Path(hf_hub_download(repo, name, revision=revision))
+    except Exception as error:  # the hub's errors share no base class across its HTTP clients
+        raise CannotRun(f"cannot download {name} from {repo} ({type(error).__name__}).") from None

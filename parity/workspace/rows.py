@@ -1,0 +1,62 @@
+"""Reading and writing `models/<row>.toml`."""
+
+from typing import Any
+
+from parity.errors import BadInput, unknown
+from parity.schema.codec import FORMAT, check_name, convert, parse_toml, plain
+from parity.schema.row import Case, Row, Target
+from parity.workspace.tree import DiskTree, Tree
+
+
+def row_path(name: str) -> str:
+    return f"models/{name}.toml"
+
+
+def row_names(tree: Tree) -> list[str]:
+    # A user's models/ may also hold gigabytes of weights in subfolders, so a disk is not walked.
+    if isinstance(tree, DiskTree):
+        return sorted(path.stem for path in (tree.root / "models").glob("[!.]*.toml"))
+    return sorted(path[7:-5] for path in tree.list("models") if path.endswith(".toml") and path.count("/") == 1)
+
+
+def read_row(tree: Tree, name: str) -> Row:
+    path = row_path(name)
+    if "/" in name or not tree.has(path):
+        raise unknown("row", name, row_names(tree))
+    check_name(name, "row")
+    where = tree.label(path)
+    data = parse_toml(tree.read(path), where)
+    try:
+        row = convert(data, Row, where)
+    except BadInput:
+        _blame_table(data, where)
+        raise
+    if not row.cases:
+        raise BadInput(f"{where} has no cases, so there is nothing to check. Add a [cases.NAME] table.")
+    for target_name, target in row.targets.items():
+        for case in target.cases or ():
+            if case not in row.cases:
+                raise unknown("case", case, row.cases, f"{where}: [targets.{target_name}]")
+    return row
+
+
+def _blame_table(data: dict[str, Any], where: str) -> None:
+    """Raise the error of the one case or target that is at fault, under its own name."""
+    for section, kind in (("cases", Case), ("targets", Target)):
+        if isinstance(tables := data.get(section), dict):
+            for name, table in tables.items():
+                convert(table, kind, f"{where}: [{section}.{check_name(name, section[:-1])}]")
+
+
+def target_of(row: Row, row_name: str, name: str) -> Target:
+    if name not in row.targets:
+        raise unknown("target", name, row.targets, row_path(row_name))
+    return row.targets[name]
+
+
+def render_row(row: Row) -> bytes:
+    import tomlkit
+
+    cases = {name: {"prompts": case.prompts, "tokens": case.tokens} for name, case in row.cases.items()}
+    document = {"format": FORMAT, "description": row.description, "owner": row.owner} | plain(row) | {"cases": cases}
+    return tomlkit.dumps(document).encode()

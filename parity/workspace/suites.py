@@ -1,0 +1,48 @@
+"""Prompt files: a prompt a line, or JSON Lines."""
+
+import json
+import re
+
+from msgspec.structs import replace
+
+from parity.errors import BadInput
+from parity.host.files import decode_text
+from parity.schema.codec import convert, digest, parse_json, plain
+from parity.schema.row import Prompt, Row, Suite
+from parity.workspace.tree import Tree
+
+MAX_PROMPTS = 100_000
+_JSON_LINE = re.compile(r'\s*\{\s*"(text|ids|messages|tokens|batch)"\s*:')
+
+
+def parse_prompts(data: bytes, where: str) -> list[Prompt]:
+    """Blank lines are skipped. In a text file every other character of a line is part of its prompt."""
+    text = decode_text(data, where)
+    lines = [(number, line) for number, line in enumerate(re.split("[\n\r]", text), 1) if line.strip()]
+    if not lines:
+        raise BadInput(f"{where} is empty: a suite needs at least one prompt.")
+    if len(lines) > MAX_PROMPTS:
+        raise BadInput(f"{where} has {len(lines):,} prompts, and the limit is {MAX_PROMPTS:,}.")
+    if not re.search(r"\.(jsonl?|ndjson)( \(|$)", where.lower()) and not _JSON_LINE.match(lines[0][1]):
+        return [Prompt(text=line) for _, line in lines]
+    places = [(f"{where}, line {number}", line) for number, line in lines]
+    return [convert(parse_json(line, place), Prompt, place) for place, line in places]
+
+
+def render_prompts(prompts: list[Prompt]) -> bytes:
+    return "".join(json.dumps(plain(prompt), ensure_ascii=False) + "\n" for prompt in prompts).encode()
+
+
+def with_tokens(prompts: list[Prompt], tokens: int) -> list[Prompt]:
+    return [replace(prompt, tokens=prompt.tokens or tokens) for prompt in prompts]
+
+
+def read_suite(tree: Tree, row: Row) -> Suite:
+    return {
+        name: with_tokens(parse_prompts(tree.read(case.prompts), tree.label(case.prompts)), case.tokens)
+        for name, case in row.cases.items()
+    }
+
+
+def suite_digest(suite: Suite) -> str:
+    return digest(suite)
