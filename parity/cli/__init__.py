@@ -1,0 +1,74 @@
+"""The command line: parse, call, print.
+
+Commands import what they need when they run, so that `--help` and `status` start at once.
+"""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from parity import __version__
+from parity.cli.common import say, say_json
+from parity.errors import BAD_INPUT, BadInput, ParityError
+from parity.host.console import note
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        say(f"parity {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _everywhere(
+    folders: Annotated[
+        list[Path] | None, typer.Option("-C", metavar="DIR", help="Run as if parity were started in DIR.")
+    ] = None,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Track whether greedy decoding still gives the committed golden token IDs.
+
+    Exit status: 0 holds, 1 failed or blocked, 2 bad usage or file, 3 could not run.
+    """
+    for folder in folders or ():
+        try:
+            os.chdir(folder)
+        except OSError as error:
+            raise BadInput(f"cannot change to {folder}: {error.strerror}.") from None
+
+
+def execute(argv: list[str]) -> int:
+    """Run one command and give its exit status. This is the one place where an error becomes a message."""
+    try:
+        app(argv, prog_name="parity", obj=argv)
+    except SystemExit as done:
+        return int(done.code or 0)
+    except ParityError as error:
+        message, status = str(error), error.exit_status
+    except OSError as error:
+        message, status = f"{error.filename or 'cannot go on'}: {error.strerror or error}.", BAD_INPUT
+    note(f"parity: {message}")
+    if "--json" in argv:
+        say_json({"error": message})
+    return status
+
+
+def main() -> NoReturn:
+    # Unwinding, unlike the default action, stops servers and removes scratch folders.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    status = execute(sys.argv[1:])
+    if "torch" in sys.modules and "coverage" not in sys.modules:
+        # Tearing torch down takes most of a second, and every file is already closed.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)
