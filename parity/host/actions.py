@@ -1,0 +1,59 @@
+"""GitHub Actions: what the runner says about this job, and annotations for it to show."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Literal
+
+from parity.errors import BadInput
+from parity.host.console import printable
+from parity.host.files import read_text
+
+Level = Literal["error", "warning", "notice"]
+
+_IN_MESSAGE = {ord("%"): "%25", ord("\r"): "%0D", ord("\n"): "%0A"}
+_IN_PROPERTY = _IN_MESSAGE | {ord(":"): "%3A", ord(","): "%2C"}
+
+
+def in_actions() -> bool:
+    return os.environ.get("GITHUB_ACTIONS") == "true"
+
+
+def annotation(
+    level: Level, message: str, *, file: str | None = None, line: int | None = None, title: str | None = None
+) -> str:
+    """One workflow command. Print it with plain `print`: `say` and `note` defuse such lines."""
+    given = {"file": file, "line": line, "title": title}
+    properties = ",".join(f"{name}={str(value).translate(_IN_PROPERTY)}" for name, value in given.items() if value)
+    return "::" + printable(f"{level}{' ' if properties else ''}{properties}::{message.translate(_IN_MESSAGE)}")
+
+
+def pull_request_number() -> int | None:
+    """The pull request that started this job. A push, a schedule or a merge queue has none."""
+    if not in_actions():
+        return None
+    if path := os.environ.get("GITHUB_EVENT_PATH"):
+        try:
+            event = json.loads(read_text(Path(path)))
+        except (ValueError, RecursionError):
+            raise BadInput(f"the event file {path} is not valid JSON. Check GITHUB_EVENT_PATH.") from None
+        match event:
+            case {"pull_request": {"number": int(number)}} | {"issue": {"number": int(number), "pull_request": _}}:
+                return number
+    ref = re.fullmatch(r"refs/pull/([0-9]{1,9})/(?:merge|head)", os.environ.get("GITHUB_REF", ""))
+    return int(ref[1]) if ref else None
+
+
+def repository_url() -> str | None:
+    if not in_actions() or not (name := os.environ.get("GITHUB_REPOSITORY")):
+        return None
+    return f"{os.environ.get('GITHUB_SERVER_URL') or 'https://github.com'}/{name}"
+
+
+def checkout_path(path: Path) -> str:
+    """A file's name as an annotation needs it: relative to the top of its checkout, wherever the step runs."""
+    path = path.resolve()
+    top = next((folder for folder in path.parents if (folder / ".git").exists()), None)
+    top = top or Path(os.environ.get("GITHUB_WORKSPACE") or ".").resolve()
+    return (path.relative_to(top) if path.is_relative_to(top) else path).as_posix()
