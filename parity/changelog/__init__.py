@@ -1,0 +1,1 @@
+"""Checks a performance changelog against the configs that it describes."""

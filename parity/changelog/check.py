@@ -1,0 +1,105 @@
+"""The check itself: a changelog's new entries against the configs, and its old ones against the base."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from parity.changelog.configs import Catalog, Config
+from parity.changelog.described import ImageCheck
+from parity.changelog.document import Document
+from parity.changelog.entries import Entry, read_entries
+from parity.changelog.history import History
+from parity.changelog.links import LinkCheck
+from parity.changelog.problems import Problem, listed, quoted
+from parity.changelog.sources import Base
+
+_RECIPES = {
+    "vllm": "vLLM's (https://recipes.vllm.ai)",
+    "sglang": "SGLang's (https://docs.sglang.io/cookbook/intro)",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class PullRequest:
+    number: int | None = None
+    repository: str | None = None
+    remote: str | None = None
+    """A guess at the repository: good enough to write a link with, but not to fault one."""
+
+
+class Check:
+    """Without a base, every entry counts as new."""
+
+    def __init__(self, document: Document, catalog: Catalog, base: Base | None, pull: PullRequest) -> None:
+        self.document, self.catalog, self.base, self.pull = document, catalog, base, pull
+        self.entries = read_entries(document)
+        self.history = History(base.entries, self.entries, base.unread) if base else History([], self.entries)
+        self.new = self.history.new
+        self.links = LinkCheck(document, pull.number, pull.repository, self.history.old)
+        self.logged = catalog.covered(key.value for entry in self.new for key in entry.keys)
+
+    def problems(self) -> list[Problem]:
+        found = [*self.catalog.flaws, *self.history.problems(self.document.name), *self._unlogged()]
+        images = ImageCheck(self.document, self.catalog)
+        for entry in self.new:
+            keys = list(self._keys(entry))
+            found += [*entry.flaws, *keys, *self.links.own(entry, self.pull.remote), *self.links.cited(entry)]
+            if self.catalog.covered(names := [key.value for key in entry.keys]):
+                # A misspelt key is one mistake, so the image of the config that it meant is not a second.
+                meant = [problem.expected for problem in keys if problem.code == "unknown-key" and problem.expected]
+                found += images.problems(entry, list(self.catalog.covered(names + meant).values()))
+        for entry in self.history.relinked:
+            found += self.links.corrected(entry)
+        return sorted(dict.fromkeys(found), key=lambda p: (p.file != self.document.name, p.file, p.line))
+
+    def changed(self) -> list[tuple[Config | None, Config]]:
+        """Every config that is new or differs from the base, as it was and as it is."""
+        if self.base is None:
+            return []
+        pairs = ((self.base.catalog.configs.get(name), config) for name, config in self.catalog.configs.items())
+        return [(was, now) for was, now in pairs if was is None or (was.image, was.fields) != (now.image, now.fields)]
+
+    def reminder(self) -> str | None:
+        touched = self.logged | {now.name: now for _, now in self.changed()}
+        engines = {name: [key for key in _RECIPES if key in config.engine.lower()] for name, config in touched.items()}
+        if not (names := [name for name, found in engines.items() if found]):
+            return None
+        whose = " and ".join(text for key, text in _RECIPES.items() if any(key in found for found in engines.values()))
+        return f"Compare {listed(names)} with the project's published recipe: {whose}."
+
+    def notes(self) -> list[str]:
+        """What was left unchecked, so that a pass is not taken for more than it is."""
+        notes = list(self.base.notes) if self.base else []
+        if self.new and self.pull.number is None:
+            notes.append("Links were not compared with this pull request's number. Give it with --pr.")
+        if self.base is None and len({entry.url for entry in self.entries}) > 1:
+            notes.append("Every entry was taken as new. To check only what this branch adds, give --base.")
+        return notes
+
+    def _keys(self, entry: Entry) -> Iterator[Problem]:
+        lines: dict[str, int] = {}
+        named_by: dict[str, str] = {}
+        for key in entry.keys:
+            file, said = self.document.name, quoted(key.value)
+            if key.value in lines:
+                message = f"{said} is already listed on line {lines[key.value]}. Remove it here."
+                yield Problem("duplicate-key", file, key.line, message)
+                continue
+            lines[key.value] = key.line
+            if not (configs := self.catalog.select(key.value)):
+                nearest = self.catalog.nearest(key.value)
+                hint = f"The nearest name is '{nearest}'." if nearest else "Is its file among those given to --config?"
+                yield Problem("unknown-key", file, key.line, f"{said} matches no config. {hint}", nearest)
+            elif all(config.name in named_by for config in configs):
+                message = f"{said} adds nothing: {quoted(named_by[configs[0].name])} already covers it."
+                yield Problem("overlapping-keys", file, key.line, message)
+            named_by = {config.name: key.value for config in configs} | named_by
+
+    def _unlogged(self) -> Iterator[Problem]:
+        for was, now in self.changed():
+            if was and not was.same_image(now) and now.name not in self.logged:
+                before, after = (quoted(config.image) if config.image else "none" for config in (was, now))
+                message = (
+                    f"the image of {now.name} changed from {before} to {after}, and no new entry lists it. "
+                    "Draft one with `parity changelog add`."
+                )
+                yield Problem("unlogged-image-change", now.file, now.line, message)

@@ -1,0 +1,127 @@
+"""A changelog's entries. What is malformed is recorded on the entry, and the rest of it is still read."""
+
+import difflib
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from parity.changelog.document import Document, Node
+from parity.changelog.problems import WARNINGS, Code, Problem, quoted
+
+KEYS, DESCRIPTION, LINK = REQUIRED = ("config-keys", "description", "pr-link")
+_FLAGS = ("evals-only", "all-evals", "append-only")
+_FIELDS = (*REQUIRED, *_FLAGS, "scenario-type", "eval-min-prefill-ep")
+_BOOLEANS = ("true", "false", "yes", "no", "on", "off")
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    value: str
+    line: int
+    node: Node
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    node: Node
+    line: int
+    keys: list[Text] = field(default_factory=list)
+    description: list[Text] = field(default_factory=list)
+    link: Text | None = None
+    flaws: list[Problem] = field(default_factory=list)
+
+    @property
+    def fields(self) -> dict[str, Node]:
+        return self.node.value if isinstance(self.node.value, dict) else {}
+
+    @property
+    def url(self) -> str:
+        return self.link.value if self.link else ""
+
+    @property
+    def malformed(self) -> bool:
+        return any(flaw.code not in WARNINGS for flaw in self.flaws)
+
+    def content(self) -> dict[str, Any]:
+        """What the entry says apart from its link, however it is laid out or quoted."""
+        fields = self.fields or {"entry": self.node}
+        return {name: _normal(node) for name, node in fields.items() if name != LINK}
+
+    def identity(self) -> str:
+        return json.dumps(self.content(), sort_keys=True)
+
+
+def _normal(node: Node) -> list[Any]:
+    items = node.value if isinstance(node.value, list) else [node]
+    return [item.value.strip() if isinstance(item.value, str) else item.plain() for item in items]
+
+
+def read_entries(document: Document) -> list[Entry]:
+    root = document.root
+    if root.value is None:
+        return []
+    if not isinstance(root.value, list):
+        raise document.refuse(root.start, "a changelog is a list of entries, each starting with '- config-keys:'.")
+    return [_Reader(document, node).read() for node in root.value]
+
+
+class _Reader:
+    def __init__(self, document: Document, node: Node) -> None:
+        self._document = document
+        self._entry = Entry(node, document.line(node.start))
+
+    def read(self) -> Entry:
+        entry = self._entry
+        entry.flaws += [flaw for offset, flaw in self._document.repeats if entry.node.start <= offset < entry.node.end]
+        if not entry.fields:
+            self._flaw(entry.node.start, f"an entry is a mapping with {', '.join(REQUIRED)}.")
+            return entry
+        for name in REQUIRED:
+            if name not in entry.fields:
+                self._flaw(entry.node.start, f"the entry has no '{name}'. Add it.")
+        for name, node in entry.fields.items():
+            self._field(name, node, entry.node.keys[name])
+        return entry
+
+    def _field(self, name: str, node: Node, at: int) -> None:
+        scalar = node.value.strip() if isinstance(node.value, str) else ""
+        if name == KEYS:
+            self._entry.keys = self._texts(name, node, at)
+        elif name == DESCRIPTION:
+            self._entry.description = self._texts(name, node, at)
+        elif name == "scenario-type":
+            self._texts(name, node, at)
+        elif name == LINK:
+            if isinstance(node.value, list | dict):
+                self._flaw(at, f"'{name}' must be one link.")
+            else:
+                self._entry.link = Text(scalar, self._document.line_of(node, scalar), node)
+        elif name in _FLAGS:
+            if scalar.lower() not in _BOOLEANS:
+                self._flaw(at, f"'{name}' must be true or false.")
+        elif name == "eval-min-prefill-ep":
+            if node.value is not None and not (scalar.isdecimal() and scalar.strip("0")):
+                self._flaw(at, f"'{name}' must be a whole number above zero.")
+        else:
+            # The format gains fields over time, so a new one must not block a merge.
+            hint = "".join(f" Did you mean '{near}'?" for near in difflib.get_close_matches(name, _FIELDS, n=1))
+            self._flaw(at, f"{quoted(name)} is not a known field.{hint}", "odd-field")
+
+    def _texts(self, name: str, node: Node, at: int) -> list[Text]:
+        if not node.value:
+            self._flaw(at, f"'{name}' is empty. Give it at least one item.")
+            return []
+        if isinstance(node.value, str) and name != DESCRIPTION:
+            self._flaw(at, f"'{name}' should be a list. It is read as a list of one.", "odd-field")
+        texts = []
+        for item in node.value if isinstance(node.value, list) else [node]:
+            if isinstance(item.value, str) and item.value.strip():
+                texts.append(Text(item.value.strip(), self._document.line(item.start), item))
+            elif isinstance(item.value, dict):
+                self._flaw(item.start, f"an item of '{name}' is a mapping. Text with ': ' in it needs quotes.")
+            else:
+                self._flaw(item.start, f"an item of '{name}' is not text. Fill it in or remove it.")
+        return texts
+
+    def _flaw(self, offset: int, message: str, code: Code = "malformed-entry") -> None:
+        self._entry.flaws.append(Problem(code, self._document.name, self._document.line(offset), message))

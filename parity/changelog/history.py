@@ -1,0 +1,88 @@
+"""Which entries are new since the base, and what became of the old ones."""
+
+import difflib
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator
+from itertools import pairwise
+
+from parity.changelog.entries import Entry
+from parity.changelog.links import parse_link
+from parity.changelog.problems import Problem, listed, quoted
+
+
+class History:
+    def __init__(self, old: list[Entry], entries: list[Entry], unread: str = "") -> None:
+        """`unread` is the part of the base's changelog that is not valid YAML."""
+        self.old, self._entries = old, entries
+        self._was: dict[Entry, Entry] = {}
+        self._identity = {entry: entry.identity() for entry in (*old, *entries)}
+        # Exact pairs go first, so that a copy of an old entry counts as new and not as a corrected link.
+        self._pair(lambda entry: (self._identity[entry], entry.url))
+        self._pair(lambda entry: self._identity[entry])
+        self._pair(lambda entry: parse_link(entry.url))
+        self._pair(lambda entry: tuple(text.value for text in entry.description) or None)
+        unpaired = [entry for entry in entries if entry not in self._was]
+        # Mending a broken entry can also split it in two, as when a merge had run two together.
+        broken = {link for word in unread.split() if (link := parse_link(word.strip("\"'")))}
+        self._recovered = [entry for entry in unpaired if parse_link(entry.url) in broken]
+        self.new = [entry for entry in unpaired if entry not in self._recovered]
+        self.relinked = [entry for entry, was in self._was.items() if entry.url != was.url]
+
+    def _pair(self, key: Callable[[Entry], Hashable]) -> None:
+        taken, waiting = set(self._was.values()), defaultdict[Hashable, deque[Entry]](deque)
+        for entry in self.old:
+            if entry not in taken and (value := key(entry)) is not None:
+                waiting[value].append(entry)
+        for entry in self._entries:
+            if entry not in self._was and (candidates := waiting.get(key(entry))):
+                self._was[entry] = candidates.popleft()
+
+    def problems(self, file: str) -> Iterator[Problem]:
+        for entry in self._recovered:
+            yield Problem(
+                "repaired-entry", file, entry.line, "this entry is broken in the base, so it is not compared."
+            )
+        for entry, was in self._was.items():
+            if not was.malformed:
+                yield from (flaw for flaw in entry.flaws if flaw.code == "repeated-mapping-key")
+            if self._identity[entry] != self._identity[was]:
+                yield _changed(file, entry, was)
+        yield from self._removed(file)
+        yield from self._order(file)
+
+    def _removed(self, file: str) -> Iterator[Problem]:
+        now, line = {was: entry for entry, was in self._was.items()}, 1
+        for was in self.old:
+            if was in now:
+                line = now[was].line
+            elif not was.malformed:
+                keys = listed([key.value for key in was.keys], 2)
+                message = f"the entry for {keys} ({was.url}), on line {was.line} of the base, is gone. Put it back."
+                yield Problem("removed-entry", file, line, message)
+
+    def _order(self, file: str) -> Iterator[Problem]:
+        kept = [entry for entry in self._entries if entry in self._was]
+        for entry in self.new:
+            if kept and entry.line < kept[-1].line:
+                yield Problem(
+                    "out-of-order", file, entry.line, "a new entry stands before old ones. Move it to the end."
+                )
+        for first, second in pairwise(kept):
+            if self._was[second].line < self._was[first].line:
+                yield Problem("out-of-order", file, second.line, "the old entries have changed their order here.")
+
+
+def _changed(file: str, entry: Entry, was: Entry) -> Problem:
+    if was.malformed and not entry.malformed:
+        return Problem("repaired-entry", file, entry.line, "this entry is malformed in the base, and has been mended.")
+    before, after = was.content(), entry.content()
+    name = next(name for name in before | after if before.get(name) != after.get(name))
+    old, new = ([str(item) for item in content.get(name, [])] for content in (before, after))
+    _, first, last, start, _ = next(
+        (step for step in difflib.SequenceMatcher(None, old, new).get_opcodes() if step[0] != "equal"), ("", 0, 0, 0, 0)
+    )
+    items = {"config-keys": entry.keys, "description": entry.description}.get(name, [])
+    line = items[min(start, len(items) - 1)].line if items else entry.line
+    detail = f"had {quoted(old[first], 120)}" if last > first else "has gained a value"
+    message = f"an old entry may change only its link, but '{name}' {detail}. Restore it, and add a new entry."
+    return Problem("changed-entry", file, line, message)

@@ -1,0 +1,75 @@
+"""Container image references, and how one that a person wrote differs from a configured one."""
+
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Self
+
+_DOCKER_HUB = re.compile(r"\A(?:(?:index\.|registry-1\.)?docker\.io/)?(?:library/)?")
+_ELISION = re.compile(r"\.\.\.|…|\*|\{[^{}]*\}")
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    """Any part may be empty: prose often gives only a tag."""
+
+    repository: str = ""
+    tag: str = ""
+    digest: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        # Enroot writes `registry#path` for `registry/path`.
+        name, _, digest = text.strip().removeprefix("docker://").replace("#", "/").partition("@")
+        folder, slash, last = name.rpartition("/")
+        last, _, tag = last.partition(":")
+        hexadecimal = re.match(r"sha256:([0-9a-f]{6,64})", digest)
+        return cls(_DOCKER_HUB.sub("", folder + slash + last), tag, hexadecimal[1] if hexadecimal else "")
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    parts: tuple[str, ...] = ()
+    """Which of repository, tag and digest differ."""
+    doubt: str = ""
+    """Why the two may or may not be the same image."""
+
+    def __bool__(self) -> bool:
+        return bool(self.parts or self.doubt)
+
+
+def compare(said: Image, configured: Image) -> Difference:
+    parts, doubt = [], ""
+    if configured.repository.startswith(("/", ".")) or configured.repository.endswith((".sqsh", ".sif")):
+        return Difference(doubt="cannot be compared with a local file")
+    # People leave out the registry, and often the owner too.
+    if said.repository and not f"/{configured.repository}".endswith(f"/{said.repository}"):
+        parts.append("repository")
+    digests = said.digest and configured.digest
+    if said.tag and configured.digest and not configured.tag:
+        doubt = "" if digests else "gives a tag, which cannot be compared with a digest"
+    elif said.tag and not _same_tag(said.tag, tag := configured.tag or "latest"):
+        if _is_part(said, tag):
+            doubt = "gives only part of the tag"
+        else:
+            parts.append("tag")
+    if digests and not configured.digest.startswith(said.digest):
+        parts.append("digest")
+    return Difference(tuple(parts), doubt)
+
+
+def _without_v(tag: str) -> str:
+    return re.sub(r"\Av(?=\d)", "", tag)
+
+
+def _same_tag(said: str, configured: str) -> bool:
+    return fnmatchcase(_without_v(configured), _ELISION.sub("*", _without_v(said)))
+
+
+def _is_part(said: Image, configured: str) -> bool:
+    tag, configured = (re.sub(r"\.(?=post|dev|rc)", "", text) for text in (_without_v(said.tag), configured))
+    # v0.5.1 is another release than v0.5.10, whereas a commit hash may be cut anywhere.
+    whole = r"(?!\d)" if re.search(r"(?:\.|\dpost|\ddev|\drc)\d{1,3}\Z", tag) else ""
+    if re.match(re.escape(tag) + whole, _without_v(configured)):
+        return True
+    return not said.repository and bool(re.search(rf"(?<![\d.]){re.escape(tag)}{whole}", configured))
