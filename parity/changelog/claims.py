@@ -65,7 +65,8 @@ _OTHER_WORDS = rf"(?:(?!(?:to|{_CHANGE}) )[^ ()→]+ )"
 _INTRODUCED = re.compile(
     rf"(?<!in )\b{_IMAGE} (?:(?:tags?|versions?|digest|is|was|are|now|back|unchanged|{_CHANGE}) )*"
     rf"(?:(?:for|on|of|in|across) {_OTHER_WORDS}{{1,10}}?)?"
-    rf"(?:(?P<change>(?:: )?(?:from {_OTHER_WORDS}{{1,10}}|\S+ (?=→)|§ )?(?:to|→) )|: |(?<=image )|(?<=tag )|(?<=is ))"
+    rf"(?:(?P<change>(?:: )?(?:from {_OTHER_WORDS}{{1,10}}|\S+ (?=→)|§ )?(?:to|→) )"
+    r"|: |(?<=image )|(?<=tag )|(?<=is )|(?<=now ))"
     rf"{_FILLER}\Z"
 )
 _USED = re.compile(rf"\b(?:us(?:e|es|ing)|to|{_CHANGE}) {_FILLER}\Z")
@@ -74,13 +75,15 @@ _ENGINE_VERSION = re.compile(r"\b(?:vllm|sglang) (?:rocm )?(?:version )?(?:(?:fr
 _RELEASE = re.compile(r"v?\d[\w.]*")
 _NAMED_AFTER = re.compile(rf"{_FILLER}{_IMAGE} ")
 _MARKER = re.compile(
-    r"(?<![^ ])(?:(?P<old>from|was|were|previous(?:ly)?|formerly|prior|old(?:er)?|legacy|earlier|instead of|rather than|in place of|"
+    r"(?<![^ ])(?:(?P<old>from|was|were|previous(?:ly)?|formerly|prior|old(?:er)?|legacy|earlier|"
+    r"instead of|rather than|in place of|"
     r"replac\w+|supersed\w+|not|no longer|unlike|than|vs|versus|(?:based|built) on|on top of|"
     r"compared (?:to|with)|relative to|drop\w*|remov\w+|retir\w+|revert\w*|deprecated)"
     rf"|to|→|with|by|us(?:e|es|ing)|now|on|{_CHANGE}|{_IMAGE} :|,(?! (?:and )?§)(?= .)) "
 )
 _LEFT_BEHIND = re.compile(
-    rf"(?:(?:/|,|and) § |\) |{_IMAGE} |tag )*(?:→|to {_FILLER}§|(?:is|was|does) not |(?:(?:is|was|has|been) )*"
+    rf"(?:(?:/|,|and) § |\) |{_IMAGE} |tag )*(?:→|to {_FILLER}§|"
+    r"(?:is|was|does) not |(?:(?:is|was|has|been) )*"
     r"(?:replaced|superseded|removed|deleted|deprecated|retired|garbage-collected|no longer|gone) )"
 )
 _HELPER = r"(?:router|client|sidecar|proxy|gateway|nginx|etcd|nats|redis|envoy|exporter|prometheus|aiperf|epp)"
@@ -140,12 +143,9 @@ class Reader:
         if introduced := _INTRODUCED.search(before):
             return _stated(introduced)
         owner, slash, _ = image.repository.partition("/")
-        if slash:
-            known = owner in self._owners or _ENGINE.search(image.repository) or image.digest
-            known = known and not image.tag.isdigit()
-        else:
-            known = owner in self._short_names
-        if known or (slash and (_VERSION.match(image.tag) or _NAMED_AFTER.match(after))):
+        familiar = (owner in self._owners or _ENGINE.search(image.repository)) and not image.tag.isdigit()
+        shaped = image.digest or _VERSION.match(image.tag) or _NAMED_AFTER.match(after)
+        if (familiar or shaped) if slash else owner in self._short_names:
             return Force.STATEMENT if _ORDERED.match(before) else Force.MENTION
         return None
 

@@ -6,6 +6,7 @@ bomb is measured instead of expanded.
 
 import codecs
 import re
+import unicodedata
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -25,6 +26,7 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = ("", "~", "null", "Null", "NULL")
 _NEWLINE = re.compile(r"\r\n?|\n")
 _CONFLICT = re.compile(r"(?m)^<{7} ")
+_LOOKALIKE = re.compile("[\u00a0\u3000\uff0c\uff1a\u201c\u201d]")
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32-le"),
     (codecs.BOM_UTF32_BE, "utf-32-be"),
@@ -117,6 +119,14 @@ class Document:
         offset = min(error.problem_mark.index if error.problem_mark else 0, len(self.text))
         if re.match(r" *(- *)?\t", self.text[slice(*self.line_span(offset))]):
             return self.refuse(offset, "YAML forbids indenting with a tab. Use spaces.")
+        # The parser often stumbles one line after the cause.
+        start, end = self.line_span(offset)
+        if alike := _LOOKALIKE.search(self.text, self.line_span(max(start - 1, 0))[0], end):
+            name = unicodedata.name(alike[0]).lower()
+            hint = f"Is the {name} on line {self.line(alike.start())} the cause?"
+            return self.refuse(offset, f"not valid YAML: {error.problem}. {hint}")
+        if error.context == "while scanning an alias":
+            return self.refuse(offset, "text that starts with '*' is read as an alias. If it is a wildcard, quote it.")
         began = f" ({error.context} from line {self.line(error.context_mark.index)})" if error.context_mark else ""
         return self.refuse(offset, f"not valid YAML: {error.problem}{began}. Check the quotes and the indentation.")
 

@@ -11,6 +11,8 @@ from parity.errors import BadInput
 
 def draft_entry(check: Check, keys: list[str], messages: list[str]) -> Draft:
     """For `keys`, or else for every changed config that no new entry lists yet."""
+    if check.base and not check.base.whole:
+        raise BadInput(f"what changed is not known. {check.base.notes[-1]} Give another --base.")
     catalog, changed = check.catalog, check.changed()
     for key in keys:
         if not catalog.select(key):

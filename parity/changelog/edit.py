@@ -44,11 +44,9 @@ def mend(check: Check, problems: list[Problem]) -> tuple[bytes, list[Problem]]:
         # Without a base, an earlier entry's link to another pull request is most likely right.
         if entry.link and (check.base or entry is check.entries[-1]):
             for problem in check.links.own(entry, check.pull.remote):
-                if problem.code not in WARNINGS and problem.expected:
-                    if splice := _relink(document, entry.link, problem.expected):
-                        splices.append(splice)
-                        mended.append(problem)
-                        url = problem.expected
+                if problem.code not in WARNINGS and problem.expected and not entry.link.node.shared:
+                    splices.append(_relink(document, entry.link, url := problem.expected))
+                    mended.append(problem)
         expected[entry] = keys, description, url
     return _apply(document, splices, list(expected.values())), list(dict.fromkeys(mended))
 
@@ -73,19 +71,17 @@ def _removals(document: Document, entry: Entry, items: Node) -> list[Splice]:
             splices += [Splice(*part) for part in parts]
             continue
         start, end = document.line_span(key.node.start)[0], document.line_span(key.node.end - 1)[1]
-        if not (dash := re.fullmatch(r"( *)-[ \t]+", document.text[start : key.node.start])):
+        if not (dash := _dash(document, key.node)):
             return []
         if (comment := document.text.find("#", key.node.end, end)) >= 0:
-            start, end = start + len(dash[1]), comment
+            start, end = start + dash.index("-"), comment
         splices.append(Splice(start, end))
     return splices
 
 
-def _relink(document: Document, link: Text, right: str) -> Splice | None:
+def _relink(document: Document, link: Text, right: str) -> Splice:
     node = link.node
     written = document.text[node.start : node.end]
-    if node.shared:
-        return None
     if link.value and (offset := written.find(link.value)) >= 0:
         return Splice(node.start + offset, node.start + offset + len(link.value), right)
     return Splice(node.start, node.end, right if written else f" {right}")
@@ -94,13 +90,12 @@ def _relink(document: Document, link: Text, right: str) -> Splice | None:
 def render(document: Document, draft: Draft) -> str:
     """An entry, indented as the last one is."""
     entries = read_entries(document)
-    dash, item = "- ", "    - "
-    if entries and entries[-1].keys:
-        last = entries[-1]
-        first, key = (document.text[document.line_span(n.start)[0] : n.start] for n in (last.node, last.keys[0].node))
-        if re.fullmatch(r" *- +", first):
-            dash, item = first, key if re.fullmatch(r" *- +", key) else " " * len(first) + "  - "
+    dash, item = "- ", None
+    if entries:
+        dash = _dash(document, entries[-1].node) or dash
+        item = next((_dash(document, key.node) for key in entries[-1].keys), None)
     field = " " * len(dash)
+    item = item if item and item.startswith(field) else f"{field}  - "
     lines = [
         f"{dash}config-keys:",
         *(item + (key if _PLAIN_KEY.fullmatch(key) else _quote(key)) for key in draft.keys),
@@ -109,6 +104,12 @@ def render(document: Document, draft: Draft) -> str:
         f"{field}pr-link: {draft.link}",
     ]
     return "".join(f"{line}\n" for line in lines)
+
+
+def _dash(document: Document, node: Node) -> str | None:
+    """What stands before a list's item on its line, if that is only its dash."""
+    before = document.text[document.line_span(node.start)[0] : node.start]
+    return before if re.fullmatch(r" *-[ \t]+", before) else None
 
 
 def _quote(text: str) -> str:

@@ -25,6 +25,7 @@ class Text:
 class Entry:
     node: Node
     line: int
+    source: str
     keys: list[Text] = field(default_factory=list)
     description: list[Text] = field(default_factory=list)
     link: Text | None = None
@@ -68,7 +69,7 @@ def read_entries(document: Document) -> list[Entry]:
 class _Reader:
     def __init__(self, document: Document, node: Node) -> None:
         self._document = document
-        self._entry = Entry(node, document.line(node.start))
+        self._entry = Entry(node, document.line(node.start), document.text[node.start : node.end])
 
     def read(self) -> Entry:
         entry = self._entry

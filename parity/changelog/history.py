@@ -19,11 +19,13 @@ class History:
         # Exact pairs go first, so that a copy of an old entry counts as new and not as a corrected link.
         self._pair(lambda entry: (self._identity[entry], entry.url))
         self._pair(lambda entry: self._identity[entry])
-        self._pair(lambda entry: parse_link(entry.url))
+        self._pair(lambda entry: (link := parse_link(entry.url)) and link.number)
         self._pair(lambda entry: tuple(text.value for text in entry.description) or None)
         unpaired = [entry for entry in entries if entry not in self._was]
         # Mending a broken entry can also split it in two, as when a merge had run two together.
-        broken = {link for word in unread.split() if (link := parse_link(word.strip("\"'")))}
+        untouched = {entry.source.strip() for entry in entries}
+        mended = [entry.source for entry in old if entry.malformed and entry.source.strip() not in untouched]
+        broken = {link for word in " ".join([unread, *mended]).split() if (link := parse_link(word.strip("\"'")))}
         self._recovered = [entry for entry in unpaired if parse_link(entry.url) in broken]
         self.new = [entry for entry in unpaired if entry not in self._recovered]
         self.relinked = [entry for entry, was in self._was.items() if entry.url != was.url]

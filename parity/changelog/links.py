@@ -112,7 +112,7 @@ class LinkCheck:
     @staticmethod
     def _unusable(url: str) -> tuple[Code, str]:
         if _UNFILLED.fullmatch(url):
-            return "placeholder-pr-link", f"the link is still a placeholder, {quoted(url)}."
+            return "placeholder-pr-link", f"the link is still {f'a placeholder, {quoted(url)}' if url else 'empty'}."
         return "malformed-pr-link", f"{quoted(url)} is not a link to a pull request."
 
 

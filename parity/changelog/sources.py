@@ -22,8 +22,10 @@ from parity.workspace.tree import CommitTree
 class Base:
     entries: list[Entry] = field(default_factory=list)
     unread: str = ""
-    """The entries that cannot be trusted, as text. A pull request must be able to mend a broken base."""
+    """The entries that are not valid YAML. A pull request must be able to mend a broken base."""
     catalog: Catalog = field(default_factory=Catalog)
+    whole: bool = True
+    """Whether every config could be read."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -69,6 +71,7 @@ class Sources:
                 tree.prefetch(tree.list("models"))
                 base.catalog = read_workspace(tree, self._folder(self._workspace))
             except BadInput as error:
+                base.whole = False
                 base.notes.append(f"Images were not compared with the base: {error}")
             return base
         for path in self._masters:
@@ -77,6 +80,7 @@ class Sources:
                     for config in read_masters([Document(data, f"{path} (in {ref})")]).configs.values():
                         base.catalog.add(config)
             except BadInput as error:
+                base.whole = False
                 base.notes.append(f"The images of {path} were not compared with the base: {error}")
         return base
 
@@ -92,9 +96,7 @@ def _find_workspace(configs: list[Path]) -> Workspace:
 
 def _read_changelog(data: bytes, name: str, base: Base) -> None:
     try:
-        document = Document(data, name)
-        base.entries = read_entries(document)
-        base.unread = " ".join(document.text[e.node.start : e.node.end] for e in base.entries if e.malformed)
+        base.entries = read_entries(Document(data, name))
     except BadInput as error:
         base.notes.append(f"The base was read one entry at a time: {error}")
         lines = 0
@@ -103,7 +105,6 @@ def _read_changelog(data: bytes, name: str, base: Base) -> None:
                 for entry in read_entries(Document(piece, name)):
                     entry.line += lines
                     base.entries.append(entry)
-                    base.unread += piece.decode(errors="replace") if entry.malformed else ""
             except BadInput:
                 base.unread += piece.decode(errors="replace")
             lines += piece.count(b"\n")
