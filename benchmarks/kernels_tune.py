@@ -1,0 +1,167 @@
+"""Sweep the tiles of the five candidates on this GPU, and print the best for their TUNED tables.
+
+    python benchmarks/kernels_tune.py [TASK...] [--json FILE]
+
+Every core compiles first. Then each choice is checked against the reference and timed as the harness would, briefly.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+from functools import cache
+from itertools import product
+from pathlib import Path
+
+import torch
+
+from parity.errors import brief
+from parity.kernels.harness import timing
+from parity.kernels.harness.buffers import Slot, poison
+from parity.kernels.harness.loading import launching, load_module
+from parity.kernels.harness.outputs import read
+from parity.kernels.harness.task import Task
+from parity.kernels.harness.worker import open_device
+from parity.workspace.kernels import read_contract, task_names, task_path
+from parity.workspace.root import Workspace
+
+WORKSPACE = Workspace(Path(__file__).resolve().parents[1])
+BACKEND = "rocm" if torch.version.hip else "cuda"
+
+
+def hgemm(m, n, k):
+    choices = []
+    shapes = (32, 32), (64, 32), (64, 64), (128, 32), (128, 64), (128, 128)
+    for (bm, bn), (bk, stages), split in product(shapes, ((64, 8), (128, 3), (128, 6), (256, 4)), (1, 2, 4, 8, 10, 20)):
+        programs = -(-m // bm) * -(-n // bn) * split
+        if bm <= m and k % (bk * split) == 0 and 64 <= programs <= 272 and (bm + bn) * bk * stages * 2 < 227_000:
+            overlap = split > 1 and BACKEND == "cuda"
+            choices.append((bm, bn, bk, split, 8 if bn == 128 else 4, stages, overlap))
+    return (m, n, k), choices
+
+
+def batched(batch, m, n, k):
+    bm = min(m, 128)
+    plain = [(bm, 64, 256, 4, 4), (bm, 128, 128, 4, 4), (bm, 128, 128, 8, 3), (bm, 256, 128, 8, 3), (bm, 128, 128, 4, 3)]
+    plain += [(256, 128, 128, 8, 3), (256, 128, 128, 8, 4)] if m >= 256 else []
+    shapes = (16, 256, 4), (32, 256, 4), (64, 64, 4), (64, 128, 4), (64, 128, 8), (128, 64, 8)
+    fused = [(min(m, 256), *shape, stages, True) for shape, stages in product(shapes, (3, 4))]
+    return (m, n, k), plain + fused
+
+
+def preshuffle(dtype, m, n, k):
+    if m <= 64:
+        shapes = product({min(m, 32), m}, (16, 32, 64), (256,), (2, 4), (3, 6))
+    else:
+        tiles = (64, 128, 4), (128, 64, 4), (128, 128, 4), (128, 128, 8), (128, 256, 8), (256, 128, 8)
+        shapes = ((bm, bn, 128, warps, stages) for (bm, bn, warps), stages in product(tiles, (3, 4)))
+    return (dtype, m, n, k), list(shapes)
+
+
+def moe(tokens, width, inner, experts, top_k):
+    # The two kernels do not affect each other, so each is varied alone.
+    ups = [(*up, 64, 512, 2, 3) for up in product((16, 32, 64), (1, 2, 4), (2, 3, 5))]
+    downs = [(32, 2, 3, *down) for down in product((32, 64, 128), (256, 1024), (2, 4), (2, 3))]
+    return (tokens, width), ups + downs
+
+
+def mla(seqs, queries, heads, rank, page, length):
+    spans = (16, 16), (32, 32), (32, 64), (64, 64), (64, 128)
+    choices = [(rows, *span, merged) for rows, span, merged in product((16, 32), spans, {64, 128, rank})]
+    return (seqs, queries * heads, rank, length), [choice for choice in choices if choice[0] <= queries * heads]
+
+
+SPACES = {
+    "hgemm": hgemm,
+    "batched-int8-gemm": batched,
+    "int8-preshuffle-gemm": preshuffle,
+    "fp8-fused-moe": moe,
+    "mla-decode": mla,
+}
+
+
+@cache
+def module(task, role):
+    return load_module(WORKSPACE.root / task_path(task, f"{role}.py"))
+
+
+@cache
+def opened(task, device):
+    return Task(WORKSPACE.root / task_path(task), read_contract(WORKSPACE, task), torch.device(device), seed=1)
+
+
+@cache
+def shapes_of(task, case):
+    meta = opened(task, "meta")
+    return meta.inputs(case, "") | {"out": torch.empty(meta.output_shape(case), dtype=torch.bfloat16, device="meta")}
+
+
+def compile_one(job):
+    arch, task, case, key, choice = job
+    candidate = module(task, "candidate")
+    candidate.TUNED[arch, *key] = candidate.Tiles(*choice)
+    try:
+        for kernel, grid, arguments, options in candidate.launches(arch, **shapes_of(task, case)):
+            kernel.warmup(*arguments, grid=grid, **options)[grid]
+    except Exception as error:
+        return brief(error)
+    return None
+
+
+def microseconds(task, kernel, slots):
+    """None for a kernel that misses the gate."""
+    contract = task.contract
+
+    def calls():
+        for slot in slots:
+            if contract.reset_output:
+                slot.out.zero_()
+            kernel(**slot.arguments())
+
+    calls()
+    replay = timing.captured(calls)
+    poison(slots[0].out)
+    times = [timing.timed(replay)() / len(slots) for _ in range(9)]
+    reading = read(slots[0].out, slots[0].draw, contract.gate)
+    return statistics.median(times[2:]) if isinstance(reading, float) and reading <= contract.gate.limit else None
+
+
+def sweep(arch, name, case, key, choices):
+    task, candidate = opened(name, "cuda"), module(name, "candidate")
+    slots = [Slot(task.draw(case, "0"), torch.bfloat16)]
+    slots += [Slot(task.draw(case, str(n)), torch.bfloat16) for n in range(1, timing.slots_for(slots[0].size))]
+    baseline, times = microseconds(task, module(name, "baseline").run, slots), {}
+    for choice in choices:
+        candidate.TUNED[arch, *key] = candidate.Tiles(*choice)
+        times[choice] = microseconds(task, launching(candidate.launches, arch), slots)
+    ranked = sorted((time, choice) for choice, time in times.items() if time)
+    best = "; ".join(f"{time:.2f} us {choice}" for time, choice in ranked[:2])
+    print(f"{name} {key}: baseline {baseline or 0:.2f} us; {best}; {len(times) - len(ranked)} wrong", flush=True)
+    return {"task": name, "key": key, "baseline": baseline, "ranked": ranked}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", default=task_names(WORKSPACE))
+    parser.add_argument("--json", type=Path, help="Write every time here.")
+    asked = parser.parse_args()
+    arch = open_device(BACKEND)[1]
+    spaces = [
+        (task, case, *SPACES[task](**parameters))
+        for task in asked.tasks
+        for case, parameters in read_contract(WORKSPACE, task).cases.items()
+    ]
+    jobs = [(arch, task, case, key, choice) for task, case, key, choices in spaces for choice in choices]
+    with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0))) as pool:
+        errors = dict(zip(jobs, pool.map(compile_one, jobs, chunksize=2), strict=True))
+    print(f"compiled {len(jobs)} choices; refused: {set(filter(None, errors.values())) or 'none'}", flush=True)
+    results = []
+    for task, case, key, choices in spaces:
+        results.append(sweep(arch, task, case, key, [one for one in choices if not errors[arch, task, case, key, one]]))
+        if asked.json:
+            asked.json.write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""Loading a user's Python, and telling apart the ways in which it can go wrong."""
+
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from parity.errors import BadInput, CannotRun, ParityError, brief
+from parity.schema.kernel import Fault
+
+Kernel = Callable[..., Any]
+
+
+class RoleFailed(Exception):
+    """The role raised. The device may be unusable now, so its process goes no further."""
+
+    def __init__(self, fault: Fault, *, stub: bool = False) -> None:
+        super().__init__(fault.message)
+        self.fault = fault
+        self.stub = stub
+        """Its own file said `raise NotImplementedError`."""
+
+
+def load_module(path: Path) -> ModuleType:
+    """From the source itself: cached bytecode could be older than the file that was hashed."""
+    module = ModuleType(f"parity_task_{path.stem}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def load_kernel(path: Path, function: str | None, arch: str) -> Kernel:
+    with as_role(path):
+        module = load_module(path)
+    name = function or ("run" if hasattr(module, "run") or not hasattr(module, "launches") else "launches")
+    found: Kernel | None = getattr(module, name, None)
+    if not callable(found):
+        wanted = f"{name}(out, ...)" if function else "run(out, ...) or launches(arch, out, ...)"
+        raise BadInput(f"{path} defines no {wanted}.")
+    return launching(found, arch) if name == "launches" else found
+
+
+def launching(launches: Kernel, arch: str) -> Kernel:
+    """A role may list its Triton launches and leave them to us. What can be compiled ahead is then what runs."""
+
+    def run(**tensors: torch.Tensor) -> None:
+        for kernel, grid, arguments, options in launches(arch, **tensors):
+            kernel[grid](*arguments, **options)
+
+    return run
+
+
+@contextmanager
+def as_role(path: Path, code: str = "crash") -> Iterator[None]:
+    try:
+        yield
+    except (RoleFailed, ParityError):
+        raise
+    except (Exception, SystemExit) as error:
+        _raise_if_machine(error, path)
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        stub = isinstance(error, NotImplementedError) and last.filename == str(path)
+        raise RoleFailed(Fault(code, _described(error, path)), stub=stub) from None
+
+
+@contextmanager
+def as_task(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ParityError:
+        raise
+    except Exception as error:
+        _raise_if_machine(error, path)
+        raise BadInput(f"the task is broken: {path.parent.name}/{_described(error, path)}") from None
+
+
+def _raise_if_machine(error: BaseException, path: Path) -> None:
+    """A library that is absent altogether is the machine's lack. A wrong name inside one that is here is a bug."""
+    package = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else ""
+    if package and package not in sys.modules and not importlib.util.find_spec(package):
+        hint = "Install parity[kernels]." if package == "triton" else "Install it, or run where it is."
+        raise CannotRun(f"{path.name} needs the library '{package}', which is not installed. {hint}") from None
+    if isinstance(error, OSError | ImportError) and "cannot open shared object file" in str(error):
+        raise CannotRun(f"{path.name} needs a library that is not installed: {error}.") from None
+    if isinstance(error, torch.OutOfMemoryError):
+        raise CannotRun(f"the device has too little free memory for this case ({brief(error, 120)}).") from None
+
+
+def _described(error: BaseException, path: Path) -> str:
+    """Triton wraps a kernel's error in one that quotes the source, so the innermost cause is the one to show."""
+    line = None
+    while True:
+        frames = traceback.extract_tb(error.__traceback__)
+        line = next((frame.lineno for frame in reversed(frames) if frame.filename == str(path)), line)
+        if error.__cause__ is None:
+            break
+        error = error.__cause__
+    reason = getattr(error, "error_message", None)
+    said = f"{type(error).__name__}: {str(reason)[:300]}" if reason else brief(error)
+    return f"{path.name}{f', line {line}' if line else ''}: {said}"

@@ -1,0 +1,53 @@
+"""The measured calls: one on each of several slots, between two GPU events, with the caches emptied first."""
+
+import warnings
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from parity.kernels.harness.loading import RoleFailed
+from parity.schema.kernel import Fault
+
+_ROTATION_BYTES = 512 << 20
+_MOST_SLOTS = 32
+# Twice the MI355X's last-level cache, and ten times an H100's.
+_FLUSH_BYTES = 512 << 20
+
+
+def slots_for(size: int) -> int:
+    """The events and a graph's launch cost some microseconds, which short calls have to share among many."""
+    return max(2, min(_MOST_SLOTS, _ROTATION_BYTES // size))
+
+
+def captured(work: Callable[[], None]) -> Callable[[], None]:
+    """Record `work` in a graph, and give what replays it."""
+    graph = torch.cuda.CUDAGraph()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with torch.cuda.graph(graph):
+            work()
+    if any("Graph is empty" in str(warning.message) for warning in caught):
+        raise RoleFailed(Fault("empty-graph", "nothing was captured: launch on torch's current stream"))
+    return graph.replay
+
+
+@cache
+def _ballast() -> torch.Tensor:
+    return torch.ones(_FLUSH_BYTES // 4, device="cuda")
+
+
+def timed(work: Callable[[], None]) -> Callable[[], float]:
+    """Queue `work`, and give what waits for its microseconds."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    # A read leaves the cache with nothing to write back, and keeps the card busy while the host queues the rest.
+    _ballast().sum()
+    start.record()
+    work()
+    end.record()
+
+    def elapsed() -> float:
+        torch.cuda.synchronize()
+        return float(start.elapsed_time(end)) * 1000
+
+    return elapsed

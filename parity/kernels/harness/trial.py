@@ -1,0 +1,172 @@
+"""Every check of one role on one case, and then its timing."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from parity.errors import BadInput
+from parity.kernels.harness import timing
+from parity.kernels.harness.buffers import Slot, poison
+from parity.kernels.harness.loading import Kernel, RoleFailed, as_role
+from parity.kernels.harness.outputs import malformed, measure, read
+from parity.kernels.harness.protocol import REPEATS
+from parity.kernels.harness.task import Draw, Task, same_bytes
+from parity.schema.kernel import CaseRun, Fault, Observation, Reading, Samples
+
+_UNSEEN_ROUNDS = 3
+
+
+class Trial:
+    def __init__(self, task: Task, case: str, kernel: Kernel, file: Path, *, timed: bool) -> None:
+        self._task, self._case, self._kernel, self._file, self._timed = task, case, kernel, file, timed
+        self._contract, self._dtype = task.contract, getattr(torch, task.contract.dtype)
+        self._observations: dict[str, Observation] = {}
+        self._slots: list[Slot] = []
+        self._results: list[torch.Tensor] = []
+        """Where the measured calls leave their outputs: a role may return a tensor of its own."""
+        self._measured: Callable[[], None] | None = None
+        self._last: dict[str, tuple[Draw, torch.Tensor]] = {}
+
+    def run(self, repeat: int) -> CaseRun:
+        time = fatal = None
+        try:
+            self._check(repeat)
+            if self._measured and self._holds():
+                time = self._time()
+        except RoleFailed as failure:
+            if failure.stub and not self._observations:
+                raise
+            fatal = failure.fault
+        return CaseRun(list(self._observations.values()), time, fatal)
+
+    def _check(self, repeat: int) -> None:
+        first = self._task.draw(self._case, "first")
+        if measure(torch.zeros_like(first.expected), first.expected, self._contract.gate) <= self._contract.gate.limit:
+            raise BadInput(f"the task is broken: an output of zeros would pass the gate on case {self._case}.")
+        self._slots = [slot := Slot(first, self._dtype)]
+        self._note("first call", self._call(slot))
+        # After a wrong first answer every other check would only say the same again.
+        if self._holds():
+            count = timing.slots_for(slot.size) if self._timed else 2
+            self._slots += [Slot(self._task.draw(self._case, f"slot {n}"), self._dtype) for n in range(1, count)]
+            self._note("new addresses", self._call(self._slots[1]))
+            if self._timed:
+                self._prepare()
+            for check, draw in self._task.changes(self._case, first):
+                self._try(check, draw)
+                # Going back each time makes "only this operand changed" true of the call before, too.
+                self._try("inputs restored", first)
+        for number in range(repeat):
+            self._try(REPEATS, self._task.draw(self._case, f"repeat {number}"))
+        slot.load(first)
+
+    def _try(self, check: str, draw: Draw) -> None:
+        """Put a draw at the first addresses, and call both directly and in the way that is measured."""
+        (slot := self._slots[0]).load(draw)
+        # The measured way goes first: a direct call could refresh some state that it never does.
+        if self._measured:
+            output = self._sample()[1][0]
+            self._note(f"{check}, as measured", slot.damage() or self._read(slot, output, "measured"), draw.exact)
+        self._note(check, self._call(slot), draw.exact)
+
+    def _call(self, slot: Slot) -> Reading:
+        poison(slot.out)
+        output = self._finished(slot)
+        if damage := slot.damage():
+            return damage
+        if isinstance(output, Fault):
+            return output
+        reading = self._read(slot, output, "direct")
+        if isinstance(reading, Fault) and reading.code in ("non-finite", "unwritten"):
+            slot.out.zero_()
+            again = self._finished(slot)
+            if not isinstance(again, Fault) and self._passes(read(again, slot.draw, self._contract.gate)):
+                return Fault("reads-output", "is right only if the output was zeroed first")
+        return reading
+
+    def _finished(self, slot: Slot) -> torch.Tensor | Fault:
+        with as_role(self._file):
+            result = self._launch(slot)
+            if slot.out.is_cuda:
+                torch.cuda.synchronize()
+            # A copy, in case the role hands back the same tensor of its own every time.
+            return result if isinstance(result, Fault) else result.detach().clone()
+
+    def _launch(self, slot: Slot) -> torch.Tensor | Fault:
+        if self._contract.reset_output:
+            slot.out.zero_()
+        arguments = slot.arguments()
+        result = self._kernel(**arguments)
+        result = arguments["out"] if result is None else result
+        return malformed(result, slot.out) or result
+
+    def _read(self, slot: Slot, output: torch.Tensor, way: str) -> Reading:
+        reading = read(output, slot.draw, self._contract.gate)
+        if self._passes(reading, slot.draw.exact):
+            if slot is self._slots[0]:
+                self._last[way] = slot.draw, output
+        elif way in self._last and self._last[way][0] is not slot.draw and same_bytes(output, self._last[way][1]):
+            return Fault("stale", "gave its earlier answer for inputs that have changed")
+        return reading
+
+    def _prepare(self) -> None:
+        def calls() -> None:
+            self._results = []
+            for slot in self._slots:
+                if isinstance(result := self._launch(slot), Fault):
+                    raise RoleFailed(result)
+                self._results.append(result)
+
+        with as_role(self._file):
+            calls()
+        with as_role(self._file, "not-capturable"):
+            self._measured = timing.captured(calls) if self._contract.timing.method == "graph" else calls
+        self._try("first call", self._slots[0].draw)
+
+    def _sample(self) -> tuple[float, torch.Tensor]:
+        """Microseconds a call, and the outputs as they stood when the clock stopped."""
+        assert self._measured
+        with as_role(self._file), torch.no_grad():
+            for result in self._results:
+                poison(result)
+            elapsed = timing.timed(self._measured)
+            # Copied on the timed stream before any wait, so that work left running on another one is missed.
+            outputs = torch.stack(self._results[::-1]).flip(0)
+            return elapsed() / len(self._slots), outputs
+
+    def _time(self) -> Samples | None:
+        settings = self._contract.timing
+        times, checked, reading = [], None, None
+        for _ in range(settings.warmups + settings.samples):
+            micros, outputs = self._sample()
+            if reading is None or checked is None or not torch.equal(outputs, checked):
+                checked, reading = outputs, self._worst(outputs)
+            self._note("timed calls", reading)
+            times.append(round(micros, 4))
+        for slot in self._slots:
+            if damage := slot.damage():
+                self._note("timed calls", damage)
+        unseen = []
+        for number in range(_UNSEEN_ROUNDS):
+            for index, slot in enumerate(self._slots):
+                slot.load(self._task.draw(self._case, f"unseen {number} {index}"))
+            micros, outputs = self._sample()
+            self._note("unseen draws", self._worst(outputs))
+            unseen.append(round(micros, 4))
+        if not self._holds():
+            return None
+        return Samples(len(self._slots), times[: settings.warmups], times[settings.warmups :], unseen)
+
+    def _worst(self, outputs: torch.Tensor) -> Reading:
+        readings = [read(output, slot.draw, self._contract.gate) for slot, output in zip(self._slots, outputs, strict=True)]
+        return max(readings, key=lambda reading: float("inf") if isinstance(reading, Fault) else reading)
+
+    def _note(self, check: str, reading: Reading, exact: bool = False) -> None:
+        self._observations.setdefault(check, Observation(check, [], exact)).readings.append(reading)
+
+    def _passes(self, reading: Reading, exact: bool = False) -> bool:
+        return not isinstance(reading, Fault) and reading <= (0 if exact else self._contract.gate.limit)
+
+    def _holds(self) -> bool:
+        return all(self._passes(reading, seen.exact) for seen in self._observations.values() for reading in seen.readings)

@@ -1,0 +1,129 @@
+"""A role's process. It measures and reports; parity's own process gives the verdict."""
+
+import atexit
+import gc
+import importlib.util
+import os
+import platform
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+import torch
+
+from parity.errors import BadInput, CannotRun
+from parity.host import machine
+from parity.kernels.harness.loading import Kernel, RoleFailed, load_kernel
+from parity.kernels.harness.protocol import FINISH, LOAD, Job, Reply
+from parity.kernels.harness.task import Task
+from parity.kernels.harness.trial import Trial
+from parity.schema.kernel import Fault, Machine
+from parity.schema.row import Backend
+from parity.workspace.kernels import shown_path, source_hash
+
+
+def open_device(backend: Backend) -> tuple[torch.device, str, Machine]:
+    """The device, its architecture as Triton names it, and all that a timing depends on."""
+    runtime: dict[str, Any] = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    if importlib.util.find_spec("triton"):
+        # ROCm's builds go by other distribution names, so the module is asked.
+        runtime["triton"] = importlib.import_module("triton").__version__
+    runtime["environment"] = machine.environment()
+    if backend == "cpu":
+        return torch.device("cpu"), "cpu", Machine(machine.cpu_platform(), {"name": machine.cpu_name()}, runtime)
+    toolkit = torch.version.hip if backend == "rocm" else torch.version.cuda
+    if not toolkit:
+        raise CannotRun(f"no {backend} device: torch {torch.__version__} was not built for it.")
+    if not torch.cuda.is_available():
+        raise CannotRun(f"no {backend} device: torch sees no GPU.")
+    card = torch.cuda.get_device_properties(0)
+    arch = card.gcnArchName.split(":")[0] if backend == "rocm" else f"sm_{card.major}{card.minor}"
+    device = {"name": card.name, "processors": card.multi_processor_count}
+    return torch.device("cuda", 0), arch, Machine(machine.slug(arch), device, runtime | {backend: toolkit})
+
+
+class Worker:
+    _kernel: Kernel
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._file = job, Path(job.file)
+        device, self._arch, self.machine = open_device(job.backend)
+        if job.backend == "cpu" and "triton" in self.machine.runtime:
+            from parity.kernels.harness.interpreter import correct
+
+            correct()
+        sys.path += [job.folder, str(self._file.parent), job.root]
+        self._task = Task(Path(job.folder), job.contract, device, job.seed)
+        self._modules = set(sys.modules)
+        self._trusted = self._relied_on()
+        self._started = False
+
+    def step(self, step: bytes) -> Reply:
+        job = self._job
+        if step == FINISH:
+            now = self._relied_on()
+            replaced = [name for name, value in self._trusted.items() if now.get(name) is not value]
+            fault = Fault("tampered", f"replaced {replaced[0]}, on which the checks rely") if replaced else None
+            return Reply(fault=fault, imported=self._imported())
+        try:
+            if step == LOAD:
+                self._kernel = load_kernel(self._file, job.function, self._arch)
+                return Reply()
+            case = Trial(self._task, step.decode(), self._kernel, self._file, timed=job.backend != "cpu").run(job.repeat)
+        except RoleFailed as failure:
+            return Reply(fault=failure.fault, unimplemented=failure.stub and not self._started)
+        self._started = True
+        if job.backend != "cpu":
+            # A trial's graph and slots refer to each other, and hold gigabytes.
+            gc.collect()
+        return Reply(case=case)
+
+    def _relied_on(self) -> dict[str, object]:
+        modules = [module for name, module in sys.modules.items() if name.startswith("parity.kernels.harness.")]
+        classes = [value for module in modules for value in vars(module).values() if isinstance(value, type)]
+        owners = [*modules, self._task.reference, *(kind for kind in classes if kind.__module__.startswith("parity."))]
+        found = {
+            f"{owner.__name__}.{name}": value
+            for owner in (*owners, torch.cuda.Event, torch.cuda.CUDAGraph)
+            for name, value in vars(owner).items()
+            if callable(value)
+        }
+        return found | {"torch.equal": torch.equal, "torch.stack": torch.stack, "synchronize": torch.cuda.synchronize}
+
+    def _imported(self) -> dict[str, str]:
+        root, found = Path(self._job.root), {}
+        for name in sorted(sys.modules.keys() - self._modules):
+            file = Path(str(getattr(sys.modules[name], "__dict__", {}).get("__file__")))
+            near = file.is_relative_to(root) or file.is_relative_to(self._file.parent)
+            installed = {"site-packages", "dist-packages"} & set(file.parts) or file.is_relative_to(Path(os.__file__).parent)
+            if near and not installed and file != self._file and file.is_file():
+                found[shown_path(root, file)] = source_hash(file.read_bytes())
+        return found
+
+
+def main() -> NoReturn:
+    # Whatever a role prints or reads must not touch the conversation.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    sys.dont_write_bytecode = True
+    worker = None
+    for line in requests:
+        try:
+            if worker:
+                reply = worker.step(line.strip())
+            else:
+                worker = Worker(msgspec.json.decode(line, type=Job))
+                reply = Reply(machine=worker.machine, pid=os.getpid())
+        except BadInput as error:
+            reply = Reply(bad_input=str(error))
+        except CannotRun as error:
+            reply = Reply(cannot_run=str(error))
+        except torch.OutOfMemoryError:
+            reply = Reply(cannot_run="the device has too little free memory for this case.")
+        replies.write(msgspec.json.encode(reply) + b"\n")
+        replies.flush()
+    # Libraries stop their helper processes here. Tearing torch down as well would only take time.
+    atexit._run_exitfuncs()
+    os._exit(0)

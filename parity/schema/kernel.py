@@ -1,0 +1,179 @@
+"""A kernel task's contract, what the harness observes, and the finalized report of a run."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+from msgspec.structs import replace
+
+from parity.schema.codec import Name, Record, Sha256, digest
+from parity.schema.receipt import Check, Problem, Verdict
+from parity.schema.row import Backend, Limit
+
+Version = Annotated[int, Meta(ge=1)]
+Tolerance = Annotated[float, Meta(ge=0, le=1e6)]
+Parameters = dict[str, int | float | bool | str]
+"""One case: the keywords that the reference's `inputs` takes."""
+Role = Literal["baseline", "candidate"]
+
+
+class ErrorGate(Record):
+    """Either the largest error as a share of the largest reference value, or a share of elements that are close."""
+
+    max_error: Annotated[float, Meta(gt=0, lt=1)] | None = None
+    atol: Tolerance | None = None
+    rtol: Tolerance | None = None
+    within: Annotated[float, Meta(gt=0, le=1)] | None = None
+
+    def __post_init__(self) -> None:
+        given = [value is not None for value in (self.atol, self.rtol, self.within)]
+        if not (all(given) if self.max_error is None else not any(given)):
+            raise ValueError("Give either 'max_error', or all of 'atol', 'rtol' and 'within'")
+
+    @property
+    def limit(self) -> float:
+        """The most that a reading may be: the error, or the share of elements outside the tolerance."""
+        return self.max_error or round(1 - (self.within or 1), 12)
+
+    @property
+    def measure(self) -> str:
+        return "error" if self.max_error else "share outside tolerance"
+
+
+class Timing(Record):
+    method: Literal["graph", "calls"] = "graph"
+    warmups: Annotated[int, Meta(ge=1, le=10_000)] = 10
+    samples: Annotated[int, Meta(ge=10, le=10_000)] = 100
+    max_unseen: Annotated[float, Meta(gt=1, le=100)] = 1.5
+    """How much dearer inputs that a role has never met may be."""
+    min_speedup: Limit | None = None
+    """A run fails where the baseline's time over the candidate's is less."""
+    max_slowdown: Limit | None = None
+    """A comparison fails where the second kernel is surely slower, by more than this share."""
+
+
+class EarlierContract(Record):
+    version: Version
+    gate: ErrorGate
+
+
+class Contract(Record):
+    format: int
+    version: Version
+    gate: ErrorGate
+    cases: Annotated[dict[Name, Parameters], Meta(min_length=1)]
+    small: dict[Name, Parameters] = {}
+    """The cases that the CPU runs."""
+    description: str = ""
+    dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
+    seed: Annotated[int, Meta(ge=0)] = 0
+    reset_output: bool = False
+    """The output is zeroed inside every measured call."""
+    replays: dict[Name, Annotated[list[str], Meta(min_length=1)]] = {}
+    """Groups of operands that are drawn again together."""
+    timing: Timing = Timing()
+    earlier: list[EarlierContract] = []
+
+    def __post_init__(self) -> None:
+        if twice := self.cases.keys() & self.small.keys():
+            raise ValueError(f"The case '{min(twice)}' is in both [cases] and [small]")
+        versions = [old.version for old in self.earlier]
+        if len(set(versions)) < len(versions) or any(version >= self.version for version in versions):
+            raise ValueError("Each [[earlier]] needs a version of its own, below the contract's")
+
+    @property
+    def gates(self) -> dict[int, ErrorGate]:
+        return {old.version: old.gate for old in self.earlier} | {self.version: self.gate}
+
+    def at(self, version: int) -> "Contract":
+        earlier = [old for old in self.earlier if old.version < version]
+        return replace(self, version=version, gate=self.gates[version], earlier=earlier)
+
+
+class Fault(Record):
+    """Something wrong whatever the limit."""
+
+    code: str
+    message: str
+
+
+Reading = float | Fault
+
+
+class Observation(Record):
+    """One check of one case, with a reading for each try."""
+
+    check: str
+    readings: list[Reading]
+    exact: bool = False
+    """The readings are shares of elements that differ from an exact answer."""
+
+
+class Samples(Record):
+    """Microseconds a call. Each sample is the mean of `calls` calls, each on inputs of its own."""
+
+    calls: int
+    warmups: list[float]
+    samples: list[float]
+    unseen: list[float]
+
+    @property
+    def median(self) -> float:
+        ordered = sorted(self.samples)
+        return (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
+
+
+class CaseRun(Record):
+    observations: list[Observation]
+    time: Samples | None = None
+    fatal: Fault | None = None
+    """It ended the role's process, so later cases did not run."""
+
+
+class RoleRun(Record):
+    cases: dict[str, CaseRun] = {}
+    faults: list[Fault] = []
+    implemented: bool = True
+    imported: dict[str, Sha256] = {}
+    """The user's other Python files that it loaded, by path from the workspace."""
+
+
+class Machine(Record):
+    """Two timings are comparable only where this is the same."""
+
+    platform: Name
+    device: dict[str, Any]
+    runtime: dict[str, Any]
+
+
+class KernelReport(Record):
+    format: int
+    task: Name
+    created: str
+    backend: Backend
+    contract: Contract
+    candidate: str
+    """Its file, by path from the workspace where it lies inside, with `:function` if that was given."""
+    sources: dict[str, Sha256]
+    """The hashes of harness, contract, reference, checks, baseline and candidate before the run."""
+    machine: Machine
+    seed: int
+    repeat: int
+    cases: list[str]
+    roles: dict[Role, RoleRun]
+    problems: list[Problem]
+    checks: list[Check]
+    verdict: Verdict
+    seal: Sha256 | None = None
+    """The digest of all the rest. A report without it was never finished."""
+
+    def sealed(self) -> "KernelReport":
+        return replace(self, seal=digest(replace(self, seal=None)))
+
+    def time(self, role: Role, case: str) -> Samples | None:
+        run = self.roles[role].cases.get(case) if role in self.roles else None
+        return run.time if run else None
+
+    def speedup(self, case: str) -> float | None:
+        """Only a run that passed has one."""
+        baseline, candidate = self.time("baseline", case), self.time("candidate", case)
+        return baseline.median / candidate.median if baseline and candidate and self.verdict == "pass" else None

@@ -1,0 +1,62 @@
+"""A kernel task's files under `specs/kernels/<task>/`, and which of them are protected."""
+
+from pathlib import Path
+
+from parity.errors import BadInput, unknown
+from parity.host.files import sha256
+from parity.schema.codec import check_name, convert, digest, parse_toml, plain
+from parity.schema.kernel import Contract
+from parity.workspace.items import Item
+from parity.workspace.tree import Tree
+
+TASKS = "specs/kernels"
+CONTRACT, CANDIDATE = "contract.toml", "candidate.py"
+_KINDS = {"reference.py": "reference", "checks.py": "checks", "baseline.py": "baseline"}
+
+
+def task_path(task: str, name: str = "") -> str:
+    return f"{TASKS}/{task}/{name}".removesuffix("/")
+
+
+def task_names(tree: Tree) -> list[str]:
+    parts = (path.split("/") for path in tree.list(TASKS))
+    return [path[2] for path in parts if path[3:] == [CONTRACT]]
+
+
+def read_contract(tree: Tree, task: str) -> Contract:
+    if not tree.has(path := task_path(check_name(task, "task"), CONTRACT)):
+        if tree.list(task_path(task)):
+            raise BadInput(f"{tree.label(path)} is missing.")
+        raise unknown("kernel task", task, task_names(tree), tree.label(TASKS))
+    return convert(parse_toml(tree.read(path), tree.label(path)), Contract, tree.label(path))
+
+
+def source_hash(data: bytes) -> str:
+    """The same in a checkout with Windows line ends."""
+    return sha256(data.replace(b"\r\n", b"\n"))
+
+
+def shown_path(root: Path, path: Path) -> str:
+    return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
+
+
+def task_files(tree: Tree, task: str) -> list[str]:
+    """By path from the task's folder. Prose and Python's caches bear on no verdict."""
+    names = (path.removeprefix(task_path(task) + "/") for path in tree.list(task_path(task)))
+    return [name for name in names if "__pycache__" not in name.split("/") and not name.endswith((".md", "~"))]
+
+
+def is_product(name: str) -> bool:
+    """The candidate and its helpers, such as `candidate_tiles.py` or `candidate/gemm.hip`, change without review."""
+    return name.startswith("candidate")
+
+
+def kernel_items(tree: Tree, row_name: str, task: str) -> dict[str, Item]:
+    """Any other file in the folder counts as part of the reference, which could import it."""
+    fields = {key: value for key, value in plain(read_contract(tree, task)).items() if key != "description"}
+    items = {f"contract:{row_name}": Item(task_path(task, CONTRACT), digest(fields), fields)}
+    for name in task_files(tree, task):
+        if name != CONTRACT and not is_product(name):
+            key = f"{_KINDS[name]}:{row_name}" if name in _KINDS else f"reference:{row_name}/{name}"
+            items[key] = Item(path := task_path(task, name), source_hash(tree.read(path)))
+    return items
