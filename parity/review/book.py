@@ -1,0 +1,126 @@
+"""Every event, and what the signatures on them amount to."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from parity.errors import BadInput
+from parity.ledger.receipts import Sealed, unseal
+from parity.review.events import REVISIONS, Filed, event_paths, read_event, receipt_path
+from parity.review.trust import Trust
+from parity.schema.review import Diagnosis, Event, Failure, Review, Revision, Signed
+from parity.workspace.items import Items
+from parity.workspace.protected import row_items
+from parity.workspace.tree import CommitTree, Tree
+
+E = TypeVar("E", bound=Event)
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    failures: list[Failure]
+    """Those that opened it come first. There are several when branches met the same failure."""
+
+    @property
+    def first(self) -> Failure:
+        return self.failures[0]
+
+    @property
+    def row(self) -> str:
+        return self.first.row
+
+    @property
+    def target(self) -> str:
+        return self.first.target
+
+    @property
+    def openings(self) -> list[Failure]:
+        return [failure for failure in self.failures if not failure.joins] or self.failures
+
+
+class Book:
+    """The events of several trees together. The first tree says what the protected values are now."""
+
+    def __init__(self, trees: Sequence[Tree], trust: Trust, skip: Iterable[str] = ()) -> None:
+        self.trees, self.trust = trees, trust
+        self.events: dict[str, Filed[Event]] = {}
+        self._folders: dict[str, list[Filed[Event]]] = defaultdict(list)
+        self._reviews: dict[str, list[Filed[Review]]] = defaultdict(list)
+        self._items: dict[str, Items] = {}
+        self._receipts: dict[str, Sealed] = {}
+        seen: set[str] = set()
+        for tree in trees:
+            paths = [path for path in event_paths(tree) if path not in seen]
+            if isinstance(tree, CommitTree):
+                tree.prefetch(paths)
+            elif skip:
+                paths = sorted(set(paths) - set(skip))
+            seen.update(paths)
+            for path in paths:
+                self._add(read_event(tree, path))
+
+    def _add(self, filed: Filed[Any]) -> None:
+        self.events[filed.id] = filed
+        self._folders[filed.folder].append(filed)
+        if isinstance(filed.event, Review):
+            self._reviews[filed.event.subject].append(filed)
+
+    def of(self, folder: str, kind: type[E]) -> list[Filed[E]]:
+        found: list[Filed[Any]] = [filed for filed in self._folders.get(folder, ()) if isinstance(filed.event, kind)]
+        return sorted(found, key=lambda filed: (filed.event.created, filed.id))
+
+    @cached_property
+    def findings(self) -> dict[str, Finding]:
+        failures = {folder: [filed.event for filed in self.of(folder, Failure)] for folder in sorted(self._folders)}
+        return {name: Finding(name, sorted(each, key=lambda one: one.joins)) for name, each in failures.items() if each}
+
+    @cached_property
+    def revisions(self) -> list[Filed[Revision]]:
+        return self.of(REVISIONS, Revision)
+
+    def diagnoses(self, finding: Finding) -> list[Filed[Diagnosis]]:
+        """The validly signed ones that no later one replaces."""
+        signed = [filed for filed in self.of(finding.id, Diagnosis) if not self.trust.flaw(filed)]
+        replaced = {name for filed in signed for name in filed.event.follows}
+        return [filed for filed in signed if filed.id not in replaced]
+
+    def reviews(self, subject: Filed[Signed]) -> list[Filed[Review]]:
+        """Each signer's standing reviews. Anybody may reject, which is how an author withdraws."""
+        valid = [
+            review
+            for review in self._reviews.get(subject.id, ())
+            if not self.trust.flaw(review) and (review.event.decision == "reject" or self.trust.may_review(review, subject))
+        ]
+        replaced = {(name, review.signer) for review in valid for name in review.event.follows}
+        return [review for review in valid if (review.id, review.signer) not in replaced]
+
+    def rejections(self, subject: Filed[Signed]) -> list[Filed[Review]]:
+        return [review for review in self.reviews(subject) if review.event.decision == "reject"]
+
+    def approvals(self, subject: Filed[Signed]) -> list[Filed[Review]]:
+        """None while a rejection stands."""
+        return [] if self.trust.flaw(subject) or self.rejections(subject) else self.reviews(subject)
+
+    def approved_revisions(self, keys: Iterable[str]) -> list[Filed[Revision]]:
+        wanted = set(keys)
+        touching = (filed for filed in self.revisions if any(change.key in wanted for change in filed.event.changes))
+        return [filed for filed in touching if self.approvals(filed)]
+
+    def items(self, row: str) -> Items:
+        if row not in self._items:
+            self._items[row] = row_items(self.trees[0], row)
+        return self._items[row]
+
+    def receipt(self, folder: str, name: str) -> Sealed | None:
+        path = receipt_path(folder, name)
+        if path not in self._receipts:
+            if (tree := next((tree for tree in self.trees if tree.has(path)), None)) is None:
+                return None
+            try:
+                self._receipts[path] = unseal(tree.read(path), path)
+            except BadInput:
+                return None
+        return self._receipts[path]

@@ -1,0 +1,91 @@
+"""Writing a signed diagnosis, with evidence that really bears on the finding."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from parity.errors import BadInput
+from parity.ledger import receipts
+from parity.ledger.receipts import Sealed
+from parity.review.book import Finding
+from parity.review.desk import Desk
+from parity.review.events import Filed, write_event
+from parity.review.state import state_of
+from parity.schema.codec import FORMAT, now
+from parity.schema.review import Cause, Diagnosis, Reproduction
+from parity.workspace.root import Workspace
+
+
+@dataclass(frozen=True, slots=True)
+class Account:
+    cause: Cause
+    summary: str
+    remedy: str = ""
+    evidence: list[str] = field(default_factory=list)
+    """Receipts by ID or path. The default is the finding's own."""
+    context: list[str] = field(default_factory=list)
+
+
+def diagnose(workspace: Workspace, name: str, account: Account, key: Path | None) -> Filed[Diagnosis]:
+    if not account.summary.strip():
+        raise BadInput("--summary is empty. Say what went wrong, for the reviewer.")
+    with workspace.locked():
+        desk = Desk(workspace)
+        finding = desk.finding(name)
+        if not (state := state_of(desk, finding)).is_open:
+            raise BadInput(f"{name} is already closed, as {state.stage}.")
+        evidence = _evidence(desk, finding, account)
+        context = [_receipt(workspace, each) for each in account.context]
+        diagnosis = Diagnosis(
+            name,
+            account.cause,
+            account.summary,
+            [each.id for each in evidence],
+            account.remedy,
+            [each.id for each in context],
+            format=FORMAT,
+            created=now(),
+            follows=[each.id for each in desk.diagnoses(finding)],
+        )
+        filed = desk.sign(name, diagnosis, key)
+        write_event(workspace, filed, evidence + context)
+    return filed
+
+
+def _receipt(workspace: Workspace, given: str) -> Sealed:
+    return receipts.read(Path(given)) if given.endswith(".json") else receipts.find(workspace, given)
+
+
+def _evidence(desk: Desk, finding: Finding, account: Account) -> list[Sealed]:
+    own = [each.receipt for each in finding.failures] + [each.event.receipt for each in desk.of(finding.id, Reproduction)]
+    given = [_receipt(desk.workspace, each) for each in account.evidence]
+    held = given or [sealed for name in dict.fromkeys(own) if (sealed := desk.receipt(finding.id, name))]
+    # The wrong files are themselves the evidence that the wrong files were loaded.
+    excused = own if account.cause in ("artifact", "environment") else []
+    flaws = [(sealed, _flaw(desk, finding, sealed, sealed.id in excused)) for sealed in held]
+    usable = [sealed for sealed, flaw in flaws if flaw is None]
+    for sealed, flaw in flaws:
+        if flaw and (given or not usable):
+            raise BadInput(f"receipt {sealed.id[:12]} is no evidence for {finding.id}: {flaw}")
+    if not usable:
+        raise BadInput(f"the receipts of {finding.id} are missing. Restore them from git, or pass --evidence.")
+    return usable
+
+
+def _flaw(desk: Desk, finding: Finding, sealed: Sealed, any_artifacts: bool) -> str | None:
+    receipt, pin = sealed.receipt, f"pin:{finding.row}"
+    if (receipt.row, receipt.target) != (finding.row, finding.target):
+        return f"it comes from another target, {receipt.row} {receipt.target}. Pass it as --context."
+    active = desk.items(finding.row).get(pin)
+    if active is None or receipt.inputs.get(pin) != active.digest:
+        return (
+            f"it was made at an old pin. Run `parity reproduce {finding.id}` for a new receipt, "
+            f"or let the new pin supersede the finding: `parity revise --finding {finding.id}`."
+        )
+    if any_artifacts:
+        return None
+    if receipt.identity.weights == "wrong":
+        return "it ran other artifacts than the pinned ones, which shows only the cause artifact or environment."
+    failing = [held.receipt.identity for each in finding.failures if (held := desk.receipt(finding.id, each.receipt))]
+    if receipt.identity.weights != "verified" and all(each.artifacts != receipt.identity.artifacts for each in failing):
+        return "it ran other artifacts than the run that failed. Pass it as --context."
+    return None

@@ -1,0 +1,170 @@
+"""What a run does to the findings of its target: open, join or close."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Literal
+
+from parity.errors import BadInput
+from parity.ledger.receipts import Sealed
+from parity.review.book import Finding
+from parity.review.chains import chain
+from parity.review.desk import Desk
+from parity.review.events import Filed, write_event
+from parity.review.permits import standing_approvals
+from parity.review.state import open_findings, why_not_fixed
+from parity.schema.codec import FORMAT, digest, now
+from parity.schema.receipt import Receipt
+from parity.schema.review import Closing, Failure, Symptom
+from parity.workspace.items import inputs_of
+from parity.workspace.protected import row_items
+from parity.workspace.root import Workspace
+
+# Which prompt crosses a limit on a measured value varies with the machine. Which token is wrong does not.
+_PLACED = ("divergence", "gap", "not-argmax", "short-output", "long-output", "bad-id", "prompt-tokens")
+_SAME_DRIFT = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    finding: str | None = None
+    failure: Literal["new", "known", "changed"] | None = None
+    closed: list[str] = field(default_factory=list)
+    not_closed: dict[str, str] = field(default_factory=dict)
+    """Why a pass left each of these findings open."""
+
+
+def symptoms_of(receipt: Receipt) -> list[Symptom]:
+    divergences = {(each.index, one.position): one for each in receipt.judgement.prompts for one in each.divergences}
+    symptoms = set()
+    for problem in receipt.judgement.problems:
+        if problem.code in _PLACED and problem.prompt is not None:
+            at = divergences.get((problem.prompt, problem.position or 0))
+            tokens = (at.expected, at.actual) if at else (None, None)
+            symptoms.add(Symptom(problem.code, problem.case, problem.prompt, problem.position, *tokens))
+        else:
+            symptoms.add(Symptom(problem.code, problem.case))
+    return sorted(symptoms, key=lambda each: (each.case or "", each.prompt or 0, each.code, each.position or 0))
+
+
+def _drift(receipt: Receipt) -> float | None:
+    """The worst breach of a limit, as a multiple of it."""
+    return max((round(check.used, 3) for check in receipt.judgement.checks if check.used > 1), default=None)
+
+
+def is_same(finding: Finding, receipt: Receipt) -> bool:
+    """The same symptoms in the cases that ran, and no limit broken by much more than before."""
+    ran = {None, *(result.case for result in receipt.judgement.prompts), *(each.case for each in receipt.judgement.problems)}
+    expected = {each for each in finding.first.symptoms if not receipt.partial or each.case in ran}
+    worse = (_drift(receipt) or 0) > _SAME_DRIFT * (finding.first.drift or float("inf"))
+    return expected == set(symptoms_of(receipt)) and not worse
+
+
+def approvals_for(desk: Desk, row: str, target: str) -> list[str]:
+    states = open_findings(desk, row, target)
+    return sorted(approval.id for state in states for _, approval in standing_approvals(desk, state.finding))
+
+
+def settle(workspace: Workspace, sealed: Sealed, *, record: bool = True) -> Outcome:
+    """Without `record`, say what the run means and write nothing."""
+    with workspace.locked():
+        desk = Desk(workspace)
+        if sealed.receipt.verdict == "fail":
+            return _failed(desk, sealed, record)
+        return _passed(desk, sealed, record)
+
+
+def _failed(desk: Desk, sealed: Sealed, record: bool) -> Outcome:
+    receipt, symptoms = sealed.receipt, symptoms_of(sealed.receipt)
+    others = [state.finding for state in open_findings(desk, receipt.row, receipt.target)]
+    if known := next((finding for finding in others if is_same(finding, receipt)), None):
+        if record and receipt.build not in {failure.build for failure in known.failures}:
+            _write_failure(desk, known.id, sealed, joins=True)
+        return Outcome(known.id, "known")
+    for finding in desk.findings.values():
+        if any(failure.receipt == sealed.id for failure in finding.failures):
+            return Outcome(finding.id, "known")  # an old receipt, ingested again after its finding was closed
+    kind: Literal["new", "changed"] = "changed" if others else "new"
+    if not record:
+        return Outcome(None, kind)
+    # Two branches that meet the same failure arrive at the same name. One that comes back gets the next.
+    names = (f"{receipt.row}-{receipt.target}-{digest([receipt.row, receipt.target, symptoms, n])[:6]}" for n in range(10**6))
+    name = next(name for name in names if name not in desk.findings)
+    _write_failure(desk, name, sealed, joins=False)
+    return Outcome(name, kind)
+
+
+def _committed_inputs(desk: Desk, receipt: Receipt) -> dict[str, str | None]:
+    """HEAD's value of each input that the run had otherwise. A target that HEAD lacks has none."""
+    try:
+        items = row_items(desk.head, receipt.row) if desk.head else {}
+    except BadInput:
+        return {}
+    if f"target:{receipt.row}/{receipt.target}" not in items:
+        return {}
+    head = inputs_of(items, receipt.row, receipt.target, receipt.identity.platform)
+    return {key: head.get(key) for key in head | receipt.inputs if head.get(key) != receipt.inputs.get(key)}
+
+
+def _write_failure(desk: Desk, name: str, sealed: Sealed, *, joins: bool) -> None:
+    receipt = sealed.receipt
+    # A run on another machine may come from before an approval that is here by now.
+    follows = receipt.approvals if joins else [each.id for each in desk.approved_revisions(receipt.inputs)]
+    failure = Failure(
+        name,
+        receipt.row,
+        receipt.target,
+        sealed.id,
+        symptoms_of(receipt),
+        receipt.identity.platform,
+        receipt.build,
+        receipt.inputs,
+        committed=_committed_inputs(desk, receipt),
+        anchored=receipt.judgement.against == "anchor",
+        drift=_drift(receipt),
+        joins=joins,
+        format=FORMAT,
+        created=receipt.created,
+        follows=follows,
+    )
+    write_event(desk.workspace, Filed.of(name, failure), [sealed])
+
+
+def _passed(desk: Desk, sealed: Sealed, record: bool) -> Outcome:
+    receipt, closed, not_closed = sealed.receipt, [], {}
+    for state in open_findings(desk, receipt.row, receipt.target):
+        finding, approvals = state.finding, standing_approvals(desk, state.finding)
+        reasons = {pair[1].id: why_not_fixed(desk, finding, *pair, receipt) or _uncovered(desk, receipt) for pair in approvals}
+        approval = next((name for name, reason in reasons.items() if reason is None), None)
+        if approval and record:
+            closing = Closing(finding.id, approval, sealed.id, format=FORMAT, created=now())
+            write_event(desk.workspace, Filed.of(finding.id, closing), [sealed])
+            closed.append(finding.id)
+        elif approval:
+            not_closed[finding.id] = "the run was not recorded"
+        else:
+            not_closed[finding.id] = next(filter(None, reasons.values()), "it has no approved diagnosis")
+    return Outcome(next(iter([*not_closed, *closed]), None), None, closed, not_closed)
+
+
+def _uncovered(desk: Desk, receipt: Receipt) -> str | None:
+    """A finding that was opened under an uncommitted edit does not make that edit approved."""
+    for key, committed in _committed_inputs(desk, receipt).items():
+        if desk.head and not chain(desk, key, committed, receipt.inputs.get(key), desk.spent(desk.head)):
+            return f"the run used an edit of {key} that no approved revision covers"
+    return None
+
+
+def discard(workspace: Workspace, name: str) -> None:
+    """The folder moves to .parity/discarded/ in one step, so nothing is lost and nothing is half gone."""
+    with workspace.locked():
+        desk = Desk(workspace)
+        folder = f"findings/{desk.finding(name).id}"
+        repository = workspace.repository
+        if desk.head and repository and repository.ever_committed("HEAD", [repository.prefix + folder]):
+            raise BadInput(f"{name} is committed, so it stays until it is closed: `parity diagnose {name} --help`.")
+        if any(name in filed.event.findings for filed in desk.revisions):
+            raise BadInput(f"a revision names {name}, so it stays until it is closed.")
+        (kept := workspace.state / "discarded").mkdir(exist_ok=True)
+        (workspace.root / folder).rename(kept / f"{name}-{os.urandom(3).hex()}")
+        if repository:
+            repository.git("rm", "-r", "--cached", "--force", "--quiet", "--ignore-unmatch", "--", repository.prefix + folder)

@@ -1,0 +1,49 @@
+"""Signing and verifying with `ssh-keygen -Y`. Messages go through stdin, so no stale .sig file can be read."""
+
+import base64
+import tempfile
+from pathlib import Path
+
+from parity.errors import BadInput
+from parity.host import process
+from parity.workspace.root import Workspace
+from parity.workspace.signers import NAMESPACE, Signer
+
+_KEY_LENGTH = slice(10, 14)
+"""In an SSH signature, the magic word and the version are followed by the length of the public key."""
+
+
+def sign(workspace: Workspace, key: Path | None, message: bytes) -> str:
+    chosen = str(key or (workspace.repository and workspace.repository.ask("config", "user.signingkey")) or "")
+    if not chosen:
+        raise BadInput("no key to sign with. Pass --key KEY, or set git's user.signingkey to an SSH key.")
+    with tempfile.TemporaryDirectory(prefix="parity-") as scratch:
+        path = Path(chosen).expanduser()
+        if not key and chosen.startswith(("key::", "ssh-")) and not path.exists():
+            # git allows the public key itself here, with the private half in an agent.
+            (path := Path(scratch, "key.pub")).write_text(chosen.removeprefix("key::") + "\n")
+        if not path.is_file():
+            raise BadInput(f"the key {chosen} is not a file. parity signs with an SSH key: pass --key KEY.")
+        done = process.run(["ssh-keygen", "-Y", "sign", "-n", NAMESPACE, "-f", str(path.absolute())], stdin=message)
+    if done.returncode or not signing_key(signature := done.stdout.decode().replace("\r\n", "\n")):
+        reason = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
+        raise BadInput(f"ssh-keygen cannot sign with {chosen}: {''.join(reason)}")
+    return signature
+
+
+def signing_key(signature: str) -> str:
+    """The public key that a signature claims, in base64. Only `verify` shows whether the claim is true."""
+    try:
+        blob = base64.b64decode("".join(signature.strip().splitlines()[1:-1]))
+    except ValueError:
+        return ""
+    return base64.b64encode(blob[_KEY_LENGTH.stop :][: int.from_bytes(blob[_KEY_LENGTH])]).decode()
+
+
+def verify(signer: Signer, signature: str, message: bytes) -> bool:
+    with tempfile.TemporaryDirectory(prefix="parity-") as scratch:
+        allowed, detached = Path(scratch, "allowed"), Path(scratch, "signature")
+        allowed.write_text(f"signer {signer.kind} {signer.key}\n")
+        detached.write_bytes(signature.encode(errors="replace"))
+        argv = ["ssh-keygen", "-Y", "verify", "-n", NAMESPACE, "-I", "signer", "-f", str(allowed), "-s", str(detached)]
+        return process.run(argv, stdin=message).returncode == 0

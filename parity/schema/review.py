@@ -1,0 +1,132 @@
+"""The events under findings/. Each is a file named by its digest, and names the events that it follows."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from parity.schema.codec import Name, Record, Sha256, digest
+
+Cause = Literal["product", "artifact", "anchor", "contract", "environment"]
+Resolution = Literal["superseded", "retired"]
+FindingId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,135}\Z")]
+
+
+class Policy(Record):
+    format: int = 1
+    self_review: bool = False
+
+
+class Symptom(Record):
+    """One part of what makes a failure the same failure."""
+
+    code: str
+    case: str | None = None
+    prompt: int | None = None
+    position: int | None = None
+    expected: int | None = None
+    actual: int | None = None
+
+
+class Signature(Record):
+    signer: str
+    ssh: str
+    """An armoured SSH signature of the event's canonical JSON, taken without this field."""
+
+
+class Change(Record):
+    """One protected value, by its digest before and after. None means that it does not exist."""
+
+    key: str
+    path: str
+    old: Sha256 | None
+    new: Sha256 | None
+    before: Any = None
+    after: Any = None
+    refresh: bool = False
+    """A golden's IDs changed although its prompts and the pinned files did not."""
+
+    def __post_init__(self) -> None:
+        for value, claimed in ((self.before, self.old), (self.after, self.new)):
+            if value is not None and digest(value) != claimed:
+                raise ValueError(f"What it shows for {self.key} is not what its hashes cover")
+
+
+class Event(Record, tag_field="kind", kw_only=True):
+    format: int
+    created: str
+    """For people only. No state depends on a clock."""
+    follows: list[Sha256] = []
+
+
+class Failure(Event, tag="failure"):
+    """Opens a finding, or joins it with a new build. It follows the approvals and revisions known at the time."""
+
+    finding: FindingId
+    row: Name
+    target: Name
+    receipt: Sha256
+    symptoms: list[Symptom]
+    platform: str
+    build: Sha256
+    inputs: dict[str, Sha256]
+    committed: dict[str, Sha256 | None] = {}
+    """The committed value of each input that differed from it."""
+    anchored: bool = False
+    drift: float | None = None
+    joins: bool = False
+
+
+class Reproduction(Event, tag="reproduction"):
+    finding: FindingId
+    receipt: Sha256
+    who: str
+    where: str
+    outcome: Literal["same", "different", "passed"]
+
+
+class Closing(Event, tag="closing"):
+    """A claim that the finding is fixed. It counts only while the approval and the receipt bear it out."""
+
+    finding: FindingId
+    approval: Sha256
+    receipt: Sha256
+
+
+class Signed(Event, kw_only=True):
+    signature: Signature | None = None
+
+
+class Diagnosis(Signed, tag="diagnosis"):
+    """It replaces the diagnoses that it follows."""
+
+    finding: FindingId
+    cause: Cause
+    summary: str
+    evidence: Annotated[list[Sha256], Meta(min_length=1)]
+    remedy: str = ""
+    context: list[Sha256] = []
+
+
+class Revision(Signed, tag="revision"):
+    """It follows the approved revisions of the same values, and the closings of the same rows."""
+
+    reason: str
+    changes: Annotated[list[Change], Meta(min_length=1)]
+    findings: list[FindingId] = []
+    resolves: dict[FindingId, Resolution] = {}
+    staged: list[str] = []
+    """The keys of goldens that the approval installs or removes."""
+    receipt: Sha256 | None = None
+    """A run of a proposed anchor's target against the oracle."""
+    recovery: bool = False
+
+
+class Review(Signed, tag="review"):
+    """It replaces those of its signer's own reviews that it follows."""
+
+    subject: Sha256
+    decision: Literal["approve", "reject"]
+    comment: str = ""
+
+
+AnyEvent = Failure | Reproduction | Closing | Diagnosis | Revision | Review
