@@ -50,4 +50,4 @@ class Oracle:
     @cached_property
     def texts(self) -> dict[int, str]:
         outputs = {token: text for prompt in self.golden.prompts for token, text in prompt.output if text is not None}
-        return self.candidate_texts | self.golden.texts | outputs
+        return outputs | self.golden.texts | self.candidate_texts

@@ -1,12 +1,13 @@
 """The immutable record of one run. Its digest is its ID."""
 
+from datetime import datetime
 from typing import Any, Literal
 
 from parity.schema.codec import Name, Record, Sha256, digest
-from parity.schema.row import Gate, Reported
+from parity.schema.row import Reported
 
 Verdict = Literal["pass", "fail", "not-run"]
-Against = Literal["oracle", "anchor"]
+Against = Literal["oracle", "anchor", "reference"]
 
 
 class Problem(Record):
@@ -59,7 +60,7 @@ class Check(Record):
 
 
 class Judgement(Record):
-    gate: Gate
+    gate: Literal["exact", "calibrated", "contract"]
     against: Against
     prompts: list[PromptResult]
     problems: list[Problem] = []
@@ -134,8 +135,11 @@ class Receipt(Record):
     approvals: list[Sha256] = []
     """The approvals of this target's open findings at the time of the run."""
     reported: Reported | None = None
+    kernel: dict[str, Any] | None = None
+    """A kernel row's finalized report."""
 
     def __post_init__(self) -> None:
+        datetime.fromisoformat(self.created)
         if (self.verdict == "fail") != bool(self.judgement.problems):
             raise ValueError("The verdict does not follow from the problems listed")
 

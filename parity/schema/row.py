@@ -95,6 +95,7 @@ class Target(Record):
     logprobs: bool = True
     cases: Annotated[list[str], Meta(min_length=1)] | None = None
     platform: Name | None = None
+    runtime: Name | None = None
     reprompts: Annotated[int, Meta(ge=0, le=4096)] = 8
     build: Argv | None = None
     env: dict[str, str] = {}
@@ -119,8 +120,10 @@ class Target(Record):
 
 
 class Row(Record):
-    model: Pin
-    cases: dict[Name, Case]
+    model: Pin = Pin()
+    kernel: Name | None = None
+    """The task under specs/kernels/, for a row that tracks a kernel in place of a model."""
+    cases: dict[Name, Case] = {}
     targets: dict[Name, Target] = {}
     owner: str = ""
     description: str = ""

@@ -76,6 +76,4 @@ class Trace:
 
     asked: list[int]
     outputs: dict[int, Output] = field(default_factory=dict)
-    first_answers: dict[int, list[int]] = field(default_factory=dict)
-    """What a free-running engine said before it was put back on the golden's prefix."""
     problems: list[Problem] = field(default_factory=list)

@@ -31,6 +31,10 @@ def read_row(tree: Tree, name: str) -> Row:
     except BadInput:
         _blame_table(data, where)
         raise
+    if row.kernel:
+        return row
+    if "model" not in data:
+        raise BadInput(f"{where} has no [model] table, so it pins nothing. `parity add` writes one.")
     if not row.cases:
         raise BadInput(f"{where} has no cases, so there is nothing to check. Add a [cases.NAME] table.")
     for target_name, target in row.targets.items():

@@ -1,0 +1,78 @@
+"""The seam between parity and an engine. Other packages subclass `Engine` and register an entry point."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from parity.schema.golden import TOP_K, Expected
+from parity.schema.receipt import Identity, Problem
+from parity.schema.row import Pin, Target
+from parity.schema.trace import Output, Request
+from parity.workspace.root import Workspace
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """What an engine may know. The expected tokens are not part of it."""
+
+    workspace: Workspace
+    pin: Pin
+    target: Target
+    prompt_count: int = 0
+    """How many prompts the target has, whether or not all of them run now."""
+    eos_ids: list[int] = field(default_factory=list)
+    vocab_size: int | None = None
+    weights: Path | None = None
+    """The folder given with --weights."""
+    top_k: int = TOP_K
+
+    def but(self, **changes: Any) -> "Job":
+        return replace(self, **changes)
+
+
+class Engine(ABC):
+    """Raise CannotRun where the engine never started, and EngineFailure for whatever goes wrong once it has."""
+
+    settings: ClassVar[frozenset[str]] = frozenset({"options"})
+    """The keys that a target may set for this engine, beside those of every target."""
+    steers: ClassVar[bool] = False
+    """It can be fed a request's `path`, so one pass judges every position."""
+    resumable: ClassVar[bool] = True
+    """It answers any prompt, so it can be prompted again from the golden's prefix."""
+    gives_logprobs: ClassVar[bool] = True
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def __enter__(self) -> Self:
+        try:
+            self.start()
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.stop()
+
+    def start(self) -> None:  # noqa: B027
+        """Load, launch or connect."""
+
+    def stop(self) -> None:  # noqa: B027
+        """Release everything. Also called after a `start` that failed."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Called after the last `decode`, for a failure that only shows at the end."""
+
+    def check_prompts(self, prompts: dict[int, Expected]) -> list[Problem]:
+        """Compare the engine's own tokenizer, if it has one, with the golden's prompt IDs."""
+        return []
+
+    @abstractmethod
+    def decode(self, requests: list[Request]) -> list[Output]:
+        """Decode one batch greedily, with an output for each request, in order."""
+
+    @abstractmethod
+    def identity(self) -> Identity:
+        """What ran. Asked after decoding, and also after a failure or after `stop`."""

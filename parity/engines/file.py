@@ -1,0 +1,46 @@
+"""The `file` engine: IDs that another program wrote."""
+
+from parity.engines.base import Engine, Job
+from parity.engines.dumps import parse_dump
+from parity.errors import BadInput, CannotRun, EngineFailure
+from parity.host.files import read_bytes, sha256
+from parity.schema.receipt import Identity
+from parity.schema.trace import Output, Request
+
+
+class FileEngine(Engine):
+    settings = frozenset({"path", "ignore_eos", "reported"})
+    resumable = False
+    gives_logprobs = False
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._rows: list[list[int]] = []
+        self._hash: str | None = None
+
+    def start(self) -> None:
+        if not (name := self.job.target.path):
+            raise BadInput("the file engine needs a `path`: the dump to judge.")
+        if not (path := self.job.workspace.root / name).is_file():
+            raise CannotRun(f"no dump at {name}. Have the engine write it first.")
+        data, wanted = read_bytes(path), self.job.prompt_count
+        self._rows = parse_dump(data, name, wanted)
+        self._hash = sha256(data.replace(b"\r\n", b"\n") if name.endswith(".json") else data)
+        if len(self._rows) > wanted:
+            raise EngineFailure("long-output", f"{name} has {len(self._rows)} outputs for {wanted} prompts")
+
+    def decode(self, requests: list[Request]) -> list[Output]:
+        return [Output.of(self._ids(request)) for request in requests]
+
+    def _ids(self, request: Request) -> list[int]:
+        ids = self._rows[request.index] if request.index < len(self._rows) else []
+        if self.job.target.ignore_eos:
+            return ids[: next((at + 1 for at, token in enumerate(ids) if token in self.job.eos_ids), None)]
+        return ids
+
+    def identity(self) -> Identity:
+        target = self.job.target
+        executable = target.reported and target.reported.executable_sha256
+        executables = {"reported": executable} if executable else {}
+        # A dump says nothing of where it was made, so only the target can name its platform.
+        return Identity(target.platform or target.backend, executables=executables, dump=self._hash)

@@ -1,0 +1,98 @@
+"""The one loop that takes any engine along a golden's prefixes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+
+from parity.engines.base import Engine
+from parity.errors import EngineFailure
+from parity.host.console import progress
+from parity.judge.sanity import Defect, badly_ended, malformed
+from parity.schema.golden import Expected
+from parity.schema.receipt import Problem
+from parity.schema.trace import Output, Request, Trace
+
+SHARED_PREFIX = "shared-prefix"
+"""Prompts whose batch label starts with this may use a server's prefix cache."""
+
+
+def follow(engine: Engine, prompts: Sequence[Expected], asked: Iterable[int], label: str = "decoding") -> Trace:
+    """Judge as many positions as the engine allows. A batch that fails does not stop the others."""
+    return _Walk(engine, prompts, list(asked), on_path=True).run(label)
+
+
+def free_run(engine: Engine, prompts: Sequence[Expected], asked: Iterable[int], label: str = "decoding") -> Trace:
+    """Let the engine follow its own choices, as a new golden needs."""
+    return _Walk(engine, prompts, list(asked), on_path=False).run(label)
+
+
+def batches(prompts: Sequence[Expected], asked: Iterable[int], size: int) -> Iterator[list[int]]:
+    """Cases never share a batch, so that each decodes the same alone as among the others."""
+    for _, group in groupby(asked, key=lambda index: (prompts[index].case, prompts[index].batch)):
+        indices = list(group)
+        for start in range(0, len(indices), size):
+            yield indices[start : start + size]
+
+
+class _Walk:
+    def __init__(self, engine: Engine, prompts: Sequence[Expected], asked: list[int], *, on_path: bool) -> None:
+        self.engine, self.job, self.prompts, self.on_path = engine, engine.job, prompts, on_path
+        self.trace = Trace(asked)
+        cases = self.job.target.cases
+        own = (index for index, prompt in enumerate(prompts) if not cases or prompt.case in cases)
+        self.places = {index: place for place, index in enumerate(own)}
+
+    def run(self, label: str) -> Trace:
+        planned = list(batches(self.prompts, self.trace.asked, self.job.target.batch_size))
+        # Every first answer comes before any second prompt, so that requests arrive in the order of the suite.
+        unfinished = [self._ask(batch) for batch in progress(planned, f"{label}: batch")]
+        if self.on_path and self.engine.resumable:
+            for pending in progress(unfinished, f"{label}: prompting again, batch"):
+                for _ in range(self.job.target.reprompts):
+                    pending = pending and self._ask(pending)
+        return self.trace
+
+    def _ask(self, batch: list[int]) -> list[int]:
+        """Decode a batch from where each prompt stands, and give the prompts that have positions left."""
+        requests = [self._request(index) for index in batch]
+        try:
+            outputs = self.engine.decode(requests)
+            if len(outputs) != len(requests):
+                raise EngineFailure("missing-output", f"the engine gave {len(outputs)} outputs for {len(batch)} prompts")
+        except EngineFailure as failure:
+            problem = Problem(failure.code, str(failure), self.prompts[batch[0]].case)
+            if not any((old.code, old.case) == (problem.code, problem.case) for old in self.trace.problems):
+                self.trace.problems.append(problem)
+            return []
+        return [reply[0] for reply in zip(batch, requests, outputs, strict=True) if self._take(*reply)]
+
+    def _request(self, index: int) -> Request:
+        prompt, done = self.prompts[index], self._done(index)
+        return Request(
+            prompt.prompt_ids + prompt.ids[:done],
+            prompt.tokens - done,
+            index=self.places[index],
+            path=prompt.ids if self.on_path and self.engine.steers else None,
+            shares_prefix=not done and (prompt.batch or "").startswith(SHARED_PREFIX),
+        )
+
+    def _done(self, index: int) -> int:
+        return len(self.trace.outputs[index].ids) if index in self.trace.outputs else 0
+
+    def _take(self, index: int, request: Request, output: Output) -> bool:
+        prompt, done = self.prompts[index], self._done(index)
+        defects = list(self._defects(request, output))
+        self.trace.problems += [Problem(code, text, prompt.case, index, done + at) for code, text, at in defects]
+        expected = prompt.ids[done:]
+        if self.on_path and request.path is None:
+            # Tokens after a divergence follow another prefix, so they are no evidence.
+            pairs = enumerate(zip(expected, output.ids, strict=False))
+            output = output.head(next((at for at, (wanted, got) in pairs if wanted != got), len(expected)) + 1)
+        self.trace.outputs[index] = self.trace.outputs[index].then(output) if done else output
+        return not defects and len(output.ids) < len(expected)
+
+    def _defects(self, request: Request, output: Output) -> Iterator[Defect]:
+        yield from malformed(output, self.job.vocab_size)
+        if request.path is not None:
+            yield from badly_ended(output.ids, len(request.path), ())
+        else:
+            yield from badly_ended(output.ids, request.max_new_tokens, self.job.eos_ids)

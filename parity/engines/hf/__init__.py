@@ -1,0 +1,1 @@
+"""The in-process engine on transformers, which is also the reference that captures oracles."""

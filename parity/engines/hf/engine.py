@@ -1,0 +1,137 @@
+"""The `transformers` engine."""
+
+import inspect
+import platform
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from parity.engines.base import Engine, Job
+from parity.engines.devices import Device, find_device, rounds_float32
+from parity.engines.hf.loading import collector_paused, context_length, load_model
+from parity.errors import BadInput, CannotRun, EngineFailure, brief
+from parity.schema.receipt import Identity
+from parity.schema.row import REFERENCE_DTYPES
+from parity.schema.trace import Output, Request
+from parity.workspace.pins import Weights, resolve
+
+
+class TransformersEngine(Engine):
+    settings = frozenset({"attention", "tf32", "graph"})
+    steers = True
+    weights: Weights
+    device: Device
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.model: Any = None
+        self._runtime: dict[str, Any] = {}
+        self._sources = [Path(sys.executable)]
+        self._no_graph: str | None = None
+        self._paths: set[str] = set()
+
+    def start(self) -> None:
+        job, target = self.job, self.job.target
+        if target.dtype not in REFERENCE_DTYPES:
+            raise BadInput(f"the transformers engine runs {', '.join(REFERENCE_DTYPES)}, not dtype '{target.dtype}'.")
+        with collector_paused():
+            self.device = find_device(target.backend)
+            self.weights = resolve(job.workspace, job.pin, job.weights)
+            if mismatch := self.weights.mismatch(job.pin):
+                raise EngineFailure("wrong-weights", mismatch)
+            self._load()
+
+    def _load(self) -> None:
+        import torch
+        import transformers
+
+        from parity.engines.hf.steppers import graph_obstacle
+
+        target = self.job.target
+        model = load_model(self.weights, target.dtype, target.attention, self.job.pin.trust_remote_code)
+        try:
+            self.model = model.to(self.device.torch_name)
+        except torch.OutOfMemoryError:
+            raise CannotRun(f"the model does not fit in the memory of {self.device.details['name']}.") from None
+        if (found := {str(tensor.device) for tensor in self.model.parameters()}) != {self.device.torch_name}:
+            raise EngineFailure("wrong-device", f"the weights are on {', '.join(sorted(found))}, not {target.backend}")
+        self._sources.append(Path(inspect.getfile(type(model))))
+        self._runtime = {
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "transformers": transformers.__version__,
+            "attention": model.config._attn_implementation,
+            "batch_size": target.batch_size,
+        }
+        if target.backend != "cpu":
+            self._no_graph = graph_obstacle(model) if target.graph else "the target turns it off"
+
+    def stop(self) -> None:
+        self.model = None
+        if self._paths and self.job.target.backend != "cpu":
+            import torch
+
+            torch.cuda.empty_cache()
+
+    def decode(self, requests: list[Request]) -> list[Output]:
+        from parity.engines.hf.decoding import split
+
+        context = context_length(self.model)
+        try:
+            with self._numerics():
+                return [output for batch in split(requests, context) for output in self._decode(batch)]
+        except Exception as error:  # whatever the model raises is a failure of the code under test
+            raise EngineFailure("crash", f"the model raised {brief(error)}") from None
+
+    def _decode(self, batch: list[Request]) -> list[Output]:
+        import torch
+
+        from parity.engines.hf.decoding import decode_batch
+        from parity.engines.hf.steppers import GraphStepper, NotCapturable
+
+        arguments = (self.model, batch, self.job.eos_ids, self.job.top_k)
+        if self.job.target.backend != "cpu" and not self._no_graph:
+            stream = torch.cuda.Stream()
+            stream.wait_stream(torch.cuda.current_stream())
+            try:
+                with torch.cuda.stream(stream):
+                    outputs = decode_batch(*arguments, GraphStepper)
+                self._paths.add("graph")
+                return outputs
+            except NotCapturable as error:
+                self._no_graph = f"capture failed with {brief(error.__cause__ or error, 100)}"
+        self._paths.add("loop")
+        return decode_batch(*arguments)
+
+    @contextmanager
+    def _numerics(self) -> Iterator[None]:
+        """Apply the target's TF32 setting for this call alone, and record what is really in force."""
+        import torch
+
+        matmul, wanted = torch.backends.cuda.matmul, self.job.target.tf32
+        before = matmul.fp32_precision
+        if wanted is not None:
+            matmul.fp32_precision = "tf32" if wanted else "ieee"
+        try:
+            if "tf32" not in self._runtime:
+                self._runtime["tf32"] = rounds_float32(self.device)
+            yield
+        finally:
+            matmul.fp32_precision = before
+
+    def identity(self) -> Identity:
+        runtime = dict(self._runtime)
+        if self._paths:
+            runtime["path"] = " and ".join(sorted(self._paths))
+        if self._no_graph:
+            runtime["no_graph"] = self._no_graph
+        return Identity(
+            platform=self.job.target.platform or self.device.platform,
+            device=self.device.details,
+            runtime=runtime,
+            executables={path.name: self.job.workspace.hashes.sha256(path) for path in self._sources},
+            artifacts=self.weights.hashes,
+            weights="wrong" if self.weights.mismatch(self.job.pin) else "verified",
+        )

@@ -1,0 +1,90 @@
+"""Two ways through a model's own cached forward pass: call by call, or by replaying a captured graph."""
+
+import inspect
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_ALIGNMENT = 16
+
+
+class NotCapturable(Exception):
+    """The model's forward pass cannot be recorded as a graph."""
+
+
+class Stepper:
+    """Feeds a left-padded batch a token at a time. Each call gives the last position's logits alone."""
+
+    def __init__(self, model: Any, mask: Tensor, steps: int) -> None:
+        self.model, self.mask, self.steps = model, mask, steps
+        self.cache: Any = None
+        self._accepted = inspect.signature(model.forward).parameters
+
+    def prefill(self, ids: Tensor, positions: Tensor) -> Tensor:
+        return self._forward(ids, positions, self.mask)
+
+    def step(self, ids: Tensor, positions: Tensor) -> Tensor:
+        self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
+        return self._forward(ids, positions, self.mask)
+
+    def _forward(self, ids: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
+        optional = {"position_ids": positions, "logits_to_keep": 1}
+        extra = {name: value for name, value in optional.items() if name in self._accepted}
+        result = self.model(input_ids=ids, attention_mask=mask, past_key_values=self.cache, use_cache=True, **extra)
+        self.cache = result.past_key_values
+        logits: Tensor = result.logits[:, -1]
+        return logits
+
+
+class GraphStepper(Stepper):
+    """Captures the first decode step over a cache of fixed size. The caller must be on a stream of its own."""
+
+    def __init__(self, model: Any, mask: Tensor, steps: int) -> None:
+        from transformers import StaticCache
+
+        super().__init__(model, mask, steps)
+        batch, self._length = mask.shape
+        capacity = -(-(self._length + steps) // _ALIGNMENT) * _ALIGNMENT
+        self.cache = StaticCache(config=model.config, max_cache_len=capacity)
+        # transformers takes a mask with four axes as it is, where it would read a flat one back from the device.
+        self._bias = mask.new_full((batch, 1, 1, capacity), torch.finfo(model.dtype).min, dtype=model.dtype)
+        self._bias[:, 0, 0, : self._length].masked_fill_(mask.bool(), 0)
+        self._ids, self._positions = mask.new_zeros(batch, 1), mask.new_zeros(batch, 1)
+        self._graph = torch.cuda.CUDAGraph()
+        self._logits: Tensor | None = None
+
+    def step(self, ids: Tensor, positions: Tensor) -> Tensor:
+        self._ids.copy_(ids)
+        self._positions.copy_(positions)
+        self._bias[..., self._length] = 0
+        self._length += 1
+        if self._logits is None:
+            self._logits = self._capture()
+        self._graph.replay()
+        return self._logits
+
+    def _capture(self) -> Tensor:
+        self._graph.capture_begin()
+        try:
+            logits = self._forward(self._ids, self._positions, self._bias)
+            self._graph.capture_end()
+        except Exception as error:  # each model fails in its own way
+            with suppress(RuntimeError):
+                self._graph.capture_end()
+            raise NotCapturable from error
+        return logits
+
+
+def graph_obstacle(model: Any) -> str | None:
+    """Why a graph would freeze something that changes from step to step."""
+    config = model.config.get_text_config()
+    if not getattr(model, "_can_compile_fullgraph", False):
+        return "the model does not declare a static forward pass"
+    kinds = getattr(config, "layer_types", None)
+    if set(kinds or ()) - {"full_attention"} or (not kinds and getattr(config, "sliding_window", None)):
+        return "not every layer has full attention"
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+        return "its RoPE depends on the length"
+    return None

@@ -1,0 +1,51 @@
+"""Finding an engine by name."""
+
+from importlib.metadata import EntryPoint, entry_points
+
+from parity.engines.base import Engine
+from parity.errors import BadInput, CannotRun, brief, unknown
+from parity.schema.codec import plain
+from parity.schema.row import Target
+
+GROUP = "parity.engines"
+# Entry points like any other, listed here so that a checkout works without being installed.
+_BUILT_IN = {
+    "transformers": "parity.engines.hf.engine:TransformersEngine",
+    "file": "parity.engines.file:FileEngine",
+}
+_COMMON_SETTINGS = frozenset(
+    {"engine", "backend", "dtype", "description", "gate", "limits", "batch_size", "timeout", "artifacts"}
+    | {"logprobs", "cases", "platform", "runtime", "reprompts", "build"}
+)
+_SHORT_DTYPES = {
+    "float32": ("f32", "fp32", "float"),
+    "bfloat16": ("bf16",),
+    "float16": ("f16", "fp16", "half"),
+}
+
+
+def engine_class(name: str, where: str = "") -> type[Engine]:
+    if name in _BUILT_IN:
+        point = EntryPoint(name, _BUILT_IN[name], GROUP)
+    elif name in (installed := entry_points(group=GROUP)).names:
+        point = installed[name]
+    else:
+        raise unknown("engine", name, {*_BUILT_IN, *installed.names}, where)
+    try:
+        found = point.load()
+    except Exception as error:  # another package's import can raise anything
+        raise CannotRun(f"cannot load the engine '{name}' ({brief(error)}).") from None
+    if not (isinstance(found, type) and issubclass(found, Engine)):
+        raise BadInput(f"the entry point '{name}' ({point.value}) is not a subclass of parity.engines.base.Engine.")
+    return found
+
+
+def engine_for(target: Target, where: str) -> type[Engine]:
+    """The target's engine, once every setting is known to mean something to it."""
+    kind = engine_class(target.engine, where)
+    if stray := sorted(plain(target).keys() - _COMMON_SETTINGS - kind.settings):
+        raise BadInput(f"{where}: the {target.engine} engine has no setting '{stray[0]}'.")
+    for dtype, spellings in _SHORT_DTYPES.items():
+        if target.dtype != dtype and target.dtype.lower() in (dtype, *spellings):
+            raise BadInput(f"{where}: write dtype = '{dtype}', not '{target.dtype}'.")
+    return kind

@@ -1,0 +1,81 @@
+"""How far an engine's log-probabilities lie from the oracle's, on the oracle's own prefixes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from parity.schema.oracle import Floats, Ints, Oracle
+from parity.schema.trace import NO_TOKEN, Output
+
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Errors:
+    """A line for each judged position, and a column for each of the oracle's candidates there."""
+
+    prompts: Ints
+    positions: Ints
+    lines: Ints
+    """Where each position is in the oracle's arrays."""
+    nats: Floats
+    """The engine's log-probability minus the oracle's."""
+    seen: Mask
+    """Whether the engine listed the candidate. If not, `nats` is the least error that explains its absence."""
+    gaps: Floats
+    """How far the chosen token is below the oracle's best: at least this, for one outside the oracle's list."""
+
+    @cached_property
+    def squares(self) -> Floats:
+        return np.asarray((self.nats**2).sum(axis=1))
+
+    @cached_property
+    def counts(self) -> Ints:
+        return np.asarray((self.seen | (self.nats != 0)).sum(axis=1))
+
+    @cached_property
+    def centred(self) -> Floats:
+        """The errors that were seen, less each position's mean, which only reflects the normalization."""
+        seen = np.where(self.seen, self.nats, 0)
+        mean = seen.sum(axis=1, keepdims=True) / np.maximum(self.seen.sum(axis=1, keepdims=True), 1)
+        return np.where(self.seen, seen - mean, 0)
+
+    @cached_property
+    def spans(self) -> dict[int, slice]:
+        """Each prompt's lines."""
+        prompts, starts, counts = np.unique(self.prompts, return_index=True, return_counts=True)
+        return {int(prompt): slice(start, start + n) for prompt, start, n in zip(prompts, starts, counts, strict=True)}
+
+    def drift(self, where: slice | Mask = slice(None)) -> float | None:
+        """The root mean square error in nats, or None where the engine gave no log-probabilities."""
+        count = self.counts[where].sum()
+        return float(np.sqrt(self.squares[where].sum() / count)) if count else None
+
+
+def errors_of(oracle: Oracle, outputs: dict[int, Output]) -> Errors:
+    width = oracle.top_ids.shape[1]
+    none = np.zeros(0, np.int64)
+    parts = [(none, none, none, np.zeros((0, width)), np.zeros((0, width), bool), np.zeros(0))]
+    for index, output in sorted(outputs.items()) if oracle.has_floats else ():
+        span = oracle.spans[index]
+        positions = np.arange(min(len(output.ids), span.stop - span.start))
+        lines = span.start + positions
+        ids, logprobs = oracle.top_ids[lines], oracle.top_logprobs[lines].astype(np.float64)
+        judged = output.head(len(positions))
+        chosen = ids == np.array(judged.ids, np.int64)[:, None]
+        gaps = logprobs[:, 0] - np.where(chosen, logprobs, logprobs[:, -1:]).max(axis=1)
+        parts.append((np.full_like(positions, index), positions, lines, *_differences(ids, logprobs, judged), gaps))
+    return Errors(*(np.concatenate(column) for column in zip(*parts, strict=True)))
+
+
+def _differences(ids: Ints, logprobs: Floats, output: Output) -> tuple[Floats, Mask]:
+    listed = (output.top_ids != NO_TOKEN) & np.isfinite(output.top_logprobs)
+    values = np.where(listed, output.top_logprobs, 0).astype(np.float64)
+    same = (ids[:, :, None] == output.top_ids[:, None, :]) & listed[:, None, :]
+    seen = np.asarray(same.any(axis=2))
+    found = np.where(same, values[:, None, :], -np.inf).max(axis=2, initial=-np.inf)
+    # A candidate that the engine left out can be no likelier than the last one that it listed.
+    ceiling = np.where(listed, values, np.inf).min(axis=1, keepdims=True, initial=np.inf)
+    return np.where(seen, found - logprobs, np.minimum(ceiling - logprobs, 0)), seen

@@ -1,0 +1,34 @@
+"""What fails under every gate, whatever the golden says."""
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from parity.schema.trace import NO_TOKEN, Output
+
+Defect = tuple[str, str, int]
+"""A problem's code, message and position."""
+
+
+def malformed(output: Output, vocab_size: int | None) -> Iterator[Defect]:
+    broken = (~np.isfinite(output.top_logprobs) & (output.top_ids != NO_TOKEN)).any(axis=1)
+    if broken.any():
+        yield "non-finite", "a log-probability is NaN or infinite", int(broken.argmax())
+    size = vocab_size or 2**31
+    for position, token in enumerate(output.ids):
+        if not 0 <= token < size:
+            yield "bad-id", f"ID {token} is outside the vocabulary{f' of {size}' if vocab_size else ''}", position
+            return
+    if vocab_size and (outside := (output.top_ids >= vocab_size) | (output.top_ids < NO_TOKEN)).any():
+        yield "bad-id", f"a candidate's ID is outside the vocabulary of {size}", int(outside.any(axis=1).argmax())
+
+
+def badly_ended(ids: list[int], max_new_tokens: int, eos_ids: Collection[int]) -> Iterator[Defect]:
+    """An output ends with its first end-of-sequence token, or else at `max_new_tokens`."""
+    end = next((position + 1 for position, token in enumerate(ids[:max_new_tokens]) if token in eos_ids), None)
+    if end and len(ids) > end:
+        yield "long-output", f"the output goes on after the end-of-sequence token {ids[end - 1]}", end
+    elif len(ids) > max_new_tokens:
+        yield "long-output", f"the output has {len(ids)} tokens, and {max_new_tokens} were asked for", max_new_tokens
+    elif not end and len(ids) < max_new_tokens:
+        yield "short-output", f"the output stops after {len(ids)} of {max_new_tokens} tokens, with no end token", len(ids)

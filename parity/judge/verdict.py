@@ -1,0 +1,87 @@
+"""From traces to a judgement."""
+
+from dataclasses import dataclass
+
+from parity.errors import BadInput
+from parity.judge.divergence import NEAR_TIE, divergences
+from parity.judge.drift import Errors, errors_of
+from parity.judge.limits import Bounds, bounds_of, gate_of
+from parity.judge.tolerance import Scorecard, hold_choices, hold_drift
+from parity.schema.golden import Golden
+from parity.schema.oracle import Oracle
+from parity.schema.receipt import Against, Judgement, Problem, PromptResult
+from parity.schema.row import Target
+from parity.schema.trace import NO_TOKEN, Trace
+
+
+@dataclass(frozen=True, slots=True)
+class Anchored:
+    """A target's anchor for this platform, and a trace along its prefixes."""
+
+    anchor: Golden
+    trace: Trace
+
+
+def judge(
+    oracle: Oracle, target: Target, trace: Trace, anchored: Anchored | None = None, *, needs_logprobs: bool = True
+) -> Judgement:
+    """An anchor takes over the exact comparison, and the oracle then holds the target only to its limits."""
+    gate, bounds = gate_of(target, oracle), bounds_of(target, oracle)
+    errors, card = errors_of(oracle, trace.outputs), Scorecard(oracle)
+    golden, followed = (anchored.anchor, anchored.trace) if anchored else (oracle.golden, trace)
+    against: Against = "anchor" if anchored else "oracle"
+    problems = list(dict.fromkeys([*trace.problems, *followed.problems]))
+    results = [_result(oracle, golden, followed, index, errors, bounds) for index in followed.asked]
+
+    if gate == "exact" or anchored:
+        problems += [
+            Problem("divergence", f"the output leaves the {against}", result.case, result.index, result.first.position)
+            for result in results
+            if result.first
+        ]
+    if bounds:
+        hold_drift(card, errors, bounds)
+        if gate == "calibrated" or anchored:
+            hold_choices(card, errors, trace.outputs, bounds)
+    elif gate == "calibrated" and not problems:
+        raise BadInput(f"the oracle knows no noise for dtype '{target.dtype}', so this target needs limits of its own.")
+    if needs_logprobs and target.logprobs:
+        problems += _without_logprobs(oracle, trace)
+    problems += card.problems
+    if not problems:
+        problems = _unanswered(golden, trace) or _unanswered(golden, followed)
+    return Judgement("exact" if anchored else gate, against, results, problems, list(card.checks.values()))
+
+
+def _result(oracle: Oracle, golden: Golden, trace: Trace, index: int, errors: Errors, bounds: Bounds | None) -> PromptResult:
+    expected, output = golden.prompts[index], trace.outputs.get(index)
+    if output is None:
+        return PromptResult(index, expected.case, len(expected.output), 0)
+    near_tie = max(NEAR_TIE, bounds.gap if bounds else 0)
+    return PromptResult(
+        index,
+        expected.case,
+        positions=len(expected.output),
+        judged=min(len(output.ids), len(expected.output)),
+        divergences=list(divergences(oracle, index, expected, output, near_tie)),
+        drift=errors.drift(errors.spans[index]) if index in errors.spans else None,
+    )
+
+
+def _without_logprobs(oracle: Oracle, trace: Trace) -> list[Problem]:
+    """A server may skip a token that ends inside a character, but never most of an output."""
+    message = "the engine gave no log-probabilities. If it cannot, declare `logprobs = false` on the target"
+    bare: dict[str, int] = {}
+    for index, output in trace.outputs.items():
+        given = (output.top_ids != NO_TOKEN).any(axis=1).sum()
+        if output.ids and 4 * given < len(output.ids):
+            bare.setdefault(oracle.golden.prompts[index].case, index)
+    return [Problem("no-logprobs", message, case, index) for case, index in bare.items()]
+
+
+def _unanswered(golden: Golden, trace: Trace) -> list[Problem]:
+    """The last defence of a pass: whatever made the trace, something was judged for every prompt."""
+    missing = [index for index in trace.asked if index not in trace.outputs or not trace.outputs[index].ids]
+    if not trace.asked:
+        return [Problem("missing-output", "no prompt was run")]
+    return [Problem("missing-output", "there is no output", golden.prompts[index].case, index) for index in missing]

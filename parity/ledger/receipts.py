@@ -1,0 +1,70 @@
+"""Receipts on disk, each named by the digest of its content."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+from parity.errors import BadInput
+from parity.host.files import read_bytes, write_atomic
+from parity.schema.codec import convert, digest, parse_json, plain, readable
+from parity.schema.receipt import Receipt
+from parity.workspace.root import Workspace
+
+_NAME = re.compile(r"[0-9a-f]{64}")
+
+
+@dataclass(frozen=True, slots=True)
+class Sealed:
+    """A receipt with its ID. `content` is what was hashed, so a later release writes the same receipt back."""
+
+    id: str
+    receipt: Receipt
+    content: Any
+
+    @property
+    def data(self) -> bytes:
+        return readable(self.content)
+
+
+def seal(receipt: Receipt) -> Sealed:
+    content = plain(receipt)
+    return Sealed(digest(content), receipt, content)
+
+
+def unseal(data: bytes, path: str) -> Sealed:
+    content = parse_json(data, path)
+    if not isinstance(content, dict) or "judgement" not in content:
+        raise BadInput(f"{path} is not a receipt. Receipts are in .parity/receipts/, or come from `parity run --export`.")
+    name, found = PurePath(path).stem, digest(content)
+    if _NAME.fullmatch(name) and name != found:
+        raise BadInput(f"{path} was edited: its content no longer has the hash that names it.")
+    return Sealed(found, convert(content, Receipt, path), content)
+
+
+def folder(workspace: Workspace) -> Path:
+    return workspace.state / "receipts"
+
+
+def store(workspace: Workspace, sealed: Sealed) -> None:
+    if not (path := folder(workspace) / f"{sealed.id}.json").exists():
+        write_atomic(path, sealed.data)
+
+
+def read(path: Path) -> Sealed:
+    return unseal(read_bytes(path), str(path))
+
+
+def find(workspace: Workspace, prefix: str) -> Sealed:
+    """A receipt by the start of its ID: one made or ingested here, or one that a finding holds."""
+    if not re.fullmatch(r"[0-9a-f]{4,64}", prefix):
+        raise BadInput(f"'{prefix}' is not a receipt's ID: give at least four of its hexadecimal digits.")
+    if (whole := folder(workspace) / f"{prefix}.json").exists():
+        return read(whole)
+    held = (workspace.root / "findings").glob(f"*/receipts/{prefix}*.json")
+    paths = {path.name: path for path in (*held, *folder(workspace).glob(f"{prefix}*.json"))}
+    if len(paths) > 1:
+        raise BadInput(f"{len(paths)} receipts start with {prefix}. Give more of the ID.")
+    if not paths:
+        raise BadInput(f"no receipt starts with {prefix}. `parity history ROW` lists them.")
+    return read(paths.popitem()[1])
