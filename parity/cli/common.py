@@ -1,12 +1,16 @@
 """What every command shares: its common options, and the one way to print."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from parity.host.console import printable
+
+if TYPE_CHECKING:
+    from parity.workspace.root import Workspace
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on stdout.")]
 Key = Annotated[
@@ -16,6 +20,23 @@ WeightsFolder = Annotated[
     Path | None,
     typer.Option("--weights", metavar="DIR", help="A folder with the pinned files. They are still checked by hash."),
 ]
+Row = Annotated[str, typer.Argument(metavar="ROW", help="The row's name.")]
+Finding = Annotated[str, typer.Argument(metavar="FINDING", help="The finding's ID, as `parity status` shows it.")]
+ReferenceBackend = Annotated[Literal["cpu", "cuda", "rocm"], typer.Option(help="Where the reference runs.")]
+
+
+def workspace() -> "Workspace":
+    from parity.workspace.root import Workspace
+
+    return Workspace.find()
+
+
+def command_line(context: typer.Context) -> list[str]:
+    """How parity was called, for a receipt. Where the workspace lies is left out."""
+    argv = list(context.obj or ())
+    while argv and argv[0].startswith("-C"):
+        del argv[: 2 if argv[0] == "-C" else 1]
+    return ["parity", *argv]
 
 
 def group(help: str | None = None) -> typer.Typer:
@@ -25,6 +46,11 @@ def group(help: str | None = None) -> typer.Typer:
 
 def say(text: str) -> None:
     print(printable(text), flush=True)
+
+
+def say_lines(lines: Iterable[str]) -> None:
+    if text := "\n".join(lines):
+        say(text)
 
 
 def say_json(value: object) -> None:

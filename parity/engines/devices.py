@@ -25,7 +25,9 @@ def find_device(backend: Backend) -> Device:
     # A ROCm build answers to the name "cuda" too: only the version fields tell the two apart.
     build = "rocm" if torch.version.hip else "cuda" if torch.version.cuda else "cpu"
     if build != backend:
-        raise CannotRun(f"no {backend} device: torch {torch.__version__} is a {build} build. Install a {backend} build.")
+        raise CannotRun(
+            f"no {backend} device: torch {torch.__version__} is a {build} build. Install a {backend} build."
+        )
     if not torch.cuda.is_available():
         raise CannotRun(f"no {backend} device: torch {torch.__version__} sees no GPU.")
     index = torch.cuda.current_device()

@@ -98,7 +98,9 @@ class HashCache:
     def _entries(self) -> dict[str, list[str]]:
         if self._known is None:
             try:
-                self._known = {name: [old, digest] for name, (old, digest) in json.loads(self._path.read_bytes()).items()}
+                self._known = {
+                    name: [old, digest] for name, (old, digest) in json.loads(self._path.read_bytes()).items()
+                }
             except (OSError, ValueError, TypeError, AttributeError):
                 self._known = {}
         return self._known

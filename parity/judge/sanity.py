@@ -31,4 +31,8 @@ def badly_ended(ids: list[int], max_new_tokens: int, eos_ids: Collection[int]) -
     elif len(ids) > max_new_tokens:
         yield "long-output", f"the output has {len(ids)} tokens, and {max_new_tokens} were asked for", max_new_tokens
     elif not end and len(ids) < max_new_tokens:
-        yield "short-output", f"the output stops after {len(ids)} of {max_new_tokens} tokens, with no end token", len(ids)
+        yield (
+            "short-output",
+            f"the output stops after {len(ids)} of {max_new_tokens} tokens, with no end token",
+            len(ids),
+        )

@@ -19,7 +19,7 @@ class Difference:
 
 def differences(first: Receipt, second: Receipt) -> list[Difference]:
     """By section: run, inputs, artifacts, executables, source, runtime, device and environment."""
-    old, new = _sections(first), _sections(second)
+    old, new = sections(first), sections(second)
     return [
         Difference(section, name, old[section].get(name), new[section].get(name))
         for section in old
@@ -28,7 +28,7 @@ def differences(first: Receipt, second: Receipt) -> list[Difference]:
     ]
 
 
-def _sections(receipt: Receipt) -> dict[str, dict[str, Any]]:
+def sections(receipt: Receipt) -> dict[str, dict[str, Any]]:
     ran = receipt.identity
     return {
         "run": {name: getattr(receipt, name) for name in ("row", "target", "engine", "backend", "dtype", "verdict")},
@@ -53,10 +53,10 @@ class OutputDifference:
     """The most that a candidate's log-probability moved, in nats."""
 
 
-def output_differences(first: Receipt, second: Receipt) -> list[OutputDifference]:
+def output_differences(first: Receipt, second: Receipt) -> list[OutputDifference] | None:
     """Both ran along the oracle's prefixes, so their outputs compare only if it was the same oracle."""
     if first.inputs.get(f"oracle:{first.row}") != second.inputs.get(f"oracle:{second.row}"):
-        return []
+        return None
     others = {stored.index: stored for stored in second.outputs}
     return [_difference(one, other) for one in first.outputs if (other := others.get(one.index)) and one != other]
 

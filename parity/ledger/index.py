@@ -22,7 +22,9 @@ _RECEIPTS = {
     **dict.fromkeys(("dirty", "partial", "counts"), int),
     **dict.fromkeys(("time", "seconds", "drift"), float),
 }
-_DIVERGENCES = {"receipt": str, "case": str, "margin": float} | dict.fromkeys(("prompt", "position", "expected", "actual"), int)
+_DIVERGENCES = {"receipt": str, "case": str, "margin": float} | dict.fromkeys(
+    ("prompt", "position", "expected", "actual"), int
+)
 _ENTRY = 'id, "row", target, created, verdict, platform, revision, dirty, partial, drift, problem, labels, inputs'
 
 
@@ -133,7 +135,9 @@ def _create(connection: sqlite3.Connection) -> None:
     table = database.create_table("receipts", _RECEIPTS, pk="id", replace=True)
     table.create_index(["counts", "row", "target", "time"])
     table.create_index(["row", "time"])
-    table = database.create_table("divergences", _DIVERGENCES, foreign_keys=[("receipt", "receipts", "id")], replace=True)
+    table = database.create_table(
+        "divergences", _DIVERGENCES, foreign_keys=[("receipt", "receipts", "id")], replace=True
+    )
     table.create_index(["receipt"])
     connection.execute(f"PRAGMA user_version = {_VERSION}")
     connection.commit()
@@ -142,22 +146,25 @@ def _create(connection: sqlite3.Connection) -> None:
 def _records(name: str, receipt: Receipt, arrived: float) -> Iterator[tuple[str, dict[str, object]]]:
     judgement = receipt.judgement
     own = ("row", "target", "created", "verdict", "engine", "backend", "dtype", "partial", "seconds")
-    yield "receipts", {
-        "id": name,
-        **{field: getattr(receipt, field) for field in own},
-        # Another machine's clock may run ahead, which must not let its receipt outrank every later run.
-        "time": min(datetime.fromisoformat(receipt.created).timestamp(), arrived + 1),
-        "counts": receipt.verdict == "fail" or not receipt.partial,
-        "platform": receipt.identity.platform,
-        "revision": receipt.source and receipt.source.revision,
-        "dirty": bool(receipt.source and receipt.source.dirty),
-        "gate": judgement.gate,
-        "against": judgement.against,
-        "drift": next((check.value for check in judgement.checks if check.name == "drift"), None),
-        "problem": judgement.problems[0].code if judgement.problems else None,
-        "labels": json.dumps(receipt.labels),
-        "inputs": json.dumps(receipt.inputs),
-    }
+    yield (
+        "receipts",
+        {
+            "id": name,
+            **{field: getattr(receipt, field) for field in own},
+            # Another machine's clock may run ahead, which must not let its receipt outrank every later run.
+            "time": min(datetime.fromisoformat(receipt.created).timestamp(), arrived + 1),
+            "counts": receipt.verdict == "fail" or not receipt.partial,
+            "platform": receipt.identity.platform,
+            "revision": receipt.source and receipt.source.revision,
+            "dirty": bool(receipt.source and receipt.source.dirty),
+            "gate": judgement.gate,
+            "against": judgement.against,
+            "drift": next((check.value for check in judgement.checks if check.name == "drift"), None),
+            "problem": judgement.problems[0].code if judgement.problems else None,
+            "labels": json.dumps(receipt.labels),
+            "inputs": json.dumps(receipt.inputs),
+        },
+    )
     for result in judgement.prompts:
         if first := result.first:
             place = {"receipt": name, "case": result.case, "prompt": result.index, "position": first.position}

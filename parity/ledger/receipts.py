@@ -34,9 +34,12 @@ def seal(receipt: Receipt) -> Sealed:
 
 def unseal(data: bytes, path: str) -> Sealed:
     content = parse_json(data, path)
+    claimed = content.pop("id", None) if isinstance(content, dict) else None  # as `parity show --json` prints it
     if not isinstance(content, dict) or "judgement" not in content:
-        raise BadInput(f"{path} is not a receipt. Receipts are in .parity/receipts/, or come from `parity run --export`.")
-    name, found = PurePath(path).stem, digest(content)
+        raise BadInput(
+            f"{path} is not a receipt. Receipts are in .parity/receipts/, or come from `parity run --export`."
+        )
+    name, found = str(claimed or PurePath(path).stem), digest(content)
     if _NAME.fullmatch(name) and name != found:
         raise BadInput(f"{path} was edited: its content no longer has the hash that names it.")
     return Sealed(found, convert(content, Receipt, path), content)
@@ -46,8 +49,9 @@ def folder(workspace: Workspace) -> Path:
     return workspace.state / "receipts"
 
 
-def store(workspace: Workspace, sealed: Sealed) -> None:
-    if not (path := folder(workspace) / f"{sealed.id}.json").exists():
+def store(workspace: Workspace, sealed: Sealed, *, aside: bool = False) -> None:
+    """One that is put `aside` can be shown and compared, but bears on no status."""
+    if not (path := folder(workspace) / ("aside" if aside else "") / f"{sealed.id}.json").exists():
         write_atomic(path, sealed.data)
 
 
@@ -56,13 +60,15 @@ def read(path: Path) -> Sealed:
 
 
 def find(workspace: Workspace, prefix: str) -> Sealed:
-    """A receipt by the start of its ID: one made or ingested here, or one that a finding holds."""
+    """A receipt by its file, or by the start of its ID: one made or ingested here, or one that a finding holds."""
+    if prefix.endswith(".json"):
+        return read(Path(prefix))
     if not re.fullmatch(r"[0-9a-f]{4,64}", prefix):
         raise BadInput(f"'{prefix}' is not a receipt's ID: give at least four of its hexadecimal digits.")
     if (whole := folder(workspace) / f"{prefix}.json").exists():
         return read(whole)
     held = (workspace.root / "findings").glob(f"*/receipts/{prefix}*.json")
-    paths = {path.name: path for path in (*held, *folder(workspace).glob(f"{prefix}*.json"))}
+    paths = {path.name: path for path in (*held, *folder(workspace).rglob(f"{prefix}*.json"))}
     if len(paths) > 1:
         raise BadInput(f"{len(paths)} receipts start with {prefix}. Give more of the ID.")
     if not paths:

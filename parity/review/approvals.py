@@ -51,12 +51,19 @@ def decide(workspace: Workspace, name: str, decision: Decision, comment: str, ke
         event = Review(subject.id, decision, comment, format=FORMAT, created=now(), follows=follows)
         review = desk.sign(subject.folder, event, key, about=subject.event)
         if decision == "approve" and not Trust([], desk.self_review).may_review(review, subject):
-            raise BadInput(f"{review.signer} cannot approve this: it is signed by the same person or key. Ask a second signer.")
+            raise BadInput(
+                f"{review.signer} cannot approve this: it is signed by the same person or key. Ask a second signer."
+            )
         # An approval that already stands is kept, since a run may have named it.
-        review = next((each for each in desk.reviews(subject) if (each.signer, each.event.decision) == (review.signer, decision)), review)
+        review = next(
+            (each for each in desk.reviews(subject) if (each.signer, each.event.decision) == (review.signer, decision)),
+            review,
+        )
         write_event(workspace, review)
         standing = bool(Desk(workspace).approvals(subject))
-        installed = staging.install(workspace, subject.event) if standing and isinstance(subject.event, Revision) else []
+        installed = (
+            staging.install(workspace, subject.event) if standing and isinstance(subject.event, Revision) else []
+        )
     return Decided(review, subject, standing, same_person(review, subject), installed)
 
 
@@ -72,11 +79,17 @@ def _check_reviewable(desk: Desk, subject: Filed[Any], decision: Decision) -> No
         if not (state := state_of(desk, finding)).is_open:
             raise BadInput(f"{finding.id} is already closed, as {state.stage}.")
         if subject not in desk.diagnoses(finding):
-            raise BadInput(f"a later diagnosis replaces {subject.short}. Review that one: `parity review {finding.id}`.")
+            raise BadInput(
+                f"a later diagnosis replaces {subject.short}. Review that one: `parity review {finding.id}`."
+            )
         if is_void(desk, finding, subject):
-            raise BadInput(f"a new build failed after {subject.short} was approved, so {finding.id} needs a new diagnosis.")
+            raise BadInput(
+                f"a new build failed after {subject.short} was approved, so {finding.id} needs a new diagnosis."
+            )
     elif decision == "approve":
         later = desk.approved_revisions(change.key for change in event.changes)
         if any(subject.id in each.event.follows for each in later):
-            raise BadInput(f"a later revision has moved on from {subject.short}, and an approval works once. Make a new one.")
+            raise BadInput(
+                f"a later revision has moved on from {subject.short}, and an approval works once. Make a new one."
+            )
         staging.check_installable(desk.workspace, event)

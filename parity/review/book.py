@@ -92,7 +92,8 @@ class Book:
         valid = [
             review
             for review in self._reviews.get(subject.id, ())
-            if not self.trust.flaw(review) and (review.event.decision == "reject" or self.trust.may_review(review, subject))
+            if not self.trust.flaw(review)
+            and (review.event.decision == "reject" or self.trust.may_review(review, subject))
         ]
         replaced = {(name, review.signer) for review in valid for name in review.event.follows}
         return [review for review in valid if (review.id, review.signer) not in replaced]
@@ -113,6 +114,10 @@ class Book:
         if row not in self._items:
             self._items[row] = row_items(self.trees[0], row)
         return self._items[row]
+
+    def hold(self, folder: str, sealed: Sealed) -> None:
+        """Count a receipt that is about to be written."""
+        self._receipts[receipt_path(folder, sealed.id)] = sealed
 
     def receipt(self, folder: str, name: str) -> Sealed | None:
         path = receipt_path(folder, name)

@@ -102,7 +102,9 @@ def is_refresh(old: Golden | None, new: Golden | None, same_prompts: bool) -> bo
     if old is None or new is None:
         return False
     if same_prompts:
-        return [(each.prompt_ids, each.ids) for each in old.prompts] != [(each.prompt_ids, each.ids) for each in new.prompts]
+        return [(each.prompt_ids, each.ids) for each in old.prompts] != [
+            (each.prompt_ids, each.ids) for each in new.prompts
+        ]
     before: dict[tuple[int, ...], list[list[int]]] = {}
     for each in old.prompts:
         before.setdefault(tuple(each.prompt_ids), []).append(each.ids)

@@ -30,7 +30,9 @@ class Desk(Book):
         self.head = CommitTree(workspace.repository, commit) if workspace.repository and commit else None
         # An edit of the signers or the policy counts only once it is approved, unless it names the first signers.
         self._rules: Tree = self.head if self.head and read_signers(self.head) else workspace
-        trust = Trust(read_signers(self._rules), read_policy(self._rules).self_review, cache=workspace.state / "verified")
+        trust = Trust(
+            read_signers(self._rules), read_policy(self._rules).self_review, cache=workspace.state / "verified"
+        )
         super().__init__([workspace, self.head] if self.head else [workspace], trust)
         self._trust_history()
         trust.signers += self.signers
@@ -38,7 +40,12 @@ class Desk(Book):
 
     def _trust_history(self) -> None:
         """What was signed under earlier rules stays valid, if today's signers vouch for the change of rules."""
-        changes = [(filed, each) for filed in self.revisions for each in filed.event.changes if each.key in ("signers", "policy")]
+        changes = [
+            (filed, each)
+            for filed in self.revisions
+            for each in filed.event.changes
+            if each.key in ("signers", "policy")
+        ]
         for _ in changes:
             for filed, change in changes:
                 vouched = any(each.event.decision == "approve" for each in self.reviews(filed))
@@ -75,6 +82,10 @@ class Desk(Book):
             raise BadInput(f"{len(found)} events start with {prefix}. Give more of the ID.")
         return found[0] if found else None
 
+    def need_signers(self) -> None:
+        if not self.signers:
+            raise BadInput(f"nobody can sign, as {SIGNERS} lists no keys. Run `parity signer add WHO PUBLIC_KEY_FILE`.")
+
     def sign(self, folder: str, event: S, key: Path | None, about: Any = None) -> Filed[S]:
         """`about` is the revision being signed or reviewed: those who could sign before it may sign it."""
         signers = self.signers
@@ -82,14 +93,16 @@ class Desk(Book):
             signers = read_signers(self.workspace) if about.recovery else signers
             signers = [*signers, *(each for change in about.changes for each in signers_before(change))]
         if not signers:
-            raise BadInput(f"nobody can sign, as {SIGNERS} lists no keys. Run `parity signer add WHO PUBLIC_KEY_FILE`.")
+            self.need_signers()
         signature = sign(self.workspace, key, Filed.of(folder, event).message)
         own = [each for each in signers if each.key == signing_key(signature)]
         if not (signer := next((each for each in own if each.active), None)):
             if own:
                 raise BadInput(f"this key of {own[0].name} is retired in {SIGNERS}. Sign with a current one.")
             if any(each.key == signing_key(signature) for each in read_signers(self.workspace)):
-                raise BadInput(f"this key was added to {SIGNERS} without review. Cover that with `parity revise` first.")
+                raise BadInput(
+                    f"this key was added to {SIGNERS} without review. Cover that with `parity revise` first."
+                )
             raise BadInput(f"this key is not in {SIGNERS}. A signer can add it with `parity signer add`.")
         self.trust.signers.append(signer)
         return Filed.of(folder, replace(event, signature=Signature(signer.name, signature)))

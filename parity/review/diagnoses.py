@@ -34,7 +34,7 @@ def diagnose(workspace: Workspace, name: str, account: Account, key: Path | None
         if not (state := state_of(desk, finding)).is_open:
             raise BadInput(f"{name} is already closed, as {state.stage}.")
         evidence = _evidence(desk, finding, account)
-        context = [_receipt(workspace, each) for each in account.context]
+        context = [receipts.find(workspace, each) for each in account.context]
         diagnosis = Diagnosis(
             name,
             account.cause,
@@ -51,13 +51,11 @@ def diagnose(workspace: Workspace, name: str, account: Account, key: Path | None
     return filed
 
 
-def _receipt(workspace: Workspace, given: str) -> Sealed:
-    return receipts.read(Path(given)) if given.endswith(".json") else receipts.find(workspace, given)
-
-
 def _evidence(desk: Desk, finding: Finding, account: Account) -> list[Sealed]:
-    own = [each.receipt for each in finding.failures] + [each.event.receipt for each in desk.of(finding.id, Reproduction)]
-    given = [_receipt(desk.workspace, each) for each in account.evidence]
+    own = [each.receipt for each in finding.failures] + [
+        each.event.receipt for each in desk.of(finding.id, Reproduction)
+    ]
+    given = [receipts.find(desk.workspace, each) for each in account.evidence]
     held = given or [sealed for name in dict.fromkeys(own) if (sealed := desk.receipt(finding.id, name))]
     # The wrong files are themselves the evidence that the wrong files were loaded.
     excused = own if account.cause in ("artifact", "environment") else []

@@ -71,7 +71,9 @@ def read_event(tree: Tree, path: str) -> Filed[Event]:
     _, folder, name = path.removesuffix(".json").split("/")
     content = parse_json(tree.read(path), tree.label(path))
     if digest(content) != name:
-        raise BadInput(f"{tree.label(path)} was edited, and records never change. Restore it: `git checkout -- {path}`.")
+        raise BadInput(
+            f"{tree.label(path)} was edited, and records never change. Restore it: `git checkout -- {path}`."
+        )
     event: Event = convert(content, cast(Any, AnyEvent), tree.label(path))
     if getattr(event, "finding", folder) != folder:
         raise BadInput(f"{tree.label(path)} belongs to another finding. Move it back.")

@@ -53,7 +53,11 @@ def _drift(receipt: Receipt) -> float | None:
 
 def is_same(finding: Finding, receipt: Receipt) -> bool:
     """The same symptoms in the cases that ran, and no limit broken by much more than before."""
-    ran = {None, *(result.case for result in receipt.judgement.prompts), *(each.case for each in receipt.judgement.problems)}
+    ran = {
+        None,
+        *(result.case for result in receipt.judgement.prompts),
+        *(each.case for each in receipt.judgement.problems),
+    }
     expected = {each for each in finding.first.symptoms if not receipt.partial or each.case in ran}
     worse = (_drift(receipt) or 0) > _SAME_DRIFT * (finding.first.drift or float("inf"))
     return expected == set(symptoms_of(receipt)) and not worse
@@ -87,7 +91,9 @@ def _failed(desk: Desk, sealed: Sealed, record: bool) -> Outcome:
     if not record:
         return Outcome(None, kind)
     # Two branches that meet the same failure arrive at the same name. One that comes back gets the next.
-    names = (f"{receipt.row}-{receipt.target}-{digest([receipt.row, receipt.target, symptoms, n])[:6]}" for n in range(10**6))
+    names = (
+        f"{receipt.row}-{receipt.target}-{digest([receipt.row, receipt.target, symptoms, n])[:6]}" for n in range(10**6)
+    )
     name = next(name for name in names if name not in desk.findings)
     _write_failure(desk, name, sealed, joins=False)
     return Outcome(name, kind)
@@ -133,7 +139,9 @@ def _passed(desk: Desk, sealed: Sealed, record: bool) -> Outcome:
     receipt, closed, not_closed = sealed.receipt, [], {}
     for state in open_findings(desk, receipt.row, receipt.target):
         finding, approvals = state.finding, standing_approvals(desk, state.finding)
-        reasons = {pair[1].id: why_not_fixed(desk, finding, *pair, receipt) or _uncovered(desk, receipt) for pair in approvals}
+        reasons = {
+            pair[1].id: why_not_fixed(desk, finding, *pair, receipt) or _uncovered(desk, receipt) for pair in approvals
+        }
         approval = next((name for name, reason in reasons.items() if reason is None), None)
         if approval and record:
             closing = Closing(finding.id, approval, sealed.id, format=FORMAT, created=now())
@@ -167,4 +175,6 @@ def discard(workspace: Workspace, name: str) -> None:
         (kept := workspace.state / "discarded").mkdir(exist_ok=True)
         (workspace.root / folder).rename(kept / f"{name}-{os.urandom(3).hex()}")
         if repository:
-            repository.git("rm", "-r", "--cached", "--force", "--quiet", "--ignore-unmatch", "--", repository.prefix + folder)
+            repository.git(
+                "rm", "-r", "--cached", "--force", "--quiet", "--ignore-unmatch", "--", repository.prefix + folder
+            )

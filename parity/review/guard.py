@@ -37,7 +37,9 @@ def guard(workspace: Workspace, ref: str) -> list[Violation]:
 def merge_base(repository: Repository, ref: str) -> tuple[str, str]:
     """The commit that `ref` names, and where HEAD left it."""
     if repository.is_shallow():
-        raise BadInput("this is a shallow clone, which hides history. Run `git fetch --unshallow`, or check out with fetch-depth: 0.")
+        raise BadInput(
+            "this is a shallow clone, which hides history. Run `git fetch --unshallow`, or check out with fetch-depth: 0."
+        )
     if not (tip := repository.commit(ref)):
         raise BadInput(f"unknown base '{ref}'. Fetch it, or name a commit that this clone has, such as origin/main.")
     if not (base := repository.ask("merge-base", tip, "HEAD")):
@@ -55,7 +57,9 @@ def _guard(workspace: Workspace, repository: Repository, ref: str) -> list[Viola
     damaged = damaged_records(workspace, repository, base, tip_commit, differing)
 
     signers = read_signers(tip)
-    landed = frozenset(match["id"] for tree in (tip, base) for path in event_paths(tree) if (match := RECORD.fullmatch(path)))
+    landed = frozenset(
+        match["id"] for tree in (tip, base) for path in event_paths(tree) if (match := RECORD.fullmatch(path))
+    )
     trust = Trust([signer for signer in signers if signer.active], read_policy(tip).self_review, landed)
     book = Book([workspace, tip, base], trust, skip=[each.path for each in damaged])
     if links:
@@ -71,7 +75,8 @@ def _links(workspace: Workspace, differing: set[str]) -> list[Violation]:
     watched = (
         path
         for path in sorted(differing)
-        if not path.endswith(".md") and (not path.startswith("models/") or (path.endswith(".toml") and path.count("/") == 1))
+        if not path.endswith(".md")
+        and (not path.startswith("models/") or (path.endswith(".toml") and path.count("/") == 1))
     )
     return [Violation(path, "link", message) for path in watched if workspace.is_link(path) and workspace.has(path)]
 
@@ -79,11 +84,18 @@ def _links(workspace: Workspace, differing: set[str]) -> list[Violation]:
 def _refuse_pointers(workspace: Workspace, base: CommitTree) -> None:
     """Reading a pointer is an error, and a golden that was committed as one would otherwise go unread."""
     for path, blob in base.blobs.items():
-        if blob.size < _POINTER_BYTES and path.startswith("goldens/") and "/." not in path and (workspace.root / path).is_file():
+        if (
+            blob.size < _POINTER_BYTES
+            and path.startswith("goldens/")
+            and "/." not in path
+            and (workspace.root / path).is_file()
+        ):
             workspace.read(path)
 
 
-def _changes(workspace: Workspace, repository: Repository, base: CommitTree, tip: CommitTree, differing: set[str]) -> Iterator[Change]:
+def _changes(
+    workspace: Workspace, repository: Repository, base: CommitTree, tip: CommitTree, differing: set[str]
+) -> Iterator[Change]:
     """What this branch changed, starting from the tip's value: that is what merging it would replace."""
     rows = changes.touched_rows(workspace, differing)
     forked, new = changes.items_of(base, rows, base.prefix), changes.items_of(workspace, rows, repository.prefix)
@@ -93,7 +105,10 @@ def _changes(workspace: Workspace, repository: Repository, base: CommitTree, tip
             continue
         if not changes.is_free(key, forked | old):
             before, after = changes.golden_at(tip, old, key), changes.golden_at(workspace, new, key)
-            yield replace(changes.change_of(key, old.get(key), new.get(key)), refresh=changes.refreshes(key, old, new, before, after))
+            yield replace(
+                changes.change_of(key, old.get(key), new.get(key)),
+                refresh=changes.refreshes(key, old, new, before, after),
+            )
 
 
 @dataclass
@@ -104,7 +119,9 @@ class _Coverage:
 
     def violation(self, change: Change) -> Violation | None:
         spent = {each.id for each in self.landed.approved_revisions([change.key])}
-        covering = [route for route in routes(self.book, change.key, change.old, spent) if route[-1][1].new == change.new]
+        covering = [
+            route for route in routes(self.book, change.key, change.old, spent) if route[-1][1].new == change.new
+        ]
         if not covering:
             return Violation(change.path, *self._uncovered(change, spent))
         live, objections = self._live(split_key(change.key)[1]), []
@@ -117,14 +134,20 @@ class _Coverage:
             return None
         filed, (rule, reason) = worst
         advice = "Have the finding's diagnosis approved, then name it with --finding in a new revision."
-        return Violation(change.path, rule, f"{describe(change)}, and revision {filed.short} is approved. But {reason}. {advice}")
+        return Violation(
+            change.path, rule, f"{describe(change)}, and revision {filed.short} is approved. But {reason}. {advice}"
+        )
 
     def _live(self, row: str) -> list[Finding]:
         """The row's findings, apart from those that the base had already closed."""
         return [
             finding
             for finding in self.book.findings.values()
-            if finding.row == row and (finding.id not in self.landed.findings or state_of(self.landed, self.landed.findings[finding.id]).is_open)
+            if finding.row == row
+            and (
+                finding.id not in self.landed.findings
+                or state_of(self.landed, self.landed.findings[finding.id]).is_open
+            )
         ]
 
     def _uncovered(self, change: Change, spent: set[str]) -> tuple[str, str]:
@@ -133,19 +156,39 @@ class _Coverage:
         exact = [
             filed
             for filed in self.book.revisions
-            if any((each.key, each.old, each.new) == (change.key, change.old, change.new) for each in filed.event.changes)
+            if any(
+                (each.key, each.old, each.new) == (change.key, change.old, change.new) for each in filed.event.changes
+            )
         ]
         if not self.book.trust.signers:
-            return "needs-revision", f"{what}, and the base has no signers to approve that. Undo it, or land signers first with `parity signer add`."
+            return (
+                "needs-revision",
+                f"{what}, and the base has no signers to approve that. Undo it, or land signers first with `parity signer add`.",
+            )
         for filed in exact:
             if rejections := self.book.rejections(filed):
-                return "rejected", f"{what}, and {rejections[0].signer} rejected revision {filed.short}. Undo it, or settle that review."
+                return (
+                    "rejected",
+                    f"{what}, and {rejections[0].signer} rejected revision {filed.short}. Undo it, or settle that review.",
+                )
             if not self.book.approvals(filed):
-                return "needs-approval", f"{what}, and revision {filed.short} awaits a second signer: `parity review {filed.short}`."
+                return (
+                    "needs-approval",
+                    f"{what}, and revision {filed.short} awaits a second signer: `parity review {filed.short}`.",
+                )
         if exact:
-            return "needs-revision", f"{what}. Revision {exact[-1].short} approved that once, and an approval works once. Make a new one: {revise}."
-        finding = " It changes IDs for the same pin and prompts, so the revision must name a diagnosed finding." * change.refresh
-        return "needs-revision", f"{what} without an approved revision. Undo it, or run {revise} and have a second signer approve.{finding}"
+            return (
+                "needs-revision",
+                f"{what}. Revision {exact[-1].short} approved that once, and an approval works once. Make a new one: {revise}.",
+            )
+        finding = (
+            " It changes IDs for the same pin and prompts, so the revision must name a diagnosed finding."
+            * change.refresh
+        )
+        return (
+            "needs-revision",
+            f"{what} without an approved revision. Undo it, or run {revise} and have a second signer approve.{finding}",
+        )
 
 
 def describe(change: Change) -> str:
@@ -155,5 +198,3 @@ def describe(change: Change) -> str:
         return f"the row {name} was removed"
     thing = _NAMES.get(kind, kind) + (f" {name}" if kind == "target" else f" of {name}" if name else "")
     return f"the {thing} {'were' if kind in ('prompts', 'signers', 'runtimes') else 'was'} {verb}"
-
-

@@ -74,7 +74,9 @@ def _allows(book: Book, cause: Cause, revision: Revision, change: Change, findin
             return not change.refresh and any(split_key(each.key)[0] in ("pin", "prompts") for each in revision.changes)
         return kind in ("pin", "prompts") or (edited and changed_fields(change) <= _ARTIFACT_FIELDS)
     if cause == "anchor":
-        left_only_its_anchor = finding.first.anchored and {each.code for each in finding.first.symptoms} == {"divergence"}
+        left_only_its_anchor = finding.first.anchored and {each.code for each in finding.first.symptoms} == {
+            "divergence"
+        }
         return kind in ("anchor", "reference") or (kind == "oracle" and not left_only_its_anchor)
     return cause == "contract" and (kind not in _MODEL_KINDS or (edited and changed_fields(change) <= CONTRACT_FIELDS))
 
@@ -84,10 +86,23 @@ def _passes_oracle(book: Book, revision: Revision, change: Change, finding: Find
         return False
     receipt, gate = sealed.receipt, (f"oracle:{finding.row}", f"target:{finding.row}/{finding.target}")
     unchanged = not any(each.key in gate for each in revision.changes)
-    same_gate = all(receipt.inputs.get(key) == finding.first.inputs.get(key) or _is_current(book, finding, receipt.inputs, key) for key in gate)
-    return receipt.verdict == "pass" and not receipt.partial and receipt.inputs.get(change.key) == change.new and unchanged and same_gate
+    same_gate = all(
+        receipt.inputs.get(key) == finding.first.inputs.get(key) or _is_current(book, finding, receipt.inputs, key)
+        for key in gate
+    )
+    return (
+        receipt.verdict == "pass"
+        and not receipt.partial
+        and receipt.inputs.get(change.key) == change.new
+        and unchanged
+        and same_gate
+    )
 
 
 def _is_current(book: Book, finding: Finding, inputs: dict[str, str], key: str) -> bool:
     """A gate that has moved since the failure must have moved by an approved revision."""
-    return any(each.key == key and each.new == inputs.get(key) for filed in book.approved_revisions([key]) for each in filed.event.changes)
+    return any(
+        each.key == key and each.new == inputs.get(key)
+        for filed in book.approved_revisions([key])
+        for each in filed.event.changes
+    )

@@ -24,7 +24,9 @@ class Violation:
     message: str
 
 
-def damaged_records(workspace: Workspace, repository: Repository, base: CommitTree, tip: str, differing: set[str]) -> list[Violation]:
+def damaged_records(
+    workspace: Workspace, repository: Repository, base: CommitTree, tip: str, differing: set[str]
+) -> list[Violation]:
     """Records of the merge base, or of any commit since, that are gone or no longer match their names."""
     committed = {path: (base.commit, base.prefix) for path in differing if base.has(path)}
     for prefix in {base.prefix, repository.prefix}:
@@ -43,7 +45,9 @@ def damaged_records(workspace: Workspace, repository: Repository, base: CommitTr
             message = f"a committed record was {'edited' if exists else 'deleted'}. Records stay, even through a revert. Restore it: `{restore}`."
             violations.append(Violation(path, "record-changed", message))
         elif exists:
-            violations.append(Violation(path, "record-changed", "this record does not have the hash that names it. Undo the edit."))
+            violations.append(
+                Violation(path, "record-changed", "this record does not have the hash that names it. Undo the edit.")
+            )
     return violations
 
 
@@ -59,9 +63,15 @@ def _flaw(book: Book, filed: Filed[Any], newcomers: Trust | None) -> tuple[str, 
     event = filed.event
     redo = "Sign again with a key that the base lists, and leave this file out of the branch's commits."
     if isinstance(event, Closing) and (flaw := closing_flaw(book, filed)):
-        return "unreviewed-closing", f"this closes {filed.folder}, but {flaw}. Only a passing `parity run` after an approved diagnosis closes a finding."
+        return (
+            "unreviewed-closing",
+            f"this closes {filed.folder}, but {flaw}. Only a passing `parity run` after an approved diagnosis closes a finding.",
+        )
     if isinstance(event, Revision) and event.recovery:
-        return "recovery", "a recovery replaces the signers without their review, so only an administrator can merge it, past this check."
+        return (
+            "recovery",
+            "a recovery replaces the signers without their review, so only an administrator can merge it, past this check.",
+        )
     if isinstance(event, Review) and newcomers:
         return "first-signers", "the first signers approve nothing in the change that adds them. Land them first."
     if isinstance(event, Signed) and (flaw := (newcomers or book.trust).flaw(filed)):
@@ -71,9 +81,15 @@ def _flaw(book: Book, filed: Filed[Any], newcomers: Trust | None) -> tuple[str, 
         if subject is None or not isinstance(subject.event, Signed):
             return "missing-record", f"it approves {event.subject[:12]}, which is not here. Commit that file too."
         if not book.trust.may_review(filed, subject):
-            return "self-approval", f"{filed.signer} approves their own work. A second signer must, and this file must go."
+            return (
+                "self-approval",
+                f"{filed.signer} approves their own work. A second signer must, and this file must go.",
+            )
     named = [event.receipt] if isinstance(event, Failure) else event.evidence if isinstance(event, Diagnosis) else []
     for receipt in named:
         if book.receipt(filed.folder, receipt) is None:
-            return "missing-record", f"its receipt {receipt[:12]} is missing. Commit the whole of findings/{filed.folder}/."
+            return (
+                "missing-record",
+                f"its receipt {receipt[:12]} is missing. Commit the whole of findings/{filed.folder}/.",
+            )
     return None

@@ -45,7 +45,9 @@ def revise(workspace: Workspace, motion: Motion) -> Filed[Revision]:
         findings = named_findings(desk, motion)
         found = uncovered(desk, motion.base) or [each for finding in findings for each in _since_failure(desk, finding)]
         if not found:
-            raise BadInput("nothing to revise: no protected edit lacks an approved revision. For committed edits, pass --base REF.")
+            raise BadInput(
+                "nothing to revise: no protected edit lacks an approved revision. For committed edits, pass --base REF."
+            )
         filed = draft(desk, motion, found)
         write_event(workspace, filed)
     return filed
@@ -69,7 +71,9 @@ def draft(
     """A signed revision, not yet written."""
     findings = named_findings(desk, motion)
     rows = {split_key(change.key)[1] for change in found}
-    closings = [each for finding in desk.findings.values() if finding.row in rows for each in desk.of(finding.id, Closing)]
+    closings = [
+        each for finding in desk.findings.values() if finding.row in rows for each in desk.of(finding.id, Closing)
+    ]
     earlier = desk.approved_revisions(change.key for change in found)
     revision = Revision(
         motion.reason,
@@ -92,8 +96,14 @@ def _resolution(desk: Desk, finding: Finding, found: list[Change], supersede: bo
     if any(change.key.startswith("target:") and change.new is None for change in own):
         return "retired"
     # After the cause artifact, a corrected pin is the remedy, and a pass then closes the finding as fixed.
-    remedy = any(diagnosis.event.cause == "artifact" for diagnosis in [each for each, _ in standing_approvals(desk, finding)] + desk.diagnoses(finding))
-    repinned = any(each.key.startswith("pin:") and (each.before or {}).get("files") != (each.after or {}).get("files") for each in own)
+    remedy = any(
+        diagnosis.event.cause == "artifact"
+        for diagnosis in [each for each, _ in standing_approvals(desk, finding)] + desk.diagnoses(finding)
+    )
+    repinned = any(
+        each.key.startswith("pin:") and (each.before or {}).get("files") != (each.after or {}).get("files")
+        for each in own
+    )
     return "superseded" if supersede or (repinned and not remedy) else None
 
 
@@ -102,7 +112,9 @@ def objections(desk: Desk, revision: Revision) -> list[str]:
     found = []
     for change in revision.changes:
         row = split_key(change.key)[1]
-        live = {state.finding.id for state in open_findings(desk, row)} | (set(revision.findings) & desk.findings.keys())
+        live = {state.finding.id for state in open_findings(desk, row)} | (
+            set(revision.findings) & desk.findings.keys()
+        )
         if broken := objection(desk, revision, change, [desk.findings[name] for name in sorted(live)]):
             found.append(f"{change.key}: {broken[1]}")
     return found
@@ -118,7 +130,9 @@ def uncovered(desk: Desk, ref: str | None) -> list[Change]:
     if found := _uncovered(desk, repository, desk.head.commit):
         return found
     for commit in _earlier_commits(repository, desk.head.commit):
-        if {each.key for each in read_signers(CommitTree(repository, commit))}.isdisjoint(each.key for each in desk.signers):
+        if {each.key for each in read_signers(CommitTree(repository, commit))}.isdisjoint(
+            each.key for each in desk.signers
+        ):
             break
         if found := _uncovered(desk, repository, commit):
             return found
@@ -148,7 +162,9 @@ def _uncovered(desk: Desk, repository: Repository, commit: str) -> list[Change]:
         if changes.digest_at(old, key) == end or changes.is_free(key, old):
             continue
         goldens = changes.golden_at(base, old, key), changes.golden_at(workspace, new, key)
-        change = replace(changes.change_of(key, start, new.get(key)), refresh=changes.refreshes(key, old, new, *goldens))
+        change = replace(
+            changes.change_of(key, start, new.get(key)), refresh=changes.refreshes(key, old, new, *goldens)
+        )
         approved = routes(desk, key, change.old, spent)
         if not any(route[-1][1].new == end and not _blocked(desk, route[-1][0].event) for route in approved):
             found.append(change)
@@ -167,6 +183,8 @@ def _since_failure(desk: Desk, finding: Finding) -> list[Change]:
     for key in unapproved_inputs(desk, finding, inputs, first.platform):
         old = Item(f"models/{finding.row}.toml", first.inputs[key]) if key in first.inputs else None
         goldens = split_key(key)[0] in ("oracle", "anchor") and key in inputs and old is not None
-        same_pin = all(inputs.get(each) == value for each, value in first.inputs.items() if each.startswith(("pin:", "prompts:")))
+        same_pin = all(
+            inputs.get(each) == value for each, value in first.inputs.items() if each.startswith(("pin:", "prompts:"))
+        )
         found.append(replace(changes.change_of(key, old, items.get(key)), refresh=goldens and same_pin))
     return found

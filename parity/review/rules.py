@@ -16,7 +16,11 @@ def objection(book: Book, revision: Revision, change: Change, live: Collection[F
     if not change.refresh and not affected:
         return None
     usable = {each.id for each in live}
-    if not (reason := refusal(book, replace(revision, findings=[each for each in revision.findings if each in usable]), change)):
+    if not (
+        reason := refusal(
+            book, replace(revision, findings=[each for each in revision.findings if each in usable]), change
+        )
+    ):
         return None
     if change.refresh:
         return "golden-refresh", f"the IDs changed while the prompts and the pinned files did not, and {reason}"

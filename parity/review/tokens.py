@@ -10,7 +10,7 @@ from parity.errors import BadInput
 from parity.judge.divergence import context, oracle_candidates
 from parity.review.staging import staged_path
 from parity.schema.codec import digest, parse_json
-from parity.schema.golden import Expected
+from parity.schema.golden import Expected, Golden
 from parity.schema.oracle import Oracle
 from parity.schema.review import Change
 from parity.workspace.goldens import oracle_path, read_floats, read_golden
@@ -46,6 +46,8 @@ class GoldenDiff:
     added: list[str]
     removed: list[str]
     compared_with: Literal["the old golden", "the oracle"]
+    settings: dict[str, tuple[object, object]]
+    """What else differs, such as the noise that the limits follow from."""
 
 
 def golden_diff(workspace: Workspace, change: Change) -> GoldenDiff | None:
@@ -69,7 +71,14 @@ def golden_diff(workspace: Workspace, change: Change) -> GoldenDiff | None:
             kept += 1
         else:
             moved.append(_moved(index, match, prompt, oracle, judge_direction=kind == "anchor"))
-    return GoldenDiff(moved, kept, added, [context(each, 0) for each in left], "the old golden" if old else "the oracle")
+    removed, settings = [context(each, 0) for each in left], _settings(old.golden, new.golden) if old else {}
+    return GoldenDiff(moved, kept, added, removed, "the old golden" if old else "the oracle", settings)
+
+
+def _settings(old: Golden, new: Golden) -> dict[str, tuple[object, object]]:
+    names = ("origin", "eos_ids", "vocab_size", "noise", "floats", "made_with")
+    pairs = {name: (getattr(old, name), getattr(new, name)) for name in names}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 
 def _moved(index: int, old: Expected, new: Expected, oracle: Oracle | None, *, judge_direction: bool) -> Moved:
@@ -91,7 +100,9 @@ def _moved(index: int, old: Expected, new: Expected, oracle: Oracle | None, *, j
     if was and now and was[1] == now[1] and now[0] not in texts:
         now = (now[0], None)
     rests = ("".join(text or "" for _, text in each.output[position + 1 : position + 9]) for each in (old, new))
-    return Moved(index, new.case, position, context(old, position), was, now, next(rests), next(rests), margin, direction)
+    return Moved(
+        index, new.case, position, context(old, position), was, now, next(rests), next(rests), margin, direction
+    )
 
 
 def _find(workspace: Workspace, key: str, path: str, wanted: str) -> Oracle | None:

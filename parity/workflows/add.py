@@ -48,7 +48,9 @@ def add_pinned(workspace: Workspace, new: NewRow, pin: Pin) -> Row:
     own = _own_prompts(new)
     with Reference(workspace, pin, backend=new.backend) as reference:
         cases: Cases = {USER_CASE: (new.tokens, own)} if own else built_in(reference, new.tokens)
-        row = Row(pin, cases=case_table(new.name, cases), targets=DEFAULT_TARGETS, owner=new.owner or _git_user(workspace))
+        row = Row(
+            pin, cases=case_table(new.name, cases), targets=DEFAULT_TARGETS, owner=new.owner or _git_user(workspace)
+        )
         suite = {case: with_tokens(prompts, tokens) for case, (tokens, prompts) in cases.items()}
         golden, floats = pack(capture(reference, row, suite, str(new.prompts) if own else None))
     write_row(workspace, new.name, row, cases, golden, floats)

@@ -48,7 +48,9 @@ def capture(reference: Reference, row: Row, suite: Suite, source: str | None = N
         reference.job.eos_ids,
     )
     top_logprobs = np.concatenate([output.top_logprobs for output in outputs])
-    oracle = calibrate(reference, Oracle(golden, top_ids, top_logprobs, reference.token_texts(set(top_ids.ravel().tolist()))))
+    oracle = calibrate(
+        reference, Oracle(golden, top_ids, top_logprobs, reference.token_texts(set(top_ids.ravel().tolist())))
+    )
     _warn_of_small_margins(oracle, reference)
     return oracle
 
@@ -76,7 +78,9 @@ def capture_row(workspace: Workspace, row: Row, weights: Path | None, backend: B
 def capture_first(workspace: Workspace, name: str, weights: Path | None, backend: Backend) -> str:
     """Write a row's first oracle, and give its path."""
     row, path = read_row(workspace, name), oracle_path(name)
-    exists = BadInput(f"{path} exists, and capture never overwrites. A new one needs review: `parity golden propose {name}`.")
+    exists = BadInput(
+        f"{path} exists, and capture never overwrites. A new one needs review: `parity golden propose {name}`."
+    )
     if workspace.has(path):
         raise exists
     golden, floats = capture_row(workspace, row, weights, backend)

@@ -52,6 +52,8 @@ class Subject:
     suite: Suite
     oracle: Oracle
     items: Items
+    proposed: Golden | None = None
+    """An anchor on trial, in place of the committed one."""
 
     @classmethod
     def read(cls, workspace: Workspace, row_name: str, row: Row, target_name: str) -> "Subject":
@@ -71,9 +73,21 @@ class Subject:
     def engine(self, weights: Path | None = None) -> Engine:
         kind = engine_for(self.target, f"{row_path(self.row_name)}: [targets.{self.target_name}]")
         golden = self.oracle.golden
-        return kind(Job(self.workspace, self.row.model, self.target, len(self.prompts()), golden.eos_ids, golden.vocab_size, weights))
+        return kind(
+            Job(
+                self.workspace,
+                self.row.model,
+                self.target,
+                len(self.prompts()),
+                golden.eos_ids,
+                golden.vocab_size,
+                weights,
+            )
+        )
 
     def anchor(self, platform: str) -> Golden | None:
+        if self.proposed:
+            return self.proposed
         if not self.workspace.has(path := anchor_path(self.row_name, self.target_name, platform)):
             return None
         anchor = read_current(self.workspace, path, self.row_name, self.row, self.suite)
@@ -154,7 +168,8 @@ def _labels(subject: Subject, identity: Identity, judgement: Judgement) -> list[
         "synthetic weights": subject.row.model.seeded,
         "reported, not reproduced here": subject.target.reported,
         f"{golden.origin} golden": golden.origin != "captured",
-        "IDs only": not any(check.name == "drift" for check in judgement.checks) and any(each.judged for each in judgement.prompts),
+        "IDs only": not any(check.name == "drift" for check in judgement.checks)
+        and any(each.judged for each in judgement.prompts),
         "weights unverified": identity.weights == "unverified",
         f"no anchor for {identity.platform}: judged against the oracle alone": judgement.against == "oracle"
         and any(key.startswith(anchors) for key in subject.items),

@@ -56,5 +56,7 @@ def write_spec(workspace: Workspace, name: str, owner: str, model: str, cases: d
 
     if not workspace.has(path := f"specs/{name}.md"):
         table = "\n".join(f"| `{case}` | {count} | {tokens} |" for case, (count, tokens) in cases.items())
-        text = Template(template("spec.md")).substitute(name=name, owner=owner or "nobody yet", model=model, cases=table)
+        text = Template(template("spec.md")).substitute(
+            name=name, owner=owner or "nobody yet", model=model, cases=table
+        )
         workspace.write(path, text.encode())

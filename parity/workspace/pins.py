@@ -14,7 +14,14 @@ from parity.schema.row import Pin
 from parity.workspace.root import Workspace
 
 _INDEX = "model.safetensors.index.json"
-_OPTIONAL = ("generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+_OPTIONAL = (
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
 # Loaded only where there is no tokenizer.json.
 _VOCABULARIES = ("vocab.json", "merges.txt", "tokenizer.model", "vocab.txt")
 

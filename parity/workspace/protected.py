@@ -1,13 +1,19 @@
-"""Collecting the protected values of a row."""
+"""Collecting the protected values of a row, and of the workspace as a whole."""
+
+from collections.abc import Iterable
+from typing import Any
 
 from parity.host.files import sha256
 from parity.schema.codec import digest, parse_json, plain
 from parity.schema.row import Row
 from parity.workspace.goldens import oracle_path
 from parity.workspace.items import Item, Items, item
+from parity.workspace.kernels import kernel_items
 from parity.workspace.rows import read_row, row_path
+from parity.workspace.runtimes import RUNTIMES_PATH, read_runtimes
+from parity.workspace.signers import POLICY, SIGNERS, Signer, read_policy, read_signers
 from parity.workspace.suites import read_suite
-from parity.workspace.tree import Tree
+from parity.workspace.tree import CommitTree, Tree
 
 
 def row_items(tree: Tree, name: str, row: Row | None = None) -> Items:
@@ -21,8 +27,9 @@ def row_items(tree: Tree, name: str, row: Row | None = None) -> Items:
         for case, settings in row.cases.items():
             items[f"prompts:{name}/{case}"] = item(settings.prompts, {**plain(settings), "lines": suite[case]})
         for target_name, target in row.targets.items():
-            fields = {key: value for key, value in plain(target).items() if key != "description"}
-            items[f"target:{name}/{target_name}"] = item(path, fields)
+            items[f"target:{name}/{target_name}"] = item(path, _without_prose(target))
+        if row.kernel:
+            items |= kernel_items(tree, name, row.kernel)
     if tree.has(path := oracle_path(name)):
         items[f"oracle:{name}"] = _golden_item(tree, path)
     for path in tree.list(anchors := f"goldens/{name}/anchors"):
@@ -31,12 +38,40 @@ def row_items(tree: Tree, name: str, row: Row | None = None) -> Items:
     return items
 
 
+def _without_prose(record: object) -> dict[str, Any]:
+    return {key: value for key, value in plain(record).items() if key != "description"}
+
+
 def _golden_item(tree: Tree, path: str) -> Item:
-    """An intact golden has the digest of its JSON. Damage to its floats gives it another."""
+    """An intact golden has the digest of its JSON. Damage to its floats on disk gives it another."""
     value = parse_json(tree.read(path), tree.label(path))
-    if isinstance(value, dict) and isinstance(recorded := value.get("floats"), str):
+    recorded = value.get("floats") if isinstance(value, dict) else None
+    if isinstance(recorded, str) and not isinstance(tree, CommitTree):
         floats = f"{path.removesuffix('.json')}-{recorded[:12]}.safetensors"
         found = sha256(tree.read(floats)) if tree.has(floats) else None
         if found != recorded:
             return Item(floats, digest([value, found]))
     return Item(path, digest(value))
+
+
+def signers_item(signers: Iterable[Signer]) -> Item | None:
+    lines = sorted({signer.line for signer in signers})
+    return item(SIGNERS, lines) if lines else None
+
+
+def signing_items(tree: Tree) -> Items:
+    """The default policy has no item, so a file that only spells it out changes nothing."""
+    items: Items = {}
+    if signers := signers_item(read_signers(tree)):
+        items["signers"] = signers
+    if read_policy(tree).self_review:
+        items["policy"] = item(POLICY, {"self_review": True})
+    return items
+
+
+def workspace_items(tree: Tree, prefix: str) -> Items:
+    """`prefix` is the workspace's folder in its repository."""
+    items = signing_items(tree) | {"workspace": item("models", {"folder": prefix or "./"})}
+    if runtimes := read_runtimes(tree):
+        items["runtimes"] = item(RUNTIMES_PATH, {name: _without_prose(each) for name, each in runtimes.items()})
+    return items

@@ -31,7 +31,9 @@ class Workspace(DiskTree):
                 return cls(folder)
         if folders:
             return cls(folders[0])
-        raise BadInput(f"no workspace at or above {start}: none has a models/ folder. Run `parity init`, or pass -C DIR.")
+        raise BadInput(
+            f"no workspace at or above {start}: none has a models/ folder. Run `parity init`, or pass -C DIR."
+        )
 
     @cached_property
     def state(self) -> Path:

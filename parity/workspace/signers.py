@@ -63,7 +63,9 @@ def parse_signers(text: str, where: str = SIGNERS) -> list[Signer]:
             raise BadInput(f"{place}: a certificate authority could sign as anybody. List each person's own key.")
         key = _canonical(match, place)
         names = match["names"].strip('"').split(",")
-        signers += [Signer(check_signer_name(name, place), match["kind"], key, match["options"] or "") for name in names]
+        signers += [
+            Signer(check_signer_name(name, place), match["kind"], key, match["options"] or "") for name in names
+        ]
     return signers
 
 

@@ -65,7 +65,9 @@ class Reference(TransformersEngine):
         if prompt.messages and not self.tokenizer.chat_template:
             raise BadInput(f"{where}: the model has no chat template, so it cannot take `messages`.")
         try:
-            text = prompt.text or self.tokenizer.apply_chat_template(prompt.messages, add_generation_prompt=True, tokenize=False)
+            text = prompt.text or self.tokenizer.apply_chat_template(
+                prompt.messages, add_generation_prompt=True, tokenize=False
+            )
             return self.tokenizer(text, add_special_tokens=not prompt.messages)["input_ids"], text
         except Exception as error:  # a chat template is a program, and raises what it likes
             raise BadInput(f"{where}: the tokenizer refuses this prompt ({brief(error)}).") from None

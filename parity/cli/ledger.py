@@ -1,0 +1,91 @@
+"""Reading the record: `status`, `history`, `show` and `compare`."""
+
+from typing import Annotated
+
+import typer
+
+from parity.cli.common import Json, Row, group, say, say_json, say_lines, workspace
+
+app = group()
+
+ReceiptId = Annotated[str, typer.Argument(metavar="ID", help="The start of a receipt's ID, or its file.")]
+
+
+@app.command()
+def status(
+    row: Annotated[str | None, typer.Argument(metavar="[ROW]", help="Default: every row.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show the matrix of rows and targets, and each finding's next step."""
+    from parity.report.matrix import overview_json, overview_lines
+    from parity.workflows.status import overview
+
+    seen = overview(workspace(), [row] if row else None)
+    if as_json:
+        say_json(overview_json(seen))
+    else:
+        say_lines(overview_lines(seen))
+    raise typer.Exit(seen.exit_status)
+
+
+@app.command()
+def history(
+    row: Row,
+    target: Annotated[str | None, typer.Option(metavar="T", help="Only this target.")] = None,
+    limit: Annotated[int, typer.Option(metavar="N", min=0, help="The last N runs, or 0 for all.")] = 50,
+    as_json: Json = False,
+) -> None:
+    """List a row's runs, and how each prompt's first divergence moved."""
+    from parity.ledger.index import Ledger
+    from parity.report.ledger import history_lines
+    from parity.schema.codec import plain
+    from parity.workspace.rows import read_row, target_of
+
+    here = workspace()
+    ledger = Ledger(here)
+    entries, divergences = ledger.history(row, target)[-limit:], ledger.first_divergences(row)
+    if not entries:
+        definition = read_row(here, row)
+        if target:
+            target_of(definition, row, target)
+    if as_json:
+        say_json({"runs": [plain(each) | {"first_divergences": divergences.get(each.id, {})} for each in entries]})
+    elif entries:
+        say_lines(history_lines(entries, divergences))
+    else:
+        say(f"no runs yet. Next: parity run {row}")
+
+
+@app.command()
+def show(
+    name: Annotated[str, typer.Argument(metavar="ID", help="A receipt, finding, diagnosis or revision.")],
+    as_json: Json = False,
+) -> None:
+    """Show a receipt in full, or the one that opened a finding."""
+    from parity.ledger import receipts
+    from parity.report.ledger import show_lines
+    from parity.report.reviews import subject_lines
+    from parity.review.desk import Desk
+    from parity.schema.review import Diagnosis, Revision
+
+    desk = Desk(workspace())
+    if (filed := desk.event(name)) and isinstance(filed.event, Diagnosis | Revision):
+        return say_json({"id": filed.id, **filed.content}) if as_json else say_lines(subject_lines(desk, filed))
+    sealed = receipts.find(desk.workspace, desk.findings[name].first.receipt if name in desk.findings else name)
+    return say_json({"id": sealed.id, **sealed.content}) if as_json else say_lines(show_lines(sealed))
+
+
+@app.command()
+def compare(first: ReceiptId, second: ReceiptId, as_json: Json = False) -> None:
+    """Show what differs between two runs: artifacts, runtime and outputs."""
+    from parity.ledger import receipts
+    from parity.ledger.compare import differences, output_differences
+    from parity.report.ledger import comparison_lines
+
+    here = workspace()
+    one, other = (receipts.find(here, name).receipt for name in (first, second))
+    found, outputs = differences(one, other), output_differences(one, other)
+    if as_json:
+        say_json({"differences": found, "outputs": outputs})
+    else:
+        say_lines(comparison_lines(found, outputs))

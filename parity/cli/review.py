@@ -1,0 +1,151 @@
+"""A finding's way to being closed: `discard`, `diagnose`, `revise`, `review` and `guard`."""
+
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from parity.cli.common import Finding, Json, Key, group, say, say_json, say_lines, workspace
+from parity.errors import FAILED, OK, BadInput
+from parity.host.console import note
+
+if TYPE_CHECKING:
+    from parity.review.events import Filed
+    from parity.schema.review import Revision
+    from parity.workspace.root import Workspace
+
+app = group()
+
+Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why, for the reviewer.")]
+Findings = Annotated[
+    list[str] | None, typer.Option("--finding", metavar="FINDING", help="An open finding that the change bears on.")
+]
+Supersede = Annotated[bool, typer.Option("--supersede", help="The new pin or contract replaces the finding's.")]
+Base = Annotated[str | None, typer.Option(metavar="REF", help="Cover edits since this branch left REF.")]
+
+
+def show_revision(here: "Workspace", filed: "Filed[Revision]", as_json: bool) -> None:
+    from parity.report.reviews import objection_lines
+    from parity.review.desk import Desk
+    from parity.review.guard import describe
+
+    for warning in objection_lines(Desk(here), filed.event):
+        note(warning)
+    if as_json:
+        return say_json({"id": filed.id, "changes": [change.key for change in filed.event.changes]})
+    say_lines([f"signed revision {filed.short}:", *(f"  {describe(change)}" for change in filed.event.changes)])
+    say(f"next, commit it and ask a second signer: parity review {filed.short}")
+
+
+@app.command()
+def discard(finding: Finding, as_json: Json = False) -> None:
+    """Drop a finding that is not yet committed."""
+    from parity.review.findings import discard
+
+    discard(workspace(), finding)
+    if as_json:
+        return say_json({"discarded": finding})
+    say(f"discarded {finding}. Its target shows as failing until it passes a run.")
+
+
+@app.command(context_settings={"allow_extra_args": True})
+def diagnose(
+    context: typer.Context,
+    finding: Finding,
+    cause: Annotated[
+        Literal["product", "artifact", "anchor", "contract", "environment"],
+        typer.Option(help="What is wrong: the engine, the files loaded, the golden, the limit or the machine."),
+    ],
+    summary: Annotated[str, typer.Option(metavar="TEXT", help="What went wrong.")],
+    remedy: Annotated[str, typer.Option(metavar="TEXT", help="What will be done about it.")] = "",
+    evidence: Annotated[
+        list[str] | None, typer.Option(metavar="RECEIPT...", help="Runs of this target. Default: the finding's own.")
+    ] = None,
+    others: Annotated[list[str] | None, typer.Option("--context", metavar="RECEIPT", help="Any other run.")] = None,
+    key: Key = None,
+    as_json: Json = False,
+) -> None:
+    """Sign an account of a finding: its cause, evidence and remedy."""
+    from parity.review.diagnoses import Account, diagnose
+
+    if context.args and not evidence:
+        raise BadInput(f"unexpected argument '{context.args[0]}'. Put a summary of several words in quotes.")
+    account = Account(cause, summary, remedy, [*(evidence or ()), *context.args], others or [])
+    filed = diagnose(workspace(), finding, account, key)
+    if as_json:
+        return say_json({"id": filed.id})
+    say(f"signed diagnosis {filed.short}. Next, commit it and ask a second signer: parity review {filed.short}")
+
+
+@app.command()
+def revise(
+    reason: Reason,
+    findings: Findings = None,
+    supersede: Supersede = False,
+    base: Base = None,
+    key: Key = None,
+    as_json: Json = False,
+) -> None:
+    """Sign a revision that covers protected edits made by hand."""
+    from parity.review.revisions import Motion, revise
+
+    here = workspace()
+    show_revision(here, revise(here, Motion(reason, key, findings or [], supersede, base)), as_json)
+
+
+@app.command()
+def review(
+    name: Annotated[str, typer.Argument(metavar="ID", help="A diagnosis, a revision, or a diagnosed finding.")],
+    approve: Annotated[bool, typer.Option("--approve", help="Sign an approval.")] = False,
+    reject: Annotated[bool, typer.Option("--reject", help="Sign a rejection, which blocks it.")] = False,
+    comment: Annotated[str, typer.Option(metavar="TEXT", help="Kept with the decision.")] = "",
+    key: Key = None,
+    as_json: Json = False,
+) -> None:
+    """Show what would be signed, or approve or reject it."""
+    from parity.report.reviews import subject_lines
+    from parity.review.approvals import decide, subject_of
+    from parity.review.desk import Desk
+
+    if approve and reject:
+        raise BadInput("pass --approve or --reject, not both.")
+    desk = Desk(workspace())
+    subject = subject_of(desk, name)
+    lines = list(subject_lines(desk, subject))
+    if not approve and not reject:
+        if as_json:
+            return say_json({"id": subject.id, "subject": subject.content, "text": "\n".join(lines)})
+        return say_lines(
+            [*lines, f"nothing was signed. To decide: parity review {subject.short} --approve (or --reject)"]
+        )
+    done = decide(desk.workspace, subject.id, "approve" if approve else "reject", comment, key)
+    if as_json:
+        told = {"approved": done.standing, "self_reviewed": done.self_reviewed, "installed": done.installed}
+        return say_json({"id": done.review.id, "subject": subject.id, **told})
+    say_lines([*lines, *(f"installed {path}" for path in done.installed)])
+    say(f"{done.review.signer} {'approved' if approve else 'rejected'} {subject.short}. Commit the result.")
+    if approve and done.self_reviewed:
+        say("it is self-reviewed, and reports will say so")
+    if approve and not done.standing:
+        say("another signer's rejection still blocks it")
+
+
+@app.command()
+def guard(
+    base: Annotated[str, typer.Option(metavar="REF", help="The branch that this one will merge into.")],
+    as_json: Json = False,
+) -> None:
+    """Block protected changes that no approved revision covers."""
+    from parity.host import actions
+    from parity.review.guard import guard
+
+    here = workspace()
+    violations = guard(here, base)
+    if as_json:
+        say_json({"ok": not violations, "violations": violations})
+    else:
+        say_lines(f"{each.path}: [{each.rule}] {each.message}" for each in violations)
+        say(f"blocked, with {len(violations)} to mend" if violations else "ok: no unreviewed protected change")
+    for each in violations if actions.in_actions() else ():
+        place, title = actions.checkout_path(here.root / each.path), f"parity guard: {each.rule}"
+        typer.echo(actions.annotation("error", each.message, file=place, title=title), err=as_json)
+    raise typer.Exit(FAILED if violations else OK)

@@ -1,0 +1,78 @@
+"""Setting up: `init`, `add`, `pin` and `doctor`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from parity.cli.common import Json, ReferenceBackend, Row, group, say, say_json, say_lines, workspace
+
+app = group()
+
+Model = typer.Option(metavar="REPO_OR_DIR", help="A hub name, or a folder with safetensors.")
+HubRevision = Annotated[str | None, typer.Option(metavar="REV", help="The hub revision. Default: its main branch.")]
+
+
+@app.command()
+def init(
+    ci: Annotated[Literal["github"] | None, typer.Option(help="Also write the pull-request and nightly jobs.")] = None,
+    hook: Annotated[bool, typer.Option("--hook", help="Also run the guard before each commit.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Make a workspace here. Files that exist are kept."""
+    from parity.workflows.adopt import initialize
+
+    done = initialize(Path.cwd(), github=ci == "github", hook=hook)
+    if as_json:
+        return say_json({"written": done.written, "notes": done.notes})
+    say_lines([*(f"wrote {path}" for path in done.written), *done.notes])
+    say("the workspace is ready. Next: parity add ROW --model REPO_OR_DIR")
+
+
+@app.command()
+def add(
+    row: Row,
+    model: Annotated[str, Model],
+    owner: Annotated[str, typer.Option(metavar="WHO", help="Who answers for the row. Default: git's user.email.")] = "",
+    prompts: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A prompt a line, or JSON Lines. Default: the built-in cases.")
+    ] = None,
+    tokens: Annotated[int, typer.Option(metavar="N", min=1, max=65536, help="Tokens to generate a prompt.")] = 32,
+    revision: HubRevision = None,
+    backend: ReferenceBackend = "cpu",
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Pin and run the model's own Python code.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Pin a model, capture its oracle, and write its row and spec."""
+    from parity.workflows.add import NewRow, add_model
+
+    added = add_model(workspace(), NewRow(row, owner, prompts, tokens, backend), model, revision, trust_remote_code)
+    if as_json:
+        return say_json({"row": row, "cases": list(added.cases), "targets": list(added.targets), "pin": added.model})
+    say(f"added {row}: models/{row}.toml, goldens/{row}/ and specs/{row}.md, which is yours to fill in")
+    say(f"next: parity run {row} --backend cpu")
+
+
+@app.command()
+def pin(row: Row, model: Annotated[str | None, Model] = None, revision: HubRevision = None) -> None:
+    """Pin a row to its model's files as they are now, or to another model. The edit then needs review."""
+    from parity.workflows.repin import repin
+
+    if changed := repin(workspace(), row, model, revision):
+        say(f"pinned new hashes for {', '.join(changed)}. Next: parity golden propose {row} --reason TEXT")
+    else:
+        say("every file has the hash that was pinned, so the goldens still hold")
+
+
+@app.command()
+def doctor(as_json: Json = False) -> None:
+    """Say what this machine can run, and what is missing."""
+    from parity.report.words import table
+    from parity.workflows.doctor import examine
+
+    checks = examine(Path.cwd())
+    if as_json:
+        return say_json({"checks": checks})
+    say_lines(table([[check.state, check.name, check.detail] for check in checks]))

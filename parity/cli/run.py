@@ -1,0 +1,146 @@
+"""Making and taking in receipts: `run`, `reproduce` and `ingest`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from parity.cli.common import Finding, Json, WeightsFolder, command_line, group, say, say_json, say_lines, workspace
+from parity.errors import FAILED, OK
+from parity.host.console import note
+
+if TYPE_CHECKING:
+    from parity.workflows.run import Result
+
+app = group()
+
+NoRecord = Annotated[bool, typer.Option("--no-record", help="Judge without opening or closing a finding.")]
+AllowKnown = Annotated[
+    bool, typer.Option("--allow-known", help="Exit 0 where every failure is an open finding, unchanged.")
+]
+Repeat = Annotated[int, typer.Option(metavar="N", min=1, max=100_000, help="Try N times. Any failed try fails.")]
+_BISECT_SKIP = 125
+
+
+def show_result(result: "Result", as_json: bool) -> None:
+    """As each run ends. Why a target did not run goes to stderr, like any other error."""
+    from parity.report.runs import result_lines
+
+    if result.sealed is None:
+        note("\n".join(result_lines(result)))
+    elif not as_json:
+        say_lines(result_lines(result))
+
+
+@app.command()
+def run(
+    context: typer.Context,
+    rows: Annotated[list[str] | None, typer.Argument(metavar="ROW...", help="The rows to run.")] = None,
+    every_row: Annotated[bool, typer.Option("--all", help="Every target that can run here.")] = False,
+    backend: Annotated[
+        str | None, typer.Option(metavar="B", help="The target named B. With --all, every target on that backend.")
+    ] = None,
+    target: Annotated[str | None, typer.Option(metavar="T", help="The target to run.")] = None,
+    cases: Annotated[list[str] | None, typer.Option("--case", metavar="NAME", help="Run only this case.")] = None,
+    repeat: Repeat = 1,
+    weights: WeightsFolder = None,
+    no_record: NoRecord = False,
+    allow_known: AllowKnown = False,
+    against: Annotated[
+        str | None, typer.Option(metavar="REF", help="Also run in a clean worktree of REF, and compare.")
+    ] = None,
+    bisect: Annotated[
+        bool, typer.Option("--bisect", help="For `git bisect run`: build first, record no finding, exit 0, 1 or 125.")
+    ] = False,
+    folder: Annotated[
+        Path | None, typer.Option("--export", metavar="DIR", help="Copy the receipts to DIR/pass/ and DIR/fail/.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Check targets against their goldens."""
+    from parity.report.runs import baseline_lines, summary_json, summary_lines
+    from parity.workflows import baseline as earlier
+    from parity.workflows.measure import Options
+    from parity.workflows.plan import Selection, plan
+    from parity.workflows.run import Result, Summary, export, run_task
+
+    here, selection = workspace(), Selection(rows or [], every_row, backend, target)
+    planned, options = plan(here, selection), Options(command_line(context), weights, cases or [], repeat)
+    if against:
+        earlier.resolve_ref(here, against)
+    results = [Result(row, None, reason=why, bad_input=True) for row, why in planned.unreadable.items()]
+    for result in results:
+        show_result(result, as_json)
+    baselines = {}
+    for task in planned.tasks:
+        result = (
+            earlier.bisect_step(here, task, options)
+            if bisect
+            else run_task(here, task, options, findings=not no_record)
+        )
+        results.append(result)
+        show_result(result, as_json)
+        if folder:
+            export([result], folder)
+        if against and result.sealed:
+            baselines[result] = earlier.baseline(here, against, task, options, result.sealed.receipt)
+            say_lines(() if as_json else baseline_lines(baselines[result]))
+    summary = Summary.of(here, results)
+    if as_json:
+        say_json(summary_json(summary, baselines))
+    else:
+        say_lines(summary_lines(summary))
+    if bisect:
+        verdicts = {result.verdict for result in results}
+        raise typer.Exit(FAILED if "fail" in verdicts else OK if verdicts == {"pass"} else _BISECT_SKIP)
+    raise typer.Exit(
+        summary.exit_status(
+            each_must_run=selection.names_targets, each_row_must_run=not every_row, allow_known=allow_known
+        )
+    )
+
+
+@app.command()
+def reproduce(
+    context: typer.Context, finding: Finding, repeat: Repeat = 1, weights: WeightsFolder = None, as_json: Json = False
+) -> None:
+    """Run a finding again, and record whether it is the same failure."""
+    from parity.report.runs import summary_json
+    from parity.workflows.measure import Options
+    from parity.workflows.reproduce import reproduce
+    from parity.workflows.run import Summary
+
+    here = workspace()
+    result, event = reproduce(here, finding, Options(command_line(context), weights, repeat=repeat))
+    summary = Summary.of(here, [result])
+    show_result(result, as_json)
+    if as_json:
+        told = {"finding": finding, "outcome": event.outcome, "who": event.who, "where": event.where}
+        say_json(summary_json(summary) | told)
+    else:
+        seen = {"same": "the same failure", "different": "a different failure", "passed": "not reproduced: it passed"}
+        say(f"{finding}: {seen[event.outcome]}, for {event.who} on {event.where}")
+    raise typer.Exit(summary.exit_status(each_must_run=True))
+
+
+@app.command()
+def ingest(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Receipts, or folders of them.")],
+    no_record: NoRecord = False,
+    allow_known: AllowKnown = False,
+    as_json: Json = False,
+) -> None:
+    """Take in receipts made elsewhere. Failures open findings, and passes are judged again."""
+    from parity.report.runs import summary_json, summary_lines
+    from parity.workflows.ingest import ingest
+    from parity.workflows.run import Summary
+
+    here = workspace()
+    summary = Summary.of(here, ingest(here, files, findings=not no_record))
+    for result in summary.results:
+        show_result(result, as_json)
+    if as_json:
+        say_json(summary_json(summary))
+    else:
+        say_lines(summary_lines(summary))
+    raise typer.Exit(summary.exit_status(each_must_run=False, allow_known=allow_known))

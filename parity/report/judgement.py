@@ -1,0 +1,120 @@
+"""A receipt's verdict and its reasons, for the terminal."""
+
+from collections.abc import Iterator
+
+from parity.report.words import count, indented, quoted, token
+from parity.schema.receipt import Check, Divergence, Judgement, Problem, PromptResult, Receipt
+
+_MARGIN_SOURCES = {
+    "oracle": "in the oracle",
+    "engine": "in the engine's own log-probabilities",
+    "bound": "or more",
+    "imported": "as imported",
+}
+_SHOWN = 24
+
+
+def receipt_lines(receipt: Receipt, *, everything: bool = False) -> Iterator[str]:
+    judgement = receipt.judgement
+    yield f"{receipt.verdict.upper():<7} {receipt.row} {receipt.target}: {headline(receipt)}"
+    yield f"  ran: {ran(receipt)}"
+    if notes := caveats(receipt):
+        yield f"  note: {'; '.join(notes)}"
+    if len(judgement.cases) > 1:
+        yield "  cases: " + ", ".join(f"{case} {verdict}" for case, verdict in judgement.cases.items())
+    yield from _divergence_lines(receipt, everything)
+    others = [problem for problem in judgement.problems if problem.code != "divergence"]
+    shown = others if everything else _first_of_each(others)
+    for problem in shown:
+        yield from indented(problem_text(problem))
+    if len(shown) < len(others):
+        yield f"  and {len(others) - len(shown)} more like these"
+    if judgement.checks:
+        yield "  limits used: " + "; ".join(map(check_text, judgement.checks))
+
+
+def headline(receipt: Receipt) -> str:
+    judgement = receipt.judgement
+    gate = f"{judgement.gate} gate against the {judgement.against}"
+    if receipt.kernel is not None:
+        return gate
+    judged, positions = (sum(getattr(each, name) for each in judgement.prompts) for name in ("judged", "positions"))
+    matching = sum(1 for each in judgement.prompts if each.judged and not each.first)
+    return f"{gate}, {matching} of {count(len(judgement.prompts), 'prompt')} match, {judged} of {positions} positions judged"
+
+
+def ran(receipt: Receipt) -> str:
+    identity, runtime = receipt.identity, receipt.identity.runtime
+    device = f"{identity.device['name']} ({identity.platform})" if "name" in identity.device else identity.platform
+    parts = [receipt.engine, receipt.dtype, device]
+    parts += [f"{runtime[name]} {name}" for name in ("attention", "path") if name in runtime]
+    parts += ["TF32 on"] if runtime.get("tf32") is True else []
+    return ", ".join([*parts, f"{receipt.seconds:.1f} s"])
+
+
+def caveats(receipt: Receipt) -> list[str]:
+    notes = list(receipt.labels)
+    if receipt.partial and receipt.kernel is None:
+        notes.append("only some cases ran, so a pass does not count for the target")
+    if receipt.tries > 1:
+        unstable = ": unstable" if 0 < receipt.failed_tries < receipt.tries else ""
+        notes.append(f"{receipt.failed_tries} of {receipt.tries} tries failed{unstable}")
+    return notes
+
+
+def _divergence_lines(receipt: Receipt, everything: bool) -> Iterator[str]:
+    diverging = [result for result in receipt.judgement.prompts if result.first]
+    if receipt.verdict == "pass" and diverging and not everything:
+        yield f"  {count(len(diverging), 'prompt')} chose other tokens, within the reference's own noise"
+        return
+    for result in diverging if everything else diverging[:_SHOWN]:
+        for divergence in result.divergences if everything else result.divergences[:1]:
+            yield from divergence_lines(result, divergence)
+        if not everything and (later := [str(each.position) for each in result.divergences[1:]]):
+            yield f"    back on the golden's prefix, it also differs at {', '.join(later[:12])}{', ...' * (len(later) > 12)}"
+    if not everything and len(diverging) > _SHOWN:
+        yield f"  and {count(len(diverging) - _SHOWN, 'more prompt')}: `parity show` lists them all"
+
+
+def divergence_lines(result: PromptResult, divergence: Divergence) -> Iterator[str]:
+    yield f"  prompt {result.index} ({result.case}), position {divergence.position}, after {quoted(divergence.context)}"
+    yield f"    expected {token(divergence.expected, divergence.expected_text)}"
+    yield f"    actual   {token(divergence.actual, divergence.actual_text)}"
+    if divergence.expected is not None and divergence.actual is not None:
+        yield f"    margin   {margin_text(divergence)}"
+
+
+def margin_text(divergence: Divergence) -> str:
+    if divergence.margin is None or divergence.margin_from is None:
+        if divergence.margin_from == "imported":
+            return "outside the oracle's top 20, as imported: clear"
+        return "unknown, as neither side has log-probabilities here"
+    closeness = f": {divergence.closeness}" if divergence.closeness else ""
+    return f"{divergence.margin:.3g} nats {_MARGIN_SOURCES[divergence.margin_from]}{closeness}"
+
+
+def problem_text(problem: Problem) -> str:
+    places = (("case", problem.case), ("prompt", problem.prompt), ("position", problem.position))
+    where = ", ".join(f"{kind} {at}" for kind, at in places if at is not None)
+    return f"{problem.code}{f' ({where})' if where else ''}: {problem.message}"
+
+
+def check_text(check: Check) -> str:
+    return f"{check.name} {check.value:.2g} of {check.limit:.2g} ({check.used:.0%})"
+
+
+def first_failure(judgement: Judgement) -> str:
+    """The failure in one line."""
+    problem = judgement.problems[0]
+    first = next((each.first for each in judgement.prompts if each.index == problem.prompt), None)
+    if problem.code != "divergence" or first is None:
+        return problem_text(problem).split("\n")[0]
+    tokens = f"expected {token(first.expected, first.expected_text)}, got {token(first.actual, first.actual_text)}"
+    return f"prompt {problem.prompt}, position {first.position}: {tokens}"
+
+
+def _first_of_each(problems: list[Problem], limit: int = 3) -> list[Problem]:
+    seen: dict[str, list[Problem]] = {}
+    for problem in problems:
+        seen.setdefault(problem.code, []).append(problem)
+    return [problem for alike in seen.values() for problem in alike[:limit]]

@@ -1,0 +1,86 @@
+"""`history`, `show` and `compare`, for the terminal."""
+
+import shlex
+from collections.abc import Iterator
+from itertools import groupby
+
+from parity.ledger.compare import Difference, OutputDifference, sections
+from parity.ledger.index import Entry
+from parity.ledger.receipts import Sealed
+from parity.report.judgement import receipt_lines
+from parity.report.words import table
+
+_SHOWN_PROMPTS = 8
+
+
+def history_lines(entries: list[Entry], divergences: dict[str, dict[int, int]]) -> list[str]:
+    """Each run's first divergences, marked where they moved since the same target's run before."""
+    rows = [["when", "target", "verdict", "commit", "receipt", "drift", "first divergence (prompt@position)"]]
+    previous: dict[str, dict[int, int]] = {}
+    for entry in entries:
+        found = divergences.get(entry.id, {})
+        rows.append(
+            [
+                entry.created[:19].replace("T", " "),
+                entry.target,
+                entry.verdict + (" (partial)" if entry.partial else ""),
+                (entry.revision or "none")[:8] + ("+dirty" if entry.dirty else ""),
+                entry.id[:12],
+                "" if entry.drift is None else f"{entry.drift:.2g}",
+                "; ".join(filter(None, [_movement(found, previous.get(entry.target), entry), *entry.labels])),
+            ]
+        )
+        if not entry.partial:
+            previous[entry.target] = found
+    return table(rows)
+
+
+def _movement(found: dict[int, int], before: dict[int, int] | None, entry: Entry) -> str:
+    parts = []
+    for prompt, position in sorted(found.items()):
+        moved = "" if before is None or before.get(prompt) == position else f" (was {before.get(prompt, 'none')})"
+        parts.append(f"{prompt}@{position}{moved}")
+    if entry.problem not in (None, "divergence"):
+        parts.insert(0, str(entry.problem))
+    elif not entry.partial:
+        parts += [
+            f"{prompt} matches (was {at})" for prompt, at in sorted((before or {}).items()) if prompt not in found
+        ]
+    more = f" and {len(parts) - _SHOWN_PROMPTS} more" if len(parts) > _SHOWN_PROMPTS else ""
+    return ", ".join(parts[:_SHOWN_PROMPTS]) + more
+
+
+def show_lines(sealed: Sealed) -> Iterator[str]:
+    receipt = sealed.receipt
+    yield f"receipt {sealed.id}"
+    yield from receipt_lines(receipt, everything=True)
+    yield from table(
+        [["created", receipt.created], ["command", shlex.join(receipt.command)], ["exit", str(receipt.exit_status)]]
+    )
+    if receipt.reported:
+        yield f"reported by {receipt.reported.source}, at revision {receipt.reported.revision or 'unknown'}"
+    for section, values in sections(receipt).items():
+        if section != "run" and (rows := [[name, str(value)] for name, value in values.items() if value is not None]):
+            yield f"{section}:"
+            yield from table(rows, "  ")
+
+
+def comparison_lines(differences: list[Difference], outputs: list[OutputDifference] | None) -> Iterator[str]:
+    for section, group in groupby(differences, key=lambda each: each.section):
+        yield f"{section}:"
+        yield from table([[each.name, _brief(each.first), "->", _brief(each.second)] for each in group], "  ")
+    if not differences:
+        yield "the inputs, artifacts, source and runtime are the same"
+    if outputs is None:
+        yield "outputs: not comparable, as the two runs followed different oracles"
+        return
+    yield "outputs:" if outputs else "outputs: the same, bit for bit, on the prompts that both ran"
+    for each in outputs:
+        ids = "the same IDs" if each.position is None else f"position {each.position}: {each.first} -> {each.second}"
+        shift = f", log-probabilities moved by up to {each.largest_shift:.2g}" if each.largest_shift else ""
+        yield f"  prompt {each.prompt}: {ids}{shift}"
+
+
+def _brief(value: object) -> str:
+    text = "(none)" if value is None else str(value)
+    return text[:12] if len(text) in (40, 64) and text.isalnum() else text

@@ -1,0 +1,94 @@
+"""`parity status`, as text and as JSON."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from parity.report.words import age, count, indented, table
+from parity.workflows.status import OpenFinding, Overview, RowStatus, TargetStatus
+
+
+def overview_lines(overview: Overview) -> Iterator[str]:
+    if not overview.rows:
+        yield "no rows yet. Add one: parity add ROW --model REPO_OR_DIR"
+    for row in overview.rows:
+        yield f"{row.row}: {row_summary(row)}{f'  (owner: {row.owner})' if row.owner else ''}"
+        if row.error:
+            yield from indented(f"cannot be read: {row.error}")
+        yield from table([[each.target, each.status, target_detail(each)] for each in row.targets], "  ")
+        for finding in row.findings:
+            yield from _finding_lines(finding)
+        for state in row.closed if len(overview.rows) == 1 else ():
+            yield f"  finding {state.finding.id}: closed as {state.stage}{', self-reviewed' * state.self_reviewed}"
+    for revision in overview.waiting:
+        yield f"revision by {revision.signer} awaits a second signer: parity review {revision.short}"
+    yield from notices(overview)
+
+
+def notices(overview: Overview) -> Iterator[str]:
+    """What every report must say about how far its reviews can be trusted."""
+    for recovery in overview.recoveries:
+        day, reason = recovery.event.created[:10], " ".join(recovery.event.reason.split())
+        yield f"key recovery on {day} by {recovery.signer}, with no second signer: {reason}"
+    if overview.self_review:
+        yield "self-reviewed: this workspace lets an author approve their own work"
+
+
+def row_summary(row: RowStatus) -> str:
+    passed = f" on {row.passed} of {count(len(row.targets), 'target')}" if row.status == "passing" else ""
+    synthetic = ", synthetic weights" if row.definition and row.definition.model.seeded else ""
+    return f"{row.status}{passed}{synthetic}"
+
+
+def target_detail(target: TargetStatus) -> str:
+    if (run := target.latest) is None:
+        return ""
+    parts = [f"{run.verdict} {age(run.created)} on {run.platform}, receipt {run.id[:12]}"]
+    if target.changed:
+        parts.append(f"changed since: {', '.join(target.changed)}")
+    return "; ".join([*parts, *run.labels])
+
+
+def _finding_lines(finding: OpenFinding) -> Iterator[str]:
+    state = finding.state
+    cause = f" as {state.diagnosis.event.cause}" if state.diagnosis else ""
+    labels = "".join(f"; {label}" for label in finding.labels)
+    yield f"  finding {finding.id}: {state.stage}{cause}, first seen {age(state.finding.first.created)}{labels}"
+    yield f"    next, {finding.step.what}:"
+    yield f"      {finding.step.command}"
+
+
+def overview_json(overview: Overview) -> dict[str, Any]:
+    return {
+        "rows": [_row_json(row) for row in overview.rows],
+        "waiting": [revision.id for revision in overview.waiting],
+        "recoveries": [revision.id for revision in overview.recoveries],
+        "self_reviewed": overview.self_review,
+    }
+
+
+def _row_json(row: RowStatus) -> dict[str, Any]:
+    return {
+        "row": row.row,
+        "status": row.status,
+        "owner": row.owner,
+        "passed": row.passed,
+        "targets": [_target_json(target) for target in row.targets],
+        "findings": [finding.id for finding in row.findings],
+        "next": [
+            {"finding": each.id, "stage": each.state.stage, "command": each.step.command} for each in row.findings
+        ],
+        "closed": [{"finding": state.finding.id, "as": state.stage} for state in row.closed],
+        "error": row.error,
+    }
+
+
+def _target_json(target: TargetStatus) -> dict[str, Any]:
+    run = target.latest
+    return {
+        "target": target.target,
+        "status": target.status,
+        "receipt": run and run.id,
+        "created": run and run.created,
+        "labels": run.labels if run else [],
+        "changed": target.changed,
+    }

@@ -1,0 +1,129 @@
+"""What a reviewer is asked to sign."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from parity.report.judgement import receipt_lines
+from parity.report.words import count, indented, quoted, token
+from parity.review.desk import Desk
+from parity.review.events import REVISIONS, Filed
+from parity.review.guard import describe
+from parity.review.permits import ALLOWS, CONTRACT_FIELDS, changed_fields
+from parity.review.revisions import objections
+from parity.review.state import state_of
+from parity.review.tokens import GoldenDiff, Moved, golden_diff
+from parity.schema.review import Change, Diagnosis, Reproduction, Revision
+from parity.workspace.items import GOLDEN_KINDS, split_key
+
+
+def subject_lines(desk: Desk, subject: Filed[Any]) -> Iterator[str]:
+    event = subject.event
+    kind = "diagnosis" if isinstance(event, Diagnosis) else "key recovery" if event.recovery else "revision"
+    yield f"{kind} {subject.id}"
+    flaw = desk.trust.flaw(subject)
+    yield f"signed by {subject.signer} on {event.created[:10]}{f', but {flaw}' if flaw else ''}"
+    yield from _diagnosis_lines(desk, event) if isinstance(event, Diagnosis) else _revision_lines(desk, subject)
+    for review in desk.reviews(subject):
+        verb = "approved" if review.event.decision == "approve" else "rejected"
+        yield f"{verb} by {review.signer}{f': {quoted(review.event.comment)}' if review.event.comment else ''}"
+
+
+def _diagnosis_lines(desk: Desk, diagnosis: Diagnosis) -> Iterator[str]:
+    yield f"finding {diagnosis.finding}, now {state_of(desk, desk.finding(diagnosis.finding)).stage}"
+    yield f"cause: {diagnosis.cause}, which lets a revision change {ALLOWS[diagnosis.cause]}"
+    for title, text in (("summary", diagnosis.summary), ("remedy", diagnosis.remedy)):
+        if text:
+            yield from (f"{title}:", *indented(text))
+    for title, names in (("evidence", diagnosis.evidence), ("context", diagnosis.context)):
+        for name in names:
+            yield from _receipt_lines(desk, diagnosis.finding, title, name)
+    for filed in desk.of(diagnosis.finding, Reproduction):
+        yield f"run again by {filed.event.who} on {filed.event.where}: {filed.event.outcome}"
+
+
+def _receipt_lines(desk: Desk, folder: str, title: str, name: str) -> Iterator[str]:
+    sealed = desk.receipt(folder, name)
+    yield f"{title}: receipt {name[:12]}{'' if sealed else ', which is missing'}"
+    if sealed:
+        yield from (f"  {line}" for line in receipt_lines(sealed.receipt))
+
+
+def _revision_lines(desk: Desk, filed: Filed[Revision]) -> Iterator[str]:
+    revision = filed.event
+    yield from ("reason:", *indented(revision.reason))
+    for name in revision.findings:
+        state = state_of(desk, desk.findings[name]) if name in desk.findings else None
+        cause = f", cause {state.diagnosis.event.cause}" if state and state.diagnosis else ""
+        fate = f". Approval closes it as {revision.resolves[name]}" if name in revision.resolves else ""
+        yield f"finding {name}: {state.stage if state else 'missing'}{cause}{fate}"
+    for change in revision.changes:
+        yield f"{describe(change)}{_label(change)}: {change.path}"
+        yield from (f"  {line}" for line in _change_lines(desk, change))
+    if revision.receipt:
+        yield from _receipt_lines(desk, REVISIONS, "against the oracle's gate", revision.receipt)
+    if not desk.approvals(filed):
+        yield from objection_lines(desk, revision)
+
+
+def objection_lines(desk: Desk, revision: Revision) -> Iterator[str]:
+    for objection in objections(desk, revision):
+        yield f"warning: as things stand the guard blocks this, even once approved. {objection}."
+
+
+def _label(change: Change) -> str:
+    kind = split_key(change.key)[0]
+    if kind == "contract" or (kind == "target" and change.new and changed_fields(change) & CONTRACT_FIELDS):
+        return " (CHANGE OF CONTRACT)"
+    return " (NEW IDS FOR THE SAME PIN AND PROMPTS)" if change.refresh else ""
+
+
+def _change_lines(desk: Desk, change: Change) -> Iterator[str]:
+    if split_key(change.key)[0] in GOLDEN_KINDS and change.new:
+        if diff := golden_diff(desk.workspace, change):
+            yield from _golden_lines(diff)
+        else:
+            yield "warning: the files with the signed hashes are not here, so their tokens cannot be shown"
+    elif change.before is None and change.after is None:
+        yield f"{(change.old or 'none')[:12]} -> {(change.new or 'none')[:12]}. Read it with `git diff`."
+    else:
+        yield from _value_lines("", change.before, change.after)
+
+
+def _value_lines(name: str, before: Any, after: Any) -> Iterator[str]:
+    if before == after:
+        return
+    if all(isinstance(value, dict | None) for value in (before, after)):
+        for key in (before or {}) | (after or {}):
+            yield from _value_lines(f"{name}.{key}".lstrip("."), (before or {}).get(key), (after or {}).get(key))
+    elif name in ("", "lines"):
+        gone, new = (
+            [each for each in one or () if each not in (other or ())]
+            for one, other in ((before, after), (after, before))
+        )
+        yield from [f"- {_text(each)}" for each in gone] + [f"+ {_text(each)}" for each in new] or [
+            "reordered or repeated"
+        ]
+    else:
+        yield f"{name}: {_text(before)} -> {_text(after)}"
+
+
+def _text(value: Any) -> str:
+    return "(not set)" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _golden_lines(diff: GoldenDiff) -> Iterator[str]:
+    yield f"beside {diff.compared_with}: other IDs in {count(len(diff.moved), 'prompt')}, the same in {diff.kept}"
+    for moved in diff.moved:
+        yield from _moved_lines(moved)
+    yield from (f"- prompt {quoted(text)}" for text in diff.removed)
+    yield from (f"+ prompt {quoted(text)}" for text in diff.added)
+    yield from (f"{name}: {_text(old)} -> {_text(new)}" for name, (old, new) in diff.settings.items())
+
+
+def _moved_lines(moved: Moved) -> Iterator[str]:
+    yield f"prompt {moved.prompt} ({moved.case}), position {moved.position}, after {quoted(moved.context)}"
+    for side, chosen, rest in (("old", moved.old, moved.old_rest), ("new", moved.new, moved.new_rest)):
+        yield f"  {side} {token(*(chosen or (None, None)))}{f', then {quoted(rest)}' if rest else ''}"
+    margin = "unknown" if moved.margin is None else f"{moved.margin:.3g} nats"
+    yield f"  margin {margin}{f'; {moved.direction}' if moved.direction else ''}"

@@ -1,0 +1,136 @@
+"""The results of `run`, `reproduce` and `ingest`, as text and as JSON."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from parity.report.judgement import receipt_lines
+from parity.report.words import indented
+from parity.schema.codec import plain
+from parity.schema.receipt import PromptResult
+from parity.workflows.baseline import Baseline
+from parity.workflows.run import Result, Summary
+
+_CONCLUSIONS = {
+    "predates": "the same failure: it predates the change",
+    "differs": "it failed there too, but differently",
+    "introduced": "it passed there: the failure came with the change",
+    "fixed": "it failed there: the change mends it",
+    "passes": "it passed there too",
+    "unknown": "could not run there, so it is unknown whether a failure is older than the change",
+}
+
+
+def result_lines(result: Result) -> Iterator[str]:
+    if result.sealed is None:
+        name = " ".join(filter(None, (result.row, result.target)))
+        first, *rest = indented(str(result.reason))
+        yield from (f"{'ERROR' if result.bad_input else 'NOT-RUN':<7} {name}: {first.strip()}", *rest)
+        return
+    yield from receipt_lines(result.sealed.receipt)
+    if result.reason:
+        yield f"  {result.reason}"
+    yield f"  receipt {result.sealed.id[:12]}"
+    yield from (f"  {line}" for line in _finding_lines(result))
+
+
+def _finding_lines(result: Result) -> Iterator[str]:
+    outcome = result.outcome
+    if outcome.failure == "known":
+        yield f"known failure: the same as finding {outcome.finding}"
+    elif outcome.failure:
+        kind = "new failure" if outcome.failure == "new" else "changed failure, not that of an open finding"
+        yield f"{kind}: {f'opened finding {outcome.finding}' if outcome.finding else 'no finding was recorded'}"
+        if result.sealed and result.sealed.receipt.kernel is None:
+            yield f"why: parity explain {result.row} --target {result.target}"
+        if outcome.finding:
+            yield f"only experimenting? `parity discard {outcome.finding}`, and run with --no-record"
+    for name in outcome.closed:
+        yield f"closed finding {name} as fixed. Commit findings/{name}/."
+    for name, reason in outcome.not_closed.items():
+        yield f"finding {name} stays open: {reason}"
+
+
+def baseline_lines(baseline: Baseline) -> Iterator[str]:
+    receipt = f" (receipt {baseline.sealed.id[:12]})" if baseline.sealed else ""
+    yield f"  at {baseline.ref}: {_CONCLUSIONS[baseline.conclusion]}{receipt}"
+    if baseline.reason:
+        yield from indented(baseline.reason, "    ")
+
+
+def summary_lines(summary: Summary) -> Iterator[str]:
+    if len(summary.results) != 1:
+        counts = Counter(result.verdict for result in summary.results)
+        yield f"{counts['pass']} passed, {counts['fail']} failed, {counts['not-run']} not run"
+    for row, status in summary.rows.items():
+        if status == "failing":
+            yield f"row {row} is failing. Next step: parity status {row}"
+    if summary.self_reviewed:
+        yield "self-reviewed: this workspace lets an author approve their own work"
+
+
+def summary_json(summary: Summary, baselines: dict[Result, Baseline] | None = None) -> dict[str, Any]:
+    results = []
+    for result in summary.results:
+        entry = {
+            "row": result.row,
+            "target": result.target,
+            "verdict": result.verdict,
+            "row_status": summary.rows[result.row],
+            "receipt": result.sealed and result.sealed.id,
+            "finding": result.outcome.finding,
+            "failure": result.outcome.failure,
+            "closed": result.outcome.closed,
+            "reason": result.reason,
+            **_judgement_json(result),
+        }
+        if baseline := (baselines or {}).get(result):
+            entry["baseline"] = _baseline_json(baseline)
+        results.append(entry)
+    return {"results": results, "self_reviewed": summary.self_reviewed}
+
+
+def _judgement_json(result: Result) -> dict[str, Any]:
+    if result.sealed is None:
+        return {"against": None, "prompts": []}
+    receipt, judgement = result.sealed.receipt, result.sealed.receipt.judgement
+    return {
+        "gate": judgement.gate,
+        "against": judgement.against,
+        "labels": receipt.labels,
+        "platform": receipt.identity.platform,
+        "weights": receipt.identity.weights,
+        "partial": receipt.partial,
+        "tries": receipt.tries,
+        "failed_tries": receipt.failed_tries,
+        "cases": judgement.cases,
+        "problems": judgement.problems,
+        "checks": [{**plain(check), "used": check.used} for check in judgement.checks],
+        "prompts": [_prompt_json(prompt, judgement.against) for prompt in judgement.prompts],
+    }
+
+
+def _prompt_json(result: PromptResult, against: str) -> dict[str, Any]:
+    details = ("expected", "actual", "expected_text", "actual_text", "margin", "margin_from", "closeness")
+    return {
+        "index": result.index,
+        "case": result.case,
+        "first_divergence": result.first and result.first.position,
+        **{name: getattr(result.first, name, None) for name in details},
+        "against": against,
+        "divergences": [each.position for each in result.divergences],
+        "positions": result.positions,
+        "judged": result.judged,
+        "drift": result.drift,
+    }
+
+
+def _baseline_json(baseline: Baseline) -> dict[str, Any]:
+    return {
+        "ref": baseline.ref,
+        "commit": baseline.commit,
+        "verdict": baseline.sealed.receipt.verdict if baseline.sealed else "not-run",
+        "conclusion": baseline.conclusion,
+        "receipt": baseline.sealed and baseline.sealed.id,
+        "reason": baseline.reason,
+    }

@@ -1,0 +1,86 @@
+"""Which targets a command line asks for."""
+
+from dataclasses import dataclass, field
+from typing import get_args
+
+from parity.errors import BadInput, unknown
+from parity.schema.row import Backend, Row, Target
+from parity.workspace.root import Workspace
+from parity.workspace.rows import read_row, row_names, row_path, target_of
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    rows: list[str] = field(default_factory=list)
+    every_row: bool = False
+    backend: str | None = None
+    target: str | None = None
+
+    @property
+    def names_targets(self) -> bool:
+        """Then each target must run. Otherwise those that cannot are only listed."""
+        return not self.every_row and bool(self.backend or self.target)
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    row_name: str
+    row: Row
+    target_name: str
+
+    @property
+    def target(self) -> Target:
+        return self.row.targets[self.target_name]
+
+    def __str__(self) -> str:
+        return f"{self.row_name} {self.target_name}"
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    tasks: list[Task]
+    unreadable: dict[str, str]
+    """Why each of these rows cannot be read. With --all, it does not stop the others."""
+
+
+def task_for(workspace: Workspace, row_name: str, target_name: str) -> Task:
+    row = read_row(workspace, row_name)
+    target_of(row, row_name, target_name)
+    return Task(row_name, row, target_name)
+
+
+def plan(workspace: Workspace, selection: Selection) -> Plan:
+    if selection.every_row == bool(selection.rows):
+        raise BadInput("name the rows to run, or pass --all, but not both.")
+    if selection.backend and selection.target:
+        raise BadInput("pass --backend or --target, not both.")
+    if selection.every_row:
+        return _every_row(workspace, selection)
+    tasks = []
+    for name in dict.fromkeys(selection.rows):
+        if named := selection.target or selection.backend:
+            tasks.append(task_for(workspace, name, named))
+        elif (row := read_row(workspace, name)).targets:
+            tasks += [Task(name, row, target) for target in row.targets]
+        else:
+            raise BadInput(f"{row_path(name)} has no targets. Add a [targets.NAME] table.")
+    return Plan(tasks, {})
+
+
+def _every_row(workspace: Workspace, selection: Selection) -> Plan:
+    if selection.backend not in (None, *get_args(Backend)):
+        raise unknown("backend", str(selection.backend), get_args(Backend))
+    tasks, unreadable = [], {}
+    for name in row_names(workspace):
+        try:
+            row = read_row(workspace, name)
+        except BadInput as error:
+            unreadable[name] = str(error)
+        else:
+            tasks += [Task(name, row, target) for target in row.targets]
+    if selection.target:
+        chosen = [task for task in tasks if task.target_name == selection.target]
+        if not chosen:
+            raise unknown("target", selection.target, {task.target_name for task in tasks})
+        return Plan(chosen, unreadable)
+    return Plan([task for task in tasks if selection.backend in (None, task.target.backend)], unreadable)

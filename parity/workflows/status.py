@@ -1,0 +1,134 @@
+"""Where every row and target stands."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from parity.errors import BAD_INPUT, FAILED, OK, BadInput, unknown, worst
+from parity.ledger.index import Entry, Ledger
+from parity.ledger.receipts import Sealed
+from parity.review.book import Finding
+from parity.review.desk import Desk
+from parity.review.events import Filed
+from parity.review.state import State, state_of
+from parity.schema.review import Revision
+from parity.schema.row import Row
+from parity.workflows.steps import Step, next_step
+from parity.workspace.items import inputs_of, split_key
+from parity.workspace.root import Workspace
+from parity.workspace.rows import read_row, row_names, row_path
+
+Status = Literal["failing", "stale", "passing", "not-run"]
+_PRECEDENCE: tuple[Status, ...] = ("failing", "stale", "passing")
+
+
+@dataclass(frozen=True, slots=True)
+class TargetStatus:
+    target: str
+    status: Status
+    latest: Entry | None
+    changed: list[str] = field(default_factory=list)
+    """For a stale target, the kinds of input that differ from its last run's."""
+
+
+@dataclass(frozen=True, slots=True)
+class OpenFinding:
+    state: State
+    step: Step
+    sealed: Sealed | None
+    """The run that opened it."""
+
+    @property
+    def labels(self) -> list[str]:
+        return self.sealed.receipt.labels if self.sealed else []
+
+    @property
+    def id(self) -> str:
+        return self.state.finding.id
+
+
+@dataclass(frozen=True, slots=True)
+class RowStatus:
+    row: str
+    definition: Row | None
+    """None for a row that cannot be read, or that was removed while it had a finding."""
+    targets: list[TargetStatus]
+    findings: list[OpenFinding]
+    closed: list[State]
+    error: str | None = None
+
+    @property
+    def status(self) -> Status:
+        present = {target.status for target in self.targets}
+        return next((status for status in _PRECEDENCE if status in present), "not-run")
+
+    @property
+    def passed(self) -> int:
+        return sum(target.status == "passing" for target in self.targets)
+
+    @property
+    def owner(self) -> str:
+        return self.definition.owner if self.definition else ""
+
+
+@dataclass(frozen=True, slots=True)
+class Overview:
+    rows: list[RowStatus]
+    waiting: list[Filed[Revision]]
+    """Revisions that nobody has decided on."""
+    recoveries: list[Filed[Revision]]
+    self_review: bool
+
+    @property
+    def exit_status(self) -> int:
+        return worst(BAD_INPUT if row.error else FAILED if row.status == "failing" else OK for row in self.rows)
+
+
+def overview(workspace: Workspace, names: Sequence[str] | None = None) -> Overview:
+    desk, latest = Desk(workspace), Ledger(workspace).latest()
+    findings: dict[str, list[Finding]] = {}
+    for finding in desk.findings.values():
+        findings.setdefault(finding.row, []).append(finding)
+    known = {*row_names(workspace), *findings}
+    for name in names or ():
+        if name not in known:
+            raise unknown("row", name, known)
+    rows = [_row(desk, name, findings.get(name, []), latest) for name in (sorted(known) if names is None else names)]
+    undecided = [each for each in desk.revisions if not each.event.recovery and not desk.reviews(each)]
+    return Overview(
+        rows=[row for row in rows if names or row.definition or row.findings or row.error],
+        waiting=[each for each in undecided if not desk.trust.flaw(each)],
+        recoveries=[each for each in desk.revisions if each.event.recovery],
+        self_review=desk.self_review or any(state.self_reviewed for row in rows for state in row.closed),
+    )
+
+
+def _row(desk: Desk, name: str, findings: list[Finding], latest: dict[tuple[str, str], Entry]) -> RowStatus:
+    try:
+        row = read_row(desk.workspace, name) if desk.workspace.has(row_path(name)) else None
+        states = [state_of(desk, finding) for finding in findings]
+        opened = [
+            OpenFinding(state, next_step(desk, state, row), desk.receipt(state.finding.id, state.finding.first.receipt))
+            for state in states
+            if state.is_open
+        ]
+        failing = [each.state.finding.target for each in opened]
+        targets = [
+            _target(desk, target, latest.get((name, target)), target in failing)
+            for target in dict.fromkeys([*(row.targets if row else ()), *failing])
+        ]
+    except BadInput as error:
+        # Nothing can be called a pass here, and nothing that failed can be shown to be mended.
+        doubtful = [TargetStatus(target, "failing", None) for target in dict.fromkeys(each.target for each in findings)]
+        return RowStatus(name, None, doubtful, [], [], str(error))
+    return RowStatus(name, row, targets, opened, [state for state in states if not state.is_open])
+
+
+def _target(desk: Desk, name: str, entry: Entry | None, has_finding: bool) -> TargetStatus:
+    if has_finding or (entry and entry.verdict == "fail"):
+        return TargetStatus(name, "failing", entry)
+    if entry is None or entry.verdict != "pass":
+        return TargetStatus(name, "not-run", entry)
+    now = inputs_of(desk.items(entry.row), entry.row, name, entry.platform)
+    changed = sorted({split_key(key)[0] for key in now | entry.inputs if now.get(key) != entry.inputs.get(key)})
+    return TargetStatus(name, "stale" if changed else "passing", entry, changed)
