@@ -1,14 +1,13 @@
 """The check itself: a changelog's new entries against the configs, and its old ones against the base."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from parity.changelog.configs import Catalog, Config
 from parity.changelog.described import ImageCheck
 from parity.changelog.document import Document
 from parity.changelog.entries import Entry, read_entries
 from parity.changelog.history import History
-from parity.changelog.links import LinkCheck
+from parity.changelog.links import LinkCheck, PullRequest
 from parity.changelog.problems import Problem, listed, quoted
 from parity.changelog.sources import Base
 
@@ -16,14 +15,6 @@ _RECIPES = {
     "vllm": "vLLM's (https://recipes.vllm.ai)",
     "sglang": "SGLang's (https://docs.sglang.io/cookbook/intro)",
 }
-
-
-@dataclass(frozen=True, slots=True)
-class PullRequest:
-    number: int | None = None
-    repository: str | None = None
-    remote: str | None = None
-    """A guess at the repository: good enough to write a link with, but not to fault one."""
 
 
 class Check:
@@ -34,7 +25,7 @@ class Check:
         self.entries = read_entries(document)
         self.history = History(base.entries, self.entries, base.unread) if base else History([], self.entries)
         self.new = self.history.new
-        self.links = LinkCheck(document, pull.number, pull.repository, self.history.old)
+        self.links = LinkCheck(document, pull, self.history.old, self.new)
         self.logged = catalog.covered(key.value for entry in self.new for key in entry.keys)
 
     def problems(self) -> list[Problem]:
@@ -42,7 +33,7 @@ class Check:
         images = ImageCheck(self.document, self.catalog)
         for entry in self.new:
             keys = list(self._keys(entry))
-            found += [*entry.flaws, *keys, *self.links.own(entry, self.pull.remote), *self.links.cited(entry)]
+            found += [*entry.flaws, *keys, *self.links.own(entry), *self.links.cited(entry)]
             if self.catalog.covered(names := [key.value for key in entry.keys]):
                 # A misspelt key is one mistake, so the image of the config that it meant is not a second.
                 meant = [problem.expected for problem in keys if problem.code == "unknown-key" and problem.expected]

@@ -125,6 +125,8 @@ class Document:
             name = unicodedata.name(alike[0]).lower()
             hint = f"Is the {name} on line {self.line(alike.start())} the cause?"
             return self.refuse(offset, f"not valid YAML: {error.problem}. {hint}")
+        if "Unicode character escape" in (error.problem or ""):
+            return self.refuse(offset, "this escape is no character in YAML. Write the character itself.")
         if error.context == "while scanning an alias":
             return self.refuse(offset, "text that starts with '*' is read as an alias. If it is a wildcard, quote it.")
         began = f" ({error.context} from line {self.line(error.context_mark.index)})" if error.context_mark else ""

@@ -62,8 +62,8 @@ def _shortest(catalog: Catalog, names: list[str]) -> list[str]:
 
 
 def _link(check: Check) -> str:
-    if repository := check.links.home() or check.pull.remote:
-        return f"{repository}/pull/{check.pull.number or PLACEHOLDER}"
+    if check.links.home:
+        return f"{check.links.home}/pull/{check.pull.number or PLACEHOLDER}"
     if check.pull.number:
         raise BadInput("no old entry or git remote shows which repository to link to. Give --repo OWNER/NAME.")
     return PLACEHOLDER

@@ -43,7 +43,7 @@ def mend(check: Check, problems: list[Problem]) -> tuple[bytes, list[Problem]]:
             mended += [problem for problem in problems if problem.code == "duplicate-key" and problem.line in lines]
         # Without a base, an earlier entry's link to another pull request is most likely right.
         if entry.link and (check.base or entry is check.entries[-1]):
-            for problem in check.links.own(entry, check.pull.remote):
+            for problem in check.links.own(entry):
                 if problem.code not in WARNINGS and problem.expected and not entry.link.node.shared:
                     splices.append(_relink(document, entry.link, url := problem.expected))
                     mended.append(problem)

@@ -42,6 +42,8 @@ def compare(said: Image, configured: Image) -> Difference:
     parts, doubt = [], ""
     if configured.repository.startswith(("/", ".")) or configured.repository.endswith((".sqsh", ".sif")):
         return Difference(doubt="cannot be compared with a local file")
+    if not said.repository and said.tag == configured.repository and not configured.tag:
+        return Difference(doubt="is configured without a repository")
     # People leave out the registry, and often the owner too.
     if said.repository and not f"/{configured.repository}".endswith(f"/{said.repository}"):
         parts.append("repository")
@@ -72,4 +74,9 @@ def _is_part(said: Image, configured: str) -> bool:
     whole = r"(?!\d)" if re.search(r"(?:\.|\dpost|\ddev|\drc)\d{1,3}\Z", tag) else ""
     if re.match(re.escape(tag) + whole, _without_v(configured)):
         return True
-    return not said.repository and bool(re.search(rf"(?<![\d.]){re.escape(tag)}{whole}", configured))
+    if said.repository:
+        return False
+    # A bare tag is often shortened anywhere, as `nightly-20270101` is for `nightly-dev-20270101-0a1b2c3d`.
+    remaining = iter(re.split("[-_]", _without_v(configured)))
+    shortened = all(piece in remaining for piece in re.split("[-_]", tag))
+    return shortened or bool(re.search(rf"(?<![\d.]){re.escape(tag)}{whole}", configured))

@@ -26,6 +26,16 @@ _ENGINES = ("vllm-project", "sgl-project")
 
 
 @dataclass(frozen=True, slots=True)
+class PullRequest:
+    """The one being checked, as far as it is known."""
+
+    number: int | None = None
+    repository: str | None = None
+    remote: str | None = None
+    """A guess at the repository: good enough to write a link with, but not to fault one."""
+
+
+@dataclass(frozen=True, slots=True)
 class Link:
     repository: str
     number: int
@@ -49,29 +59,26 @@ def _same(repository: str) -> str:
 
 
 class LinkCheck:
-    def __init__(self, document: Document, number: int | None, repository: str | None, old: list[Entry]) -> None:
-        """`number` and `repository` are this pull request's, where they are known."""
-        self._document, self._number, self._repository = document, number, repository
+    def __init__(self, document: Document, pull: PullRequest, old: list[Entry], new: list[Entry]) -> None:
+        self._document, self._number, self._repository = document, pull.number, pull.repository
         self._old = [link for entry in old if (link := parse_link(entry.url))]
+        # What the file already says goes before the remote, which is often a fork.
+        latest = self._old or [link for entry in new if (link := parse_link(entry.url))]
+        self.home = pull.repository or (latest[-1].repository if latest else pull.remote)
+        """The repository to write links to."""
         # A repository can be renamed, and old entries show the names that it has had.
-        self._homes = {_same(link.repository) for link in self._old} | ({_same(repository)} if repository else set())
+        self._homes = {_same(name) for name in (*(link.repository for link in self._old), pull.repository) if name}
 
-    def right(self, entry: Entry, fallback: str | None = None) -> str | None:
+    def right(self, entry: Entry) -> str | None:
         """The link that a new entry should have."""
         own = re.match(rf"({_REPOSITORY})/(?:pulls?|issues)\b", entry.url)
-        if own and not self._is_foreign(own[1]):
-            repository: str | None = own[1]
-        else:
-            repository = self.home() or fallback
+        repository = own[1] if own and not self._is_foreign(own[1]) else self.home
         return f"{repository}/pull/{self._number}" if repository and self._number else None
 
-    def home(self) -> str | None:
-        return self._repository or (self._old[-1].repository if self._old else None)
-
-    def own(self, entry: Entry, fallback: str | None) -> Iterator[Problem]:
+    def own(self, entry: Entry) -> Iterator[Problem]:
         if entry.link is None:
             return
-        link, right = parse_link(entry.url), self.right(entry, fallback)
+        link, right = parse_link(entry.url), self.right(entry)
         advice = f"It should be {right}." if right else "It should be https://github.com/OWNER/REPO/pull/NUMBER."
         code: Code
         if link is None:

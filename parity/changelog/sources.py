@@ -37,6 +37,8 @@ class Sources:
         if all(path.suffix == ".toml" for path in configs):
             self._workspace = _find_workspace(configs)
             self.catalog = read_workspace(self._workspace, self._folder(self._workspace))
+        elif toml := next((path for path in configs if path.suffix == ".toml"), None):
+            raise BadInput(f"{toml} is a workspace's file, and the others are YAML. Give --config one kind only.")
         else:
             self.catalog = read_masters(Document(read_bytes(path), str(path)) for path in self._masters)
         if not self.catalog.configs:

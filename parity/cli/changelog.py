@@ -106,17 +106,17 @@ def add(
     for text in checked.base.notes if checked.base else ():
         note(text)
     if not dry_run:
-        later = "" if checked.pull.number else " Once the pull request is open, `check --pr N --fix` fills in its link."
-        note(f"Added to {files[0]}.{later}")
+        later = " Once the pull request is open, `check --base REF --pr N --fix` fills in its link."
+        note(f"Added to {files[0]}.{'' if checked.pull.number else later}")
 
 
 def _load(
     files: list[Path], configs: list[Path] | None, number: int | None, base: str | None, repo: str | None,
     *, create: bool = False,
 ) -> "Check":  # fmt: skip
-    from parity.changelog.check import Check, PullRequest
+    from parity.changelog.check import Check
     from parity.changelog.document import Document
-    from parity.changelog.links import repository_url
+    from parity.changelog.links import PullRequest, repository_url
     from parity.changelog.sources import Sources
     from parity.host.files import read_bytes
 

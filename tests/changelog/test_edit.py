@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parity.changelog import edit
-from parity.changelog.check import Check, PullRequest
+from parity.changelog.check import Check
 from parity.changelog.configs import read_masters
 from parity.changelog.document import Document
+from parity.changelog.links import PullRequest
 from parity.changelog.sources import Base
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=100)
@@ -59,6 +60,14 @@ def test_fix_leaves_history_alone_and_reports_what_is_left(bench):
     bench.write(old + bench.entry("nope nope", link=3))
     assert bench.found("--fix", "--pr", "7") == [("wrong-pr-link", 5), ("unknown-key", 7)]
     assert bench.read() == old + bench.entry("nope")
+
+
+def test_fix_links_where_the_other_entries_do_and_not_to_a_fork(bench):
+    bench.write(bench.entry(link=1) + bench.entry(link="XXX"))
+    bench.commit()
+    bench.git("remote", "add", "origin", "git@github.com:fork/bench.git")
+    bench.run("check", "--fix", "--pr", "7")
+    assert bench.read() == bench.entry(link=1) + bench.entry()
 
 
 def test_fix_keeps_a_symbolic_link_and_the_mode(bench):

@@ -2,11 +2,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from parity.changelog.check import Check, PullRequest
+from parity.changelog.check import Check
 from parity.changelog.claims import Reader
 from parity.changelog.configs import read_masters
 from parity.changelog.document import Document
 from parity.changelog.images import Image, compare
+from parity.changelog.links import PullRequest
 
 DIGEST = "ab12" * 16
 CONFIGS = f"""
@@ -17,6 +18,9 @@ d: {{image: "vllm/vllm-openai:nightly-0a1b2c3d4e5f"}}
 e: {{image: "lmsysorg/sglang@sha256:{DIGEST}"}}
 f: {{image: /images/engine.sqsh}}
 g: {{model: none}}
+h: {{image: "lmsysorg/sglang:nightly-dev-20270101-0a1b2c3d"}}
+i: {{image: "acme/engine:owl0.3"}}
+j: {{image: v0.7.10-cu140}}
 """
 CATALOG = read_masters([Document(CONFIGS.encode(), "configs")])
 RIGHT, WRONG = "lmsysorg/sglang:v0.7.10-cu140", "lmsysorg/sglang:v0.6.2-cu140"
@@ -43,6 +47,11 @@ def codes(text, keys="a"):
         "Use {}; the older {old} needs a patch", "{old} is not published. Use {}", "Use {}, built on {old}",
         "将镜像从 {old} 升级到 {}。", "镜像更新为{}（原{old}）", "Bump ROUTER_IMAGE to {old}; serve with {}",
         "Use {old} for the client. Workers run {}", "Client image: {old}, server image: {}",
+        "Old image: {old}; new image: {}", "Before: {old}. After: {}", "Drop {old} in favour of {}", "{old} > {}",
+        "Image: {old} ➡️ {}", "Image: {} <- {old}", "Bump {old} up to {}", "Migrate off {old} onto {}",
+        "Remove the patch and run {}", "Do not use {old}; use {}", "Keep {} instead of moving to {old}",
+        "Stay on {} until {old} is fixed", "Use {} over {old}", "用 {} 替换 {old}", "将 {old} 替换为 {}",
+        "Unlike the old sweep: this one runs {}", "Turn the cache off and pin {}", "Bump to {} for Owl-R1 and owl-fp8",
     ],
 )  # fmt: skip
 def test_the_new_image_is_held_and_the_old_one_is_not(phrase):
@@ -57,6 +66,8 @@ def test_the_new_image_is_held_and_the_old_one_is_not(phrase):
         "Bump SGLang image from v0.1.0 (9d old) to {}", "Container: v0.1.0 -> {}", "Image is now {}",
         "Raise images for all H200 configs from SGLang 0.1.0 to SGLang {}", "Image moves from custom-build-2 to {}",
         "Upgrade SGLang from v0.1.0-cu120 to {}", "镜像升级至 {}", "Update image from sglang:v0.1.0 to sglang:{}",
+        "Move the Owl-8B SGLang sweep to {}", "Add Owl-8B via SGLang {}, TP4", "Re-sweep on the newest image ({})",
+        "Add Owl-8B with the SGLang {} image",
     ],
 )  # fmt: skip
 def test_a_bare_tag_is_a_claim(phrase):
@@ -83,6 +94,16 @@ def test_a_bare_tag_is_a_claim(phrase):
         "Bump to vllm/vllm-router:nightly-20270101",
         "Update the router image from v0.1.0 to v0.2.0",
         "Works around a bug of v0.6.0 images",
+        "Upgrade transformers inside the image to 5.0.0",
+        "Upgrade the image to ROCm 7.2.0",
+        "Upgrade the image from CUDA 12.9.1 to 13.0.1",
+        "Needs an image >= v0.5.0",
+        "Needs lmsysorg/sglang:v0.5.0 or newer",
+        "Needs SGLang v0.5.0+.",
+        "Fixed since lmsysorg/sglang:v0.5.0",
+        "Install sgl-project/sglang:main at start-up",
+        "Use rocm/aiter:v0.1.2 branch",
+        "Add a patch for the SGLang crash on v0.5.0-cu130",
     ],
 )
 def test_what_is_not_the_serving_image(text):
@@ -120,6 +141,13 @@ def test_the_message_says_which_part_differs(said, words):
         ("a", "lmsysorg/sglang:v0.7.10-{cu130,cu140}", None),
         ("a", "lmsysorg/sglang:v0.7.10", "doubtful-image"),
         ("d", "nightly-0a1b2c3", "doubtful-image"),
+        ("a", "0.7.10", "doubtful-image"),
+        ("h", "nightly-20270101", "doubtful-image"),
+        ("h", "nightly-20270102", "image-mismatch"),
+        ("h", "lmsysorg/sglang:nightly-20270101-0a1b2c3d", "image-mismatch"),
+        ("i", "owl0.3", None),
+        ("i", "owl0.2", "image-mismatch"),
+        ("j", "v0.7.10-cu140", "doubtful-image"),
         ("e", RIGHT, "doubtful-image"),
         ("f", RIGHT, "doubtful-image"),
         ("g", RIGHT, "doubtful-image"),
@@ -138,6 +166,13 @@ def test_a_mention_beside_the_right_image_only_warns():
     assert codes(f"Image: {RIGHT}\nTwo recipes keep {WRONG}") == ["doubtful-image"]
     assert codes(f"Image: {RIGHT}\nUse {WRONG}") == ["image-mismatch"]
     assert codes(f"Image: {RIGHT}\nTwo recipes keep {WRONG}", "a, b") == ["image-mismatch"]
+
+
+@pytest.mark.parametrize(
+    "text", ["Use acme2/store:v0.3.1 as the cache", "Bump aiter to nightly-20270101", "Switch the image to CUDA-14"]
+)
+def test_what_may_be_about_something_else_only_warns(text):
+    assert codes(text) == ["doubtful-image"]
 
 
 def test_an_engine_version_only_warns():

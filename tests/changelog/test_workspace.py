@@ -67,6 +67,12 @@ def test_a_new_digest_is_reported_and_drafted(workspace):
     assert "vLLM's" in report["reminder"]
 
 
+def test_a_workspace_and_master_files_do_not_mix(workspace):
+    workspace.write(workspace.entry())
+    assert workspace.run("check", "specs/runtimes.toml") == 2
+    assert "one kind only" in workspace.err
+
+
 def test_outside_a_workspace_configs_are_asked_for(bench):
     bench.write(bench.entry())
     bench.git("init")
