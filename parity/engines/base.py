@@ -31,6 +31,11 @@ class Job:
         return replace(self, **changes)
 
 
+def with_log(message: str, log: str) -> str:
+    quoted = "".join(f"\n  | {line}" for line in log.splitlines())
+    return f"{message.rstrip('.')}. Its log ends:{quoted}" if log else message
+
+
 class Engine(ABC):
     """Raise CannotRun where the engine never started, and EngineFailure for whatever goes wrong once it has."""
 
@@ -68,6 +73,10 @@ class Engine(ABC):
     def check_prompts(self, prompts: dict[int, Expected]) -> list[Problem]:
         """Compare the engine's own tokenizer, if it has one, with the golden's prompt IDs."""
         return []
+
+    def log(self) -> str:
+        """The end of the engine's own log, which is shown with a malformed output."""
+        return ""
 
     @abstractmethod
     def decode(self, requests: list[Request]) -> list[Output]:

@@ -1,10 +1,11 @@
 """The one loop that takes any engine along a golden's prefixes."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
-from parity.engines.base import Engine
-from parity.errors import EngineFailure
+from parity.engines.base import Engine, with_log
+from parity.errors import CannotRun, EngineFailure, ParityError, brief
 from parity.host.console import progress
 from parity.judge.sanity import Defect, badly_ended, malformed
 from parity.schema.golden import Expected
@@ -13,6 +14,8 @@ from parity.schema.trace import Output, Request, Trace
 
 SHARED_PREFIX = "shared-prefix"
 """Prompts whose batch label starts with this may use a server's prefix cache."""
+_FAILURES_PER_CASE = 3
+"""A case has failed with its first bad batch. It is given up after this many, or after one time-out."""
 
 
 def follow(engine: Engine, prompts: Sequence[Expected], asked: Iterable[int], label: str = "decoding") -> Trace:
@@ -37,6 +40,7 @@ class _Walk:
     def __init__(self, engine: Engine, prompts: Sequence[Expected], asked: list[int], *, on_path: bool) -> None:
         self.engine, self.job, self.prompts, self.on_path = engine, engine.job, prompts, on_path
         self.trace = Trace(asked)
+        self.failures: dict[str, list[str]] = defaultdict(list)
         cases = self.job.target.cases
         own = (index for index, prompt in enumerate(prompts) if not cases or prompt.case in cases)
         self.places = {index: place for place, index in enumerate(own)}
@@ -53,17 +57,35 @@ class _Walk:
 
     def _ask(self, batch: list[int]) -> list[int]:
         """Decode a batch from where each prompt stands, and give the prompts that have positions left."""
+        case = self.prompts[batch[0]].case
+        if "timeout" in self.failures[case] or len(self.failures[case]) >= _FAILURES_PER_CASE:
+            return []
         requests = [self._request(index) for index in batch]
         try:
-            outputs = self.engine.decode(requests)
-            if len(outputs) != len(requests):
-                raise EngineFailure("missing-output", f"the engine gave {len(outputs)} outputs for {len(batch)} prompts")
+            outputs = self._decode(requests)
         except EngineFailure as failure:
-            problem = Problem(failure.code, str(failure), self.prompts[batch[0]].case)
-            if not any((old.code, old.case) == (problem.code, problem.case) for old in self.trace.problems):
-                self.trace.problems.append(problem)
+            if failure.code not in self.failures[case]:
+                self.trace.problems.append(Problem(failure.code, str(failure), case))
+            self.failures[case].append(failure.code)
             return []
         return [reply[0] for reply in zip(batch, requests, outputs, strict=True) if self._take(*reply)]
+
+    def _decode(self, requests: list[Request]) -> list[Output]:
+        try:
+            outputs = self.engine.decode(requests)
+        except CannotRun as error:
+            # Once it has run, "could not run" would hide whatever it has got wrong so far.
+            if self.trace.outputs or self.trace.problems:
+                raise EngineFailure("crash", str(error)) from None
+            raise
+        except ParityError:
+            raise
+        except Exception as error:  # another package's engine can raise anything
+            raise EngineFailure("crash", f"the engine raised {brief(error)}") from None
+        if len(outputs) != len(requests):
+            message = f"the engine gave {len(outputs)} outputs for {len(requests)} prompts"
+            raise EngineFailure("missing-output", with_log(message, self.engine.log()))
+        return outputs
 
     def _request(self, index: int) -> Request:
         prompt, done = self.prompts[index], self._done(index)
@@ -81,7 +103,9 @@ class _Walk:
     def _take(self, index: int, request: Request, output: Output) -> bool:
         prompt, done = self.prompts[index], self._done(index)
         defects = list(self._defects(request, output))
-        self.trace.problems += [Problem(code, text, prompt.case, index, done + at) for code, text, at in defects]
+        for code, message, position in defects:
+            log = "" if self.trace.problems else self.engine.log()
+            self.trace.problems.append(Problem(code, with_log(message, log), prompt.case, index, done + position))
         expected = prompt.ids[done:]
         if self.on_path and request.path is None:
             # Tokens after a divergence follow another prefix, so they are no evidence.

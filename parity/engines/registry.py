@@ -11,6 +11,10 @@ GROUP = "parity.engines"
 # Entry points like any other, listed here so that a checkout works without being installed.
 _BUILT_IN = {
     "transformers": "parity.engines.hf.engine:TransformersEngine",
+    "command": "parity.engines.command:CommandEngine",
+    "llama-cpp": "parity.engines.servers.llama_cpp:LlamaCppEngine",
+    "vllm": "parity.engines.servers.vllm:VllmEngine",
+    "sglang": "parity.engines.servers.sglang:SglangEngine",
     "file": "parity.engines.file:FileEngine",
 }
 _COMMON_SETTINGS = frozenset(
@@ -37,6 +41,8 @@ def engine_class(name: str, where: str = "") -> type[Engine]:
         raise CannotRun(f"cannot load the engine '{name}' ({brief(error)}).") from None
     if not (isinstance(found, type) and issubclass(found, Engine)):
         raise BadInput(f"the entry point '{name}' ({point.value}) is not a subclass of parity.engines.base.Engine.")
+    if missing := sorted(found.__abstractmethods__):
+        raise BadInput(f"the engine '{name}' ({point.value}) does not define {' or '.join(missing)}.")
     return found
 
 

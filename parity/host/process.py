@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, cast
 
-from parity.errors import CannotRun
+from parity.errors import BadInput, CannotRun
 
 _TAIL_BYTES = 2000
 _PR_SET_CHILD_SUBREAPER = 36
@@ -57,6 +57,8 @@ class Child:
             )
         except OSError as error:
             raise _cannot_start(argv, error) from None
+        except ValueError as error:
+            raise BadInput(f"cannot start '{argv[0]}': {error} in its arguments or environment.") from None
         # Its pipe closes however parity ends, SIGKILL included, and then it takes the group down.
         self._watchdog = subprocess.Popen(
             ["/bin/sh", "-c", 'read -r _; kill -s KILL -- "-$0"', str(self._process.pid)],
@@ -89,19 +91,29 @@ class Child:
 
     def exchange(self, line: bytes, seconds: float, limit: int) -> bytes | None:
         """Write a line and read one. None if it exits first; TimeoutError or Flood if it misbehaves."""
+        return self._converse(line + b"\n", seconds, limit)
+
+    def last_words(self, seconds: float, limit: int) -> bytes | None:
+        """Close its stdin, and read as `exchange` does: a line that nothing asked for, or None once it has gone."""
+        cast(IO[bytes], self._process.stdin).close()
+        return self._converse(b"", seconds, limit)
+
+    def _converse(self, data: bytes, seconds: float, limit: int) -> bytes | None:
         stdin, stdout = cast(IO[bytes], self._process.stdin), cast(IO[bytes], self._process.stdout)
-        os.set_blocking(stdin.fileno(), False)
-        unsent, deadline = memoryview(line + b"\n"), time.monotonic() + seconds
+        unsent, deadline = memoryview(data), time.monotonic() + seconds
+        received, chunk = len(self._unread), bytes(self._unread)
         with selectors.DefaultSelector() as selector:
-            selector.register(stdin, selectors.EVENT_WRITE)
+            if unsent:
+                os.set_blocking(stdin.fileno(), False)
+                selector.register(stdin, selectors.EVENT_WRITE)
             selector.register(stdout, selectors.EVENT_READ)
-            while (reply := self._take_line()) is None:
-                if len(self._unread) > limit:
+            while b"\n" not in chunk or (reply := self._take_line()) is None:
+                if received > limit:
                     raise Flood
                 if time.monotonic() > deadline:
                     raise TimeoutError
                 exited = self._process.poll() is not None
-                ready = [key.fileobj for key, _ in selector.select(0.1)]
+                ready = [key.fileobj for key, _ in selector.select(0 if exited else 0.1)]
                 if stdin in ready:
                     try:
                         unsent = unsent[os.write(stdin.fileno(), unsent) :]
@@ -111,6 +123,7 @@ class Child:
                         selector.unregister(stdin)
                 chunk = os.read(stdout.fileno(), 1 << 20) if stdout in ready else b""
                 self._unread += chunk
+                received += len(chunk)
                 # A grandchild may hold the pipe open after the child has gone.
                 if not chunk and (exited or stdout in ready):
                     rest, self._unread = bytes(self._unread).strip(), bytearray()
@@ -160,6 +173,15 @@ def _adopt_orphans() -> None:
         import ctypes
 
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def free_port() -> int:
+    """A loopback port that nothing is listening on."""
+    import socket
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
 
 
 def describe_exit(status: int) -> str:

@@ -1,0 +1,99 @@
+"""What an outside engine shows of its weights and device, held against what the row says they must be."""
+
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
+
+from parity.engines.base import Job
+from parity.errors import EngineFailure
+from parity.host.machine import cpu_name, cpu_platform, slug
+from parity.schema.receipt import Identity
+
+# torch, and so every server built on it, calls an AMD card "cuda".
+_DEVICE_BACKENDS = {"cpu": ("cpu",), "cuda": ("cuda", "rocm"), "rocm": ("rocm",), "hip": ("rocm",)}
+
+
+class Evidence:
+    """Each method that takes in a fact raises EngineFailure if the fact contradicts the row."""
+
+    def __init__(self, job: Job, *, local: bool = True) -> None:
+        self._job, self._local = job, local
+        self.runtime: dict[str, Any] = {}
+        self.executables: dict[str, str] = {}
+        self._device: dict[str, Any] = {}
+        self._loaded: dict[str, str] = {}
+        self._wrong = False
+        pinned = {name: digest for name, digest in job.pin.files.items() if name.endswith(".safetensors")}
+        self._needed = job.target.artifacts or pinned
+        """The hashes that must all be shown before the weights count as verified."""
+
+    def loaded(self, hashes: dict[str, str]) -> None:
+        """Files that the engine is known to have loaded."""
+        self._loaded |= hashes
+        self._compare(hashes)
+        # Converted weights are declared on the target, so another file of their kind has taken their place.
+        for wanted, digest in self._job.target.artifacts.items():
+            strangers = [name for name, found in hashes.items() if found not in self._known().values()]
+            for name in strangers if digest not in self._loaded.values() else ():
+                if PurePosixPath(name).suffix == PurePosixPath(wanted).suffix:
+                    self.wrong(f"the engine loaded {name} ({hashes[name][:12]}), not {wanted} ({digest[:12]})")
+
+    def named(self, path: Path, *, proven: bool) -> None:
+        """A file or folder that the engine points to. Unless it is `proven` to be what was loaded, it only fails."""
+        if path.is_dir():
+            paths = [path / name for name in self._job.target.artifacts or self._job.pin.files]
+            files = {str(file.relative_to(path)): file for file in paths if file.is_relative_to(path)}
+        else:
+            files = {path.name: path} if proven or self._expected(path.name) else {}
+        hashes = {name: self._job.workspace.hashes.sha256(file) for name, file in files.items() if file.is_file()}
+        if proven:
+            self.loaded(hashes)
+        else:
+            self._compare(hashes)
+
+    def wrong(self, reason: str) -> None:
+        self._wrong = True
+        raise EngineFailure("wrong-weights", f"wrong weights: {reason}.")
+
+    def ran_on(self, device: object) -> None:
+        """`device` is the engine's own word for it, such as "cpu" or "cuda:0". An unknown word proves nothing."""
+        kind, backend = str(device).partition(":")[0].lower(), self._job.target.backend
+        if kind not in _DEVICE_BACKENDS:
+            return
+        self._device = {"type": backend if backend in _DEVICE_BACKENDS[kind] else kind}
+        if self._device["type"] != backend:
+            raise EngineFailure(
+                "wrong-device", f"the engine says that it runs on {kind}, and the target names {backend}"
+            )
+
+    def identity(self) -> Identity:
+        target = self._job.target
+        on_this_cpu = self._local and target.backend == "cpu"
+        if isinstance(said := self.runtime.get("platform"), str):
+            platform = slug(said).lstrip("_.-") or target.backend
+        else:
+            platform = cpu_platform() if on_this_cpu else target.backend
+        device = self._device | ({"name": cpu_name()} if on_this_cpu else {})
+        return Identity(
+            target.platform or platform, device, self.runtime, self.executables, self._loaded, self._weights()
+        )
+
+    def _weights(self) -> Literal["verified", "unverified", "wrong"]:
+        if self._wrong:
+            return "wrong"
+        return "verified" if self._needed and {*self._needed.values()} <= {*self._loaded.values()} else "unverified"
+
+    def _known(self) -> dict[str, str]:
+        return self._job.pin.files | self._job.target.artifacts
+
+    def _expected(self, name: str) -> list[str]:
+        """The hashes that a file of this name may have. An engine may give a path where the row gives a name."""
+        for files in (self._job.target.artifacts, self._job.pin.files):
+            if same := [files[other] for other in files if PurePosixPath(other).name == PurePosixPath(name).name]:
+                return [files[name]] if name in files else same
+        return []
+
+    def _compare(self, hashes: dict[str, str]) -> None:
+        for name, found in hashes.items():
+            if (expected := self._expected(name)) and found not in expected:
+                self._loaded[name] = found
+                self.wrong(f"{name} has SHA-256 {found[:12]}, but the row says {expected[0][:12]}")

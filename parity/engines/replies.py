@@ -1,0 +1,67 @@
+"""Reading an outside engine's JSON. Whatever is wrong with it is a failure of that engine."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import msgspec
+
+from parity.errors import EngineFailure
+from parity.schema.trace import Output, Request
+
+T = TypeVar("T")
+Scored = Sequence[tuple[int, float | None]]
+"""One position's candidates. Many JSON writers turn NaN into null."""
+
+_PRINTF_NON_FINITE = re.compile(rb"[\[,:]\s*[-+]?(nan|inf)(\(ind\))?\s*[\],}]", re.IGNORECASE)
+
+
+def size_limit(requests: list[Request], top_k: int) -> int:
+    """Bytes beyond which a reply is a flood: many times what the wordiest honest one takes."""
+    return (8 << 20) + sum(32 * len(each.ids) + 1024 * (top_k + 1) * each.max_new_tokens for each in requests)
+
+
+def excerpt(data: bytes | str, length: int = 120) -> str:
+    text = data if isinstance(data, str) else data[: 8 * length].decode(errors="replace")
+    text = " ".join(text[: 8 * length].split()).encode(errors="replace").decode()
+    return text if len(text) <= length else text[:length] + "..."
+
+
+def parse_reply(data: bytes, kind: type[T], hint: str = "") -> T:
+    """Python's own parser, since it reads NaN and Infinity, which must be reported as what they are."""
+    try:
+        value = json.loads(data.decode("utf-8-sig", errors="replace"))
+    except (ValueError, RecursionError):
+        if found := _PRINTF_NON_FINITE.search(data):
+            raise EngineFailure("non-finite", f"the reply holds a non-finite number, {found[1].decode()}") from None
+        raise EngineFailure("malformed", f"the reply is not JSON: '{excerpt(data)}'{hint}") from None
+    try:
+        return msgspec.convert(value, kind)
+    except (msgspec.ValidationError, UnicodeError, OverflowError) as error:
+        raise EngineFailure("malformed", f"the reply is malformed ({error}): '{excerpt(data)}'") from None
+
+
+def output_of(ids: list[int], logprobs: Sequence[Scored] | None, top_k: int) -> Output:
+    if logprobs and len(logprobs) != len(ids):
+        raise EngineFailure("malformed", f"an output has {len(ids)} IDs, but log-probabilities for {len(logprobs)}")
+    listed = [token for candidates in logprobs or () for token, _ in candidates]
+    # The arrays cannot hold these. Any other bad ID is judged, at its position.
+    for token in [token for token in ids if abs(token) >= 2**31] + [
+        token for token in listed if not 0 <= token < 2**31
+    ]:
+        raise EngineFailure("bad-id", f"ID {excerpt(str(token), 24)} is outside any vocabulary")
+    known = [[(token, math.nan if value is None else value) for token, value in each] for each in logprobs or ()]
+    return Output.of(ids, known, top_k)
+
+
+def storable(facts: dict[str, Any]) -> dict[str, Any]:
+    """An engine's account of itself, as small and strict JSON that a receipt can hold."""
+    try:
+        data = msgspec.json.encode(facts)
+        if len(data) <= 16 << 10 and data.count(b"[") + data.count(b"{") <= 128:
+            return msgspec.json.decode(data, type=dict[str, Any])
+    except (ValueError, RecursionError):
+        pass
+    raise EngineFailure("malformed", "the engine's `runtime` must be under 16 KB of shallow, valid JSON")

@@ -1,0 +1,231 @@
+"""What every server engine does. A subclass knows only its own wire format."""
+
+import os
+import re
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import msgspec
+
+from parity.engines.base import Engine, Job, with_log
+from parity.engines.evidence import Evidence
+from parity.engines.replies import parse_reply, size_limit, storable
+from parity.engines.servers.http import Connection, Reply
+from parity.engines.servers.launch import Launcher
+from parity.errors import BadInput, CannotRun, EngineFailure
+from parity.schema.golden import Expected
+from parity.schema.receipt import Identity, Problem
+from parity.schema.trace import Output, Request
+
+T = TypeVar("T")
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+_HUB_CACHE = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/")
+_QUESTION_SECONDS = 60.0
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    """What a server says of itself. Whatever it does not say is None."""
+
+    runtime: dict[str, Any]
+    names: list[str] = field(default_factory=list)
+    """The names that it answers to."""
+    source: str | None = None
+    """The file, folder or hub repository that it loaded."""
+    vocab_size: int | None = None
+    device: str | None = None
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
+
+
+class ServerEngine(Engine):
+    settings = frozenset({"url", "serve", "env", "model", "api_key_env", "tokenize"})
+    route: ClassVar[str]
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._evidence = Evidence(job, local=False)
+        self._launcher: Launcher | None = None
+        self._has_run = False
+        self._shared_salt = _salt()
+
+    @abstractmethod
+    def describe(self) -> Served:
+        """Ask the server what it is, through `ask`."""
+
+    @abstractmethod
+    def body(self, request: Request, salt: str) -> dict[str, Any]:
+        """What to post to `route`. Only requests with the same `salt` may share a cached prefix."""
+
+    @abstractmethod
+    def output(self, request: Request, reply: bytes) -> Output: ...
+
+    @abstractmethod
+    def tokenize_body(self, text: str) -> dict[str, Any]: ...
+
+    def start(self) -> None:
+        target = self.job.target
+        if target.serve:
+            self._launcher = Launcher(self.job, target.serve)
+            self._connection = self._launcher.connection
+        elif target.env:
+            raise BadInput("`env` is for a server that parity starts with `serve`. It cannot reach one at a `url`.")
+        elif target.url:
+            self._connection = Connection(target.url, target.api_key_env)
+        else:
+            raise BadInput(f"the {target.engine} engine needs a `url`, or a `serve` command that starts the server.")
+        self._evidence = Evidence(self.job, local=self._connection.is_local)
+        if self._launcher:
+            self._evidence.executables = self._launcher.program.executables
+            self._launcher.start()
+        self._check(self.describe())
+
+    def stop(self) -> None:
+        if self._launcher:
+            self._launcher.stop()
+
+    def finish(self) -> None:
+        if self._launcher and (death := self._launcher.death()):
+            raise EngineFailure("crash", with_log(f"the server {death} after its last reply", self.log()))
+
+    def log(self) -> str:
+        return self._launcher.log() if self._launcher else ""
+
+    def identity(self) -> Identity:
+        return self._evidence.identity()
+
+    def ask(self, kind: type[T], *routes: str) -> T | None:
+        """The answer to the first of these routes that the server has. No decoding has begun, so nothing can fail."""
+        try:
+            for route in routes:
+                reply = self._connection.get(route, min(self.job.target.timeout, _QUESTION_SECONDS))
+                if reply.ok:
+                    return parse_reply(reply.body, kind)
+                if not reply.no_such_route:
+                    raise CannotRun(f"{reply.complaint()}.")
+        except EngineFailure as failure:
+            raise CannotRun(
+                f"no {self.job.target.engine} server answers at {self._connection.url}: {failure}."
+            ) from None
+        return None
+
+    def decode(self, requests: list[Request]) -> list[Output]:
+        if not any(request.shares_prefix for request in requests):
+            self._shared_salt = _salt()
+        bodies = [self.body(each, self._shared_salt if each.shares_prefix else _salt()) for each in requests]
+        with self._supervised():
+            replies = self._post(self.route, bodies, size_limit(requests, self.job.top_k))
+            self._raise_for(replies)
+            self._has_run = True
+            return [self.output(request, reply.body) for request, reply in zip(requests, replies, strict=True)]
+
+    def check_prompts(self, prompts: dict[int, Expected]) -> list[Problem]:
+        target, problems = self.job.target, []
+        texts = [(index, each) for index, each in prompts.items() if each.tokenized and target.tokenize]
+        for start in range(0, len(texts), target.batch_size):
+            batch = texts[start : start + target.batch_size]
+            try:
+                tokenized = self._tokenize([prompt.text or "" for _, prompt in batch])
+            except EngineFailure as failure:
+                message = f"{failure}. If this server cannot tokenize, set `tokenize = false` on the target"
+                return [*problems, Problem(failure.code, message, batch[0][1].case)]
+            if tokenized is None:
+                break
+            for (index, prompt), ids in zip(batch, tokenized, strict=True):
+                if ids != prompt.prompt_ids:
+                    problems.append(Problem("prompt-tokens", _difference(prompt.prompt_ids, ids), prompt.case, index))
+        return problems
+
+    def _tokenize(self, texts: list[str]) -> list[list[int]] | None:
+        limit = size_limit([], 0) + 256 * max(map(len, texts))
+        replies = self._post("/tokenize", [self.tokenize_body(text) for text in texts], limit)
+        if all(reply.no_such_route for reply in replies):
+            return None
+        self._raise_for(replies)
+        return [parse_reply(reply.body, _Tokens).tokens for reply in replies]
+
+    def _post(self, route: str, bodies: list[dict[str, Any]], limit: int) -> list[Reply]:
+        if self._launcher and not self._launcher.running:
+            self._launcher.start()
+        return self._connection.post(route, bodies, self.job.target.timeout, limit)
+
+    def _raise_for(self, replies: list[Reply]) -> None:
+        if failed := [reply for reply in replies if not reply.ok]:
+            if not self._has_run and all(reply.never_started or reply.no_such_route for reply in replies):
+                hint = f" Is it a {self.job.target.engine} server?" if failed[0].no_such_route else ""
+                raise CannotRun(f"{failed[0].complaint()}.{hint}")
+            raise EngineFailure("server-error", failed[0].complaint())
+
+    @contextmanager
+    def _supervised(self) -> Iterator[None]:
+        """A server of ours that has died or hung is stopped, and the next batch starts another."""
+        try:
+            yield
+            return
+        except CannotRun as error:
+            if not self._has_run:
+                raise
+            code, message = "crash", f"the server stopped serving during the run: {error}"
+        except EngineFailure as failure:
+            code, message = failure.code, str(failure)
+        self._has_run = True
+        if self._launcher:
+            if death := self._launcher.death(1 if code == "crash" else 0):
+                code, message = "crash", f"the server {death}"
+            if code in ("crash", "timeout"):
+                self._launcher.stop()
+        raise EngineFailure(code, with_log(self._connection.hide(message), self.log()))
+
+    def _check(self, served: Served) -> None:
+        evidence, wanted = self._evidence, self.job.target.model
+        facts = {"server": self.job.target.engine, **served.runtime, "batch_size": self.job.target.batch_size}
+        evidence.runtime = storable({name: value for name, value in facts.items() if value is not None})
+        evidence.ran_on(served.device)
+        names = [*served.names, *([served.source, Path(served.source).name] if served.source else [])]
+        if wanted and names and wanted not in names:
+            evidence.wrong(f"the server holds {', '.join(served.names or names[:1])}, and the target names {wanted}")
+        if served.vocab_size and self.job.vocab_size not in (None, served.vocab_size):
+            evidence.wrong(
+                f"the server's model has {served.vocab_size} tokens, and the row's has {self.job.vocab_size}"
+            )
+        if served.source:
+            self._check_source(served.source)
+
+    def _check_source(self, source: str) -> None:
+        job, path = self.job, self.job.workspace.root / source
+        here = self._connection.is_local and (self._launcher or Path(source).is_absolute())
+        if here and os.access(path, os.R_OK):
+            # A server that was already running may have loaded an older file of that name.
+            self._evidence.named(path, proven=self._launcher is not None)
+        cached = _HUB_CACHE.search(source)
+        repo = "/".join(cached.groups()) if cached else source
+        converted = job.target.artifacts or source.endswith(".gguf")
+        if not job.pin.repo or converted or not _HUB_NAME.fullmatch(repo) or self.identity().weights == "verified":
+            return
+        meant = (job.pin.repo, job.target.model or "")
+        # An older hub name, such as gpt2, has no owner.
+        if not any(name.lower() in (repo.lower(), repo.lower().partition("/")[2]) for name in meant):
+            self._evidence.wrong(
+                f"the server holds {repo}, and the row pins {job.pin.repo}. "
+                f"If that is a copy or conversion of it, set model = '{repo}' on the target"
+            )
+
+
+def _salt() -> str:
+    return os.urandom(16).hex()
+
+
+def _difference(expected: list[int], found: list[int]) -> str:
+    at = next(at for at, (wanted, got) in enumerate(zip_longest(expected, found)) if wanted != got)
+    return (
+        f"the server tokenizes this prompt differently from token {at}: {found[at : at + 4]} where the golden has "
+        f"{expected[at : at + 4]} ({len(found)} tokens against {len(expected)})"
+    )

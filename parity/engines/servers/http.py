@@ -1,0 +1,167 @@
+"""Talking to one server: concurrent requests, each bounded in time and size, and an API key that stays secret."""
+
+import asyncio
+import ipaddress
+import json
+import os
+import re
+import ssl
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import httpx
+
+from parity.engines.replies import excerpt
+from parity.errors import BadInput, CannotRun, EngineFailure
+
+# With these statuses, as with a refused connection, the server has not begun the request.
+_TURNED_AWAY = (429, 503)
+RETRY_PAUSES = (0.1, 0.4, 1.5)
+_CONNECT_SECONDS = 10.0
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    route: str
+    status: int
+    body: bytes
+
+    @property
+    def ok(self) -> bool:
+        return 200 <= self.status < 300
+
+    @property
+    def no_such_route(self) -> bool:
+        return self.status in (404, 405, 501)
+
+    @property
+    def never_started(self) -> bool:
+        return self.status in (401, 403, *_TURNED_AWAY)
+
+    def complaint(self) -> str:
+        """The servers nest their message in different ways."""
+        said: Any = self.body
+        with suppress(ValueError, RecursionError):
+            said = json.loads(self.body)
+            for key in ("error", "message", "detail"):
+                said = said.get(key, said) if isinstance(said, dict) else said
+        text = excerpt(said if isinstance(said, bytes) else str(said), 300).rstrip(".")
+        hint = ". Name the variable that holds its key in `api_key_env`" if self.status in (401, 403) else ""
+        return f"the server answered {self.route} with HTTP {self.status}{': ' if text else ''}{text}{hint}"
+
+
+class Connection:
+    """Raises CannotRun if the server cannot be reached, and EngineFailure if it fails in the middle of a request."""
+
+    def __init__(self, url: str, key_variable: str | None) -> None:
+        self.url = _checked(url)
+        self._key = _read_key(key_variable) if key_variable else None
+
+    @property
+    def is_local(self) -> bool:
+        with suppress(ValueError):
+            address = ipaddress.ip_address(self.url.host)
+            return address.is_loopback or address.is_unspecified
+        return self.url.host == "localhost"
+
+    def hide(self, text: str) -> str:
+        """Servers echo their key in settings, errors and logs."""
+        if self._key:
+            for spelling in (json.dumps(self._key)[1:-1], self._key):
+                text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(spelling)}(?![A-Za-z0-9])", "[API key]", text)
+        return text
+
+    def get(self, route: str, seconds: float, *, patient: bool = True) -> Reply:
+        return asyncio.run(self._all(route, [None], seconds, 8 << 20, RETRY_PAUSES if patient else ()))[0]
+
+    def post(self, route: str, bodies: list[dict[str, Any]], seconds: float, limit: int) -> list[Reply]:
+        """All at once, so that the server can batch them."""
+        return asyncio.run(self._all(route, bodies, seconds, limit, RETRY_PAUSES))
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        """Loading the trusted certificates is slow, so plain HTTP gets a context that trusts none."""
+        return httpx.create_ssl_context() if self.url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+    async def _all(
+        self, route: str, bodies: list[Any], seconds: float, limit: int, pauses: tuple[float, ...]
+    ) -> list[Reply]:
+        client = httpx.AsyncClient(
+            base_url=self.url,
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            verify=self._tls,
+            trust_env=not self.is_local,
+            timeout=httpx.Timeout(None, connect=min(seconds / 2, _CONNECT_SECONDS)),
+            # A reused connection that drops leaves it unknown whether the request had started.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        )
+        try:
+            async with client, asyncio.TaskGroup() as group:
+                tasks = [group.create_task(self._one(client, route, body, seconds, limit, pauses)) for body in bodies]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return [task.result() for task in tasks]
+
+    async def _one(
+        self, client: httpx.AsyncClient, route: str, body: Any, seconds: float, limit: int, pauses: tuple[float, ...]
+    ) -> Reply:
+        """Only a request that never started is sent again."""
+        for pause in pauses:
+            with suppress(_Refused):
+                if (reply := await self._send(client, route, body, seconds, limit)).status not in _TURNED_AWAY:
+                    return reply
+            await asyncio.sleep(pause)
+        return await self._send(client, route, body, seconds, limit)
+
+    async def _send(self, client: httpx.AsyncClient, route: str, body: Any, seconds: float, limit: int) -> Reply:
+        data, method = bytearray(), "GET" if body is None else "POST"
+        try:
+            async with asyncio.timeout(seconds), client.stream(method, route, json=body) as response:
+                async for chunk in response.aiter_bytes():
+                    data += chunk
+                    if len(data) > limit:
+                        raise EngineFailure("flood", f"the server flooded {route} with more than any reply could hold")
+        except TimeoutError:
+            raise EngineFailure("timeout", f"timeout: the server did not answer {route} in {seconds:g} s") from None
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+            kind = _Refused if isinstance(error, httpx.ConnectError) else CannotRun
+            raise kind(f"cannot reach the server at {self.url} ({self._why(error)}). Is it running?") from None
+        except httpx.HTTPError as error:
+            raise EngineFailure("crash", f"the server broke off its answer to {route} ({self._why(error)})") from None
+        # A decoded reply is left as it is, since a key such as "1" would match its numbers.
+        untouched = not self._key or (response.is_success and body is not None)
+        content = bytes(data) if untouched else self.hide(data.decode(errors="replace")).encode()
+        return Reply(route, response.status_code, content)
+
+    def _why(self, error: Exception) -> str:
+        return excerpt(self.hide(str(error))).rstrip(".") or type(error).__name__
+
+
+class _Refused(CannotRun):
+    """Nothing accepted the connection."""
+
+
+def _checked(text: str) -> httpx.URL:
+    """The text is never echoed, in case it holds a secret."""
+    try:
+        url = httpx.URL(text)
+    except (httpx.InvalidURL, UnicodeError):
+        url = httpx.URL()
+    if url.scheme not in ("http", "https") or not url.host or not 0 < (url.port or 80) < 65536:
+        raise BadInput("the target's `url` must look like http://127.0.0.1:8080.")
+    if url.userinfo or url.query:
+        raise BadInput("the target's `url` may hold no password or query, since rows are committed. Use `api_key_env`.")
+    # OpenAI clients are given a URL that ends in /v1, and the other routes lie above it.
+    return url.copy_with(path=url.path.rstrip("/").removesuffix("/v1"), fragment=None)
+
+
+def _read_key(variable: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", variable, re.ASCII):
+        raise BadInput("`api_key_env` takes the name of an environment variable, never the key itself.")
+    if not (key := os.environ.get(variable, "").strip()):
+        raise CannotRun(f"no API key: set the environment variable {variable}.")
+    if not (key.isascii() and key.isprintable()):
+        raise BadInput(f"the API key in {variable} holds characters that an HTTP header cannot carry.")
+    return key

@@ -1,0 +1,123 @@
+"""The `llama-cpp` engine: llama-server's own /completion route."""
+
+from collections.abc import Iterable
+from pathlib import PurePath
+from typing import Any
+
+import msgspec
+
+from parity.engines.replies import Scored, output_of, parse_reply
+from parity.engines.servers.engine import Served, ServerEngine
+from parity.errors import EngineFailure
+from parity.schema.trace import Output, Request
+
+# A probability that underflows to zero arrives as the lowest float, which says nothing of its real logarithm.
+_UNDERFLOW = -1e38
+
+
+class _Props(msgspec.Struct):
+    build_info: str | None = None
+    model_path: str | None = None
+    total_slots: int | None = None
+    default_generation_settings: dict[str, Any] = {}
+    role: str | None = None
+
+
+class _Model(msgspec.Struct):
+    id: str
+    aliases: list[str] = []
+    meta: dict[str, Any] | None = None
+
+
+class _Models(msgspec.Struct):
+    data: list[_Model] = []
+
+
+class _Candidate(msgspec.Struct):
+    id: int
+    logprob: float | None
+
+
+class _Step(msgspec.Struct):
+    id: int
+    top_logprobs: list[_Candidate] = []
+
+
+class _Completion(msgspec.Struct):
+    tokens: list[int]
+    completion_probabilities: list[_Step] = []
+    tokens_evaluated: int | None = None
+
+
+class LlamaCppEngine(ServerEngine):
+    route = "/completion"
+
+    def describe(self) -> Served:
+        props = self.ask(_Props, "/props") or _Props()
+        models = (self.ask(_Models, "/v1/models") or _Models()).data
+        meta = (models[0].meta if len(models) == 1 else None) or {}
+        source = None if props.role == "router" else props.model_path
+        runtime = {
+            "version": props.build_info,
+            "model": source and PurePath(source).name,
+            "parameters": meta.get("n_params"),
+            "slots": props.total_slots,
+            "context": props.default_generation_settings.get("n_ctx"),
+        }
+        names = list(dict.fromkeys(name for model in models for name in (model.id, *model.aliases)))
+        return Served(runtime, names, source, meta.get("n_vocab"))
+
+    def body(self, request: Request, salt: str) -> dict[str, Any]:
+        # `ignore_eos` is never sent: it bans the end token, and so changes the argmax.
+        return self._model() | {
+            "prompt": request.ids,
+            "n_predict": request.max_new_tokens,
+            "temperature": 0,
+            "samplers": ["top_k"],
+            "top_k": 1,
+            "n_probs": self.job.top_k if self.job.target.logprobs else 0,
+            "post_sampling_probs": False,
+            "return_tokens": True,
+            "cache_prompt": request.shares_prefix,
+        }
+
+    def tokenize_body(self, text: str) -> dict[str, Any]:
+        return self._model() | {"content": text, "add_special": True, "parse_special": True}
+
+    def output(self, request: Request, reply: bytes) -> Output:
+        completion = parse_reply(reply, _Completion)
+        if completion.tokens_evaluated not in (None, len(request.ids)):
+            message = f"the server read {completion.tokens_evaluated} prompt tokens, and {len(request.ids)} were sent"
+            raise EngineFailure("prompt-tokens", message)
+        logprobs: list[Scored] = [[] for _ in completion.tokens]
+        steps = completion.completion_probabilities
+        for step, position in zip(steps, align(completion.tokens, [step.id for step in steps]), strict=True):
+            if position is not None:
+                listed = ((each.id, each.logprob) for each in step.top_logprobs)
+                logprobs[position] = [(token, value) for token, value in listed if not _underflowed(value)]
+        return output_of(completion.tokens, logprobs, self.job.top_k)
+
+    def _model(self) -> dict[str, Any]:
+        """A server in router mode holds several."""
+        return {"model": self.job.target.model} if self.job.target.model else {}
+
+
+def _underflowed(logprob: float | None) -> bool:
+    return logprob is not None and float("-inf") < logprob < _UNDERFLOW
+
+
+def align(tokens: list[int], listed: list[int]) -> list[int | None]:
+    """Where in `tokens` each listed ID stands, or None where a repeated ID leaves that open.
+
+    The server lists no probabilities for a token that ends inside a UTF-8 character.
+    """
+
+    def first_fit(positions: Iterable[int], wanted: Iterable[int]) -> list[int | None]:
+        remaining = iter(positions)
+        return [next((at for at in remaining if tokens[at] == token), None) for token in wanted]
+
+    earliest = first_fit(range(len(tokens)), listed)
+    if None in earliest:
+        raise EngineFailure("malformed", "the server lists probabilities for tokens that it did not generate")
+    latest = first_fit(reversed(range(len(tokens))), reversed(listed))[::-1]
+    return [early if early == late else None for early, late in zip(earliest, latest, strict=True)]
