@@ -2,11 +2,15 @@
 
 import random
 from collections.abc import Callable
-from itertools import cycle
+from contextlib import suppress
+
+from msgspec.structs import replace
 
 from parity.engines.follow import SHARED_PREFIX, free_run
 from parity.engines.hf.reference import Reference
+from parity.errors import BadInput
 from parity.host.console import note
+from parity.schema.golden import Expected
 from parity.schema.row import Prompt
 
 Cases = dict[str, tuple[int, list[Prompt]]]
@@ -43,7 +47,15 @@ _TEXT_ENDINGS = (
     "  return 0;\n}\n\n#endif",
     "    </div>\n  </body>\n</html",
 )
-_PLACES = ("the harbour", "the old mill", "the north field", "the market", "the ferry landing", "the school", "the quarry")
+_PLACES = (
+    "the harbour",
+    "the old mill",
+    "the north field",
+    "the market",
+    "the ferry landing",
+    "the school",
+    "the quarry",
+)
 _DEEDS = (
     "counted {n} crates of apples",
     "found that the river had risen by {n} centimetres",
@@ -51,19 +63,21 @@ _DEEDS = (
     "paid {n} coins for rope and lamp oil",
     "measured a wall of {n} paces",
 )
+_CLUE = "The key to the storeroom is kept under the green teapot, and its number is 7351."
+_RECALL = "\n\nAs I wrote on the first page: The key to the storeroom is kept"
 
 
 def built_in(reference: Reference, tokens: int) -> Cases:
+    """`tokens` is for the case `short`. The others generate just enough to show what they are after."""
     excerpt, room = _excerpts(reference), reference.context or 2 * LONG
-    crossing = [length for length in BOUNDARIES if length + 6 <= room]
     cases: Cases = {"short": (tokens, _short(reference, excerpt, tokens))}
-    if crossing:
+    if crossing := [length for length in BOUNDARIES if length + 6 <= room]:
         # Most start six tokens short of a boundary. One more ends its prefill exactly on the first.
         lengths = sorted([length - 6 for length in crossing] + [16] * (room >= 28))
         prompts = [Prompt(ids=excerpt(at, n), batch="near" if n < 64 else "far") for at, n in enumerate(lengths)]
         cases["kv-boundary"] = (12, prompts)
     if room >= LONG + 12:
-        cases["long"] = (12, [Prompt(ids=excerpt(0, LONG))])
+        cases["long"] = (12, [Prompt(ids=_long(reference, excerpt))])
     if room >= 80:
         cases["isolation"] = (8, _isolation(excerpt))
     return cases
@@ -76,37 +90,57 @@ def _short(reference: Reference, excerpt: Excerpt, tokens: int) -> list[Prompt]:
     if reference.tokenizer.chat_template:
         prompts[-1] = _CHAT
         endings[:0] = [Prompt(messages=[{"role": "user", "content": text}]) for text in _CHAT_ENDINGS]
-    return _fitting(reference, prompts, tokens) + _ending_early(reference, _fitting(reference, endings, tokens), tokens)
+    # If none is usable, capture says why.
+    usable = [prompt for prompt, _ in _usable(reference, prompts, tokens)] or prompts[:1]
+    return usable + _ending_early(reference, endings, tokens)
 
 
-def _fitting(reference: Reference, prompts: list[Prompt], tokens: int) -> list[Prompt]:
-    """A tiny context loses the longer prompts. If it loses all, capture says why."""
-    lengths = [len(reference.tokenizer(prompt.text or str(prompt.messages))["input_ids"]) for prompt in prompts]
-    room = (reference.context or 2 * LONG) - tokens
-    return [prompt for prompt, length in zip(prompts, lengths, strict=True) if 0 < length <= room] or prompts[:1]
+def _usable(reference: Reference, prompts: list[Prompt], tokens: int) -> list[tuple[Prompt, Expected]]:
+    """A tiny context loses the longer prompts, and a chat template may refuse a plain question."""
+    usable = []
+    for prompt in prompts:
+        with suppress(BadInput):
+            usable.append((prompt, reference.encode("short", replace(prompt, tokens=tokens), "case short")))
+    return usable
 
 
 def _ending_early(reference: Reference, candidates: list[Prompt], tokens: int) -> list[Prompt]:
-    """The first candidate after which this model soon stops, so that an engine's stopping is tested too."""
-    tried = [reference.encode("short", Prompt(each.text, None, each.messages, tokens), "case short") for each in candidates]
-    outputs = free_run(reference, tried, range(len(tried)), "choosing prompts").outputs
-    for index, output in outputs.items():
+    """A prompt for each end token that this model soon reaches, since an engine may honour only some of them."""
+    usable = _usable(reference, candidates, tokens)
+    trace = free_run(reference, [encoded for _, encoded in usable], range(len(usable)), "choosing prompts")
+    by_end_token: dict[int, Prompt] = {}
+    for index, output in trace.outputs.items():
         if len(output.ids) < tokens:
-            return [candidates[index]]
-    note("warning: no built-in prompt makes this model stop early. Add one that does, to test an engine's stopping.")
-    return candidates[:1]
+            by_end_token.setdefault(output.ids[-1], usable[index][0])
+    if not by_end_token:
+        note(
+            "warning: no built-in prompt makes this model stop early. Add one that does, to test an engine's stopping."
+        )
+    return list(by_end_token.values()) or [prompt for prompt, _ in usable[:1]]
+
+
+def _long(reference: Reference, excerpt: Excerpt) -> list[int]:
+    """It ends by asking for its own first line, so that the output depends on attention over the whole length."""
+    if reference.tokenizer is None:
+        return excerpt(0, LONG)
+    clue, recall = _encode(reference, _CLUE + " "), _encode(reference, _RECALL, opening=False)
+    return clue + excerpt(0, LONG)[len(clue) + len(recall) :] + recall
 
 
 def _isolation(excerpt: Excerpt) -> list[Prompt]:
-    """One prompt in four settings. It fills two cache blocks of 16, so that a prefix cache can take effect."""
+    """One prompt in four settings.
+
+    It fills two cache blocks of 16, so that a prefix cache can take effect. No decoding here reaches a multiple of 16,
+    which keeps a fault at a block boundary from looking like one between requests.
+    """
     same = excerpt(10, 37)
     settings = {
         "alone": [same],
         "uneven": [excerpt(11, 5), same, excerpt(12, 70)],
-        "before": [excerpt(13, 61)],
+        "before": [excerpt(13, 66)],
         "after": [same],
-        f"{SHARED_PREFIX}-1": [same[:34] + excerpt(14, 9)],
-        f"{SHARED_PREFIX}-2": [same, same[:34] + excerpt(15, 5)],
+        f"{SHARED_PREFIX}-1": [same[:34] + excerpt(14, 10)[4:]],
+        f"{SHARED_PREFIX}-2": [same, same[:34] + excerpt(15, 9)[4:]],
     }
     return [Prompt(ids=ids, batch=label) for label, prompts in settings.items() for ids in prompts]
 
@@ -117,8 +151,19 @@ def _excerpts(reference: Reference) -> Excerpt:
         return [int(draw.random() * reference.vocab_size) for _ in range(length)]
 
     def of_logbook(start: int, length: int) -> list[int]:
-        days = zip(range(1 + 3 * start, 3 * start + length), cycle(_PLACES[start % 7 :] + _PLACES[: start % 7]))
-        lines = (f"On day {day} we went to {place} and {_DEEDS[day % 5].format(n=day * 37 % 89 + 2)}." for day, place in days)
-        return list(reference.tokenizer(" ".join(lines))["input_ids"][:length]) or of_random_ids(start, length)
+        days = range(1 + 3 * start, 3 + 3 * start + length // 8)
+        ids = _encode(reference, " ".join(map(_entry, days)))[:length]
+        # A toy tokenizer may know none of these words.
+        return ids if len(ids) == length and len(set(ids)) >= min(length // 2, 12) else of_random_ids(start, length)
 
     return of_random_ids if reference.tokenizer is None else of_logbook
+
+
+def _entry(day: int) -> str:
+    deed = _DEEDS[day % len(_DEEDS)].format(n=day * 37 % 89 + 2)
+    return f"On day {day} we went to {_PLACES[day % len(_PLACES)]} and {deed}."
+
+
+def _encode(reference: Reference, text: str, *, opening: bool = True) -> list[int]:
+    ids = reference.tokenizer(text, add_special_tokens=opening)["input_ids"]
+    return [token for token in ids if token < reference.vocab_size]
