@@ -72,6 +72,7 @@ class Limits(Record):
     prompt_drift: Limit | None = None
     stretch_drift: Limit | None = None
     gap: Limit | None = None
+    fingerprint: Limit | None = None
 
 
 class Reported(Record):
