@@ -40,7 +40,8 @@ def headline(receipt: Receipt) -> str:
         return gate
     judged, positions = (sum(getattr(each, name) for each in judgement.prompts) for name in ("judged", "positions"))
     matching = sum(1 for each in judgement.prompts if each.judged and not each.first)
-    return f"{gate}, {matching} of {count(len(judgement.prompts), 'prompt')} match, {judged} of {positions} positions judged"
+    prompts = count(len(judgement.prompts), "prompt")
+    return f"{gate}, {matching} of {prompts} matching, {judged} of {positions} positions judged"
 
 
 def ran(receipt: Receipt) -> str:
@@ -71,7 +72,8 @@ def _divergence_lines(receipt: Receipt, everything: bool) -> Iterator[str]:
         for divergence in result.divergences if everything else result.divergences[:1]:
             yield from divergence_lines(result, divergence)
         if not everything and (later := [str(each.position) for each in result.divergences[1:]]):
-            yield f"    back on the golden's prefix, it also differs at {', '.join(later[:12])}{', ...' * (len(later) > 12)}"
+            positions = ", ".join(later[:12]) + (", ..." if len(later) > 12 else "")
+            yield f"    back on the golden's prefix, it also differs at {positions}"
     if not everything and len(diverging) > _SHOWN:
         yield f"  and {count(len(diverging) - _SHOWN, 'more prompt')}: `parity show` lists them all"
 

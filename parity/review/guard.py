@@ -38,7 +38,8 @@ def merge_base(repository: Repository, ref: str) -> tuple[str, str]:
     """The commit that `ref` names, and where HEAD left it."""
     if repository.is_shallow():
         raise BadInput(
-            "this is a shallow clone, which hides history. Run `git fetch --unshallow`, or check out with fetch-depth: 0."
+            "this is a shallow clone, which hides history. "
+            "Run `git fetch --unshallow`, or check out with fetch-depth: 0."
         )
     if not (tip := repository.commit(ref)):
         raise BadInput(f"unknown base '{ref}'. Fetch it, or name a commit that this clone has, such as origin/main.")
@@ -163,13 +164,15 @@ class _Coverage:
         if not self.book.trust.signers:
             return (
                 "needs-revision",
-                f"{what}, and the base has no signers to approve that. Undo it, or land signers first with `parity signer add`.",
+                f"{what}, and the base has no signers to approve that. "
+                "Undo it, or land signers first with `parity signer add`.",
             )
         for filed in exact:
             if rejections := self.book.rejections(filed):
                 return (
                     "rejected",
-                    f"{what}, and {rejections[0].signer} rejected revision {filed.short}. Undo it, or settle that review.",
+                    f"{what}, and {rejections[0].signer} rejected revision {filed.short}. "
+                    "Undo it, or settle that review.",
                 )
             if not self.book.approvals(filed):
                 return (
@@ -179,7 +182,8 @@ class _Coverage:
         if exact:
             return (
                 "needs-revision",
-                f"{what}. Revision {exact[-1].short} approved that once, and an approval works once. Make a new one: {revise}.",
+                f"{what}. Revision {exact[-1].short} approved that once, and an approval works once. "
+                f"Make a new one: {revise}.",
             )
         finding = (
             " It changes IDs for the same pin and prompts, so the revision must name a diagnosed finding."

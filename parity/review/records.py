@@ -42,7 +42,8 @@ def damaged_records(
             restore = f"git checkout {commit[:12]} -- {quote(path)}"
             if prefix != repository.prefix:
                 restore = f"git show {commit[:12]}:{quote(prefix + path)} > {quote(path)}"
-            message = f"a committed record was {'edited' if exists else 'deleted'}. Records stay, even through a revert. Restore it: `{restore}`."
+            fate = "edited" if exists else "deleted"
+            message = f"a committed record was {fate}. Records stay, even through a revert. Restore it: `{restore}`."
             violations.append(Violation(path, "record-changed", message))
         elif exists:
             violations.append(
@@ -65,12 +66,14 @@ def _flaw(book: Book, filed: Filed[Any], newcomers: Trust | None) -> tuple[str, 
     if isinstance(event, Closing) and (flaw := closing_flaw(book, filed)):
         return (
             "unreviewed-closing",
-            f"this closes {filed.folder}, but {flaw}. Only a passing `parity run` after an approved diagnosis closes a finding.",
+            f"this closes {filed.folder}, but {flaw}. "
+            "Only a passing `parity run` after an approved diagnosis closes a finding.",
         )
     if isinstance(event, Revision) and event.recovery:
         return (
             "recovery",
-            "a recovery replaces the signers without their review, so only an administrator can merge it, past this check.",
+            "a recovery replaces the signers without their review, "
+            "so only an administrator can merge it, past this check.",
         )
     if isinstance(event, Review) and newcomers:
         return "first-signers", "the first signers approve nothing in the change that adds them. Land them first."

@@ -21,6 +21,8 @@ class Stepper:
         self.model, self.mask, self.steps = model, mask, steps
         self.cache: Any = None
         self._accepted = inspect.signature(model.forward).parameters
+        # transformers has renamed it.
+        self._cache_name = "cache" if "cache" in self._accepted else "past_key_values"
 
     def prefill(self, ids: Tensor, positions: Tensor) -> Tensor:
         return self._forward(ids, positions, self.mask)
@@ -32,8 +34,9 @@ class Stepper:
     def _forward(self, ids: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
         optional = {"position_ids": positions, "logits_to_keep": 1}
         extra = {name: value for name, value in optional.items() if name in self._accepted}
-        result = self.model(input_ids=ids, attention_mask=mask, past_key_values=self.cache, use_cache=True, **extra)
-        self.cache = result.past_key_values
+        extra[self._cache_name] = self.cache
+        result = self.model(input_ids=ids, attention_mask=mask, use_cache=True, **extra)
+        self.cache = getattr(result, self._cache_name)
         logits: Tensor = result.logits[:, -1]
         return logits
 
