@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import translate
+from functools import cache
 from typing import Any
 
 from parity.changelog.document import Document, Node
@@ -62,13 +63,13 @@ class Catalog:
         key = key.lower().replace("*", "")[:200]
         by_lower = {name.lower(): name for name in self.names}
         # Pieces in common pick a few candidates, because difflib is slow over hundreds of similar names.
-        pieces = set(_trigrams(key))
-        few = sorted(by_lower, key=lambda name: len(pieces.symmetric_difference(_trigrams(name))))[:8]
+        few = sorted(by_lower, key=lambda name: len(_trigrams(key) ^ _trigrams(name)))[:8]
         return next((by_lower[name] for name in difflib.get_close_matches(key, few, n=1, cutoff=0.4)), None)
 
 
-def _trigrams(text: str) -> list[str]:
-    return [text[start : start + 3] for start in range(len(text) - 2)]
+@cache
+def _trigrams(text: str) -> frozenset[str]:
+    return frozenset(text[start : start + 3] for start in range(len(text) - 2))
 
 
 def read_masters(documents: Iterable[Document]) -> Catalog:

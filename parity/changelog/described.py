@@ -71,8 +71,8 @@ class ImageCheck:
             return "doubtful-image", f"{message} Ignore this if it does not mean the image."
         if claim.force is Force.MENTION and all_named:
             return "doubtful-image", f"{message} The entry also names the right image."
-        owners = [c for c in self._catalog.configs.values() if c.image and not self._compare(claim, c.image)]
-        if owners and claim.image.repository:
+        alike = {text for text in self._images if claim.image.repository and not self._compare(claim, text)}
+        if owners := [config for config in self._catalog.configs.values() if config.image in alike]:
             message += f" The described image is that of {_names(owners)}."
         return "image-mismatch", message
 

@@ -117,6 +117,8 @@ class Document:
         if conflict := _CONFLICT.search(self.text):
             return self.refuse(conflict.start(), "a merge conflict is still marked here. Resolve it.")
         offset = min(error.problem_mark.index if error.problem_mark else 0, len(self.text))
+        if self.text.startswith("```", offset):
+            return self.refuse(offset, "this is a Markdown code fence, not YAML. Remove it.")
         if re.match(r" *(- *)?\t", self.text[slice(*self.line_span(offset))]):
             return self.refuse(offset, "YAML forbids indenting with a tab. Use spaces.")
         # The parser often stumbles one line after the cause.

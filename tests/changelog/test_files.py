@@ -82,6 +82,7 @@ CHAIN = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(
         ("- {tp: 8， ep: 1}", "fullwidth comma on line 1"),
         ("a:\n  b:\u00a0c\n  d: e", "no-break space on line 2"),
         ('- "\\ud83d\\ude80"', "Write the character itself"),
+        ("```yaml\n- a\n```", "line 1: this is a Markdown code fence"),
         ("- a\n---\n- b", "second YAML document"),
         ("- {[a]: b}", "key must be text"),
         ("just words", "line 1: a c"),
