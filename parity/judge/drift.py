@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,8 @@ class Errors:
     """Whether the engine listed the candidate. If not, `nats` is the least error that explains its absence."""
     gaps: Floats
     """How far the chosen token is below the oracle's best: at least this, for one outside the oracle's list."""
+    ceilings: Floats
+    """The largest error that a candidate can have if the engine did not list it."""
 
     @cached_property
     def squares(self) -> Floats:
@@ -36,11 +39,20 @@ class Errors:
         return np.asarray((self.seen | (self.nats != 0)).sum(axis=1))
 
     @cached_property
+    def offsets(self) -> Floats:
+        """Each position's mean error, which only reflects the normalization."""
+        total = np.where(self.seen, self.nats, 0).sum(axis=1, keepdims=True)
+        return np.asarray(total / np.maximum(self.seen.sum(axis=1, keepdims=True), 1))
+
+    @cached_property
     def centred(self) -> Floats:
-        """The errors that were seen, less each position's mean, which only reflects the normalization."""
-        seen = np.where(self.seen, self.nats, 0)
-        mean = seen.sum(axis=1, keepdims=True) / np.maximum(self.seen.sum(axis=1, keepdims=True), 1)
-        return np.where(self.seen, seen - mean, 0)
+        return np.where(self.seen, self.nats - self.offsets, np.minimum(self.ceilings - self.offsets, 0))
+
+    @cached_property
+    def spread(self) -> Floats:
+        """Each position's centred drift. NaN where fewer than two candidates bear on it."""
+        counts = (self.seen | (self.centred != 0)).sum(axis=1)
+        return np.where(counts > 1, np.sqrt((self.centred**2).sum(axis=1) / np.maximum(counts - 1, 1)), np.nan)
 
     @cached_property
     def spans(self) -> dict[int, slice]:
@@ -57,7 +69,8 @@ class Errors:
 def errors_of(oracle: Oracle, outputs: dict[int, Output]) -> Errors:
     width = oracle.top_ids.shape[1]
     none = np.zeros(0, np.int64)
-    parts = [(none, none, none, np.zeros((0, width)), np.zeros((0, width), bool), np.zeros(0))]
+    table = np.zeros((0, width))
+    parts: list[tuple[NDArray[Any], ...]] = [(none, none, none, table, table.astype(bool), np.zeros(0), table)]
     for index, output in sorted(outputs.items()) if oracle.has_floats else ():
         span = oracle.spans[index]
         positions = np.arange(min(len(output.ids), span.stop - span.start))
@@ -66,16 +79,17 @@ def errors_of(oracle: Oracle, outputs: dict[int, Output]) -> Errors:
         judged = output.head(len(positions))
         chosen = ids == np.array(judged.ids, np.int64)[:, None]
         gaps = logprobs[:, 0] - np.where(chosen, logprobs, logprobs[:, -1:]).max(axis=1)
-        parts.append((np.full_like(positions, index), positions, lines, *_differences(ids, logprobs, judged), gaps))
+        nats, seen, ceilings = _differences(ids, logprobs, judged)
+        parts.append((np.full_like(positions, index), positions, lines, nats, seen, gaps, ceilings))
     return Errors(*(np.concatenate(column) for column in zip(*parts, strict=True)))
 
 
-def _differences(ids: Ints, logprobs: Floats, output: Output) -> tuple[Floats, Mask]:
+def _differences(ids: Ints, logprobs: Floats, output: Output) -> tuple[Floats, Mask, Floats]:
     listed = (output.top_ids != NO_TOKEN) & np.isfinite(output.top_logprobs)
     values = np.where(listed, output.top_logprobs, 0).astype(np.float64)
     same = (ids[:, :, None] == output.top_ids[:, None, :]) & listed[:, None, :]
     seen = np.asarray(same.any(axis=2))
     found = np.where(same, values[:, None, :], -np.inf).max(axis=2, initial=-np.inf)
     # A candidate that the engine left out can be no likelier than the last one that it listed.
-    ceiling = np.where(listed, values, np.inf).min(axis=1, keepdims=True, initial=np.inf)
-    return np.where(seen, found - logprobs, np.minimum(ceiling - logprobs, 0)), seen
+    ceilings = np.where(listed, values, np.inf).min(axis=1, keepdims=True, initial=np.inf) - logprobs
+    return np.where(seen, found - logprobs, np.minimum(ceilings, 0)), seen, ceilings

@@ -1,44 +1,69 @@
 """Which gate a target gets, and its limits."""
 
+import math
 from dataclasses import dataclass
 
 from parity.errors import BadInput
-from parity.schema.oracle import Oracle
-from parity.schema.row import Gate, Target
+from parity.judge.noise import Noise, any_noise, drift_of, noise_of
+from parity.schema.oracle import Ints, Oracle
+from parity.schema.row import Gate, Limits, Target
 
 FLOAT32_DRIFT = 0.0003
-# Multiples of the reference's own drift.
-_FLOAT32_HEADROOM = 4
-_HEADROOM = 2
-# Multiples of the limit on drift over the whole run.
-_PROMPT, _STRETCH, _GAP = 2.5, 4, 5
+FLOAT32_HEADROOM = 4
+# Multiples of the limit on a case's drift, for a target whose limits are in nats.
+_PROMPT, _STRETCH, _GAP, _FINGERPRINT = 2.5, 4, 5, 0.5
+_GAP_SPREADS = 6
+_LEAST_RATIO, _SAMPLING = 1.2, 3.0
 
 
 @dataclass(frozen=True, slots=True)
 class Bounds:
-    """In nats."""
+    """In nats. Where `measured` holds, they are the typical values of limits that vary by position with `noise`."""
 
     drift: float
     prompt_drift: float
     stretch_drift: float
     gap: float
+    noise: Noise
+    measured: bool = False
+    own: Limits = Limits()  # noqa: RUF009 (frozen)
+
+    @property
+    def fingerprint(self) -> float | None:
+        return self.own.fingerprint or (None if self.measured else _FINGERPRINT * self.drift)
 
 
 def gate_of(target: Target, oracle: Oracle) -> Gate:
     if target.gate == "calibrated" and not oracle.has_floats:
-        raise BadInput("this row's oracle has IDs only, which supports only the exact gate. Remove gate = 'calibrated'.")
+        raise BadInput("this row's oracle has IDs only, which supports only the exact gate. Remove its `gate`.")
     return target.gate or ("calibrated" if oracle.has_floats and target.dtype != "float32" else "exact")
 
 
 def bounds_of(target: Target, oracle: Oracle) -> Bounds | None:
     """None for a quantized target that has no limits of its own."""
-    own, noise = target.limits, oracle.golden.noise.get(target.dtype)
+    own = target.limits
+    if not own.drift and (noise := noise_of(oracle, target.dtype)):
+        drift = 2 * oracle.golden.noise.get(target.dtype, noise.level)
+        gap = own.gap or _GAP_SPREADS * noise.level
+        return Bounds(drift, own.prompt_drift or math.inf, own.stretch_drift or math.inf, gap, noise, True, own)
     if own.drift:
         drift = own.drift
     elif target.dtype == "float32":
-        drift = max(FLOAT32_DRIFT, _FLOAT32_HEADROOM * (noise or 0))
-    elif noise:
-        drift = _HEADROOM * noise
+        drift = max(FLOAT32_DRIFT, FLOAT32_HEADROOM * oracle.golden.noise.get("float32", 0))
+    elif own.gap:
+        drift = own.gap / _GAP
     else:
         return None
-    return Bounds(drift, own.prompt_drift or _PROMPT * drift, own.stretch_drift or _STRETCH * drift, own.gap or _GAP * drift)
+    prompt, stretch = own.prompt_drift or _PROMPT * drift, own.stretch_drift or _STRETCH * drift
+    return Bounds(drift, prompt, stretch, own.gap or _GAP * drift, any_noise(oracle).at(drift / 2), False, own)
+
+
+def ratio_limit(positions: int) -> float:
+    """How many times the reference's noise an engine's error may be. Few positions scatter more than many."""
+    return _LEAST_RATIO + _SAMPLING / math.sqrt(positions)
+
+
+def float32_floor(oracle: Oracle, lines: Ints) -> float:
+    """A few positions can be far noisier than the rest, and then decide a short case's drift."""
+    runs = oracle.noise.get("float32")
+    return 0 if runs is None else FLOAT32_HEADROOM * drift_of(runs[:, lines])

@@ -2,15 +2,34 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from parity.judge.divergence import TIE, candidates
-from parity.judge.drift import Errors
-from parity.judge.limits import Bounds
-from parity.schema.oracle import Oracle
+from parity.judge.drift import Errors, Mask
+from parity.judge.fingerprints import INT8, Match, describe, matches
+from parity.judge.limits import Bounds, float32_floor, ratio_limit
+from parity.judge.noise import Noise, drift_of
+from parity.schema.oracle import Floats, Ints, Oracle
 from parity.schema.receipt import Check, Problem
 from parity.schema.trace import Output
+
+STRETCH = 4
+PAGE = 16
+_OWN_WORST = 1.5
+
+
+class Place(NamedTuple):
+    case: str
+    prompt: int | None = None
+    position: int | None = None
+
+    def __str__(self) -> str:
+        if self.prompt is None:
+            return f"case {self.case}"
+        return f"prompt {self.prompt}" + ("" if self.position is None else f", position {self.position}")
 
 
 @dataclass(slots=True)
@@ -21,48 +40,124 @@ class Scorecard:
     checks: dict[str, Check] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
 
-    def hold(
-        self,
-        name: str,
-        what: str,
-        value: float | None,
-        limit: float,
-        *,
-        case: str | None = None,
-        prompt: int | None = None,
-        position: int | None = None,
-    ) -> None:
-        if value is None:
+    def hold(self, name: str, value: float | None, limit: float, place: Place, message: str = "drift is {}") -> None:
+        """`message` has a slot for the value."""
+        if value is None or limit == float("inf"):
             return
-        if prompt is not None:
-            case = self.oracle.golden.prompts[prompt].case
-        places = (("case", case if prompt is None else None), ("prompt", prompt), ("position", position))
-        check = Check(name, value, limit, ", ".join(f"{kind} {at}" for kind, at in places if at is not None))
+        check = Check(name, float(value), float(limit), str(place))
         if name not in self.checks or check.used > self.checks[name].used:
             self.checks[name] = check
         if value > limit:
-            self.problems.append(Problem(name, f"{what} is {value:.3g}, over the limit of {limit:.3g}", case, prompt, position))
+            text = f"{message.format(f'{value:.3g}')}, over the limit of {limit:.3g}"
+            self.problems.append(Problem(name, text, *place))
+
+    def place(self, prompt: int, position: int | None = None) -> Place:
+        return Place(self.oracle.golden.prompts[prompt].case, prompt, position)
+
+
+def by_case(oracle: Oracle, errors: Errors) -> dict[str, Mask]:
+    """No check spans cases, so that a case has the same verdict alone as among the others."""
+    cases = np.array([prompt.case for prompt in oracle.golden.prompts])[errors.prompts]
+    return {case: cases == case for case in dict.fromkeys(cases.tolist())}
+
+
+def lengths_of(oracle: Oracle, errors: Errors) -> Ints:
+    """How many tokens the engine attended to at each judged position."""
+    prompts = np.array([len(prompt.prompt_ids) for prompt in oracle.golden.prompts])
+    return np.asarray(prompts[errors.prompts] + errors.positions)
 
 
 def hold_drift(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
-    """Case by case, so that a case has the same verdict alone as among the others."""
-    cases = np.array([prompt.case for prompt in card.oracle.golden.prompts])[errors.prompts]
-    for case in dict.fromkeys(cases.tolist()):
-        card.hold("drift", "drift", errors.drift(cases == case), bounds.drift, case=case)
+    """Plain drift in nats: of each case, of each prompt, and of each prompt's worst stretch."""
+    oracle, noise = card.oracle, bounds.noise
+
+    def floor(where: slice | Mask) -> float:
+        return 0 if bounds.measured or bounds.own.drift else float32_floor(oracle, errors.lines[where])
+
+    for case, where in by_case(oracle, errors).items():
+        limit = max(bounds.drift, floor(where))
+        if bounds.measured:
+            # The noise checks are the sharp ones. This one adds what they leave out: each position's mean error.
+            local = drift_of(noise.spread[errors.lines[where]]) / noise.level
+            limit *= local * ratio_limit(where.sum()) / ratio_limit(len(noise.spread) + 500)
+        card.hold("drift", errors.drift(where), limit, Place(case))
     for prompt, span in errors.spans.items():
-        card.hold("prompt-drift", "drift", errors.drift(span), bounds.prompt_drift, prompt=prompt)
+        limit = bounds.own.prompt_drift or max(bounds.prompt_drift, floor(span))
+        card.hold("prompt-drift", errors.drift(span), limit, card.place(prompt))
+        start, value = worst_stretch(errors.squares[span], errors.counts[span])
+        limit = bounds.own.stretch_drift or max(bounds.stretch_drift, floor(slice(span.start + start, span.stop)))
+        card.hold("stretch-drift", value, limit, card.place(prompt, start), f"drift over {STRETCH} positions is {{}}")
+
+
+def worst_stretch(squares: Floats, counts: Ints | Mask) -> tuple[int, float | None]:
+    """Where the root mean square over STRETCH positions is largest, and what it is there."""
+    size = min(STRETCH, len(squares))
+    totals, known = (sliding_window_view(each, size).sum(axis=1) for each in (squares, counts))
+    # A stretch with gaps must not count for more than a whole one.
+    means = totals / max(known.max(), 1)
+    return int(means.argmax()), float(np.sqrt(means.max())) if known.any() else None
+
+
+def hold_noise(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
+    """The error at each position as a multiple of the reference's own there, so that a calm position counts fully."""
+    oracle, noise = card.oracle, bounds.noise
+    ratios = errors.spread / noise.spread[errors.lines]
+    known = np.isfinite(ratios)
+    own_prompt, own_stretch = _own_worst(oracle, noise)
+
+    def hold(name: str, where: slice | Mask, least: float, place: Place, what: str = "the error") -> None:
+        if count := known[where].sum():
+            message = f"{what} is {{}} times the reference's own noise"
+            card.hold(name, drift_of(ratios[where]), max(ratio_limit(count), least), place, message)
+
+    at_page_edge = lengths_of(oracle, errors) % PAGE <= 1
+    for case, where in by_case(oracle, errors).items():
+        hold("noise", where, min(_few(where & known, own_prompt, own_stretch), own_stretch), Place(case))
+        if not bounds.own.stretch_drift:
+            groups = {"at first tokens": errors.positions == 0, f"at the edges of blocks of {PAGE}": at_page_edge}
+            for name, group in groups.items():
+                if (count := (where & group & known).sum()) >= STRETCH:
+                    least = own_prompt if count >= 4 * STRETCH else own_stretch
+                    hold("stretch-noise", where & group, least, Place(case), f"the error {name}")
+    for prompt, span in errors.spans.items():
+        if not bounds.own.prompt_drift:
+            least = own_prompt if known[span].sum() >= 2 * STRETCH else own_stretch
+            hold("prompt-noise", span, least, card.place(prompt))
+        if not bounds.own.stretch_drift:
+            start, value = worst_stretch(np.nan_to_num(ratios[span]) ** 2, known[span])
+            limit = max(ratio_limit(max(min(STRETCH, known[span].sum()), 1)), own_stretch)
+            message = f"the error over {STRETCH} positions is {{}} times the reference's own noise"
+            card.hold("stretch-noise", value, limit, card.place(prompt, start), message)
+
+
+def _few(where: Mask, own_prompt: float, own_stretch: float) -> float:
+    count = where.sum()
+    return 0 if count > 128 else own_prompt if count >= 2 * STRETCH else own_stretch
+
+
+def _own_worst(oracle: Oracle, noise: Noise) -> tuple[float, float]:
+    """Some models' noise comes in bursts. The limits on a prompt and on a stretch clear the reference's own worst."""
+    prompts, stretches = [0.0], [0.0]
+    for run in noise.held_out:
+        for span in oracle.spans:
+            prompts.append(drift_of(run[span]) if span.stop - span.start >= 2 * STRETCH else 0)
+            stretches.append(worst_stretch(np.nan_to_num(run[span]) ** 2, np.isfinite(run[span]))[1] or 0)
+    return _OWN_WORST * max(prompts), _OWN_WORST * max(stretches)
 
 
 def hold_choices(card: Scorecard, errors: Errors, outputs: dict[int, Output], bounds: Bounds) -> None:
     """A token may differ from the oracle's only where rounding can explain it."""
+    limits = np.full(len(errors.lines), bounds.gap)
+    if bounds.measured and not bounds.own.gap:
+        limits *= bounds.noise.spread[errors.lines] / bounds.noise.level
     for prompt, span in errors.spans.items():
-        gaps = errors.gaps[span]
-        position = int((gaps > bounds.gap).argmax() if gaps.max() > bounds.gap else gaps.argmax())
-        what = "the chosen token's distance below the oracle's best"
-        card.hold("gap", what, float(gaps[position]), bounds.gap, prompt=prompt, position=position)
+        used = errors.gaps[span] / limits[span]
+        position = int((used > 1).argmax() if used.max() > 1 else used.argmax())
+        gap, limit = errors.gaps[span][position], limits[span][position]
+        card.hold("gap", gap, limit, card.place(prompt, position), "the chosen token is {} below the oracle's best")
         for position in not_argmax(outputs[prompt]):
             message = "the chosen token is not the best of the engine's own log-probabilities"
-            card.problems.append(Problem("not-argmax", message, card.oracle.golden.prompts[prompt].case, prompt, position))
+            card.problems.append(Problem("not-argmax", message, *card.place(prompt, position)))
             break
 
 
@@ -72,3 +167,18 @@ def not_argmax(output: Output) -> Iterator[int]:
             own = candidates(output.top_ids[position], output.top_logprobs[position])
             if own and max(own.values()) - own.get(output.ids[position], min(own.values())) > TIE:
                 yield position
+
+
+def hold_fingerprints(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
+    for case, where in by_case(card.oracle, errors).items():
+        if found := judged_matches(card.oracle, errors, bounds.noise, where, quantized=not bounds.measured):
+            breaches = [match for match in found if match.size > match.limit(bounds.fingerprint)]
+            match = breaches[0] if breaches else max(found, key=lambda each: each.size / each.limit(bounds.fingerprint))
+            likeness = f"{describe(match.name, match.change)} (r = {match.r:.2f}, z = {match.z:.1f})"
+            message = f"the error looks as if {likeness}. That part of it is {{}}"
+            card.hold("fingerprint", match.size, match.limit(bounds.fingerprint), Place(case), message)
+
+
+def judged_matches(oracle: Oracle, errors: Errors, noise: Noise, where: Mask, *, quantized: bool) -> list[Match]:
+    """A quantized target is meant to have rounded weights."""
+    return [match for match in matches(oracle, errors, noise, where) if not (quantized and match.name == INT8)]

@@ -6,7 +6,8 @@ from parity.errors import BadInput
 from parity.judge.divergence import NEAR_TIE, divergences
 from parity.judge.drift import Errors, errors_of
 from parity.judge.limits import Bounds, bounds_of, gate_of
-from parity.judge.tolerance import Scorecard, hold_choices, hold_drift
+from parity.judge.suggest import suggestion
+from parity.judge.tolerance import Scorecard, hold_choices, hold_drift, hold_fingerprints, hold_noise
 from parity.schema.golden import Golden
 from parity.schema.oracle import Oracle
 from parity.schema.receipt import Against, Judgement, Problem, PromptResult
@@ -39,21 +40,28 @@ def judge(
             for result in results
             if result.first
         ]
-    if bounds:
-        hold_drift(card, errors, bounds)
-        if gate == "calibrated" or anchored:
-            hold_choices(card, errors, trace.outputs, bounds)
-    elif gate == "calibrated" and not problems:
-        raise BadInput(f"the oracle knows no noise for dtype '{target.dtype}', so this target needs limits of its own.")
     if needs_logprobs and target.logprobs:
         problems += _without_logprobs(oracle, trace)
+    if bounds:
+        hold_drift(card, errors, bounds)
+        if bounds.measured:
+            hold_noise(card, errors, bounds)
+        if gate == "calibrated" or anchored:
+            hold_choices(card, errors, trace.outputs, bounds)
+            # In float32 the limit on drift is already below anything that a fingerprint could add.
+            if bounds.measured or target.limits.drift or target.limits.fingerprint:
+                hold_fingerprints(card, errors, bounds)
+    elif gate == "calibrated" and not problems and not _unanswered(golden, trace):
+        raise BadInput(suggestion(oracle, errors, target.dtype))
     problems += card.problems
     if not problems:
         problems = _unanswered(golden, trace) or _unanswered(golden, followed)
     return Judgement("exact" if anchored else gate, against, results, problems, list(card.checks.values()))
 
 
-def _result(oracle: Oracle, golden: Golden, trace: Trace, index: int, errors: Errors, bounds: Bounds | None) -> PromptResult:
+def _result(
+    oracle: Oracle, golden: Golden, trace: Trace, index: int, errors: Errors, bounds: Bounds | None
+) -> PromptResult:
     expected, output = golden.prompts[index], trace.outputs.get(index)
     if output is None:
         return PromptResult(index, expected.case, len(expected.output), 0)

@@ -20,9 +20,9 @@ class Fingerprints:
 
     names: list[str]
     positions: Ints
-    """Which of the oracle's positions they cover."""
+    """Which of the oracle's positions they cover, in order."""
     slopes: Floats
-    """[fingerprint, position, candidate]: nats for each unit of the logarithm of the changed quantity."""
+    """[fingerprint, position, candidate]: nats for a change of 100%, were the effect to stay linear."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Oracle:
     top_logprobs: Floats = field(default_factory=lambda: np.zeros((0, 0), np.float32))
     candidate_texts: dict[int, str] = field(default_factory=dict)
     noise: dict[str, Floats] = field(default_factory=dict)
-    """By dtype, [position, 2]: the reference's own drift there, whole and with the position's mean removed."""
+    """By dtype, [run, position, candidate]: the reference's own errors. NaN where a run skipped or overflowed."""
     fingerprints: Fingerprints | None = None
 
     @property

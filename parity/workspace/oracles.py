@@ -20,8 +20,12 @@ from parity.workspace.tree import Tree
 def pack(oracle: Oracle) -> tuple[Golden, bytes]:
     """The two files of a captured oracle."""
     notes: dict[str, Any] = {"format": FORMAT, "texts": oracle.candidate_texts}
-    arrays: dict[str, Any] = {"top_ids": oracle.top_ids.astype("<i4"), "top_logprobs": oracle.top_logprobs.astype("<f4")}
-    arrays |= {f"noise.{dtype}": noise.astype("<f4") for dtype, noise in oracle.noise.items()}
+    arrays: dict[str, Any] = {
+        "top_ids": oracle.top_ids.astype("<i4"),
+        "top_logprobs": oracle.top_logprobs.astype("<f4"),
+    }
+    for dtype, errors in oracle.noise.items():
+        arrays[f"noise.{dtype}"] = errors.astype("<f4" if dtype == "float32" else "<f2")
     if prints := oracle.fingerprints:
         # One byte a slope, scaled for each position, keeps a deep model's golden small.
         scales = np.abs(prints.slopes).max(axis=-1, keepdims=True).astype("<f4") / 127
@@ -60,7 +64,9 @@ def unpack(golden: Golden, floats: bytes | None, where: str) -> Oracle:
 def read_oracle(tree: Tree, row_name: str, row: Row, suite: Suite) -> Oracle:
     path = oracle_path(row_name)
     if not tree.has(path):
-        raise BadInput(f"{path} is missing. Restore it from git or, for a new row, run `parity golden capture {row_name}`.")
+        raise BadInput(
+            f"{path} is missing. Restore it from git or, for a new row, run `parity golden capture {row_name}`."
+        )
     golden = read_current(tree, path, row_name, row, suite)
     held = sorted(prompt.case for prompt in golden.prompts)
     if held != sorted(case for case, prompts in suite.items() for _ in prompts):

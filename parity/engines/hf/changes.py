@@ -1,0 +1,147 @@
+"""Changing a loaded model in one known way, for the length of a `with` block."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parity.engines.hf import anatomy
+from parity.engines.hf.anatomy import Block
+
+Edit = tuple[Any, str, Any]
+"""A module, one of its attributes, and the value to give it."""
+INT8_BLOCK = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """It has no edits where the model lacks the part."""
+
+    edits: list[Edit] = field(default_factory=list)
+    first_layer: int = 0
+    """The layers before this one compute what they did without it."""
+
+    def __bool__(self) -> bool:
+        return bool(self.edits)
+
+
+@contextmanager
+def applied(edits: Iterable[Edit]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for module, name, value in edits:
+            if name == "forward" and name not in vars(module):
+                undo.callback(delattr, module, name)
+            else:
+                undo.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, value)
+        yield
+
+
+def on_output(module: Any, alter: Callable[[Tensor], Tensor]) -> Edit:
+    forward = module.forward
+
+    def altered(*arguments: Any, **named: Any) -> Any:
+        output = forward(*arguments, **named)
+        return anatomy.with_tensor(output, alter(anatomy.first_tensor(output)))
+
+    return module, "forward", altered
+
+
+def on_input(module: Any, alter: Callable[[Tensor], Tensor]) -> Edit:
+    forward = module.forward
+    return module, "forward", lambda states: forward(alter(states))
+
+
+def rope_theta(model: Any, factor: float) -> Change:
+    """Frequency i of n is theta to the power of -i/n."""
+    edits = []
+    for module, name in anatomy.frequencies(model):
+        table = getattr(module, name)
+        exponents = torch.arange(len(table), device=table.device) / len(table)
+        edits.append((module, name, table * factor**-exponents))
+    return Change(edits)
+
+
+def norm_epsilon(model: Any, factor: float) -> Change:
+    return Change([(norm, name, getattr(norm, name) * factor) for norm, name in anatomy.epsilons(model)])
+
+
+def attention_scale(model: Any, factor: float) -> Change:
+    return Change([(each, name, getattr(each, name) * factor) for each, name in anatomy.attention_scales(model)])
+
+
+def block_scale(block: Block, factor: float) -> Change:
+    return Change([on_output(block.module, lambda states: states * factor)], block.layer)
+
+
+def inputs_scale(block: Block, inputs: slice, factor: float) -> Change:
+    """Scale some inputs of the block's last product: one head's, say, or the tail that a tiled kernel forgets."""
+
+    def scaled(states: Tensor) -> Tensor:
+        states = states.clone()
+        states[..., inputs] *= factor
+        return states
+
+    return Change([on_input(block.projection, scaled)] if block.projection is not None else [], block.layer)
+
+
+def activation(model: Any, name: str) -> Change:
+    from transformers.activations import ACT2FN
+
+    return Change([(module, "forward", ACT2FN[name].forward) for module in anatomy.activations(model)])
+
+
+def tiled_heads(model: Any) -> Change:
+    """Query head h reads key-value head h modulo their number, where it should read that of its own group."""
+    heads, groups = anatomy.head_counts(model)
+    if groups in (1, heads):
+        return Change()
+    # Moving each query head into the group that it would read, and back afterwards, has the same effect.
+    order = torch.argsort(torch.arange(heads) % groups, stable=True)
+
+    def moved(places: Tensor, states: Tensor) -> Tensor:
+        return states.reshape(*states.shape[:-1], heads, -1)[..., places, :].flatten(-2)
+
+    edits = []
+    for block in anatomy.blocks(model):
+        if hasattr(block.module, "q_proj") and block.projection is not None:
+            edits.append(on_output(block.module.q_proj, partial(moved, order)))
+            edits.append(on_input(block.projection, partial(moved, order.argsort())))
+    return Change(edits)
+
+
+def rope_layout(model: Any) -> Change:
+    """RoPE pairs each dimension with its neighbour, where it should pair the two halves of a head."""
+    heads, groups = anatomy.head_counts(model)
+
+    def paired(count: int, states: Tensor) -> Tensor:
+        return states.reshape(*states.shape[:-1], count, -1, 2).transpose(-1, -2).flatten(-3)
+
+    edits = []
+    for block in anatomy.blocks(model) if anatomy.frequencies(model) else ():
+        if hasattr(block.module, "q_proj") and not hasattr(block.module, "q_norm"):
+            edits.append(on_output(block.module.q_proj, partial(paired, heads)))
+            edits.append(on_output(block.module.k_proj, partial(paired, groups)))
+    return Change(edits)
+
+
+def rounded_weights(model: Any, rounding: Callable[[Tensor], Tensor]) -> Change:
+    """`rounding` takes a weight as [outputs, inputs]. Each is rounded as it is used, so no second model is held."""
+
+    def multiply(product: Any, states: Tensor) -> Tensor:
+        weight = product.weight.T if anatomy.is_transposed(product) else product.weight
+        return torch.nn.functional.linear(states, rounding(weight), product.bias)
+
+    return Change([(product, "forward", partial(multiply, product)) for product in anatomy.products(model)])
+
+
+def to_integers(bits: int, weight: Tensor) -> Tensor:
+    """Symmetric, with a scale for each block of inputs."""
+    width = INT8_BLOCK if weight.shape[1] % INT8_BLOCK == 0 else weight.shape[1]
+    groups = weight.reshape(-1, width)
+    scales = groups.abs().amax(1, keepdim=True).clamp(min=1e-30) / (2 ** (bits - 1) - 1)
+    return torch.round(groups / scales).mul_(scales).reshape(weight.shape)

@@ -1,0 +1,81 @@
+"""How large an error rounding alone makes at each position, from the reference's own runs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from parity.schema.oracle import Floats, Oracle
+
+SIXTEEN_BIT = ("bfloat16", "float16")
+_SHRINK = 0.25
+"""A position's variance rests on a few runs, so this share of it is taken from the mean over all positions."""
+_TINY = 1e-9
+
+
+def centre(values: Floats) -> Floats:
+    return np.asarray(values - values.mean(axis=-1, keepdims=True))
+
+
+def drift_of(errors: Floats) -> float:
+    """The root mean square of those that are not NaN."""
+    known = errors[np.isfinite(errors)].astype(np.float64)
+    return float(np.sqrt((known**2).mean())) if known.size else 0.0
+
+
+@dataclass(frozen=True)
+class Noise:
+    spread: Floats
+    """For each of the oracle's positions, the centred drift to expect in nats."""
+    runs: Floats
+    """[run, position, candidate]: the centred errors of every 16-bit run, each scaled to a spread of one."""
+    held_out: Floats
+    """[run, position]: each run's error as a multiple of what the other runs predict. NaN where it has none."""
+    quietest: float = 1.0
+    """The level of the dtype's quietest run, as a share of its noisiest."""
+
+    @property
+    def level(self) -> float:
+        return drift_of(self.spread)
+
+    def at(self, level: float) -> "Noise":
+        """The same shape for an engine whose drift is `level`."""
+        return Noise(self.spread * level / (self.level or 1), self.runs, self.held_out)
+
+
+def noise_of(oracle: Oracle, dtype: str) -> Noise | None:
+    """Both 16-bit dtypes are noisy at the same positions, so all their runs give the shape.
+
+    The level is that of the dtype's noisiest run, measured against the shape that the other runs give.
+    """
+    labels = [name for name in SIXTEEN_BIT for _ in oracle.noise.get(name, ())]
+    if dtype not in labels:
+        return None
+    errors = centre(np.concatenate([oracle.noise[name] for name in dict.fromkeys(labels)]).astype(np.float64))
+    variances = (errors**2).sum(axis=2) / max(errors.shape[2] - 1, 1)
+    shares = variances / _levels(variances)[:, None]
+    ratios = np.sqrt([run / _shape(np.delete(shares, number, axis=0)) for number, run in enumerate(variances)])
+    levels = np.maximum([drift_of(run) for run in ratios], _TINY)
+    shape = np.sqrt(_shape(shares))
+    own = levels[np.array(labels) == dtype]
+    runs = np.nan_to_num(errors / levels[:, None, None] / shape[:, None])
+    return Noise(own.max() * shape, runs, ratios / levels[:, None], float(own.min() / own.max()))
+
+
+def any_noise(oracle: Oracle) -> Noise:
+    """The shape of rounding noise, for a dtype whose level is given some other way."""
+    positions, width = oracle.top_ids.shape
+    flat = Noise(np.ones(positions), np.zeros((0, positions, width)), np.zeros((0, positions)))
+    return noise_of(oracle, "bfloat16") or noise_of(oracle, "float16") or flat
+
+
+def _levels(variances: Floats) -> Floats:
+    """Each run's mean variance, over the positions that all of them have where there are such."""
+    common = np.isfinite(variances).all(axis=0)
+    compared = variances[:, common] if common.any() else variances
+    return np.maximum([drift_of(np.sqrt(run)) ** 2 for run in compared], _TINY**2)
+
+
+def _shape(shares: Floats) -> Floats:
+    known = np.isfinite(shares).sum(axis=0)
+    mean = np.where(known > 0, np.nansum(shares, axis=0) / np.maximum(known, 1), 1)
+    return np.asarray((1 - _SHRINK) * mean + _SHRINK)
