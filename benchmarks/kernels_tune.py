@@ -1,6 +1,6 @@
-"""Sweep the tiles of the five candidates on this GPU, and print the best for their TUNED tables.
+"""Sweep the tiles of the five candidates on this GPU, and print the best. --write puts them in their TUNED tables.
 
-    python benchmarks/kernels_tune.py [TASK...] [--json FILE]
+    python benchmarks/kernels_tune.py [TASK...] [--write] [--json FILE]
 
 Every core compiles first. Then each choice is checked against the reference and timed as the harness would, briefly.
 """
@@ -9,6 +9,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import re
 import statistics
 from functools import cache
 from itertools import product
@@ -28,6 +29,7 @@ from parity.workspace.root import Workspace
 
 WORKSPACE = Workspace(Path(__file__).resolve().parents[1])
 BACKEND = "rocm" if torch.version.hip else "cuda"
+MOE_UP, MOE_DOWN = (64, 4, 3), (64, 512, 4, 3)
 
 
 def hgemm(m, n, k):
@@ -43,7 +45,13 @@ def hgemm(m, n, k):
 
 def batched(batch, m, n, k):
     bm = min(m, 128)
-    plain = [(bm, 64, 256, 4, 4), (bm, 128, 128, 4, 4), (bm, 128, 128, 8, 3), (bm, 256, 128, 8, 3), (bm, 128, 128, 4, 3)]
+    plain = [
+        (bm, 64, 256, 4, 4),
+        (bm, 128, 128, 4, 4),
+        (bm, 128, 128, 8, 3),
+        (bm, 256, 128, 8, 3),
+        (bm, 128, 128, 4, 3),
+    ]
     plain += [(256, 128, 128, 8, 3), (256, 128, 128, 8, 4)] if m >= 256 else []
     shapes = (16, 256, 4), (32, 256, 4), (64, 64, 4), (64, 128, 4), (64, 128, 8), (128, 64, 8)
     fused = [(min(m, 256), *shape, stages, True) for shape, stages in product(shapes, (3, 4))]
@@ -61,8 +69,8 @@ def preshuffle(dtype, m, n, k):
 
 def moe(tokens, width, inner, experts, top_k):
     # The two kernels do not affect each other, so each is varied alone.
-    ups = [(*up, 64, 512, 2, 3) for up in product((16, 32, 64), (1, 2, 4), (2, 3, 5))]
-    downs = [(32, 2, 3, *down) for down in product((32, 64, 128), (256, 1024), (2, 4), (2, 3))]
+    ups = [(*up, *MOE_DOWN) for up in product((16, 32, 64), (2, 4), (2, 3, 5))]
+    downs = [(*MOE_UP, *down) for down in product((32, 64, 128), (256, 1024), (2, 4), (2, 4))]
     return (tokens, width), ups + downs
 
 
@@ -103,24 +111,34 @@ def compile_one(job):
     candidate.TUNED[arch, *key] = candidate.Tiles(*choice)
     try:
         for kernel, grid, arguments, options in candidate.launches(arch, **shapes_of(task, case)):
-            kernel.warmup(*arguments, grid=grid, **options)[grid]
+            compiled = kernel.warmup(*arguments, grid=grid, **options)
+            compiled[grid]  # loads it, which checks its shared memory and counts its spills
+            if compiled.n_spills:
+                return "spills"
     except Exception as error:
-        return brief(error)
+        return brief(error, 40)
     return None
 
 
-def microseconds(task, kernel, slots):
-    """None for a kernel that misses the gate."""
-    contract = task.contract
+def slots_of(task, case):
+    slots = [Slot(task.draw(case, "0"), torch.bfloat16)]
+    return slots + [Slot(task.draw(case, str(n)), torch.bfloat16) for n in range(1, timing.slots_for(slots[0].size))]
 
+
+def replay_of(task, kernel, slots):
     def calls():
         for slot in slots:
-            if contract.reset_output:
+            if task.contract.reset_output:
                 slot.out.zero_()
             kernel(**slot.arguments())
 
     calls()
-    replay = timing.captured(calls)
+    return timing.captured(calls)
+
+
+def microseconds(task, kernel, slots):
+    """None for a kernel that misses the gate."""
+    contract, replay = task.contract, replay_of(task, kernel, slots)
     poison(slots[0].out)
     times = [timing.timed(replay)() / len(slots) for _ in range(9)]
     reading = read(slots[0].out, slots[0].draw, contract.gate)
@@ -129,22 +147,39 @@ def microseconds(task, kernel, slots):
 
 def sweep(arch, name, case, key, choices):
     task, candidate = opened(name, "cuda"), module(name, "candidate")
-    slots = [Slot(task.draw(case, "0"), torch.bfloat16)]
-    slots += [Slot(task.draw(case, str(n)), torch.bfloat16) for n in range(1, timing.slots_for(slots[0].size))]
+    slots = slots_of(task, case)
     baseline, times = microseconds(task, module(name, "baseline").run, slots), {}
     for choice in choices:
         candidate.TUNED[arch, *key] = candidate.Tiles(*choice)
         times[choice] = microseconds(task, launching(candidate.launches, arch), slots)
     ranked = sorted((time, choice) for choice, time in times.items() if time)
-    best = "; ".join(f"{time:.2f} us {choice}" for time, choice in ranked[:2])
-    print(f"{name} {key}: baseline {baseline or 0:.2f} us; {best}; {len(times) - len(ranked)} wrong", flush=True)
+    leaders = "; ".join(f"{time:.2f} us {choice}" for time, choice in ranked[:2])
+    print(f"{name} {key}: baseline {baseline or 0:.2f} us; {leaders}; {len(times) - len(ranked)} wrong", flush=True)
     return {"task": name, "key": key, "baseline": baseline, "ranked": ranked}
+
+
+def write_table(arch, name, results):
+    """Other architectures keep their entries."""
+    path = WORKSPACE.root / task_path(name, "candidate.py")
+    table = {key: tuple(tiles) for key, tiles in load_module(path).TUNED.items()}
+    table |= {(arch, *each["key"]): best(each) for each in results if each["task"] == name and each["ranked"]}
+    lines = "".join(f"    {key}: Tiles{tiles},\n" for key, tiles in table.items()).replace("'", '"')
+    path.write_text(re.sub(r"(?ms)^TUNED = \{.*?\}$", f"TUNED = {{\n{lines}}}", path.read_text(), count=1))
+
+
+def best(result):
+    choices = [choice for _, choice in result["ranked"]]
+    if result["task"] != "fp8-fused-moe":
+        return choices[0]
+    up = next(choice[:3] for choice in choices if choice[3:] == MOE_DOWN)
+    return up + next(choice[3:] for choice in choices if choice[:3] == MOE_UP)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=task_names(WORKSPACE))
     parser.add_argument("--json", type=Path, help="Write every time here.")
+    parser.add_argument("--write", action="store_true", help="Change the candidates.")
     asked = parser.parse_args()
     arch = open_device(BACKEND)[1]
     spaces = [
@@ -161,6 +196,8 @@ def main():
         results.append(sweep(arch, task, case, key, [one for one in choices if not errors[arch, task, case, key, one]]))
         if asked.json:
             asked.json.write_text(json.dumps(results))
+        if asked.write:
+            write_table(arch, task, results)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,18 @@
 """A kernel task's contract, what the harness observes, and the finalized report of a run."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 from msgspec.structs import replace
 
-from parity.schema.codec import Name, Record, Sha256, digest
+from parity.schema.codec import FORMAT, Name, Record, Sha256, digest
 from parity.schema.receipt import Check, Problem, Verdict
-from parity.schema.row import Backend, Limit
+from parity.schema.row import Argv, Backend, Limit
 
 Version = Annotated[int, Meta(ge=1)]
 Tolerance = Annotated[float, Meta(ge=0, le=1e6)]
+Pattern = Annotated[str, Meta(min_length=1)]
 Parameters = dict[str, int | float | bool | str]
 """One case: the keywords that the reference's `inputs` takes."""
 Role = Literal["baseline", "candidate"]
@@ -68,6 +70,8 @@ class Contract(Record):
     seed: Annotated[int, Meta(ge=0)] = 0
     reset_output: bool = False
     """The output is zeroed inside every measured call."""
+    matrix: bool = False
+    """It is a matrix product, so each case must compile to matrix instructions."""
     replays: dict[Name, Annotated[list[str], Meta(min_length=1)]] = {}
     """Groups of operands that are drawn again together."""
     timing: Timing = Timing()
@@ -145,6 +149,70 @@ class Machine(Record):
     runtime: dict[str, Any]
 
 
+class Tool(Record):
+    """A checker, such as a sanitizer. The program under test is added to the end of `command`."""
+
+    backend: Backend
+    finding: Pattern
+    """What a line of its output holds when it has found something."""
+    safe: Argv
+    bug: Argv
+    """The controls: a program that is correct, and one with a bug of the kind that the tool is there to find."""
+    command: list[str] = []
+    env: dict[str, str] = {}
+    finished: Pattern | None = None
+    """What its output holds only if it watched the program to the end."""
+    required: bool = True
+    description: str = ""
+
+    def __post_init__(self) -> None:
+        for pattern in filter(None, (self.finding, self.finished)):
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise ValueError(f"'{pattern}' is not a regular expression: {error}") from None
+
+
+class Tools(Record):
+    format: int = FORMAT
+    tools: dict[Name, Tool] = {}
+
+
+class ToolRun(Record):
+    """Whether a tool can run, whether it deserves trust, whether it ran and what it found are separate facts."""
+
+    name: Name
+    required: bool
+    available: bool
+    qualified: bool
+    ran: bool
+    findings: list[str] = []
+    reason: str = ""
+    """Why it is not available or not qualified, or did not run."""
+    controls: dict[str, str] = {}
+    executable: Sha256 | None = None
+
+    @property
+    def clean(self) -> bool:
+        return self.qualified and self.ran and not self.findings
+
+
+class Choices(Record):
+    """How one run departs from its row."""
+
+    candidate: str | None = None
+    """FILE or FILE:FUNCTION."""
+    contract: Version | None = None
+    seed: int | None = None
+    tools: list[str] = []
+    timeout: float | None = None
+
+    @property
+    def is_trial(self) -> bool:
+        """Such a run is not of what the row tracks, so it neither passes nor fails the row."""
+        return (self.candidate, self.contract, self.seed) != (None, None, None)
+
+
 class KernelReport(Record):
     format: int
     task: Name
@@ -163,6 +231,7 @@ class KernelReport(Record):
     problems: list[Problem]
     checks: list[Check]
     verdict: Verdict
+    tools: list[ToolRun] = []
     seal: Sha256 | None = None
     """The digest of all the rest. A report without it was never finished."""
 

@@ -4,13 +4,14 @@ from pathlib import Path
 
 from parity.errors import BadInput, unknown
 from parity.host.files import sha256
-from parity.schema.codec import check_name, convert, digest, parse_toml, plain
-from parity.schema.kernel import Contract
-from parity.workspace.items import Item
+from parity.schema.codec import check_name, convert, parse_toml, plain
+from parity.schema.kernel import Contract, Tool, Tools
+from parity.workspace.items import Item, item
 from parity.workspace.tree import Tree
 
 TASKS = "specs/kernels"
 CONTRACT, CANDIDATE = "contract.toml", "candidate.py"
+TOOLS = "specs/kernels/tools.toml"
 _KINDS = {"reference.py": "reference", "checks.py": "checks", "baseline.py": "baseline"}
 
 
@@ -29,6 +30,20 @@ def read_contract(tree: Tree, task: str) -> Contract:
             raise BadInput(f"{tree.label(path)} is missing.")
         raise unknown("kernel task", task, task_names(tree), tree.label(TASKS))
     return convert(parse_toml(tree.read(path), tree.label(path)), Contract, tree.label(path))
+
+
+def parse_tools(data: bytes, where: str) -> dict[str, Tool]:
+    parsed = parse_toml(data, where)
+    # One table at a time first, so that an error names it.
+    if isinstance(tables := parsed.get("tools"), dict):
+        for name, table in tables.items():
+            convert(table, Tool, f"{where}: [tools.{check_name(name, 'tool')}]")
+    return convert(parsed, Tools, where).tools
+
+
+def read_tools(tree: Tree) -> dict[str, Tool]:
+    """The workspace's own. parity ships others."""
+    return parse_tools(tree.read(TOOLS), tree.label(TOOLS)) if tree.has(TOOLS) else {}
 
 
 def source_hash(data: bytes) -> str:
@@ -54,9 +69,11 @@ def is_product(name: str) -> bool:
 def kernel_items(tree: Tree, row_name: str, task: str) -> dict[str, Item]:
     """Any other file in the folder counts as part of the reference, which could import it."""
     fields = {key: value for key, value in plain(read_contract(tree, task)).items() if key != "description"}
-    items = {f"contract:{row_name}": Item(task_path(task, CONTRACT), digest(fields), fields)}
+    items = {f"contract:{row_name}": item(task_path(task, CONTRACT), fields)}
     for name in task_files(tree, task):
         if name != CONTRACT and not is_product(name):
             key = f"{_KINDS[name]}:{row_name}" if name in _KINDS else f"reference:{row_name}/{name}"
             items[key] = Item(path := task_path(task, name), source_hash(tree.read(path)))
+    if tools := read_tools(tree):
+        items[f"tools:{row_name}"] = item(TOOLS, tools)
     return items

@@ -27,5 +27,7 @@ def trial(function, task="hgemm", *, case=None, device="cpu", repeat=0, folder=N
     case = case or next(iter(contract.small if device == "cpu" else contract.cases))
     opened = Task(folder or PROJECT.root / task_path(task), contract, torch.device(device), contract.seed)
     kernel = load_kernel(FAULTY, function, "cpu")
-    run = Trial(opened, case, kernel, FAULTY, timed=device != "cpu" if timed is None else timed).run(repeat)
+    tried = Trial(opened, case, kernel, FAULTY, timed=device != "cpu" if timed is None else timed)
+    run = tried.check(repeat)
+    run = tried.time() if tried.timeable else run
     return role_problems(contract, "candidate", RoleRun({case: run})), run

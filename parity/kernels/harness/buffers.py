@@ -31,7 +31,9 @@ def poisoned(tensor: torch.Tensor) -> torch.Tensor:
 class Guarded:
     def __init__(self, shape: torch.Size, dtype: torch.dtype, device: torch.device, fill: int) -> None:
         self._shape, self._dtype, self._fill = shape, dtype, fill
-        self._memory = torch.full((math.prod(shape) * dtype.itemsize + 2 * _BAND,), fill, dtype=torch.uint8, device=device)
+        self._memory = torch.full(
+            (math.prod(shape) * dtype.itemsize + 2 * _BAND,), fill, dtype=torch.uint8, device=device
+        )
         self.bytes = self._memory[_BAND:-_BAND]
 
     def tensor(self) -> torch.Tensor:

@@ -72,7 +72,9 @@ def correct() -> None:
         _patch()
         agrees = _agrees()
     except Exception as error:
-        raise CannotRun(f"parity cannot drive the interpreter of Triton {triton.__version__} ({brief(error)}).") from None
+        raise CannotRun(
+            f"parity cannot drive the interpreter of Triton {triton.__version__} ({brief(error)})."
+        ) from None
     if not agrees:
         raise CannotRun(f"the interpreter of Triton {triton.__version__} computes a known product wrongly.")
 

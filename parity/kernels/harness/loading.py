@@ -67,7 +67,7 @@ def as_role(path: Path, code: str = "crash") -> Iterator[None]:
         _raise_if_machine(error, path)
         last = traceback.extract_tb(error.__traceback__)[-1]
         stub = isinstance(error, NotImplementedError) and last.filename == str(path)
-        raise RoleFailed(Fault(code, _described(error, path)), stub=stub) from None
+        raise RoleFailed(Fault(code, described(error, path)), stub=stub) from None
 
 
 @contextmanager
@@ -78,7 +78,7 @@ def as_task(path: Path) -> Iterator[None]:
         raise
     except Exception as error:
         _raise_if_machine(error, path)
-        raise BadInput(f"the task is broken: {path.parent.name}/{_described(error, path)}") from None
+        raise BadInput(f"the task is broken: {path.parent.name}/{described(error, path)}") from None
 
 
 def _raise_if_machine(error: BaseException, path: Path) -> None:
@@ -93,7 +93,7 @@ def _raise_if_machine(error: BaseException, path: Path) -> None:
         raise CannotRun(f"the device has too little free memory for this case ({brief(error, 120)}).") from None
 
 
-def _described(error: BaseException, path: Path) -> str:
+def described(error: BaseException, path: Path) -> str:
     """Triton wraps a kernel's error in one that quotes the source, so the innermost cause is the one to show."""
     line = None
     while True:

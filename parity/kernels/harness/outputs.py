@@ -11,7 +11,9 @@ def malformed(result: object, like: torch.Tensor) -> Fault | None:
     if type(result) is not torch.Tensor:
         return Fault("not-a-tensor", f"returned a {type(result).__name__}, and only a plain torch.Tensor is read")
     if result.layout != torch.strided or result.device != like.device:
-        return Fault("not-a-tensor", f"returned a {result.layout} tensor on {result.device}, not a dense one on {like.device}")
+        return Fault(
+            "not-a-tensor", f"returned a {result.layout} tensor on {result.device}, not a dense one on {like.device}"
+        )
     if result.shape != like.shape:
         return Fault("shape", f"gave the shape {tuple(result.shape)}, not {tuple(like.shape)}")
     if result.dtype != like.dtype:
@@ -26,7 +28,9 @@ def read(output: torch.Tensor, draw: Draw, gate: ErrorGate) -> Reading:
     if not output.isfinite().all():
         if unwritten := int(poisoned(output).count_nonzero()):
             return Fault("unwritten", f"left {unwritten:,} of {size:,} output elements unwritten")
-        return Fault("non-finite", f"{int((~output.isfinite()).count_nonzero()):,} of {size:,} elements are NaN or infinite")
+        return Fault(
+            "non-finite", f"{int((~output.isfinite()).count_nonzero()):,} of {size:,} elements are NaN or infinite"
+        )
     if not output.any() and expected.to(output.dtype).any():
         return Fault("zeros", "the output is all zeros")
     if draw.exact:

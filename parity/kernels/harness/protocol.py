@@ -4,8 +4,11 @@ from parity.schema.codec import Record, Sha256
 from parity.schema.kernel import CaseRun, Contract, Fault, Machine
 from parity.schema.row import Backend
 
-LOAD, FINISH = b":load", b":finish"
-"""Every other step is a case's name."""
+LOAD, TIME, FINISH = b":load", b":time", b":finish"
+"""Every other step is the name of a case to check. TIME times the case that was checked last."""
+
+FINISHED = "parity: every case was called"
+"""What the program under a tool says last."""
 
 REPEATS = "repeats"
 """How the name of each check that `--repeat` adds begins."""
@@ -22,12 +25,18 @@ class Job(Record):
     repeat: int = 0
 
 
-class Reply(Record):
+class Said(Record):
+    """Any answer from another process may be an error instead."""
+
+    bad_input: str | None = None
+    cannot_run: str | None = None
+
+
+class Reply(Said):
     machine: Machine | None = None
     pid: int = 0
     case: CaseRun | None = None
+    timeable: bool = False
     fault: Fault | None = None
     unimplemented: bool = False
     imported: dict[str, Sha256] = {}
-    bad_input: str | None = None
-    cannot_run: str | None = None

@@ -76,16 +76,23 @@ class Task:
             again = self.inputs(case, f"replay {replay}")
             yield f"replay {replay}", self._answered(case, first.inputs | {name: again[name] for name in names})
         yield "new values", self.draw(case, "new")
+        for check, inputs, exact in self.added(case, first.inputs):
+            yield check, self._answered(case, inputs, exact)
+
+    def added(self, case: str, first: Tensors) -> Iterator[tuple[str, Tensors, bool]]:
+        """The inputs of each added check, and whether their answer is exact."""
         for name, change, exact in self._added:
             with self._running(self._checks_file, case, f"added {name}"):
-                changed = change(**_copies(first.inputs))
+                changed = change(**_copies(first))
                 for operand, tensor in changed.items():
-                    old = first.inputs.get(operand)
+                    old = first.get(operand)
                     if old is None or (tensor.shape, tensor.dtype) != (old.shape, old.dtype):
-                        raise TypeError(f"{name}() must return operands with their shapes and dtypes, unlike '{operand}'")
-                if all(same_bytes(tensor, first.inputs[operand]) for operand, tensor in changed.items()):
+                        raise TypeError(
+                            f"{name}() must return operands with their shapes and dtypes, unlike '{operand}'"
+                        )
+                if all(same_bytes(tensor, first[operand]) for operand, tensor in changed.items()):
                     raise ValueError(f"{name}() changes no operand of case {case}, so it checks nothing")
-            yield f"added {name}", self._answered(case, first.inputs | changed, exact)
+            yield f"added {name}", first | changed, exact
 
     def _answered(self, case: str, inputs: Tensors, exact: bool = False) -> Draw:
         with self._running(self._file, case, "reference"):

@@ -26,19 +26,29 @@ class Trial:
         self._results: list[torch.Tensor] = []
         """Where the measured calls leave their outputs: a role may return a tensor of its own."""
         self._measured: Callable[[], None] | None = None
+        self._fatal: Fault | None = None
         self._last: dict[str, tuple[Draw, torch.Tensor]] = {}
 
-    def run(self, repeat: int) -> CaseRun:
-        time = fatal = None
+    def check(self, repeat: int) -> CaseRun:
+        return self._outcome(lambda: self._check(repeat))
+
+    @property
+    def timeable(self) -> bool:
+        """A wrong kernel gets no time."""
+        return self._measured is not None and self._fatal is None and self._holds()
+
+    def time(self) -> CaseRun:
+        return self._outcome(self._time)
+
+    def _outcome(self, step: Callable[[], Samples | None]) -> CaseRun:
+        time = None
         try:
-            self._check(repeat)
-            if self._measured and self._holds():
-                time = self._time()
+            time = step()
         except RoleFailed as failure:
             if failure.stub and not self._observations:
                 raise
-            fatal = failure.fault
-        return CaseRun(list(self._observations.values()), time, fatal)
+            self._fatal = failure.fault
+        return CaseRun(list(self._observations.values()), time, self._fatal)
 
     def _check(self, repeat: int) -> None:
         first = self._task.draw(self._case, "first")
@@ -132,7 +142,7 @@ class Trial:
                 poison(result)
             elapsed = timing.timed(self._measured)
             # Copied on the timed stream before any wait, so that work left running on another one is missed.
-            outputs = torch.stack(self._results[::-1]).flip(0)
+            outputs = torch.stack(self._results)
             return elapsed() / len(self._slots), outputs
 
     def _time(self) -> Samples | None:
@@ -159,7 +169,9 @@ class Trial:
         return Samples(len(self._slots), times[: settings.warmups], times[settings.warmups :], unseen)
 
     def _worst(self, outputs: torch.Tensor) -> Reading:
-        readings = [read(output, slot.draw, self._contract.gate) for slot, output in zip(self._slots, outputs, strict=True)]
+        readings = [
+            read(output, slot.draw, self._contract.gate) for slot, output in zip(self._slots, outputs, strict=True)
+        ]
         return max(readings, key=lambda reading: float("inf") if isinstance(reading, Fault) else reading)
 
     def _note(self, check: str, reading: Reading, exact: bool = False) -> None:
@@ -169,4 +181,6 @@ class Trial:
         return not isinstance(reading, Fault) and reading <= (0 if exact else self._contract.gate.limit)
 
     def _holds(self) -> bool:
-        return all(self._passes(reading, seen.exact) for seen in self._observations.values() for reading in seen.readings)
+        return all(
+            self._passes(reading, seen.exact) for seen in self._observations.values() for reading in seen.readings
+        )

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import platform
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,11 +14,12 @@ import msgspec
 import torch
 
 from parity.errors import BadInput, CannotRun
-from parity.host import machine
+from parity.host import machine, sdk
 from parity.kernels.harness.loading import Kernel, RoleFailed, load_kernel
-from parity.kernels.harness.protocol import FINISH, LOAD, Job, Reply
+from parity.kernels.harness.protocol import FINISH, LOAD, TIME, Job, Reply
 from parity.kernels.harness.task import Task
 from parity.kernels.harness.trial import Trial
+from parity.schema.codec import Record
 from parity.schema.kernel import Fault, Machine
 from parity.schema.row import Backend
 from parity.workspace.kernels import shown_path, source_hash
@@ -30,6 +32,8 @@ def open_device(backend: Backend) -> tuple[torch.device, str, Machine]:
         # ROCm's builds go by other distribution names, so the module is asked.
         runtime["triton"] = importlib.import_module("triton").__version__
     runtime["environment"] = machine.environment()
+    if image := sdk.declared_image():
+        runtime["image"] = image
     if backend == "cpu":
         return torch.device("cpu"), "cpu", Machine(machine.cpu_platform(), {"name": machine.cpu_name()}, runtime)
     toolkit = torch.version.hip if backend == "rocm" else torch.version.cuda
@@ -40,7 +44,19 @@ def open_device(backend: Backend) -> tuple[torch.device, str, Machine]:
     card = torch.cuda.get_device_properties(0)
     arch = card.gcnArchName.split(":")[0] if backend == "rocm" else f"sm_{card.major}{card.minor}"
     device = {"name": card.name, "processors": card.multi_processor_count}
+    if backend == "rocm" and (rocm := sdk.find_rocm()):
+        runtime["rocm_tree"] = rocm.tree.name
     return torch.device("cuda", 0), arch, Machine(machine.slug(arch), device, runtime | {backend: toolkit})
+
+
+def open_task(job: Job, device: torch.device) -> Task:
+    if device.type == "cpu" and importlib.util.find_spec("triton"):
+        from parity.kernels.harness.interpreter import correct
+
+        correct()
+    sys.dont_write_bytecode = True
+    sys.path += [job.folder, str(Path(job.file).parent), job.root]
+    return Task(Path(job.folder), job.contract, device, job.seed)
 
 
 class Worker:
@@ -49,12 +65,8 @@ class Worker:
     def __init__(self, job: Job) -> None:
         self._job, self._file = job, Path(job.file)
         device, self._arch, self.machine = open_device(job.backend)
-        if job.backend == "cpu" and "triton" in self.machine.runtime:
-            from parity.kernels.harness.interpreter import correct
-
-            correct()
-        sys.path += [job.folder, str(self._file.parent), job.root]
-        self._task = Task(Path(job.folder), job.contract, device, job.seed)
+        self._task = open_task(job, device)
+        self._trial: Trial | None = None
         self._modules = set(sys.modules)
         self._trusted = self._relied_on()
         self._started = False
@@ -65,19 +77,23 @@ class Worker:
             now = self._relied_on()
             replaced = [name for name, value in self._trusted.items() if now.get(name) is not value]
             fault = Fault("tampered", f"replaced {replaced[0]}, on which the checks rely") if replaced else None
-            return Reply(fault=fault, imported=self._imported())
+            return Reply(fault=fault, imported=imported(job, self._modules))
         try:
             if step == LOAD:
                 self._kernel = load_kernel(self._file, job.function, self._arch)
                 return Reply()
-            case = Trial(self._task, step.decode(), self._kernel, self._file, timed=job.backend != "cpu").run(job.repeat)
+            if step == TIME and self._trial:
+                return Reply(case=self._trial.time())
+            if self._trial and job.backend != "cpu":
+                # A trial's graph and slots refer to each other, and hold gigabytes.
+                self._trial = None
+                gc.collect()
+            self._trial = Trial(self._task, step.decode(), self._kernel, self._file, timed=job.backend != "cpu")
+            case = self._trial.check(job.repeat)
         except RoleFailed as failure:
             return Reply(fault=failure.fault, unimplemented=failure.stub and not self._started)
         self._started = True
-        if job.backend != "cpu":
-            # A trial's graph and slots refer to each other, and hold gigabytes.
-            gc.collect()
-        return Reply(case=case)
+        return Reply(case=case, timeable=self._trial.timeable)
 
     def _relied_on(self) -> dict[str, object]:
         modules = [module for name, module in sys.modules.items() if name.startswith("parity.kernels.harness.")]
@@ -91,39 +107,49 @@ class Worker:
         }
         return found | {"torch.equal": torch.equal, "torch.stack": torch.stack, "synchronize": torch.cuda.synchronize}
 
-    def _imported(self) -> dict[str, str]:
-        root, found = Path(self._job.root), {}
-        for name in sorted(sys.modules.keys() - self._modules):
-            file = Path(str(getattr(sys.modules[name], "__dict__", {}).get("__file__")))
-            near = file.is_relative_to(root) or file.is_relative_to(self._file.parent)
-            installed = {"site-packages", "dist-packages"} & set(file.parts) or file.is_relative_to(Path(os.__file__).parent)
-            if near and not installed and file != self._file and file.is_file():
-                found[shown_path(root, file)] = source_hash(file.read_bytes())
-        return found
+
+def imported(job: Job, before: set[str]) -> dict[str, str]:
+    """The user's own Python files among the modules that were loaded since `before`."""
+    root, role, found = Path(job.root), Path(job.file), {}
+    for name in sorted(sys.modules.keys() - before):
+        file = Path(str(getattr(sys.modules[name], "__dict__", {}).get("__file__")))
+        near = file.is_relative_to(root) or file.is_relative_to(role.parent)
+        installed = {"site-packages", "dist-packages"} & {*file.parts} or file.is_relative_to(Path(os.__file__).parent)
+        if near and not installed and file != role and file.is_file():
+            found[shown_path(root, file)] = source_hash(file.read_bytes())
+    return found
 
 
-def main() -> NoReturn:
+def serve(answer: Callable[[bytes], Record], reply: Callable[..., Record]) -> NoReturn:
+    """Answer each line with a line. `reply` makes the record that carries an error."""
     # Whatever a role prints or reads must not touch the conversation.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    sys.dont_write_bytecode = True
-    worker = None
     for line in requests:
         try:
-            if worker:
-                reply = worker.step(line.strip())
-            else:
-                worker = Worker(msgspec.json.decode(line, type=Job))
-                reply = Reply(machine=worker.machine, pid=os.getpid())
+            found = answer(line.strip())
         except BadInput as error:
-            reply = Reply(bad_input=str(error))
+            found = reply(bad_input=str(error))
         except CannotRun as error:
-            reply = Reply(cannot_run=str(error))
+            found = reply(cannot_run=str(error))
         except torch.OutOfMemoryError:
-            reply = Reply(cannot_run="the device has too little free memory for this case.")
-        replies.write(msgspec.json.encode(reply) + b"\n")
+            found = reply(cannot_run="the device has too little free memory for this case.")
+        replies.write(msgspec.json.encode(found) + b"\n")
         replies.flush()
     # Libraries stop their helper processes here. Tearing torch down as well would only take time.
     atexit._run_exitfuncs()
     os._exit(0)
+
+
+def main() -> NoReturn:
+    worker: Worker | None = None
+
+    def answer(line: bytes) -> Reply:
+        nonlocal worker
+        if worker:
+            return worker.step(line)
+        worker = Worker(msgspec.json.decode(line, type=Job))
+        return Reply(machine=worker.machine, pid=os.getpid())
+
+    serve(answer, Reply)

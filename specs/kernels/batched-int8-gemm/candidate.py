@@ -35,7 +35,7 @@ def quantize(source, quantized, scales, count, K: tl.constexpr, ROWS: tl.constex
     values = tl.load(source + at, inside, 0.0).to(tl.float32)
     amax = tl.max(tl.abs(values), 1)
     tl.store(quantized + at, to_int8(values, amax), inside)
-    tl.store(scales + rows, amax / 127.0, rows < count)
+    tl.store(scales + rows, tl.div_rn(amax, 127.0), rows < count)
 
 
 @triton.jit
@@ -65,7 +65,7 @@ def multiply(
         for step in tl.range(STEPS, num_stages=3):
             largest = tl.maximum(largest, tl.abs(load_step(w, STEPS - 1 - step, K, BK).to(tl.float32)))
         amax = tl.max(largest, 1)
-        w_scales = amax / 127.0
+        w_scales = tl.div_rn(amax, 127.0)
     else:
         w_scales = tl.load(sw + w_rows)
     # The product is transposed because Hopper takes only its left operand from registers.
@@ -88,7 +88,12 @@ def quantizing(source):
     quantized, scales = torch.empty_like(source, dtype=torch.int8), source.new_empty(batch * count, dtype=torch.float32)
     width = triton.next_power_of_2(k)
     rows = max(1, 8192 // width)
-    yield quantize, (triton.cdiv(len(scales), rows),), (source, quantized, scales, len(scales), k, rows, width), {"num_warps": 8}
+    yield (
+        quantize,
+        (triton.cdiv(len(scales), rows),),
+        (source, quantized, scales, len(scales), k, rows, width),
+        {"num_warps": 8},
+    )
     return quantized, scales
 
 

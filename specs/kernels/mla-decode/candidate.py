@@ -38,7 +38,11 @@ def attend(
     q_latent, q_rope = tl.load(q + latent[None, :]), tl.load(q + rope[None, :])
     length = tl.load(lengths + seq)
     last_seen = length - QUERIES + rows // HEADS
-    top, weight, total = tl.full((BR,), LOWEST, tl.float32), tl.zeros((BR,), tl.float32), tl.zeros((BR, RANK), tl.float32)
+    top, weight, total = (
+        tl.full((BR,), LOWEST, tl.float32),
+        tl.zeros((BR,), tl.float32),
+        tl.zeros((BR, RANK), tl.float32),
+    )
     for step in range(SPAN // BK):
         keys = split * SPAN + step * BK + tl.arange(0, BK)
         # Masked by the table's size and not by the length, so that the two loads need not wait for each other.

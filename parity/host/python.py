@@ -1,0 +1,19 @@
+"""Starting another Python process on this very copy of parity."""
+
+import sys
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parents[1]
+
+# Neither the working folder nor PYTHONPATH may supply another parity, and parity's neighbours may shadow nothing.
+_START = (
+    "import sys; sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]; import parity; del sys.path[0]; "
+    "from {} import main; main()"
+)
+
+
+def python_command(
+    module: str, *arguments: str, python: str = sys.executable, home: Path = PACKAGE.parent
+) -> list[str]:
+    """What calls a module's `main()`. `home` is the folder that holds the package."""
+    return [python, "-c", _START.format(module), str(home), *arguments]

@@ -1,0 +1,116 @@
+"""The GPU software that a job sees: the image that it runs in, one ROCm library tree, and compile caches of its own."""
+
+import os
+import re
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+from parity.errors import BadInput
+from parity.host.files import sha256, user_cache
+
+IMAGE_VARIABLE, TREE_VARIABLE = "PARITY_IMAGE", "PARITY_ROCM_TREE"
+PINNED_IMAGE = r"[A-Za-z0-9][^\s@]*@sha256:[0-9a-f]{64}"
+SYSTEM_TREE = Path("/opt/rocm")
+
+_CACHES = {
+    "TRITON_CACHE_DIR": "triton",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TORCH_EXTENSIONS_DIR": "extensions",
+    "AITER_JIT_DIR": "aiter",
+    "FLYDSL_RUNTIME_CACHE_DIR": "flydsl",
+}
+_COMPILERS = ("torch", "triton", "pytorch_triton", "rocm", "aiter", "amd_aiter", "flydsl", "nvidia_cuda")
+
+
+def declared_image() -> str | None:
+    """The image that this process is said to run in. Nothing inside a container can prove it."""
+    image = os.environ.get(IMAGE_VARIABLE, "").strip()
+    if image and not re.fullmatch(PINNED_IMAGE, image):
+        raise BadInput(f"{IMAGE_VARIABLE} is '{image}', and a tag can move. Give REPO@sha256: and 64 hex digits.")
+    return image or None
+
+
+def installed() -> list[str]:
+    """`name-version` of every Python distribution, read from folder names because importing them takes seconds."""
+    found = (path.stem.lower() for folder in sys.path if folder for path in Path(folder).glob("*.dist-info"))
+    return sorted(set(found))
+
+
+@dataclass(frozen=True, slots=True)
+class Rocm:
+    tree: Path
+    others: list[Path]
+    strays: list[tuple[str, Path]]
+    """Each variable that names another tree's COMGR, with that tree."""
+
+    def environment(self) -> dict[str, str]:
+        """What points a new process at this tree alone."""
+        changed = dict.fromkeys(("ROCM_PATH", "ROCM_HOME", "HIP_PATH"), str(self.tree))
+        # A compiler may exist only in the devel tree. It is a process of its own, so PATH keeps the others.
+        changed["PATH"] = _led_by(self.tree / "bin", _entries("PATH"))
+        changed["LD_LIBRARY_PATH"] = _led_by(self.tree / "lib", self._without_others("LD_LIBRARY_PATH"))
+        if "LD_PRELOAD" in os.environ:
+            changed["LD_PRELOAD"] = ":".join(self._without_others("LD_PRELOAD"))
+        return changed | {TREE_VARIABLE: str(self.tree)}
+
+    def _without_others(self, variable: str) -> list[str]:
+        return [entry for entry in _entries(variable) if not any(_inside(entry, other) for other in self.others)]
+
+
+def find_rocm() -> Rocm | None:
+    """Loading COMGR from two trees aborts. torch's wheels load the core package, so that comes first."""
+    packages = [Path(folder) / name for name in ("_rocm_sdk_core", "_rocm_sdk_devel") for folder in sys.path if folder]
+    named = [Path(value) for name in ("ROCM_PATH", "ROCM_HOME") if (value := os.environ.get(name))]
+    loaded = [Path(entry).parent for entry in _entries("LD_LIBRARY_PATH")]
+    if asked := os.environ.get(TREE_VARIABLE):
+        if not _is_tree(Path(asked)):
+            raise BadInput(f"{TREE_VARIABLE} is {asked}, which has no lib/libamd_comgr.so. Name a ROCm tree.")
+        packages.insert(0, Path(asked))
+    trees = [*dict.fromkeys(path.resolve() for path in (*packages, *named, SYSTEM_TREE, *loaded) if _is_tree(path))]
+    if not trees:
+        return None
+    variables = ("LD_LIBRARY_PATH", "LD_PRELOAD", "ROCM_PATH", "ROCM_HOME", "HIP_PATH")
+    strays = [(name, other) for name in variables for other in trees[1:] if _names(name, other)]
+    return Rocm(trees[0], trees[1:], strays)
+
+
+def _is_tree(path: Path) -> bool:
+    return any(path.glob("lib/libamd_comgr.so*"))
+
+
+def _entries(variable: str) -> list[str]:
+    return [entry for entry in re.split("[: ]" if variable == "LD_PRELOAD" else ":", os.getenv(variable, "")) if entry]
+
+
+def _inside(entry: str, tree: Path) -> bool:
+    # The devel tree's files may be links into core, so a file is placed by its folder.
+    path = Path(entry)
+    return (path.parent if path.is_file() else path).resolve().is_relative_to(tree)
+
+
+def _names(variable: str, tree: Path) -> bool:
+    return any(_inside(entry, tree) for entry in _entries(variable))
+
+
+def _led_by(first: Path, entries: list[str]) -> str:
+    return ":".join(dict.fromkeys([str(first), *entries]))
+
+
+def cache_environment(rocm: Rocm | None = None) -> dict[str, str]:
+    """These caches hold Python extensions and device code, and not all of their keys say what they were built for."""
+    compilers = [name for name in installed() if name.startswith(_COMPILERS)]
+    runtime = sha256(repr([declared_image(), compilers, rocm and str(rocm.tree)]).encode())[:12]
+    key = f"{sysconfig.get_config_var('SOABI')}-{runtime}"
+    folders = {}
+    for variable, name in _CACHES.items():
+        base = Path(os.environ.get(variable) or user_cache() / "compiled" / name)
+        folders[variable] = str(base if base.name == key else base / key)
+    return folders
+
+
+def job_environment(backend: str) -> dict[str, str]:
+    """What to add to the environment of a process that will use this backend."""
+    rocm = find_rocm() if backend == "rocm" else None
+    return cache_environment(rocm) | (rocm.environment() if rocm else {})

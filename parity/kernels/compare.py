@@ -1,0 +1,152 @@
+"""Which of two kernels is faster, and how sure that is."""
+
+import math
+import statistics
+from typing import Literal
+
+from parity.errors import BadInput
+from parity.kernels.gate import Plan, cases_for, contract_for
+from parity.kernels.judge import role_problems
+from parity.kernels.roles import run_role
+from parity.kernels.sources import RoleFile, changed, flaws, hash_sources
+from parity.schema.codec import FORMAT, Record
+from parity.schema.kernel import KernelReport, Machine, Samples
+from parity.schema.receipt import Problem, Verdict
+from parity.workspace.root import Workspace
+
+MOST_ROUNDS = 6
+# Student's t for 95%, by degrees of freedom. A round of four processes adds four, less two for the means.
+_T = {2: 4.303, 6: 2.447, 10: 2.228, 14: 2.145, 18: 2.101, 22: 2.074}
+_NORMAL = 1.96
+
+
+class Ratio(Record):
+    """The second kernel's time over the first's, with its 95% interval."""
+
+    case: str
+    first: float
+    second: float
+    ratio: float
+    low: float
+    high: float
+
+    def against(self, limit: float) -> Literal["slower", "within", "undecided"]:
+        return "slower" if self.low > 1 + limit else "within" if self.high <= 1 + limit else "undecided"
+
+
+class Comparison(Record):
+    format: int
+    task: str
+    first: str
+    second: str
+    machine: Machine
+    processes: int
+    max_slowdown: float | None
+    ratios: list[Ratio]
+    problems: list[Problem]
+    verdict: Verdict
+    samples: dict[str, list[dict[str, Samples]]]
+    """For `first` and `second`, what each process measured."""
+
+
+def ratio_of(case: str, first: list[Samples], second: list[Samples]) -> Ratio:
+    """A process is the unit. Its samples share addresses and clocks, so they agree better than two processes do."""
+    sides = [[math.log(one.median) for one in side] for side in (first, second)]
+    within = sum(_median_variance(one) / len(side) ** 2 for side in (first, second) for one in side)
+    margin = _NORMAL * math.sqrt(within)
+    if freedom := len(first) + len(second) - 2:
+        between = sum(statistics.variance(side) / len(side) for side in sides)
+        margin = max(margin, _T[freedom] * math.sqrt(between))
+    old, new = map(statistics.fmean, sides)
+    return Ratio(case, *(round(math.exp(x), 4) for x in (old, new, new - old, new - old - margin, new - old + margin)))
+
+
+def _median_variance(time: Samples) -> float:
+    """Of the median's logarithm, from the ranks that bound it, which assumes no shape for the noise."""
+    ordered, count = sorted(time.samples), len(time.samples)
+    rank = max(0, math.floor((count - _NORMAL * math.sqrt(count)) / 2))
+    return (math.log(ordered[-1 - rank] / ordered[rank]) / (2 * _NORMAL)) ** 2
+
+
+def compare(workspace: Workspace, plan: Plan, first: RoleFile, second: RoleFile) -> Comparison:
+    """Rounds of A, B, B, A, in which a steady drift cancels, until every case is decided."""
+    if plan.backend == "cpu":
+        raise BadInput("the CPU only interprets kernels, so it times nothing. Use --backend cuda or rocm.")
+    task, contract, files = plan.task, contract_for(workspace, plan), {"first": first, "second": second}
+    cases, limit = cases_for(contract, task, plan.backend, plan.cases), contract.timing.max_slowdown
+    sources = {side: hash_sources(workspace, task, file) for side, file in files.items()}
+    times: dict[str, list[dict[str, Samples]]] = {"first": [], "second": []}
+    machines: list[Machine] = []
+    problems: list[Problem] = []
+    ratios: list[Ratio] = []
+    for side in ("first", "second", "second", "first") * MOST_ROUNDS:
+        job = files[side].job(workspace, task, contract, plan.backend, contract.seed)
+        machine, run = run_role(job, cases, plan.seconds, plan.env)
+        machines.append(machine)
+        if not run.implemented:
+            raise BadInput(f"{files[side].shown(workspace)} is not implemented, so there is nothing to time.")
+        if problems := role_problems(contract, files[side].shown(workspace), run):
+            ratios = []
+            break
+        _refuse(_machine_differences(machines[0], machine))
+        _refuse(
+            [
+                f"{name} (it changed meanwhile)"
+                for name in changed(sources[side], hash_sources(workspace, task, files[side]))
+            ]
+        )
+        times[side].append({case: result.time for case, result in run.cases.items() if result.time})
+        if len(machines) % 4 == 0:
+            ratios = [ratio_of(case, *([each[case] for each in times[name]] for name in files)) for case in cases]
+            # With no limit to decide on, two rounds give a useful interval.
+            if all(one.against(limit) != "undecided" for one in ratios) if limit else len(machines) == 8:
+                break
+    problems += _slowdowns(ratios, limit)
+    undecided = limit and any(one.against(limit) == "undecided" for one in ratios)
+    verdict: Verdict = "fail" if problems else "not-run" if undecided else "pass"
+    names = first.shown(workspace), second.shown(workspace)
+    return Comparison(FORMAT, task, *names, machines[0], len(machines), limit, ratios, problems, verdict, times)
+
+
+def _slowdowns(ratios: list[Ratio], limit: float | None) -> list[Problem]:
+    slower = [one for one in ratios if limit and one.against(limit) == "slower"]
+    return [
+        Problem("slower", f"takes {one.ratio - 1:.1%} longer, and the contract allows {limit:.1%}", one.case)
+        for one in slower
+    ]
+
+
+def compare_reports(first: KernelReport, second: KernelReport) -> Comparison:
+    """Two stored runs are one process each, so their interval is too narrow to hold to a limit."""
+    for name, report in (("first", first), ("second", second)):
+        if found := flaws(report):
+            raise BadInput(f"the {name} report cannot be used: {found[0]}.")
+        if report.verdict != "pass" or report.backend == "cpu":
+            raise BadInput(f"the {name} report has no timings to compare: only a pass on a GPU has.")
+    differences = [name for name in changed(first.sources, second.sources) if name in ("harness", "reference")]
+    facts = {
+        "task": lambda r: r.task,
+        "timing method": lambda r: r.contract.timing.method,
+        "contract": lambda r: r.contract,
+    }
+    differences = [name for name, fact in facts.items() if fact(first) != fact(second)] + differences
+    _refuse(differences + _machine_differences(first.machine, second.machine))
+    times = [{case: time for case in one.cases if (time := one.time("candidate", case))} for one in (first, second)]
+    if not (ratios := [ratio_of(case, [times[0][case]], [times[1][case]]) for case in times[0] if case in times[1]]):
+        _refuse(["cases"])
+    samples = {"first": [times[0]], "second": [times[1]]}
+    return Comparison(
+        FORMAT, first.task, first.candidate, second.candidate, first.machine, 2, None, ratios, [], "pass", samples
+    )
+
+
+def _machine_differences(first: Machine, second: Machine) -> list[str]:
+    old, new = ({"platform": one.platform, "device": one.device, **one.runtime} for one in (first, second))
+    return [f"{name} ({old.get(name)} and {new.get(name)})" for name in old | new if old.get(name) != new.get(name)]
+
+
+def _refuse(differences: list[str]) -> None:
+    if differences:
+        raise BadInput(
+            f"these timings are not comparable. They differ in: {'; '.join(differences)}. Time both in one run."
+        )

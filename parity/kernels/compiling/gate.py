@@ -1,0 +1,129 @@
+"""Holding compiled kernels to an architecture's limits, and remembering how each task fared."""
+
+import importlib.util
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from parity.errors import BadInput, CannotRun, unknown
+from parity.host.console import progress
+from parity.host.files import read_bytes, write_atomic
+from parity.host.process import Child
+from parity.host.python import python_command
+from parity.kernels.compiling.protocol import ARCHITECTURES, Answer, Request
+from parity.kernels.roles import ask, environment_for
+from parity.kernels.sources import RoleFile, changed_imports, hash_sources
+from parity.kernels.tools import CONTROLS
+from parity.schema.codec import FORMAT, convert, now, parse_json, parse_toml, readable
+from parity.schema.compiled import Compiled, CompileReport, KernelSpecs
+from parity.schema.kernel import Fault
+from parity.schema.receipt import Problem, Verdict
+from parity.workspace.kernels import read_contract
+from parity.workspace.root import Workspace
+
+
+def check_arch(arch: str) -> str:
+    if arch not in ARCHITECTURES:
+        raise unknown("architecture", arch, ARCHITECTURES)
+    return arch
+
+
+def compile_task(workspace: Workspace, task: str, arch: str, given: str | None, seconds: float) -> CompileReport:
+    """Every launch of every full case. Only the task's own candidate is remembered for `status`."""
+    contract, candidate = read_contract(workspace, task), RoleFile.candidate(workspace, task, given)
+    if not candidate.path.exists():
+        raise CannotRun("the candidate is not implemented.")
+    sources = hash_sources(workspace, task, candidate)
+    job = candidate.job(workspace, task, contract, "cpu", contract.seed)
+    answers = dict(_answers([Request(arch, case, job) for case in contract.cases], workspace.root, seconds))
+    report = _report(task, arch, answers, set(contract.cases if contract.matrix else ()))
+    report = replace(report, candidate=candidate.shown(workspace), sources=sources)
+    if given is None:
+        write_atomic(_path(workspace, task, arch), readable(report))
+    return report
+
+
+def compile_specs(path: Path, arch: str, seconds: float) -> CompileReport:
+    specs = convert(parse_toml(read_bytes(path), str(path)), KernelSpecs, str(path)).kernels
+    requests = []
+    for number, spec in enumerate(specs):
+        case = f"{path.name}: kernels[{number}]"
+        if not (file := path.parent / spec.file).is_file():
+            raise BadInput(f"{case}: there is no file {file}.")
+        requests.append(Request(arch, case, spec=replace(spec, file=str(file.resolve()))))
+    products = {request.case for request in requests if request.spec and request.spec.matrix}
+    return _report(path.name, arch, dict(_answers(requests, Path.cwd(), seconds)), products)
+
+
+def check_control(arch: str, seconds: float) -> int:
+    """How many registers the oversized tile spills. A gate that lets it pass would let anything pass."""
+    report = compile_specs(CONTROLS / f"oversized-{ARCHITECTURES[arch].target[0]}.toml", arch, seconds)
+    if "spill" not in {problem.code for problem in report.problems}:
+        raise CannotRun(f"with Triton {report.triton} the oversized control shows no spill, so no result would count.")
+    return report.kernels[0].spills
+
+
+def _answers(requests: Sequence[Request], cwd: Path, seconds: float) -> Iterator[tuple[str, Answer]]:
+    if not importlib.util.find_spec("triton"):
+        raise CannotRun("compiling needs Triton. Install parity[kernels].")
+    env = environment_for("cpu", {}) | {"TRITON_INTERPRET": "0"}
+    child = Child(python_command("parity.kernels.compiling.worker"), cwd, env, talks=True)
+    try:
+        for request in progress(requests, f"compiling for {requests[0].arch}"):
+            answer = ask(child, msgspec.json.encode(request), seconds, Answer)
+            if isinstance(answer, Fault):
+                yield request.case, Answer(errors=[f"the compiler {answer.message}"])
+                return
+            yield request.case, answer
+    finally:
+        child.stop()
+
+
+def _report(name: str, arch: str, answers: dict[str, Answer], products: set[str]) -> CompileReport:
+    problems = []
+    for case, answer in answers.items():
+        problems += [Problem("compile", error, case) for error in answer.errors]
+        problems += [problem for kernel in answer.kernels for problem in _breaches(kernel, arch)]
+        if not (answer.kernels or answer.errors or answer.skipped):
+            raise CannotRun(f"it launches no Triton kernel on case {case}, and only those compile without a card.")
+        if case in products and answer.kernels and not any(one.matrix or one.has_dot for one in answer.kernels):
+            problems.append(Problem("no-matrix", "no kernel of this product uses a matrix instruction", case))
+    kernels = [kernel for answer in answers.values() for kernel in answer.kernels]
+    skipped = {case: answer.skipped for case, answer in answers.items() if answer.skipped}
+    imported = {path: found for answer in answers.values() for path, found in answer.imported.items()}
+    triton = max(answer.triton for answer in answers.values())
+    verdict: Verdict = "fail" if problems else "pass" if kernels else "not-run"
+    return CompileReport(FORMAT, name, arch, now(), triton, "", {}, imported, kernels, skipped, problems, verdict)
+
+
+def _breaches(kernel: Compiled, arch: str) -> Iterator[Problem]:
+    if kernel.spills:
+        yield Problem("spill", f"{kernel.kernel} spills {kernel.spills:,} registers", kernel.case)
+    if kernel.shared > (limit := ARCHITECTURES[arch].shared):
+        yield Problem(
+            "lds", f"{kernel.kernel} needs {kernel.shared:,} bytes of LDS, and {arch} has {limit:,}", kernel.case
+        )
+    if kernel.has_dot and not kernel.matrix:
+        yield Problem("no-matrix", f"{kernel.kernel} multiplies without a matrix instruction", kernel.case)
+
+
+def _path(workspace: Workspace, task: str, arch: str) -> Path:
+    return workspace.state / "compiled" / f"{task}.{arch}.json"
+
+
+def compile_states(workspace: Workspace, task: str) -> dict[str, str]:
+    """For each architecture that the task was compiled for here: `compiles`, `fails` or `stale`."""
+    states = {}
+    for arch in ARCHITECTURES:
+        with suppress(BadInput):
+            path = _path(workspace, task, arch)
+            report = convert(parse_json(read_bytes(path), str(path)), CompileReport, str(path))
+            current = hash_sources(workspace, task, RoleFile.candidate(workspace, task, None))
+            if report.sources != current or changed_imports(workspace, report.imported):
+                states[arch] = "stale"
+            elif report.verdict != "not-run":
+                states[arch] = "compiles" if report.verdict == "pass" else "fails"
+    return states

@@ -1,0 +1,42 @@
+"""The architectures, and what parity and the compiling process say to each other."""
+
+from dataclasses import dataclass
+
+from parity.kernels.harness.protocol import Job, Said
+from parity.schema.codec import Record, Sha256
+from parity.schema.compiled import Compiled, KernelSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Architecture:
+    target: tuple[str, str | int, int]
+    """As Triton's GPUTarget takes it."""
+    shared: int
+    """The most bytes of LDS or shared memory that one program may have."""
+    foreign: tuple[str, ...]
+    """The FP8 formats that its matrix units do not read."""
+
+
+_OCP, _FNUZ = ("float8_e4m3fn", "float8_e5m2"), ("float8_e4m3fnuz", "float8_e5m2fnuz")
+ARCHITECTURES = {
+    "gfx950": Architecture(("hip", "gfx950", 64), 160 << 10, _FNUZ),
+    "gfx942": Architecture(("hip", "gfx942", 64), 64 << 10, _OCP),
+    "sm_90": Architecture(("cuda", 90, 32), 227 << 10, _FNUZ),
+}
+
+
+class Request(Record):
+    """Either one case of a job, or one specification."""
+
+    arch: str
+    case: str
+    job: Job | None = None
+    spec: KernelSpec | None = None
+
+
+class Answer(Said):
+    triton: str = ""
+    kernels: list[Compiled] = []
+    errors: list[str] = []
+    skipped: str | None = None
+    imported: dict[str, Sha256] = {}

@@ -1,0 +1,128 @@
+"""The compiling process. A candidate is called on tensors that have no data, and each launch is only compiled."""
+
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import msgspec
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime import Autotuner, JITFunction, KernelInterface
+
+from parity.errors import BadInput, CannotRun, unknown
+from parity.kernels.compiling.protocol import ARCHITECTURES, Answer, Request
+from parity.kernels.compiling.resources import describe
+from parity.kernels.compiling.signature import resolve
+from parity.kernels.harness.loading import RoleFailed, as_role, described, load_kernel, load_module
+from parity.kernels.harness.protocol import Job
+from parity.kernels.harness.task import Task, Tensors
+from parity.kernels.harness.worker import imported, open_task, serve
+from parity.schema.compiled import KernelSpec
+
+
+class Tracer:
+    """Triton's own launch path specializes each kernel, so the code is what the card would be given."""
+
+    def __init__(self, job: Job, arch: str) -> None:
+        self._job, self._arch, self._file = job, arch, Path(job.file)
+        self._compiled: dict[str, Any] = {}
+        self._errors: list[str] = []
+        self._take_over_launches()
+        self._task = open_task(job, torch.device("meta"))
+        self._modules = set(sys.modules)
+        self._kernel = load_kernel(self._file, job.function, arch)
+
+    def case(self, case: str) -> Answer:
+        inputs = self._shapes(case)
+        formats = {str(tensor.dtype).removeprefix("torch.") for tensor in inputs.values()}
+        if foreign := formats.intersection(ARCHITECTURES[self._arch].foreign):
+            return Answer(skipped=f"{self._arch} has no {min(foreign)}")
+        out = torch.empty(self._task.output_shape(case), dtype=getattr(torch, self._job.contract.dtype), device="meta")
+        self._compiled, self._errors = {}, []
+        with as_role(self._file):
+            self._kernel(out=out, **inputs)
+        kernels = [describe(case, kernel) for kernel in self._compiled.values()]
+        return Answer(kernels=kernels, errors=self._errors, imported=imported(self._job, self._modules))
+
+    def _shapes(self, case: str) -> Tensors:
+        try:
+            return self._task.inputs(case, "first")
+        except BadInput:
+            # Some generators look at the values that they have drawn.
+            real = Task(Path(self._job.folder), self._job.contract, torch.device("cpu"), self._job.seed)
+            return {name: tensor.to("meta") for name, tensor in real.inputs(case, "first").items()}
+
+    def _take_over_launches(self) -> None:
+        target, launch = GPUTarget(*ARCHITECTURES[self._arch].target), JITFunction.run
+        card = SimpleNamespace(
+            get_current_target=lambda: target,
+            get_current_device=lambda: 0,
+            get_current_stream=lambda _: 0,
+            get_active_torch_device=lambda: torch.device("meta"),
+        )
+        triton.runtime.driver.set_active(card)
+
+        def compile_only(function: Any, *arguments: Any, grid: Any, warmup: bool, **keywords: Any) -> Any:
+            try:
+                kernel = launch(function, *arguments, grid=grid, warmup=True, **keywords)
+            except Exception as error:
+                self._errors.append(f"{function.__name__} does not compile: {described(error, self._file)}")
+                return None
+            return self._compiled.setdefault(kernel.hash, kernel)
+
+        def every_choice(tuner: Any, *arguments: Any, **keywords: Any) -> None:
+            tuner.nargs = dict(zip(tuner.arg_names, arguments, strict=False))
+            for config in tuner.prune_configs(keywords):
+                tuner.fn.run(*arguments, **keywords, **config.all_kwargs())
+
+        JITFunction.run, Autotuner.run = compile_only, every_choice
+
+
+def compile_spec(spec: KernelSpec, arch: str, where: str) -> Answer:
+    file = Path(spec.file)
+    sys.path.append(str(file.parent))
+    with as_role(file):
+        members = vars(load_module(file))
+    kernels = {name: member for name, member in members.items() if isinstance(member, KernelInterface)}
+    if spec.function not in kernels:
+        raise unknown("Triton kernel", spec.function, kernels, where)
+    function = kernels[spec.function]
+    while not isinstance(function, JITFunction):
+        function = function.fn
+    declared = [parameter.name for parameter in function.params if parameter.is_constexpr]
+    arguments = resolve(spec, function.arg_names, declared, where)
+    target = GPUTarget(*ARCHITECTURES[arch].target)
+    known = vars(make_backend(target).parse_options({}))
+    if strange := spec.options.keys() - known.keys():
+        raise unknown("option", min(strange), known, where)
+    hints = {(index,): [["tt.divisibility", 16]] for index in arguments.aligned}
+    try:
+        kernel = triton.compile(ASTSource(function, arguments.types, arguments.constants, hints), target, spec.options)
+    except Exception as error:
+        return Answer(errors=[f"{spec.function} does not compile: {described(error, file)}"])
+    return Answer(kernels=[describe(where, kernel)])
+
+
+def main() -> NoReturn:
+    tracer: Tracer | None = None
+
+    def answer(line: bytes) -> Answer:
+        nonlocal tracer
+        request = msgspec.json.decode(line, type=Request)
+        try:
+            if request.spec:
+                found = compile_spec(request.spec, request.arch, request.case)
+            else:
+                assert request.job
+                tracer = tracer or Tracer(request.job, request.arch)
+                found = tracer.case(request.case)
+        except RoleFailed as failure:
+            if failure.stub:
+                raise CannotRun("the candidate is not implemented.") from None
+            raise CannotRun(f"it cannot be called without a GPU ({failure}). Name its kernels with --spec.") from None
+        return msgspec.structs.replace(found, triton=triton.__version__)
+
+    serve(answer, Answer)

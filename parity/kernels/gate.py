@@ -1,0 +1,103 @@
+"""One run of a task: both roles, then the tools, and a report that is bound to its sources."""
+
+from dataclasses import dataclass, field
+
+from parity.errors import BadInput, CannotRun, unknown
+from parity.kernels import tools
+from parity.kernels.judge import judge, tool_problems, verdict_of
+from parity.kernels.roles import run_role
+from parity.kernels.sources import TAMPERED, RoleFile, changed, hash_sources
+from parity.schema.codec import FORMAT, now
+from parity.schema.kernel import Choices, Contract, KernelReport, Role, RoleRun, ToolRun
+from parity.schema.receipt import Problem
+from parity.schema.row import Backend
+from parity.workspace.kernels import CONTRACT, read_contract, task_path
+from parity.workspace.root import Workspace
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    task: str
+    backend: Backend
+    cases: list[str] = field(default_factory=list)
+    """Empty for all that the backend runs."""
+    repeat: int = 0
+    seconds: float = 600.0
+    env: dict[str, str] = field(default_factory=dict)
+    choices: Choices = field(default_factory=Choices)
+
+
+def contract_for(workspace: Workspace, plan: Plan) -> Contract:
+    contract, version = read_contract(workspace, plan.task), plan.choices.contract
+    for name in ("reference.py", "baseline.py"):
+        if not workspace.has(path := task_path(plan.task, name)):
+            raise BadInput(f"{path} is missing.")
+    if version is not None and version not in contract.gates:
+        raise unknown("contract version", str(version), map(str, contract.gates), task_path(plan.task, CONTRACT))
+    return contract.at(version or contract.version)
+
+
+def cases_for(contract: Contract, task: str, backend: Backend, asked: list[str]) -> list[str]:
+    """The CPU takes the small cases, and a GPU the full ones. Either may be asked for any by name."""
+    every = contract.cases | contract.small
+    for case in asked:
+        if case not in every:
+            raise unknown("case", case, every, task_path(task, CONTRACT))
+    if cases := [case for case in every if case in asked] or list(
+        contract.small if backend == "cpu" else contract.cases
+    ):
+        return cases
+    raise CannotRun(f"{task} has no cases for the CPU. Add a [small] table to its contract.")
+
+
+def run_task(workspace: Workspace, plan: Plan) -> KernelReport:
+    task, contract = plan.task, contract_for(workspace, plan)
+    cases = cases_for(contract, task, plan.backend, plan.cases)
+    chosen = tools.chosen(workspace, plan.choices.tools, plan.backend)
+    seed = contract.seed if plan.choices.seed is None else plan.choices.seed
+    candidate = RoleFile.candidate(workspace, task, plan.choices.candidate)
+    before = hash_sources(workspace, task, candidate)
+
+    baseline = RoleFile(workspace.root / task_path(task, "baseline.py"))
+    job = baseline.job(workspace, task, contract, plan.backend, seed, plan.repeat)
+    machine, first = run_role(job, cases, plan.seconds, plan.env)
+    job = candidate.job(workspace, task, contract, plan.backend, seed, plan.repeat)
+    second = run_role(job, cases, plan.seconds, plan.env)[1] if candidate.path.exists() else RoleRun(implemented=False)
+    roles: dict[Role, RoleRun] = {"baseline": first, "candidate": second}
+    problems, checks = judge(contract, roles)
+
+    tool_runs: list[ToolRun] = []
+    if second.implemented and not any(problem.code == "timeout" for problem in problems):
+        # Overhanging tiles are where addresses go wrong, and only the small cases have them.
+        watched = cases if plan.cases else list(dict.fromkeys([*contract.small, *cases]))
+        tool_runs = [
+            tools.watch(workspace, name, tool, job, watched, plan.seconds, plan.env) for name, tool in chosen.items()
+        ]
+    problems += tool_problems(tool_runs) + _tampering(workspace, task, candidate, before)
+    report = KernelReport(
+        format=FORMAT,
+        task=task,
+        created=now(),
+        backend=plan.backend,
+        contract=contract,
+        candidate=candidate.shown(workspace),
+        sources=before,
+        machine=machine,
+        seed=seed,
+        repeat=plan.repeat,
+        cases=cases,
+        roles=roles,
+        problems=problems,
+        checks=checks,
+        verdict=verdict_of(problems, roles, tool_runs),
+        tools=tool_runs,
+    )
+    return report.sealed()
+
+
+def _tampering(workspace: Workspace, task: str, candidate: RoleFile, before: dict[str, str]) -> list[Problem]:
+    try:
+        names = changed(before, hash_sources(workspace, task, candidate))
+    except BadInput:
+        names = ["contract"]
+    return [Problem(TAMPERED, f"these changed while the task ran: {', '.join(names)}")] if names else []

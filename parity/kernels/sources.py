@@ -1,0 +1,103 @@
+"""Which files a kernel report rests on, and whether they are still the same."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from parity.errors import BadInput
+from parity.host.files import read_bytes
+from parity.kernels.harness.protocol import Job
+from parity.kernels.judge import judge, tool_problems, verdict_of
+from parity.schema.codec import digest
+from parity.schema.kernel import Contract, KernelReport
+from parity.schema.row import Backend
+from parity.workspace.kernels import CANDIDATE, is_product, kernel_items, shown_path, source_hash, task_files, task_path
+from parity.workspace.root import Workspace
+
+HARNESS = Path(__file__).parent / "harness"
+TAMPERED = "sources-changed"
+
+
+@dataclass(frozen=True, slots=True)
+class RoleFile:
+    path: Path
+    function: str | None = None
+
+    @classmethod
+    def candidate(cls, workspace: Workspace, task: str, given: str | None, start: Path | None = None) -> Self:
+        """`given` is FILE or FILE:FUNCTION, from `start` or the working folder. Without it, the task's own."""
+        if given is None:
+            return cls(workspace.root / task_path(task, CANDIDATE))
+        file, colon, function = given.rpartition(":")
+        if not (colon and function.isidentifier()):
+            file, function = given, ""
+        if not (path := ((start or Path.cwd()) / file).resolve()).is_file():
+            raise BadInput(f"there is no file {file}. Give a kernel as FILE.py or FILE.py:FUNCTION.")
+        return cls(path, function or None)
+
+    def shown(self, workspace: Workspace) -> str:
+        return shown_path(workspace.root, self.path) + (f":{self.function}" if self.function else "")
+
+    def job(
+        self, workspace: Workspace, task: str, contract: Contract, backend: Backend, seed: int, repeat: int = 0
+    ) -> Job:
+        folder = workspace.root / task_path(task)
+        return Job(str(workspace.root), str(folder), contract, str(self.path), self.function, backend, seed, repeat)
+
+
+def harness_hash() -> str:
+    return digest({path.name: source_hash(path.read_bytes()) for path in sorted(HARNESS.glob("*.py"))})
+
+
+def hash_sources(workspace: Workspace, task: str, candidate: RoleFile) -> dict[str, str]:
+    """The added checks have a hash of their own, so adding one moves neither the harness's nor the contract's."""
+    sources = {"harness": harness_hash()}
+    for key, found in kernel_items(workspace, "", task).items():
+        sources[key.replace(":", "", 1)] = found.digest
+    if candidate.path.is_file():
+        sources["candidate"] = source_hash(read_bytes(candidate.path))
+    if candidate.path == workspace.root / task_path(task, CANDIDATE):
+        helpers = (name for name in task_files(workspace, task) if is_product(name) and name != CANDIDATE)
+        sources |= {name: source_hash(workspace.read(task_path(task, name))) for name in helpers}
+    return sources
+
+
+def changed(before: dict[str, str], after: dict[str, str]) -> list[str]:
+    return [name for name in before | after if before.get(name) != after.get(name)]
+
+
+def changed_imports(workspace: Workspace, imported: dict[str, str]) -> list[str]:
+    paths = {name: workspace.root / name for name in imported}
+    return changed(imported, {name: source_hash(read_bytes(path)) for name, path in paths.items() if path.is_file()})
+
+
+def flaws(report: KernelReport) -> list[str]:
+    """What is wrong with a report in itself, whatever the files are now."""
+    if report.seal is None:
+        return ["it was never finalized"]
+    if report.sealed().seal != report.seal:
+        return ["it was edited after it was finalized"]
+    if set(report.roles) != {"baseline", "candidate"}:
+        return ["it lacks a role"]
+    problems = judge(report.contract, report.roles)[0] + tool_problems(report.tools)
+    problems += [problem for problem in report.problems if problem.code == TAMPERED]
+    if verdict_of(problems, report.roles, report.tools) != report.verdict:
+        return ["its verdict does not follow from its readings"]
+    if report.verdict == "pass" and any(list(run.cases) != report.cases for run in report.roles.values()):
+        return ["it lacks some of its cases"]
+    return []
+
+
+def mismatches(workspace: Workspace, report: KernelReport) -> list[str]:
+    """Why a report no longer speaks for the files. It is judged by the contract that it carries, never a later one."""
+    if found := flaws(report):
+        return found
+    try:
+        own = report.candidate == task_path(report.task, CANDIDATE)
+        candidate = RoleFile.candidate(workspace, report.task, None if own else report.candidate, workspace.root)
+        names = changed(report.sources, hash_sources(workspace, report.task, candidate))
+    except BadInput as error:
+        return [str(error).partition(". ")[0].rstrip(".")]
+    for run in report.roles.values():
+        names += changed_imports(workspace, run.imported)
+    return [f"{name} has changed" for name in dict.fromkeys(names)]

@@ -1,0 +1,141 @@
+"""Sanitizers and other checkers. One counts only where its safe control is clean and its known bug is caught."""
+
+import os
+import re
+import shutil
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from parity.errors import BadInput, unknown
+from parity.host.process import Child, describe_exit
+from parity.host.python import python_command
+from parity.kernels.card import Card
+from parity.kernels.harness.protocol import FINISHED, Job
+from parity.kernels.roles import environment_for
+from parity.schema.kernel import Tool, ToolRun
+from parity.workspace.kernels import parse_tools, read_tools
+from parity.workspace.root import Workspace
+
+CONTROLS = Path(__file__).parent / "controls"
+_MOST_FINDINGS = 20
+
+
+def declared(workspace: Workspace) -> dict[str, Tool]:
+    """The workspace's declaration of a name wins over parity's."""
+    shipped = CONTROLS / "tools.toml"
+    return parse_tools(shipped.read_bytes(), str(shipped)) | read_tools(workspace)
+
+
+def chosen(workspace: Workspace, names: list[str], backend: str | None = None) -> dict[str, Tool]:
+    """A name also stands for every tool that is called NAME.something."""
+    known, found = declared(workspace) if names else {}, {}
+    for name in names:
+        if not (some := {key: tool for key, tool in known.items() if name in (key, key.partition(".")[0])}):
+            raise unknown("tool", name, {*known, *(key.partition(".")[0] for key in known)})
+        found |= some
+    for name, tool in found.items():
+        if backend and tool.backend != backend:
+            raise BadInput(f"the tool {name} is for {tool.backend}, not {backend}.")
+    return found
+
+
+@dataclass(frozen=True, slots=True)
+class Watched:
+    findings: list[str]
+    unfinished: str | None
+    """Why the tool cannot be said to have seen the whole program."""
+
+    def __str__(self) -> str:
+        return f"found: {self.findings[0]}" if self.findings else self.unfinished or "clean"
+
+
+def once_command(job: Job, cases: list[str]) -> list[str]:
+    return python_command("parity.kernels.harness.once", msgspec.json.encode(job).decode(), *cases)
+
+
+def qualify(workspace: Workspace, name: str, tool: Tool, seconds: float, env: dict[str, str]) -> ToolRun:
+    run = ToolRun(name, tool.required, available=False, qualified=False, ran=False)
+    env = environment_for(tool.backend, env)
+    try:
+        command, env = _expanded(tool.command, env), _tool_environment(tool, env)
+        controls = [_expanded(control, env) for control in (tool.safe, tool.bug)]
+    except KeyError as error:
+        return replace(run, reason=f"it needs the variable {error.args[0]}, which is not set")
+    if command:
+        local = str(workspace.root / command[0]) if "/" in command[0] else command[0]
+        if not (program := shutil.which(local, path=env.get("PATH"))):
+            return replace(run, reason=f"{command[0]} is not installed")
+        run = replace(run, executable=workspace.hashes.sha256(Path(program)))
+    safe, bug = (_watch(workspace, tool, [*command, *control], env, seconds) for control in controls)
+    run = replace(run, controls={"safe": str(safe), "bug": str(bug)})
+    if safe.findings:
+        return replace(run, available=True, reason=f"it reports its safe control: {safe.findings[0]}")
+    if safe.unfinished:
+        return replace(run, reason=f"its safe control {safe.unfinished}")
+    if not bug.findings:
+        return replace(run, available=True, reason="it misses its known bug")
+    return replace(run, available=True, qualified=True)
+
+
+def watch(
+    workspace: Workspace, name: str, tool: Tool, job: Job, cases: list[str], seconds: float, env: dict[str, str]
+) -> ToolRun:
+    """It is qualified anew each time, since a driver or a virtual machine can silence a tool without changing it."""
+    run = qualify(workspace, name, tool, seconds, env)
+    if not run.qualified:
+        return run
+    env = environment_for(tool.backend, env)
+    command = [*_expanded(tool.command, env), *once_command(job, cases)]
+    seen = _watch(workspace, tool, command, _tool_environment(tool, env), seconds, FINISHED)
+    reason = f"the candidate {seen.unfinished}" if seen.unfinished else ""
+    return replace(run, ran=not seen.unfinished, findings=seen.findings, reason=reason)
+
+
+def _expanded(words: list[str], env: dict[str, str]) -> list[str]:
+    """Only the form ${NAME}, so that a shell's own $@ passes through."""
+    values = {**os.environ, **env, "python": sys.executable, "controls": str(CONTROLS)}
+    return [re.sub(r"\$\{(\w+)}", lambda match: values[match[1]], word) for word in words]
+
+
+def _tool_environment(tool: Tool, env: dict[str, str]) -> dict[str, str]:
+    return env | dict(zip(tool.env, _expanded(list(tool.env.values()), env), strict=True))
+
+
+def run_logged(
+    command: list[str], cwd: Path, env: dict[str, str], backend: str, seconds: float, log: Path
+) -> str | None:
+    """Run a program with all of its output in `log`, and say what went wrong, if anything."""
+    with Card(backend) as card:
+        card.share()
+        child = Child(["/bin/sh", "-c", 'exec "$@" >"$0" 2>&1', str(log), *command], cwd, env)
+        try:
+            status = child.wait(seconds)
+        finally:
+            child.stop()
+    if status is None:
+        return f"did not finish within {seconds:g} s"
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - 2000))
+        said = [line for line in file.read().decode(errors="replace").splitlines() if line.strip("= ")]
+    return f"{describe_exit(status)}: {' '.join(said[-2:])[-300:]}".removesuffix(": ") if status else None
+
+
+def _watch(
+    workspace: Workspace, tool: Tool, command: list[str], env: dict[str, str], seconds: float, last_words: str = ""
+) -> Watched:
+    findings: dict[str, None] = {}
+    awaited = {"the tool never said that it had finished": tool.finished, "was never called": re.escape(last_words)}
+    with tempfile.TemporaryDirectory(prefix="parity-tool-") as folder:
+        failure = run_logged(command, workspace.root, env, tool.backend, seconds, log := Path(folder) / "log")
+        with log.open(errors="replace") as lines:
+            for line in lines:
+                if len(findings) < _MOST_FINDINGS and re.search(tool.finding, line):
+                    findings[line.strip("= \n")[:300]] = None
+                awaited = {why: words for why, words in awaited.items() if words and not re.search(words, line)}
+    silent = next((f"ended, but {why}" for why, words in awaited.items() if words), None)
+    return Watched(list(findings), failure or silent)

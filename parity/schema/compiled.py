@@ -1,0 +1,57 @@
+"""Compiling kernels without their card: what to compile, and what the code turned out to need."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from parity.schema.codec import FORMAT, Record, Sha256
+from parity.schema.receipt import Problem, Verdict
+
+Constant = bool | int | float | str
+
+
+class KernelSpec(Record):
+    """One Triton kernel, with its arguments spelt out. A key is an argument's name or its position from zero."""
+
+    file: str
+    function: str
+    signature: dict[str, str]
+    constexprs: dict[str, Constant] | list[Constant] = {}
+    options: dict[str, Constant] = {}
+    matrix: bool = False
+
+
+class KernelSpecs(Record):
+    kernels: Annotated[list[KernelSpec], Meta(min_length=1)]
+    format: int = FORMAT
+
+
+class Compiled(Record):
+    case: str
+    kernel: str
+    settings: dict[str, Any]
+    registers: int
+    spills: int
+    shared: int
+    """Bytes of LDS, or of NVIDIA's shared memory."""
+    matrix: dict[str, int]
+    """How often each matrix instruction stands in the code."""
+    has_dot: bool
+
+
+class CompileReport(Record):
+    """Never a receipt: compiling proves no result."""
+
+    format: int
+    task: str
+    arch: str
+    created: str
+    triton: str
+    candidate: str
+    sources: dict[str, Sha256]
+    imported: dict[str, Sha256]
+    kernels: list[Compiled]
+    skipped: dict[str, str]
+    """Why each of these cases was not compiled."""
+    problems: list[Problem]
+    verdict: Verdict
