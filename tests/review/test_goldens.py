@@ -1,0 +1,98 @@
+"""Proposing, showing and installing goldens."""
+
+import pytest
+
+ANCHOR = "goldens/tiny/anchors/dump/cpu.json"
+
+
+@pytest.fixture
+def loose(team):
+    """A 16-bit target whose limits let it choose other tokens than the oracle's."""
+    team.set_target("tiny", "dump", dtype="bfloat16", limits={"drift": 50.0})
+    team.approve(team.revise())
+    team.land()
+    return team
+
+
+def test_a_proposal_waits_until_a_second_signer_approves(loose):
+    loose.dump(wrong_at=3)
+    revision = loose.propose("--target", "dump")
+    assert not (loose.root / ANCHOR).exists() and loose.run(expect=0)["against"] == "oracle"
+    assert revision in loose.parity("status", "--json").json["waiting"]
+    loose.approve(revision, by="owner", expect=2)
+    loose.reject(revision)
+    assert not (loose.root / ANCHOR).exists()
+
+    loose.approve(revision)
+
+    assert not (loose.root / "goldens/tiny/proposed").exists()
+    assert loose.status("tiny", "dump") == "stale"
+    assert loose.run(expect=0)["against"] == "anchor"
+    loose.dump()
+    assert loose.run(expect=1)["prompts"][0]["first_divergence"] == 3
+
+
+def test_a_reviewer_sees_tokens_and_which_way_they_moved(loose):
+    right = loose.oracle_ids("tiny")[0][3]
+    loose.dump(wrong_at=3)
+    shown = loose.parity("review", first := loose.propose("--target", "dump"), expect=0).out
+    assert f'old {right} "' in shown and f'new {right + 1} "' in shown and "away from the oracle" in shown
+    loose.approve(first)
+    loose.dump()
+    assert "toward the oracle" in loose.parity("review", loose.propose("--target", "dump"), expect=0).out
+
+
+def test_an_anchor_is_never_borrowed_by_another_platform(loose):
+    loose.dump(wrong_at=3)
+    loose.approve(loose.propose("--target", "dump"))
+    loose.set_target("tiny", "dump", platform="other")
+    result = loose.run(expect=0)
+    assert result["against"] == "oracle" and "no anchor for other: judged against the oracle alone" in result["labels"]
+
+
+def test_a_proposal_that_was_edited_is_not_installed(loose):
+    revision = loose.propose("--target", "dump")
+    [staged] = loose.files("goldens/tiny/proposed")
+    loose.replace(staged, '"tokens": 8', '"tokens": 9')
+    assert "edited after it was proposed" in loose.approve(revision, expect=2)
+
+
+def test_an_engine_that_fails_gives_no_anchor(team):
+    team.write("out/ids.json", "[[1], [2], [3]]")
+    assert "gives no anchor" in team.propose("--target", "dump", expect=1)
+
+
+def test_an_unchanged_oracle_is_not_proposed(team):
+    assert "nothing to propose" in team.propose(expect=2)
+    assert "nothing to revise" in team.revise(expect=2)
+
+
+def test_new_prompts_bring_a_new_oracle_and_drop_old_anchors(team):
+    team.approve(team.propose("--target", "dump"))
+    team.land()
+    team.replace("specs/prompts/tiny/prompts.jsonl", "France", "Spain")
+    revision = team.propose()
+    shown = team.parity("review", revision).out
+    assert "+ prompt" in shown and "anchor of tiny/dump/cpu was removed" in shown
+    team.approve(revision)
+    assert not (team.root / ANCHOR).exists() and len(team.files("goldens/tiny")) == 2
+    assert team.guard() == []
+    team.run(target="cpu", expect=0)
+
+
+def test_a_product_fault_may_not_become_the_golden(team):
+    finding = team.reviewed("product")
+    before = team.files("goldens")
+    assert "Mend the engine" in team.propose("--target", "dump", "--finding", finding, expect=2)
+    assert team.files("goldens") == before
+
+
+def test_a_mended_product_may_replace_its_own_anchor(loose):
+    loose.dump(wrong_at=3)
+    loose.approve(loose.propose("--target", "dump"))
+    loose.land()
+    finding = loose.reviewed("product", wrong_at=1)
+    loose.dump()
+    loose.approve(loose.propose("--target", "dump", "--finding", finding))
+    assert loose.run(expect=0)["closed"] == [finding]
+    assert loose.guard() == []
