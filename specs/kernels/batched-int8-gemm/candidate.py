@@ -16,7 +16,13 @@ class Tiles(NamedTuple):
     fused: bool = False
 
 
-TUNED = {}
+TUNED = {
+    ("sm_90", 32, 1280, 8192): Tiles(32, 16, 256, 4, 4, True),
+    ("sm_90", 128, 1280, 8192): Tiles(128, 64, 64, 4, 3, True),
+    ("sm_90", 512, 1280, 8192): Tiles(128, 128, 128, 8, 3),
+    ("sm_90", 64, 8192, 1024): Tiles(64, 32, 256, 4, 3, True),
+    ("sm_90", 256, 8192, 1024): Tiles(256, 64, 64, 4, 4, True),
+}
 """By architecture, M, N and K."""
 
 

@@ -22,7 +22,11 @@ class Tiles(NamedTuple):
     down_stages: int
 
 
-TUNED = {}
+TUNED = {
+    ("sm_90", 16, 7168): Tiles(16, 2, 3, 128, 256, 2, 2),
+    ("sm_90", 32, 7168): Tiles(32, 2, 3, 128, 256, 2, 2),
+    ("sm_90", 32, 6144): Tiles(32, 2, 3, 128, 256, 2, 2),
+}
 """By architecture, tokens and width."""
 
 BLOCK = tl.constexpr(128)

@@ -18,7 +18,13 @@ class Tiles(NamedTuple):
     """Start the second kernel while the first drains. Only Hopper and later can."""
 
 
-TUNED = {}
+TUNED = {
+    ("sm_90", 64, 256, 5120): Tiles(64, 32, 64, 10, 4, 8, True),
+    ("sm_90", 256, 256, 5120): Tiles(64, 32, 256, 4, 4, 4, True),
+    ("sm_90", 512, 256, 5120): Tiles(64, 64, 128, 4, 4, 6, True),
+    ("sm_90", 128, 3072, 1536): Tiles(64, 64, 128, 1, 4, 6, False),
+    ("sm_90", 64, 2112, 7168): Tiles(64, 32, 128, 2, 4, 6, True),
+}
 """By architecture, M, N and K."""
 
 

@@ -16,7 +16,14 @@ class Tiles(NamedTuple):
     """How many columns one program of the merge writes."""
 
 
-TUNED = {}
+TUNED = {
+    ("sm_90", 1, 16, 128, 128): Tiles(16, 32, 32, 64),
+    ("sm_90", 2, 16, 128, 256): Tiles(16, 32, 32, 128),
+    ("sm_90", 4, 16, 256, 512): Tiles(16, 32, 32, 64),
+    ("sm_90", 1, 128, 512, 1024): Tiles(16, 64, 64, 512),
+    ("sm_90", 2, 32, 128, 192): Tiles(16, 16, 16, 64),
+    ("sm_90", 1, 64, 128, 256): Tiles(16, 32, 32, 64),
+}
 """By architecture, sequences, queries times heads, rank and the longest length."""
 
 OPTIONS = {"num_warps": 4, "num_stages": 2}
