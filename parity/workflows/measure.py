@@ -171,6 +171,7 @@ def _labels(subject: Subject, identity: Identity, judgement: Judgement) -> list[
         "IDs only": not any(check.name == "drift" for check in judgement.checks)
         and any(each.judged for each in judgement.prompts),
         "weights unverified": identity.weights == "unverified",
+        "device unverified": subject.target.backend != "cpu" and "type" not in identity.device and not identity.dump,
         f"no anchor for {identity.platform}: judged against the oracle alone": judgement.against == "oracle"
         and any(key.startswith(anchors) for key in subject.items),
     }
