@@ -1,1 +1,1 @@
-"""Names the likely cause of a failure. Never changes a verdict."""
+"""Names the likely cause of a failure, with evidence. It never changes a verdict."""

@@ -73,7 +73,8 @@ def matches(oracle: Oracle, errors: Errors, noise: Noise, where: Mask) -> list[M
     # An engine as quiet as the reference's quieter run has as little of that direction.
     chance *= np.clip(np.linalg.norm(found) / whole, noise.quietest, 1)
     nats = drift_of(spread)
-    columns = (along / lengths, np.abs(along) / whole * nats, r, z, chance * nats)
+    changes = np.where(np.array(names) == "rope-theta", np.expm1(np.clip(along / lengths, -9, 9)), along / lengths)
+    columns = (changes, np.abs(along) / whole * nats, r, z, chance * nats)
     every = [Match(name, *(float(column[at]) for column in columns)) for at, name in enumerate(names)]
     return sorted(every, key=lambda match: -abs(match.r))
 

@@ -22,7 +22,7 @@ class Fingerprints:
     positions: Ints
     """Which of the oracle's positions they cover, in order."""
     slopes: Floats
-    """[fingerprint, position, candidate]: nats for a change of 100%, were the effect to stay linear."""
+    """[fingerprint, position, candidate]: nats for each unit of relative change, or for RoPE theta of its logarithm."""
 
 
 @dataclass(frozen=True)

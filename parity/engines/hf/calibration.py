@@ -1,5 +1,6 @@
 """The passes of the reference that measure its noise and take its fingerprints."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -50,7 +51,7 @@ def take_fingerprints(model: Any, oracle: Oracle) -> Fingerprints | None:
 def _steps(model: Any) -> dict[str, tuple[Change, float]]:
     """Each change with its size: small enough for a linear effect, and far above float32's rounding."""
     steps = {
-        "rope-theta": (changes.rope_theta(model, 1.1), 0.1),
+        "rope-theta": (changes.rope_theta(model, 1.1), math.log(1.1)),
         "norm-epsilon": (changes.norm_epsilon(model, 10), 9.0),
         "attention-scale": (changes.attention_scale(model, 1.02), 0.02),
         "int8-weights": (changes.rounded_weights(model, partial(changes.to_integers, 8)), 1.0),

@@ -14,7 +14,6 @@ from parity.engines.hf.anatomy import Block
 
 Edit = tuple[Any, str, Any]
 """A module, one of its attributes, and the value to give it."""
-INT8_BLOCK = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,13 +79,17 @@ def block_scale(block: Block, factor: float) -> Change:
 
 def inputs_scale(block: Block, inputs: slice, factor: float) -> Change:
     """Scale some inputs of the block's last product: one head's, say, or the tail that a tiled kernel forgets."""
+    return Change([on_input(block.projection, partial(_partly_scaled, inputs, factor))], block.layer)
 
-    def scaled(states: Tensor) -> Tensor:
-        states = states.clone()
-        states[..., inputs] *= factor
-        return states
 
-    return Change([on_input(block.projection, scaled)] if block.projection is not None else [], block.layer)
+def outputs_scale(block: Block, outputs: slice, factor: float) -> Change:
+    return Change([on_output(block.module, partial(_partly_scaled, outputs, factor))], block.layer)
+
+
+def _partly_scaled(part: slice, factor: float, states: Tensor) -> Tensor:
+    states = states.clone()
+    states[..., part] *= factor
+    return states
 
 
 def activation(model: Any, name: str) -> Change:
@@ -139,9 +142,14 @@ def rounded_weights(model: Any, rounding: Callable[[Tensor], Tensor]) -> Change:
     return Change([(product, "forward", partial(multiply, product)) for product in anatomy.products(model)])
 
 
-def to_integers(bits: int, weight: Tensor) -> Tensor:
-    """Symmetric, with a scale for each block of inputs."""
-    width = INT8_BLOCK if weight.shape[1] % INT8_BLOCK == 0 else weight.shape[1]
-    groups = weight.reshape(-1, width)
+def to_integers(bits: int, weight: Tensor, block: int | None = 32) -> Tensor:
+    """Symmetric, with a scale for each block of inputs, or for each row."""
+    groups = weight.reshape(-1, block if block and weight.shape[1] % block == 0 else weight.shape[1])
     scales = groups.abs().amax(1, keepdim=True).clamp(min=1e-30) / (2 ** (bits - 1) - 1)
     return torch.round(groups / scales).mul_(scales).reshape(weight.shape)
+
+
+def to_float8(weight: Tensor) -> Tensor:
+    """E4M3, with one scale for the whole weight."""
+    scale = weight.abs().max().clamp(min=1e-30) / torch.finfo(torch.float8_e4m3fn).max
+    return (weight / scale).to(torch.float8_e4m3fn).float() * scale

@@ -1,0 +1,152 @@
+"""Plant faults in an engine behind the command protocol, and count what each rule catches and what explain names.
+
+    python -m benchmarks.faults WORKSPACE [--set measured reported others] [--dtype float32 bfloat16]
+
+The workspace is made on first use and keeps every receipt, so a second call judges and explains them again without
+decoding. With all four cases, every fault that changes a token prefills the long prompt up to nine times.
+"""
+
+import argparse
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from parity.cli import execute
+from parity.judge.drift import errors_of
+from parity.judge.verdict import judge
+from parity.ledger import receipts
+from parity.ledger.index import Ledger
+from parity.schema.row import Target
+from parity.schema.trace import Output, Trace
+from parity.workflows.measure import Options, Subject, measure
+from parity.workspace.pins import resolve
+from parity.workspace.root import Workspace
+from parity.workspace.rows import read_row, render_row, row_path
+from tests.support import planted
+from tests.support.models import SMOLLM2
+
+ROW = "smollm2"
+# By what `planted` takes: the cause that explain should name first, with its place.
+SETS = {
+    "correct": {"": "rounding"},
+    "measured": {
+        "epsilon:1e-6": "norm-epsilon",
+        "epsilon:1e-3": "norm-epsilon",
+        "theta:1.3": "rope-theta",
+        "theta:0.1": "rope-theta",
+        "gelu": "activation",
+        "bos": "prompt-tokens",
+        "repetition:1.05": "sampler",
+        "block:17:attention:1.05": "layer layers.17.attention",
+        "head:17:0": "layer layers.17.attention",
+        "drop:9:mlp:-16": "layer layers.9.mlp",
+        "scores:1.02": "attention-scale",
+        "logits:1.05": "logit-scale",
+        "integers:8": "precision",
+    },
+    "reported": {name: name for name in planted.FAULTS},
+    "others": {
+        "theta:0.85": "rope-theta",
+        "theta:10": "rope-theta",
+        "epsilon:1e-2": "norm-epsilon",
+        "scores:0.7": "attention-scale",
+        "logits:0.99": "logit-scale",
+        "integers:4": "precision",
+        "block:4:mlp:0.95": "layer layers.4.mlp",
+        "block:26:attention:0": "layer layers.26.attention",
+        "head:6:4": "layer layers.6.attention",
+        "drop:22:mlp:-32": "layer layers.22.mlp",
+        "drop:14:mlp:512:576": "layer layers.14.mlp",
+        "scores:1.2:12": "layer layers.12.attention",
+        "scramble:0.02": "unknown",
+    },
+}
+_JUDGED = {"divergence", "drift", "prompt-drift", "stretch-drift", "gap", "not-argmax", "fingerprint"}
+_JUDGED |= {"noise", "prompt-noise", "stretch-noise"}
+
+
+def prepare(folder):
+    if not (folder / row_path(ROW)).exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        assert execute(["-C", str(folder), "init"]) == execute(["add", ROW, "--model", SMOLLM2]) == 0
+    return Workspace(folder)
+
+
+def subject_for(workspace, fault, dtype, cases):
+    row, name = read_row(workspace, ROW), f"{dtype}-{fault.replace(':', '_') or 'correct'}"
+    model = resolve(workspace, row.model).paths["config.json"].parent
+    target = Target("command", "cpu", dtype, command=planted.command(model, dtype, fault), cases=cases, timeout=3600)
+    row = replace(row, targets=row.targets | {name: target})
+    workspace.write(row_path(ROW), render_row(row))
+    return Subject.read(workspace, ROW, row, name)
+
+
+def trace_of(subject):
+    """From the target's receipt, which is made if there is none."""
+    if history := Ledger(subject.workspace).history(ROW, subject.target_name):
+        receipt = receipts.find(subject.workspace, history[-1].id).receipt
+    else:
+        receipts.store(subject.workspace, receipts.seal(receipt := measure(subject, Options())))
+    outputs = {stored.index: Output.restored(stored) for stored in receipt.outputs}
+    return Trace(subject.prompts(), outputs, [each for each in receipt.judgement.problems if each.code not in _JUDGED])
+
+
+def peers(oracle, trace):
+    """Exact IDs; each first mismatch within the other side's top five; every token within 0.5 nats of the best."""
+    differs = outside = False
+    for index in trace.asked:
+        expected, output = oracle.golden.prompts[index].ids, trace.outputs.get(index, Output.of([]))
+        differs |= expected != output.ids
+        for position, (wanted, got) in enumerate(zip(expected, output.ids, strict=False)):
+            if wanted != got:
+                theirs, ours = oracle.top_ids[oracle.spans[index]][position, :5], output.top_ids[position, :5]
+                outside |= got not in theirs or wanted not in ours
+                break
+    return [differs, outside, bool(errors_of(oracle, trace.outputs).gaps.max(initial=0) > 0.5)]
+
+
+def named(subject):
+    from parity.workflows.explain import Reach, explain
+
+    started = time.perf_counter()
+    first = explain(subject.workspace, ROW, subject.target_name, Reach()).causes[0]
+    return f"{first.cause} {first.where}" if first.cause == "layer" else first.cause, time.perf_counter() - started
+
+
+def report(workspace, faults, dtype, arguments):
+    print("| Fault | IDs | Top 5 | 0.5 nats | parity | Most of a limit used | Named first | Seconds |")
+    print("|---|---|---|---|---|---|---|---|")
+    totals = [0] * 5
+    for fault, cause in faults.items():
+        subject = subject_for(workspace, fault, dtype, arguments.cases)
+        judgement = judge(subject.oracle, subject.target, trace := trace_of(subject))
+        caught = [*peers(subject.oracle, trace), bool(judgement.problems)]
+        first, seconds = ("", 0) if arguments.no_explain else named(subject)
+        totals = [total + new for total, new in zip(totals, [*caught, caught[-1] and first == cause], strict=True)]
+        worst = max(judgement.checks, key=lambda check: check.used, default=None)
+        cells = [fault or "none", *("x" * each for each in caught), f"{worst.name} {worst.used:.0%}" if worst else ""]
+        cells += [first + " (wrong)" * (first not in ("", cause)), f"{seconds:.0f}"]
+        print(f"| {' | '.join(cells)} |", flush=True)
+    print(f"| of {len(faults)} | {' | '.join(map(str, totals[:4]))} | | {totals[4]} | |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workspace", type=Path)
+    parser.add_argument("--set", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--dtype", nargs="+", choices=["float32", "bfloat16"], default=["float32", "bfloat16"])
+    parser.add_argument("--cases", nargs="+", default=["short", "kv-boundary", "isolation"])
+    parser.add_argument("--only", nargs="+", metavar="FAULT")
+    parser.add_argument("--no-explain", action="store_true")
+    arguments = parser.parse_args()
+    workspace = prepare(arguments.workspace.resolve())
+    for name in arguments.set:
+        faults = {fault: cause for fault, cause in SETS[name].items() if fault in (arguments.only or SETS[name])}
+        for dtype in arguments.dtype if faults else ():
+            print(f"\n{name}, {dtype}")
+            report(workspace, faults, dtype, arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""What an explanation is made of."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from parity.ledger.compare import Difference
+from parity.schema.review import Cause as Blame
+
+Name = Literal[
+    "norm-epsilon",
+    "rope-theta",
+    "activation",
+    "prompt-tokens",
+    "sampler",
+    "layer",
+    "attention-scale",
+    "logit-scale",
+    "precision",
+    "head-mapping",
+    "decode-path",
+    "kv-boundary",
+    "batching",
+    "request-state",
+    "non-finite",
+    "stopping",
+    "artifact",
+    "runtime",
+    "rounding",
+    "unknown",
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Cause:
+    cause: Name
+    summary: str
+    """What is wrong, in a line that can stand in a diagnosis."""
+    evidence: str
+    where: str | None = None
+    blame: Blame = "product"
+
+
+@dataclass(slots=True)
+class Explanation:
+    row: str
+    target: str
+    receipt: str
+    verdict: str
+    finding: str | None = None
+    causes: list[Cause] = field(default_factory=list)
+    """Likeliest first, and never empty."""
+    last_pass: str | None = None
+    differences: list[Difference] = field(default_factory=list)
+    """From the last pass to this run."""
+    reference_reproduces: bool | None = None
+    notes: list[str] = field(default_factory=list)
+    """What was checked and found in order, and what could not be checked."""

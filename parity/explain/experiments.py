@@ -1,0 +1,67 @@
+"""Asking the engine itself for one wrong prompt again: alone, after another request, and in its batch."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from msgspec import structs
+
+from parity.engines.base import Engine
+from parity.engines.follow import batches, follow
+from parity.explain.causes import Cause
+from parity.explain.scene import Scene
+from parity.judge.limits import ratio_limit
+
+_LONGEST = 300
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    cause: Cause | None
+    note: str
+    wrong_alone: bool = False
+    """It goes wrong as the only request of a fresh engine, so neither a batch nor an earlier request is needed."""
+
+
+def experiment(scene: Scene, engine: Engine) -> Trial | None:
+    """None where no prompt is fit for it. The engine must not have been started."""
+    prompts = scene.oracle.golden.prompts
+    short = [index for index in scene.errors.spans if len(prompts[index].prompt_ids) <= _LONGEST]
+    index = max(short, key=lambda index: _wrongness(scene, index), default=None)
+    if index is None or _wrongness(scene, index) <= 1:
+        return None
+    others = [other for other in short if other != index]
+    longest = max(others, key=lambda other: len(prompts[other].prompt_ids), default=index)
+    batch = next(each for each in batches(prompts, short, scene.target.batch_size) if index in each)
+    # A second prompt after a divergence would itself come after another request.
+    engine.job = engine.job.but(target=structs.replace(engine.job.target, reprompts=0))
+    with engine:
+        alone = _asked(scene, engine, [index], index)
+        _asked(scene, engine, [longest], longest)
+        later = _asked(scene, engine, [index], index)
+        batched = _asked(scene, engine, batch, index) if max(alone, later) <= 1 < len(batch) else None
+    used = f"prompt {index} uses {alone:.0%} of its limit as the first request"
+    if alone <= 1 < later:
+        evidence = f"asked again, {used}, and {later:.0%} after prompt {longest}"
+        return Trial(Cause("request-state", "an earlier request changes a later one", evidence), "")
+    if batched and batched > 1:
+        evidence = f"asked again, {used}, {later:.0%} after another, and {batched:.0%} in its batch of {len(batch)}"
+        return Trial(Cause("batching", "a prompt is right alone and wrong in a batch", evidence), "")
+    if alone <= 1:
+        return Trial(None, f"Asked again, prompt {index} did not go wrong: the fault is unsteady, or has been mended.")
+    # A server that was already running has had other requests.
+    is_fresh = not scene.target.url
+    return Trial(
+        None, f"Asked again, prompt {index} also goes wrong alone{', in a fresh engine' * is_fresh}.", is_fresh
+    )
+
+
+def _asked(scene: Scene, engine: Engine, batch: list[int], index: int) -> float:
+    trace = follow(engine, scene.oracle.golden.prompts, batch, "asking the engine again")
+    return _wrongness(replace(scene, outputs=trace.outputs), index) if not trace.problems else np.inf
+
+
+def _wrongness(scene: Scene, index: int) -> float:
+    """The error of a prompt's first answer, as a share of its limit."""
+    span, restarts = scene.errors.spans[index], scene.outputs[index].restarts
+    first = slice(span.start, span.start + restarts[0] if restarts else span.stop)
+    return scene.ratio(first) / ratio_limit(max(first.stop - first.start, 1))

@@ -1,0 +1,94 @@
+"""What differs from the last passing run, and whether the reference still gives the golden."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from parity.engines.follow import follow
+from parity.engines.hf.reference import Reference
+from parity.explain.causes import Cause
+from parity.explain.scene import Scene
+from parity.judge.verdict import judge
+from parity.ledger.compare import Difference
+from parity.schema.golden import Expected
+
+_SHOWN = 4
+_PROMPTS, _TOKENS = 4, 600
+_LIBRARIES = ("torch", "transformers")
+
+
+def difference_text(difference: Difference) -> str:
+    def short(value: object) -> str:
+        text = "unset" if value is None else str(value)
+        return text[:12] if len(text) in (40, 64) and text.isalnum() else text[:80]
+
+    return f"{difference.section} {difference.name}: {short(difference.first)} -> {short(difference.second)}"
+
+
+def listed(differences: list[Difference]) -> str:
+    more = f"; and {len(differences) - _SHOWN} more" if len(differences) > _SHOWN else ""
+    return "; ".join(map(difference_text, differences[:_SHOWN])) + more
+
+
+def changed(differences: list[Difference]) -> Iterator[Cause]:
+    """A change is only a suspect, so these rank below any fault that the outputs show."""
+    files = [each for each in differences if each.section == "artifacts" and each.name != "weights"]
+    # A run that failed early has not yet shown its files or its runtime.
+    if files := [each for each in files if each.second is not None]:
+        summary = "the engine loaded other files than when it last passed"
+        yield Cause("artifact", summary, listed(files), files[0].name, "artifact")
+    machine = [each for each in differences if each.section in ("runtime", "device") and each.second is not None]
+    if machine := machine + [each for each in differences if each.section == "environment"]:
+        summary = "the runtime has changed since the last pass"
+        yield Cause("runtime", summary, listed(machine), machine[0].name, "environment")
+
+
+def rebuilt(differences: list[Difference]) -> Iterator[Cause]:
+    if programs := [each for each in differences if each.section == "executables" and each.name != "dump"]:
+        yield Cause("runtime", "the engine has been rebuilt since the last pass", listed(programs), programs[0].name)
+
+
+@dataclass(frozen=True, slots=True)
+class Recheck:
+    note: str
+    cause: Cause | None = None
+
+
+def recheck(scene: Scene, reference: Reference, path: str) -> Recheck:
+    """Tokenize every prompt again, and decode a few, beginning with those that failed."""
+    golden = scene.oracle.golden
+    for index, prompt in enumerate(golden.prompts):
+        if not _tokenizes_alike(reference, prompt):
+            evidence = f"the pinned tokenizer no longer makes the golden's IDs of prompt {index}"
+            return Recheck("", Cause("prompt-tokens", "the golden's prompt is in doubt", evidence, path, "anchor"))
+    asked = sorted(_few(scene))
+    trace = follow(reference, golden.prompts, asked, "checking the reference")
+    problems = judge(scene.oracle, reference.job.target, trace).problems
+    names = f"prompt{'s' * (len(asked) > 1)} {', '.join(map(str, asked))}"
+    if not problems:
+        return Recheck(f"The reference at the active pin still gives the golden ({names} decoded again).")
+    evidence = f"the reference itself no longer gives the golden on {names}: {problems[0].message}"
+    now = reference.identity().runtime
+    moved = [name for name in _LIBRARIES if golden.made_with.get(name, now[name]) != now[name]]
+    if moved:
+        versions = ", ".join(f"{name} {golden.made_with[name]} -> {now[name]}" for name in moved)
+        summary = "the reference has moved with its libraries"
+        return Recheck("", Cause("runtime", summary, f"{evidence} ({versions})", moved[0], "environment"))
+    return Recheck("", Cause("artifact", "the golden is not what the pinned model gives", evidence, path, "anchor"))
+
+
+def _tokenizes_alike(reference: Reference, prompt: Expected) -> bool:
+    if not prompt.tokenized or reference.tokenizer is None:
+        return True
+    return bool(reference.tokenizer(prompt.text)["input_ids"] == prompt.prompt_ids)
+
+
+def _few(scene: Scene) -> list[int]:
+    prompts = scene.oracle.golden.prompts
+    failed = [problem.prompt for problem in scene.problems if problem.prompt is not None]
+    chosen, tokens = list[int](), 0
+    for index in sorted(set(failed)) or range(len(prompts)):
+        tokens += len(prompts[index].prompt_ids)
+        if chosen and (tokens > _TOKENS or len(chosen) == _PROMPTS):
+            break
+        chosen.append(index)
+    return chosen

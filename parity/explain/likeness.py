@@ -1,0 +1,127 @@
+"""Causes that the stored fingerprints and noise can name, with no model at hand."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from parity.explain.causes import Cause, Name
+from parity.explain.scene import Scene, explained, is_enough
+from parity.judge.fingerprints import INT8, SURE, Match, describe, matches
+from parity.judge.limits import ratio_limit
+from parity.judge.noise import SIXTEEN_BIT, drift_of, noise_of
+from parity.schema.oracle import Fingerprints, Floats
+
+_NAMES: dict[str, Name] = {
+    "rope-theta": "rope-theta",
+    "norm-epsilon": "norm-epsilon",
+    "attention-scale": "attention-scale",
+    "logit-scale": "logit-scale",
+    INT8: "precision",
+}
+_PENALTIES = ("repetition", "presence", "frequency")
+_GRIDS = {"bfloat16": 2.0**-6, "float16": 2.0**-9}
+"""Every value of 2 or more in that dtype is a multiple of this."""
+_NEARLY_SURE = SURE - 1
+_LEAST_R = 0.95
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Likeness:
+    match: Match
+    share: float
+    """Of the error beyond the noise."""
+    complete: bool
+    """Nothing worth a search is left once it is taken away."""
+
+    @property
+    def cause(self) -> Cause:
+        match = self.match
+        evidence = (
+            f"the error matches that fingerprint (r = {match.r:.2f}, z = {match.z:.1f}), "
+            f"which accounts for {self.share:.0%} of what is beyond the noise"
+        )
+        if match.name in _PENALTIES:
+            return Cause("sampler", f"a {match.name} penalty is applied to the log-probabilities", evidence)
+        name = _NAMES.get(match.name, "layer")
+        return Cause(name, describe(match.name, match.change), evidence, match.name if name == "layer" else None)
+
+
+def likenesses(scene: Scene) -> list[Likeness]:
+    """Best first, however poor."""
+    if not scene.has_logprobs:
+        return []
+    found = _matches(scene, scene.oracle.fingerprints)
+    lines = scene.oracle.fingerprints.positions if scene.oracle.fingerprints else scene.errors.lines
+    found += [each for each in _matches(scene, _penalties(scene)) if each.name in _PENALTIES and each.change > 0]
+    before = scene.ratio(np.isin(scene.errors.lines, lines))
+    results = []
+    for match in sorted(found, key=lambda match: -abs(match.r)):
+        after = before * math.sqrt(max(1 - match.r**2, 0))
+        share = explained(before, after) if abs(match.z) >= _NEARLY_SURE or abs(match.r) > _LEAST_R else 0
+        complete = is_enough(share) and (after <= 1.05 or abs(match.r) > _LEAST_R)
+        results.append(Likeness(match, share, complete))
+    return results
+
+
+def _matches(scene: Scene, prints: Fingerprints | None) -> list[Match]:
+    oracle = dataclasses.replace(scene.oracle, fingerprints=prints)
+    return matches(oracle, scene.errors, scene.noise, np.ones(len(scene.errors.lines), bool))
+
+
+def _penalties(scene: Scene) -> Fingerprints:
+    """A penalty lowers the candidates that have occurred: anywhere, in the output, or by how often there."""
+    oracle = scene.oracle
+    lines = oracle.fingerprints.positions if oracle.fingerprints else np.arange(len(oracle.top_ids))
+    slopes = np.zeros((len(_PENALTIES), *oracle.top_ids.shape))
+    for prompt, span in zip(oracle.golden.prompts, oracle.spans, strict=True):
+        ids = np.array(prompt.ids)
+        for position, line in enumerate(range(span.start, span.stop)):
+            counts = (oracle.top_ids[line, :, None] == ids[:position]).sum(axis=1)
+            slopes[:, line] = np.isin(oracle.top_ids[line], prompt.prompt_ids) | (counts > 0), counts > 0, counts
+    return Fingerprints(list(_PENALTIES), lines, -slopes[:, lines])
+
+
+def lower_precision(scene: Scene, *, on_size_alone: bool) -> Iterator[Cause]:
+    """The error is no more than a narrower dtype's noise, and something says that it is that dtype's."""
+    claimed = scene.target.dtype
+    for dtype in {"float32": SIXTEEN_BIT[::-1], "float16": SIXTEEN_BIT[:1]}.get(claimed, ()):
+        if not scene.has_logprobs or not (noise := noise_of(scene.oracle, dtype)):
+            continue
+        ratios = scene.errors.spread / noise.spread[scene.errors.lines]
+        if (ratio := drift_of(ratios)) > ratio_limit(len(ratios)):
+            continue
+        size = f"the error is {ratio:.2g} times the reference's own noise in {dtype}"
+        summary = f"the engine computes in {dtype}, and the target says {claimed}"
+        if _on_grid(scene, _GRIDS[dtype]):
+            yield Cause("precision", summary, f"{size}, and the engine's logits are {dtype} numbers")
+        elif on_size_alone and _rounds_alike(scene, dtype):
+            yield Cause("precision", summary, f"{size}, and it errs in the same directions")
+        elif on_size_alone and dtype == "float16" and _is_even(ratios, noise.held_out):
+            summary = "part of the path has about the precision of float16, as TF32 or a 16-bit KV cache has"
+            yield Cause("precision", summary, f"{size}, spread as rounding is, and it matches no known fault")
+        else:
+            continue
+        return
+
+
+def _on_grid(scene: Scene, step: float) -> bool:
+    rows = np.concatenate([output.top_logprobs[:, :3] for output in scene.outputs.values()]).astype(np.float64)
+    steps = (rows[:, :1] - rows[:, 1:])[np.isfinite(rows).all(axis=1) & (rows[:, -1] < 0)] / step
+    return steps.size >= 16 and bool((np.abs(steps - np.rint(steps)) < 0.02).mean() > 0.5)
+
+
+def _rounds_alike(scene: Scene, dtype: str) -> bool:
+    runs = np.nan_to_num(scene.oracle.noise[dtype].astype(np.float64))
+    prints = Fingerprints([dtype] * len(runs), np.arange(runs.shape[1]), runs)
+    return any(match.name == dtype and match.z > SURE and match.r > 0.15 for match in _matches(scene, prints))
+
+
+def _is_even(ratios: Floats, own: Floats) -> bool:
+    """Rounding reaches every position. A fault often spares most of them."""
+
+    def unevenness(values: Floats) -> float:
+        return drift_of(values) / max(float(np.nanmedian(values)), 1e-12)
+
+    return unevenness(ratios) <= 1.3 * max(map(unevenness, own))

@@ -1,0 +1,168 @@
+"""Which block is wrong: one backward pass of the error scores thousands of places at once."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from parity.engines.hf import anatomy, changes
+from parity.engines.hf.anatomy import Block
+from parity.engines.hf.changes import Change, Edit
+from parity.engines.hf.replay import Batch
+from parity.explain.stage import Fault, Stage
+from parity.explain.suspects import fixed, scaled
+from parity.judge.fingerprints import describe
+from parity.schema.oracle import Floats
+
+_PROBES = 3
+"""Backward passes of random errors, which measure how large each place's score gets by chance."""
+_WIDTHS = (16, 32, 64, 128, 256)
+_TAILS = (1, 2, 4, 8, 16, 32, 64, 128)
+_BEST = {"whole": 2, "heads": 3, "tail": 3, "inputs": 3, "outputs": 1, "scores": 2, "int4": 1, "activation": 1}
+
+
+class _Place(NamedTuple):
+    block: Block
+    family: str
+    start: int = 0
+    stop: int = 0
+
+
+def places(stage: Stage) -> list[Fault]:
+    """The few faults within one block that are most worth acting out, likeliest first."""
+    draw = np.random.default_rng(0)
+    errors = [
+        stage.observed,
+        *(stage.weighed(draw.standard_normal(stage.observed.shape) * stage.spread) for _ in range(_PROBES)),
+    ]
+    totals: dict[_Place, float] = defaultdict(float)
+    chance: dict[_Place, float] = defaultdict(float)
+    swaps = _swaps(stage.model)
+    for batch in stage.replay.batches:
+        rows = np.searchsorted(stage.replay.lines, batch.lines)
+        for probe, scores in enumerate(_scores(stage, batch, swaps, [(each / stage.spread)[rows] for each in errors])):
+            for found, by_token in scores:
+                sums = (by_token**2).sum(0) if probe else by_token.sum(0)
+                for place, value in zip(found, sums.tolist(), strict=True):
+                    (chance if probe else totals)[place] += value / (_PROBES if probe else 1)
+    ranked = sorted((each for each in totals if chance[each] > 0), key=lambda each: -(totals[each] ** 2) / chance[each])
+    room, faults = dict(_BEST), []
+    for place in ranked:
+        if room[place.family]:
+            room[place.family] -= 1
+            faults.append(_fault(stage.model, place, totals[place] / chance[place], swaps))
+    return faults
+
+
+def _swaps(model: Any) -> dict[str, Change]:
+    is_gelu = "gelu" in "".join(type(each).__name__ for each in anatomy.activations(model)).lower()
+    return {
+        "scores": changes.attention_scale(model, 1.1),
+        "int4": changes.rounded_weights(model, partial(changes.to_integers, 4)),
+        "activation": changes.activation(model, "silu" if is_gelu else "gelu"),
+    }
+
+
+def _within(change: Change, block: Block) -> Change:
+    inside = set(block.module.modules())
+    return Change([edit for edit in change.edits if edit[0] in inside], block.layer)
+
+
+class _Tap:
+    """Keeps what flows through one block, and how each swap would change its output."""
+
+    def __init__(self, block: Block, swaps: dict[str, Change]) -> None:
+        self.block, self._forward = block, block.module.forward
+        self._swaps = {name: part for name, change in swaps.items() if (part := _within(change, block))}
+        self.kept: dict[str, Tensor] = {}
+        self.shifts: dict[str, Tensor] = {}
+
+    def edits(self) -> list[Edit]:
+        inner = [] if self.block.projection is None else [changes.on_input(self.block.projection, self._keep)]
+        return [*inner, (self.block.module, "forward", self._run)]
+
+    def _keep(self, states: Tensor) -> Tensor:
+        return self.kept.setdefault("inputs", states) if torch.is_grad_enabled() else states
+
+    def _run(self, *arguments: Any, **named: Any) -> Any:
+        output = self._forward(*arguments, **named)
+        states = self.kept["outputs"] = anatomy.first_tensor(output)
+        for name, swap in self._swaps.items():
+            with torch.no_grad(), changes.applied(swap.edits):
+                self.shifts[name] = anatomy.first_tensor(self._forward(*arguments, **named)) - states
+        return output
+
+
+_Scores = list[tuple[list[_Place], Tensor]]
+"""Places, with a column for each and a row for each token."""
+
+
+def _scores(stage: Stage, batch: Batch, swaps: dict[str, Change], errors: list[Floats]) -> Iterator[_Scores]:
+    model = stage.model
+    taps = [_Tap(block, swaps) for block in anatomy.blocks(model)]
+    tracked = changes.on_output(model.get_input_embeddings(), lambda states: states.detach().requires_grad_())
+    with torch.enable_grad():
+        logits = stage.replay.batch_logits(batch, [tracked, *(edit for tap in taps for edit in tap.edits())])
+    kept = [(tap, side, states) for tap in taps for side, states in tap.kept.items()]
+    for error in errors:
+        weights = torch.tensor(error, dtype=logits.dtype, device=logits.device)
+        gradients = torch.autograd.grad(logits, [states for *_, states in kept], weights, retain_graph=True)
+        scores: _Scores = []
+        for (tap, side, states), gradient in zip(kept, gradients, strict=True):
+            found = list(_windows(model, tap.block, side, states.shape[-1]))
+            sums = torch.nn.functional.pad((states.detach() * gradient).flatten(0, -2).double().cumsum(1), (1, 0))
+            scores.append((found, sums[:, [each.stop for each in found]] - sums[:, [each.start for each in found]]))
+            for name, shift in tap.shifts.items() if side == "outputs" else ():
+                scores.append(([_Place(tap.block, name)], (shift * gradient).sum(-1).reshape(-1, 1)))
+        yield scores
+
+
+def _windows(model: Any, block: Block, side: str, width: int) -> Iterator[_Place]:
+    if side == "outputs":
+        yield _Place(block, "whole", 0, width)
+        yield from (_Place(block, "outputs", width - tail, width) for tail in _TAILS if tail < width)
+        return
+    yield from (_Place(block, "tail", width - tail, width) for tail in _TAILS if tail < width)
+    sizes, family = [size for size in (*_WIDTHS, width // 2) if 0 < size < width], "inputs"
+    if block.kind == "attention":
+        sizes, family = sorted({width // count for count in anatomy.head_counts(model)} - {0, width}), "heads"
+    yield from (_Place(block, family, at, at + size) for size in sizes for at in range(0, width - size + 1, size))
+
+
+def _fault(model: Any, place: _Place, slope: float, swaps: dict[str, Change]) -> Fault:
+    block, family, start, stop = place
+    if family == "whole":
+        return scaled(model, block.name, max(slope, -1))
+    if family == "scores":
+
+        def scores(size: float) -> Change:
+            return _within(changes.attention_scale(model, 1 + size), block)
+
+        def words(size: float) -> str:
+            return f"{describe('attention-scale', size)} in {block.name} alone"
+
+        return Fault("layer", words, scores, size=max(slope / 10, -0.9), where=block.name)
+    if family in swaps:
+        wrong = "has its weights rounded to about 4 bits" if family == "int4" else "has the wrong activation"
+        return fixed("layer", f"{block.name} {wrong}", _within(swaps[family], block), block.name)
+    part = f"{'outputs' if family == 'outputs' else 'inputs'} {start} to {stop - 1} of the last product of {block.name}"
+    if family == "heads" and stop - start == (size := _head_size(model, block)):
+        part = f"the values of head {start // size} of {block.name}"
+    scale = changes.outputs_scale if family == "outputs" else changes.inputs_scale
+    return Fault(
+        "layer",
+        lambda size: f"{part} are dropped" if size < -0.85 else f"{part} are scaled by about {1 + size:.2g}",
+        lambda size: scale(block, slice(start, stop), 1 + size),
+        size=-1 if slope < -0.3 else slope,
+        sizes=(-2, 1e6),
+        where=block.name,
+    )
+
+
+def _head_size(model: Any, block: Block) -> int:
+    weight = block.projection.weight
+    return int(weight.shape[0 if anatomy.is_transposed(block.projection) else 1]) // anatomy.head_counts(model)[0]

@@ -1,0 +1,134 @@
+"""Where the error is and is not: only in decoding, at a block boundary, in a batch, or after another request."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from parity.engines.follow import batches
+from parity.explain.causes import Cause, Name
+from parity.explain.scene import Scene
+from parity.judge.drift import Mask
+from parity.judge.tolerance import lengths_of
+from parity.schema.oracle import Floats, Ints
+
+_PAGES = (8, 16, 32, 64, 128, 256)
+_WINDOWS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+_SURE = 5
+_FEWEST = 2
+_QUIET = 0.8
+"""Errors below this share of the noise are all alike."""
+_STARK = 3
+_MORE_SPECIFIC = 1.1
+
+
+@dataclass(frozen=True, slots=True)
+class Pattern:
+    cause: Cause
+    stark: bool
+    """The contrast is so large that no fault of arithmetic needs to be tried."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Split:
+    name: Name
+    words: str
+    suspect: Mask
+    where: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class _Settings:
+    """How each judged position was asked for."""
+
+    request: Ints
+    place: Ints
+    batch_size: Ints
+    padding: Ints
+    start: Ints
+    """The length of the prompt in that request."""
+    before: Ints
+    """How long the last sequence in the same place of a batch had grown."""
+
+
+def pattern(scene: Scene) -> Pattern | None:
+    """The split of the positions that sets the wrong ones most clearly apart from the rest."""
+    known = np.isfinite(scene.ratios)
+    if not known.any():
+        return None
+    levels = np.log(np.maximum(np.nan_to_num(scene.ratios), _QUIET))
+    best, best_score = None, 0.0
+    # The splits come plainest first, and a later one must do clearly better.
+    for split in _splits(scene):
+        suspect, rest = split.suspect & known, ~split.suspect & known
+        if suspect.any() and rest.sum() >= _FEWEST and scene.is_clean(rest) and not scene.is_clean(suspect):
+            score = _contrast(levels[suspect], levels[rest])
+            if score > best_score * (1 if best and best.name == split.name else _MORE_SPECIFIC):
+                best, best_score = split, score
+    if best is None:
+        return None
+    suspect, rest = best.suspect & known, ~best.suspect & known
+    scatter = max(levels[rest].std(), 0.3) * np.sqrt(1 / suspect.sum() + 1 / rest.sum())
+    if levels[suspect].mean() - levels[rest].mean() < _SURE * scatter:
+        return None
+    evidence = (
+        f"the error is {scene.ratio(suspect):.3g} times the noise at the {suspect.sum()} positions {best.words}, "
+        f"and {scene.ratio(rest):.2g} times at the other {rest.sum()}"
+    )
+    stark = scene.ratio(suspect) > _STARK and not (best.where or "").startswith("beyond")
+    return Pattern(Cause(best.name, f"the engine goes wrong only {best.words}", evidence, best.where), stark)
+
+
+def _contrast(suspect: Floats, rest: Floats) -> float:
+    """The sum of squares that lies between the two groups."""
+    return float(max(suspect.mean() - rest.mean(), 0) ** 2 / (1 / len(suspect) + 1 / len(rest)))
+
+
+def _splits(scene: Scene) -> Iterator[_Split]:
+    asked, lengths = _settings(scene), lengths_of(scene.oracle, scene.errors)
+    decoding = lengths > asked.start
+    yield _Split("decode-path", "after a request's first token", decoding)
+    for split in _narrower(asked, lengths):
+        yield split
+        yield _Split(split.name, f"{split.words}, in decoding", split.suspect & decoding, split.where)
+
+
+def _narrower(asked: _Settings, lengths: Ints) -> Iterator[_Split]:
+    yield _Split("request-state", "after another request", asked.request > 0)
+    yield _Split("request-state", "after another prompt", (asked.request > 0) | (asked.place > 0))
+    yield _Split("request-state", "after a longer request", asked.before > lengths)
+    yield _Split("batching", "in a batch", asked.batch_size > 1)
+    yield _Split("batching", "in a batch with a longer prompt", asked.padding > 0)
+    yield _Split("batching", "after the first prompt of a batch", asked.place > 0)
+    for page in _PAGES:
+        for offset, words in ((0, "a multiple"), (1, "one more than a multiple")):
+            where, past = f"blocks of {page}", (lengths - offset) % page
+            yield _Split("kv-boundary", f"where the length is {words} of {page}", past == 0, where)
+            # What a step gets wrong stays in the cache, until the next prefill.
+            yield _Split(
+                "kv-boundary", f"once the length has been {words} of {page}", lengths - past > asked.start, where
+            )
+            if not offset:
+                crossed = lengths - past >= asked.start
+                yield _Split("kv-boundary", f"once a request has had a length that {page} divides", crossed, where)
+    for window in _WINDOWS:
+        yield _Split("kv-boundary", f"beyond {window} tokens", lengths > window, f"beyond {window} tokens")
+
+
+def _settings(scene: Scene) -> _Settings:
+    """Retraces the requests that `follow` made."""
+    prompts, outputs = scene.oracle.golden.prompts, scene.outputs
+    planned = list(batches(prompts, sorted(outputs), scene.target.batch_size))
+    starts = {index: [0, *output.restarts] for index, output in outputs.items()}
+    again = [(batch, turn) for batch in planned for turn in range(1, max(len(starts[index]) for index in batch))]
+    table = np.zeros((6, len(scene.errors.lines)), np.int64)
+    grown: dict[int, int] = {}
+    for request, (batch, turn) in enumerate([*((batch, 0) for batch in planned), *again]):
+        sent = {index: starts[index][turn] for index in batch if turn < len(starts[index])}
+        lengths = {index: len(prompts[index].prompt_ids) + done for index, done in sent.items()}
+        for place, (index, done) in enumerate(sent.items()):
+            facts = (request, place, len(sent), max(lengths.values()) - lengths[index], lengths[index])
+            if span := scene.errors.spans.get(index):
+                table[:, span.start + done : span.stop] = np.array([*facts, grown.get(place, 0)])[:, None]
+            grown[place] = len(prompts[index].prompt_ids) + prompts[index].tokens - 1
+    return _Settings(*table)

@@ -1,0 +1,123 @@
+"""Acting a fault out on the reference, to see how much of an engine's error it accounts for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from parity.engines.hf.changes import Change
+from parity.engines.hf.replay import Replay, passage, within
+from parity.explain.causes import Cause, Name
+from parity.explain.scene import Scene, explained
+from parity.schema.oracle import Floats
+from parity.schema.trace import NO_TOKEN
+
+_STEPS = 4
+_SETTLED = 0.02
+_LONGEST = 48
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    name: Name
+    words: Callable[[float], str]
+    """What is wrong, given the size."""
+    change: Callable[[float], Change] | None = None
+    prompt: Callable[[list[int]], list[int]] | None = None
+    size: float | None = None
+    """Where a search for the size begins. Zero is no fault. None for a fault that has no size."""
+    sizes: tuple[float, float] = (-1.0, 1e6)
+    where: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Fit:
+    fault: Fault
+    size: float
+    before: float
+    after: float
+    """The error as a multiple of the noise, once the reference has the fault too."""
+    z: float
+    effect: Floats
+
+    @property
+    def share(self) -> float:
+        return explained(self.before, self.after) if self.z >= 2 or self.after < self.before / 3 else 0
+
+    @property
+    def cause(self) -> Cause:
+        evidence = (
+            f"giving the reference that fault takes the error from {self.before:.3g} times the noise "
+            f"to {self.after:.2g}, over {len(self.effect)} positions"
+        )
+        return Cause(self.fault.name, self.fault.words(self.size), evidence, self.fault.where)
+
+
+class Stage:
+    """It compares on the engine's own candidates, so a large fault loses none from the list."""
+
+    def __init__(self, scene: Scene, model: Any, tokens: int) -> None:
+        self.model, self._oracle = model, scene.oracle
+        self._candidates = scene.oracle.top_ids.copy()
+        logprobs, listed = np.zeros(self._candidates.shape), np.zeros(self._candidates.shape, bool)
+        self._lengths = {}
+        for index, span in scene.errors.spans.items():
+            output, lines = scene.outputs[index].head(span.stop - span.start), scene.errors.lines[span]
+            width = min(output.top_ids.shape[1], listed.shape[1])
+            ids, values = output.top_ids[:, :width], output.top_logprobs[:, :width]
+            good = (ids > NO_TOKEN) & (ids < (scene.oracle.golden.vocab_size or 0)) & (np.abs(values) < 1000)
+            self._candidates[lines, :width], logprobs[lines, :width] = np.where(good, ids, 0), np.where(good, values, 0)
+            listed[lines, :width] = good
+            self._lengths[index] = min(len(lines), _LONGEST)
+        passages = {index: passage(scene.oracle, index, length) for index, length in self._lengths.items()}
+        chosen = within(passages.values(), tokens)
+        self._lengths = {index: self._lengths[index] for index, each in passages.items() if each in chosen}
+        self.replay = Replay(model, self._candidates, chosen)
+        lines = self.replay.lines
+        self._listed, self.spread = listed[lines], scene.noise.spread[lines, None]
+        self.observed = self.weighed(logprobs[lines] - self.replay.unchanged())
+
+    def weighed(self, nats: Floats) -> Floats:
+        """Centred over the listed candidates, in units of the noise."""
+        values = np.where(self._listed, np.nan_to_num(nats, nan=1e3, posinf=1e3, neginf=-1e3), 0)
+        mean = values.sum(axis=1, keepdims=True) / np.maximum(self._listed.sum(axis=1, keepdims=True), 1)
+        return np.asarray(np.where(self._listed, values - mean, 0) / self.spread)
+
+    def attempt(self, fault: Fault, size: float | None = None) -> Fit:
+        size = (fault.size or 0) if size is None else size
+        effect = self.weighed(self._effect(fault, size))
+        before, after = (self.observed**2).sum(axis=1), ((self.observed - effect) ** 2).sum(axis=1)
+        freedom = max(np.maximum(self._listed.sum(axis=1) - 1, 0).sum(), 1)
+        z = (before - after).sum() / max(np.linalg.norm(before - after), 1e-30)
+        return Fit(fault, size, np.sqrt(before.sum() / freedom), np.sqrt(after.sum() / freedom), z, effect)
+
+    def promise(self, fit: Fit) -> float:
+        """How much of the error the fault could account for at another size, were its effect linear."""
+        if fit.fault.size is None:
+            return 1 - (fit.after / fit.before) ** 2
+        along = (self.observed * fit.effect).sum() / max(np.linalg.norm(fit.effect), 1e-30)
+        return float(along / np.linalg.norm(self.observed)) ** 2
+
+    def refined(self, fit: Fit) -> Fit:
+        """The secant method on the fault's size."""
+        best, last_size, last_effect = fit, 0.0, np.zeros_like(fit.effect)
+        for _ in range(_STEPS if fit.fault.size is not None else 0):
+            slope = (fit.effect - last_effect) / (fit.size - last_size or 1)
+            step = ((self.observed - fit.effect) * slope).sum() / max((slope**2).sum(), 1e-30)
+            size = float(np.clip(fit.size + step, *fit.fault.sizes))
+            if abs(size - fit.size) <= _SETTLED * abs(fit.size):
+                break
+            last_size, last_effect, fit = fit.size, fit.effect, self.attempt(fit.fault, size)
+            best = min(best, fit, key=lambda each: each.after)
+        return best
+
+    def _effect(self, fault: Fault, size: float) -> Floats:
+        if fault.prompt is None:
+            return self.replay.effect(fault.change(size)) if fault.change else size * self.replay.unchanged()
+        prompts = self._oracle.golden.prompts
+        passages = [
+            passage(self._oracle, index, length, fault.prompt(prompts[index].prompt_ids))
+            for index, length in self._lengths.items()
+        ]
+        return Replay(self.model, self._candidates, passages).logits() - self.replay.unchanged()

@@ -1,0 +1,106 @@
+"""The faults that are tried on the whole reference."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from parity.engines.hf import anatomy, changes
+from parity.engines.hf.changes import Change
+from parity.engines.hf.reference import Reference
+from parity.explain.causes import Name
+from parity.explain.stage import Fault
+from parity.judge.fingerprints import describe
+
+_ACTIVATIONS = {"silu": "SiLU", "gelu": "exact GELU", "gelu_new": "GELU by tanh", "relu": "ReLU"}
+_ROUNDINGS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "8-bit integers": partial(changes.to_integers, 8),
+    "4-bit integers": partial(changes.to_integers, 4),
+    "8-bit integers, a scale for each row": partial(changes.to_integers, 8, block=None),
+    "float8": changes.to_float8,
+    "bfloat16": lambda weight: weight.bfloat16().float(),
+}
+
+
+def scaled(model: Any, name: str, change: float) -> Fault:
+    """The fault that a stored fingerprint stands for, beginning at a relative change."""
+    words = partial(describe, name)
+    if name == "rope-theta":
+
+        def theta(size: float) -> Change:
+            return changes.rope_theta(model, math.exp(size))
+
+        def with_value(size: float) -> str:
+            settings = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+            return words(math.expm1(size)) + _values(settings.get("rope_theta"), math.exp(size))
+
+        return Fault("rope-theta", with_value, theta, size=math.log1p(max(change, -0.999)), sizes=(-9, 9))
+    if name == "norm-epsilon":
+        right = next((getattr(*each) for each in anatomy.epsilons(model)), None)
+        return Fault(
+            "norm-epsilon",
+            lambda size: words(size) + _values(right, 1 + size),
+            lambda size: changes.norm_epsilon(model, 1 + size),
+            size=max(change, -0.99),
+            sizes=(-0.9999, 1e9),
+        )
+    if name == "attention-scale":
+        return Fault("attention-scale", words, lambda size: changes.attention_scale(model, 1 + size), size=change)
+    if name == "logit-scale":
+        return Fault("logit-scale", words, size=change)
+    block = next(block for block in anatomy.blocks(model) if block.name == name)
+    return Fault("layer", words, lambda size: changes.block_scale(block, 1 + size), size=change, where=name)
+
+
+def _values(right: float | None, factor: float) -> str:
+    return f" (about {float(f'{right * factor:.2g}'):g}, where the model has {right:g})" if right else ""
+
+
+def whole_model(reference: Reference) -> Iterator[Fault]:
+    """Each fault with a size starts from several, since a large fault looks little like a small one."""
+    model = reference.model
+    starts: dict[str, tuple[float, ...]] = {"logit-scale": (0.05,)}
+    if anatomy.frequencies(model):
+        starts["rope-theta"] = (-0.99, -0.9, -0.5, 2, 49)
+    if anatomy.epsilons(model):
+        starts["norm-epsilon"] = (9, 999, 30_000)
+    if scales := anatomy.attention_scales(model):
+        starts["attention-scale"] = (-0.7, -0.3, 0.5, 1 / getattr(*scales[0]) - 1 or 3)
+    yield from (scaled(model, name, change) for name, sizes in starts.items() for change in sizes)
+    yield from (fixed(name, words, change) for name, words, change in replacements(model))
+    yield from _prompts(reference)
+
+
+def fixed(name: Name, words: str, change: Change, where: str | None = None) -> Fault:
+    return Fault(name, lambda _: words, lambda _: change, where=where)
+
+
+def replacements(model: Any) -> Iterator[tuple[Name, str, Change]]:
+    """Faults that put another computation in place of the right one."""
+    tried: list[tuple[Name, str, Change]] = [
+        ("head-mapping", "the KV heads are tiled, where they should be grouped", changes.tiled_heads(model)),
+        ("head-mapping", "Q and K have RoPE's other layout within a head", changes.rope_layout(model)),
+    ]
+    for name, words in _ACTIVATIONS.items():
+        tried.append(("activation", f"the activation is {words}", changes.activation(model, name)))
+    for words, rounding in _ROUNDINGS.items():
+        tried.append(("precision", f"the weights are rounded to {words}", changes.rounded_weights(model, rounding)))
+    return (each for each in tried if each[2])
+
+
+def _prompts(reference: Reference) -> Iterator[Fault]:
+    def altered(words: str, alter: Callable[[list[int]], list[int]]) -> Fault:
+        return Fault("prompt-tokens", lambda _: words, prompt=alter)
+
+    sources = (reference.model.config.get_text_config(), reference.tokenizer)
+    named = [getattr(source, name, None) for name in ("bos_token_id", "pad_token_id") for source in sources]
+    ends = reference.job.eos_ids[:1]
+    for token in dict.fromkeys([*(each for each in named if isinstance(each, int)), *ends, 0]):
+        if 0 <= token < reference.vocab_size:
+            yield altered(f"an extra token, ID {token}, is put before the prompt", partial(list.__add__, [token]))
+    if ends:
+        yield altered(f"the end token, ID {ends[0]}, is put after the prompt", lambda ids: ids + ends)
+    yield altered("the prompt's first token is dropped", lambda ids: ids[1:])
+    yield altered("the prompt's first token is doubled", lambda ids: ids[:1] + ids)

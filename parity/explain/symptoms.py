@@ -1,0 +1,77 @@
+"""Causes that an output shows by itself."""
+
+from collections.abc import Iterator
+
+from parity.explain.causes import Cause, Name
+from parity.explain.scene import Scene
+from parity.judge.tolerance import not_argmax
+from parity.schema.receipt import Problem
+from parity.schema.review import Cause as Blame
+
+_BY_CODE: dict[str, tuple[Name, str, Blame]] = {
+    "wrong-weights": ("artifact", "the engine loaded other files than the pinned ones", "artifact"),
+    "wrong-device": ("runtime", "the engine ran on another device than the target names", "environment"),
+    "prompt-tokens": ("prompt-tokens", "the engine's prompt is not the golden's", "product"),
+    "non-finite": ("non-finite", "the engine computes NaN or infinity", "product"),
+    "long-output": ("stopping", "the engine does not stop where it should", "product"),
+    "short-output": ("stopping", "the engine stops too soon", "product"),
+}
+_FEWEST_REPEATS = 6
+
+
+def symptoms(scene: Scene) -> Iterator[Cause]:
+    for code, (name, summary, blame) in _BY_CODE.items():
+        if found := [problem for problem in scene.problems if problem.code == code]:
+            yield Cause(name, summary, _first_of(found), _place(found[0]), blame)
+    yield from _nan_id(scene)
+    yield from _choices(scene)
+
+
+def _place(problem: Problem) -> str | None:
+    if problem.prompt is None:
+        return problem.case and f"case {problem.case}"
+    return f"prompt {problem.prompt}" + ("" if problem.position is None else f", position {problem.position}")
+
+
+def _first_of(problems: list[Problem]) -> str:
+    more = f", and {len(problems) - 1} more like it" if len(problems) > 1 else ""
+    return problems[0].message.split("\n")[0].removesuffix(" Its log ends:").rstrip(".") + more
+
+
+def _nan_id(scene: Scene) -> Iterator[Cause]:
+    size = scene.oracle.golden.vocab_size
+    for index, output in scene.outputs.items():
+        if size in output.ids:
+            evidence = f"it chose ID {size}, the size of the vocabulary, which some argmax kernels give for all NaN"
+            yield Cause("non-finite", "the logits are probably NaN", evidence, f"prompt {index}")
+            return
+
+
+def _choices(scene: Scene) -> Iterator[Cause]:
+    """Tokens that the engine's own log-probabilities, or the oracle's, rank below another."""
+    prompts, ends = scene.oracle.golden.prompts, scene.oracle.golden.eos_ids
+    passed_over = [
+        (index, position, int(output.top_ids[position, 0]))
+        for index, output in scene.outputs.items()
+        for position in not_argmax(output)
+    ]
+    source = "its own best"
+    if not passed_over:
+        gaps = (problem for problem in scene.breaches if problem.code == "gap")
+        places = [
+            (each.prompt, each.position) for each in gaps if each.prompt is not None and each.position is not None
+        ]
+        passed_over, source = [(index, at, prompts[index].ids[at]) for index, at in places], "the oracle's clear best"
+    if not passed_over:
+        return
+    where = "prompt {}, position {}".format(*passed_over[0])
+    evidence = f"at {len(passed_over)} position(s) it chose another token than {source}"
+    repeats = all(token in prompts[index].prompt_ids + prompts[index].ids[:at] for index, at, token in passed_over)
+    others_fine = not scene.has_logprobs or source == "its own best" or scene.is_clean(scene.errors.gaps == 0)
+    if others_fine and all(token in ends for _, _, token in passed_over):
+        yield Cause("stopping", "the end token is suppressed", f"{evidence}, which was always an end token", where)
+    elif others_fine and repeats and len(passed_over) >= _FEWEST_REPEATS:
+        evidence += ", which had always occurred earlier in the text"
+        yield Cause("sampler", "a repetition penalty is applied", evidence, where)
+    elif source == "its own best":
+        yield Cause("sampler", "the engine does not decode greedily", evidence, where)

@@ -1,0 +1,99 @@
+"""An explanation, for the terminal and as JSON."""
+
+import shlex
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from parity.explain.causes import Explanation
+from parity.explain.history import difference_text
+
+_WIDTH = 110
+_SHOWN = 12
+
+
+def next_command(explanation: Explanation) -> str | None:
+    """A diagnosis to paste. A pass needs none, and a failure that opened no finding has nothing to hang one on."""
+    first = explanation.causes[0]
+    if not explanation.finding:
+        return None
+    summary = "WHAT WENT WRONG" if first.cause == "unknown" else f"{first.cause}: {first.summary}".replace("'", "’")
+    return shlex.join(["parity", "diagnose", explanation.finding, "--cause", first.blame, "--summary", summary])
+
+
+def explanation_lines(explanation: Explanation) -> Iterator[str]:
+    failed = explanation.verdict == "fail"
+    run = f"{'failed' if failed else 'did not fail'} in run {explanation.receipt[:12]}"
+    yield f"{explanation.row} {explanation.target} {run}" + (
+        f", finding {explanation.finding}" if explanation.finding else ""
+    )
+    for number, cause in enumerate(explanation.causes, 1):
+        yield ""
+        yield f"{number}. {cause.cause}{f' ({_line(cause.where)})' if cause.where else ''}: {_line(cause.summary)}"
+        yield from _wrapped(f"{cause.evidence[0].upper()}{cause.evidence[1:]}.", "   ")
+    yield ""
+    yield from _difference_lines(explanation)
+    for text in explanation.notes:
+        yield from _wrapped(text)
+    if failed:
+        yield ""
+        yield from _ending(explanation)
+
+
+def _difference_lines(explanation: Explanation) -> Iterator[str]:
+    if not explanation.last_pass:
+        yield "There is no passing run to compare with."
+    elif not explanation.differences:
+        yield f"Nothing on record differs from the pass {explanation.last_pass[:12]}."
+    else:
+        yield f"What differs from the pass {explanation.last_pass[:12]}:"
+        yield from (f"  {_line(difference_text(each))}" for each in explanation.differences[:_SHOWN])
+        if len(explanation.differences) > _SHOWN:
+            yield f"  and more: `parity compare {explanation.last_pass[:12]} {explanation.receipt[:12]}`"
+
+
+def _ending(explanation: Explanation) -> Iterator[str]:
+    first = explanation.causes[0]
+    if command := next_command(explanation):
+        yield "Once you know the cause, sign it:" if first.cause == "unknown" else "If you agree, sign it:"
+        yield f"  {command}"
+    else:
+        yield f"No open finding holds this failure. `parity run {explanation.row} --target {explanation.target}` opens one, and then:"
+        yield f"  parity diagnose FINDING --cause {first.blame} --summary 'WHAT WENT WRONG'"
+
+
+def _line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _wrapped(text: str, indent: str = "") -> list[str]:
+    return textwrap.wrap(text, _WIDTH, initial_indent=indent, subsequent_indent=indent or "  ", break_on_hyphens=False)
+
+
+def explanation_json(explanation: Explanation) -> dict[str, Any]:
+    names = (
+        "row",
+        "target",
+        "receipt",
+        "verdict",
+        "finding",
+        "last_pass",
+        "differences",
+        "reference_reproduces",
+        "notes",
+    )
+    causes = [
+        {
+            "cause": each.cause,
+            "where": each.where,
+            "evidence": f"{each.summary}: {each.evidence}",
+            "summary": each.summary,
+            "blame": each.blame,
+        }
+        for each in explanation.causes
+    ]
+    return {
+        "causes": causes,
+        **{name: getattr(explanation, name) for name in names},
+        "diagnose": next_command(explanation),
+    }
