@@ -80,7 +80,7 @@ class TransformersEngine(Engine):
 
         context = context_length(self.model)
         try:
-            with self._numerics():
+            with self.numerics():
                 return [output for batch in split(requests, context) for output in self._decode(batch)]
         except Exception as error:  # whatever the model raises is a failure of the code under test
             raise EngineFailure("crash", f"the model raised {brief(error)}") from None
@@ -106,7 +106,7 @@ class TransformersEngine(Engine):
         return decode_batch(*arguments)
 
     @contextmanager
-    def _numerics(self) -> Iterator[None]:
+    def numerics(self) -> Iterator[None]:
         """Apply the target's TF32 setting for this call alone, and record what is really in force."""
         import torch
 
