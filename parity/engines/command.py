@@ -55,7 +55,7 @@ class CommandEngine(Engine):
     def stop(self) -> None:
         if self._child:
             self._child.stop()
-            self._child, self._log = None, self._child.tail()
+            self._log, self._child = self._child.tail(), None
 
     def decode(self, requests: list[Request]) -> list[Output]:
         job = self.job
@@ -66,9 +66,9 @@ class CommandEngine(Engine):
                 answer = self._ask(line, size_limit(requests, job.top_k))
                 reply = parse_reply(answer, _Reply, ". Stdout is for replies, and logs belong on stderr")
                 outputs = [output_of(each.ids, each.logprobs, job.top_k) for each in self._outputs(reply)]
+                self._evidence.runtime |= storable(reply.runtime or {})
         finally:
             self._has_run = True
-        self._evidence.runtime |= storable(reply.runtime or {})
         self._evidence.ran_on(self._evidence.runtime.get("device"))
         shown = (reply.artifacts or {}).items()
         self._evidence.loaded({excerpt(name, 200): digest[-64:].lower() for name, digest in shown})

@@ -1,5 +1,6 @@
 """What an outside engine shows of its weights and device, held against what the row says they must be."""
 
+import os
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
@@ -39,6 +40,8 @@ class Evidence:
 
     def named(self, path: Path, *, proven: bool) -> None:
         """A file or folder that the engine points to. Unless it is `proven` to be what was loaded, it only fails."""
+        if "\0" in str(path) or not os.access(path, os.R_OK):
+            return
         if path.is_dir():
             paths = [path / name for name in self._job.target.artifacts or self._job.pin.files]
             files = {str(file.relative_to(path)): file for file in paths if file.is_relative_to(path)}

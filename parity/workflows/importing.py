@@ -3,6 +3,7 @@
 import io
 from dataclasses import dataclass, field
 from pathlib import Path
+from string import Template
 from typing import get_args
 
 import numpy as np
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 from parity.engines.dumps import PADDING
 from parity.engines.vllm_cpp import Dump, GoldenFolder, read_folder
 from parity.errors import BadInput
+from parity.host.console import note
 from parity.host.files import read_bytes
 from parity.host.machine import slug
 from parity.judge.sanity import badly_ended, malformed
@@ -19,6 +21,7 @@ from parity.schema.golden import Expected, Golden, ImportedGaps
 from parity.schema.row import Backend, Pin, Prompt, Row, Target
 from parity.schema.trace import Output
 from parity.workflows.add import USER_CASE, case_table, check_free, git_user, write_row
+from parity.workflows.scaffold import template
 from parity.workspace.goldens import anchor_path, pin_digest, write_golden
 from parity.workspace.root import Workspace
 from parity.workspace.suites import suite_digest, with_tokens
@@ -41,8 +44,9 @@ def import_vllm_cpp(workspace: Workspace, asked: Import) -> tuple[Row, GoldenFol
     check_free(workspace, asked.row)
     found = read_folder(asked.folder, asked.eos_ids)
     if asked.anchor and not found.dumps:
-        raise BadInput(f"{asked.folder} has no our_ids file to make an anchor of. Import it without --anchor.")
-    targets, copies = {}, {}
+        note(f"warning: {asked.folder} has no our_ids file, so the row gets no anchor.")
+    targets: dict[str, Target] = {}
+    copies: dict[str, bytes] = {}
     for dump in found.dumps:
         path, copy = _place(workspace, asked.row, dump)
         targets[check_name(dump.name, "target")] = _target(asked, dump, path)
@@ -67,8 +71,16 @@ def import_vllm_cpp(workspace: Workspace, asked: Import) -> tuple[Row, GoldenFol
             write_golden(
                 workspace, anchor_path(asked.row, name, targets[name].platform or targets[name].backend), anchor
             )
+        if not workspace.has(spec := f"specs/{asked.row}.md"):
+            workspace.write(spec, _spec(asked, row, found))
         write_row(workspace, asked.row, row, cases, oracle, None)
     return row, found
+
+
+def _spec(asked: Import, row: Row, found: GoldenFolder) -> bytes:
+    facts = {"name": asked.row, "owner": row.owner or "nobody yet", "folder": asked.folder.resolve().name}
+    text = Template(template("imported.md")).substitute(facts, count=len(found.prompts), tokens=found.tokens)
+    return text.encode(errors="replace")
 
 
 def _own_limit(found: GoldenFolder, index: int) -> int | None:

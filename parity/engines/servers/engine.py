@@ -1,11 +1,9 @@
 """What every server engine does. A subclass knows only its own wire format."""
 
 import os
-import re
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -17,6 +15,7 @@ from parity.engines.evidence import Evidence
 from parity.engines.replies import parse_reply, size_limit, storable
 from parity.engines.servers.http import Connection, Reply
 from parity.engines.servers.launch import Launcher
+from parity.engines.servers.served import Served
 from parity.errors import BadInput, CannotRun, EngineFailure
 from parity.schema.golden import Expected
 from parity.schema.receipt import Identity, Problem
@@ -24,22 +23,7 @@ from parity.schema.trace import Output, Request
 
 T = TypeVar("T")
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
-_HUB_CACHE = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/")
 _QUESTION_SECONDS = 60.0
-
-
-@dataclass(frozen=True, slots=True)
-class Served:
-    """What a server says of itself. Whatever it does not say is None."""
-
-    runtime: dict[str, Any]
-    names: list[str] = field(default_factory=list)
-    """The names that it answers to."""
-    source: str | None = None
-    """The file, folder or hub repository that it loaded."""
-    vocab_size: int | None = None
-    device: str | None = None
 
 
 class _Tokens(msgspec.Struct):
@@ -128,7 +112,8 @@ class ServerEngine(Engine):
             return [self.output(request, reply.body) for request, reply in zip(requests, replies, strict=True)]
 
     def check_prompts(self, prompts: dict[int, Expected]) -> list[Problem]:
-        target, problems = self.job.target, []
+        target = self.job.target
+        problems: list[Problem] = []
         texts = [(index, each) for index, each in prompts.items() if each.tokenized and target.tokenize]
         for start in range(0, len(texts), target.batch_size):
             batch = texts[start : start + target.batch_size]
@@ -185,38 +170,15 @@ class ServerEngine(Engine):
         raise EngineFailure(code, with_log(self._connection.hide(message), self.log()))
 
     def _check(self, served: Served) -> None:
-        evidence, wanted = self._evidence, self.job.target.model
-        facts = {"server": self.job.target.engine, **served.runtime, "batch_size": self.job.target.batch_size}
+        job, evidence = self.job, self._evidence
+        facts = {"server": job.target.engine, **served.runtime, "batch_size": job.target.batch_size}
         evidence.runtime = storable({name: value for name, value in facts.items() if value is not None})
         evidence.ran_on(served.device)
-        names = [*served.names, *([served.source, Path(served.source).name] if served.source else [])]
-        if wanted and names and wanted not in names:
-            evidence.wrong(f"the server holds {', '.join(served.names or names[:1])}, and the target names {wanted}")
-        if served.vocab_size and self.job.vocab_size not in (None, served.vocab_size):
-            evidence.wrong(
-                f"the server's model has {served.vocab_size} tokens, and the row's has {self.job.vocab_size}"
-            )
-        if served.source:
-            self._check_source(served.source)
-
-    def _check_source(self, source: str) -> None:
-        job, path = self.job, self.job.workspace.root / source
-        here = self._connection.is_local and (self._launcher or Path(source).is_absolute())
-        if here and os.access(path, os.R_OK):
+        if served.source and self._connection.is_local and (self._launcher or Path(served.source).is_absolute()):
             # A server that was already running may have loaded an older file of that name.
-            self._evidence.named(path, proven=self._launcher is not None)
-        cached = _HUB_CACHE.search(source)
-        repo = "/".join(cached.groups()) if cached else source
-        converted = job.target.artifacts or source.endswith(".gguf")
-        if not job.pin.repo or converted or not _HUB_NAME.fullmatch(repo) or self.identity().weights == "verified":
-            return
-        meant = (job.pin.repo, job.target.model or "")
-        # An older hub name, such as gpt2, has no owner.
-        if not any(name.lower() in (repo.lower(), repo.lower().partition("/")[2]) for name in meant):
-            self._evidence.wrong(
-                f"the server holds {repo}, and the row pins {job.pin.repo}. "
-                f"If that is a copy or conversion of it, set model = '{repo}' on the target"
-            )
+            evidence.named(job.workspace.root / served.source, proven=self._launcher is not None)
+        if reason := served.contradiction(job, verified=evidence.identity().weights == "verified"):
+            evidence.wrong(reason)
 
 
 def _salt() -> str:

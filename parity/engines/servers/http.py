@@ -57,7 +57,9 @@ class Connection:
 
     def __init__(self, url: str, key_variable: str | None) -> None:
         self.url = _checked(url)
-        self._key = _read_key(key_variable) if key_variable else None
+        self._key = _read_key(key_variable) if key_variable else ""
+        # A key such as "1" or "id" also occurs by chance, so it cannot be taken out of a reply that is to be parsed.
+        self._key_is_distinct = len(self._key) >= 12 and not self._key.isdigit()
 
     @property
     def is_local(self) -> bool:
@@ -68,9 +70,11 @@ class Connection:
 
     def hide(self, text: str) -> str:
         """Servers echo their key in settings, errors and logs."""
-        if self._key:
-            for spelling in (json.dumps(self._key)[1:-1], self._key):
-                text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(spelling)}(?![A-Za-z0-9])", "[API key]", text)
+        if not self._key:
+            return text
+        for spelling in (json.dumps(self._key)[1:-1], self._key):
+            pattern = re.escape(spelling) if self._key_is_distinct else rf"(?<![\w.]){re.escape(spelling)}(?!\w)"
+            text = re.sub(pattern, "[API key]", text)
         return text
 
     def get(self, route: str, seconds: float, *, patient: bool = True) -> Reply:
@@ -130,10 +134,9 @@ class Connection:
             raise kind(f"cannot reach the server at {self.url} ({self._why(error)}). Is it running?") from None
         except httpx.HTTPError as error:
             raise EngineFailure("crash", f"the server broke off its answer to {route} ({self._why(error)})") from None
-        # A decoded reply is left as it is, since a key such as "1" would match its numbers.
-        untouched = not self._key or (response.is_success and body is not None)
-        content = bytes(data) if untouched else self.hide(data.decode(errors="replace")).encode()
-        return Reply(route, response.status_code, content)
+        if self._key_is_distinct or not response.is_success:
+            data = bytearray(self.hide(data.decode(errors="replace")).encode())
+        return Reply(route, response.status_code, bytes(data))
 
     def _why(self, error: Exception) -> str:
         return excerpt(self.hide(str(error))).rstrip(".") or type(error).__name__

@@ -54,13 +54,11 @@ class Launcher:
                 note(f"waiting for the server: {waited:.0f} s")
                 noted = time.monotonic()
 
-    def stop(self, grace: float = _GRACE_SECONDS) -> None:
+    def stop(self) -> None:
         """The grace lets `docker run` and the like take down what lies outside the process group."""
         if self._child:
-            try:
-                self._child.stop(grace)
-            finally:
-                self._child, self._log = None, self._child.tail()
+            self._child.stop(_GRACE_SECONDS)
+            self._log, self._child = self._child.tail(), None
 
     def death(self, seconds: float = 0) -> str | None:
         """How it ended, if it has."""

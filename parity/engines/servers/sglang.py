@@ -5,7 +5,8 @@ from typing import Any
 import msgspec
 
 from parity.engines.replies import excerpt, output_of, parse_reply
-from parity.engines.servers.engine import Served, ServerEngine
+from parity.engines.servers.engine import ServerEngine
+from parity.engines.servers.served import Served
 from parity.errors import EngineFailure
 from parity.schema.trace import Output, Request
 

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import msgspec
 
 from parity.engines.replies import Scored, excerpt, output_of, parse_reply
-from parity.engines.servers.engine import Served, ServerEngine
+from parity.engines.servers.engine import ServerEngine
+from parity.engines.servers.served import Served
 from parity.errors import BadInput, EngineFailure
 from parity.schema.trace import Output, Request
 
@@ -51,7 +52,7 @@ class VllmEngine(ServerEngine):
         version = (self.ask(_Version, "/version") or _Version()).version
         model = self._choose(models)
         self._name = model.id if model else self.job.target.model or self.job.pin.repo
-        source = model and (model.root or model.id)
+        source = (model.root or model.id) if model else None
         runtime = {"version": version, "model": source, "context": model and model.max_model_len}
         return Served(runtime, [each.id for each in models], source)
 
