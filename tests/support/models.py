@@ -21,7 +21,7 @@ def save_tiny(folder, architecture="llama", seed=0, end_ids=END, shard_size="1GB
 
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": END, "eos_token_id": END}
     # Weights this large give varied tokens and clear margins, where the usual ones repeat a single token.
-    settings = {**_SHAPE, **_ARCHITECTURES[architecture], **tokens, "initializer_range": 0.2, **config}
+    settings = {**_SHAPE, **_ARCHITECTURES.get(architecture, {}), **tokens, "initializer_range": 0.2, **config}
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings))
     model.generation_config.eos_token_id = end_ids
