@@ -80,9 +80,11 @@ def _without_logprobs(oracle: Oracle, trace: Trace) -> list[Problem]:
     """A server may skip a token that ends inside a character, but never most of an output."""
     message = "the engine gave no log-probabilities. If it cannot, declare `logprobs = false` on the target"
     bare: dict[str, int] = {}
+    # An output may also end three tokens into a character.
+    unfinished = 3 * any((output.top_ids != NO_TOKEN).any() for output in trace.outputs.values())
     for index, output in trace.outputs.items():
         given = (output.top_ids != NO_TOKEN).any(axis=1).sum()
-        if output.ids and 4 * given < len(output.ids):
+        if 4 * given + unfinished < len(output.ids):
             bare.setdefault(oracle.golden.prompts[index].case, index)
     return [Problem("no-logprobs", message, case, index) for case, index in bare.items()]
 
