@@ -14,6 +14,9 @@ from parity.schema.trace import Output, Request
 
 # A probability that underflows to zero arrives as the lowest float, which says nothing of its real logarithm.
 _UNDERFLOW = -1e38
+# The server runs a chat parser even over a plain completion, and its default one answers HTTP 500 to text that is not
+# valid UTF-8, as when a prompt ends inside a character. This one matches without reading anything.
+_NO_PARSING = '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'
 
 
 class _Props(msgspec.Struct):
@@ -80,6 +83,7 @@ class LlamaCppEngine(ServerEngine):
             "post_sampling_probs": False,
             "return_tokens": True,
             "cache_prompt": request.shares_prefix,
+            "chat_parser": _NO_PARSING,
         }
 
     def tokenize_body(self, text: str) -> dict[str, Any]:

@@ -265,3 +265,10 @@ def test_probabilities_that_fit_two_positions_are_left_out():
     assert align([8, 5, 8, 9], [5, 8]) == [1, 2]
     with pytest.raises(EngineFailure):
         align([7, 8], [8, 7])
+
+
+@pytest.mark.parametrize("kind", ["llama-cpp"])
+@pytest.mark.parametrize(("listed", "status"), [(2, 0), (1, 1)])
+def test_most_tokens_may_lack_probabilities_only_as_far_as_utf8_explains(project, server, listed, status):
+    server.hooks[server.route] = lambda body, reply: reply["completion_probabilities"].__delitem__(slice(listed, None))
+    assert list(problems(run(project, expect=status))) == ["no-logprobs"] * status
