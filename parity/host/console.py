@@ -8,14 +8,18 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 # A CI runner obeys a line that starts with "::", and "##[" anywhere.
 _RUNNER_COMMAND = re.compile(r"(?m)^(\s*:)(?=:)|(##)(?=\[)")
 
 
+def escaped(text: str) -> str:
+    """With control characters spelt out, and all that XML forbids."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
 def printable(text: str) -> str:
-    text = _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
-    return _RUNNER_COMMAND.sub(lambda match: match[0] + "\\", text)
+    return _RUNNER_COMMAND.sub(lambda match: match[0] + "\\", escaped(text))
 
 
 def note(message: str) -> None:

@@ -48,11 +48,14 @@ def target_detail(target: TargetStatus) -> str:
     return "; ".join([*parts, *run.labels])
 
 
-def _finding_lines(finding: OpenFinding) -> Iterator[str]:
+def finding_stage(finding: OpenFinding) -> str:
     state = finding.state
     cause = f" as {state.diagnosis.event.cause}" if state.diagnosis else ""
-    labels = "".join(f"; {label}" for label in finding.labels)
-    yield f"  finding {finding.id}: {state.stage}{cause}, first seen {age(state.finding.first.created)}{labels}"
+    return "; ".join([f"{state.stage}{cause}, first seen {age(state.finding.first.created)}", *finding.labels])
+
+
+def _finding_lines(finding: OpenFinding) -> Iterator[str]:
+    yield f"  finding {finding.id}: {finding_stage(finding)}"
     yield f"    next, {finding.step.what}:"
     yield f"      {finding.step.command}"
 

@@ -72,18 +72,11 @@ class Subject:
 
     def engine(self, weights: Path | None = None) -> Engine:
         kind = engine_for(self.target, f"{row_path(self.row_name)}: [targets.{self.target_name}]")
-        golden = self.oracle.golden
-        return kind(
-            Job(
-                self.workspace,
-                self.row.model,
-                self.target,
-                len(self.prompts()),
-                golden.eos_ids,
-                golden.vocab_size,
-                weights,
-            )
-        )
+        return kind(self.job(weights))
+
+    def job(self, weights: Path | None = None) -> Job:
+        golden, count = self.oracle.golden, len(self.prompts())
+        return Job(self.workspace, self.row.model, self.target, count, golden.eos_ids, golden.vocab_size, weights)
 
     def anchor(self, platform: str) -> Golden | None:
         if self.proposed:

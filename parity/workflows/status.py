@@ -10,7 +10,9 @@ from parity.ledger.receipts import Sealed
 from parity.review.book import Finding
 from parity.review.desk import Desk
 from parity.review.events import Filed
+from parity.review.findings import is_same
 from parity.review.state import State, state_of
+from parity.schema.receipt import Receipt
 from parity.schema.review import Revision
 from parity.schema.row import Row
 from parity.workflows.steps import Step, next_step
@@ -41,6 +43,9 @@ class OpenFinding:
     @property
     def labels(self) -> list[str]:
         return self.sealed.receipt.labels if self.sealed else []
+
+    def matches(self, receipt: Receipt) -> bool:
+        return is_same(self.state.finding, receipt)
 
     @property
     def id(self) -> str:

@@ -4,9 +4,11 @@ import inspect
 import platform
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from parity.engines.base import Engine, Job
 from parity.engines.devices import Device, find_device, rounds_float32
@@ -21,12 +23,12 @@ from parity.workspace.pins import Weights, resolve
 class TransformersEngine(Engine):
     settings = frozenset({"attention", "tf32", "graph"})
     steers = True
-    weights: Weights
     device: Device
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.model: Any = None
+        self.weights = Weights({}, {})
         self._runtime: dict[str, Any] = {}
         self._sources = [Path(sys.executable)]
         self._no_graph: str | None = None
@@ -45,19 +47,28 @@ class TransformersEngine(Engine):
 
     def _load(self) -> None:
         import torch
+
+        target = self.job.target
+        model = load_model(self.weights, target.dtype, target.attention, self.job.pin.trust_remote_code)
+        try:
+            model = model.to(self.device.torch_name)
+        except torch.OutOfMemoryError:
+            raise CannotRun(f"the model does not fit in the memory of {self.device.details['name']}.") from None
+        self.adopt(model, no_graph=None if target.graph else "the target turns it off")
+
+    def adopt(self, model: Any, no_graph: str | None) -> None:
+        """Decode with this model, once it is shown to lie on the target's device."""
+        import torch
         import transformers
 
         from parity.engines.hf.steppers import graph_obstacle
 
         target = self.job.target
-        model = load_model(self.weights, target.dtype, target.attention, self.job.pin.trust_remote_code)
-        try:
-            self.model = model.to(self.device.torch_name)
-        except torch.OutOfMemoryError:
-            raise CannotRun(f"the model does not fit in the memory of {self.device.details['name']}.") from None
-        if (found := {str(tensor.device) for tensor in self.model.parameters()}) != {self.device.torch_name}:
+        if (found := {str(tensor.device) for tensor in model.parameters()}) != {self.device.torch_name}:
             raise EngineFailure("wrong-device", f"the weights are on {', '.join(sorted(found))}, not {target.backend}")
-        self._sources.append(Path(inspect.getfile(type(model))))
+        self.model = model
+        with suppress(TypeError, OSError):  # a class from a notebook has no file
+            self._sources.append(Path(inspect.getfile(type(model))).resolve(strict=True))
         self._runtime = {
             "python": platform.python_version(),
             "torch": str(torch.__version__),
@@ -66,7 +77,7 @@ class TransformersEngine(Engine):
             "batch_size": target.batch_size,
         }
         if target.backend != "cpu":
-            self._no_graph = graph_obstacle(model) if target.graph else "the target turns it off"
+            self._no_graph = no_graph or graph_obstacle(model)
 
     def stop(self) -> None:
         self.model = None
@@ -127,11 +138,13 @@ class TransformersEngine(Engine):
             runtime["path"] = " and ".join(sorted(self._paths))
         if self._no_graph:
             runtime["no_graph"] = self._no_graph
-        return Identity(
+        identity = Identity(
             platform=self.job.target.platform or self.device.platform,
             device=self.device.details,
             runtime=runtime,
             executables={path.name: self.job.workspace.hashes.sha256(path) for path in self._sources},
-            artifacts=self.weights.hashes,
-            weights="wrong" if self.weights.mismatch(self.job.pin) else "verified",
         )
+        if not self.weights.hashes:
+            return identity
+        state = "wrong" if self.weights.mismatch(self.job.pin) else "verified"
+        return replace(identity, artifacts=self.weights.hashes, weights=state)

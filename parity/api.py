@@ -1,0 +1,94 @@
+"""Checking a model object or a decode function against a row, from Python."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from parity.engines.base import Engine
+from parity.engines.python import Decode, FunctionEngine, ModelEngine, backend_of
+from parity.errors import BadInput
+from parity.host.console import printable
+from parity.ledger import receipts
+from parity.report.judgement import receipt_lines
+from parity.schema.codec import convert
+from parity.schema.receipt import PromptResult, Receipt, Verdict
+from parity.schema.row import Row, Target
+from parity.workflows.measure import Options, Subject, measure
+from parity.workspace.root import Workspace
+from parity.workspace.rows import read_row, target_of
+
+_TARGET = "python"
+_GATE_FIELDS = ("backend", "dtype", "gate", "limits", "cases", "platform", "batch_size", "reprompts")
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Checked:
+    """True only for a pass, so that `assert parity.check(...)` works and shows where the output first differs."""
+
+    id: str
+    """The receipt's ID, for `parity show` and `parity compare`."""
+    receipt: Receipt
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.receipt.verdict
+
+    @property
+    def prompts(self) -> list[PromptResult]:
+        return self.receipt.judgement.prompts
+
+    def __bool__(self) -> bool:
+        return self.verdict == "pass"
+
+    def __repr__(self) -> str:
+        return printable("\n".join(receipt_lines(self.receipt)))
+
+
+def check(
+    row: str,
+    model: Any = None,
+    *,
+    decode: Decode | None = None,
+    dtype: str | None = None,
+    target: str | None = None,
+    cases: Sequence[str] = (),
+    repeat: int = 1,
+    workspace: str | PathLike[str] | None = None,
+) -> Checked:
+    """Judge a transformers `model`, or `decode(prompt_ids, max_new_tokens)`, against a row's golden.
+
+    `decode` gives the new IDs, or `{"ids": ..., "logprobs": ...}` as in the command engine's protocol. `dtype` selects
+    the gate, and defaults to the model's own or to float32. `target` borrows that target's gate and anchor instead.
+    The object is none of the row's targets, so the result changes no status and opens no finding.
+    """
+    if (model is None) == (decode is None) or repeat < 1:
+        raise BadInput("give check() either a model or decode=FUNCTION, and a repeat of at least 1.")
+    if model is not None and not all(hasattr(model, name) for name in ("config", "device", "dtype", "forward")):
+        raise BadInput(f"a {type(model).__name__} is no transformers model. Pass a function as decode=FUNCTION.")
+    here = Workspace.find(Path(workspace) if workspace else None)
+    definition = read_row(here, row)
+    if definition.kernel:
+        raise BadInput(f"{row} tracks a kernel. Use `parity kernel run {row} --candidate FILE`.")
+    name = target or next(name for name in (_TARGET, f"{_TARGET}.check") if name not in definition.targets)
+    subject = Subject.read(
+        here, row, replace(definition, targets={name: _target(definition, row, target, model, dtype)}), name
+    )
+    engine: Engine = FunctionEngine(subject.job(), decode) if decode else ModelEngine(subject.job(), model)
+    options = Options(["parity.check", row], cases=list(cases), repeat=repeat)
+    receipts.store(here, sealed := receipts.seal(measure(subject, options, engine)), aside=True)
+    return Checked(sealed.id, sealed.receipt)
+
+
+def _target(row: Row, row_name: str, borrowed: str | None, model: Any, dtype: str | None) -> Target:
+    fields: dict[str, Any] = {"engine": _TARGET, "backend": "cpu", "dtype": "float32"}
+    if borrowed:
+        fields |= {name: getattr(target_of(row, row_name, borrowed), name) for name in _GATE_FIELDS}
+    elif model is not None:
+        fields |= {"backend": backend_of(model), "dtype": str(model.dtype).removeprefix("torch.")}
+    if dtype:
+        fields["dtype"] = str(dtype).removeprefix("torch.")
+    return convert(fields, Target, "check()")

@@ -1,0 +1,44 @@
+"""`parity report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from parity.cli.common import Json, group, say_json, workspace
+from parity.errors import BadInput
+from parity.host.console import note
+
+app = group()
+
+
+@app.command()
+def report(
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="One page that needs no server or network.")] = None,
+    markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="For a pull request or a job summary.")] = None,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="JUnit XML, with a case a target.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write where every row stands. A FILE of - is stdout. It exits 0 once written, whatever the rows say."""
+    from parity.host.files import write_atomic
+    from parity.report.junit import junit_report
+    from parity.report.markdown import markdown_report
+    from parity.report.page import html_report
+    from parity.workflows.dossier import dossier
+
+    forms = ((html, html_report), (markdown, markdown_report), (junit, junit_report))
+    if not (wanted := {path: render for path, render in forms if path}):
+        raise BadInput("say which report to write: --html FILE, --markdown FILE or --junit FILE.")
+    gathered = dossier(workspace())
+    for path, render in wanted.items():
+        if path.is_dir():
+            raise BadInput(f"{path} is a folder. Name the file to write.")
+        if str(path) == "-":
+            typer.echo(render(gathered), nl=False)
+        elif path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+            path.write_text(render(gathered), encoding="utf-8")
+        else:
+            write_atomic(path.resolve(), render(gathered).encode())
+            note(f"wrote {path}")
+    if as_json:
+        say_json({"written": list(map(str, wanted))})

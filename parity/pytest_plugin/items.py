@@ -1,0 +1,108 @@
+"""Rows as pytest files, and targets as their tests."""
+
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from parity.errors import CANNOT_RUN, ParityError
+from parity.host.console import printable
+from parity.report.runs import result_lines
+from parity.workflows.measure import Options
+from parity.workflows.plan import Selection, Task, plan
+from parity.workflows.run import run_task
+from parity.workflows.status import overview
+from parity.workspace.root import Workspace
+from parity.workspace.rows import row_path
+
+_VERDICT = "parity_verdict"
+
+
+class Collection:
+    def __init__(self, config: pytest.Config) -> None:
+        self._verdicts: list[object] = []
+        folder, backend, target = (config.getoption(f"parity_{name}") for name in ("dir", "backend", "target"))
+        try:
+            self._workspace = Workspace.find(config.invocation_params.dir / (folder or ""))
+            self._plan = plan(self._workspace, Selection([], True, backend, target))
+        except ParityError as error:
+            raise pytest.UsageError(f"parity: {error}") from None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        if isinstance(collector, pytest.Session):
+            for name in sorted({*(task.row_name for task in self._plan.tasks), *self._plan.unreadable}):
+                file = RowFile.from_parent(collector, path=self._workspace.root / row_path(name), nodeid=row_path(name))
+                file.tasks = [task for task in self._plan.tasks if task.row_name == name]
+                file.workspace, file.error = self._workspace, self._plan.unreadable.get(name)
+                report.result.append(file)
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Through the reports, which also arrive from xdist's workers."""
+        self._verdicts += [value for name, value in report.user_properties if name == _VERDICT]
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """pytest calls a run green when every test was skipped."""
+        config = session.config
+        if (
+            self._nothing_ran
+            and not session.exitstatus
+            and not config.option.collectonly
+            and not hasattr(config, "workerinput")
+        ):
+            session.exitstatus = CANNOT_RUN
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
+        if self._nothing_ran and not config.option.collectonly:
+            terminalreporter.line("parity: no target could run, which is not a pass", red=True)
+
+    @property
+    def _nothing_ran(self) -> bool:
+        return not {"pass", "fail"} & set(self._verdicts)
+
+
+class RowFile(pytest.File):
+    workspace: Workspace
+    tasks: list[Task]
+    error: str | None
+
+    def collect(self) -> Iterator["TargetItem"]:
+        if self.error:
+            raise self.CollectError(printable(self.error))
+        for task in self.tasks:
+            yield TargetItem.from_parent(self, name=task.target_name, workspace=self.workspace, task=task)
+
+
+class TargetItem(pytest.Item):
+    def __init__(self, *, workspace: Workspace, task: Task, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._workspace, self._task = workspace, task
+        self.add_marker("parity")
+
+    def runtest(self) -> None:
+        task, option = self._task, self.config.option
+        options = Options(["pytest", "--parity"])
+        result = run_task(self._workspace, task, options, findings=not option.parity_no_record)
+        self.user_properties.append((_VERDICT, result.verdict))
+        [row] = overview(self._workspace, [task.row_name]).rows
+        findings = [each for each in row.findings if each.state.finding.target == task.target_name]
+        steps = [f"finding {each.id} is open. Next: {each.step.command}" for each in findings]
+        told = printable("\n".join([*result_lines(result), *steps]))
+
+        unknown_failure = result.verdict == "fail" and result.outcome.failure != "known"
+        if result.bad_input or unknown_failure or (result.verdict == "not-run" and option.parity_target):
+            pytest.fail(told, pytrace=False)
+        if findings and option.parity_allow_known:
+            pytest.xfail(steps[0])
+        if findings:
+            pytest.fail(told, pytrace=False)
+        if result.verdict == "not-run":
+            pytest.skip(printable(f"could not run: {result.reason}"))
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, str(self._task)

@@ -1,0 +1,69 @@
+"""Where the marks of the HTML report's charts go, in percent of the chart."""
+
+import math
+import statistics
+from dataclasses import dataclass
+
+from parity.schema.codec import convert
+from parity.schema.kernel import KernelReport, Samples
+from parity.schema.receipt import Receipt
+
+_DECADES = 6
+
+
+@dataclass(frozen=True, slots=True)
+class DriftChart:
+    """On a logarithmic scale, since a bug may exceed its limit a thousand times."""
+
+    heights: list[float]
+    limit: float | None
+    limit_height: float
+    top: float
+    bottom: float
+
+
+def drift_chart(drifts: list[float], receipt: Receipt) -> DriftChart:
+    limit = next((check.limit for check in receipt.judgement.checks if check.name == "drift"), None)
+    values = [value for value in (*drifts, limit) if value] or [1.0]
+    top = math.floor(math.log10(max(values))) + 1
+    bottom = max(math.ceil(math.log10(min(values))) - 1, min(top - _DECADES, math.floor(math.log10(limit or 1)) - 1))
+
+    def height(value: float | None) -> float:
+        return round(max(0, 100 * (math.log10(value) - bottom) / (top - bottom)), 1) if value else 0
+
+    return DriftChart([height(value) for value in drifts], limit, height(limit), 10.0**top, 10.0**bottom)
+
+
+@dataclass(frozen=True, slots=True)
+class Interval:
+    """Microseconds: the median of the samples, between their 5th and 95th percentiles."""
+
+    low: float
+    median: float
+    high: float
+
+    @classmethod
+    def of(cls, time: Samples) -> "Interval":
+        cuts = statistics.quantiles(time.samples, n=20, method="inclusive")
+        return cls(cuts[0], time.median, cuts[-1])
+
+
+@dataclass(frozen=True, slots=True)
+class CaseTiming:
+    case: str
+    roles: dict[str, Interval]
+    speedup: float | None
+
+    def share(self, microseconds: float) -> float:
+        return round(100 * microseconds / max(interval.high for interval in self.roles.values()), 1)
+
+
+def kernel_timings(receipt: Receipt) -> list[CaseTiming]:
+    """A kernel that is wrong has no time worth showing."""
+    if receipt.kernel is None or receipt.verdict != "pass":
+        return []
+    report, timings = convert(receipt.kernel, KernelReport, "a receipt's kernel report"), []
+    for case in report.cases:
+        if roles := {str(role): Interval.of(time) for role in report.roles if (time := report.time(role, case))}:
+            timings.append(CaseTiming(case, roles, report.speedup(case)))
+    return timings

@@ -1,0 +1,42 @@
+"""The HTML report: one file with no script, that asks nothing of the network."""
+
+import math
+from collections import Counter
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from parity.host.console import escaped
+from parity.report import charts, judgement, matrix, words
+from parity.workflows.dossier import Dossier
+
+
+def _as_text(value: Any) -> Any:
+    """Jinja escapes markup. This also shows what is invisible, or would reverse the text around it."""
+    return escaped(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _percent(logprob: float) -> float:
+    return 100 * math.exp(min(logprob, 0))
+
+
+def html_report(dossier: Dossier) -> str:
+    templates = Environment(
+        loader=PackageLoader("parity.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_as_text,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals.update(charts=charts, judgement=judgement, matrix=matrix, words=words, percent=_percent)
+    by_row: dict[str, list[Any]] = {row.row: [] for row in dossier.overview.rows}
+    for each in dossier.targets:
+        by_row[each.row.row].append(each)
+    return templates.get_template("report.html").render(
+        dossier=dossier,
+        by_row=by_row,
+        counts=Counter(row.status for row in dossier.overview.rows),
+        backends=[name for name in ("cpu", "cuda", "rocm") if any(each.backend == name for each in dossier.targets)],
+    )
