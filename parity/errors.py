@@ -20,6 +20,10 @@ class CannotRun(ParityError):
     exit_status = CANNOT_RUN
 
 
+class Lost(CannotRun):
+    """A job that was started and never answered. Unlike a missing device, it counts even under --all."""
+
+
 class EngineFailure(ParityError):
     """An engine that had started did something wrong. It fails the run."""
 

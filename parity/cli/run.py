@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from parity.cli.common import Finding, Json, WeightsFolder, command_line, group, say, say_json, say_lines, workspace
-from parity.errors import FAILED, OK
 from parity.host.console import note
 
 if TYPE_CHECKING:
@@ -19,7 +18,6 @@ AllowKnown = Annotated[
     bool, typer.Option("--allow-known", help="Exit 0 where every failure is an open finding, unchanged.")
 ]
 Repeat = Annotated[int, typer.Option(metavar="N", min=1, max=100_000, help="Try N times. Any failed try fails.")]
-_BISECT_SKIP = 125
 
 
 def show_result(result: "Result", as_json: bool) -> None:
@@ -55,49 +53,41 @@ def run(
     folder: Annotated[
         Path | None, typer.Option("--export", metavar="DIR", help="Copy the receipts to DIR/pass/ and DIR/fail/.")
     ] = None,
+    jobs: Annotated[int, typer.Option(metavar="N", min=1, max=256, help="Run N targets at once on this machine.")] = 1,
+    shard: Annotated[str | None, typer.Option(metavar="I/N", help="Run the Ith of N equal parts, from 1.")] = None,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Send the targets to this Ray cluster.")] = None,
     as_json: Json = False,
 ) -> None:
     """Check targets against their goldens."""
     from parity.report.runs import baseline_lines, summary_json, summary_lines
-    from parity.workflows import baseline as earlier
     from parity.workflows.measure import Options
-    from parity.workflows.plan import Selection, plan
-    from parity.workflows.run import Result, Summary, export, run_task
+    from parity.workflows.plan import Selection
+    from parity.workflows.session import Manner, Session
 
-    here, selection = workspace(), Selection(rows or [], every_row, backend, target)
-    planned, options = plan(here, selection), Options(command_line(context), weights, cases or [], repeat)
-    if against:
-        earlier.resolve_ref(here, against)
-    results = [Result(row, None, reason=why, bad_input=True) for row, why in planned.unreadable.items()]
-    for result in results:
+    session = Session(
+        workspace(),
+        Selection(rows or [], every_row, backend, target, shard),
+        Options(command_line(context), weights and weights.absolute(), cases or [], repeat),
+        Manner(not no_record, allow_known, against, bisect, folder, jobs, ray),
+    )
+    for result in session.results():
         show_result(result, as_json)
-    baselines = {}
-    for task in planned.tasks:
-        result = (
-            earlier.bisect_step(here, task, options)
-            if bisect
-            else run_task(here, task, options, findings=not no_record)
-        )
-        results.append(result)
-        show_result(result, as_json)
-        if folder:
-            export([result], folder)
-        if against and result.sealed:
-            baselines[result] = earlier.baseline(here, against, task, options, result.sealed.receipt)
-            say_lines(() if as_json else baseline_lines(baselines[result]))
-    summary = Summary.of(here, results)
+        if result in session.baselines and not as_json:
+            say_lines(baseline_lines(session.baselines[result]))
+    summary = session.summary()
     if as_json:
-        say_json(summary_json(summary, baselines))
+        say_json(summary_json(summary, session.baselines))
     else:
         say_lines(summary_lines(summary))
-    if bisect:
-        verdicts = {result.verdict for result in results}
-        raise typer.Exit(FAILED if "fail" in verdicts else OK if verdicts == {"pass"} else _BISECT_SKIP)
-    raise typer.Exit(
-        summary.exit_status(
-            each_must_run=selection.names_targets, each_row_must_run=not every_row, allow_known=allow_known
-        )
-    )
+    raise typer.Exit(session.exit_status(summary))
+
+
+@app.command(hidden=True)
+def job() -> None:
+    """Carry out one order of --jobs or --ray."""
+    from parity.workflows.fleet.job import serve
+
+    serve()
 
 
 @app.command()

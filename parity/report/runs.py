@@ -82,6 +82,7 @@ def summary_json(summary: Summary, baselines: dict[Result, Baseline] | None = No
             "failure": result.outcome.failure,
             "closed": result.outcome.closed,
             "reason": result.reason,
+            "lost": result.lost,
             **_judgement_json(result),
         }
         if baseline := (baselines or {}).get(result):

@@ -17,7 +17,7 @@ from parity.schema.receipt import Receipt
 from parity.schema.row import Target
 from parity.workflows.measure import Options, Subject, measure
 from parity.workflows.plan import Task, task_for
-from parity.workflows.run import Result, attempt, run_target
+from parity.workflows.run import run_target
 from parity.workspace.root import Workspace
 
 Conclusion = Literal["predates", "differs", "introduced", "fixed", "passes", "unknown"]
@@ -50,17 +50,6 @@ def build(workspace: Workspace, target: Target) -> None:
         child.stop()
     if status:
         raise CannotRun(f"the build {describe_exit(status)}. {child.tail()}".strip())
-
-
-def bisect_step(workspace: Workspace, task: Task, options: Options) -> Result:
-    """Build and run. A commit that bisection passes through bears on no status and no finding."""
-
-    def work() -> Result:
-        build(workspace, task.target)
-        receipts.store(workspace, sealed := receipts.seal(run_target(workspace, task, options)), aside=True)
-        return Result(task.row_name, task.target_name, sealed)
-
-    return attempt(task, work)
 
 
 def baseline(workspace: Workspace, ref: str, task: Task, options: Options, current: Receipt) -> Baseline:

@@ -1,5 +1,6 @@
 """Which targets a command line asks for."""
 
+import re
 from dataclasses import dataclass, field
 from typing import get_args
 
@@ -15,6 +16,7 @@ class Selection:
     every_row: bool = False
     backend: str | None = None
     target: str | None = None
+    shard: str | None = None
 
     @property
     def names_targets(self) -> bool:
@@ -50,6 +52,20 @@ def task_for(workspace: Workspace, row_name: str, target_name: str) -> Task:
 
 
 def plan(workspace: Workspace, selection: Selection) -> Plan:
+    whole = _whole(workspace, selection)
+    return whole if selection.shard is None else Plan(_shard(whole.tasks, selection.shard), whole.unreadable)
+
+
+def _shard(tasks: list[Task], shard: str) -> list[Task]:
+    """Dealt out by backend, so that each part gets its share of what a machine can run."""
+    match = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", shard)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise BadInput(f"--shard takes I/N with I from 1 to N, such as 2/4, not '{shard}'.")
+    dealt = sorted(tasks, key=lambda task: (task.target.backend, task.row_name, task.target_name))
+    return dealt[int(match[1]) - 1 :: int(match[2])]
+
+
+def _whole(workspace: Workspace, selection: Selection) -> Plan:
     if selection.every_row == bool(selection.rows):
         raise BadInput("name the rows to run, or pass --all, but not both.")
     if selection.backend and selection.target:

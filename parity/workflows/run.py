@@ -1,12 +1,12 @@
 """Running targets, recording what they show, and the exit status that follows."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from parity.errors import BAD_INPUT, CANNOT_RUN, FAILED, OK, BadInput, CannotRun, worst
+from parity.errors import BAD_INPUT, CANNOT_RUN, FAILED, OK, BadInput, CannotRun, Lost, worst
 from parity.host.files import write_atomic
 from parity.ledger import receipts
 from parity.ledger.receipts import Sealed
@@ -20,6 +20,9 @@ from parity.workspace.root import Workspace
 
 REPORTED = "the dump matches, but it is somebody else's report. Only a run of the engine can pass."
 
+Pending = tuple[Task, Callable[[], Receipt]]
+"""A task, and a call that gives its receipt or raises the reason why there is none."""
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Result:
@@ -31,6 +34,7 @@ class Result:
     outcome: Outcome = field(default_factory=Outcome)
     reason: str | None = None
     bad_input: bool = False
+    lost: bool = False
 
     @property
     def verdict(self) -> Verdict:
@@ -64,17 +68,17 @@ def attempt(task: Task, work: Callable[[], Result]) -> Result:
     try:
         return work()
     except (CannotRun, BadInput) as error:
-        return Result(task.row_name, task.target_name, reason=str(error), bad_input=isinstance(error, BadInput))
+        bad_input, lost = isinstance(error, BadInput), isinstance(error, Lost)
+        return Result(task.row_name, task.target_name, reason=str(error), bad_input=bad_input, lost=lost)
 
 
 def run_task(workspace: Workspace, task: Task, options: Options, *, findings: bool = True) -> Result:
     return attempt(task, lambda: record(workspace, run_target(workspace, task, options), findings=findings))
 
 
-def export(results: Iterable[Result], folder: Path) -> None:
-    for result in results:
-        if result.sealed:
-            write_atomic(folder / result.verdict / f"{result.sealed.id}.json", result.sealed.data)
+def export(result: Result, folder: Path) -> None:
+    if result.sealed:
+        write_atomic(folder / result.verdict / f"{result.sealed.id}.json", result.sealed.data)
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +94,7 @@ class Summary:
 
     def exit_status(self, *, each_must_run: bool, each_row_must_run: bool = False, allow_known: bool = False) -> int:
         statuses = [BAD_INPUT for result in self.results if result.bad_input]
+        statuses += [CANNOT_RUN for result in self.results if result.lost]
         failures = [result for result in self.results if result.verdict == "fail"]
         if allow_known:
             statuses += [FAILED for result in failures if result.outcome.failure != "known"]

@@ -1,0 +1,1 @@
+"""Running jobs side by side: in processes here, or on a Ray cluster."""
