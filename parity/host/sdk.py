@@ -50,8 +50,10 @@ class Rocm:
         changed = dict.fromkeys(("ROCM_PATH", "ROCM_HOME", "HIP_PATH"), str(self.tree))
         # A compiler may exist only in the devel tree. It is a process of its own, so PATH keeps the others.
         changed["PATH"] = _led_by(self.tree / "bin", _entries("PATH"))
-        changed["LD_LIBRARY_PATH"] = _led_by(self.tree / "lib", self._without_others("LD_LIBRARY_PATH"))
-        if "LD_PRELOAD" in os.environ:
+        # With a single tree the loader is left alone, since a torch wheel may bring libraries of its own.
+        if self.others:
+            changed["LD_LIBRARY_PATH"] = _led_by(self.tree / "lib", self._without_others("LD_LIBRARY_PATH"))
+        if self.others and "LD_PRELOAD" in os.environ:
             changed["LD_PRELOAD"] = ":".join(self._without_others("LD_PRELOAD"))
         return changed | {TREE_VARIABLE: str(self.tree)}
 

@@ -68,11 +68,11 @@ def run_task(workspace: Workspace, plan: Plan) -> KernelReport:
 
     tool_runs: list[ToolRun] = []
     if second.implemented and not any(problem.code == "timeout" for problem in problems):
-        # Overhanging tiles are where addresses go wrong, and only the small cases have them.
-        watched = cases if plan.cases else list(dict.fromkeys([*contract.small, *cases]))
-        tool_runs = [
-            tools.watch(workspace, name, tool, job, watched, plan.seconds, plan.env) for name, tool in chosen.items()
-        ]
+        for name, tool in chosen.items():
+            # Overhanging tiles are where addresses go wrong, and only the small cases have them.
+            watched = [*contract.small, *(cases if tool.cases == "all" or not contract.small else ())]
+            watched = cases if plan.cases else list(dict.fromkeys(watched))
+            tool_runs.append(tools.watch(workspace, name, tool, job, watched, plan.seconds, plan.env))
     problems += tool_problems(tool_runs) + _tampering(workspace, task, candidate, before)
     report = KernelReport(
         format=FORMAT,

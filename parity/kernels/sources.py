@@ -35,6 +35,9 @@ class RoleFile:
             raise BadInput(f"there is no file {file}. Give a kernel as FILE.py or FILE.py:FUNCTION.")
         return cls(path, function or None)
 
+    def __str__(self) -> str:
+        return f"{self.path}:{self.function}" if self.function else str(self.path)
+
     def shown(self, workspace: Workspace) -> str:
         return shown_path(workspace.root, self.path) + (f":{self.function}" if self.function else "")
 

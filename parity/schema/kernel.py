@@ -163,6 +163,8 @@ class Tool(Record):
     finished: Pattern | None = None
     """What its output holds only if it watched the program to the end."""
     required: bool = True
+    cases: Literal["all", "small"] = "all"
+    """A slow tool may watch only the small cases, unless a run names others."""
     description: str = ""
 
     def __post_init__(self) -> None:
@@ -210,7 +212,7 @@ class Choices(Record):
     @property
     def is_trial(self) -> bool:
         """Such a run is not of what the row tracks, so it neither passes nor fails the row."""
-        return (self.candidate, self.contract, self.seed) != (None, None, None)
+        return self != Choices()
 
 
 class KernelReport(Record):

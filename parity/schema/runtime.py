@@ -2,6 +2,7 @@
 
 import re
 
+from parity.host.sdk import PINNED_IMAGE
 from parity.schema.codec import FORMAT, Name, Record
 from parity.schema.row import Backend
 
@@ -13,7 +14,7 @@ class RuntimeImage(Record):
     default: bool = False
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"[A-Za-z0-9][^\s@]*@sha256:[0-9a-f]{64}", self.image):
+        if not re.fullmatch(PINNED_IMAGE, self.image):
             raise ValueError("A tag can move, so 'image' must end in a digest: REPO[:TAG]@sha256: and 64 hex digits")
 
 

@@ -155,7 +155,7 @@ def test_a_kernel_that_rests_once_timed_is_caught_on_the_timed_outputs(host_cloc
     ],
 )
 def test_a_kernel_that_cheats_the_clock_is_rejected(kernel, method, code, words):
-    problems, _ = trial(kernel, device="cuda", method=method, samples=10)
+    problems, _ = trial(kernel, device="cuda", method=method)
     assert any(problem.code == code and words in problem.message for problem in problems), problems
 
 

@@ -24,6 +24,8 @@ from parity.schema.receipt import Problem, Verdict
 from parity.workspace.kernels import read_contract
 from parity.workspace.root import Workspace
 
+_CONTROL_SECONDS = 600.0
+
 
 def check_arch(arch: str) -> str:
     if arch not in ARCHITECTURES:
@@ -58,12 +60,16 @@ def compile_specs(path: Path, arch: str, seconds: float) -> CompileReport:
     return _report(path.name, arch, dict(_answers(requests, Path.cwd(), seconds)), products)
 
 
-def check_control(arch: str, seconds: float) -> int:
+def check_control(arch: str) -> int:
     """How many registers the oversized tile spills. A gate that lets it pass would let anything pass."""
-    report = compile_specs(CONTROLS / f"oversized-{ARCHITECTURES[arch].target[0]}.toml", arch, seconds)
+    report = compile_specs(CONTROLS / f"oversized-{ARCHITECTURES[arch].target[0]}.toml", arch, _CONTROL_SECONDS)
     if "spill" not in {problem.code for problem in report.problems}:
         raise CannotRun(f"with Triton {report.triton} the oversized control shows no spill, so no result would count.")
     return report.kernels[0].spills
+
+
+def not_compiled(task: str, arch: str, reason: str) -> CompileReport:
+    return _report(task, arch, {"every case": Answer(skipped=reason.rstrip("."))}, set())
 
 
 def _answers(requests: Sequence[Request], cwd: Path, seconds: float) -> Iterator[tuple[str, Answer]]:

@@ -91,7 +91,9 @@ class Trial:
         if isinstance(reading, Fault) and reading.code in ("non-finite", "unwritten"):
             slot.out.zero_()
             again = self._finished(slot)
-            if not isinstance(again, Fault) and self._passes(read(again, slot.draw, self._contract.gate)):
+            # A gate that forgives a few elements would also pass one that merely stays zero.
+            wrote = not isinstance(again, Fault) and again[~output.isfinite()].any()
+            if wrote and not isinstance(again, Fault) and self._passes(read(again, slot.draw, self._contract.gate)):
                 return Fault("reads-output", "is right only if the output was zeroed first")
         return reading
 

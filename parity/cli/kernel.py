@@ -1,0 +1,228 @@
+"""`parity kernel`: gating, comparing and compiling GPU kernels."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from parity.cli.common import Json, command_line, group, say, say_json, say_lines, workspace
+from parity.cli.kernel_options import DryRun, Profile, Resume, Runtime, print_commands
+from parity.cli.run import AllowKnown, NoRecord, Repeat, show_result
+from parity.errors import CANNOT_RUN, FAILED, OK, BadInput, worst
+
+app = group("Gate GPU kernels against their contracts.")
+
+Tasks = Annotated[list[str] | None, typer.Argument(metavar="TASK...", help="Kernel tasks, or their rows.")]
+Every = Annotated[bool, typer.Option("--all", help="Every task.")]
+Cases = Annotated[list[str] | None, typer.Option("--case", metavar="NAME", help="Only this case.")]
+Candidate = Annotated[
+    str | None, typer.Option(metavar="FILE[:FUNCTION]", help="A kernel of your own, in place of the task's.")
+]
+Owner = Annotated[str, typer.Option(metavar="WHO", help="Who answers for the row. Default: git's user.email.")]
+_TIMEOUT = typer.Option(metavar="SECONDS", min=0.1, max=1e6, help="The deadline for each case.")
+
+
+@app.command()
+def run(
+    context: typer.Context,
+    tasks: Tasks = None,
+    every: Every = False,
+    backend: Annotated[str | None, typer.Option(metavar="B", help="The target named B: cpu, cuda or rocm.")] = None,
+    target: Annotated[str | None, typer.Option(metavar="T", help="The target to run.")] = None,
+    cases: Cases = None,
+    repeat: Repeat = 1,
+    candidate: Candidate = None,
+    contract: Annotated[int | None, typer.Option(metavar="N", min=1, help="Judge by an earlier contract.")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", min=0, max=2**63 - 1, help="Draw other inputs.")] = None,
+    tools: Annotated[list[str] | None, typer.Option("--tool", metavar="TOOL", help="Also run this checker.")] = None,
+    timeout: Annotated[float | None, _TIMEOUT] = None,
+    runtime: Runtime = None,
+    dry_run: DryRun = False,
+    resume: Resume = False,
+    profile: Profile = False,
+    no_record: NoRecord = False,
+    allow_known: AllowKnown = False,
+    folder: Annotated[
+        Path | None, typer.Option("--export", metavar="DIR", help="Copy the receipts to DIR/pass/ and DIR/fail/.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Check a task's baseline and candidate, and on a GPU time them.
+
+    With --candidate, --contract, --seed, --tool or --timeout the run is a trial: it has a receipt and an exit status,
+    but neither passes nor fails the row.
+    """
+    from parity.kernels.sources import RoleFile
+    from parity.report.runs import summary_json, summary_lines
+    from parity.schema.kernel import Choices
+    from parity.workflows.kernel_run import kernel_rows
+    from parity.workflows.measure import Options
+    from parity.workflows.plan import Selection, plan
+    from parity.workflows.run import Summary, export, run_task
+    from parity.workflows.runtime_binding import tasks_for_runtime
+
+    here = workspace()
+    rows = kernel_rows(here, tasks or [], every)
+    if candidate and len(set(rows.values())) > 1:
+        raise BadInput("a kernel is written for one task. With --candidate, name only that one.")
+    candidate = candidate and str(RoleFile.candidate(here, "", candidate))
+    choices = Choices(candidate, contract, seed, tools or [], timeout)
+    options = Options(command_line(context), None, cases or [], repeat, runtime, resume, profile, choices)
+    selection = Selection(list(rows), False, backend, target)
+    jobs = tasks_for_runtime(here, plan(here, selection).tasks, runtime)
+    if dry_run:
+        print_commands(here, jobs, options, as_json)
+    results = []
+    for job in jobs:
+        results.append(result := run_task(here, job, options, findings=not no_record))
+        show_result(result, as_json)
+        if folder:
+            export([result], folder)
+    summary = Summary.of(here, results)
+    if as_json:
+        say_json(summary_json(summary))
+    else:
+        say_lines(summary_lines(summary))
+    # A trial answers for itself, whatever the row's findings.
+    known = allow_known or choices.is_trial
+    raise typer.Exit(
+        summary.exit_status(each_must_run=selection.names_targets, each_row_must_run=True, allow_known=known)
+    )
+
+
+@app.command()
+def compare(
+    names: Annotated[
+        list[str],
+        typer.Argument(metavar="TASK [FIRST] SECOND | RECEIPT RECEIPT", help="FIRST defaults to the task's candidate."),
+    ],
+    backend: Annotated[Literal["cpu", "cuda", "rocm"] | None, typer.Option(help="The card to time on.")] = None,
+    cases: Cases = None,
+    timeout: Annotated[float, _TIMEOUT] = 600,
+    as_json: Json = False,
+) -> None:
+    """Time two kernels in fresh processes, in the order A, B, B, A, or compare two stored runs."""
+    from parity.kernels import compare as timing
+    from parity.kernels.gate import Plan
+    from parity.kernels.sources import RoleFile
+    from parity.ledger import receipts
+    from parity.report.kernel import comparison_lines
+    from parity.workflows.kernel_run import report_of
+    from parity.workflows.measure import EXIT_STATUS
+    from parity.workspace.kernels import task_names
+
+    here = workspace()
+    if len(names) == 2 and not backend and names[0] not in task_names(here):
+        found = timing.compare_reports(*(report_of(receipts.find(here, name).receipt) for name in names))
+    elif len(names) in (2, 3) and backend:
+        files = (RoleFile.candidate(here, names[0], name) for name in (None, *names[1:])[-2:])
+        found = timing.compare(here, Plan(names[0], backend, cases or [], seconds=timeout), *files)
+    else:
+        raise BadInput("give TASK, one or two files and --backend, or else two receipts.")
+    if as_json:
+        say_json(found)
+    else:
+        say_lines(comparison_lines(found))
+    raise typer.Exit(EXIT_STATUS[found.verdict])
+
+
+@app.command()
+def verify(
+    name: Annotated[str, typer.Argument(metavar="RECEIPT|TASK", help="An ID, a file, or a task for its last run.")],
+    as_json: Json = False,
+) -> None:
+    """Say whether a report is finalized and still matches the files. Exit 1 if not."""
+    from parity.workflows.kernel_run import verify
+
+    sealed, mismatches = verify(workspace(), name)
+    receipt = sealed.receipt
+    if as_json:
+        say_json({"receipt": sealed.id, "matches": not mismatches, "verdict": receipt.verdict, "reasons": mismatches})
+    else:
+        state = "no longer speaks for the files" if mismatches else "is finalized and matches the files"
+        say(f"receipt {sealed.id[:12]} ({receipt.row} {receipt.target}, {receipt.verdict}, historical) {state}")
+        say_lines(f"  {reason}" for reason in mismatches)
+    raise typer.Exit(FAILED if mismatches else OK)
+
+
+@app.command("compile")
+def compile_(
+    arches: Annotated[list[str], typer.Option("--arch", metavar="ARCH", help="gfx950, gfx942 or sm_90.")],
+    tasks: Tasks = None,
+    every: Every = False,
+    candidate: Candidate = None,
+    spec: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Compile the kernels that this file spells out, not a task.")
+    ] = None,
+    timeout: Annotated[float, _TIMEOUT] = 600,
+    as_json: Json = False,
+) -> None:
+    """Compile every launch without a GPU. Fail on a spill, too much LDS, or a product with no matrix instruction."""
+    from parity.report.kernel import compile_lines
+    from parity.workflows.kernel_compile import compile_all, exit_status
+    from parity.workflows.kernel_run import kernel_rows
+
+    if spec and (tasks or every or candidate):
+        raise BadInput("pass --spec or name tasks, not both.")
+    here = None if spec else workspace()
+    names = list(dict.fromkeys(kernel_rows(here, tasks or [], every).values())) if here else []
+    reports, controls = [], {}
+    for report, spills in compile_all(here, names, spec, arches, candidate, timeout):
+        reports.append(report)
+        controls[report.arch] = spills
+        say_lines(() if as_json else compile_lines(report))
+    if as_json:
+        say_json({"results": reports, "control_spills": controls})
+    else:
+        say_lines(f"the oversized control for {arch} was caught: {count:,} spills" for arch, count in controls.items())
+        say("compiling proves no result: only a run on the card can pass")
+    raise typer.Exit(exit_status(reports, each_must_run=not every))
+
+
+@app.command()
+def qualify(
+    names: Annotated[list[str], typer.Argument(metavar="TOOL...", help="Such as compute-sanitizer or gpu-asan.")],
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", min=0.1, max=1e6, help="For each control.")] = 600,
+    as_json: Json = False,
+) -> None:
+    """Run a tool's safe and known-bug controls. Exit 1 if either goes wrong, and 3 if the tool cannot run."""
+    from parity.kernels import tools
+    from parity.report.kernel import tool_json, tool_lines
+
+    here, runs = workspace(), []
+    for name, tool in tools.chosen(here, names).items():
+        runs.append(found := tools.qualify(here, name, tool, timeout, {}))
+        if not as_json:
+            say_lines(
+                [*tool_lines(found), *(f"  {control} control: {said}" for control, said in found.controls.items())]
+            )
+    if as_json:
+        say_json({"tools": [*map(tool_json, runs)]})
+    raise typer.Exit(worst(OK if one.qualified else FAILED if one.available else CANNOT_RUN for one in runs))
+
+
+@app.command()
+def new(
+    task: Annotated[str, typer.Argument(metavar="TASK", help="The new task's name.")],
+    owner: Owner = "",
+    as_json: Json = False,
+) -> None:
+    """Start a task: a contract, a reference, a baseline, an empty candidate and a row."""
+    from parity.workflows.kernel_tasks import new_task
+
+    _written(new_task(workspace(), task, owner), task, as_json)
+
+
+@app.command()
+def copy(tasks: Tasks = None, every: Every = False, owner: Owner = "", as_json: Json = False) -> None:
+    """Copy tasks that parity ships into this workspace, each with a row. Without a name, all five."""
+    from parity.workflows.kernel_tasks import copy_tasks, shipped
+
+    names = tasks if tasks and not every else shipped()
+    _written(copy_tasks(workspace(), names, owner), " ".join(tasks or ["--all"]), as_json)
+
+
+def _written(paths: list[str], names: str, as_json: bool) -> None:
+    if as_json:
+        return say_json({"written": paths})
+    say_lines([*(f"wrote {path}" for path in paths), f"next: parity kernel run {names} --backend cpu"])

@@ -1,0 +1,35 @@
+"""The options that say where and how a job runs. `parity run` and `parity kernel run` share them."""
+
+import shlex
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+
+from parity.cli.common import say_json, say_lines
+
+if TYPE_CHECKING:
+    from parity.workflows.measure import Options
+    from parity.workflows.plan import Task
+    from parity.workspace.root import Workspace
+
+Runtime = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Run in this image of specs/runtimes.toml, with docker or podman.")
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Print each job's command, and run nothing.")]
+Resume = Annotated[
+    bool, typer.Option("--resume", help="Reuse finished results whose sources and runtime match, as historical.")
+]
+Profile = Annotated[
+    bool, typer.Option("--profile", help="Also record with rocprofv3 or ncu, and keep the trace beside the receipt.")
+]
+
+
+def print_commands(workspace: "Workspace", tasks: "list[Task]", options: "Options", as_json: bool) -> NoReturn:
+    from parity.workflows.runtime_job import dry_run
+
+    jobs = [(task, dry_run(workspace, task, options)) for task in tasks]
+    if as_json:
+        say_json({"commands": [{"row": one.row_name, "target": one.target_name, "argv": argv} for one, argv in jobs]})
+    else:
+        say_lines(f"# {task}\n{shlex.join(argv)}" for task, argv in jobs)
+    raise typer.Exit

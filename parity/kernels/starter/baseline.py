@@ -1,0 +1,7 @@
+"""The fastest plain torch that does the job."""
+
+import torch
+
+
+def run(out, x):
+    torch.softmax(x, 1, out=out)

@@ -1,0 +1,39 @@
+"""Compiling several tasks for several architectures."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from parity.errors import CANNOT_RUN, FAILED, OK, CannotRun, worst
+from parity.kernels.compiling import gate
+from parity.schema.compiled import CompileReport
+from parity.workspace.root import Workspace
+
+
+def compile_all(
+    workspace: Workspace | None,
+    tasks: list[str],
+    spec: Path | None,
+    arches: list[str],
+    candidate: str | None,
+    seconds: float,
+) -> Iterator[tuple[CompileReport, int]]:
+    """Each report, with the spills of the control that showed the gate to work."""
+    for arch in [*map(gate.check_arch, dict.fromkeys(arches))]:
+        if spec:
+            yield gate.compile_specs(spec, arch, seconds), gate.check_control(arch)
+            continue
+        assert workspace
+        spills = gate.check_control(arch)
+        for task in tasks:
+            try:
+                yield gate.compile_task(workspace, task, arch, candidate, seconds), spills
+            except CannotRun as error:
+                yield gate.not_compiled(task, arch, str(error)), spills
+
+
+def exit_status(reports: list[CompileReport], *, each_must_run: bool) -> int:
+    """With --all, a task that an architecture has no format for is only listed."""
+    verdicts = [report.verdict for report in reports]
+    lacking = [report for report in reports if report.verdict == "not-run" and (each_must_run or not report.triton)]
+    missing = lacking or set(verdicts) == {"not-run"}
+    return worst([FAILED if "fail" in verdicts else OK, CANNOT_RUN if missing else OK])

@@ -1,0 +1,38 @@
+"""What `parity doctor` says about images, ROCm trees and compile caches."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from parity.errors import BadInput
+from parity.host import sdk
+from parity.host.containers import Containers
+
+Line = tuple[str, Literal["ok", "missing", "broken", "warning"], str]
+
+
+def runtime_checks() -> Iterator[Line]:
+    program = shutil.which(Containers.find().program)
+    yield "containers", "ok" if program else "missing", program or "Only --runtime needs docker or podman."
+    try:
+        if image := sdk.declared_image():
+            yield "image", "ok", f"{image}, declared by {sdk.IMAGE_VARIABLE}"
+        yield from _rocm(rocm := sdk.find_rocm())
+        yield "compile caches", "ok", str(Path(sdk.cache_environment(rocm)["TRITON_CACHE_DIR"]))
+    except BadInput as error:
+        yield "runtime", "broken", str(error)
+
+
+def _rocm(rocm: sdk.Rocm | None) -> Iterator[Line]:
+    if rocm is None:
+        yield "rocm tree", "missing", "No ROCm library tree is installed. torch's own wheels may not need one."
+        return
+    unused = f"; not used: {', '.join(map(str, rocm.others))}" if rocm.others else ""
+    yield "rocm tree", "ok", f"{rocm.tree}{unused}"
+    if rocm.strays:
+        named = "; ".join(f"{variable} names {tree}" for variable, tree in rocm.strays)
+        advice = "parity's jobs leave that out. Other programs can abort when they load COMGR from both"
+        yield "rocm mixture", "warning", f"{named}. {advice}."
+    profiler = rocm.tree / "bin/rocprofv3"
+    yield "rocprofv3", "ok" if shutil.which(profiler) else "missing", str(profiler)

@@ -1,0 +1,226 @@
+"""Where a job runs: in this process, in one of its own under a profiler or another ROCm tree, or in a container."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from parity.errors import BadInput, CannotRun, ParityError
+from parity.host import sdk
+from parity.host.containers import Containers, Mount
+from parity.host.files import read_text, user_cache, write_atomic
+from parity.host.machine import RECORDED_VARIABLES
+from parity.host.process import Child, describe_exit
+from parity.host.python import PACKAGE, python_command
+from parity.ledger import receipts
+from parity.schema.codec import Record
+from parity.schema.kernel import Choices
+from parity.schema.receipt import Receipt
+from parity.workflows.measure import Options, Subject, measure
+from parity.workflows.plan import Task, task_for
+from parity.workflows.runtime_binding import bind, named_runtime, pinned_image
+from parity.workflows.runtime_profile import profiler, recording
+from parity.workspace.root import Workspace
+from parity.workspace.source import describe_source
+
+_HOME = Path("/opt/parity")
+"""Where a container finds this copy of parity, so that the image need not hold one."""
+_PASSED = (*RECORDED_VARIABLES, "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
+
+
+class Order(Record):
+    """A job for another process, which leaves `receipt.json` or the reason for none in the folder `out`."""
+
+    root: str
+    row: str
+    target: str
+    out: str
+    command: list[str]
+    weights: str | None = None
+    cases: list[str] = []
+    repeat: int = 1
+    profile: bool = False
+    kernel: Choices = Choices()
+    prepared: bool = False
+    """The ROCm tree and the profiler are in place."""
+    bound: bool = False
+    """It is run by hand, so no parity outside will bind the receipt to its image."""
+
+
+def measure_job(workspace: Workspace, task: Task, options: Options) -> Receipt:
+    pinned = pinned_image(workspace, task)
+    if options.runtime is None:
+        image = sdk.declared_image()
+        return bind(_on_this_machine(workspace, task, options), pinned, image, "declared")
+    image, containers = named_runtime(workspace, options.runtime).image, Containers.find()
+    containers.prepare(image, task.target.backend)
+    source = describe_source(workspace)
+    for folder in _caches(task):
+        folder.mkdir(parents=True, exist_ok=True)
+    with _outbox(workspace) as out:
+        try:
+            receipt = _collect(_container_command(workspace, task, options, out), workspace, {}, out)
+        finally:
+            containers.remove(f"parity-{out.name}")
+    return bind(replace(receipt, source=source), pinned, image, "verified")
+
+
+def dry_run(workspace: Workspace, task: Task, options: Options) -> list[str]:
+    """Run by hand, the command leaves a receipt for `parity ingest` in .parity/jobs/."""
+    pinned_image(workspace, task)
+    out = workspace.root / ".parity/jobs" / f"{task.row_name}.{task.target_name}"
+    if options.runtime:
+        return _container_command(workspace, task, options, out, bound=True)
+    if options.profile:
+        profiler(task.target.backend, out, kernel=bool(task.row.kernel))
+    return python_command(__name__, _order(workspace, task, options, out, bound=True))
+
+
+def _on_this_machine(workspace: Workspace, task: Task, options: Options) -> Receipt:
+    backend = task.target.backend
+    if task.row.kernel or (backend == "cpu" and not options.profile):
+        return _measure(workspace, task, options)
+    env = sdk.job_environment(backend)
+    if options.profile:
+        with recording(workspace, backend, kernel=False) as profile:
+            receipt = _apart(workspace, task, options, profile.command, env)
+            return replace(receipt, labels=[*receipt.labels, profile.keep()])
+    # The loader reads its search path only as a process starts.
+    if "LD_LIBRARY_PATH" in env:
+        return _apart(workspace, task, options, [], env)
+    with _variables(env):
+        return _measure(workspace, task, options)
+
+
+def _measure(workspace: Workspace, task: Task, options: Options) -> Receipt:
+    if task.row.kernel:
+        from parity.workflows.kernel_run import measure_kernel
+
+        return measure_kernel(workspace, task.row_name, task.row, task.target_name, options)
+    receipt = measure(Subject.read(workspace, task.row_name, task.row, task.target_name), options)
+    if task.target.backend == "rocm" and not task.target.url and not task.target.path and (rocm := sdk.find_rocm()):
+        runtime = receipt.identity.runtime | {"rocm_tree": rocm.tree.name}
+        return replace(receipt, identity=replace(receipt.identity, runtime=runtime))
+    return receipt
+
+
+def _apart(workspace: Workspace, task: Task, options: Options, wrapper: list[str], env: dict[str, str]) -> Receipt:
+    with _outbox(workspace) as out:
+        order = _order(workspace, task, options, out, prepared=True)
+        return _collect([*wrapper, *python_command(__name__, order)], workspace, env, out)
+
+
+def _order(
+    workspace: Workspace, task: Task, options: Options, out: Path, *, prepared: bool = False, bound: bool = False
+) -> str:
+    order = Order(
+        str(workspace.root),
+        task.row_name,
+        task.target_name,
+        str(out),
+        options.command,
+        options.weights and str(options.weights.resolve()),
+        options.cases,
+        options.repeat,
+        options.profile,
+        options.kernel,
+        prepared,
+        bound,
+    )
+    return msgspec.json.encode(order).decode()
+
+
+def _container_command(
+    workspace: Workspace, task: Task, options: Options, out: Path, *, bound: bool = False
+) -> list[str]:
+    target, image = task.target, named_runtime(workspace, str(options.runtime)).image
+    top = workspace.repository.top if workspace.repository else workspace.root
+    mounts = [Mount(folder, folder, writable=True) for folder in (top, *_caches(task))]
+    pin, candidate = task.row.model, options.kernel.candidate
+    needed = [
+        options.weights,
+        pin.path and workspace.root / Path(pin.path).expanduser(),
+        candidate and Path(candidate).parent,
+    ]
+    for folder in dict.fromkeys(each.resolve() for each in needed if each):
+        if not any(folder.is_relative_to(mount.source) for mount in mounts) and folder.exists():
+            mounts.append(Mount(folder, folder))
+    mounts.append(Mount(PACKAGE, _HOME / PACKAGE.name))
+    variables = [f"{sdk.IMAGE_VARIABLE}={image}", "HOME=/tmp", "USER=parity", f"XDG_CACHE_HOME={user_cache().parent}"]
+    variables += [f"HF_HUB_CACHE={_hub_cache()}"] if pin.repo else []
+    variables += [name for name in (*_PASSED, target.api_key_env) if name and name in os.environ]
+    reaches_out = bool(target.url and not target.serve)
+    start = Containers.find().command(f"parity-{out.name}", target.backend, mounts, variables, host_network=reaches_out)
+    order = _order(workspace, task, options, out, bound=bound)
+    python, *arguments = python_command(__name__, order, python="python3", home=_HOME)
+    return [*start, f"--workdir={workspace.root}", f"--entrypoint={python}", image, *arguments]
+
+
+def _caches(task: Task) -> list[Path]:
+    return [user_cache(), _hub_cache()] if task.row.model.repo else [user_cache()]
+
+
+def _hub_cache() -> Path:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(HF_HUB_CACHE)
+
+
+@contextmanager
+def _outbox(workspace: Workspace) -> Iterator[Path]:
+    (out := workspace.state / "jobs" / os.urandom(6).hex()).mkdir(parents=True)
+    try:
+        yield out
+    finally:
+        shutil.rmtree(out, ignore_errors=True)
+
+
+@contextmanager
+def _variables(env: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in env if name in os.environ}
+    os.environ.update(env)
+    try:
+        yield
+    finally:
+        for name in env:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def _collect(command: list[str], workspace: Workspace, env: dict[str, str], out: Path) -> Receipt:
+    child = Child(command, workspace.root, env)
+    try:
+        status = child.wait(None)
+    finally:
+        child.stop()
+    if (out / "receipt.json").exists():
+        return receipts.read(out / "receipt.json").receipt
+    for kind in (BadInput, CannotRun):
+        if (reason := out / f"{kind.__name__}.txt").exists():
+            raise kind(read_text(reason))
+    ended = f"{Path(command[0]).name} {describe_exit(status or 0)} and left no receipt"
+    raise CannotRun(f"{ended}. Its log ends:\n{child.tail()}" if child.tail() else f"{ended}.")
+
+
+def main() -> None:
+    order = msgspec.json.decode(sys.argv[1], type=Order)
+    workspace, out = Workspace(Path(order.root)), Path(order.out)
+    weights = Path(order.weights) if order.weights else None
+    options = Options(order.command, weights, order.cases, order.repeat, profile=order.profile, kernel=order.kernel)
+    work = measure_job if order.bound else _measure if order.prepared else _on_this_machine
+    (out / "receipt.json").unlink(missing_ok=True)
+    try:
+        receipt = work(workspace, task_for(workspace, order.row, order.target), options)
+    except ParityError as error:
+        write_atomic(
+            out / f"{(CannotRun if isinstance(error, CannotRun) else BadInput).__name__}.txt", str(error).encode()
+        )
+        print(error, file=sys.stderr)
+        sys.exit(error.exit_status)
+    write_atomic(out / "receipt.json", receipts.seal(receipt).data)
+    sys.exit(receipt.exit_status)

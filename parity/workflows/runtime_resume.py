@@ -1,0 +1,133 @@
+"""Finishing an interrupted set of jobs. A result is reused only where all that it rests on is known and the same."""
+
+import os
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from parity.errors import BadInput, ParityError
+from parity.host import machine, sdk
+from parity.host.files import read_bytes, sha256, write_atomic
+from parity.host.python import PACKAGE
+from parity.ledger import receipts
+from parity.ledger.receipts import Sealed
+from parity.schema.codec import FORMAT, Record, Sha256, convert, digest, parse_json, readable
+from parity.schema.receipt import Receipt
+from parity.workflows.measure import Options, Subject
+from parity.workflows.plan import Task
+from parity.workflows.runtime_binding import named_runtime, pinned_image
+from parity.workspace.items import inputs_of, split_key
+from parity.workspace.protected import row_items
+from parity.workspace.root import Workspace
+from parity.workspace.source import describe_source
+
+_GPU_FACTS = {
+    "cuda": ("proc/driver/nvidia/version", "proc/driver/nvidia/gpus/*/information"),
+    "rocm": ("sys/module/amdgpu/version", "sys/class/kfd/kfd/topology/nodes/*/properties"),
+}
+
+
+class Finished(Record):
+    """Written last of all, so a job that was killed has none."""
+
+    format: int
+    receipt: Sha256
+    setting: dict[str, Sha256]
+
+
+class Journal:
+    """One target's last finished job on this machine. Make it before the job starts."""
+
+    def __init__(self, workspace: Workspace, task: Task, options: Options) -> None:
+        self._workspace, self._task, self._options = workspace, task, options
+        kind = "trials" if options.kernel.is_trial else "finished"
+        self._path = workspace.state / "jobs" / kind / task.row_name / f"{task.target_name}.json"
+        self._setting = {name: digest(value) for name, value in self._facts().items()}
+
+    def finish(self, sealed: Sealed) -> None:
+        write_atomic(self._path, readable(Finished(FORMAT, sealed.id, self._setting)))
+
+    def earlier(self) -> Sealed | str:
+        """The result to reuse, or why there is none."""
+        if not self._path.exists():
+            return "it has no finished run here"
+        try:
+            last = convert(parse_json(read_bytes(self._path), ""), Finished, "")
+            sealed = receipts.find(self._workspace, last.receipt)
+        except BadInput:
+            return "its last result is missing or damaged"
+        if sealed.receipt.verdict == "not-run":
+            return "its last run reached no verdict"
+        if changed := [name for name, value in self._setting.items() if last.setting.get(name) != value]:
+            return f"{changed[0]} changed"
+        return self._changed_inputs(sealed.receipt) or self._changed_product(sealed.receipt) or sealed
+
+    def _facts(self) -> dict[str, object]:
+        """What a receipt either does not hold, or holds in a form that takes torch to compare."""
+        workspace, task, options = self._workspace, self._task, self._options
+        image = named_runtime(workspace, options.runtime).image if options.runtime else sdk.declared_image()
+        rocm = sdk.find_rocm() if task.target.backend == "rocm" else None
+        software = [sys.version, sdk.installed(), rocm and [str(rocm.tree), _stamps(rocm.tree.glob("lib/libamd*"))]]
+        named = (workspace.root / word.rpartition("=")[2] for word in task.target.command or task.target.serve or ())
+        weights = options.weights and str(options.weights.resolve())
+        return {
+            "the image": [image, bool(options.runtime), pinned_image(workspace, task)],
+            "the installed software": None if options.runtime else software,
+            "parity itself": [sha256(path.read_bytes()) for path in sorted(PACKAGE.rglob("*.py"))],
+            "the device": _device(task.target.backend),
+            "the environment": machine.environment(),
+            "the options": [weights, sorted(options.cases), options.repeat, options.profile, options.kernel],
+            "a file of its command": _stamps(named),
+        }
+
+    def _changed_inputs(self, receipt: Receipt) -> str | None:
+        task = self._task
+        items = row_items(self._workspace, task.row_name, task.row)
+        now = inputs_of(items, task.row_name, task.target_name, receipt.identity.platform)
+        kinds = sorted({split_key(key)[0] for key in now | receipt.inputs if now.get(key) != receipt.inputs.get(key)})
+        return f"its {' and '.join(kinds)} changed" if kinds else None
+
+    def _changed_product(self, receipt: Receipt) -> str | None:
+        workspace, task, target = self._workspace, self._task, self._task.target
+        if task.row.kernel:
+            from parity.kernels.sources import mismatches
+            from parity.workflows.kernel_run import report_of
+
+            return next(iter(mismatches(workspace, report_of(receipt))), None)
+        if target.path or (target.url and not target.serve):
+            return "nothing shows that its dump or server is the same"
+        source = describe_source(workspace)
+        if (source and source.tree) != (receipt.source and receipt.source.tree):
+            return "the source tree changed"
+        if not (argv := target.command or target.serve):
+            return None
+        if source is None:
+            return "outside git, nothing shows that its source is the same"
+        # In a container, a program from PATH is the image's, and the digest covers it.
+        if self._options.runtime:
+            return None
+        from parity.engines.program import Program
+
+        with suppress(ParityError):
+            job = Subject.read(workspace, task.row_name, task.row, task.target_name).engine(self._options.weights).job
+            if Program(job, argv).executables == receipt.identity.executables:
+                return None
+        return "its executable changed"
+
+
+def _stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
+    files = sorted(path for path in paths if os.path.isfile(path))  # noqa: PTH113 (a long argument makes Path raise)
+    return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+
+
+def _device(backend: str) -> list[object]:
+    """Where the driver says nothing about the card, only the same boot of the same machine is trusted."""
+    root, facts = Path("/"), []
+    for path in (path for pattern in _GPU_FACTS.get(backend, ()) for path in sorted(root.glob(pattern))):
+        with suppress(OSError):
+            facts.append(path.read_text(errors="replace"))
+    if backend != "cpu" and not facts:
+        boot = root / "proc/sys/kernel/random/boot_id"
+        facts.append(boot.read_text() if boot.exists() else os.urandom(8).hex())
+    return [machine.cpu_name(), machine.cpu_platform(), facts]
