@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 import typer
 
 from parity.cli.common import Json, command_line, group, say, say_json, say_lines, workspace
-from parity.cli.kernel_options import DryRun, Profile, Resume, Runtime, print_commands
-from parity.cli.run import AllowKnown, NoRecord, Repeat, show_result
+from parity.cli.kernel_options import DryRun, Profile, Resume, Runtime
+from parity.cli.run import AllowKnown, NoRecord, Repeat, carry_out
 from parity.errors import CANNOT_RUN, FAILED, OK, BadInput, worst
 
 app = group("Gate GPU kernels against their contracts.")
@@ -53,13 +53,11 @@ def run(
     but neither passes nor fails the row.
     """
     from parity.kernels.sources import RoleFile
-    from parity.report.runs import summary_json, summary_lines
     from parity.schema.kernel import Choices
     from parity.workflows.kernel_run import kernel_rows
     from parity.workflows.measure import Options
-    from parity.workflows.plan import Selection, plan
-    from parity.workflows.run import Summary, export, run_task
-    from parity.workflows.runtime_binding import tasks_for_runtime
+    from parity.workflows.plan import Selection
+    from parity.workflows.session import Manner, Session
 
     here = workspace()
     rows = kernel_rows(here, tasks or [], every)
@@ -68,26 +66,8 @@ def run(
     candidate = candidate and str(RoleFile.candidate(here, "", candidate))
     choices = Choices(candidate, contract, seed, tools or [], timeout)
     options = Options(command_line(context), None, cases or [], repeat, runtime, resume, profile, choices)
-    selection = Selection(list(rows), False, backend, target)
-    jobs = tasks_for_runtime(here, plan(here, selection).tasks, runtime)
-    if dry_run:
-        print_commands(here, jobs, options, as_json)
-    results = []
-    for job in jobs:
-        results.append(result := run_task(here, job, options, findings=not no_record))
-        show_result(result, as_json)
-        if folder:
-            export([result], folder)
-    summary = Summary.of(here, results)
-    if as_json:
-        say_json(summary_json(summary))
-    else:
-        say_lines(summary_lines(summary))
-    # A trial answers for itself, whatever the row's findings.
-    known = allow_known or choices.is_trial
-    raise typer.Exit(
-        summary.exit_status(each_must_run=selection.names_targets, each_row_must_run=True, allow_known=known)
-    )
+    manner = Manner(not no_record, allow_known, export=folder)
+    carry_out(Session(here, Selection(list(rows), False, backend, target), options, manner), dry_run, as_json)
 
 
 @app.command()

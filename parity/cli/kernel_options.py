@@ -1,16 +1,14 @@
 """The options that say where and how a job runs. `parity run` and `parity kernel run` share them."""
 
 import shlex
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from parity.cli.common import say_json, say_lines
 
 if TYPE_CHECKING:
-    from parity.workflows.measure import Options
     from parity.workflows.plan import Task
-    from parity.workspace.root import Workspace
 
 Runtime = Annotated[
     str | None, typer.Option(metavar="NAME", help="Run in this image of specs/runtimes.toml, with docker or podman.")
@@ -24,12 +22,8 @@ Profile = Annotated[
 ]
 
 
-def print_commands(workspace: "Workspace", tasks: "list[Task]", options: "Options", as_json: bool) -> NoReturn:
-    from parity.workflows.runtime_job import dry_run
-
-    jobs = [(task, dry_run(workspace, task, options)) for task in tasks]
+def print_commands(jobs: "list[tuple[Task, list[str]]]", as_json: bool) -> None:
     if as_json:
         say_json({"commands": [{"row": one.row_name, "target": one.target_name, "argv": argv} for one, argv in jobs]})
     else:
         say_lines(f"# {task}\n{shlex.join(argv)}" for task, argv in jobs)
-    raise typer.Exit

@@ -1,5 +1,6 @@
 """Where a job runs: in this process, in one of its own under a profiler or another ROCm tree, or in a container."""
 
+import dataclasses
 import os
 import shutil
 import sys
@@ -19,7 +20,6 @@ from parity.host.process import Child, describe_exit
 from parity.host.python import PACKAGE, python_command
 from parity.ledger import receipts
 from parity.schema.codec import Record
-from parity.schema.kernel import Choices
 from parity.schema.receipt import Receipt
 from parity.workflows.measure import Options, Subject, measure
 from parity.workflows.plan import Task, task_for
@@ -40,12 +40,7 @@ class Order(Record):
     row: str
     target: str
     out: str
-    command: list[str]
-    weights: str | None = None
-    cases: list[str] = []
-    repeat: int = 1
-    profile: bool = False
-    kernel: Choices = Choices()
+    options: Options
     prepared: bool = False
     """The ROCm tree and the profiler are in place."""
     bound: bool = False
@@ -118,21 +113,9 @@ def _apart(workspace: Workspace, task: Task, options: Options, wrapper: list[str
 def _order(
     workspace: Workspace, task: Task, options: Options, out: Path, *, prepared: bool = False, bound: bool = False
 ) -> str:
-    order = Order(
-        str(workspace.root),
-        task.row_name,
-        task.target_name,
-        str(out),
-        options.command,
-        options.weights and str(options.weights.resolve()),
-        options.cases,
-        options.repeat,
-        options.profile,
-        options.kernel,
-        prepared,
-        bound,
-    )
-    return msgspec.json.encode(order).decode()
+    options = dataclasses.replace(options, runtime=None, weights=options.weights and options.weights.resolve())
+    order = Order(str(workspace.root), task.row_name, task.target_name, str(out), options, prepared, bound)
+    return msgspec.json.encode(order, enc_hook=os.fspath).decode()
 
 
 def _container_command(
@@ -208,14 +191,12 @@ def _collect(command: list[str], workspace: Workspace, env: dict[str, str], out:
 
 
 def main() -> None:
-    order = msgspec.json.decode(sys.argv[1], type=Order)
+    order = msgspec.json.decode(sys.argv[1], type=Order, dec_hook=lambda _, path: Path(path))
     workspace, out = Workspace(Path(order.root)), Path(order.out)
-    weights = Path(order.weights) if order.weights else None
-    options = Options(order.command, weights, order.cases, order.repeat, profile=order.profile, kernel=order.kernel)
     work = measure_job if order.bound else _measure if order.prepared else _on_this_machine
     (out / "receipt.json").unlink(missing_ok=True)
     try:
-        receipt = work(workspace, task_for(workspace, order.row, order.target), options)
+        receipt = work(workspace, task_for(workspace, order.row, order.target), order.options)
     except ParityError as error:
         write_atomic(
             out / f"{(CannotRun if isinstance(error, CannotRun) else BadInput).__name__}.txt", str(error).encode()

@@ -1,9 +1,12 @@
 """Finishing an interrupted set of jobs. A result is reused only where all that it rests on is known and the same."""
 
+import dataclasses
 import os
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache, partial
+from operator import attrgetter
 from pathlib import Path
 
 from parity.errors import BadInput, ParityError
@@ -16,6 +19,7 @@ from parity.schema.codec import FORMAT, Record, Sha256, convert, digest, parse_j
 from parity.schema.receipt import Receipt
 from parity.workflows.measure import Options, Subject
 from parity.workflows.plan import Task
+from parity.workflows.run import Pending, Result
 from parity.workflows.runtime_binding import named_runtime, pinned_image
 from parity.workspace.items import inputs_of, split_key
 from parity.workspace.protected import row_items
@@ -36,14 +40,48 @@ class Finished(Record):
     setting: dict[str, Sha256]
 
 
+class Resumption:
+    """Splits a set of jobs into those that --resume can reuse and the rest, and notes each as it finishes."""
+
+    def __init__(self, workspace: Workspace, tasks: list[Task], options: Options, *, unknown: bool = False) -> None:
+        """`unknown` says that the jobs run on other machines or builds, of which nothing is known beforehand."""
+        self.reused: list[Pending] = []
+        self.remaining: list[Task] = []
+        self._journals: dict[str, Journal] = {}
+        self._earlier: dict[str, Sealed | str] = {}
+        machine_facts = cache(_machine_facts)
+        for task in tasks:
+            earlier: Sealed | str = "its runtime is not known beforehand"
+            # A job that is set up wrongly says so itself, when it runs.
+            with suppress(ParityError):
+                if not unknown:
+                    facts = machine_facts(task.target.backend, bool(options.runtime))
+                    journal = self._journals[str(task)] = Journal(workspace, task, options, facts)
+                    earlier = journal.earlier() if options.resume else earlier
+            if options.resume:
+                self._earlier[str(task)] = earlier
+            if isinstance(earlier, Sealed):
+                self.reused.append((task, partial(attrgetter("receipt"), earlier)))
+            else:
+                self.remaining.append(task)
+
+    def finish(self, task: Task, result: Result) -> Result:
+        earlier = self._earlier.get(str(task))
+        if isinstance(earlier, Sealed):
+            return dataclasses.replace(result, historical=True)
+        if result.sealed and str(task) in self._journals:
+            self._journals[str(task)].finish(result.sealed)
+        return dataclasses.replace(result, not_reused=earlier)
+
+
 class Journal:
     """One target's last finished job on this machine. Make it before the job starts."""
 
-    def __init__(self, workspace: Workspace, task: Task, options: Options) -> None:
+    def __init__(self, workspace: Workspace, task: Task, options: Options, facts: dict[str, object]) -> None:
         self._workspace, self._task, self._options = workspace, task, options
         kind = "trials" if options.kernel.is_trial else "finished"
         self._path = workspace.state / "jobs" / kind / task.row_name / f"{task.target_name}.json"
-        self._setting = {name: digest(value) for name, value in self._facts().items()}
+        self._setting = {name: digest(value) for name, value in (self._facts() | facts).items()}
 
     def finish(self, sealed: Sealed) -> None:
         write_atomic(self._path, readable(Finished(FORMAT, sealed.id, self._setting)))
@@ -67,16 +105,10 @@ class Journal:
         """What a receipt either does not hold, or holds in a form that takes torch to compare."""
         workspace, task, options = self._workspace, self._task, self._options
         image = named_runtime(workspace, options.runtime).image if options.runtime else sdk.declared_image()
-        rocm = sdk.find_rocm() if task.target.backend == "rocm" else None
-        software = [sys.version, sdk.installed(), rocm and [str(rocm.tree), _stamps(rocm.tree.glob("lib/libamd*"))]]
         named = (workspace.root / word.rpartition("=")[2] for word in task.target.command or task.target.serve or ())
         weights = options.weights and str(options.weights.resolve())
         return {
             "the image": [image, bool(options.runtime), pinned_image(workspace, task)],
-            "the installed software": None if options.runtime else software,
-            "parity itself": [sha256(path.read_bytes()) for path in sorted(PACKAGE.rglob("*.py"))],
-            "the device": _device(task.target.backend),
-            "the environment": machine.environment(),
             "the options": [weights, sorted(options.cases), options.repeat, options.profile, options.kernel],
             "a file of its command": _stamps(named),
         }
@@ -110,10 +142,21 @@ class Journal:
         from parity.engines.program import Program
 
         with suppress(ParityError):
-            job = Subject.read(workspace, task.row_name, task.row, task.target_name).engine(self._options.weights).job
+            job = Subject.read(workspace, task.row_name, task.row, task.target_name).job(self._options.weights)
             if Program(job, argv).executables == receipt.identity.executables:
                 return None
         return "its executable changed"
+
+
+def _machine_facts(backend: str, in_container: bool) -> dict[str, object]:
+    rocm = sdk.find_rocm() if backend == "rocm" else None
+    software = [sys.version, sdk.installed(), rocm and _stamps(rocm.tree.glob("lib/libamd*"))]
+    return {
+        "the installed software": None if in_container else software,
+        "parity itself": [sha256(path.read_bytes()) for path in sorted(PACKAGE.rglob("*.py"))],
+        "the device": _device(backend),
+        "the environment": machine.environment(),
+    }
 
 
 def _stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
