@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from parity import __version__
-from parity.cli import changelog, explain, golden, importing, ledger, report, review, rows, run, signer
+from parity.cli import changelog, explain, golden, importing, kernel, ledger, report, review, rows, run, signer
 from parity.cli.common import say, say_json
 from parity.errors import BAD_INPUT, BadInput, ParityError
 from parity.host.console import note
@@ -26,6 +26,7 @@ app.add_typer(review.app)
 app.add_typer(report.app)
 app.add_typer(golden.app, name="golden")
 app.add_typer(importing.app, name="import")
+app.add_typer(kernel.app, name="kernel")
 app.add_typer(signer.app, name="signer")
 app.add_typer(changelog.app, name="changelog")
 

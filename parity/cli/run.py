@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from parity.cli.common import Finding, Json, WeightsFolder, command_line, group, say, say_json, say_lines, workspace
+from parity.cli.kernel_options import DryRun, Profile, Resume, Runtime, print_commands
 from parity.host.console import note
 
 if TYPE_CHECKING:
     from parity.workflows.run import Result
+    from parity.workflows.session import Session
 
 app = group()
 
@@ -42,6 +44,10 @@ def run(
     cases: Annotated[list[str] | None, typer.Option("--case", metavar="NAME", help="Run only this case.")] = None,
     repeat: Repeat = 1,
     weights: WeightsFolder = None,
+    runtime: Runtime = None,
+    dry_run: DryRun = False,
+    resume: Resume = False,
+    profile: Profile = False,
     no_record: NoRecord = False,
     allow_known: AllowKnown = False,
     against: Annotated[
@@ -59,7 +65,6 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Check targets against their goldens."""
-    from parity.report.runs import baseline_lines, summary_json, summary_lines
     from parity.workflows.measure import Options
     from parity.workflows.plan import Selection
     from parity.workflows.session import Manner, Session
@@ -67,9 +72,17 @@ def run(
     session = Session(
         workspace(),
         Selection(rows or [], every_row, backend, target, shard),
-        Options(command_line(context), weights and weights.absolute(), cases or [], repeat),
+        Options(command_line(context), weights and weights.absolute(), cases or [], repeat, runtime, resume, profile),
         Manner(not no_record, allow_known, against, bisect, folder, jobs, ray),
     )
+    carry_out(session, dry_run, as_json)
+
+
+def carry_out(session: "Session", dry_run: bool, as_json: bool) -> None:
+    from parity.report.runs import baseline_lines, summary_json, summary_lines
+
+    if dry_run:
+        return print_commands(session.commands(), as_json)
     for result in session.results():
         show_result(result, as_json)
         if result in session.baselines and not as_json:

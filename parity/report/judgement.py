@@ -22,6 +22,10 @@ def receipt_lines(receipt: Receipt, *, everything: bool = False) -> Iterator[str
         yield f"  note: {'; '.join(notes)}"
     if len(judgement.cases) > 1:
         yield "  cases: " + ", ".join(f"{case} {verdict}" for case, verdict in judgement.cases.items())
+    if receipt.kernel is not None:
+        from parity.report.kernel import kernel_lines
+
+        yield from kernel_lines(receipt)
     yield from _divergence_lines(receipt, everything)
     others = [problem for problem in judgement.problems if problem.code != "divergence"]
     shown = others if everything else _first_of_each(others)
@@ -55,7 +59,7 @@ def ran(receipt: Receipt) -> str:
 
 def caveats(receipt: Receipt) -> list[str]:
     notes = list(receipt.labels)
-    if receipt.partial and receipt.kernel is None:
+    if receipt.partial and receipt.kernel is None and not any(note.startswith("diagnostic") for note in notes):
         notes.append("only some cases ran, so a pass does not count for the target")
     if receipt.tries > 1:
         unstable = ": unstable" if 0 < receipt.failed_tries < receipt.tries else ""

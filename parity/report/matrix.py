@@ -15,6 +15,8 @@ def overview_lines(overview: Overview) -> Iterator[str]:
         if row.error:
             yield from indented(f"cannot be read: {row.error}")
         yield from table([[each.target, each.status, target_detail(each)] for each in row.targets], "  ")
+        if row.compiled:
+            yield "  without a card, which is no pass: " + ", ".join(map(" ".join, row.compiled.items()))
         for finding in row.findings:
             yield from _finding_lines(finding)
         for state in row.closed if len(overview.rows) == 1 else ():
@@ -82,6 +84,7 @@ def _row_json(row: RowStatus) -> dict[str, Any]:
         ],
         "closed": [{"finding": state.finding.id, "as": state.stage} for state in row.closed],
         "error": row.error,
+        "compiled": row.compiled,
     }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from parity.report.judgement import receipt_lines
-from parity.report.words import indented
+from parity.report.words import age, indented
 from parity.schema.codec import plain
 from parity.schema.receipt import PromptResult
 from parity.workflows.baseline import Baseline
@@ -27,7 +27,11 @@ def result_lines(result: Result) -> Iterator[str]:
         first, *rest = indented(str(result.reason))
         yield from (f"{'ERROR' if result.bad_input else 'NOT-RUN':<7} {name}: {first.strip()}", *rest)
         return
-    yield from receipt_lines(result.sealed.receipt)
+    first, *rest = receipt_lines(result.sealed.receipt)
+    yield first + (f" (historical: it ran {age(result.sealed.receipt.created)})" if result.historical else "")
+    yield from rest
+    if result.not_reused:
+        yield f"  not resumed: {result.not_reused}"
     if result.reason:
         yield f"  {result.reason}"
     yield f"  receipt {result.sealed.id[:12]}"
@@ -62,11 +66,18 @@ def summary_lines(summary: Summary) -> Iterator[str]:
     if len(summary.results) != 1:
         counts = Counter(result.verdict for result in summary.results)
         yield f"{counts['pass']} passed, {counts['fail']} failed, {counts['not-run']} not run"
+    if any(result.historical or result.not_reused for result in summary.results):
+        yield ", ".join(f"{number} {kind.replace('_', ' ')}" for kind, number in _freshness(summary).items())
     for row, status in summary.rows.items():
         if status == "failing":
             yield f"row {row} is failing. Next step: parity status {row}"
     if summary.self_reviewed:
         yield "self-reviewed: this workspace lets an author approve their own work"
+
+
+def _freshness(summary: Summary) -> dict[str, int]:
+    ran = [result.historical for result in summary.results if result.verdict != "not-run"]
+    return {"fresh": ran.count(False), "historical": ran.count(True), "not_run": len(summary.results) - len(ran)}
 
 
 def summary_json(summary: Summary, baselines: dict[Result, Baseline] | None = None) -> dict[str, Any]:
@@ -83,12 +94,18 @@ def summary_json(summary: Summary, baselines: dict[Result, Baseline] | None = No
             "closed": result.outcome.closed,
             "reason": result.reason,
             "lost": result.lost,
+            "historical": result.historical,
+            "not_reused": result.not_reused,
             **_judgement_json(result),
         }
+        if result.sealed and result.sealed.receipt.kernel is not None:
+            from parity.report.kernel import kernel_json
+
+            entry |= kernel_json(result.sealed.receipt)
         if baseline := (baselines or {}).get(result):
             entry["baseline"] = _baseline_json(baseline)
         results.append(entry)
-    return {"results": results, "self_reviewed": summary.self_reviewed}
+    return {"results": results, "counts": _freshness(summary), "self_reviewed": summary.self_reviewed}
 
 
 def _judgement_json(result: Result) -> dict[str, Any]:

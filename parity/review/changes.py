@@ -48,7 +48,7 @@ def touched_rows(workspace: Workspace, paths: Iterable[str]) -> list[str]:
             specs.add(path)
     for name in set(row_names(workspace)) - rows if specs else ():
         row = read_row(workspace, name)
-        task = f"specs/kernels/{row.kernel}/"
+        task = (f"specs/kernels/{row.kernel}/", "specs/kernels/tools.toml")
         if specs & {case.prompts for case in row.cases.values()} or any(path.startswith(task) for path in specs):
             rows.add(name)
     return sorted(rows)

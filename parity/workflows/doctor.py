@@ -13,6 +13,7 @@ from parity.engines.registry import engine_for
 from parity.errors import BadInput, CannotRun, ParityError, brief
 from parity.review.desk import Desk
 from parity.schema.row import Backend, Row
+from parity.workflows.runtime_doctor import runtime_checks
 from parity.workspace.oracles import read_oracle
 from parity.workspace.pins import local_file
 from parity.workspace.root import Workspace
@@ -37,6 +38,7 @@ class Check:
 
 def examine(folder: Path) -> list[Check]:
     checks = [Check("python", "ok", platform.python_version()), *_software(), *map(_device, get_args(Backend))]
+    checks += [Check(*line) for line in runtime_checks()]
     try:
         workspace = Workspace.find(folder)
     except BadInput as error:

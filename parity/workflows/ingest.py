@@ -53,7 +53,9 @@ def _flaw(workspace: Workspace, receipt: Receipt) -> str | None:
     if target.reported or receipt.failed_tries or receipt.identity.weights == "wrong":
         return "it is reported, or records a failure"
     if task.row.kernel:
-        return None
+        from parity.workflows.kernel_run import unearned
+
+        return unearned(workspace, task.row, receipt)
     return _misjudged(Subject.read(workspace, task.row_name, task.row, task.target_name), receipt)
 
 

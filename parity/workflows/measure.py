@@ -14,6 +14,7 @@ from parity.judge.limits import gate_of
 from parity.judge.verdict import Anchored, judge
 from parity.schema.codec import FORMAT, now
 from parity.schema.golden import Golden
+from parity.schema.kernel import Choices
 from parity.schema.oracle import Oracle
 from parity.schema.receipt import Identity, Judgement, Problem, Receipt, Verdict
 from parity.schema.row import Row, Suite, Target
@@ -38,6 +39,10 @@ class Options:
     weights: Path | None = None
     cases: list[str] = field(default_factory=list)
     repeat: int = 1
+    runtime: str | None = None
+    resume: bool = False
+    profile: bool = False
+    kernel: Choices = field(default_factory=Choices)
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,8 +13,9 @@ from parity.ledger.receipts import Sealed
 from parity.review.desk import Desk
 from parity.review.findings import Outcome, approvals_for, settle
 from parity.schema.receipt import Receipt, Verdict
-from parity.workflows.measure import Options, Subject, measure
+from parity.workflows.measure import Options
 from parity.workflows.plan import Task
+from parity.workflows.runtime_job import measure_job
 from parity.workflows.status import Status, overview
 from parity.workspace.root import Workspace
 
@@ -35,6 +36,10 @@ class Result:
     reason: str | None = None
     bad_input: bool = False
     lost: bool = False
+    historical: bool = False
+    """--resume took it from an earlier run."""
+    not_reused: str | None = None
+    """Why --resume ran it again."""
 
     @property
     def verdict(self) -> Verdict:
@@ -44,13 +49,7 @@ class Result:
 def run_target(workspace: Workspace, task: Task, options: Options) -> Receipt:
     """Measure and judge, writing nothing. The receipt names the approvals that stood when the run began."""
     approvals = approvals_for(Desk(workspace), task.row_name, task.target_name)
-    if task.row.kernel:
-        from parity.workflows.kernel_run import measure_kernel
-
-        receipt = measure_kernel(workspace, task.row_name, task.row, task.target_name, options)
-    else:
-        receipt = measure(Subject.read(workspace, task.row_name, task.row, task.target_name), options)
-    return replace(receipt, approvals=approvals)
+    return replace(measure_job(workspace, task, options), approvals=approvals)
 
 
 def record(workspace: Workspace, receipt: Receipt | Sealed, *, findings: bool = True) -> Result:
@@ -60,7 +59,8 @@ def record(workspace: Workspace, receipt: Receipt | Sealed, *, findings: bool = 
     # The finding comes first: an interruption must not leave a failure that the next green run erases.
     outcome = settle(workspace, sealed, record=findings)
     receipts.store(workspace, sealed)
-    return Result(row, target, sealed, outcome, REPORTED if sealed.receipt.verdict == "not-run" else None)
+    only_reported = sealed.receipt.reported and sealed.receipt.verdict == "not-run"
+    return Result(row, target, sealed, outcome, REPORTED if only_reported else None)
 
 
 def attempt(task: Task, work: Callable[[], Result]) -> Result:

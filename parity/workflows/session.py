@@ -1,8 +1,9 @@
 """One `parity run` from start to end: where its tasks run, and what becomes of each receipt."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from parity.errors import FAILED, OK, BadInput
@@ -12,6 +13,9 @@ from parity.workflows.baseline import Baseline, baseline, build, resolve_ref
 from parity.workflows.measure import Options
 from parity.workflows.plan import Selection, Task, plan
 from parity.workflows.run import Pending, Result, Summary, attempt, export, record, run_target
+from parity.workflows.runtime_binding import tasks_for_runtime
+from parity.workflows.runtime_job import dry_run
+from parity.workflows.runtime_resume import Resumption
 from parity.workspace.root import Workspace
 
 BISECT_SKIP = 125
@@ -32,28 +36,36 @@ class Session:
     def __init__(self, workspace: Workspace, selection: Selection, options: Options, manner: Manner) -> None:
         if sum([manner.jobs > 1, bool(manner.ray), bool(manner.against or manner.bisect)]) > 1:
             raise BadInput("choose one of --jobs, --ray, and --against or --bisect.")
+        if (manner.against and options.runtime) or (manner.ray and options.profile):
+            raise BadInput("--against cannot be combined with --runtime, nor --ray with --profile.")
         if manner.against:
             resolve_ref(workspace, manner.against)
         self._workspace, self._selection, self._options, self._manner = workspace, selection, options, manner
-        self._plan = plan(workspace, selection)
+        planned = plan(workspace, selection)
+        self._plan = replace(planned, tasks=tasks_for_runtime(workspace, planned.tasks, options.runtime))
         self._results: list[Result] = []
         self.baselines: dict[Result, Baseline] = {}
+
+    def commands(self) -> list[tuple[Task, list[str]]]:
+        return [(task, dry_run(self._workspace, task, self._options)) for task in self._plan.tasks]
 
     def results(self) -> Iterator[Result]:
         """Each is recorded as soon as it ends, so an interruption loses only what was still running."""
         for row, reason in self._plan.unreadable.items():
             self._results.append(Result(row, None, reason=reason, bad_input=True))
             yield self._results[-1]
-        for task, receipt in self._dispatch():
-            self._results.append(result := attempt(task, partial(self._record, receipt)))
+        unknown = bool(self._manner.ray or self._manner.bisect)
+        jobs = Resumption(self._workspace, self._plan.tasks, self._options, unknown=unknown)
+        for task, receipt in chain(jobs.reused, self._dispatch(jobs.remaining)):
+            self._results.append(result := jobs.finish(task, attempt(task, partial(self._record, receipt))))
             if self._manner.export:
                 export(result, self._manner.export)
             if (ref := self._manner.against) and result.sealed:
                 self.baselines[result] = baseline(self._workspace, ref, task, self._options, result.sealed.receipt)
             yield result
 
-    def _dispatch(self) -> Iterator[Pending]:
-        arguments = (self._workspace, self._plan.tasks, self._options)
+    def _dispatch(self, tasks: list[Task]) -> Iterator[Pending]:
+        arguments = (self._workspace, tasks, self._options)
         if self._manner.ray:
             from parity.workflows.fleet.cluster import run_on_ray
 
@@ -62,7 +74,7 @@ class Session:
             from parity.workflows.fleet.local import run_locally
 
             return run_locally(*arguments, self._manner.jobs)
-        return ((task, partial(self._run_here, task)) for task in self._plan.tasks)
+        return ((task, partial(self._run_here, task)) for task in tasks)
 
     def _run_here(self, task: Task) -> Receipt:
         if self._manner.bisect:
@@ -70,9 +82,9 @@ class Session:
         return run_target(self._workspace, task, self._options)
 
     def _record(self, receipt: Callable[[], Receipt]) -> Result:
-        if not self._manner.bisect:
+        if not (self._manner.bisect or self._options.kernel.is_trial):
             return record(self._workspace, receipt(), findings=self._manner.findings)
-        # A commit that bisection passes through bears on no status and no finding.
+        # A kernel on trial, or a commit that bisection passes through, bears on no status and no finding.
         receipts.store(self._workspace, sealed := receipts.seal(receipt()), aside=True)
         return Result(sealed.receipt.row, sealed.receipt.target, sealed)
 
@@ -89,5 +101,6 @@ class Session:
         return summary.exit_status(
             each_must_run=self._selection.names_targets,
             each_row_must_run=not self._selection.every_row,
-            allow_known=self._manner.allow_known,
+            # A trial answers for itself, whatever findings its row has.
+            allow_known=self._manner.allow_known or self._options.kernel.is_trial,
         )

@@ -15,6 +15,8 @@ from parity.review.state import State, state_of
 from parity.schema.receipt import Receipt
 from parity.schema.review import Revision
 from parity.schema.row import Row
+from parity.workflows.plan import Task
+from parity.workflows.runtime_binding import left_its_image
 from parity.workflows.steps import Step, next_step
 from parity.workspace.items import inputs_of, split_key
 from parity.workspace.root import Workspace
@@ -61,6 +63,8 @@ class RowStatus:
     findings: list[OpenFinding]
     closed: list[State]
     error: str | None = None
+    compiled: dict[str, str] = field(default_factory=dict)
+    """For a kernel, by architecture: `compiles`, `fails` or `stale`. It bears on no status."""
 
     @property
     def status(self) -> Status:
@@ -119,21 +123,28 @@ def _row(desk: Desk, name: str, findings: list[Finding], latest: dict[tuple[str,
         ]
         failing = [each.state.finding.target for each in opened]
         targets = [
-            _target(desk, target, latest.get((name, target)), target in failing)
+            _target(desk, row, target, latest.get((name, target)), target in failing)
             for target in dict.fromkeys([*(row.targets if row else ()), *failing])
         ]
     except BadInput as error:
         # Nothing can be called a pass here, and nothing that failed can be shown to be mended.
         doubtful = [TargetStatus(target, "failing", None) for target in dict.fromkeys(each.target for each in findings)]
         return RowStatus(name, None, doubtful, [], [], str(error))
-    return RowStatus(name, row, targets, opened, [state for state in states if not state.is_open])
+    compiled = {}
+    if row and row.kernel:
+        from parity.kernels.compiling.gate import compile_states
+
+        compiled = compile_states(desk.workspace, row.kernel)
+    return RowStatus(name, row, targets, opened, [state for state in states if not state.is_open], None, compiled)
 
 
-def _target(desk: Desk, name: str, entry: Entry | None, has_finding: bool) -> TargetStatus:
+def _target(desk: Desk, row: Row | None, name: str, entry: Entry | None, has_finding: bool) -> TargetStatus:
     if has_finding or (entry and entry.verdict == "fail"):
         return TargetStatus(name, "failing", entry)
     if entry is None or entry.verdict != "pass":
         return TargetStatus(name, "not-run", entry)
     now = inputs_of(desk.items(entry.row), entry.row, name, entry.platform)
     changed = sorted({split_key(key)[0] for key in now | entry.inputs if now.get(key) != entry.inputs.get(key)})
+    if row and left_its_image(desk.workspace, Task(entry.row, row, name), entry.labels):
+        changed.append("runtime")
     return TargetStatus(name, "stale" if changed else "passing", entry, changed)
