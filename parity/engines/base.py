@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+from parity.errors import CannotRun, ParityError, brief
 from parity.schema.golden import TOP_K, Expected
 from parity.schema.receipt import Identity, Problem
 from parity.schema.row import Pin, Target
@@ -53,8 +54,10 @@ class Engine(ABC):
     def __enter__(self) -> Self:
         try:
             self.start()
-        except BaseException:
+        except BaseException as error:
             self.stop()
+            if isinstance(error, Exception) and not isinstance(error, ParityError):
+                raise CannotRun(f"the {self.job.target.engine} engine did not start ({brief(error)}).") from error
             raise
         return self
 

@@ -82,6 +82,8 @@ class _Walk:
             raise
         except Exception as error:  # another package's engine can raise anything
             raise EngineFailure("crash", f"the engine raised {brief(error)}") from None
+        if not isinstance(outputs, list) or not all(isinstance(output, Output) for output in outputs):
+            raise EngineFailure("malformed", "the engine's `decode` must return a list of Output")
         if len(outputs) != len(requests):
             message = f"the engine gave {len(outputs)} outputs for {len(requests)} prompts"
             raise EngineFailure("missing-output", with_log(message, self.engine.log()))

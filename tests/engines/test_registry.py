@@ -29,12 +29,18 @@ class Raising(Mine):
         raise RuntimeError("kernel launch failed")
 
 
+class Careless(Mine):
+    def decode(self, requests):
+        return [[1, 2] for _ in requests]
+
+
 class Unfinished(Engine):
     pass
 """
 ENTRY_POINTS = """[parity.engines]
 mine = my_plugin:Mine
 raising = my_plugin:Raising
+careless = my_plugin:Careless
 unfinished = my_plugin:Unfinished
 no-engine = my_plugin:Model
 broken = my_missing_module:Engine
@@ -63,6 +69,7 @@ def test_another_packages_engine_is_run_and_judged(project, tiny_model):
 def test_what_it_raises_while_decoding_is_a_crash(project, tiny_model):
     result = run(project, expect=1, engine="raising", options={"folder": str(tiny_model)})
     assert "kernel launch failed" in problems(result)["crash"]
+    assert "a list of Output" in problems(run(project, expect=1, engine="careless"))["malformed"]
 
 
 @pytest.mark.parametrize(
@@ -73,6 +80,7 @@ def test_what_it_raises_while_decoding_is_a_crash(project, tiny_model):
         ({"engine": "unfinished"}, 2, "does not define decode or identity"),
         ({"engine": "no-engine"}, 2, "not a subclass"),
         ({"engine": "broken"}, 3, "my_missing_module"),
+        ({"engine": "mine"}, 3, "did not start (TypeError"),
         ({"engine": "command"}, 2, "needs a `command`"),
         ({"engine": "vllm", "command": ["x"]}, 2, "has no setting 'command'"),
         ({"engine": "mine", "dtype": "bf16"}, 2, "write dtype = 'bfloat16'"),

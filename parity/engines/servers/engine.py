@@ -144,7 +144,7 @@ class ServerEngine(Engine):
 
     def _raise_for(self, replies: list[Reply]) -> None:
         if failed := [reply for reply in replies if not reply.ok]:
-            if not self._has_run and all(reply.never_started or reply.no_such_route for reply in replies):
+            if not self._has_run and all(reply.never_started for reply in replies):
                 hint = f" Is it a {self.job.target.engine} server?" if failed[0].no_such_route else ""
                 raise CannotRun(f"{failed[0].complaint()}.{hint}")
             raise EngineFailure("server-error", failed[0].complaint())
@@ -156,7 +156,7 @@ class ServerEngine(Engine):
             yield
             return
         except CannotRun as error:
-            if not self._has_run:
+            if not self._has_run and not (self._launcher and self._launcher.death()):
                 raise
             code, message = "crash", f"the server stopped serving during the run: {error}"
         except EngineFailure as failure:

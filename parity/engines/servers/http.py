@@ -16,8 +16,8 @@ import httpx
 from parity.engines.replies import excerpt
 from parity.errors import BadInput, CannotRun, EngineFailure
 
-# With these statuses, as with a refused connection, the server has not begun the request.
-_TURNED_AWAY = (429, 503)
+# A 503 also comes for a request that was under way: from SGLang's own time limit, or from a proxy whose server died.
+_UNDER_WAY = re.compile(rb"running timeout|\breset\b|\babort", re.IGNORECASE)
 RETRY_PAUSES = (0.1, 0.4, 1.5)
 _CONNECT_SECONDS = 10.0
 
@@ -37,8 +37,13 @@ class Reply:
         return self.status in (404, 405, 501)
 
     @property
+    def busy(self) -> bool:
+        """It turned the request away without beginning it."""
+        return self.status in (429, 503) and not _UNDER_WAY.search(self.body)
+
+    @property
     def never_started(self) -> bool:
-        return self.status in (401, 403, *_TURNED_AWAY)
+        return self.busy or self.no_such_route or self.status in (401, 403)
 
     def complaint(self) -> str:
         """The servers nest their message in different ways."""
@@ -114,7 +119,7 @@ class Connection:
         """Only a request that never started is sent again."""
         for pause in pauses:
             with suppress(_Refused):
-                if (reply := await self._send(client, route, body, seconds, limit)).status not in _TURNED_AWAY:
+                if not (reply := await self._send(client, route, body, seconds, limit)).busy:
                     return reply
             await asyncio.sleep(pause)
         return await self._send(client, route, body, seconds, limit)

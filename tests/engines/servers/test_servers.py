@@ -82,6 +82,7 @@ def test_an_error_reply_fails_with_its_message_and_is_not_retried(project, serve
         ("sglang", setting("meta_info", "prompt_tokens", 1), "prompt-tokens"),
         ("sglang", setting("meta_info", "finish_reason", {"type": "abort", "message": "NaN"}), "server-error"),
         ("sglang", setting("meta_info", "output_top_logprobs", 1, 0, 0, None), "non-finite"),
+        ("sglang", lambda *_: (503, {"message": "Request running timeout reached."}), "server-error"),
         ("llama-cpp", setting("tokens_evaluated", 1), "prompt-tokens"),
         ("llama-cpp", setting("completion_probabilities", 1, "id", 999), "malformed"),
         ("llama-cpp", setting("completion_probabilities", 1, "top_logprobs", 0, "logprob", None), "non-finite"),
