@@ -6,6 +6,7 @@ Commands import what they need when they run, so that `--help` and `status` star
 import os
 import signal
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -13,7 +14,7 @@ import typer
 
 from parity import __version__
 from parity.cli import changelog, explain, golden, importing, kernel, ledger, report, review, rows, run, signer
-from parity.cli.common import say, say_json
+from parity.cli.common import say, say_json, stdout_kept_for_json
 from parity.errors import BAD_INPUT, BadInput, ParityError
 from parity.host.console import note
 
@@ -60,7 +61,8 @@ def _everywhere(
 def execute(argv: list[str]) -> int:
     """Run one command and give its exit status. This is the one place where an error becomes a message."""
     try:
-        app(argv, prog_name="parity", obj=argv)
+        with stdout_kept_for_json() if "--json" in argv and "--help" not in argv else nullcontext():
+            app(argv, prog_name="parity", obj=argv)
     except SystemExit as done:
         return int(done.code or 0)
     except ParityError as error:

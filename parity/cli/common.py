@@ -1,9 +1,12 @@
 """What every command shares: its common options, and the one way to print."""
 
 import json
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from contextvars import ContextVar
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, TextIO
 
 import typer
 
@@ -23,6 +26,7 @@ WeightsFolder = Annotated[
 Row = Annotated[str, typer.Argument(metavar="ROW", help="The row's name.")]
 Finding = Annotated[str, typer.Argument(metavar="FINDING", help="The finding's ID, as `parity status` shows it.")]
 ReferenceBackend = Annotated[Literal["cpu", "cuda", "rocm"], typer.Option(help="Where the reference runs.")]
+_json_stream: ContextVar[TextIO] = ContextVar("json_stream")
 
 
 def workspace() -> "Workspace":
@@ -57,4 +61,15 @@ def say_json(value: object) -> None:
     """Records may stand anywhere in `value`."""
     from parity.schema.codec import plain
 
-    print(json.dumps(plain(value)), flush=True)
+    print(json.dumps(plain(value)), file=_json_stream.get(sys.stdout), flush=True)
+
+
+@contextmanager
+def stdout_kept_for_json() -> Iterator[None]:
+    """Send whatever else is printed to stderr. Libraries, and other packages' engines, print as they please."""
+    before = _json_stream.set(sys.stdout)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _json_stream.reset(before)

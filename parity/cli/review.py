@@ -147,5 +147,5 @@ def guard(
         say(f"blocked, with {len(violations)} to mend" if violations else "ok: no unreviewed protected change")
     for each in violations if actions.in_actions() else ():
         place, title = actions.checkout_path(here.root / each.path), f"parity guard: {each.rule}"
-        typer.echo(actions.annotation("error", each.message, file=place, title=title), err=as_json)
+        print(actions.annotation("error", each.message, file=place, title=title))
     raise typer.Exit(FAILED if violations else OK)

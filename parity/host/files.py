@@ -24,11 +24,14 @@ _MARKS = (
 def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
-                raise BadInput(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MB.")
-            return file.read()
+            # A pipe or a device reports no size, and may never end.
+            size = os.fstat(file.fileno()).st_size
+            data = b"" if size > MAX_FILE_BYTES else file.read(-1 if size else MAX_FILE_BYTES + 1)
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}.") from None
+    if max(size, len(data)) > MAX_FILE_BYTES:
+        raise BadInput(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MB.")
+    return data
 
 
 def decode_text(data: bytes, where: str) -> str:

@@ -34,12 +34,14 @@ def markdown_report(dossier: Dossier) -> str:
 def _blocks(dossier: Dossier) -> Iterator[str]:
     rows = dossier.overview.rows
     totals = ((status, sum(row.status == status for row in rows)) for status in _MARKS)
-    yield f"## parity: {', '.join(count(total, 'row') + f' {status}' for status, total in totals if total) or 'no rows'}\n"
+    title = ", ".join(f"{count(total, 'row')} {status}" for status, total in totals if total)
+    yield f"## parity: {title or 'no rows'}\n"
     yield from (f"> {code(notice)}\n" for notice in notices(dossier.overview))
     yield from (f"> {code(row.row)} cannot be read: {code(row.error)}\n" for row in rows if row.error)
     for row in rows:
         for finding in row.findings:
-            yield f"- **Finding** {code(finding.id)}: {code(finding_stage(finding))}, owner {code(row.owner or 'nobody')}."
+            owner = code(row.owner or "nobody")
+            yield f"- **Finding** {code(finding.id)}: {code(finding_stage(finding))}, owner {owner}."
             if finding.state.diagnosis:
                 yield f"  Diagnosis: {code(finding.state.diagnosis.event.summary)}."
             yield f"  Next: {code(finding.step.command)}"

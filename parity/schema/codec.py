@@ -3,7 +3,9 @@
 import json
 import re
 import tomllib
+from collections import Counter
 from datetime import UTC, datetime
+from itertools import chain
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -14,6 +16,8 @@ from parity.host.files import decode_text, sha256
 T = TypeVar("T")
 
 FORMAT = 1
+MAX_DEPTH = 64
+MAX_TOML_BYTES = 4 << 20
 Sha256 = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
 TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
@@ -66,20 +70,48 @@ def _layout(value: Any, indent: str) -> str:
 def parse_json(data: bytes | str, where: str) -> Any:
     text = decode_text(data, where) if isinstance(data, bytes) else data
     try:
-        return json.loads(text)
+        value = json.loads(text, object_pairs_hook=_without_repeats)
     except ValueError as error:
         raise BadInput(f"{where} is not valid JSON: {error}.") from None
     except RecursionError:
-        raise BadInput(f"{where} is nested too deeply.") from None
+        raise _too_deep(where) from None
+    return _shallow(value, where)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A reviewer would read the first of two equal keys, and Python the last."""
+    if len(found := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key '{key}' is given twice")
+    return found
 
 
 def parse_toml(data: bytes, where: str) -> dict[str, Any]:
+    if len(data) > MAX_TOML_BYTES:
+        raise BadInput(f"{where} is larger than the limit of {MAX_TOML_BYTES >> 20} MB.")
+    text = decode_text(data, where)
+    # tomllib takes quadratic time over one long dotted key.
+    if any(line.partition("=")[0].count(".") > 10 * MAX_DEPTH for line in text.split("\n")):
+        raise _too_deep(where)
     try:
-        return tomllib.loads(decode_text(data, where))
+        return _shallow(tomllib.loads(text), where)
     except ValueError as error:
         raise BadInput(f"{where} is not valid TOML: {error}.") from None
     except RecursionError:
-        raise BadInput(f"{where} is nested too deeply.") from None
+        raise _too_deep(where) from None
+
+
+def _shallow(value: T, where: str) -> T:
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nested = [each.values() if type(each) is dict else each for each in level if type(each) in (dict, list)]
+        if not (level := list(chain.from_iterable(nested))):
+            return value
+    raise _too_deep(where)
+
+
+def _too_deep(where: str) -> BadInput:
+    return BadInput(f"{where} is nested too deeply: the limit is {MAX_DEPTH} levels.")
 
 
 def convert(value: Any, kind: type[T], where: str) -> T:

@@ -1,5 +1,7 @@
 """A row: which model, which prompts, and the ways to run it."""
 
+import json
+import re
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
@@ -63,6 +65,8 @@ class Prompt(Record):
     def __post_init__(self) -> None:
         if sum(form is not None for form in (self.text, self.ids, self.messages)) != 1:
             raise ValueError("Give exactly one of 'text', 'ids' and 'messages'")
+        if re.search(r"[\ud800-\udfff]", json.dumps([self.text, self.messages, self.batch], ensure_ascii=False)):
+            raise ValueError("The text holds half of a surrogate pair, which is no character")
 
 
 class Limits(Record):

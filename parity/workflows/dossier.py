@@ -95,7 +95,7 @@ def _target_file(workspace: Workspace, row: RowStatus, target: TargetStatus, his
 
 
 def _exhibits(workspace: Workspace, row: Row | None, receipt: Receipt) -> list[Exhibit]:
-    """The prompts that diverge or, failing that, drift most. Once the goldens have moved on, only the receipt is left."""
+    """The prompts that diverge or, failing that, drift most. Under newer goldens, only the receipt is left."""
     blamed = {problem.prompt for problem in receipt.judgement.problems}
     results = [result for result in receipt.judgement.prompts if result.first or result.drift]
     results.sort(key=lambda each: (each.index not in blamed, not each.first, 0 if each.first else -(each.drift or 0)))

@@ -4,7 +4,7 @@ import os
 import socket
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -130,8 +130,7 @@ def _connected(address: str) -> Iterator[Any]:
         raise CannotRun("--ray needs Ray. Install parity's extra `fleet`, or use --jobs N.") from None
     _check_reachable(address)
     try:
-        with redirect_stdout(None):
-            ray.init(address=address, log_to_driver=False, logging_level="error")
+        ray.init(address=address, log_to_driver=False, logging_level="error")
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise CannotRun(f"cannot join the Ray cluster at {address} ({brief(error)}).") from None
     try:

@@ -1,0 +1,56 @@
+"""The HTML report in a real browser."""
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from tests.support.tools import need_tool
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = need_tool("chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
+
+
+@pytest.fixture
+def visit(browser, troubled):
+    def open_report(**settings):
+        troubled.parity("report", "--html", "report.html", expect=0)
+        page, url = browser.new_page(**settings), (troubled.root / "report.html").as_uri()
+        events = []
+        page.on("request", lambda request: events.append(request.url))
+        page.on("console", lambda message: events.append(message.text))
+        page.goto(url)
+        assert events == [url]
+        return page
+
+    return open_report
+
+
+def test_the_matrix_findings_and_failure_are_shown(visit, troubled):
+    page = visit()
+    chips = {name: page.inner_text(f'[data-target="tiny/{name}"] .chip') for name in ("dump", "old", "mine", "rocm")}
+    assert chips == {"dump": "dump passing", "old": "old stale", "mine": "mine failing", "rocm": "rocm not-run"}
+    assert "parity review" in page.inner_text("#findings") and "first seen" in page.inner_text("#findings")
+    assert "position 3" in page.inner_text(".exhibit h4") and page.is_visible(".exhibit mark")
+    assert "99%" in page.inner_text(".candidates tr:has(.actual)")
+    bars = page.locator(".drift").first.locator("i")
+    assert bars.count() == 8 and bars.nth(3).get_attribute("class") == "over"
+    assert bars.nth(3).bounding_box()["y"] < page.locator(".drift hr").first.bounding_box()["y"]
+    assert page.locator("#history .run").count() == 3
+
+
+def test_a_model_s_text_stays_text(visit):
+    page = visit()
+    assert page.locator("script, img").count() == 0
+    assert "</script><img src=x onerror=alert(1)>" in page.inner_text(".exhibit .text")
+    assert "\\x1b[31m" in page.inner_text("#findings blockquote")
+
+
+def test_it_fits_a_phone_and_follows_dark_mode(visit):
+    page = visit(viewport={"width": 360, "height": 740}, color_scheme="dark")
+    page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    red = "name => parseInt(getComputedStyle(document.body)[name].slice(4))"
+    assert page.evaluate(red, "backgroundColor") < 40 and page.evaluate(red, "color") > 200
