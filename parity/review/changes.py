@@ -1,5 +1,6 @@
 """The protected values that differ between a commit and the working tree."""
 
+import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -46,7 +47,12 @@ def touched_rows(workspace: Workspace, paths: Iterable[str]) -> list[str]:
             rows.add(match[1] or match[2])
         elif path.startswith("specs/"):
             specs.add(path)
+    # Parsing a thousand rows takes a second, so only those that may name one of the files, perhaps escaped, are parsed.
+    clues = {b"\\", b"kernel", *map(os.fsencode, specs)}
     for name in set(row_names(workspace)) - rows if specs else ():
+        text = workspace.read(row_path(name))
+        if b"\0" not in text and not any(clue in text for clue in clues):
+            continue
         row = read_row(workspace, name)
         task = (f"specs/kernels/{row.kernel}/", "specs/kernels/tools.toml")
         if specs & {case.prompts for case in row.cases.values()} or any(path.startswith(task) for path in specs):
