@@ -1,0 +1,15 @@
+import re
+import sys
+import tomllib
+
+from tests.support.engines import run
+from tests.support.project import CHECKOUT
+
+
+def test_the_manuals_example_engine_passes(with_cases):
+    source, manual = (CHECKOUT / "examples/engine.py").read_text(), (CHECKOUT / "docs/engines.md").read_text()
+    assert f"```python\n{source}```" in manual
+    target = tomllib.loads(re.search(r"\[targets\.example]\n(.*?)```", manual, re.DOTALL)[1])
+    with_cases.write("examples/engine.py", source)
+    target["command"][0] = sys.executable
+    assert set(run(with_cases, expect=0, **target)["cases"].values()) == {"pass"}
