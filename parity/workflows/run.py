@@ -69,7 +69,9 @@ def attempt(task: Task, work: Callable[[], Result]) -> Result:
         return work()
     except (CannotRun, BadInput) as error:
         bad_input, lost = isinstance(error, BadInput), isinstance(error, Lost)
-        return Result(task.row_name, task.target_name, reason=str(error), bad_input=bad_input, lost=lost)
+        # Whoever described the target may have said what it needs, or what to try in its place.
+        reason = str(error) if bad_input or lost else f"{error} {task.target.description}".rstrip()
+        return Result(task.row_name, task.target_name, reason=reason, bad_input=bad_input, lost=lost)
 
 
 def run_task(workspace: Workspace, task: Task, options: Options, *, findings: bool = True) -> Result:
