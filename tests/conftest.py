@@ -1,11 +1,12 @@
 """Fixtures that every part of the suite may use."""
 
 import os
+import shutil
 
 import pytest
 
 from tests.support.models import save_tiny
-from tests.support.project import Project
+from tests.support.project import CHECKOUT, Project
 from tests.support.team import ROW, TARGET, Team, make_key
 
 PROMPTS = "The capital of France is\nOne, two,\n  indented \n"
@@ -72,3 +73,11 @@ def team_template(project_template, keys, tmp_path_factory):
 def team(team_template, tmp_path):
     """`project` with two signers and the target `dump` on main, checked out on the branch `change`."""
     return team_template.at(team_template.copy(tmp_path / "team").root)
+
+
+@pytest.fixture
+def shipped(tmp_path):
+    """A copy of this repository's own workspace, with an empty ledger."""
+    for folder in ("models", "goldens", "specs", "findings"):
+        shutil.copytree(CHECKOUT / folder, tmp_path / "shipped" / folder)
+    return Project(tmp_path / "shipped")

@@ -53,7 +53,7 @@ def diagnose(
     finding: Finding,
     cause: Annotated[
         Literal["product", "artifact", "anchor", "contract", "environment"],
-        typer.Option(help="What is wrong: the engine, the files loaded, the golden, the limit or the machine."),
+        typer.Option(help="What is wrong: product, artifact, anchor, contract or environment."),
     ],
     summary: Annotated[str, typer.Option(metavar="TEXT", help="What went wrong.")],
     remedy: Annotated[str, typer.Option(metavar="TEXT", help="What will be done about it.")] = "",

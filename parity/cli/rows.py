@@ -15,7 +15,7 @@ HubRevision = Annotated[str | None, typer.Option(metavar="REV", help="The hub re
 
 @app.command()
 def init(
-    ci: Annotated[Literal["github"] | None, typer.Option(help="Also write the pull-request and nightly jobs.")] = None,
+    ci: Annotated[Literal["github"] | None, typer.Option(help="With `github`, also write the two workflows.")] = None,
     hook: Annotated[bool, typer.Option("--hook", help="Also run the guard before each commit.")] = False,
     as_json: Json = False,
 ) -> None:
