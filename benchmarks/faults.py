@@ -10,19 +10,14 @@ import argparse
 import time
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from parity.cli import execute
+from benchmarks.fault_runs import add_row, judged_again, receipt_of, subject_for, tightest
 from parity.judge.drift import errors_of
-from parity.judge.verdict import judge
-from parity.ledger import receipts
-from parity.ledger.index import Ledger
 from parity.schema.row import Target
-from parity.schema.trace import Output, Trace
-from parity.workflows.measure import Options, Subject, measure
+from parity.schema.trace import Output
+from parity.workflows.explain import Reach, explain
 from parity.workspace.pins import resolve
 from parity.workspace.root import Workspace
-from parity.workspace.rows import read_row, render_row, row_path
+from parity.workspace.rows import read_row, row_path
 from tests.support import planted
 from tests.support.models import SMOLLM2
 
@@ -62,34 +57,13 @@ SETS = {
         "scramble:0.02": "unknown",
     },
 }
-_JUDGED = {"divergence", "drift", "prompt-drift", "stretch-drift", "gap", "not-argmax", "fingerprint"}
-_JUDGED |= {"noise", "prompt-noise", "stretch-noise"}
 
 
-def prepare(folder):
-    if not (folder / row_path(ROW)).exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        assert execute(["-C", str(folder), "init"]) == execute(["add", ROW, "--model", SMOLLM2]) == 0
-    return Workspace(folder)
-
-
-def subject_for(workspace, fault, dtype, cases):
-    row, name = read_row(workspace, ROW), f"{dtype}-{fault.replace(':', '_') or 'correct'}"
-    model = resolve(workspace, row.model).paths["config.json"].parent
+def planted_subject(folder, fault, dtype, cases):
+    workspace = Workspace(folder)
+    model = resolve(workspace, read_row(workspace, ROW).model).paths["config.json"].parent
     target = Target("command", "cpu", dtype, command=planted.command(model, dtype, fault), cases=cases, timeout=3600)
-    row = replace(row, targets=row.targets | {name: target})
-    workspace.write(row_path(ROW), render_row(row))
-    return Subject.read(workspace, ROW, row, name)
-
-
-def trace_of(subject):
-    """From the target's receipt, which is made if there is none."""
-    if history := Ledger(subject.workspace).history(ROW, subject.target_name):
-        receipt = receipts.find(subject.workspace, history[-1].id).receipt
-    else:
-        receipts.store(subject.workspace, receipts.seal(receipt := measure(subject, Options())))
-    outputs = {stored.index: Output.restored(stored) for stored in receipt.outputs}
-    return Trace(subject.prompts(), outputs, [each for each in receipt.judgement.problems if each.code not in _JUDGED])
+    return subject_for(folder, ROW, f"{dtype}-{fault.replace(':', '_') or 'correct'}", target)
 
 
 def peers(oracle, trace):
@@ -107,24 +81,22 @@ def peers(oracle, trace):
 
 
 def named(subject):
-    from parity.workflows.explain import Reach, explain
-
-    started = time.perf_counter()
+    started = time.process_time()
     first = explain(subject.workspace, ROW, subject.target_name, Reach()).causes[0]
-    return f"{first.cause} {first.where}" if first.cause == "layer" else first.cause, time.perf_counter() - started
+    return f"{first.cause} {first.where}" if first.cause == "layer" else first.cause, time.process_time() - started
 
 
-def report(workspace, faults, dtype, arguments):
-    print("| Fault | IDs | Top 5 | 0.5 nats | parity | Most of a limit used | Named first | Seconds |")
+def report(folder, faults, dtype, arguments):
+    print("| Fault | IDs | Top 5 | 0.5 nats | parity | Most of a limit used | Named first | CPU seconds |")
     print("|---|---|---|---|---|---|---|---|")
     totals = [0] * 5
     for fault, cause in faults.items():
-        subject = subject_for(workspace, fault, dtype, arguments.cases)
-        judgement = judge(subject.oracle, subject.target, trace := trace_of(subject))
+        subject = planted_subject(folder, fault, dtype, arguments.cases)
+        trace, judgement = judged_again(subject, receipt_of(subject))
         caught = [*peers(subject.oracle, trace), bool(judgement.problems)]
         first, seconds = ("", 0) if arguments.no_explain else named(subject)
         totals = [total + new for total, new in zip(totals, [*caught, caught[-1] and first == cause], strict=True)]
-        worst = max(judgement.checks, key=lambda check: check.used, default=None)
+        worst = tightest(judgement)
         cells = [fault or "none", *("x" * each for each in caught), f"{worst.name} {worst.used:.0%}" if worst else ""]
         cells += [first + " (wrong)" * (first not in ("", cause)), f"{seconds:.0f}"]
         print(f"| {' | '.join(cells)} |", flush=True)
@@ -140,12 +112,13 @@ def main():
     parser.add_argument("--only", nargs="+", metavar="FAULT")
     parser.add_argument("--no-explain", action="store_true")
     arguments = parser.parse_args()
-    workspace = prepare(arguments.workspace.resolve())
+    if not ((folder := arguments.workspace.resolve()) / row_path(ROW)).exists():
+        add_row(folder, ROW, "--model", SMOLLM2)
     for name in arguments.set:
         faults = {fault: cause for fault, cause in SETS[name].items() if fault in (arguments.only or SETS[name])}
         for dtype in arguments.dtype if faults else ():
             print(f"\n{name}, {dtype}")
-            report(workspace, faults, dtype, arguments)
+            report(folder, faults, dtype, arguments)
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def search(scene: Scene, reference: Reference, likenesses: list[Likeness]) -> li
     for fit in screened:
         starts.setdefault(fit.cause.summary if fit.fault.size is None else fit.fault.name, fit.fault)
     shortlist = list(starts.values())[:_SHORTLIST]
-    sized = {*_SIZED, "attention-scale", "logit-scale", *(block.name for block in anatomy.blocks(model))}
+    sized = {*_SIZED, "attention-scale", *(block.name for block in anatomy.blocks(model))}
     seeds = [
         scaled(model, each.match.name, each.match.change) for each in likenesses[:_SEEDS] if each.match.name in sized
     ]

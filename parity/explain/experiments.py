@@ -64,4 +64,4 @@ def _wrongness(scene: Scene, index: int) -> float:
     """The error of a prompt's first answer, as a share of its limit."""
     span, restarts = scene.errors.spans[index], scene.outputs[index].restarts
     first = slice(span.start, span.start + restarts[0] if restarts else span.stop)
-    return scene.ratio(first) / ratio_limit(max(first.stop - first.start, 1))
+    return scene.ratio(first) / ratio_limit(scene.noise, first.stop - first.start)

@@ -95,15 +95,14 @@ class Inquiry:
         if scene.breaches:
             return None
         if scene.has_logprobs:
-            evidence = f"the error is {scene.ratio():.2g} times the noise allowed for {scene.target.dtype}, with no "
-            evidence += "direction, and each token that differs is a near-tie"
+            evidence = f"the error is {scene.ratio():.2g} times the noise of {scene.target.dtype} and breaks no limit"
         else:
-            evidence = "each token that differs is a near-tie. Without log-probabilities, a small fault would not show"
+            evidence = "without log-probabilities a small fault would not show"
+        if differing := sum(len(result.divergences) for result in scene.judgement.prompts):
+            evidence = f"{differing} token(s) differ from the {scene.judgement.against}, but {evidence}"
         if self.result.differences:
             evidence += f". Since the last pass: {history.listed(self.result.differences)}"
-        return Cause(
-            "rounding", "the difference is rounding, within the reference's own noise", evidence, None, "anchor"
-        )
+        return Cause("rounding", "all is within the reference's own noise", evidence, None, "anchor")
 
     def _faults(self, *, trust_reference: bool) -> list[Cause]:
         scene, likes = self.scene, likenesses(self.scene)
@@ -115,7 +114,7 @@ class Inquiry:
             found = [self._sized(likes[0], reference)]
         else:
             found = self._searched(likes, reference) if trust_reference else []
-            found = found or [each.cause for each in likes[:1] if is_enough(each.share)]
+            found = found or [each.cause for each in likes[:1] if each.is_enough]
             found = found or list(lower_precision(scene, on_size_alone=trust_reference))
         # A fault of the whole model also spoils the first block, which is then not the news.
         if found and found[0].cause != "layer":

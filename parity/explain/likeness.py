@@ -25,6 +25,7 @@ _GRIDS = {"bfloat16": 2.0**-6, "float16": 2.0**-9}
 """Every value of 2 or more in that dtype is a multiple of this."""
 _NEARLY_SURE = SURE - 1
 _LEAST_R = 0.95
+_PART_OF_INT8 = 0.2
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -34,6 +35,14 @@ class Likeness:
     """Of the error beyond the noise."""
     complete: bool
     """Nothing worth a search is left once it is taken away."""
+
+    @property
+    def is_enough(self) -> bool:
+        match = self.match
+        if match.name == INT8 and match.z > SURE and match.r > _PART_OF_INT8:
+            return True  # nothing else resembles how each weight happens to round
+        # Any gross fault pushes the oracle's favourites down, as a smaller logit scale does.
+        return self.complete if match.name == "logit-scale" and match.change < 0 else is_enough(self.share)
 
     @property
     def cause(self) -> Cause:
@@ -90,7 +99,7 @@ def lower_precision(scene: Scene, *, on_size_alone: bool) -> Iterator[Cause]:
         if not scene.has_logprobs or not (noise := noise_of(scene.oracle, dtype)):
             continue
         ratios = scene.errors.spread / noise.spread[scene.errors.lines]
-        if (ratio := drift_of(ratios)) > ratio_limit(len(ratios)):
+        if (ratio := drift_of(ratios)) > ratio_limit(noise, len(ratios)):
             continue
         size = f"the error is {ratio:.2g} times the reference's own noise in {dtype}"
         summary = f"the engine computes in {dtype}, and the target says {claimed}"

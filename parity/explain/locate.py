@@ -35,16 +35,14 @@ class _Place(NamedTuple):
 def places(stage: Stage) -> list[Fault]:
     """The few faults within one block that are most worth acting out, likeliest first."""
     draw = np.random.default_rng(0)
-    errors = [
-        stage.observed,
-        *(stage.weighed(draw.standard_normal(stage.observed.shape) * stage.spread) for _ in range(_PROBES)),
-    ]
+    errors = [stage.observed, *(draw.standard_normal(stage.observed.shape) for _ in range(_PROBES))]
+    errors = [stage.centred(each) / stage.spread for each in errors]
     totals: dict[_Place, float] = defaultdict(float)
     chance: dict[_Place, float] = defaultdict(float)
     swaps = _swaps(stage.model)
     for batch in stage.replay.batches:
         rows = np.searchsorted(stage.replay.lines, batch.lines)
-        for probe, scores in enumerate(_scores(stage, batch, swaps, [(each / stage.spread)[rows] for each in errors])):
+        for probe, scores in enumerate(_scores(stage, batch, swaps, [each[rows] for each in errors])):
             for found, by_token in scores:
                 sums = (by_token**2).sum(0) if probe else by_token.sum(0)
                 for place, value in zip(found, sums.tolist(), strict=True):

@@ -64,7 +64,7 @@ class Scene:
         return drift_of(self.ratios[where])
 
     def is_clean(self, where: Mask | slice = slice(None)) -> bool:
-        return self.ratio(where) <= ratio_limit(max(np.isfinite(self.ratios[where]).sum(), 1))
+        return self.ratio(where) <= ratio_limit(self.noise, int(np.isfinite(self.ratios[where]).sum()))
 
     @cached_property
     def breaches(self) -> list[Problem]:

@@ -16,6 +16,7 @@ from parity.schema.trace import NO_TOKEN
 _STEPS = 4
 _SETTLED = 0.02
 _LONGEST = 48
+_GROSS = 0.3
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +24,7 @@ class Fault:
     name: Name
     words: Callable[[float], str]
     """What is wrong, given the size."""
-    change: Callable[[float], Change] | None = None
+    change: Callable[[float], Change] = lambda _: Change()
     prompt: Callable[[list[int]], list[int]] | None = None
     size: float | None = None
     """Where a search for the size begins. Zero is no fault. None for a fault that has no size."""
@@ -40,9 +41,13 @@ class Fit:
     """The error as a multiple of the noise, once the reference has the fault too."""
     z: float
     effect: Floats
+    is_gross: bool
 
     @property
     def share(self) -> float:
+        if self.is_gross:
+            # Merely making every token equally likely can remove half of such an error.
+            return 1 - (self.after / self.before) ** 2 if self.after < self.before / 3 else 0
         return explained(self.before, self.after) if self.z >= 2 or self.after < self.before / 3 else 0
 
     @property
@@ -76,13 +81,24 @@ class Stage:
         self.replay = Replay(model, self._candidates, chosen)
         lines = self.replay.lines
         self._listed, self.spread = listed[lines], scene.noise.spread[lines, None]
-        self.observed = self.weighed(logprobs[lines] - self.replay.unchanged())
+        self._base, self._is_gross = self.replay.unchanged(), False
+        self.observed = self.weighed(logprobs[lines] - self._base)
+        # A grossly wrong engine's candidates are about level for it and far apart for the reference, so whatever
+        # flattens the logits would seem to help. Whole log-probabilities also ask that they be the likely ones.
+        own = self.weighed(self._base)
+        if (self.observed * own).sum() < -_GROSS * (own**2).sum():
+            self._base, self._is_gross = self.replay.logprobs(), True
+            self.observed = self.weighed(logprobs[lines] - self._base)
 
     def weighed(self, nats: Floats) -> Floats:
-        """Centred over the listed candidates, in units of the noise."""
-        values = np.where(self._listed, np.nan_to_num(nats, nan=1e3, posinf=1e3, neginf=-1e3), 0)
-        mean = values.sum(axis=1, keepdims=True) / np.maximum(self._listed.sum(axis=1, keepdims=True), 1)
-        return np.asarray(np.where(self._listed, values - mean, 0) / self.spread)
+        """In units of the noise."""
+        nats = np.where(self._listed, np.nan_to_num(nats, nan=1e3, posinf=1e3, neginf=-1e3), 0)
+        return np.asarray((nats if self._is_gross else self.centred(nats)) / self.spread)
+
+    def centred(self, values: Floats) -> Floats:
+        """Over the candidates that the engine listed."""
+        total = np.where(self._listed, values, 0).sum(axis=1, keepdims=True)
+        return np.where(self._listed, values - total / np.maximum(self._listed.sum(axis=1, keepdims=True), 1), 0)
 
     def attempt(self, fault: Fault, size: float | None = None) -> Fit:
         size = (fault.size or 0) if size is None else size
@@ -90,14 +106,18 @@ class Stage:
         before, after = (self.observed**2).sum(axis=1), ((self.observed - effect) ** 2).sum(axis=1)
         freedom = max(np.maximum(self._listed.sum(axis=1) - 1, 0).sum(), 1)
         z = (before - after).sum() / max(np.linalg.norm(before - after), 1e-30)
-        return Fit(fault, size, np.sqrt(before.sum() / freedom), np.sqrt(after.sum() / freedom), z, effect)
+        return Fit(
+            fault, size, np.sqrt(before.sum() / freedom), np.sqrt(after.sum() / freedom), z, effect, self._is_gross
+        )
 
     def promise(self, fit: Fit) -> float:
         """How much of the error the fault could account for at another size, were its effect linear."""
-        if fit.fault.size is None:
-            return 1 - (fit.after / fit.before) ** 2
-        along = (self.observed * fit.effect).sum() / max(np.linalg.norm(fit.effect), 1e-30)
-        return float(along / np.linalg.norm(self.observed)) ** 2
+        left = ((self.observed - fit.effect) ** 2).sum()
+        if fit.fault.size is not None:
+            left = (self.observed**2).sum() - (self.observed * fit.effect).sum() ** 2 / max(
+                (fit.effect**2).sum(), 1e-30
+            )
+        return float(1 - left / max((self.observed**2).sum(), 1e-30))
 
     def refined(self, fit: Fit) -> Fit:
         """The secant method on the fault's size."""
@@ -113,11 +133,11 @@ class Stage:
         return best
 
     def _effect(self, fault: Fault, size: float) -> Floats:
-        if fault.prompt is None:
-            return self.replay.effect(fault.change(size)) if fault.change else size * self.replay.unchanged()
-        prompts = self._oracle.golden.prompts
-        passages = [
-            passage(self._oracle, index, length, fault.prompt(prompts[index].prompt_ids))
-            for index, length in self._lengths.items()
-        ]
-        return Replay(self.model, self._candidates, passages).logits() - self.replay.unchanged()
+        replay, prompts = self.replay, self._oracle.golden.prompts
+        if fault.prompt:
+            passages = [
+                passage(self._oracle, index, length, fault.prompt(prompts[index].prompt_ids))
+                for index, length in self._lengths.items()
+            ]
+            replay = Replay(self.model, self._candidates, passages)
+        return (replay.logprobs if self._is_gross else replay.logits)(fault.change(size)) - self._base

@@ -17,6 +17,7 @@ from parity.judge.fingerprints import describe
 _ACTIVATIONS = {"silu": "SiLU", "gelu": "exact GELU", "gelu_new": "GELU by tanh", "relu": "ReLU"}
 _ROUNDINGS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "8-bit integers": partial(changes.to_integers, 8),
+    "bfloat16, then to 8-bit integers": lambda weight: changes.to_integers(8, weight.bfloat16().float()),
     "4-bit integers": partial(changes.to_integers, 4),
     "8-bit integers, a scale for each row": partial(changes.to_integers, 8, block=None),
     "float8": changes.to_float8,
@@ -48,8 +49,6 @@ def scaled(model: Any, name: str, change: float) -> Fault:
         )
     if name == "attention-scale":
         return Fault("attention-scale", words, lambda size: changes.attention_scale(model, 1 + size), size=change)
-    if name == "logit-scale":
-        return Fault("logit-scale", words, size=change)
     block = next(block for block in anatomy.blocks(model) if block.name == name)
     return Fault("layer", words, lambda size: changes.block_scale(block, 1 + size), size=change, where=name)
 
@@ -61,7 +60,7 @@ def _values(right: float | None, factor: float) -> str:
 def whole_model(reference: Reference) -> Iterator[Fault]:
     """Each fault with a size starts from several, since a large fault looks little like a small one."""
     model = reference.model
-    starts: dict[str, tuple[float, ...]] = {"logit-scale": (0.05,)}
+    starts: dict[str, tuple[float, ...]] = {}
     if anatomy.frequencies(model):
         starts["rope-theta"] = (-0.99, -0.9, -0.5, 2, 49)
     if anatomy.epsilons(model):
@@ -85,8 +84,15 @@ def replacements(model: Any) -> Iterator[tuple[Name, str, Change]]:
     ]
     for name, words in _ACTIVATIONS.items():
         tried.append(("activation", f"the activation is {words}", changes.activation(model, name)))
+    weights = [product.weight for product in anatomy.products(model)[:1]]
+    is_bfloat16 = all(torch.equal(weight, weight.bfloat16().float()) for weight in weights)
     for words, rounding in _ROUNDINGS.items():
+        if is_bfloat16 and words.startswith("bfloat16"):
+            continue
         tried.append(("precision", f"the weights are rounded to {words}", changes.rounded_weights(model, rounding)))
+    int8 = partial(changes.to_integers, 8)
+    everything = Change(changes.rounded_weights(model, int8).edits + changes.rounded_tables(model, int8).edits)
+    tried.append(("precision", "the weights and embeddings are rounded to 8-bit integers", everything))
     return (each for each in tried if each[2])
 
 

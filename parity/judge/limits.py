@@ -12,13 +12,16 @@ FLOAT32_DRIFT = 0.0003
 FLOAT32_HEADROOM = 4
 # Multiples of the limit on a case's drift, for a target whose limits are in nats.
 _PROMPT, _STRETCH, _GAP, _FINGERPRINT = 2.5, 4, 5, 0.5
-_GAP_SPREADS = 6
-_LEAST_RATIO, _SAMPLING = 1.2, 3.0
+# Multiples of the noise.
+_LEAST_GAP, _LEAST_RATIO, _SAMPLING, _MEAN_ERROR = 6, 1.2, 3.0, 1.5
+# Multiples of the worst that the reference itself did.
+_OWN_GAP, _OWN_WORST = 3, 1.5
+_SMALL_GROUP = 64
 
 
 @dataclass(frozen=True, slots=True)
 class Bounds:
-    """In nats. Where `measured` holds, they are the typical values of limits that vary by position with `noise`."""
+    """In nats. Where they are `measured` from the reference, the checks scale them by the noise at each position."""
 
     drift: float
     prompt_drift: float
@@ -43,8 +46,8 @@ def bounds_of(target: Target, oracle: Oracle) -> Bounds | None:
     """None for a quantized target that has no limits of its own."""
     own = target.limits
     if not own.drift and (noise := noise_of(oracle, target.dtype)):
-        drift = 2 * oracle.golden.noise.get(target.dtype, noise.level)
-        gap = own.gap or _GAP_SPREADS * noise.level
+        drift = _MEAN_ERROR * oracle.golden.noise.get(target.dtype, noise.level)
+        gap = own.gap or max(_LEAST_GAP, _OWN_GAP * noise.worst(1)) * noise.level
         return Bounds(drift, own.prompt_drift or math.inf, own.stretch_drift or math.inf, gap, noise, True, own)
     if own.drift:
         drift = own.drift
@@ -58,9 +61,15 @@ def bounds_of(target: Target, oracle: Oracle) -> Bounds | None:
     return Bounds(drift, prompt, stretch, own.gap or _GAP * drift, any_noise(oracle).at(drift / 2), False, own)
 
 
-def ratio_limit(positions: int) -> float:
-    """How many times the reference's noise an engine's error may be. Few positions scatter more than many."""
-    return _LEAST_RATIO + _SAMPLING / math.sqrt(positions)
+def ratio_limit(noise: Noise, positions: int) -> float:
+    """How many times the noise an engine's error may be. Few positions scatter more than many."""
+    return _LEAST_RATIO + _SAMPLING * max(noise.burstiness, 1) / math.sqrt(max(positions, 1))
+
+
+def gate_ratio_limit(noise: Noise, positions: int) -> float:
+    """The gate holds hundreds of small groups to this, so it also clears the reference's own worst group."""
+    own = _OWN_WORST * noise.worst(positions) if 0 < positions <= _SMALL_GROUP else 0
+    return max(ratio_limit(noise, positions), own)
 
 
 def float32_floor(oracle: Oracle, lines: Ints) -> float:

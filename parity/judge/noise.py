@@ -1,6 +1,7 @@
 """How large an error rounding alone makes at each position, from the reference's own runs."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -36,6 +37,17 @@ class Noise:
     @property
     def level(self) -> float:
         return drift_of(self.spread)
+
+    @cached_property
+    def burstiness(self) -> float:
+        """How unevenly the noise strikes: about 1 for most models, and far more where rounding can change an expert."""
+        squares = self.held_out[np.isfinite(self.held_out)] ** 2
+        return float(squares.std() / squares.mean()) if squares.any() else 0.0
+
+    def worst(self, positions: int) -> float:
+        """The largest error of the reference's own over so many positions in a row, as a multiple of the noise."""
+        totals = np.pad(np.nan_to_num(self.held_out) ** 2, [(0, 0), (1, 0)]).cumsum(axis=1)
+        return float(np.sqrt((totals[:, positions:] - totals[:, :-positions]).max(initial=0) / positions))
 
     def at(self, level: float) -> "Noise":
         """The same shape for an engine whose drift is `level`."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from parity.judge.divergence import TIE, candidates
 from parity.judge.drift import Errors, Mask
 from parity.judge.fingerprints import INT8, Match, describe, matches
-from parity.judge.limits import Bounds, float32_floor, ratio_limit
+from parity.judge.limits import Bounds, float32_floor, gate_ratio_limit
 from parity.judge.noise import Noise, drift_of
 from parity.schema.oracle import Floats, Ints, Oracle
 from parity.schema.receipt import Check, Problem
@@ -18,7 +19,7 @@ from parity.schema.trace import Output
 
 STRETCH = 4
 PAGE = 16
-_OWN_WORST = 1.5
+_TIMES_NOISE = "is {} times the reference's own noise"
 
 
 class Place(NamedTuple):
@@ -79,7 +80,7 @@ def hold_drift(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
         if bounds.measured:
             # The noise checks are the sharp ones. This one adds what they leave out: each position's mean error.
             local = drift_of(noise.spread[errors.lines[where]]) / noise.level
-            limit *= local * ratio_limit(where.sum()) / ratio_limit(len(noise.spread) + 500)
+            limit *= local * gate_ratio_limit(noise, int(where.sum()))
         card.hold("drift", errors.drift(where), limit, Place(case))
     for prompt, span in errors.spans.items():
         limit = bounds.own.prompt_drift or max(bounds.prompt_drift, floor(span))
@@ -103,46 +104,29 @@ def hold_noise(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
     oracle, noise = card.oracle, bounds.noise
     ratios = errors.spread / noise.spread[errors.lines]
     known = np.isfinite(ratios)
-    own_prompt, own_stretch = _own_worst(oracle, noise)
+    limit_for = cache(partial(gate_ratio_limit, noise))
 
-    def hold(name: str, where: slice | Mask, least: float, place: Place, what: str = "the error") -> None:
-        if count := known[where].sum():
-            message = f"{what} is {{}} times the reference's own noise"
-            card.hold(name, drift_of(ratios[where]), max(ratio_limit(count), least), place, message)
+    def hold(name: str, where: slice | Mask, place: Place, what: str = "the error") -> None:
+        if count := int(known[where].sum()):
+            card.hold(name, drift_of(ratios[where]), limit_for(count), place, f"{what} {_TIMES_NOISE}")
 
-    at_page_edge = lengths_of(oracle, errors) % PAGE <= 1
+    # A fault in prefill, or at the edge of a cache block, touches too few positions to show in the whole case.
+    groups = {
+        "at first tokens": errors.positions == 0,
+        f"at the edges of blocks of {PAGE}": lengths_of(oracle, errors) % PAGE <= 1,
+    }
     for case, where in by_case(oracle, errors).items():
-        hold("noise", where, min(_few(where & known, own_prompt, own_stretch), own_stretch), Place(case))
-        if not bounds.own.stretch_drift:
-            groups = {"at first tokens": errors.positions == 0, f"at the edges of blocks of {PAGE}": at_page_edge}
-            for name, group in groups.items():
-                if (count := (where & group & known).sum()) >= STRETCH:
-                    least = own_prompt if count >= 4 * STRETCH else own_stretch
-                    hold("stretch-noise", where & group, least, Place(case), f"the error {name}")
+        hold("noise", where, Place(case))
+        for name, group in groups.items() if not bounds.own.stretch_drift else ():
+            if (where & group & known).sum() >= STRETCH:
+                hold("stretch-noise", where & group, Place(case), f"the error {name}")
     for prompt, span in errors.spans.items():
         if not bounds.own.prompt_drift:
-            least = own_prompt if known[span].sum() >= 2 * STRETCH else own_stretch
-            hold("prompt-noise", span, least, card.place(prompt))
+            hold("prompt-noise", span, card.place(prompt))
         if not bounds.own.stretch_drift:
-            start, value = worst_stretch(np.nan_to_num(ratios[span]) ** 2, known[span])
-            limit = max(ratio_limit(max(min(STRETCH, known[span].sum()), 1)), own_stretch)
-            message = f"the error over {STRETCH} positions is {{}} times the reference's own noise"
-            card.hold("stretch-noise", value, limit, card.place(prompt, start), message)
-
-
-def _few(where: Mask, own_prompt: float, own_stretch: float) -> float:
-    count = where.sum()
-    return 0 if count > 128 else own_prompt if count >= 2 * STRETCH else own_stretch
-
-
-def _own_worst(oracle: Oracle, noise: Noise) -> tuple[float, float]:
-    """Some models' noise comes in bursts. The limits on a prompt and on a stretch clear the reference's own worst."""
-    prompts, stretches = [0.0], [0.0]
-    for run in noise.held_out:
-        for span in oracle.spans:
-            prompts.append(drift_of(run[span]) if span.stop - span.start >= 2 * STRETCH else 0)
-            stretches.append(worst_stretch(np.nan_to_num(run[span]) ** 2, np.isfinite(run[span]))[1] or 0)
-    return _OWN_WORST * max(prompts), _OWN_WORST * max(stretches)
+            start, _ = worst_stretch(np.nan_to_num(ratios[span]) ** 2, known[span])
+            stretch = slice(span.start + start, min(span.start + start + STRETCH, span.stop))
+            hold("stretch-noise", stretch, card.place(prompt, start), f"the error over {STRETCH} positions")
 
 
 def hold_choices(card: Scorecard, errors: Errors, outputs: dict[int, Output], bounds: Bounds) -> None:

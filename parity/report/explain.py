@@ -58,7 +58,8 @@ def _ending(explanation: Explanation) -> Iterator[str]:
         yield "Once you know the cause, sign it:" if first.cause == "unknown" else "If you agree, sign it:"
         yield f"  {command}"
     else:
-        yield f"No open finding holds this failure. `parity run {explanation.row} --target {explanation.target}` opens one, and then:"
+        run = f"parity run {explanation.row} --target {explanation.target}"
+        yield f"No open finding holds this failure. `{run}` opens one, and then:"
         yield f"  parity diagnose FINDING --cause {first.blame} --summary 'WHAT WENT WRONG'"
 
 

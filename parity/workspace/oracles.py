@@ -1,4 +1,8 @@
-"""An oracle's arrays, to and from safetensors."""
+"""An oracle's arrays, to and from safetensors.
+
+Noise is stored as the reference's raw errors, so that limits are worked out when judging and a better rule needs no
+new capture.
+"""
 
 import json
 from typing import Any
@@ -53,12 +57,23 @@ def unpack(golden: Golden, floats: bytes | None, where: str) -> Oracle:
         oracle = Oracle(golden, arrays["top_ids"], arrays["top_logprobs"], texts, noise, prints)
     except (safetensors.SafetensorError, KeyError, ValueError) as error:
         raise BadInput(f"corrupt golden: the floats of {where} cannot be read ({brief(error)}).") from None
+    if not _is_consistent(oracle):
+        raise BadInput(f"corrupt golden: the arrays of {where} do not fit together. Restore it from git.")
     if oracle.spans[-1].stop != len(oracle.top_ids):
         raise BadInput(
             f"corrupt golden: {where} has {oracle.spans[-1].stop} tokens, but floats for {len(oracle.top_ids)}. "
             f"Restore it with `git checkout -- {where}`."
         )
     return oracle
+
+
+def _is_consistent(oracle: Oracle) -> bool:
+    shape, prints = oracle.top_ids.shape, oracle.fingerprints
+    if len(shape) != 2 or oracle.top_logprobs.shape != shape:
+        return False
+    if any(errors.shape[1:] != shape for errors in oracle.noise.values()):
+        return False
+    return prints is None or prints.slopes.shape == (len(prints.names), len(prints.positions), shape[1])
 
 
 def read_oracle(tree: Tree, row_name: str, row: Row, suite: Suite) -> Oracle:

@@ -142,6 +142,13 @@ def rounded_weights(model: Any, rounding: Callable[[Tensor], Tensor]) -> Change:
     return Change([(product, "forward", partial(multiply, product)) for product in anatomy.products(model)])
 
 
+def rounded_tables(model: Any, rounding: Callable[[Tensor], Tensor]) -> Change:
+    """The embeddings and the head."""
+    modules = (model.get_input_embeddings(), model.get_output_embeddings())
+    rounded = {each: torch.nn.Parameter(rounding(each), requires_grad=False) for each in {m.weight for m in modules}}
+    return Change([(module, "weight", rounded[module.weight]) for module in modules])
+
+
 def to_integers(bits: int, weight: Tensor, block: int | None = 32) -> Tensor:
     """Symmetric, with a scale for each block of inputs, or for each row."""
     groups = weight.reshape(-1, block if block and weight.shape[1] % block == 0 else weight.shape[1])

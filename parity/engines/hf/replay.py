@@ -19,6 +19,7 @@ from parity.schema.oracle import Floats, Ints, Oracle
 
 _BATCH_TOKENS = 1024
 _PADDING = 1.15
+_NO_CHANGE = Change()
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,25 +81,23 @@ class Replay:
         return Batch(ids.to(device), judged.to(device), lines, torch.tensor(candidates[lines], device=device).long())
 
     @torch.no_grad()
-    def logprobs(self) -> Floats:
+    def logprobs(self, change: Change = _NO_CHANGE) -> Floats:
         parts = []
         for batch in self.batches:
             judged_only = on_input(self.model.get_output_embeddings(), partial(_judged, batch))
             with WideProducts():
-                logits = self._forward(batch, [judged_only]).float()
+                logits = self._forward(batch, [*self._edits(batch, change), judged_only]).float()
             parts.append(logits.gather(1, batch.candidates) - logits.logsumexp(1, keepdim=True))
         return self._joined(parts)
 
     @torch.no_grad()
-    def logits(self, change: Change | None = None) -> Floats:
+    def logits(self, change: Change = _NO_CHANGE) -> Floats:
         """They differ from log-probabilities by a constant at each position, and spare the rest of the vocabulary."""
-        edits = change.edits if change else []
-        parts = []
-        for batch in self.batches:
-            done = zip(self._layers[: change.first_layer if change else 0], batch.layer_outputs, strict=False)
-            skipped = [(layer, "forward", partial(_known, output)) for layer, output in done]
-            parts.append(self.batch_logits(batch, [*edits, *skipped]))
-        return self._joined(parts)
+        return self._joined([self.batch_logits(batch, self._edits(batch, change)) for batch in self.batches])
+
+    def _edits(self, batch: Batch, change: Change) -> list[Edit]:
+        done = zip(self._layers[: change.first_layer], batch.layer_outputs, strict=False)
+        return [*change.edits, *((layer, "forward", partial(_known, output)) for layer, output in done)]
 
     @torch.no_grad()
     def unchanged(self) -> Floats:

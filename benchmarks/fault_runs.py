@@ -1,0 +1,50 @@
+"""Runs that are decoded once, kept as receipts, and judged again as often as one likes."""
+
+from contextlib import chdir
+
+from msgspec.structs import replace
+
+from parity.cli import execute
+from parity.judge.verdict import judge
+from parity.ledger import receipts
+from parity.ledger.index import Ledger
+from parity.schema.trace import Output, Trace
+from parity.workflows.measure import Options, Subject, measure
+from parity.workspace.root import Workspace
+from parity.workspace.rows import read_row, render_row, row_path
+
+# The problems that judging finds again.
+_JUDGED = {"divergence", "drift", "prompt-drift", "stretch-drift", "gap", "not-argmax", "fingerprint"}
+_JUDGED |= {"noise", "prompt-noise", "stretch-noise"}
+
+
+def add_row(folder, row, *arguments):
+    folder.mkdir(parents=True, exist_ok=True)
+    with chdir(folder):
+        assert execute(["init"]) == execute(["add", row, *map(str, arguments)]) == 0
+
+
+def subject_for(folder, row_name, name, target):
+    row = read_row(workspace := Workspace(folder), row_name)
+    row = replace(row, targets=row.targets | {name: target})
+    workspace.write(row_path(row_name), render_row(row))
+    return Subject.read(workspace, row_name, row, name)
+
+
+def receipt_of(subject):
+    """The target's receipt, which is made if there is none."""
+    if history := Ledger(subject.workspace).history(subject.row_name, subject.target_name):
+        return receipts.find(subject.workspace, history[-1].id).receipt
+    receipts.store(subject.workspace, receipts.seal(receipt := measure(subject, Options())))
+    return receipt
+
+
+def judged_again(subject, receipt):
+    """The trace, and today's judgement of it."""
+    outputs = {stored.index: Output.restored(stored) for stored in receipt.outputs}
+    trace = Trace(subject.prompts(), outputs, [each for each in receipt.judgement.problems if each.code not in _JUDGED])
+    return trace, judge(subject.oracle, subject.target, trace)
+
+
+def tightest(judgement):
+    return max(judgement.checks, key=lambda check: check.used, default=None)
