@@ -65,10 +65,10 @@ def _difference(one: StoredOutput, other: StoredOutput) -> OutputDifference:
     import numpy as np
 
     pairs = enumerate(zip_longest(one.ids, other.ids))
-    position, ids = next(((at, pair) for at, pair in pairs if pair[0] != pair[1]), (None, (None, None)))
+    position, old, new = next(((at, old, new) for at, (old, new) in pairs if old != new), (None, None, None))
     a, b = (Output.restored(stored).head(min(len(one.ids), len(other.ids))) for stored in (one, other))
     same = (a.top_ids[:, :, None] == b.top_ids[:, None, :]) & (a.top_ids != NO_TOKEN)[:, :, None]
     with np.errstate(invalid="ignore"):
         shifts = np.abs(a.top_logprobs[:, :, None] - b.top_logprobs[:, None, :])[same]
     shifts = shifts[np.isfinite(shifts)]
-    return OutputDifference(one.index, position, *ids, float(shifts.max()) if shifts.size else None)
+    return OutputDifference(one.index, position, old, new, float(shifts.max()) if shifts.size else None)

@@ -5,7 +5,7 @@ import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Any
 
@@ -25,7 +25,6 @@ _RECEIPTS = {
 _DIVERGENCES = {"receipt": str, "case": str, "margin": float} | dict.fromkeys(
     ("prompt", "position", "expected", "actual"), int
 )
-_ENTRY = 'id, "row", target, created, verdict, platform, revision, dirty, partial, drift, problem, labels, inputs'
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +44,9 @@ class Entry:
     problem: str | None
     labels: list[str]
     inputs: dict[str, str]
+
+
+_ENTRY = [each.name for each in fields(Entry)]
 
 
 class Ledger:
@@ -70,11 +72,14 @@ class Ledger:
         return found
 
     def _entries(self, condition: str, *values: object) -> list[Entry]:
-        rows = self._query(f"SELECT {_ENTRY} FROM receipts WHERE {condition}", *values)
-        return [
-            Entry(*row[:7], bool(row[7]), bool(row[8]), row[9], row[10], json.loads(row[11]), json.loads(row[12]))  # type: ignore[call-arg, arg-type]
-            for row in rows
-        ]
+        columns = ", ".join(f'"{name}"' for name in _ENTRY)
+        entries = []
+        for row in self._query(f"SELECT {columns} FROM receipts WHERE {condition}", *values):
+            stored = dict(zip(_ENTRY, row, strict=True))
+            stored |= {name: json.loads(stored[name]) for name in ("labels", "inputs")}
+            stored |= {name: bool(stored[name]) for name in ("dirty", "partial")}
+            entries.append(Entry(**stored))
+        return entries
 
     def _query(self, sql: str, *values: object) -> list[Any]:
         try:

@@ -35,7 +35,7 @@ def _case(file: TargetFile) -> Element:
     seconds = file.latest.receipt.seconds if file.latest else 0
     case = Element("testcase", classname=printable(file.row.row), name=file.target.target, time=str(seconds))
     if status == "failing":
-        lines = []
+        lines: list[str] = []
         for failure in file.failures:
             lines += receipt_lines(failure.sealed.receipt)
             if finding := failure.finding:

@@ -87,7 +87,9 @@ def is_free(key: str, old: Items) -> bool:
 
 def change_of(key: str, old: Item | None, new: Item | None) -> Change:
     path = next(each.path for each in (new, old) if each)
-    return Change(key, path, old and old.digest, new and new.digest, old and old.value, new and new.value)
+    was, before = (old.digest, old.value) if old else (None, None)
+    now, after = (new.digest, new.value) if new else (None, None)
+    return Change(key, path, was, now, before, after)
 
 
 def golden_at(tree: Tree, items: Items, key: str) -> Golden | None:

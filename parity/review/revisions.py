@@ -81,7 +81,7 @@ def draft(
         findings=[finding.id for finding in findings],
         resolves={each.id: how for each in findings if (how := _resolution(desk, each, found, motion.supersede))},
         staged=staged or [],
-        receipt=receipt and receipt.id,
+        receipt=receipt.id if receipt else None,
         format=FORMAT,
         created=now(),
         follows=[each.id for each in (*earlier, *closings)],

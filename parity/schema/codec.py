@@ -6,7 +6,7 @@ import tomllib
 from collections import Counter
 from datetime import UTC, datetime
 from itertools import chain
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, dataclass_transform
 
 import msgspec
 
@@ -24,6 +24,7 @@ NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
 Name = Annotated[str, msgspec.Meta(pattern=rf"^{NAME}\Z")]
 
 
+@dataclass_transform(frozen_default=True)  # tells type checkers what msgspec does: subclasses are frozen too
 class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """Defaults are left out when a record is written, so a new optional field changes no stored hash."""
 

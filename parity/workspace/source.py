@@ -14,7 +14,7 @@ _LARGE = 16 << 20
 
 
 def describe_source(workspace: Workspace) -> Source | None:
-    return workspace.repository and _describe(workspace.repository, workspace.hashes)
+    return _describe(workspace.repository, workspace.hashes) if workspace.repository else None
 
 
 def _describe(repository: Repository, hashes: HashCache) -> Source:
@@ -45,7 +45,7 @@ def _content(path: Path, hashes: HashCache) -> str | None:
             data = os.fsencode(path.readlink())
         elif path.is_dir():
             nested = Repository.around(path) if (path / ".git").exists() else None
-            return nested and _describe(nested, hashes).tree
+            return _describe(nested, hashes).tree if nested else None
         elif path.stat().st_size > _LARGE:
             return hashes.sha256(path)
         else:

@@ -1,5 +1,6 @@
 """`--ray ADDRESS`: each job on a node with the right accelerator, and every receipt back here."""
 
+import logging
 import os
 import socket
 from collections import Counter
@@ -130,7 +131,7 @@ def _connected(address: str) -> Iterator[Any]:
         raise CannotRun("--ray needs Ray. Install parity's extra `fleet`, or use --jobs N.") from None
     _check_reachable(address)
     try:
-        ray.init(address=address, log_to_driver=False, logging_level="error")
+        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise CannotRun(f"cannot join the Ray cluster at {address} ({brief(error)}).") from None
     try:
