@@ -32,6 +32,7 @@ class TransformersEngine(Engine):
         self._runtime: dict[str, Any] = {}
         self._sources = [Path(sys.executable)]
         self._no_graph: str | None = None
+        self._stream: Any = None
         self._paths: set[str] = set()
 
     def start(self) -> None:
@@ -104,10 +105,11 @@ class TransformersEngine(Engine):
 
         arguments = (self.model, batch, self.job.eos_ids, self.job.top_k)
         if self.job.target.backend != "cpu" and not self._no_graph:
-            stream = torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
+            # One stream throughout, since each has its own cached memory and cuBLAS workspace.
+            self._stream = self._stream or torch.cuda.Stream()
+            self._stream.wait_stream(torch.cuda.current_stream())
             try:
-                with torch.cuda.stream(stream):
+                with torch.cuda.stream(self._stream):
                     outputs = decode_batch(*arguments, GraphStepper)
                 self._paths.add("graph")
                 return outputs
