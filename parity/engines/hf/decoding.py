@@ -6,10 +6,38 @@ from typing import Any
 import torch
 
 from parity.engines.hf.steppers import Stepper
+from parity.schema.oracle import Floats, Ints
 from parity.schema.trace import NO_TOKEN, Output, Request
 
 BATCH_TOKENS = 4096
 """The padded size of a batch, which bounds the cache and the activations."""
+_GPU_STEPS_HELD = 8
+
+
+class _Candidates:
+    """The best log-probabilities of each step. A GPU ranks a few steps' logits about as fast as one step's."""
+
+    def __init__(self, top_k: int, steps_held: int) -> None:
+        self._top_k, self._steps_held = top_k, steps_held
+        self._held: list[torch.Tensor] = []
+        self._ranked: list[Any] = []
+
+    def add(self, logits: torch.Tensor) -> None:
+        if len(self._held) == self._steps_held:
+            self._rank()
+        # A graph writes the next step's logits to the same memory.
+        self._held.append(logits.to(torch.float32, copy=logits.is_cuda))
+
+    def _rank(self) -> None:
+        logits = torch.stack(self._held, 1)
+        self._ranked.append(logits.log_softmax(-1).topk(min(self._top_k, logits.shape[-1])))
+        self._held.clear()
+
+    def arrays(self) -> tuple[Ints, Floats]:
+        """IDs and log-probabilities, as [prompt, step, candidate]."""
+        self._rank()
+        ids = torch.cat([each.indices for each in self._ranked], 1)
+        return ids.int().cpu().numpy(), torch.cat([each.values for each in self._ranked], 1).cpu().numpy()
 
 
 def split(requests: list[Request], context: int | None) -> Iterator[list[Request]]:
@@ -47,18 +75,17 @@ def decode_batch(
 
     stepper = kind(model, mask, max(request.max_new_tokens for request in requests))
     logits, positions = stepper.prefill(ids, positions), positions[:, -1:]
-    chosen, tops = [], []
+    chosen, candidates = [], _Candidates(top_k, steps_held=1 if model.device.type == "cpu" else _GPU_STEPS_HELD)
     for step in range(max(lengths)):
         chosen.append(logits.argmax(-1))
-        tops.append(logits.float().log_softmax(-1).topk(min(top_k, logits.shape[-1])))
+        candidates.add(logits)
         if step + 1 == max(lengths) or (runs_free and ended.logical_or_(torch.isin(chosen[-1], eos)).all()):
             break
         fed = torch.where(paths[:, step] == NO_TOKEN, chosen[-1], paths[:, step])
         positions = torch.minimum(positions + 1, last)
         logits = stepper.step(fed[:, None], positions)
 
-    top_ids = torch.stack([top.indices for top in tops], 1).int().cpu().numpy()
-    top_logprobs = torch.stack([top.values for top in tops], 1).cpu().numpy()
+    top_ids, top_logprobs = candidates.arrays()
     outputs = []
     for row, (request, tokens) in enumerate(zip(requests, torch.stack(chosen, 1).tolist(), strict=True)):
         ends = [at + 1 for at, token in enumerate(tokens) if token in eos_ids and request.path is None]

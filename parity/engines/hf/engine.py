@@ -92,7 +92,7 @@ class TransformersEngine(Engine):
 
         context = context_length(self.model)
         try:
-            with self.numerics():
+            with self.numerics(), collector_paused():
                 return [output for batch in split(requests, context) for output in self._decode(batch)]
         except Exception as error:  # whatever the model raises is a failure of the code under test
             raise EngineFailure("crash", f"the model raised {brief(error)}") from None

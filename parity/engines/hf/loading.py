@@ -15,7 +15,7 @@ from parity.workspace.pins import Weights
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Importing torch and transformers makes a million lasting objects, and scanning them costs about a second."""
+    """torch and transformers make a million lasting objects, and scanning them again and again costs seconds."""
     enabled = gc.isenabled()
     gc.disable()
     try:
