@@ -12,10 +12,10 @@ from parity.explain.suspects import scaled, whole_model
 from parity.host.console import note, progress
 
 _SCREEN_TOKENS, _STAGE_TOKENS = 50, 340
-_SEEDS = 2
+_REFINED = 2
 _SHORTLIST = 3
 _PROMISING = 0.08
-_CONVINCING = 0.9
+_NEAR = 0.25
 _SIZED = ("rope-theta", "norm-epsilon")
 """Their effect is far from linear, so a fingerprint gives only a rough size."""
 
@@ -29,39 +29,42 @@ def resized(scene: Scene, reference: Reference, likeness: Likeness) -> Fit | Non
 
 def search(scene: Scene, reference: Reference, likenesses: list[Likeness]) -> list[Fit]:
     """Best first. It stops as soon as a fault leaves next to nothing to explain."""
-    model = reference.model
-    stage = Stage(scene, model, _STAGE_TOKENS)
-    note("trying known faults on the reference")
-    screen = Stage(scene, model, _SCREEN_TOKENS)
-    screened = _tried(screen, whole_model(reference), "trying faults")
-    # Of a fault with a size, only the best start goes on.
-    starts: dict[str, Fault] = {}
-    for fit in screened:
-        starts.setdefault(fit.cause.summary if fit.fault.size is None else fit.fault.name, fit.fault)
-    shortlist = list(starts.values())[:_SHORTLIST]
-    sized = {*_SIZED, "attention-scale", *(block.name for block in anatomy.blocks(model))}
-    seeds = [
-        scaled(model, each.match.name, each.match.change) for each in likenesses[:_SEEDS] if each.match.name in sized
-    ]
-    fits = _refined(stage, _tried(stage, [*shortlist, *seeds], "trying faults"))
-    if not any(fit.share >= _CONVINCING for fit in fits) and anatomy.blocks(model):
-        note("scoring every block")
-        fits += _refined(stage, _tried(stage, places(stage), "trying faults in single blocks"))
+    stage, fits = Stage(scene, reference.model, _STAGE_TOKENS), list[Fit]()
+    rounds = {
+        "trying the nearest fingerprints": lambda: _seeds(reference, likenesses),
+        "trying faults of the whole model": lambda: _screened(scene, reference),
+        "trying faults in single blocks": lambda: places(stage) if anatomy.blocks(reference.model) else [],
+    }
+    for label, faults in rounds.items():
+        note(label)
+        tried = _tried(stage, faults(), label)
+        for fit in tried[:_REFINED]:
+            if stage.promise(fit) >= _PROMISING and not any(each.is_convincing for each in fits):
+                fits.append(stage.refined(fit))
+        fits += tried
+        if any(fit.is_convincing for fit in fits):
+            break
     return sorted(fits, key=lambda fit: fit.after)
+
+
+def _seeds(reference: Reference, likenesses: list[Likeness]) -> list[Fault]:
+    sized = {*_SIZED, "attention-scale", *(block.name for block in anatomy.blocks(reference.model))}
+    near = [each.match for each in likenesses[:_REFINED] if each.share >= _NEAR and each.match.name in sized]
+    return [scaled(reference.model, match.name, match.change) for match in near]
+
+
+def _screened(scene: Scene, reference: Reference) -> list[Fault]:
+    """A few tokens are enough to set most faults aside. Of a fault with a size, only the best start goes on."""
+    best: dict[str, Fault] = {}
+    for fit in _tried(Stage(scene, reference.model, _SCREEN_TOKENS), whole_model(reference), "screening faults"):
+        best.setdefault(fit.cause.summary if fit.fault.size is None else fit.fault.name, fit.fault)
+    return list(best.values())[:_SHORTLIST]
 
 
 def _tried(stage: Stage, faults: Iterable[Fault], label: str) -> list[Fit]:
     fits = []
     for fault in progress(list(faults), label):
         fits.append(fit := stage.attempt(fault))
-        if fit.after < fit.before / 10:
+        if fit.after < fit.before / 100:
             break
     return sorted(fits, key=lambda fit: -stage.promise(fit))
-
-
-def _refined(stage: Stage, fits: list[Fit]) -> list[Fit]:
-    done: list[Fit] = []
-    for fit in fits[:_SEEDS]:
-        if stage.promise(fit) >= _PROMISING and not any(each.share >= _CONVINCING for each in done):
-            done.append(stage.refined(fit))
-    return done + fits[len(done) :]

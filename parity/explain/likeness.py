@@ -24,7 +24,7 @@ _PENALTIES = ("repetition", "presence", "frequency")
 _GRIDS = {"bfloat16": 2.0**-6, "float16": 2.0**-9}
 """Every value of 2 or more in that dtype is a multiple of this."""
 _NEARLY_SURE = SURE - 1
-_LEAST_R = 0.95
+_LEAST_R = 0.985
 _PART_OF_INT8 = 0.2
 
 

@@ -148,7 +148,7 @@ def _fault(model: Any, place: _Place, slope: float, swaps: dict[str, Change]) ->
         wrong = "has its weights rounded to about 4 bits" if family == "int4" else "has the wrong activation"
         return fixed("layer", f"{block.name} {wrong}", _within(swaps[family], block), block.name)
     part = f"{'outputs' if family == 'outputs' else 'inputs'} {start} to {stop - 1} of the last product of {block.name}"
-    if family == "heads" and stop - start == (size := _head_size(model, block)):
+    if block.kind == "attention" and family != "outputs" and stop - start == (size := _head_size(model, block)):
         part = f"the values of head {start // size} of {block.name}"
     scale = changes.outputs_scale if family == "outputs" else changes.inputs_scale
     return Fault(

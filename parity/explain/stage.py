@@ -51,6 +51,13 @@ class Fit:
         return explained(self.before, self.after) if self.z >= 2 or self.after < self.before / 3 else 0
 
     @property
+    def is_convincing(self) -> bool:
+        """No other fault could do much better. A grossly wrong model is itself noisy."""
+        if self.is_gross:
+            return self.after < self.before / 5
+        return self.share >= 0.9 and self.after <= max(1.1, self.before / 20)
+
+    @property
     def cause(self) -> Cause:
         evidence = (
             f"giving the reference that fault takes the error from {self.before:.3g} times the noise "
@@ -69,7 +76,7 @@ class Stage:
         self._lengths = {}
         for index, span in scene.errors.spans.items():
             output, lines = scene.outputs[index].head(span.stop - span.start), scene.errors.lines[span]
-            width = min(output.top_ids.shape[1], listed.shape[1])
+            width = min(output.top_ids.shape[1], scene.oracle.top_ids.shape[1])
             ids, values = output.top_ids[:, :width], output.top_logprobs[:, :width]
             good = (ids > NO_TOKEN) & (ids < (scene.oracle.golden.vocab_size or 0)) & (np.abs(values) < 1000)
             self._candidates[lines, :width], logprobs[lines, :width] = np.where(good, ids, 0), np.where(good, values, 0)
@@ -126,7 +133,7 @@ class Stage:
             slope = (fit.effect - last_effect) / (fit.size - last_size or 1)
             step = ((self.observed - fit.effect) * slope).sum() / max((slope**2).sum(), 1e-30)
             size = float(np.clip(fit.size + step, *fit.fault.sizes))
-            if abs(size - fit.size) <= _SETTLED * abs(fit.size):
+            if abs(size - fit.size) <= _SETTLED * min(abs(fit.size), abs(1 + fit.size) + _SETTLED):
                 break
             last_size, last_effect, fit = fit.size, fit.effect, self.attempt(fit.fault, size)
             best = min(best, fit, key=lambda each: each.after)

@@ -1,0 +1,183 @@
+"""The limits, on an oracle of random numbers whose noise and faults are known exactly."""
+
+import tomllib
+
+import numpy as np
+import pytest
+
+from parity.errors import BadInput
+from parity.judge.verdict import judge
+from parity.schema.row import Limits, Target
+from tests.support.rounding import LEVELS, TOKENS, World, codes
+
+
+@pytest.fixture
+def world():
+    return World()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("top_k", [10, 5, 2])
+def test_noise_like_the_reference_s_passes_although_tokens_differ(world, dtype, top_k):
+    judgements = [world.judge(world.noise(dtype), dtype, top_k) for _ in range(6)]
+    assert [each.problems for each in judgements] == [[]] * 6
+    assert any(result.first for each in judgements for result in each.prompts)
+    assert judgements[0].gate == "calibrated"
+
+
+def test_every_limit_says_how_much_of_it_was_used(world):
+    checks = {check.name: check for check in world.judge(world.noise()).checks}
+    assert checks.keys() == {"drift", "noise", "prompt-noise", "stretch-noise", "gap", "fingerprint"}
+    assert all(0 < check.used < 1 and check.where for check in checks.values())
+    assert checks["noise"].value == pytest.approx(1, abs=0.15)
+
+
+def test_half_as_much_noise_again_fails_though_plain_drift_would_allow_it(world):
+    found = codes(world.judge(1.6 * world.noise()))
+    assert "noise" in found and "drift" not in found
+
+
+def test_bfloat16_noise_fails_a_target_that_claims_float16(world):
+    assert {"noise", "drift"} <= codes(world.judge(world.noise("bfloat16"), "float16"))
+
+
+def test_log_probabilities_that_are_not_normalized_fail_on_drift_alone(world):
+    trace = world.trace(world.noise())
+    for output in trace.outputs.values():
+        output.top_logprobs -= 0.5
+    assert codes(judge(world.oracle, Target("command", "cpu", "bfloat16"), trace)) == {"drift"}
+
+
+def test_one_bad_prompt_fails_and_is_named(world):
+    error = world.noise()
+    error[world.oracle.spans[5]] *= 2.6
+    [problem] = [each for each in world.judge(error).problems if each.code == "prompt-noise"]
+    assert (problem.case, problem.prompt) == ("main", 5)
+
+
+def test_one_bad_stretch_fails_and_is_placed(world):
+    error = world.noise()
+    error[5 * TOKENS + 20 : 5 * TOKENS + 24] *= 4.5
+    [problem] = [each for each in world.judge(error).problems if each.code == "stretch-noise" and each.prompt]
+    assert problem.prompt == 5 and 18 <= problem.position <= 22
+
+
+def test_a_small_error_at_every_edge_of_a_block_adds_up(world):
+    error = world.noise()
+    for prompt, span in zip(world.oracle.golden.prompts, world.oracle.spans, strict=True):
+        error[span][(len(prompt.prompt_ids) + np.arange(TOKENS)) % 16 == 0] *= 3
+    assert any("edges of blocks of 16" in problem.message for problem in world.judge(error).problems)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_error_of_half_the_noise_is_found_by_its_direction(world, sign):
+    problems = world.judge(world.noise() + sign * 0.03 * world.directions["layers.0.mlp"]).problems
+    assert {problem.code for problem in problems} == {"fingerprint"}
+    assert "layers.0.mlp is about" in problems[0].message
+    assert f"% too {'high' if sign > 0 else 'low'}" in problems[0].message
+
+
+def test_the_scale_of_the_logits_needs_no_stored_fingerprint(world):
+    [problem, *_] = world.judge(world.noise() + 0.025 * world.logits).problems
+    assert problem.code == "fingerprint" and "scale of the logits is about 2" in problem.message
+
+
+def test_a_sure_bias_that_is_far_below_the_noise_passes(world):
+    assert not world.judge(0.01 * world.noise() + 0.006 * world.directions["rope-theta"]).problems
+
+
+def test_a_direction_that_the_reference_s_own_rounding_has_passes():
+    biased, plain = World(bias=0.35), World()
+    assert not biased.judge(biased.noise()).problems
+    assert codes(plain.judge(plain.noise() + LEVELS["bfloat16"] * biased.bias)) == {"fingerprint"}
+
+
+def test_candidates_lost_to_large_noise_do_not_look_like_a_smaller_logit_scale():
+    world = World(levels={"bfloat16": 1.0, "float16": 0.12})
+    assert [world.judge(world.noise()).problems for _ in range(4)] == [[]] * 4
+
+
+def test_noise_in_bursts_passes_only_where_the_reference_has_it():
+    bursty, calm = World(bursts=0.02), World()
+    assert [bursty.judge(bursty.noise()).problems for _ in range(4)] == [[]] * 4
+    assert "stretch-noise" in codes(calm.judge(bursty.noise()))
+
+
+def test_a_case_has_the_same_verdict_alone_as_among_the_others(world):
+    error = world.noise()
+    error[12 * TOKENS :] += 0.05 * world.directions["rope-theta"][12 * TOKENS :]
+    together = world.judge(error)
+    assert together.cases == {"main": "pass", "other": "fail"}
+    assert world.judge(error, prompts=range(12, 16)).problems == together.problems
+    assert not world.judge(error, prompts=range(12)).problems
+
+
+def test_a_token_that_is_not_the_engine_s_own_best_fails(world):
+    trace = world.trace(world.noise())
+    output = trace.outputs[3]
+    position = int((output.top_logprobs[:, 0] - output.top_logprobs[:, 1]).argmin())
+    output.ids[position] = int(output.top_ids[position, 1])
+    [problem] = judge(world.oracle, Target("command", "cpu", "bfloat16"), trace).problems
+    assert (problem.code, problem.prompt, problem.position) == ("not-argmax", 3, position)
+
+
+def test_an_engine_without_log_probabilities_is_held_by_its_choices(world):
+    assert not world.judge(world.noise(), top_k=0, logprobs=False).problems
+    assert codes(world.judge(10 * world.noise(), top_k=0, logprobs=False)) == {"gap"}
+    assert codes(world.judge(world.noise(), top_k=0)) == {"no-logprobs"}
+
+
+def test_float32_drift_has_a_floor_and_grows_with_the_model_s_own_noise(world):
+    def limit(world):
+        return next(check.limit for check in world.judge(0, "float32").checks if check.name == "drift")
+
+    noisy = World(levels=LEVELS | {"float32": 2e-4})
+    assert limit(world) == 0.0003
+    assert limit(noisy) == pytest.approx(4 * noisy.oracle.golden.noise["float32"], rel=0.1)
+    assert "drift" in codes(world.judge(50 * world.noise("float32"), "float32"))
+    assert "drift" not in codes(noisy.judge(2 * noisy.noise("float32"), "float32"))
+
+
+def test_float32_holds_each_prompt_and_stretch_too(world):
+    error = world.noise("float32")
+    error[2 * TOKENS + 7] *= 300
+    assert "stretch-drift" in codes(world.judge(error, "float32"))
+    error = world.noise("float32")
+    error[world.oracle.spans[2]] *= 100
+    assert "prompt-drift" in codes(world.judge(error, "float32"))
+
+
+def test_a_target_s_own_limits_replace_the_measured_ones(world):
+    assert not world.judge(3 * world.noise(), limits=Limits(drift=0.4)).problems
+    assert "drift" in codes(world.judge(world.noise(), limits=Limits(drift=0.03)))
+    assert codes(world.judge(world.noise(), limits=Limits(gap=1e-4))) == {"gap"}
+    assert codes(world.judge(world.noise(), limits=Limits(prompt_drift=0.01))) == {"prompt-drift"}
+
+
+def suggested(world, error, **settings):
+    with pytest.raises(BadInput, match="needs limits of its own") as raised:
+        world.judge(error, "q4", **settings)
+    message = str(raised.value)
+    line = next(line for line in message.splitlines() if line.startswith("  limits"))
+    return Limits(**tomllib.loads(line)["limits"]), message
+
+
+def test_suggested_limits_pass_a_like_run_and_fail_a_worse_one(world):
+    quantized = 0.15 * world.directions["int8-weights"]
+    limits, message = suggested(world, quantized + world.noise())
+    assert "parity revise" in message and "Check the engine" not in message
+    assert not world.judge(quantized + world.noise(), "q4", limits=limits).problems
+    assert "drift" in codes(world.judge(2 * quantized + world.noise(), "q4", limits=limits))
+    faulty = quantized + world.noise() + 0.1 * world.directions["rope-theta"]
+    assert codes(world.judge(faulty, "q4", limits=limits)) == {"fingerprint"}
+
+
+def test_a_suggestion_from_a_faulty_run_comes_with_a_warning(world):
+    assert "looks as if RoPE theta" in suggested(world, world.noise() + 0.3 * world.directions["rope-theta"])[1]
+    assert "more than quantization usually costs" in suggested(world, 40 * world.noise())[1]
+
+
+def test_a_quantized_engine_without_log_probabilities_is_offered_a_gap(world):
+    limits, _ = suggested(world, 3 * world.noise(), top_k=0, logprobs=False)
+    assert limits == Limits(gap=limits.gap)
+    assert codes(world.judge(20 * world.noise(), "q4", top_k=0, logprobs=False, limits=limits)) == {"gap"}
