@@ -15,7 +15,7 @@ import typer
 from parity import __version__
 from parity.cli import changelog, explain, golden, importing, kernel, ledger, report, review, rows, run, signer
 from parity.cli.common import say, say_json, stdout_kept_for_json
-from parity.errors import BAD_INPUT, BadInput, ParityError
+from parity.errors import BAD_INPUT, BadInput, ParityError, brief
 from parity.host.console import note
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -79,7 +79,13 @@ def main() -> NoReturn:
     # Unwinding, unlike the default action, stops servers and removes scratch folders.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    status = execute(sys.argv[1:])
+    try:
+        status = execute(sys.argv[1:])
+    except Exception as error:  # Python's own exit status, 1, would read as a failed gate
+        if os.environ.get("PARITY_TRACEBACK"):
+            raise
+        note(f"parity: internal error ({brief(error)}). Please report it, with the output under PARITY_TRACEBACK=1.")
+        status = BAD_INPUT
     if "torch" in sys.modules and "coverage" not in sys.modules:
         # Tearing torch down takes most of a second, and every file is already closed.
         sys.stdout.flush()

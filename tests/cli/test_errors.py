@@ -1,0 +1,23 @@
+"""The one error path."""
+
+import subprocess
+import sys
+
+from parity.engines.file import FileEngine
+
+BROKEN = "import parity.cli, parity.workflows.status as s; s.overview = lambda *_: 1 / 0; parity.cli.main()"
+
+
+def test_a_fault_of_parity_s_own_is_no_failed_gate(project):
+    done = subprocess.run([sys.executable, "-c", BROKEN, "status"], cwd=project.root, capture_output=True, text=True)
+    assert done.returncode == 2 and "ZeroDivisionError" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_nothing_but_json_reaches_stdout(team, monkeypatch):
+    monkeypatch.setattr(FileEngine, "finish", lambda self: print("a library's chatter"))
+    done = team.parity("run", "tiny", "--target", "dump", "--json", expect=0)
+    assert done.result["verdict"] == "pass" and "chatter" in done.err
+
+
+def test_an_error_is_json_too(project):
+    assert "unknown row" in project.parity("status", "absent", "--json", expect=2).json["error"]
