@@ -35,7 +35,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def decode_text(data: bytes, where: str) -> str:
-    """UTF-8, or what a byte-order mark names, with CRLF read as LF."""
+    """UTF-8, or what a byte-order mark names, with CRLF and CR read as LF."""
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
         text = data.decode(encoding)
@@ -44,7 +44,7 @@ def decode_text(data: bytes, where: str) -> str:
         raise BadInput(f"{where}, line {line}: not valid UTF-8 text. Save it as UTF-8.") from None
     if "\0" in text:
         raise BadInput(f"{where} holds NUL bytes: it is binary, or UTF-16 without a byte-order mark. Save it as UTF-8.")
-    return text.replace("\r\n", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Path) -> str:

@@ -18,7 +18,7 @@ _JSON_LINE = re.compile(r'\s*\{\s*"(text|ids|messages|tokens|batch)"\s*:')
 def parse_prompts(data: bytes, where: str) -> list[Prompt]:
     """Blank lines are skipped. In a text file every other character of a line is part of its prompt."""
     text = decode_text(data, where)
-    lines = [(number, line) for number, line in enumerate(re.split("[\n\r]", text), 1) if line.strip()]
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines:
         raise BadInput(f"{where} is empty: a suite needs at least one prompt.")
     if len(lines) > MAX_PROMPTS:

@@ -42,7 +42,7 @@ def damaged(data, draw):
 
 
 @seeded
-@given(st.lists(lines, min_size=1, max_size=4), encodings, st.sampled_from(["\n", "\r\n", "\n \n"]))
+@given(st.lists(lines, min_size=1, max_size=4), encodings, st.sampled_from(["\n", "\r\n", "\r", "\n \n"]))
 def test_a_text_file_gives_its_lines_whole(prompts, encoding, separator):
     data = separator.join(["first", *prompts]).encode(encoding)
     assert [prompt.text for prompt in parse_prompts(data, "prompts.txt")] == ["first", *prompts]
