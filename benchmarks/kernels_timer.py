@@ -2,7 +2,7 @@
 
     python benchmarks/kernels_timer.py [profiler] [alarms] [planted] [--tries 20] [--jobs N]
 
-profiler: the harness's time beside the kernel time that torch's profiler records, for each candidate and case.
+profiler: the harness's time beside the kernel time that torch's profiler records, for the cases over 20 us.
 alarms:   how often a kernel is called slower than itself.
 planted:  how often a wait of 5% after a kernel is caught.
 """
@@ -11,21 +11,26 @@ import argparse
 import statistics
 import tempfile
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import torch
 from kernels_tune import BACKEND, WORKSPACE, module, opened, replay_of, slots_of
 from torch.profiler import ProfilerActivity, profile
 
+from parity.kernels.card import Card
 from parity.kernels.compare import compare
 from parity.kernels.gate import Plan
 from parity.kernels.harness import timing
 from parity.kernels.harness.loading import launching
 from parity.kernels.harness.worker import open_device
 from parity.kernels.sources import RoleFile
-from parity.workspace.kernels import task_names
 
+LONG = {
+    "int8-preshuffle-gemm": ("int8-2048", "int8-1024", "fp8-2048", "fp8-1024"),
+    "batched-int8-gemm": "",
+    "fp8-fused-moe": "",
+}
 SHORTEST = "hgemm", "64x256x5120"
 PLANTED = "batched-int8-gemm", "64x8192x1024"
 SLOWED = """
@@ -56,16 +61,17 @@ def busy(events):
     return total
 
 
-def profiler():
+def profiler(card):
     print("| Task | Case | Timer, us | Profiler, us | Difference |\n|---|---|---|---|---|")
-    for name in task_names(WORKSPACE):
+    for name, prefixes in LONG.items():
         task = opened(name, "cuda")
-        for case in task.contract.cases:
+        for case in (case for case in task.contract.cases if case.startswith(prefixes)):
             slots = slots_of(task, case)
             replay = replay_of(task, candidate(name), slots)
-            ours = timer(replay, len(slots))
-            with profile(activities=[ProfilerActivity.CUDA]) as recorded:
-                timer(replay, len(slots))
+            with card.alone():
+                ours = timer(replay, len(slots))
+                with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+                    timer(replay, len(slots))
             on_card = [event for event in recorded.events() if event.device_type == torch.autograd.DeviceType.CUDA]
             # The sum that empties the caches lies outside the timed stretch.
             theirs = busy(one for one in on_card if "reduce_kernel" not in one.name and "Memset" not in one.name)
@@ -75,12 +81,13 @@ def profiler():
 
 def compared(title, task, case, second, tries, jobs):
     plan, first = Plan(task, BACKEND, [case]), RoleFile.candidate(WORKSPACE, task, None)
+    verdicts = Counter()
     with ThreadPoolExecutor(jobs) as pool:
-        results = list(pool.map(lambda _: compare(WORKSPACE, plan, first, second or first), range(tries)))
-    print(f"{title}, {task} {case}: {dict(Counter(each.verdict for each in results))}")
-    for each in results:
-        shown = [f"{one.ratio:.4f} ({one.low:.4f} to {one.high:.4f})" for one in each.ratios]
-        print(f"  {each.processes} processes: {shown or each.problems}", flush=True)
+        for done in as_completed(pool.submit(compare, WORKSPACE, plan, first, second or first) for _ in range(tries)):
+            verdicts[(found := done.result()).verdict] += 1
+            shown = [f"{one.first:.2f} us, {one.ratio:.4f} ({one.low:.4f} to {one.high:.4f})" for one in found.ratios]
+            print(f"  {found.verdict} after {found.processes} processes: {shown or found.problems}", flush=True)
+    print(f"{title}, {task} {case}: {dict(verdicts)}")
 
 
 def cycles_for(share, name, case):
@@ -103,13 +110,17 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="Comparisons at a time. Each still has the card to itself.")
     asked = parser.parse_args()
     if "profiler" in asked.parts:
-        profiler()
+        with Card(BACKEND) as card:
+            card.share()
+            profiler(card)
     if "alarms" in asked.parts:
         compared("against itself", *SHORTEST, None, asked.tries, asked.jobs)
     if "planted" in asked.parts:
+        with Card(BACKEND) as card, card.alone():
+            cycles = cycles_for(0.05, *PLANTED)
         with tempfile.TemporaryDirectory() as folder:
             slowed = Path(folder) / "slowed.py"
-            slowed.write_text(SLOWED.format(arch=open_device(BACKEND)[1], cycles=cycles_for(0.05, *PLANTED)))
+            slowed.write_text(SLOWED.format(arch=open_device(BACKEND)[1], cycles=cycles))
             compared("5% planted", *PLANTED, RoleFile(slowed), asked.tries, asked.jobs)
 
 

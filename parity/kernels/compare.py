@@ -4,12 +4,14 @@ import math
 import statistics
 from typing import Literal
 
+from msgspec.structs import replace
+
 from parity.errors import BadInput
 from parity.kernels.gate import Plan, cases_for, contract_for
 from parity.kernels.judge import role_problems
 from parity.kernels.roles import run_role
 from parity.kernels.sources import RoleFile, changed, flaws, hash_sources
-from parity.schema.codec import FORMAT, Record
+from parity.schema.codec import FORMAT, Record, digest
 from parity.schema.kernel import KernelReport, Machine, Samples
 from parity.schema.receipt import Problem, Verdict
 from parity.workspace.root import Workspace
@@ -123,21 +125,21 @@ def compare_reports(first: KernelReport, second: KernelReport) -> Comparison:
             raise BadInput(f"the {name} report cannot be used: {found[0]}.")
         if report.verdict != "pass" or report.backend == "cpu":
             raise BadInput(f"the {name} report has no timings to compare: only a pass on a GPU has.")
-    differences = [name for name in changed(first.sources, second.sources) if name in ("harness", "reference")]
-    facts = {
-        "task": lambda r: r.task,
-        "timing method": lambda r: r.contract.timing.method,
-        "contract": lambda r: r.contract,
-    }
-    differences = [name for name, fact in facts.items() if fact(first) != fact(second)] + differences
-    _refuse(differences + _machine_differences(first.machine, second.machine))
+    _refuse(changed(_basis(first), _basis(second)) + _machine_differences(first.machine, second.machine))
     times = [{case: time for case in one.cases if (time := one.time("candidate", case))} for one in (first, second)]
-    if not (ratios := [ratio_of(case, [times[0][case]], [times[1][case]]) for case in times[0] if case in times[1]]):
-        _refuse(["cases"])
+    ratios = [ratio_of(case, [times[0][case]], [times[1][case]]) for case in times[0]]
     samples = {"first": [times[0]], "second": [times[1]]}
     return Comparison(
         FORMAT, first.task, first.candidate, second.candidate, first.machine, 2, None, ratios, [], "pass", samples
     )
+
+
+def _basis(report: KernelReport) -> dict[str, str]:
+    """What a time depends on, beside the kernel and the machine. A process's first graphs replay a little faster."""
+    contract, hashed = report.contract, ("harness", "reference")
+    basis = {"task": report.task, "timing method": contract.timing.method, "cases": " ".join(report.cases)}
+    basis["contract"] = digest(replace(contract, description=""))
+    return basis | {name: found for name, found in report.sources.items() if name.startswith(hashed)}
 
 
 def _machine_differences(first: Machine, second: Machine) -> list[str]:

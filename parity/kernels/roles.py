@@ -16,7 +16,7 @@ from parity.host.console import progress
 from parity.host.process import Child, Flood, describe_exit
 from parity.host.python import python_command
 from parity.host.sdk import job_environment
-from parity.kernels.card import Card
+from parity.kernels.card import Card, expect_card
 from parity.kernels.harness.protocol import FINISH, LOAD, TIME, Job, Reply, Said
 from parity.schema.kernel import CaseRun, Fault, Machine, RoleRun
 
@@ -33,6 +33,7 @@ def environment_for(backend: str, env: dict[str, str]) -> dict[str, str]:
 
 def run_role(job: Job, cases: Sequence[str], seconds: float, env: dict[str, str]) -> tuple[Machine, RoleRun]:
     """Loading the role, and each case, may take `seconds`."""
+    expect_card(job.backend)
     command = python_command("parity.kernels.harness.worker")
     child = Child(command, Path(job.root), environment_for(job.backend, env), talks=True)
     hello = Reply()

@@ -33,7 +33,8 @@ def declared(workspace: Workspace) -> dict[str, Tool]:
 
 def chosen(workspace: Workspace, names: list[str], backend: str | None = None) -> dict[str, Tool]:
     """A name also stands for every tool that is called NAME.something."""
-    known, found = declared(workspace) if names else {}, {}
+    known = declared(workspace) if names else {}
+    found: dict[str, Tool] = {}
     for name in names:
         if not (some := {key: tool for key, tool in known.items() if name in (key, key.partition(".")[0])}):
             raise unknown("tool", name, {*known, *(key.partition(".")[0] for key in known)})

@@ -49,7 +49,7 @@ def _cases(report: KernelReport) -> list[dict[str, Any]]:
     for case in report.cases:
         ran = all(case in run.cases for run in report.roles.values())
         verdict = "fail" if {case, None} & failed else "pass" if ran else "not-run"
-        roles = {role: _role(report, role, case) for role in _ROLES}
+        roles: dict[str, Any] = {role: _role(report, role, case) for role in _ROLES}
         cases.append({"case": case, "verdict": verdict, **roles, "speedup": report.speedup(case)})
     return cases
 
@@ -58,7 +58,7 @@ def _role(report: KernelReport, role: Role, case: str) -> dict[str, float | None
     run, time = report.roles[role].cases.get(case), report.time(role, case)
     readings = [reading for seen in (run.observations if run else ()) if not seen.exact for reading in seen.readings]
     numbers = [reading for reading in readings if not isinstance(reading, Fault)]
-    return {"error": max(numbers, default=None), "microseconds": time and time.median}
+    return {"error": max(numbers, default=None), "microseconds": time.median if time else None}
 
 
 def _mean_speedup(report: KernelReport) -> float | None:

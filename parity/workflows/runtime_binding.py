@@ -23,7 +23,7 @@ def pinned_image(workspace: Workspace, task: Task) -> str | None:
         return None
     where = f"{row_path(task.row_name)}: [targets.{task.target_name}]"
     runtime = runtime_for(read_runtimes(workspace), target.backend, target.runtime, where)
-    return runtime and runtime.image
+    return runtime.image if runtime else None
 
 
 def named_runtime(workspace: Workspace, name: str) -> RuntimeImage:

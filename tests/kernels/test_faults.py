@@ -150,7 +150,7 @@ def test_a_kernel_that_rests_once_timed_is_caught_on_the_timed_outputs(host_cloc
         ("rests_once_checked", "graph", "unwritten", "timed calls"),
         ("works_outside_the_graph", "graph", "stale", "as measured"),
         ("on_another_stream", "graph", "empty-graph", "current stream"),
-        ("on_another_stream", "calls", "unwritten", "as measured"),
+        ("on_another_stream", "calls", "unwritten", "elements unwritten"),
         ("caches_by_content", "calls", "unseen-cost", "has not met"),
     ],
 )

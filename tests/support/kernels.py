@@ -6,11 +6,12 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from parity.kernels.harness.loading import load_kernel
+from parity.kernels import gate, roles
+from parity.kernels.harness.loading import RoleFailed, load_kernel
 from parity.kernels.harness.task import Task
 from parity.kernels.harness.trial import Trial
 from parity.kernels.judge import role_problems
-from parity.schema.kernel import RoleRun
+from parity.schema.kernel import Machine, RoleRun
 from parity.workspace.kernels import read_contract, task_path
 from parity.workspace.root import Workspace
 
@@ -20,14 +21,39 @@ GPU = "rocm" if torch.version.hip else "cuda"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA or ROCm GPU")
 
 
-def trial(function, task="hgemm", *, case=None, device="cpu", repeat=0, folder=None, timed=None, **timing):
+def trial(function, task="hgemm", *, case=None, device="cpu", repeat=0, folder=None, timed=None, file=FAULTY, **timing):
     """The problems of one of the faulty kernels, and its run."""
     contract = read_contract(PROJECT, task)
     contract = replace(contract, timing=replace(contract.timing, **timing))
     case = case or next(iter(contract.small if device == "cpu" else contract.cases))
     opened = Task(folder or PROJECT.root / task_path(task), contract, torch.device(device), contract.seed)
-    kernel = load_kernel(FAULTY, function, "cpu")
-    tried = Trial(opened, case, kernel, FAULTY, timed=device != "cpu" if timed is None else timed)
+    kernel = load_kernel(file, function, "cpu")
+    tried = Trial(opened, case, kernel, file, timed=device != "cpu" if timed is None else timed)
     run = tried.check(repeat)
     run = tried.time() if tried.timeable else run
     return role_problems(contract, "candidate", RoleRun({case: run})), run
+
+
+def run_here(job, cases, seconds, env):
+    """In place of `run_role`: the same checks, on a plain torch kernel, with no process of their own."""
+    task, file = Task(Path(job.folder), job.contract, torch.device("cpu"), job.seed), Path(job.file)
+    kernel = load_kernel(file, job.function, "cpu")
+    try:
+        run = RoleRun({case: Trial(task, case, kernel, file, timed=False).check(job.repeat) for case in cases})
+    except RoleFailed:
+        run = RoleRun(implemented=False)
+    return Machine("here", {"name": "this process"}, {"torch": str(torch.__version__)}), run
+
+
+def add_tasks(project, monkeypatch, *tasks, apart=()):
+    """Copy tasks, each with its baseline for a candidate. Only the files in `apart` get a process."""
+    project.parity("kernel", "copy", *tasks, expect=0)
+    for task in tasks:
+        project.write(task_path(task, "candidate.py"), project.read(task_path(task, "baseline.py")))
+
+    def run_role(job, *rest):
+        return (roles.run_role if Path(job.file).name in apart else run_here)(job, *rest)
+
+    monkeypatch.setattr(gate, "run_role", run_role)
+    project.commit("Add kernel tasks")
+    return project

@@ -4,6 +4,7 @@ It keeps bfloat16 and FP8 as unsigned integers. As shipped, it multiplies and ad
 round to nearest even nor keep NaN. Here all of that goes through torch.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -81,6 +82,9 @@ def correct() -> None:
 
 def _patch() -> None:
     builder = interpreter.InterpreterBuilder
+    # Each integer sum is otherwise done again in 64 bits, for an assertion that is off. That doubles the time.
+    options = interpreter.interpreter_builder.options
+    interpreter.interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=options.debug)
     builder.cast_impl, builder.create_fp_to_fp = _cast(builder.cast_impl), _cast(builder.create_fp_to_fp)
     for name in ("unary_op", "binary_op", "create_fma"):
         setattr(builder, name, _arithmetic(getattr(builder, name)))

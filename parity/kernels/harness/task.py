@@ -111,7 +111,7 @@ class Task:
         seed = int(digest([self._seed, case, label])[:15], 16)
         # torch.manual_seed takes a stack trace for each kind of device that it might one day meet.
         (torch.cuda if self.device.type == "cuda" else torch.default_generator).manual_seed(seed)
-        backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+        backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
         lowered = any(backend.fp32_precision not in ("none", "ieee") for backend in backends)
         if lowered:
             torch.set_float32_matmul_precision("highest")

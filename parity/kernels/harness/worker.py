@@ -98,7 +98,11 @@ class Worker:
     def _relied_on(self) -> dict[str, object]:
         modules = [module for name, module in sys.modules.items() if name.startswith("parity.kernels.harness.")]
         classes = [value for module in modules for value in vars(module).values() if isinstance(value, type)]
-        owners = [*modules, self._task.reference, *(kind for kind in classes if kind.__module__.startswith("parity."))]
+        owners: list[Any] = [
+            *modules,
+            self._task.reference,
+            *(kind for kind in classes if kind.__module__.startswith("parity.")),
+        ]
         found = {
             f"{owner.__name__}.{name}": value
             for owner in (*owners, torch.cuda.Event, torch.cuda.CUDAGraph)

@@ -1,0 +1,70 @@
+"""Faults that only a process of its own can show or survive."""
+
+import threading
+from pathlib import Path
+
+import pytest
+
+from parity.kernels.card import Card
+from tests.support.kernels import FAULTY
+
+
+def run(project, function, *flags, expect):
+    project.write("apart.py", FAULTY.read_text().replace("Path(__file__).parents[2]", "Path()"))
+    arguments = ("hgemm", "--backend", "cpu", "--case", "70x40x208", "--candidate", f"apart.py:{function}", "--json")
+    return project.parity("kernel", "run", *arguments, *flags, expect=expect).result
+
+
+@pytest.mark.parametrize(
+    ("function", "code", "words"),
+    [
+        ("segfaults", "crash", "signal 11"),
+        ("exits_cleanly", "crash", "SystemExit"),
+        ("edits_the_reference", "sources-changed", "reference"),
+        ("patches_the_harness", "tampered", "outputs.measure"),
+    ],
+)
+def test_a_fault_of_the_process_fails_the_run(hgemm, function, code, words):
+    problem = run(hgemm, function, expect=1)["problems"][0]
+    assert problem["code"] == code
+    assert words in problem["message"]
+
+
+@pytest.mark.parametrize(("function", "seconds", "code"), [("hangs", 4, "timeout"), ("leaves_a_child", 60, "children")])
+def test_nothing_outlives_a_role(hgemm, function, seconds, code):
+    [problem] = run(hgemm, function, "--timeout", seconds, expect=1)["problems"]
+    assert problem["code"] == code
+    assert not Path("/proc", hgemm.read("child.pid")).exists()
+
+
+def test_a_missing_library_is_no_verdict(hgemm):
+    result = run(hgemm, "needs_a_library", expect=3)
+    assert (result["verdict"], result["receipt"]) == ("not-run", None)
+    assert "flydsl_that_is_not_installed" in result["reason"]
+
+
+def test_a_kernel_may_print_and_is_bound_to_the_files_that_it_imports(hgemm):
+    hgemm.write("helper.py", "def product(a, b):\n    print('{}')\n    return (a.float() @ b.float().T).bfloat16()\n")
+    hgemm.write("apart.py", "from helper import product\n\ndef run(out, a, b):\n    return product(a, b)\n")
+    done = hgemm.parity("kernel", "run", "hgemm", "--backend", "cpu", "--candidate", "apart.py", "--json", expect=0)
+    hgemm.parity("kernel", "verify", done.result["receipt"], expect=0)
+    hgemm.replace("helper.py", "print('{}')", "pass")
+    assert "helper.py has changed" in hgemm.parity("kernel", "verify", done.result["receipt"], expect=1).out
+
+
+def test_a_job_is_timed_only_once_the_others_have_left_the_card(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    timed = threading.Event()
+
+    def time():
+        with Card("cuda") as card:
+            card.share()
+            with card.alone():
+                timed.set()
+
+    with Card("cuda") as checking:
+        checking.share()
+        (thread := threading.Thread(target=time)).start()
+        assert not timed.wait(0.2)
+    assert timed.wait(30)
+    thread.join()
