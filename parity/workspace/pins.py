@@ -28,6 +28,10 @@ _VOCABULARIES = ("vocab.json", "merges.txt", "tokenizer.model", "vocab.txt")
 Fetch = Callable[[str], Path | None]
 
 
+class _Absent(CannotRun):
+    """The hub answered that it does not serve this file."""
+
+
 @dataclass(frozen=True, slots=True)
 class Weights:
     """A pin's files as found on this machine, with the hashes that they really have."""
@@ -62,8 +66,11 @@ def make_pin(workspace: Workspace, model: str, revision: str | None, trust_remot
     def fetch(name: str) -> Path | None:
         try:
             return _download(model, name, commit)
-        except CannotRun:
+        except _Absent:
             return None
+        except CannotRun as error:
+            # To take it for absent would pin the model without, say, its end tokens.
+            raise CannotRun(f"{error} Try again, or set HF_HUB_OFFLINE=1 to pin what is already cached.") from None
 
     paths = _model_files(fetch, model, trust_remote_code)
     return Pin(_hash(workspace, paths), repo=model, revision=commit, trust_remote_code=trust_remote_code)
@@ -178,11 +185,15 @@ def _cached(repo: str, name: str, revision: str | None) -> Path | None:
 
 
 def _download(repo: str, name: str, revision: str | None) -> Path:
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import constants, hf_hub_download
 
     if name.endswith(".safetensors") and not _cached(repo, name, revision):
         note(f"downloading {name} from {repo}")
     try:
         return Path(hf_hub_download(repo, name, revision=revision))
     except Exception as error:  # the hub's errors share no base class across its HTTP clients
-        raise CannotRun(f"cannot download {name} from {repo} ({type(error).__name__}).") from None
+        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+        status = getattr(response, "status_code", None)
+        why = f"HTTP {status}" if status else "offline mode" if constants.HF_HUB_OFFLINE else "no answer from the hub"
+        kind = _Absent if status in (403, 404) or constants.HF_HUB_OFFLINE else CannotRun
+        raise kind(f"cannot download {name} from {repo} ({why}).") from None
