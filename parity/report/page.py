@@ -11,6 +11,8 @@ from parity.host.console import escaped
 from parity.report import charts, judgement, matrix, words
 from parity.workflows.dossier import Dossier
 
+_MOST_URGENT_FIRST = ("failing", "stale", "passing", "not-run")
+
 
 def _as_text(value: Any) -> Any:
     """Jinja escapes markup. This also shows what is invisible, or would reverse the text around it."""
@@ -36,6 +38,8 @@ def html_report(dossier: Dossier) -> str:
         by_row[each.row.row].append(each)
     return templates.get_template("report.html").render(
         dossier=dossier,
+        rows=sorted(dossier.overview.rows, key=lambda row: _MOST_URGENT_FIRST.index(row.status)),
+        statuses=_MOST_URGENT_FIRST,
         by_row=by_row,
         counts=Counter(row.status for row in dossier.overview.rows),
         backends=[name for name in ("cpu", "cuda", "rocm") if any(each.backend == name for each in dossier.targets)],
