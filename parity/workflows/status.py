@@ -126,15 +126,15 @@ def _row(desk: Desk, name: str, findings: list[Finding], latest: dict[tuple[str,
             _target(desk, row, target, latest.get((name, target)), target in failing)
             for target in dict.fromkeys([*(row.targets if row else ()), *failing])
         ]
+        compiled = {}
+        if row and row.kernel:
+            from parity.kernels.compiling.gate import compile_states
+
+            compiled = compile_states(desk.workspace, row.kernel)
     except BadInput as error:
         # Nothing can be called a pass here, and nothing that failed can be shown to be mended.
         doubtful = [TargetStatus(target, "failing", None) for target in dict.fromkeys(each.target for each in findings)]
         return RowStatus(name, None, doubtful, [], [], str(error))
-    compiled = {}
-    if row and row.kernel:
-        from parity.kernels.compiling.gate import compile_states
-
-        compiled = compile_states(desk.workspace, row.kernel)
     return RowStatus(name, row, targets, opened, [state for state in states if not state.is_open], None, compiled)
 
 
