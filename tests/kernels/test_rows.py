@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from msgspec.structs import replace
 
 from parity.kernels.judge import judge
@@ -232,3 +233,14 @@ def test_a_broken_task_is_bad_input_and_no_finding(hgemm, name, old, new, words)
     hgemm.replace(f"{FOLDER}/{name}", old, new)
     assert words in hgemm.parity("kernel", "run", "hgemm", "--backend", "cpu", expect=2).err
     assert not list((hgemm.root / "findings").glob("hgemm*"))
+
+
+def test_status_names_a_broken_contract_before_any_run(hgemm):
+    hgemm.replace(f"{FOLDER}/contract.toml", "version = 1", 'version = "1"')
+    assert "contract.toml" in hgemm.parity("status", expect=2).out
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_a_kernel_that_needs_a_gpu_has_not_failed_on_the_cpu(hgemm):
+    hgemm.write(f"{FOLDER}/candidate.py", "def run(out, a, b):\n    return a.cuda() @ b.cuda().T\n")
+    assert "needs a GPU" in run(hgemm, expect=3)["reason"]

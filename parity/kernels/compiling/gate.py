@@ -122,12 +122,11 @@ def _path(workspace: Workspace, task: str, arch: str) -> Path:
 
 def compile_states(workspace: Workspace, task: str) -> dict[str, str]:
     """For each architecture that the task was compiled for here: `compiles`, `fails` or `stale`."""
-    states = {}
+    states, current = {}, hash_sources(workspace, task, RoleFile.candidate(workspace, task, None))
     for arch in ARCHITECTURES:
         with suppress(BadInput):
             path = _path(workspace, task, arch)
             report = convert(parse_json(read_bytes(path), str(path)), CompileReport, str(path))
-            current = hash_sources(workspace, task, RoleFile.candidate(workspace, task, None))
             if report.sources != current or changed_imports(workspace, report.imported):
                 states[arch] = "stale"
             elif report.verdict != "not-run":

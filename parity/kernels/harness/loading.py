@@ -1,6 +1,7 @@
 """Loading a user's Python, and telling apart the ways in which it can go wrong."""
 
 import importlib.util
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -15,6 +16,8 @@ from parity.errors import BadInput, CannotRun, ParityError, brief
 from parity.schema.kernel import Fault
 
 Kernel = Callable[..., Any]
+
+_NO_GPU = re.compile("not compiled with CUDA|Found no NVIDIA driver|No (CUDA|HIP) GPUs are available")
 
 
 class RoleFailed(Exception):
@@ -89,6 +92,12 @@ def _raise_if_machine(error: BaseException, path: Path) -> None:
         raise CannotRun(f"{path.name} needs the library '{package}', which is not installed. {hint}") from None
     if isinstance(error, OSError | ImportError) and "cannot open shared object file" in str(error):
         raise CannotRun(f"{path.name} needs a library that is not installed: {error}.") from None
+    if (
+        isinstance(error, AssertionError | RuntimeError)
+        and _NO_GPU.search(str(error))
+        and not torch.cuda.is_available()
+    ):
+        raise CannotRun(f"{path.name} needs a GPU ({brief(error, 120)}). Run it with --backend cuda or rocm.") from None
     if isinstance(error, torch.OutOfMemoryError):
         raise CannotRun(f"the device has too little free memory for this case ({brief(error, 120)}).") from None
 
