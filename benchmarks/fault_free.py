@@ -10,7 +10,6 @@ import argparse
 import codecs
 import contextlib
 import io
-import itertools
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -90,12 +89,17 @@ def run_llama(folder, row):
 
     pin = read_row(workspace := Workspace(folder), row).model
     model = resolve(workspace, pin).paths["config.json"].parent
-    gguf = llama.convert(model, folder / "model-f16.gguf", dtype="float16")
-    for attention, batch_size in itertools.product(("on", "off"), (16, 1)):
-        serve = llama.serve_command(gguf, "-fa", attention)
-        target = Target("llama-cpp", "cpu", "float16", serve=serve, batch_size=batch_size, timeout=3600)
-        receipt_of(subject_for(folder, row, f"llama-flash-{attention}-{batch_size}", target))
-    gguf.unlink()
+    settings = {
+        "float16": {"flash-16": (16, "-fa", "on"), "flash-1": (1, "-fa", "on"), "plain-16": (16, "-fa", "off")},
+        "float32": {"plain-16": (16, *llama.FLOAT32_CACHE)},
+    }
+    for dtype, variants in settings.items():
+        gguf = llama.convert(model, folder / f"model-{dtype}.gguf", dtype=dtype)
+        for name, (batch_size, *flags) in variants.items():
+            serve = llama.serve_command(gguf, *flags)
+            target = Target("llama-cpp", "cpu", dtype, serve=serve, batch_size=batch_size, timeout=3600)
+            receipt_of(subject_for(folder, row, f"llama-{dtype}-{name}", target))
+        gguf.unlink()
 
 
 def every_run(top):
@@ -133,7 +137,7 @@ def main():
     parser.add_argument("rows", nargs="*", metavar="ROW")
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--settings", type=int, default=len(SETTINGS), help="Run only the first N settings.")
-    parser.add_argument("--llama", action="store_true", help="Also run llama.cpp in float16. For smollm2 rows.")
+    parser.add_argument("--llama", action="store_true", help="Also run llama.cpp. For smollm2 rows.")
     arguments = parser.parse_args()
     for row in arguments.rows:
         prepare(folder := arguments.folder.resolve() / row, row, arguments.backend)

@@ -55,3 +55,7 @@ class Explanation:
     reference_reproduces: bool | None = None
     notes: list[str] = field(default_factory=list)
     """What was checked and found in order, and what could not be checked."""
+
+
+def counted(positions: int) -> str:
+    return f"{positions} position{'s' * (positions != 1)}"

@@ -9,7 +9,7 @@ from parity.engines.hf.engine import TransformersEngine
 from parity.engines.hf.reference import Reference
 from parity.errors import ParityError, brief
 from parity.explain import history
-from parity.explain.causes import Cause, Explanation
+from parity.explain.causes import Cause, Explanation, counted
 from parity.explain.experiments import experiment
 from parity.explain.likeness import Likeness, likenesses, lower_precision
 from parity.explain.patterns import pattern
@@ -53,7 +53,7 @@ class Inquiry:
         shown, doubt = list(symptoms(scene)), self._recheck()
         changed, rebuilt = list(history.changed(differences)), list(history.rebuilt(differences))
         if not shown and not doubt and (rounding := self._rounding()):
-            return [rounding, *(replace(each, blame=rounding.blame) for each in changed + rebuilt)]
+            return [rounding, *changed, *rebuilt]
         numeric = [each for each in scene.breaches if each.code not in ("gap", "not-argmax", "missing-output")]
         # After NaN or with the wrong files, the numbers say nothing more.
         is_spoilt = any(each.cause in ("non-finite", "artifact") for each in shown)
@@ -95,11 +95,11 @@ class Inquiry:
         if scene.breaches:
             return None
         if scene.has_logprobs:
-            evidence = f"the error is {scene.ratio():.2g} times the noise of {scene.target.dtype} and breaks no limit"
+            evidence = f"the error is {scene.ratio():.2f} times the noise of {scene.target.dtype} and breaks no limit"
         else:
             evidence = "without log-probabilities a small fault would not show"
         if differing := sum(len(result.divergences) for result in scene.judgement.prompts):
-            evidence = f"{differing} token(s) differ from the {scene.judgement.against}, but {evidence}"
+            evidence = f"the engine leaves the {scene.judgement.against} at {counted(differing)}, but {evidence}"
         if self.result.differences:
             evidence += f". Since the last pass: {history.listed(self.result.differences)}"
         return Cause("rounding", "all is within the reference's own noise", evidence, None, "anchor")

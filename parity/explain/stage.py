@@ -83,7 +83,9 @@ class Stage:
             listed[lines, :width] = good
             self._lengths[index] = min(len(lines), _LONGEST)
         passages = {index: passage(scene.oracle, index, length) for index, length in self._lengths.items()}
-        chosen = within(passages.values(), tokens)
+        worth = np.zeros(len(listed))
+        worth[scene.errors.lines] = np.nan_to_num(scene.ratios)
+        chosen = within(passages.values(), tokens, worth)
         self._lengths = {index: self._lengths[index] for index, each in passages.items() if each in chosen}
         self.replay = Replay(model, self._candidates, chosen)
         lines = self.replay.lines

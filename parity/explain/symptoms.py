@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from parity.explain.causes import Cause, Name
+from parity.explain.causes import Cause, Name, counted
 from parity.explain.scene import Scene
 from parity.judge.tolerance import not_argmax
 from parity.schema.receipt import Problem
@@ -65,7 +65,7 @@ def _choices(scene: Scene) -> Iterator[Cause]:
     if not passed_over:
         return
     where = "prompt {}, position {}".format(*passed_over[0])
-    evidence = f"at {len(passed_over)} position(s) it chose another token than {source}"
+    evidence = f"at {counted(len(passed_over))} it chose another token than {source}"
     repeats = all(token in prompts[index].prompt_ids + prompts[index].ids[:at] for index, at, token in passed_over)
     others_fine = not scene.has_logprobs or source == "its own best" or scene.is_clean(scene.errors.gaps == 0)
     if others_fine and all(token in ends for _, _, token in passed_over):

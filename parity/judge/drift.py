@@ -82,19 +82,20 @@ def errors_of(oracle: Oracle, outputs: dict[int, Output]) -> Errors:
         chosen = ids == np.array(judged.ids, np.int64)[:, None]
         gaps = logprobs[:, 0] - np.where(chosen, logprobs, logprobs[:, -1:]).max(axis=1)
         nats, seen, ceilings = _differences(ids, logprobs, judged)
-        nats = _without_softmax_error(nats, seen, oracle.golden.vocab_size or 0)
+        ceilings = ceilings - (shift := _softmax_error(nats, seen, oracle.golden.vocab_size or 0))
+        nats = np.where(seen, nats - shift, np.minimum(ceilings, 0))
         parts.append((np.full_like(positions, index), positions, lines, nats, seen, gaps, ceilings))
     return Errors(*(np.concatenate(column) for column in zip(*parts, strict=True)))
 
 
-def _without_softmax_error(nats: Floats, seen: Mask, vocab_size: int) -> Floats:
+def _softmax_error(nats: Floats, seen: Mask, vocab_size: int) -> Floats:
     """A float32 softmax loses the terms too small to move its sum, which shifts all of a position's candidates alike.
 
     Correct engines sum in different orders, so a common shift of up to what can be lost is no drift.
     """
     most = vocab_size / _SOFTMAX_LANES * 2.0**-24
     shift = np.where(seen, nats, 0).sum(axis=1, keepdims=True) / np.maximum(seen.sum(axis=1, keepdims=True), 1)
-    return np.where(seen, nats - shift.clip(-most, most), nats)
+    return np.asarray(shift.clip(-most, most))
 
 
 def _differences(ids: Ints, logprobs: Floats, output: Output) -> tuple[Floats, Mask, Floats]:

@@ -17,8 +17,9 @@ def next_command(explanation: Explanation) -> str | None:
     first = explanation.causes[0]
     if not explanation.finding:
         return None
-    summary = "WHAT WENT WRONG" if first.cause == "unknown" else f"{first.cause}: {first.summary}".replace("'", "’")
-    return shlex.join(["parity", "diagnose", explanation.finding, "--cause", first.blame, "--summary", summary])
+    summary = "WHAT WENT WRONG" if first.cause == "unknown" else _line(f"{first.cause}: {first.summary}")
+    quoted = f'"{summary}"' if "'" in summary and not set(summary) & set('"$`!\\') else shlex.quote(summary)
+    return f"parity diagnose {explanation.finding} --cause {first.blame} --summary {quoted}"
 
 
 def explanation_lines(explanation: Explanation) -> Iterator[str]:

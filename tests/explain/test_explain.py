@@ -137,7 +137,7 @@ def test_an_anchor_that_is_left_within_the_noise_is_rounding(bench):
     bench.run(target="mine", expect=1)
     explanation = bench.explain()
     assert names(explanation)[0] == "rounding" and "--cause anchor" in explanation["diagnose"]
-    assert "differ from the anchor" in explanation["causes"][0]["evidence"]
+    assert "leaves the anchor" in explanation["causes"][0]["evidence"]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

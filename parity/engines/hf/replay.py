@@ -37,14 +37,17 @@ def passage(oracle: Oracle, index: int, tokens: int | None = None, prompt_ids: l
     return Passage((prompt_ids or prompt.prompt_ids) + output[:-1], range(start, start + len(output)))
 
 
-def within(passages: Iterable[Passage], tokens: int) -> list[Passage]:
-    """Those that give the most positions for about so many tokens, and always at least one."""
+def within(passages: Iterable[Passage], tokens: int, worth: Floats | None = None) -> list[Passage]:
+    """Those that give the most for about so many tokens, and at least one. `worth` is by line, and else 1 for each."""
+
+    def rank(each: Passage) -> tuple[bool, float]:
+        gain = len(each.lines) if worth is None else worth[each.lines].sum()
+        return len(each.ids) > 2 * tokens, -gain / len(each.ids)
+
     chosen: list[Passage] = []
-    for each in sorted(passages, key=lambda each: len(each.ids) / len(each.lines)):
-        tokens -= len(each.ids)
-        if tokens < 0 and chosen:
-            break
-        chosen.append(each)
+    for each in sorted(passages, key=rank):
+        if not chosen or sum(len(other.ids) for other in [*chosen, each]) <= tokens:
+            chosen.append(each)
     return chosen
 
 
