@@ -10,6 +10,7 @@ from parity.schema.oracle import Floats, Oracle
 SIXTEEN_BIT = ("bfloat16", "float16")
 _SHRINK = 0.25
 """A position's variance rests on a few runs, so this share of it is taken from the mean over all positions."""
+_SHORT_SUM, _MOST_FOR_SUMS = 200, 8
 _TINY = 1e-9
 
 
@@ -27,16 +28,14 @@ def drift_of(errors: Floats) -> float:
 class Noise:
     spread: Floats
     """For each of the oracle's positions, the centred drift to expect in nats."""
+    level: float
+    """The same over all positions, without the allowance for long sums."""
     runs: Floats
     """[run, position, candidate]: the centred errors of every 16-bit run, each scaled to a spread of one."""
     held_out: Floats
     """[run, position]: each run's error as a multiple of what the other runs predict. NaN where it has none."""
     quietest: float = 1.0
     """The level of the dtype's quietest run, as a share of its noisiest."""
-
-    @property
-    def level(self) -> float:
-        return drift_of(self.spread)
 
     @cached_property
     def burstiness(self) -> float:
@@ -51,7 +50,7 @@ class Noise:
 
     def at(self, level: float) -> "Noise":
         """The same shape for an engine whose drift is `level`."""
-        return Noise(self.spread * level / (self.level or 1), self.runs, self.held_out)
+        return Noise(self.spread * level / self.level, level, self.runs, self.held_out)
 
 
 def noise_of(oracle: Oracle, dtype: str) -> Noise | None:
@@ -70,13 +69,24 @@ def noise_of(oracle: Oracle, dtype: str) -> Noise | None:
     shape = np.sqrt(_shape(shares))
     own = levels[np.array(labels) == dtype]
     runs = np.nan_to_num(errors / levels[:, None, None] / shape[:, None])
-    return Noise(own.max() * shape, runs, ratios / levels[:, None], float(own.min() / own.max()))
+    spread = own.max() * shape
+    widened = spread * _long_sums(oracle) if dtype == "float16" else spread
+    return Noise(widened, drift_of(spread), runs, ratios / levels[:, None], float(own.min() / own.max()))
+
+
+def _long_sums(oracle: Oracle) -> Floats:
+    """Flash attention may keep its running sum in float16, as llama.cpp's does, which the reference never does.
+
+    Such a sum loses more small terms the longer it gets. The allowance ends at about the noise of bfloat16.
+    """
+    lengths = [len(prompt.prompt_ids) + np.arange(len(prompt.output)) for prompt in oracle.golden.prompts]
+    return np.asarray(np.clip(np.concatenate(lengths) / _SHORT_SUM, 1, _MOST_FOR_SUMS))
 
 
 def any_noise(oracle: Oracle) -> Noise:
     """The shape of rounding noise, for a dtype whose level is given some other way."""
     positions, width = oracle.top_ids.shape
-    flat = Noise(np.ones(positions), np.zeros((0, positions, width)), np.zeros((0, positions)))
+    flat = Noise(np.ones(positions), 1.0, np.zeros((0, positions, width)), np.zeros((0, positions)))
     return noise_of(oracle, "bfloat16") or noise_of(oracle, "float16") or flat
 
 

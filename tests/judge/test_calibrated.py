@@ -103,6 +103,22 @@ def test_noise_in_bursts_passes_only_where_the_reference_has_it():
     assert "stretch-noise" in codes(calm.judge(bursty.noise()))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "length", "factor", "verdict"),
+    [
+        ("float16", 2000, 7, "pass"),
+        ("float16", 100, 7, "fail"),
+        ("float16", 9000, 20, "fail"),
+        ("bfloat16", 2000, 7, "fail"),
+    ],
+)
+def test_only_float16_may_lose_accuracy_with_length_and_only_so_far(dtype, length, factor, verdict):
+    world = World(other_length=length)
+    error = world.noise(dtype)
+    error[12 * TOKENS :] *= factor
+    assert world.judge(error, dtype).cases == {"main": "pass", "other": verdict}
+
+
 def test_a_case_has_the_same_verdict_alone_as_among_the_others(world):
     error = world.noise()
     error[12 * TOKENS :] += 0.05 * world.directions["rope-theta"][12 * TOKENS :]

@@ -17,7 +17,7 @@ NAMES = ["rope-theta", "int8-weights", "layers.0.mlp"]
 class World:
     """The last four prompts are a case of their own. Some positions are several times noisier than others."""
 
-    def __init__(self, levels=LEVELS, bursts=0.0, bias=0.0):
+    def __init__(self, levels=LEVELS, bursts=0.0, bias=0.0, other_length=None):
         self.draw = np.random.default_rng(0)
         self.levels, self.bursts = levels, bursts
         self.logits = -np.cumsum(self.draw.exponential(0.4, (POSITIONS, VOCABULARY)), axis=1)
@@ -31,8 +31,8 @@ class World:
             for dtype in levels
         }
         prompts = [
-            Expected("main" if index < 12 else "other", [30] * (3 + index), TOKENS, [(0, None)] * TOKENS)
-            for index in range(PROMPTS)
+            Expected(case, [30] * (length or 3 + index), TOKENS, [(0, None)] * TOKENS)
+            for index, (case, length) in enumerate([("main", None)] * 12 + [("other", other_length)] * 4)
         ]
         drifts = {dtype: float(np.sqrt((errors**2).mean())) for dtype, errors in noise.items()}
         golden = Golden(1, "oracle", "captured", "0" * 64, "0" * 64, {}, prompts, VOCABULARY, noise=drifts)
