@@ -105,7 +105,12 @@ def job() -> None:
 
 @app.command()
 def reproduce(
-    context: typer.Context, finding: Finding, repeat: Repeat = 1, weights: WeightsFolder = None, as_json: Json = False
+    context: typer.Context,
+    finding: Finding,
+    repeat: Repeat = 1,
+    weights: WeightsFolder = None,
+    runtime: Runtime = None,
+    as_json: Json = False,
 ) -> None:
     """Run a finding again, and record whether it is the same failure."""
     from parity.report.runs import summary_json
@@ -114,7 +119,7 @@ def reproduce(
     from parity.workflows.run import Summary
 
     here = workspace()
-    result, event = reproduce(here, finding, Options(command_line(context), weights, repeat=repeat))
+    result, event = reproduce(here, finding, Options(command_line(context), weights, repeat=repeat, runtime=runtime))
     summary = Summary.of(here, [result])
     show_result(result, as_json)
     if as_json:
