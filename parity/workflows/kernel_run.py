@@ -63,7 +63,7 @@ def measure_kernel(workspace: Workspace, row_name: str, row: Row, target_name: s
     labels = {
         "interpreted on the CPU: small cases, correctness only": plan.backend == "cpu",
         "trial: it neither passes nor fails the row": options.kernel.is_trial,
-        "only some cases ran, so a pass does not count for the target": some,
+        "only some cases ran, so a pass does not count for the target": some and not options.kernel.is_trial,
     }
     machine = report.machine
     # The candidate is the software under test, so a change to it makes another build.

@@ -23,7 +23,7 @@ from parity.schema.codec import Record
 from parity.schema.receipt import Receipt
 from parity.workflows.measure import Options, Subject, measure
 from parity.workflows.plan import Task, task_for
-from parity.workflows.runtime_binding import bind, named_runtime, pinned_image
+from parity.workflows.runtime_binding import bind, named_runtime, pinned_image, tasks_for_runtime
 from parity.workflows.runtime_profile import profiler, recording
 from parity.workspace.root import Workspace
 from parity.workspace.source import describe_source
@@ -52,6 +52,7 @@ def measure_job(workspace: Workspace, task: Task, options: Options) -> Receipt:
     if options.runtime is None:
         image = sdk.declared_image()
         return bind(_on_this_machine(workspace, task, options), pinned, image, "declared")
+    tasks_for_runtime(workspace, [task], options.runtime)
     image, containers = named_runtime(workspace, options.runtime).image, Containers.find()
     containers.prepare(image, task.target.backend)
     source = describe_source(workspace)

@@ -98,7 +98,9 @@ def test_a_target_may_pin_another_image_than_the_default(jobs, docker):
 def test_a_failure_in_a_container_opens_a_finding(jobs, docker):
     answers = json.loads(jobs.read("engine/answers.json"))
     jobs.write("engine/answers.json", json.dumps({key: [*ids[:-1], ids[-1] ^ 1] for key, ids in answers.items()}))
-    assert run(jobs, "--runtime", "pinned", expect=1)["finding"]
+    finding = run(jobs, "--runtime", "pinned", expect=1)["finding"]
+    again = jobs.parity("reproduce", finding, "--runtime", "pinned", "--json", expect=1)
+    assert (again.json["outcome"], container(jobs, again.result)["digest"]) == ("same", "verified")
 
 
 def test_a_kernel_job_runs_in_an_image_too(jobs, docker, monkeypatch):
