@@ -17,18 +17,21 @@ app = group()
 
 Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why, for the reviewer.")]
 Findings = Annotated[
-    list[str] | None, typer.Option("--finding", metavar="FINDING", help="An open finding that the change bears on.")
+    list[str] | None,
+    typer.Option("--finding", metavar="FINDING", help="An open finding that the change bears on. Repeatable."),
 ]
 Supersede = Annotated[bool, typer.Option("--supersede", help="The new pin or contract replaces the finding's.")]
-Base = Annotated[str | None, typer.Option(metavar="REF", help="Cover edits since this branch left REF.")]
+Base = Annotated[
+    str | None, typer.Option(metavar="REF", help="Cover edits since this branch left REF. Default: the trunk.")
+]
 
 
 def show_revision(here: "Workspace", filed: "Filed[Revision]", as_json: bool) -> None:
-    from parity.report.reviews import objection_lines
+    from parity.report.reviews import warning_lines
+    from parity.review.changes import describe
     from parity.review.desk import Desk
-    from parity.review.guard import describe
 
-    for warning in objection_lines(Desk(here), filed.event):
+    for warning in warning_lines(Desk(here), filed):
         note(warning)
     if as_json:
         return say_json({"id": filed.id, "changes": [change.key for change in filed.event.changes]})

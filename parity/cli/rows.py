@@ -56,11 +56,16 @@ def add(
 
 
 @app.command()
-def pin(row: Row, model: Annotated[str | None, Model] = None, revision: HubRevision = None) -> None:
+def pin(
+    row: Row, model: Annotated[str | None, Model] = None, revision: HubRevision = None, as_json: Json = False
+) -> None:
     """Pin a row to its model's files as they are now, or to another model. The edit then needs review."""
     from parity.workflows.repin import repin
 
-    if changed := repin(workspace(), row, model, revision):
+    changed = repin(workspace(), row, model, revision)
+    if as_json:
+        say_json({"row": row, "changed": changed})
+    elif changed:
         say(f"pinned new hashes for {', '.join(changed)}. Next: parity golden propose {row} --reason TEXT")
     else:
         say("every file has the hash that was pinned, so the goldens still hold")

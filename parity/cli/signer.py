@@ -27,18 +27,24 @@ def add(who: Who, key_file: Annotated[Path, PublicKey], as_json: Json = False) -
 
 
 @app.command()
-def retire(who: Who, key_file: Annotated[Path | None, PublicKey] = None) -> None:
+def retire(who: Who, key_file: Annotated[Path | None, PublicKey] = None, as_json: Json = False) -> None:
     """Retire one of a person's keys, or all. It stays listed, so that what it signed still verifies."""
     from parity.review.roster import retire_signer
 
     retired = retire_signer(workspace(), who, key_file)
+    if as_json:
+        return say_json({"retired": [{"signer": each.name, "fingerprint": each.fingerprint} for each in retired]})
     say_lines([*(f"retired {each.name} ({each.fingerprint})" for each in retired), "next: parity revise --reason TEXT"])
 
 
 @app.command()
-def recover(who: Who, key_file: Annotated[Path, PublicKey], reason: Reason, key: Key = None) -> None:
+def recover(
+    who: Who, key_file: Annotated[Path, PublicKey], reason: Reason, key: Key = None, as_json: Json = False
+) -> None:
     """Replace a lost key when too few signers are left to review that. Reports show it from then on."""
     from parity.review.roster import recover
 
     filed = recover(workspace(), who, key_file, reason, key)
+    if as_json:
+        return say_json({"id": filed.id})
     say(f"signed recovery {filed.short}. The guard blocks it, so an administrator must merge it on its own.")

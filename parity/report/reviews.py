@@ -6,11 +6,11 @@ from typing import Any
 
 from parity.report.judgement import receipt_lines
 from parity.report.words import count, indented, quoted, token
+from parity.review.changes import describe
 from parity.review.desk import Desk
+from parity.review.edits import applies, objections, unnamed_findings
 from parity.review.events import REVISIONS, Filed
-from parity.review.guard import describe
-from parity.review.permits import ALLOWS, CONTRACT_FIELDS, changed_fields
-from parity.review.revisions import objections
+from parity.review.permits import ALLOWS, CONTRACT_FIELDS, changed_fields, is_new_model
 from parity.review.state import state_of
 from parity.review.tokens import GoldenDiff, Moved, golden_diff
 from parity.schema.review import Change, Diagnosis, Reproduction, Revision
@@ -19,14 +19,19 @@ from parity.workspace.items import GOLDEN_KINDS, split_key
 
 def subject_lines(desk: Desk, subject: Filed[Any]) -> Iterator[str]:
     event = subject.event
-    kind = "diagnosis" if isinstance(event, Diagnosis) else "key recovery" if event.recovery else "revision"
-    yield f"{kind} {subject.id}"
     flaw = desk.trust.flaw(subject)
+    yield f"{_kind(event)} {subject.id}"
     yield f"signed by {subject.signer} on {event.created[:10]}{f', but {flaw}' if flaw else ''}"
     yield from _diagnosis_lines(desk, event) if isinstance(event, Diagnosis) else _revision_lines(desk, subject)
     for review in desk.reviews(subject):
         verb = "approved" if review.event.decision == "approve" else "rejected"
         yield f"{verb} by {review.signer}{f': {quoted(review.event.comment)}' if review.event.comment else ''}"
+
+
+def _kind(event: Diagnosis | Revision) -> str:
+    if isinstance(event, Diagnosis):
+        return "diagnosis"
+    return "key recovery" if event.recovery else "revision"
 
 
 def _diagnosis_lines(desk: Desk, diagnosis: Diagnosis) -> Iterator[str]:
@@ -63,18 +68,31 @@ def _revision_lines(desk: Desk, filed: Filed[Revision]) -> Iterator[str]:
     if revision.receipt:
         yield from _receipt_lines(desk, REVISIONS, "against the oracle's gate", revision.receipt)
     if not desk.approvals(filed):
-        yield from objection_lines(desk, revision)
+        yield from warning_lines(desk, filed)
 
 
-def objection_lines(desk: Desk, revision: Revision) -> Iterator[str]:
-    for objection in objections(desk, revision):
-        yield f"warning: as things stand the guard blocks this, even once approved. {objection}."
+def warning_lines(desk: Desk, filed: Filed[Revision]) -> Iterator[str]:
+    revision = filed.event
+    if not applies(desk, revision):
+        yield "warning: the working tree holds none of these changes. They were undone, or replaced by later ones."
+    evidence = desk.receipt(REVISIONS, revision.receipt) if revision.receipt else None
+    if evidence and evidence.receipt.verdict == "fail":
+        yield "warning: these IDs fail the oracle's gate, and an anchor would take over its exact comparison."
+    against = objections(desk, filed)
+    for each in against:
+        blocked = "as things stand the guard blocks this, even once approved"
+        yield f"warning: {blocked}. {each.change.key}: {each.reason}. {each.advice}"
+    if not against:
+        for name in unnamed_findings(desk, revision):
+            yield f"warning: it also bears on the open finding {name}, which it does not name."
 
 
 def _label(change: Change) -> str:
-    kind = split_key(change.key)[0]
-    if kind == "contract" or (kind == "target" and change.new and changed_fields(change) & CONTRACT_FIELDS):
+    kind, edited = split_key(change.key)[0], bool(change.old and change.new)
+    if kind == "contract" or (kind == "target" and edited and changed_fields(change) & CONTRACT_FIELDS):
         return " (CHANGE OF CONTRACT)"
+    if kind == "pin" and edited and not is_new_model(change) and "kernel" not in changed_fields(change):
+        return " (THE SAME WEIGHTS)"
     return " (NEW IDS FOR THE SAME PIN AND PROMPTS)" if change.refresh else ""
 
 
@@ -97,15 +115,15 @@ def _value_lines(name: str, before: Any, after: Any) -> Iterator[str]:
         for key in (before or {}) | (after or {}):
             yield from _value_lines(f"{name}.{key}".lstrip("."), (before or {}).get(key), (after or {}).get(key))
     elif name in ("", "lines"):
-        gone, new = (
-            [each for each in one or () if each not in (other or ())]
-            for one, other in ((before, after), (after, before))
-        )
-        yield from [f"- {_text(each)}" for each in gone] + [f"+ {_text(each)}" for each in new] or [
-            "reordered or repeated"
-        ]
+        yield from _list_lines(before or [], after or [])
     else:
         yield f"{name}: {_text(before)} -> {_text(after)}"
+
+
+def _list_lines(before: list[Any], after: list[Any]) -> list[str]:
+    gone = [f"- {_text(each)}" for each in before if each not in after]
+    added = [f"+ {_text(each)}" for each in after if each not in before]
+    return gone + added or ["reordered or repeated"]
 
 
 def _text(value: Any) -> str:
@@ -125,5 +143,7 @@ def _moved_lines(moved: Moved) -> Iterator[str]:
     yield f"prompt {moved.prompt} ({moved.case}), position {moved.position}, after {quoted(moved.context)}"
     for side, chosen, rest in (("old", moved.old, moved.old_rest), ("new", moved.new, moved.new_rest)):
         yield f"  {side} {token(*(chosen or (None, None)))}{f', then {quoted(rest)}' if rest else ''}"
-    margin = "unknown" if moved.margin is None else f"{moved.margin:.3g} nats"
+    margin = "unknown"
+    if moved.margin:
+        margin = f"{moved.margin.nats:.3g} nats{' or more' if moved.margin.is_bound else ''}"
     yield f"  margin {margin}{f'; {moved.direction}' if moved.direction else ''}"

@@ -54,17 +54,19 @@ def decide(workspace: Workspace, name: str, decision: Decision, comment: str, ke
             raise BadInput(
                 f"{review.signer} cannot approve this: it is signed by the same person or key. Ask a second signer."
             )
-        # An approval that already stands is kept, since a run may have named it.
-        review = next(
-            (each for each in desk.reviews(subject) if (each.signer, each.event.decision) == (review.signer, decision)),
-            review,
-        )
+        review = _standing_twin(desk, subject, review) or review
         write_event(workspace, review)
-        standing = bool(Desk(workspace).approvals(subject))
-        installed = (
-            staging.install(workspace, subject.event) if standing and isinstance(subject.event, Revision) else []
-        )
+        standing, installed = bool(Desk(workspace).approvals(subject)), []
+        if standing and isinstance(subject.event, Revision):
+            installed = staging.install(workspace, subject.event)
+            staging.drop_rivals(workspace, subject.event, [each.event for each in desk.revisions])
     return Decided(review, subject, standing, same_person(review, subject), installed)
+
+
+def _standing_twin(desk: Desk, subject: Filed[Any], review: Filed[Review]) -> Filed[Review] | None:
+    """The same signer's same decision. One that already stands is kept, since a run may have named it."""
+    own = (each for each in desk.reviews(subject) if each.signer == review.signer)
+    return next((each for each in own if each.event.decision == review.event.decision), None)
 
 
 def _check_reviewable(desk: Desk, subject: Filed[Any], decision: Decision) -> None:
@@ -75,21 +77,24 @@ def _check_reviewable(desk: Desk, subject: Filed[Any], decision: Decision) -> No
     if flaw := desk.trust.flaw(subject):
         raise BadInput(f"{subject.short} cannot be reviewed: {flaw}.")
     if isinstance(event, Diagnosis):
-        finding = desk.finding(event.finding)
-        if not (state := state_of(desk, finding)).is_open:
-            raise BadInput(f"{finding.id} is already closed, as {state.stage}.")
-        if subject not in desk.diagnoses(finding):
-            raise BadInput(
-                f"a later diagnosis replaces {subject.short}. Review that one: `parity review {finding.id}`."
-            )
-        if is_void(desk, finding, subject):
-            raise BadInput(
-                f"a new build failed after {subject.short} was approved, so {finding.id} needs a new diagnosis."
-            )
+        _check_diagnosis(desk, subject)
     elif decision == "approve":
-        later = desk.approved_revisions(change.key for change in event.changes)
-        if any(subject.id in each.event.follows for each in later):
-            raise BadInput(
-                f"a later revision has moved on from {subject.short}, and an approval works once. Make a new one."
-            )
-        staging.check_installable(desk.workspace, event)
+        _check_revision(desk, subject)
+
+
+def _check_diagnosis(desk: Desk, diagnosis: Filed[Diagnosis]) -> None:
+    finding, short = desk.finding(diagnosis.event.finding), diagnosis.short
+    if not (state := state_of(desk, finding)).is_open:
+        raise BadInput(f"{finding.id} is already closed, as {state.stage}.")
+    if diagnosis not in desk.diagnoses(finding):
+        raise BadInput(f"a later diagnosis replaces {short}. Review that one: `parity review {finding.id}`.")
+    if is_void(desk, finding, diagnosis):
+        raise BadInput(f"a new build failed after {short} was approved, so {finding.id} needs a new diagnosis.")
+
+
+def _check_revision(desk: Desk, revision: Filed[Revision]) -> None:
+    others = desk.approved_revisions(change.key for change in revision.event.changes)
+    if any(revision.id in each.event.follows for each in others):
+        moved_on = f"a later revision has moved on from {revision.short}"
+        raise BadInput(f"{moved_on}, and an approval works once. Make a new one.")
+    staging.check_installable(desk.workspace, revision.event)

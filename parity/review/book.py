@@ -1,7 +1,7 @@
 """Every event, and what the signatures on them amount to."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -10,8 +10,8 @@ from parity.errors import BadInput
 from parity.ledger.receipts import Sealed, unseal
 from parity.review.events import REVISIONS, Filed, event_paths, read_event, receipt_path
 from parity.review.trust import Trust
-from parity.schema.review import Diagnosis, Event, Failure, Review, Revision, Signed
-from parity.workspace.items import Items
+from parity.schema.review import Diagnosis, Event, Failure, Reproduction, Review, Revision, Signed
+from parity.workspace.items import Items, split_key
 from parity.workspace.protected import row_items
 from parity.workspace.tree import CommitTree, Tree
 
@@ -42,9 +42,10 @@ class Finding:
 
 
 class Book:
-    """The events of several trees together. The first tree says what the protected values are now."""
+    """The events of several trees together. The first holds today's protected values, and the rest are its base."""
 
     def __init__(self, trees: Sequence[Tree], trust: Trust, skip: Iterable[str] = ()) -> None:
+        """`skip` names damaged files of the working tree, so that a commit's copy of each is read instead."""
         self.trees, self.trust = trees, trust
         self.events: dict[str, Filed[Event]] = {}
         self._folders: dict[str, list[Filed[Event]]] = defaultdict(list)
@@ -53,14 +54,23 @@ class Book:
         self._receipts: dict[str, Sealed] = {}
         seen: set[str] = set()
         for tree in trees:
-            paths = [path for path in event_paths(tree) if path not in seen]
+            paths = set(event_paths(tree)) - seen
             if isinstance(tree, CommitTree):
                 tree.prefetch(paths)
-            elif skip:
-                paths = sorted(set(paths) - set(skip))
-            seen.update(paths)
-            for path in paths:
+            else:
+                paths -= set(skip)
+            seen |= paths
+            for path in sorted(paths):
                 self._add(read_event(tree, path))
+
+    def without(self, unwanted: Callable[[Filed[Event]], bool]) -> "Book":
+        """The same book, had some events never been written."""
+        book = Book([], self.trust)
+        book.trees = self.trees
+        for filed in self.events.values():
+            if not unwanted(filed):
+                book._add(filed)
+        return book
 
     def _add(self, filed: Filed[Any]) -> None:
         self.events[filed.id] = filed
@@ -74,8 +84,14 @@ class Book:
 
     @cached_property
     def findings(self) -> dict[str, Finding]:
-        failures = {folder: [filed.event for filed in self.of(folder, Failure)] for folder in sorted(self._folders)}
-        return {name: Finding(name, sorted(each, key=lambda one: one.joins)) for name, each in failures.items() if each}
+        found = {}
+        for folder in sorted(self._folders):
+            if failures := [filed.event for filed in self.of(folder, Failure)]:
+                found[folder] = Finding(folder, sorted(failures, key=lambda failure: failure.joins))
+        return found
+
+    def findings_of(self, row: str) -> list[Finding]:
+        return [finding for finding in self.findings.values() if finding.row == row]
 
     @cached_property
     def revisions(self) -> list[Filed[Revision]]:
@@ -89,12 +105,8 @@ class Book:
 
     def reviews(self, subject: Filed[Signed]) -> list[Filed[Review]]:
         """Each signer's standing reviews. Anybody may reject, which is how an author withdraws."""
-        valid = [
-            review
-            for review in self._reviews.get(subject.id, ())
-            if not self.trust.flaw(review)
-            and (review.event.decision == "reject" or self.trust.may_review(review, subject))
-        ]
+        signed = (review for review in self._reviews.get(subject.id, ()) if not self.trust.flaw(review))
+        valid = [each for each in signed if each.event.decision == "reject" or self.trust.may_review(each, subject)]
         replaced = {(name, review.signer) for review in valid for name in review.event.follows}
         return [review for review in valid if (review.id, review.signer) not in replaced]
 
@@ -114,6 +126,20 @@ class Book:
         if row not in self._items:
             self._items[row] = row_items(self.trees[0], row)
         return self._items[row]
+
+    def trunks(self) -> Sequence[Tree]:
+        """The trees whose protected values have already passed the guard."""
+        return self.trees[1:]
+
+    def trunk_values(self, key: str) -> set[str | None]:
+        found = (row_items(tree, split_key(key)[1]).get(key) for tree in self.trunks())
+        return {item.digest if item else None for item in found}
+
+    def receipts_of(self, finding: Finding) -> list[Sealed]:
+        """Those of its failures and reproductions."""
+        names = [failure.receipt for failure in finding.failures]
+        names += [filed.event.receipt for filed in self.of(finding.id, Reproduction)]
+        return [sealed for name in dict.fromkeys(names) if (sealed := self.receipt(finding.id, name))]
 
     def hold(self, folder: str, sealed: Sealed) -> None:
         """Count a receipt that is about to be written."""

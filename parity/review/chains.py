@@ -1,31 +1,47 @@
 """Following one protected value through approved revisions."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from parity.review.book import Book
 from parity.review.events import Filed
 from parity.schema.review import Change, Revision
 
-Link = tuple[Filed[Revision], Change]
+
+class Link(NamedTuple):
+    revision: Filed[Revision]
+    change: Change
 
 
-def routes(book: Book, key: str, old: str | None, spent: Collection[str]) -> list[list[Link]]:
-    """The ways from `old` to a value that no later revision has moved on from. An approval works once."""
-    links = [
-        (filed, change)
-        for filed in book.approved_revisions([key])
-        for change in filed.event.changes
-        if change.key == key and filed.id not in spent
+Route = list[Link]
+
+
+def approved_links(book: Book, key: str) -> list[Link]:
+    """Every approved change of one value."""
+    return [
+        Link(revision, change)
+        for revision in book.approved_revisions([key])
+        for change in revision.event.changes
+        if change.key == key
     ]
-    overtaken = {name for filed, _ in links for name in filed.event.follows}
-    reached = {filed.id: [(filed, change)] for filed, change in links if change.old == old}
+
+
+def routes(book: Book, key: str, old: str | None, new: str | None, spent: Collection[str]) -> list[Route]:
+    """The ways from `old` to `new` that no later revision has moved on from. An approval works once."""
+    links = [link for link in approved_links(book, key) if link.revision.id not in spent]
+    overtaken = {name for link in links for name in link.revision.event.follows}
+    reached = {link.revision.id: [link] for link in links if link.change.old == old}
+    for _ in links:  # no route is longer than all the links together
+        for link in links:
+            before = next((route for route in reached.values() if route[-1].change.new == link.change.old), None)
+            if before and link.revision.id not in reached:
+                reached[link.revision.id] = [*before, link]
+    return [route for name, route in reached.items() if name not in overtaken and route[-1].change.new == new]
+
+
+def reachable(starts: Iterable[str | None], links: Collection[Link]) -> set[str | None]:
+    """The values that any number of these changes lead to."""
+    values = set(starts)
     for _ in links:
-        for filed, change in links:
-            before = next((route for route in reached.values() if route[-1][1].new == change.old), None)
-            if before and filed.id not in reached:
-                reached[filed.id] = [*before, (filed, change)]
-    return [route for name, route in reached.items() if name not in overtaken]
-
-
-def chain(book: Book, key: str, old: str | None, new: str | None, spent: Collection[str]) -> list[Link] | None:
-    return next((route for route in routes(book, key, old, spent) if route[-1][1].new == new), None)
+        values |= {link.change.new for link in links if link.change.old in values}
+    return values

@@ -4,9 +4,13 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from parity.errors import BadInput
 from parity.host.git import Repository
+from parity.review.book import Book
 from parity.schema.golden import Golden
 from parity.schema.review import Change
 from parity.workspace.goldens import read_golden
@@ -16,17 +20,46 @@ from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row, row_names, row_path
 from parity.workspace.tree import FOLDERS, CommitTree, Tree
 
+_ROW_ANYWHERE = re.compile(r"(?P<prefix>.*/|)models/[^/]+\.toml")
+_ROW_OR_GOLDEN = re.compile(r"models/([^/.][^/]*)\.toml|goldens/([^/.][^/]*)/(?!proposed/).+")
 
-def tree_at(workspace: Workspace, repository: Repository, commit: str) -> CommitTree:
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """One tree's protected values: those of some rows, and of the workspace as a whole."""
+
+    tree: Tree
+    items: Items
+
+    @classmethod
+    def of(cls, tree: Tree, rows: list[str], prefix: str) -> "Snapshot":
+        if isinstance(tree, CommitTree):
+            folders = (folder for row in rows for folder in (f"goldens/{row}", f"specs/prompts/{row}"))
+            texts = (path for folder in folders for path in tree.list(folder) if not path.endswith(".safetensors"))
+            tree.prefetch([*map(row_path, rows), *texts])
+        items = workspace_items(tree, prefix)
+        for row in rows:
+            items |= row_items(tree, row)
+        return cls(tree, items)
+
+    def digest(self, key: str) -> str | None:
+        return digest_at(self.items, key)
+
+
+def tree_at(repository: Repository, commit: str) -> CommitTree:
     """The workspace in a commit, even if it has since been moved to another folder."""
     tree = CommitTree(repository, commit)
     if row_names(tree):
         return tree
     paths = repository.fields("ls-tree", "-r", "-z", "--name-only", commit)
-    rows = [match for path in paths if (match := re.fullmatch(r"(.*/|)models/[^/]+\.toml", path))]
-    for prefix in dict.fromkeys(match[1] for match in rows):
+    rows_by_prefix: dict[str, list[str]] = {}
+    for path in paths:
+        if match := _ROW_ANYWHERE.fullmatch(path):
+            rows_by_prefix.setdefault(match["prefix"], []).append(path)
+    for prefix, rows in rows_by_prefix.items():
         was_workspace = any(path.startswith((f"{prefix}goldens/", f"{prefix}specs/")) for path in paths)
-        if was_workspace and not any((repository.top / match[0]).exists() for match in rows if match[1] == prefix):
+        still_there = any((repository.top / path).exists() for path in rows)
+        if was_workspace and not still_there:
             return CommitTree(repository, commit, prefix)
     return tree
 
@@ -43,46 +76,41 @@ def differing_paths(workspace: Workspace, repository: Repository, base: CommitTr
 def touched_rows(workspace: Workspace, paths: Iterable[str]) -> list[str]:
     rows, specs = set(), set()
     for path in paths:
-        if match := re.fullmatch(r"models/([^/.][^/]*)\.toml|goldens/([^/.][^/]*)/(?!proposed/).+", path):
+        if match := _ROW_OR_GOLDEN.fullmatch(path):
             rows.add(match[1] or match[2])
         elif path.startswith("specs/"):
             specs.add(path)
-    # Parsing a thousand rows takes a second, so only those that may name one of the files, perhaps escaped, are parsed.
-    clues = {b"\\", b"kernel", *map(os.fsencode, specs)}
-    for name in set(row_names(workspace)) - rows if specs else ():
-        text = workspace.read(row_path(name))
-        if b"\0" not in text and not any(clue in text for clue in clues):
-            continue
-        row = read_row(workspace, name)
-        task = (f"specs/kernels/{row.kernel}/", "specs/kernels/tools.toml")
-        if specs & {case.prompts for case in row.cases.values()} or any(path.startswith(task) for path in specs):
-            rows.add(name)
+    if specs:
+        # Parsing a thousand rows takes a second, so only those that may name one of the files, perhaps escaped, are.
+        clues = {b"\\", b"\0", b"kernel", *map(os.fsencode, specs)}
+        for name in set(row_names(workspace)) - rows:
+            text = workspace.read(row_path(name))
+            if any(clue in text for clue in clues) and _uses(workspace, name, specs):
+                rows.add(name)
     return sorted(rows)
 
 
-def items_of(tree: Tree, rows: list[str], prefix: str) -> Items:
-    if isinstance(tree, CommitTree):
-        folders = (folder for row in rows for folder in (f"goldens/{row}", f"specs/prompts/{row}"))
-        texts = (path for folder in folders for path in tree.list(folder) if not path.endswith(".safetensors"))
-        tree.prefetch([*map(row_path, rows), *texts])
-    items = workspace_items(tree, prefix)
-    for row in rows:
-        items |= row_items(tree, row)
-    return items
+def _uses(workspace: Workspace, name: str, specs: set[str]) -> bool:
+    row = read_row(workspace, name)
+    task = (f"specs/kernels/{row.kernel}/", "specs/kernels/tools.toml")
+    return any(case.prompts in specs for case in row.cases.values()) or any(path.startswith(task) for path in specs)
 
 
 def digest_at(items: Items, key: str) -> str | None:
     return items[key].digest if key in items else None
 
 
-def is_free(key: str, old: Items) -> bool:
+def is_free(book: Book, key: str, old: Items) -> bool:
     """Whether adding this value needs no review."""
     kind, row, _ = split_key(key)
     if key in old or kind == "anchor":
         return False
     if kind in ("signers", "policy"):
         return "signers" not in old
-    return kind in ("runtimes", "target", "oracle") or f"row:{row}" not in old
+    if kind in ("runtimes", "target") or f"row:{row}" not in old:
+        return True
+    # Removing an oracle and adding another is a refresh in two steps.
+    return kind == "oracle" and not book.approved_revisions([key])
 
 
 def change_of(key: str, old: Item | None, new: Item | None) -> Change:
@@ -92,6 +120,14 @@ def change_of(key: str, old: Item | None, new: Item | None) -> Change:
     return Change(key, path, was, now, before, after)
 
 
+def change_between(key: str, old: Snapshot, new: Snapshot) -> Change:
+    change = change_of(key, old.items.get(key), new.items.get(key))
+    row = split_key(key)[1]
+    before, after = golden_at(old.tree, old.items, key), golden_at(new.tree, new.items, key)
+    same_prompts = _prompt_lines(old.items, row) == _prompt_lines(new.items, row)
+    return replace(change, refresh=_same_files(row, old.items, new.items) and is_refresh(before, after, same_prompts))
+
+
 def golden_at(tree: Tree, items: Items, key: str) -> Golden | None:
     if key in items and split_key(key)[0] in GOLDEN_KINDS:
         with suppress(BadInput):
@@ -99,32 +135,47 @@ def golden_at(tree: Tree, items: Items, key: str) -> Golden | None:
     return None
 
 
-def same_files(key: str, old: Items, new: Items) -> bool:
-    """Whether the pin of this key's row has the same hashes on both sides."""
-    pin = f"pin:{split_key(key)[1]}"
+def _same_files(row: str, old: Items, new: Items) -> bool:
+    pin = f"pin:{row}"
     return pin in old and pin in new and old[pin].value.get("files") == new[pin].value.get("files")
+
+
+def _prompt_lines(items: Items, row: str) -> list[object]:
+    return [item.value["lines"] for key, item in items.items() if key.startswith(f"prompts:{row}/")]
 
 
 def is_refresh(old: Golden | None, new: Golden | None, same_prompts: bool) -> bool:
     """Prompt by prompt, so that adding one prompt does not excuse new IDs for the others."""
     if old is None or new is None:
         return False
+    before, after = ([(each.prompt_ids, each.ids) for each in golden.prompts] for golden in (old, new))
     if same_prompts:
-        return [(each.prompt_ids, each.ids) for each in old.prompts] != [
-            (each.prompt_ids, each.ids) for each in new.prompts
-        ]
-    before: dict[tuple[int, ...], list[list[int]]] = {}
-    for each in old.prompts:
-        before.setdefault(tuple(each.prompt_ids), []).append(each.ids)
-    return any(
-        all(ids[: len(each.ids)] != each.ids[: len(ids)] for ids in before[tuple(each.prompt_ids)])
-        for each in new.prompts
-        if tuple(each.prompt_ids) in before
-    )
+        return before != after
+    outputs: dict[tuple[int, ...], list[list[int]]] = {}
+    for prompt, ids in before:
+        outputs.setdefault(tuple(prompt), []).append(ids)
+    for prompt, ids in after:
+        earlier = outputs.get(tuple(prompt))
+        if earlier and not any(_agree(ids, each) for each in earlier):
+            return True
+    return False
 
 
-def refreshes(key: str, old: Items, new: Items, before: Golden | None, after: Golden | None) -> bool:
-    """Whether a golden's IDs changed while its prompts and the pinned files did not."""
-    prompts = f"prompts:{split_key(key)[1]}/"
-    lines = [[each.value["lines"] for name, each in items.items() if name.startswith(prompts)] for items in (old, new)]
-    return same_files(key, old, new) and is_refresh(before, after, lines[0] == lines[1])
+def _agree(one: list[int], other: list[int]) -> bool:
+    """As far as both go: asking for more or fewer tokens refreshes nothing."""
+    return one[: len(other)] == other[: len(one)]
+
+
+def describe(change: Change) -> str:
+    kind, _, name = change.key.partition(":")
+    verb = "changed"
+    if change.old is None:
+        verb = "added"
+    elif change.new is None:
+        verb = "removed"
+    if kind == "target" or (kind == "row" and verb == "removed"):
+        return f"the {kind} {name} was {verb}"
+    thing = {"row": "owner", "workspace": "workspace's folder"}.get(kind, kind)
+    of_name = f" of {name}" if name else ""
+    was = "were" if kind in ("prompts", "signers", "runtimes", "checks", "tools") else "was"
+    return f"the {thing}{of_name} {was} {verb}"

@@ -11,7 +11,7 @@ from parity.review.desk import Desk
 from parity.review.events import Filed, write_event
 from parity.review.state import state_of
 from parity.schema.codec import FORMAT, now
-from parity.schema.review import Cause, Diagnosis, Reproduction
+from parity.schema.review import Cause, Diagnosis
 from parity.workspace.root import Workspace
 
 
@@ -52,24 +52,25 @@ def diagnose(workspace: Workspace, name: str, account: Account, key: Path | None
 
 
 def _evidence(desk: Desk, finding: Finding, account: Account) -> list[Sealed]:
-    own = [each.receipt for each in finding.failures] + [
-        each.event.receipt for each in desk.of(finding.id, Reproduction)
-    ]
+    own = desk.receipts_of(finding)
     given = [receipts.find(desk.workspace, each) for each in account.evidence]
-    held = given or [sealed for name in dict.fromkeys(own) if (sealed := desk.receipt(finding.id, name))]
-    # The wrong files are themselves the evidence that the wrong files were loaded.
-    excused = own if account.cause in ("artifact", "environment") else []
-    flaws = [(sealed, _flaw(desk, finding, sealed, sealed.id in excused)) for sealed in held]
-    usable = [sealed for sealed, flaw in flaws if flaw is None]
-    for sealed, flaw in flaws:
-        if flaw and (given or not usable):
-            raise BadInput(f"receipt {sealed.id[:12]} is no evidence for {finding.id}: {flaw}")
-    if not usable:
+    if not (given or own):
         raise BadInput(f"the receipts of {finding.id} are missing. Restore them from git, or pass --evidence.")
+    # The wrong files are themselves the evidence that the wrong files were loaded.
+    excused = {sealed.id for sealed in own} if account.cause in ("artifact", "environment") else set()
+    usable, refused = [], []
+    for sealed in given or own:
+        if flaw := _flaw(desk, finding, sealed, any_artifacts=sealed.id in excused):
+            refused.append(f"receipt {sealed.id[:12]} is no evidence for {finding.id}: {flaw}")
+        else:
+            usable.append(sealed)
+    # Of the finding's own receipts, those that no longer count are just left out.
+    if refused and (given or not usable):
+        raise BadInput(refused[0])
     return usable
 
 
-def _flaw(desk: Desk, finding: Finding, sealed: Sealed, any_artifacts: bool) -> str | None:
+def _flaw(desk: Desk, finding: Finding, sealed: Sealed, *, any_artifacts: bool) -> str | None:
     receipt, pin = sealed.receipt, f"pin:{finding.row}"
     if (receipt.row, receipt.target) != (finding.row, finding.target):
         return f"it comes from another target, {receipt.row} {receipt.target}. Pass it as --context."
@@ -77,7 +78,7 @@ def _flaw(desk: Desk, finding: Finding, sealed: Sealed, any_artifacts: bool) -> 
     if active is None or receipt.inputs.get(pin) != active.digest:
         return (
             f"it was made at an old pin. Run `parity reproduce {finding.id}` for a new receipt, "
-            f"or let the new pin supersede the finding: `parity revise --finding {finding.id}`."
+            f"or let the new pin supersede it: `parity revise --finding {finding.id} --supersede --reason TEXT`."
         )
     if any_artifacts:
         return None

@@ -52,6 +52,10 @@ def receipt_path(folder: str, receipt: str) -> str:
     return f"findings/{folder}/receipts/{receipt}.json"
 
 
+def event_id(path: str) -> str:
+    return path.rpartition("/")[2].removesuffix(".json")
+
+
 def event_paths(tree: Tree) -> list[str]:
     return [path for path in tree.list("findings") if (match := RECORD.fullmatch(path)) and not match["receipt"]]
 

@@ -1,5 +1,6 @@
 """What a run does to the findings of its target: open, join or close."""
 
+import itertools
 import os
 from dataclasses import dataclass, field
 from typing import Literal
@@ -7,11 +8,12 @@ from typing import Literal
 from parity.errors import BadInput
 from parity.ledger.receipts import Sealed
 from parity.review.book import Finding
-from parity.review.chains import chain
+from parity.review.chains import approved_links
+from parity.review.closings import why_not_fixed
 from parity.review.desk import Desk
 from parity.review.events import Filed, write_event
 from parity.review.permits import standing_approvals
-from parity.review.state import open_findings, why_not_fixed
+from parity.review.state import open_findings
 from parity.schema.codec import FORMAT, digest, now
 from parity.schema.receipt import Receipt
 from parity.schema.review import Closing, Failure, Symptom
@@ -53,19 +55,18 @@ def _drift(receipt: Receipt) -> float | None:
 
 def is_same(finding: Finding, receipt: Receipt) -> bool:
     """The same symptoms in the cases that ran, and no limit broken by much more than before."""
-    ran = {
-        None,
-        *(result.case for result in receipt.judgement.prompts),
-        *(each.case for each in receipt.judgement.problems),
-    }
-    expected = {each for each in finding.first.symptoms if not receipt.partial or each.case in ran}
+    expected = set(finding.first.symptoms)
+    if receipt.partial:
+        judgement = receipt.judgement
+        ran = {None, *(each.case for each in judgement.prompts), *(each.case for each in judgement.problems)}
+        expected = {symptom for symptom in expected if symptom.case in ran}
     worse = (_drift(receipt) or 0) > _SAME_DRIFT * (finding.first.drift or float("inf"))
     return expected == set(symptoms_of(receipt)) and not worse
 
 
 def approvals_for(desk: Desk, row: str, target: str) -> list[str]:
     states = open_findings(desk, row, target)
-    return sorted(approval.id for state in states for _, approval in standing_approvals(desk, state.finding))
+    return sorted(approval.review.id for state in states for approval in standing_approvals(desk, state.finding))
 
 
 def settle(workspace: Workspace, sealed: Sealed, *, record: bool = True) -> Outcome:
@@ -78,11 +79,11 @@ def settle(workspace: Workspace, sealed: Sealed, *, record: bool = True) -> Outc
 
 
 def _failed(desk: Desk, sealed: Sealed, record: bool) -> Outcome:
-    receipt, symptoms = sealed.receipt, symptoms_of(sealed.receipt)
+    receipt = sealed.receipt
     others = [state.finding for state in open_findings(desk, receipt.row, receipt.target)]
     if known := next((finding for finding in others if is_same(finding, receipt)), None):
-        if record and receipt.build not in {failure.build for failure in known.failures}:
-            _write_failure(desk, known.id, sealed, joins=True)
+        if record:
+            _join(desk, known, sealed)
         return Outcome(known.id, "known")
     for finding in desk.findings.values():
         if any(failure.receipt == sealed.id for failure in finding.failures):
@@ -90,13 +91,26 @@ def _failed(desk: Desk, sealed: Sealed, record: bool) -> Outcome:
     kind: Literal["new", "changed"] = "changed" if others else "new"
     if not record:
         return Outcome(None, kind)
-    # Two branches that meet the same failure arrive at the same name. One that comes back gets the next.
-    names = (
-        f"{receipt.row}-{receipt.target}-{digest([receipt.row, receipt.target, symptoms, n])[:6]}" for n in range(10**6)
-    )
-    name = next(name for name in names if name not in desk.findings)
-    _write_failure(desk, name, sealed, joins=False)
+    name = _new_name(desk, receipt)
+    _write_failure(desk, name, sealed, [each.id for each in desk.approved_revisions(receipt.inputs)], joins=False)
     return Outcome(name, kind)
+
+
+def _join(desk: Desk, finding: Finding, sealed: Sealed) -> None:
+    """Only a new build or a new platform adds anything. Only a new build speaks against an approved diagnosis."""
+    receipt = sealed.receipt
+    if receipt.build not in {failure.build for failure in finding.failures}:
+        # A run on another machine may come from before an approval that is here by now, so the receipt says which.
+        _write_failure(desk, finding.id, sealed, receipt.approvals, joins=True)
+    elif receipt.identity.platform not in {failure.platform for failure in finding.failures}:
+        _write_failure(desk, finding.id, sealed, [], joins=True)
+
+
+def _new_name(desk: Desk, receipt: Receipt) -> str:
+    """Two branches that meet the same failure arrive at the same name. One that comes back gets the next."""
+    row, target, symptoms = receipt.row, receipt.target, symptoms_of(receipt)
+    names = (f"{row}-{target}-{digest([row, target, symptoms, number])[:6]}" for number in itertools.count())
+    return next(name for name in names if name not in desk.findings)
 
 
 def _committed_inputs(desk: Desk, receipt: Receipt) -> dict[str, str | None]:
@@ -111,10 +125,8 @@ def _committed_inputs(desk: Desk, receipt: Receipt) -> dict[str, str | None]:
     return {key: head.get(key) for key in head | receipt.inputs if head.get(key) != receipt.inputs.get(key)}
 
 
-def _write_failure(desk: Desk, name: str, sealed: Sealed, *, joins: bool) -> None:
+def _write_failure(desk: Desk, name: str, sealed: Sealed, follows: list[str], *, joins: bool) -> None:
     receipt = sealed.receipt
-    # A run on another machine may come from before an approval that is here by now.
-    follows = receipt.approvals if joins else [each.id for each in desk.approved_revisions(receipt.inputs)]
     failure = Failure(
         name,
         receipt.row,
@@ -138,26 +150,34 @@ def _write_failure(desk: Desk, name: str, sealed: Sealed, *, joins: bool) -> Non
 def _passed(desk: Desk, sealed: Sealed, record: bool) -> Outcome:
     receipt, closed, not_closed = sealed.receipt, [], {}
     for state in open_findings(desk, receipt.row, receipt.target):
-        finding, approvals = state.finding, standing_approvals(desk, state.finding)
-        reasons = {
-            pair[1].id: why_not_fixed(desk, finding, *pair, receipt) or _uncovered(desk, receipt) for pair in approvals
-        }
-        approval = next((name for name, reason in reasons.items() if reason is None), None)
-        if approval and record:
-            closing = Closing(finding.id, approval, sealed.id, format=FORMAT, created=now())
-            write_event(desk.workspace, Filed.of(finding.id, closing), [sealed])
-            closed.append(finding.id)
-        elif approval:
-            not_closed[finding.id] = "the run was not recorded"
+        if reason := _close(desk, state.finding, sealed, record):
+            not_closed[state.finding.id] = reason
         else:
-            not_closed[finding.id] = next(filter(None, reasons.values()), "it has no approved diagnosis")
+            closed.append(state.finding.id)
     return Outcome(next(iter([*not_closed, *closed]), None), None, closed, not_closed)
+
+
+def _close(desk: Desk, finding: Finding, sealed: Sealed, record: bool) -> str | None:
+    """Close a finding with a passing run, or say why it stays open."""
+    receipt, reasons = sealed.receipt, []
+    for approval in standing_approvals(desk, finding):
+        if reason := why_not_fixed(desk, finding, approval, receipt, is_new=True) or _uncovered(desk, receipt):
+            reasons.append(reason)
+        elif not record:
+            return "the run was not recorded"
+        else:
+            closing = Closing(finding.id, approval.review.id, sealed.id, format=FORMAT, created=now())
+            write_event(desk.workspace, Filed.of(finding.id, closing), [sealed])
+            return None
+    return reasons[0] if reasons else "it has no approved diagnosis"
 
 
 def _uncovered(desk: Desk, receipt: Receipt) -> str | None:
     """A finding that was opened under an uncommitted edit does not make that edit approved."""
-    for key, committed in _committed_inputs(desk, receipt).items():
-        if desk.head and not chain(desk, key, committed, receipt.inputs.get(key), desk.spent(desk.head)):
+    for key in _committed_inputs(desk, receipt):
+        spent = desk.spent(desk.head) if desk.head else set()
+        approved = {link.change.new for link in approved_links(desk, key) if link.revision.id not in spent}
+        if receipt.inputs.get(key) not in approved:
             return f"the run used an edit of {key} that no approved revision covers"
     return None
 
@@ -175,6 +195,5 @@ def discard(workspace: Workspace, name: str) -> None:
         (kept := workspace.state / "discarded").mkdir(exist_ok=True)
         (workspace.root / folder).rename(kept / f"{name}-{os.urandom(3).hex()}")
         if repository:
-            repository.git(
-                "rm", "-r", "--cached", "--force", "--quiet", "--ignore-unmatch", "--", repository.prefix + folder
-            )
+            unstage = ("rm", "-r", "--cached", "--force", "--quiet", "--ignore-unmatch")
+            repository.git(*unstage, "--", repository.prefix + folder)

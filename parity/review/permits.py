@@ -1,13 +1,19 @@
 """What a finding's reviewed cause, or its retirement, lets a revision change."""
 
+from typing import NamedTuple
+
 from parity.review.book import Book, Finding
+from parity.review.chains import approved_links
 from parity.review.events import REVISIONS, Filed
 from parity.schema.review import Cause, Change, Diagnosis, Review, Revision
 from parity.workspace.items import GOLDEN_KINDS, bears_on, split_key
 
-CONTRACT_FIELDS = frozenset({"limits", "gate", "dtype", "logprobs"})
+CONTRACT_FIELDS = frozenset(
+    {"limits", "gate", "dtype", "logprobs", "timeout", "reprompts", "cases", "ignore_eos", "tokenize"}
+)
+"""The fields of a target that say what is checked, and how strictly."""
 _ARTIFACT_FIELDS = frozenset({"artifacts", "model"})
-_MODEL_KINDS = ("pin", "prompts", "target", *GOLDEN_KINDS)
+_KERNEL_CONTRACT_KINDS = ("contract", "checks", "tools", "baseline")
 ALLOWS: dict[Cause, str] = {
     "product": "only its own anchor, given a receipt that passes the unchanged oracle gate",
     "artifact": "only the pin or the prompts, and the goldens with them",
@@ -17,20 +23,37 @@ ALLOWS: dict[Cause, str] = {
 }
 
 
-def standing_approvals(book: Book, finding: Finding) -> list[tuple[Filed[Diagnosis], Filed[Review]]]:
+class Approval(NamedTuple):
+    diagnosis: Filed[Diagnosis]
+    review: Filed[Review]
+
+
+class Refusal(NamedTuple):
+    reason: str
+    advice: str
+
+
+_UNNAMED = Refusal(
+    "the revision names no finding of this row and target",
+    "Have the failure diagnosed, and name its finding with --finding in a new revision.",
+)
+
+
+def standing_approvals(book: Book, finding: Finding) -> list[Approval]:
     """The approvals that can close a finding."""
-    return [
-        (diagnosis, approval)
-        for diagnosis in book.diagnoses(finding)
-        if not is_void(book, finding, diagnosis)
-        for approval in book.approvals(diagnosis)
-    ]
+    diagnoses = [each for each in book.diagnoses(finding) if not is_void(book, finding, each)]
+    return [Approval(diagnosis, review) for diagnosis in diagnoses for review in book.approvals(diagnosis)]
+
+
+def reviewed_causes(book: Book, finding: Finding) -> set[Cause]:
+    """There are several only when branches diagnosed one finding."""
+    return {approval.diagnosis.event.cause for approval in standing_approvals(book, finding)}
 
 
 def is_void(book: Book, finding: Finding, diagnosis: Filed[Diagnosis]) -> bool:
     """A new build that still fails after the approval shows that a product diagnosis did not explain it."""
-    later = {name for failure in finding.failures for name in failure.follows}
-    return diagnosis.event.cause == "product" and any(approval.id in later for approval in book.approvals(diagnosis))
+    failed_after = {name for failure in finding.failures for name in failure.follows}
+    return diagnosis.event.cause == "product" and any(each.id in failed_after for each in book.approvals(diagnosis))
 
 
 def changed_fields(change: Change) -> set[str]:
@@ -38,71 +61,119 @@ def changed_fields(change: Change) -> set[str]:
     return {name for name in before | after if before.get(name) != after.get(name)}
 
 
-def refusal(book: Book, revision: Revision, change: Change) -> str | None:
+def is_new_model(change: Change) -> bool:
+    """Whether it pins other weights, rather than the same ones in another place."""
+    if split_key(change.key)[0] != "pin":
+        return False
+    return change.before is None or bool(changed_fields(change) & {"files", "seeded"})
+
+
+def refusal(book: Book, revision: Revision, change: Change) -> Refusal | None:
     """None if a finding that the revision names allows the change, and otherwise why none does."""
     named = [book.findings[name] for name in revision.findings if name in book.findings]
-    reasons = [_refusal(book, revision, change, each) for each in named if bears_on(change.key, each.row, each.target)]
-    return None if None in reasons else next(iter(reasons), "the revision names no finding of this row and target")
+    concerned = [finding for finding in named if bears_on(change.key, finding.row, finding.target)]
+    refusals = [_refusal(book, revision, change, finding) for finding in concerned]
+    if not refusals:
+        return _UNNAMED
+    return None if None in refusals else refusals[0]
 
 
-def _refusal(book: Book, revision: Revision, change: Change, finding: Finding) -> str | None:
-    causes = {diagnosis.event.cause for diagnosis, _ in standing_approvals(book, finding)}
+def _refusal(book: Book, revision: Revision, change: Change, finding: Finding) -> Refusal | None:
+    causes = reviewed_causes(book, finding)
     if any(_allows(book, cause, revision, change, finding) for cause in causes):
         return None
-    kind, resolution = split_key(change.key)[0], revision.resolves.get(finding.id)
-    if resolution and change.refresh:
-        return f"only a new pin or contract supersedes {finding.id}, and these are new IDs for the same pin and prompts"
-    if resolution == "retired":
-        target = f"target:{finding.row}/{finding.target}"
-        gone = any(each.key == target and each.new is None for each in revision.changes)
-        return None if gone else f"{finding.id} cannot be retired while its target remains"
-    loosens = kind not in _MODEL_KINDS or (kind == "target" and changed_fields(change) & CONTRACT_FIELDS)
-    if resolution and not ("product" in causes and loosens):
+    resolution = revision.resolves.get(finding.id)
+    if resolution == "retired" and not change.refresh:
+        return _retirement_refusal(revision, finding)
+    if resolution and split_key(change.key)[0] in GOLDEN_KINDS:
+        return _superseded_golden_refusal(revision, change, finding)
+    if resolution and not ("product" in causes and _weakens(revision, change)):
         return None
     if not causes:
-        return f"{finding.id} has no approved diagnosis"
-    return f"the cause of {finding.id} is {(cause := min(causes))}, which allows {ALLOWS[cause]}"
+        return Refusal(f"{finding.id} has no approved diagnosis", f"`parity status {finding.row}` has its next step.")
+    cause = min(causes)
+    advice = "Undo it or, if the cause is wrong, have another diagnosis approved."
+    if split_key(change.key)[0] in ("target", "baseline") and not _weakens(revision, change):
+        advice = f"Undo it or, if it is itself the mend, run `parity revise --finding {finding.id} --supersede`."
+    return Refusal(f"the cause of {finding.id} is {cause}, which allows {ALLOWS[cause]}", advice)
+
+
+def _retirement_refusal(revision: Revision, finding: Finding) -> Refusal | None:
+    target = f"target:{finding.row}/{finding.target}"
+    if any(change.key == target and change.new is None for change in revision.changes):
+        return None
+    return Refusal(f"{finding.id} cannot be retired while its target remains", "Remove the target, or mend it.")
+
+
+def _superseded_golden_refusal(revision: Revision, change: Change, finding: Finding) -> Refusal | None:
+    if not change.refresh and _has_new_inputs(revision, finding.row):
+        return None
+    return Refusal(
+        f"only a new pin or contract supersedes {finding.id}, and this golden is for the same pin and prompts",
+        "If the golden is wrong, have the cause anchor approved, and leave out --supersede.",
+    )
+
+
+def _has_new_inputs(revision: Revision, row: str) -> bool:
+    own = [change for change in revision.changes if split_key(change.key)[1] == row]
+    return any(is_new_model(change) or change.key.startswith("prompts:") for change in own)
+
+
+def _weakens(revision: Revision, change: Change) -> bool:
+    """Whether the same faulty product might pass because of this change."""
+    kind, row, _ = split_key(change.key)
+    if kind == "target":
+        return bool(changed_fields(change) & {*CONTRACT_FIELDS, "platform"})  # the platform selects the anchor
+    if kind == "prompts":
+        return not any(is_new_model(each) and each.key == f"pin:{row}" for each in revision.changes)
+    return kind not in ("pin", "baseline")
 
 
 def _allows(book: Book, cause: Cause, revision: Revision, change: Change, finding: Finding) -> bool:
     kind = split_key(change.key)[0]
-    edited = kind == "target" and change.new is not None
+    if kind == "target":
+        fields = {"artifact": _ARTIFACT_FIELDS, "contract": CONTRACT_FIELDS}.get(cause)
+        return fields is not None and change.new is not None and changed_fields(change) <= fields
     if cause == "product":
         return kind == "anchor" and _passes_oracle(book, revision, change, finding)
     if cause == "artifact":
         if kind in GOLDEN_KINDS:
-            return not change.refresh and any(split_key(each.key)[0] in ("pin", "prompts") for each in revision.changes)
-        return kind in ("pin", "prompts") or (edited and changed_fields(change) <= _ARTIFACT_FIELDS)
+            return not change.refresh and _follows_new_inputs(book, revision, finding)
+        return kind in ("pin", "prompts")
     if cause == "anchor":
-        left_only_its_anchor = finding.first.anchored and {each.code for each in finding.first.symptoms} == {
-            "divergence"
-        }
-        return kind in ("anchor", "reference") or (kind == "oracle" and not left_only_its_anchor)
-    return cause == "contract" and (kind not in _MODEL_KINDS or (edited and changed_fields(change) <= CONTRACT_FIELDS))
+        return _failed_against(finding, change)
+    return cause == "contract" and kind in _KERNEL_CONTRACT_KINDS
+
+
+def _follows_new_inputs(book: Book, revision: Revision, finding: Finding) -> bool:
+    """The pin or the prompts may have been corrected by an earlier revision of the same finding."""
+    earlier = [each.event for each in book.revisions if finding.id in each.event.findings and book.approvals(each)]
+    return any(_has_new_inputs(each, finding.row) for each in (revision, *earlier))
+
+
+def _failed_against(finding: Finding, change: Change) -> bool:
+    kind = split_key(change.key)[0]
+    if kind == "anchor":
+        platform = change.key.rpartition("/")[2]
+        return change.old is None or platform in {failure.platform for failure in finding.failures}
+    codes = {symptom.code for symptom in finding.first.symptoms}
+    left_only_its_anchor = finding.first.anchored and codes == {"divergence"}
+    return kind == "reference" or (kind == "oracle" and not left_only_its_anchor)
 
 
 def _passes_oracle(book: Book, revision: Revision, change: Change, finding: Finding) -> bool:
-    if not (sealed := revision.receipt and book.receipt(REVISIONS, revision.receipt)):
+    sealed = book.receipt(REVISIONS, revision.receipt) if revision.receipt else None
+    if sealed is None:
         return False
-    receipt, gate = sealed.receipt, (f"oracle:{finding.row}", f"target:{finding.row}/{finding.target}")
-    unchanged = not any(each.key in gate for each in revision.changes)
-    same_gate = all(
-        receipt.inputs.get(key) == finding.first.inputs.get(key) or _is_current(book, finding, receipt.inputs, key)
-        for key in gate
-    )
-    return (
-        receipt.verdict == "pass"
-        and not receipt.partial
-        and receipt.inputs.get(change.key) == change.new
-        and unchanged
-        and same_gate
-    )
+    receipt = sealed.receipt
+    if receipt.verdict != "pass" or receipt.partial or receipt.inputs.get(change.key) != change.new:
+        return False
+    gate = (f"oracle:{finding.row}", f"target:{finding.row}/{finding.target}")
+    if any(each.key in gate for each in revision.changes):
+        return False
+    return all(receipt.inputs.get(key) in _sound_values(book, finding, key) for key in gate)
 
 
-def _is_current(book: Book, finding: Finding, inputs: dict[str, str], key: str) -> bool:
+def _sound_values(book: Book, finding: Finding, key: str) -> set[str | None]:
     """A gate that has moved since the failure must have moved by an approved revision."""
-    return any(
-        each.key == key and each.new == inputs.get(key)
-        for filed in book.approved_revisions([key])
-        for each in filed.event.changes
-    )
+    return {finding.first.inputs.get(key), *(link.change.new for link in approved_links(book, key))}

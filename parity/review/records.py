@@ -1,14 +1,13 @@
 """The guard's rules for the record itself: it only grows, and what is added to it is sound."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from shlex import quote
-from typing import Any
+from typing import Any, NamedTuple
 
 from parity.host.git import Repository
 from parity.review.book import Book
+from parity.review.closings import closing_flaw, was_overtaken
 from parity.review.events import RECORD, Filed, is_intact
-from parity.review.state import closing_flaw
 from parity.review.trust import Trust
 from parity.schema.review import Closing, Diagnosis, Failure, Review, Revision, Signed
 from parity.workspace.root import Workspace
@@ -20,6 +19,11 @@ from parity.workspace.tree import CommitTree
 class Violation:
     path: str
     """Relative to the workspace."""
+    rule: str
+    message: str
+
+
+class _Flaw(NamedTuple):
     rule: str
     message: str
 
@@ -38,61 +42,93 @@ def damaged_records(
         if exists and is_intact(workspace, path):
             continue
         if path in committed:
-            commit, prefix = committed[path]
-            restore = f"git checkout {commit[:12]} -- {quote(path)}"
-            if prefix != repository.prefix:
-                restore = f"git show {commit[:12]}:{quote(prefix + path)} > {quote(path)}"
+            restore = _restore_command(repository, path, *committed[path])
             fate = "edited" if exists else "deleted"
             message = f"a committed record was {fate}. Records stay, even through a revert. Restore it: `{restore}`."
             violations.append(Violation(path, "record-changed", message))
         elif exists:
-            violations.append(
-                Violation(path, "record-changed", "this record does not have the hash that names it. Undo the edit.")
-            )
+            message = "this record does not have the hash that names it. Undo the edit."
+            violations.append(Violation(path, "record-changed", message))
     return violations
 
 
-def unsound_events(book: Book, workspace: Workspace, has_signers: bool) -> Iterator[Violation]:
+def _restore_command(repository: Repository, path: str, commit: str, prefix: str) -> str:
+    if prefix == repository.prefix:
+        return f"git checkout {commit[:12]} -- {quote(path)}"
+    return f"git show {commit[:12]}:{quote(prefix + path)} > {quote(path)}"
+
+
+def unsound_events(book: Book, workspace: Workspace, base: str, *, has_signers: bool) -> list[Violation]:
     """Only new events are held to today's signers."""
     newcomers = None if has_signers else Trust([signer for signer in read_signers(workspace) if signer.active])
+    # Deleting a committed record is blocked too, so the commits that hold it have to go.
+    drop = f"Delete this file and, if it is committed, squash it out of the branch: `git reset --soft {base[:12]}`."
+    violations = []
     for filed in book.events.values():
-        if filed.id not in book.trust.landed and (found := _flaw(book, filed, newcomers)):
-            yield Violation(filed.path, *found)
+        if filed.id in book.trust.landed:
+            continue
+        if flaw := _closing_flaw(book, filed) or _signing_flaw(book, filed, newcomers):
+            violations.append(Violation(filed.path, flaw.rule, f"{flaw.message} {drop}"))
+        elif flaw := _recovery(filed) or _missing_part(book, filed):
+            violations.append(Violation(filed.path, flaw.rule, flaw.message))
+    return violations
 
 
-def _flaw(book: Book, filed: Filed[Any], newcomers: Trust | None) -> tuple[str, str] | None:
+def _closing_flaw(book: Book, filed: Filed[Any]) -> _Flaw | None:
+    if not isinstance(filed.event, Closing):
+        return None
+    reason = closing_flaw(book, filed, is_new=True)
+    if reason is None or was_overtaken(book, filed):
+        return None
+    only_way = "Only a passing `parity run` after an approved diagnosis closes a finding."
+    return _Flaw("unreviewed-closing", f"this closes {filed.folder}, but {reason}. {only_way}")
+
+
+def _signing_flaw(book: Book, filed: Filed[Any], newcomers: Trust | None) -> _Flaw | None:
     event = filed.event
-    redo = "Sign again with a key that the base lists, and leave this file out of the branch's commits."
-    if isinstance(event, Closing) and (flaw := closing_flaw(book, filed)):
-        return (
-            "unreviewed-closing",
-            f"this closes {filed.folder}, but {flaw}. "
-            "Only a passing `parity run` after an approved diagnosis closes a finding.",
-        )
-    if isinstance(event, Revision) and event.recovery:
-        return (
-            "recovery",
-            "a recovery replaces the signers without their review, "
-            "so only an administrator can merge it, past this check.",
-        )
+    if not isinstance(event, Signed) or _recovery(filed):
+        return None
     if isinstance(event, Review) and newcomers:
-        return "first-signers", "the first signers approve nothing in the change that adds them. Land them first."
-    if isinstance(event, Signed) and (flaw := (newcomers or book.trust).flaw(filed)):
-        return "bad-signature", f"{flaw}. {redo}"
-    if isinstance(event, Review) and event.decision == "approve":
-        subject: Filed[Any] | None = book.events.get(event.subject)
-        if subject is None or not isinstance(subject.event, Signed):
-            return "missing-record", f"it approves {event.subject[:12]}, which is not here. Commit that file too."
-        if not book.trust.may_review(filed, subject):
-            return (
-                "self-approval",
-                f"{filed.signer} approves their own work. A second signer must, and this file must go.",
-            )
-    named = [event.receipt] if isinstance(event, Failure) else event.evidence if isinstance(event, Diagnosis) else []
-    for receipt in named:
-        if book.receipt(filed.folder, receipt) is None:
-            return (
-                "missing-record",
-                f"its receipt {receipt[:12]} is missing. Commit the whole of findings/{filed.folder}/.",
-            )
+        message = "the first signers approve nothing in the change that adds them. Land them first."
+        return _Flaw("first-signers", message)
+    if reason := (newcomers or book.trust).flaw(filed):
+        return _Flaw("bad-signature", f"{reason}. Sign again with a key that the base lists.")
+    subject = _approved_by(book, filed)
+    if subject and not book.trust.may_review(filed, subject):
+        return _Flaw("self-approval", f"{filed.signer} approves their own work, which a second signer must do.")
+    return None
+
+
+def _approved_by(book: Book, filed: Filed[Any]) -> Filed[Any] | None:
+    """The diagnosis or revision that an event approves, if it is here."""
+    if not _is_approval(filed):
+        return None
+    subject = book.events.get(filed.event.subject)
+    return subject if subject and isinstance(subject.event, Signed) else None
+
+
+def _is_approval(filed: Filed[Any]) -> bool:
+    return isinstance(filed.event, Review) and filed.event.decision == "approve"
+
+
+def _recovery(filed: Filed[Any]) -> _Flaw | None:
+    if not (isinstance(filed.event, Revision) and filed.event.recovery):
+        return None
+    message = "a recovery replaces the signers without their review, so only an administrator can merge it"
+    return _Flaw("recovery", f"{message}, past this check.")
+
+
+def _missing_part(book: Book, filed: Filed[Any]) -> _Flaw | None:
+    event = filed.event
+    if _is_approval(filed) and not _approved_by(book, filed):
+        return _Flaw("missing-record", f"it approves {event.subject[:12]}, which is not here. Commit that file too.")
+    receipts = []
+    if isinstance(event, Failure):
+        receipts = [event.receipt]
+    elif isinstance(event, Diagnosis):
+        receipts = event.evidence
+    for name in receipts:
+        if book.receipt(filed.folder, name) is None:
+            message = f"its receipt {name[:12]} is missing. Commit the whole of findings/{filed.folder}/."
+            return _Flaw("missing-record", message)
     return None

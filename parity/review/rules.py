@@ -1,38 +1,72 @@
 """When an approved revision is still not enough."""
 
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from parity.review.book import Book, Finding
+from parity.review.chains import Route
+from parity.review.closings import sound_closings
+from parity.review.events import Filed
 from parity.review.permits import refusal
-from parity.schema.review import Change, Closing, Revision
+from parity.review.state import resolving_revision
+from parity.schema.review import Change, Failure, Revision
 from parity.workspace.items import bears_on
 
 
-def objection(book: Book, revision: Revision, change: Change, live: Collection[Finding]) -> tuple[str, str] | None:
-    """A rule's name and why the change breaks it. `live` are the findings that were not closed before."""
-    affected = [each.id for each in affected_findings(book, revision, change, live)]
+class Objection(NamedTuple):
+    revision: Filed[Revision]
+    change: Change
+    rule: str
+    reason: str
+    advice: str
+
+
+def route_objection(book: Book, route: Route, live: Collection[Finding], *, refresh: bool) -> Objection | None:
+    """The first rule that a route breaks. `live` are the findings that were not closed before.
+
+    `refresh` comes from comparing the goldens at its two ends, so the author's word is not taken for that.
+    """
+    for place, (revision, change) in enumerate(route):
+        ahead = [link.change for link in route[place:]]
+        step = replace(change, refresh=change.refresh or refresh)
+        affected = affected_findings(book, revision.event, ahead, live)
+        if found := _objection(book, revision, step, affected, live):
+            return found
+    return None
+
+
+def _objection(
+    book: Book, revision: Filed[Revision], change: Change, affected: list[Finding], live: Collection[Finding]
+) -> Objection | None:
     if not change.refresh and not affected:
         return None
-    usable = {each.id for each in live}
-    if not (
-        reason := refusal(
-            book, replace(revision, findings=[each for each in revision.findings if each in usable]), change
-        )
-    ):
+    usable = [finding.id for finding in live if finding.id in revision.event.findings]
+    if (refused := refusal(book, replace(revision.event, findings=usable), change)) is None:
         return None
     if change.refresh:
-        return "golden-refresh", f"the IDs changed while the prompts and the pinned files did not, and {reason}"
-    return "open-finding", f"it bears on the open finding {', '.join(affected)}, and {reason}"
+        rule, breach = "golden-refresh", "the IDs changed while the prompts and the pinned files did not"
+    else:
+        rule, breach = "open-finding", f"it bears on the open finding {', '.join(each.id for each in affected)}"
+    return Objection(revision, change, rule, f"{breach}, and {refused.reason}", refused.advice)
 
 
-def affected_findings(book: Book, revision: Revision, change: Change, live: Iterable[Finding]) -> list[Finding]:
-    """A finding that was closed before the change, or that failed with the change already made, is not in its way."""
-    return [
-        finding
-        for finding in live
-        if bears_on(change.key, finding.row, finding.target)
-        and not any(closing.id in revision.follows for closing in book.of(finding.id, Closing))
-        and not (change.new and all(failure.inputs.get(change.key) == change.new for failure in finding.openings))
-    ]
+def affected_findings(book: Book, revision: Revision, ahead: list[Change], live: Iterable[Finding]) -> list[Finding]:
+    """The findings in the way of a change. `ahead` is that change, and then the later ones of the same value."""
+    affected = []
+    for finding in live:
+        if not bears_on(ahead[0].key, finding.row, finding.target):
+            continue
+        closed_before = any(closing.id in revision.follows for closing in sound_closings(book, finding))
+        failed_after = all(any(_failed_with(failure, change) for change in ahead) for failure in finding.openings)
+        if not (closed_before or failed_after or resolving_revision(book, finding)):
+            affected.append(finding)
+    return affected
+
+
+def _failed_with(failure: Failure, change: Change) -> bool:
+    """Whether the change had been made by the time of the run. A run says nothing of other platforms' anchors."""
+    if change.key.startswith("anchor:") and not change.key.endswith(f"/{failure.platform}"):
+        return False
+    return failure.inputs.get(change.key) == change.new

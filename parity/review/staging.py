@@ -24,8 +24,15 @@ def stage(workspace: Workspace, key: str, golden: Golden, floats: bytes | None) 
 
 def waiting(workspace: Workspace, revision: Revision) -> list[Change]:
     """The staged changes that are not yet installed."""
-    staged = [change for change in revision.changes if change.key in revision.staged]
-    return [each for each in staged if digest_at(row_items(workspace, split_key(each.key)[1]), each.key) != each.new]
+    return [change for change in _staged(revision) if _installed(workspace, change.key) != change.new]
+
+
+def _staged(revision: Revision) -> list[Change]:
+    return [change for change in revision.changes if change.key in revision.staged]
+
+
+def _installed(workspace: Workspace, key: str) -> str | None:
+    return digest_at(row_items(workspace, split_key(key)[1]), key)
 
 
 def read_staged(workspace: Workspace, change: Change) -> tuple[Golden, bytes | None] | None:
@@ -44,7 +51,7 @@ def read_staged(workspace: Workspace, change: Change) -> tuple[Golden, bytes | N
 def check_installable(workspace: Workspace, revision: Revision) -> None:
     for change in waiting(workspace, revision):
         read_staged(workspace, change)
-        if digest_at(row_items(workspace, split_key(change.key)[1]), change.key) not in (change.old, None):
+        if _installed(workspace, change.key) not in (change.old, None):
             raise BadInput(f"{change.path} has changed since this was proposed. Propose it again.")
 
 
@@ -61,8 +68,21 @@ def install(workspace: Workspace, revision: Revision) -> list[str]:
         else:
             remove_golden(workspace, path)
         installed.append(path)
-    for change in revision.changes:
-        if change.key in revision.staged and change.new:
-            with suppress(OSError):
-                remove_golden(workspace, staged_path(change.key, change.new))
+    for change in _staged(revision):
+        _unstage(workspace, change)
     return installed
+
+
+def drop_rivals(workspace: Workspace, installed: Revision, others: list[Revision]) -> None:
+    """Other proposals to replace the same golden can no longer be approved."""
+    replaced = {(change.key, change.old) for change in _staged(installed)}
+    for revision in others:
+        for change in _staged(revision):
+            if (change.key, change.old) in replaced:
+                _unstage(workspace, change)
+
+
+def _unstage(workspace: Workspace, change: Change) -> None:
+    if change.new:
+        with suppress(OSError):
+            remove_golden(workspace, staged_path(change.key, change.new))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from parity.errors import BadInput
 from parity.judge.divergence import context, oracle_candidates
@@ -20,7 +20,9 @@ from parity.workspace.root import Workspace
 from parity.workspace.tree import CommitTree, Tree
 
 Token = tuple[int, str | None]
+Direction = Literal["toward the oracle", "away from the oracle", "neither is the oracle's"]
 _HISTORY = 50
+_REST = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,8 +37,14 @@ class Moved:
     new: Token | None
     old_rest: str
     new_rest: str
-    margin: float | None
-    direction: Literal["toward the oracle", "away from the oracle", "neither is the oracle's"] | None
+    margin: "Margin | None"
+    direction: Direction | None
+
+
+class Margin(NamedTuple):
+    nats: float
+    is_bound: bool
+    """One of the tokens lies below all those that the oracle kept, so the true margin is at least this."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,11 +62,13 @@ def golden_diff(workspace: Workspace, change: Change) -> GoldenDiff | None:
     """Worked out from the files that have the signed hashes. None if one of them cannot be found."""
     kind, row, _ = split_key(change.key)
     path = oracle_path(row) if kind == "oracle" else change.path
-    old, new = (_find(workspace, change.key, path, wanted) if wanted else None for wanted in (change.old, change.new))
+    old, new = _find(workspace, change.key, path, change.old), _find(workspace, change.key, path, change.new)
     oracle = old if kind == "oracle" else _read(workspace, oracle_path(row))
-    before = old or (oracle if change.old is None else None)
+    before = oracle if change.old is None else old
     if before is None or new is None:
         return None
+    if oracle and oracle.golden.pin != new.golden.pin:
+        oracle = None  # another model's margins say nothing of this one
     left = list(before.golden.prompts)
     moved, kept, added = [], 0, []
     for index, prompt in enumerate(new.golden.prompts):
@@ -70,8 +80,9 @@ def golden_diff(workspace: Workspace, change: Change) -> GoldenDiff | None:
         if match.ids == prompt.ids:
             kept += 1
         else:
-            moved.append(_moved(index, match, prompt, oracle, judge_direction=kind == "anchor"))
-    removed, settings = [context(each, 0) for each in left], _settings(old.golden, new.golden) if old else {}
+            moved.append(_moved(index, match, prompt, oracle))
+    removed = [context(each, 0) for each in left]
+    settings = _settings(old.golden, new.golden) if old else {}
     return GoldenDiff(moved, kept, added, removed, "the old golden" if old else "the oracle", settings)
 
 
@@ -81,31 +92,63 @@ def _settings(old: Golden, new: Golden) -> dict[str, tuple[object, object]]:
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 
-def _moved(index: int, old: Expected, new: Expected, oracle: Oracle | None, *, judge_direction: bool) -> Moved:
+def _moved(index: int, old: Expected, new: Expected, oracle: Oracle | None) -> Moved:
     position = next(at for at, (one, other) in enumerate(zip_longest(old.ids, new.ids)) if one != other)
-    was, now = (each.output[position] if position < len(each.output) else None for each in (old, new))
-    margin, best, texts = None, None, oracle.texts if oracle else {}
-    for at, prompt in enumerate(oracle.golden.prompts if oracle else ()):
-        if oracle and prompt.prompt_ids == new.prompt_ids and prompt.ids[:position] == new.ids[:position]:
-            known, best = oracle_candidates(oracle, at, new.ids[:position]), next(iter(prompt.ids[position:]), None)
-            if was and now and was[0] in known and now[0] in known:
-                margin = abs(known[was[0]] - known[now[0]])
-            break
-    direction: Literal["toward the oracle", "away from the oracle", "neither is the oracle's"] | None = None
-    if best is not None:
-        direction = "away from the oracle" if was and was[0] == best else "neither is the oracle's"
-        direction = "toward the oracle" if now and now[0] == best and judge_direction else direction
+    was, now = (each.ids[position] if position < len(each.ids) else None for each in (old, new))
+    margin, direction = None, None
+    if oracle and (at := _on_the_oracle_s_path(oracle, new, position)) is not None:
+        margin = _margin(oracle_candidates(oracle, at, new.ids[:position]), was, now)
+        direction = _direction(oracle.golden.prompts[at].ids[position], was, now)
+    old_token, new_token = _tokens(old, new, position, oracle.texts if oracle else {})
+    rests = _rest(old, position), _rest(new, position)
+    return Moved(index, new.case, position, context(old, position), old_token, new_token, *rests, margin, direction)
+
+
+def _on_the_oracle_s_path(oracle: Oracle, prompt: Expected, position: int) -> int | None:
+    """The index of the oracle's prompt that has the same tokens up to a position, and one more."""
+    for index, own in enumerate(oracle.golden.prompts):
+        same_start = own.prompt_ids == prompt.prompt_ids and own.ids[:position] == prompt.ids[:position]
+        if same_start and position < len(own.ids):
+            return index
+    return None
+
+
+def _margin(logprobs: dict[int, float], was: int | None, now: int | None) -> Margin | None:
+    if was is None or now is None:
+        return None
+    known = [logprobs[token] for token in (was, now) if token in logprobs]
+    if len(known) == 2:
+        return Margin(abs(known[0] - known[1]), is_bound=False)
+    return Margin(known[0] - min(logprobs.values()), is_bound=True) if known else None
+
+
+def _direction(best: int, was: int | None, now: int | None) -> Direction:
+    if now == best:
+        return "toward the oracle"
+    return "away from the oracle" if was == best else "neither is the oracle's"
+
+
+def _tokens(old: Expected, new: Expected, position: int, texts: dict[int, str]) -> tuple[Token | None, Token | None]:
+    def token_of(prompt: Expected) -> Token | None:
+        if position >= len(prompt.output):
+            return None
+        token, text = prompt.output[position]
+        return token, texts.get(token, text)
+
+    was, now = token_of(old), token_of(new)
     # A text that was left behind by an edit of the ID alone must not reassure the reviewer.
-    was, now = (token and (token[0], texts.get(token[0], token[1])) for token in (was, now))
     if was and now and was[1] == now[1] and now[0] not in texts:
         now = (now[0], None)
-    rests = ("".join(text or "" for _, text in each.output[position + 1 : position + 9]) for each in (old, new))
-    return Moved(
-        index, new.case, position, context(old, position), was, now, next(rests), next(rests), margin, direction
-    )
+    return was, now
 
 
-def _find(workspace: Workspace, key: str, path: str, wanted: str) -> Oracle | None:
+def _rest(prompt: Expected, position: int) -> str:
+    return "".join(text or "" for _, text in prompt.output[position + 1 :][:_REST])
+
+
+def _find(workspace: Workspace, key: str, path: str, wanted: str | None) -> Oracle | None:
+    if wanted is None:
+        return None
     for tree, place in _places(workspace, key, path, wanted):
         with suppress(BadInput):
             if digest(parse_json(tree.read(place), place)) == wanted:

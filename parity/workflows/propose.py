@@ -11,9 +11,10 @@ from parity.judge.verdict import judge
 from parity.ledger.receipts import Sealed, seal
 from parity.review.changes import change_of, golden_at, is_refresh
 from parity.review.desk import Desk
+from parity.review.edits import objections, uncovered
 from parity.review.events import Filed, write_event
-from parity.review.permits import standing_approvals
-from parity.review.revisions import Motion, draft, named_findings, objections, uncovered
+from parity.review.permits import reviewed_causes
+from parity.review.revisions import Motion, draft, named_findings
 from parity.review.staging import stage
 from parity.schema.codec import FORMAT, digest
 from parity.schema.golden import Golden
@@ -42,13 +43,18 @@ def propose_oracle(
         desk = Desk(workspace)
         edits = uncovered(desk, motion.base) if workspace.repository else []
         inputs = [each for each in edits if split_key(each.key)[:2] in (("pin", name), ("prompts", name))]
-        oracle, items = _change(desk, f"oracle:{name}", oracle_path(name), golden), desk.items(name)
-        anchors = {key: golden_at(workspace, items, key) for key in items if key.startswith("anchor:")}
-        outdated = [
-            key for key, old in anchors.items() if not old or (old.pin, old.suite) != (golden.pin, golden.suite)
-        ]
-        staged = [oracle, *(change_of(key, items[key], None) for key in outdated)]
+        staged = [_change(desk, f"oracle:{name}", oracle_path(name), golden), *_outdated_anchors(desk, name, golden)]
         return _file(desk, motion, inputs, staged, golden, floats, None)
+
+
+def _outdated_anchors(desk: Desk, row: str, oracle: Golden) -> list[Change]:
+    """The removal of each anchor that was made for another pin or other prompts."""
+    items, removals = desk.items(row), []
+    for key in filter(lambda key: key.startswith("anchor:"), items):
+        anchor = golden_at(desk.workspace, items, key)
+        if anchor is None or (anchor.pin, anchor.suite) != (oracle.pin, oracle.suite):
+            removals.append(change_of(key, items[key], None))
+    return removals
 
 
 def propose_anchor(workspace: Workspace, name: str, target: str, motion: Motion, options: Options) -> Filed[Revision]:
@@ -136,9 +142,9 @@ def _file(
     filed = draft(desk, motion, edits + staged, [change.key for change in staged], evidence)
     if evidence:
         desk.hold(filed.folder, evidence)
-    approved = (pair for finding in named_findings(desk, motion) for pair in standing_approvals(desk, finding))
-    if any(diagnosis.event.cause == "product" for diagnosis, _ in approved) and (no := objections(desk, filed.event)):
-        raise BadInput(f"cannot propose {no[0]}. Mend the engine instead.")
+    is_product_fault = any("product" in reviewed_causes(desk, each) for each in named_findings(desk, motion))
+    if is_product_fault and (against := objections(desk, filed)):
+        raise BadInput(f"cannot propose {against[0].change.key}: {against[0].reason}. Mend the engine instead.")
     stage(desk.workspace, staged[0].key, golden, floats)
     write_event(desk.workspace, filed, [evidence] if evidence else [])
     return filed

@@ -6,6 +6,7 @@ import socket
 from typing import Literal
 
 from parity.errors import CannotRun
+from parity.ledger.receipts import seal
 from parity.review.desk import Desk
 from parity.review.events import Filed, write_event
 from parity.review.findings import is_same
@@ -30,15 +31,19 @@ def reproduce(workspace: Workspace, name: str, options: Options) -> tuple[Result
         cases = [case for case in first.receipt.judgement.cases if case in task.row.cases]
         repeat = max(options.repeat, first.receipt.tries)
         options = dataclasses.replace(options, cases=cases if first.receipt.partial else [], repeat=repeat)
-    result = record(workspace, receipt := run_target(workspace, task, options))
-    assert result.sealed
+    receipt = run_target(workspace, task, options)
+    result = record(workspace, sealed := seal(receipt))
+    if receipt.verdict == "not-run":
+        raise CannotRun(
+            f"the run of {task} gave no verdict, so it says nothing of {name}: `parity show {sealed.id[:12]}`."
+        )
     outcome: Literal["same", "different", "passed"] = "passed"
     if receipt.verdict == "fail":
         outcome = "same" if is_same(finding, receipt) else "different"
     where = f"{socket.gethostname()} ({receipt.identity.platform})"
-    event = Reproduction(name, result.sealed.id, _who(workspace), where, outcome, format=FORMAT, created=now())
+    event = Reproduction(name, sealed.id, _who(workspace), where, outcome, format=FORMAT, created=now())
     with workspace.locked():
-        write_event(workspace, Filed.of(name, event), [result.sealed])
+        write_event(workspace, Filed.of(name, event), [sealed])
     return result, event
 
 

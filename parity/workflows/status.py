@@ -9,6 +9,7 @@ from parity.ledger.index import Entry, Ledger
 from parity.ledger.receipts import Sealed
 from parity.review.book import Finding
 from parity.review.desk import Desk
+from parity.review.edits import awaiting_review
 from parity.review.events import Filed
 from parity.review.findings import is_same
 from parity.review.state import State, state_of
@@ -103,10 +104,9 @@ def overview(workspace: Workspace, names: Sequence[str] | None = None) -> Overvi
         if name not in known:
             raise unknown("row", name, known)
     rows = [_row(desk, name, findings.get(name, []), latest) for name in (sorted(known) if names is None else names)]
-    undecided = [each for each in desk.revisions if not each.event.recovery and not desk.reviews(each)]
     return Overview(
         rows=[row for row in rows if names or row.definition or row.findings or row.error],
-        waiting=[each for each in undecided if not desk.trust.flaw(each)],
+        waiting=awaiting_review(desk),
         recoveries=[each for each in desk.revisions if each.event.recovery],
         self_review=desk.self_review or any(state.self_reviewed for row in rows for state in row.closed),
     )

@@ -2,8 +2,13 @@
 
 from dataclasses import dataclass
 
+from parity.review.book import Finding
+from parity.review.closings import unapproved_inputs
 from parity.review.desk import Desk
+from parity.review.edits import applies, current_inputs, moved_inputs
+from parity.review.events import Filed
 from parity.review.state import State
+from parity.schema.review import Cause, Revision
 from parity.schema.row import Row
 
 
@@ -15,37 +20,63 @@ class Step:
 
 def next_step(desk: Desk, state: State, row: Row | None) -> Step:
     finding = state.finding
-    revisions = [each for each in desk.revisions if finding.id in each.event.findings and not desk.rejections(each)]
-    waiting = [each for each in revisions if not desk.approvals(each)]
     if state.stage == "diagnosed" and state.diagnosis:
         return Step("a second signer reviews the diagnosis", f"parity review {state.diagnosis.short}")
-    if waiting:
+    if waiting := _waiting_revisions(desk, finding):
         return Step("a second signer reviews the revision", f"parity review {waiting[-1].short}")
-    if row is None or finding.target not in row.targets:
-        return Step("its target is gone, so retire it", f"parity revise --finding {finding.id} --reason 'WHY'")
-    if state.stage == "reviewed" and state.diagnosis:
-        return _remedy(state, state.diagnosis.event.cause, revised=bool(revisions))
     diagnose = f"parity diagnose {finding.id} --cause product --summary 'WHAT WENT WRONG'"
     if not desk.signers:
         return Step(f"list the signers, then `{diagnose}`", "parity signer add WHO PUBLIC_KEY_FILE")
+    if row is None or finding.target not in row.targets:
+        return Step("its target is gone, so retire it", f"parity revise {_naming(finding)}")
+    if state.stage == "reviewed" and state.diagnosis:
+        return _remedy(desk, finding, state.diagnosis.event.cause)
+    if _is_from_an_old_pin(desk, finding):
+        what = f"its pin has changed, so supersede it (or, if it still fails, `parity reproduce {finding.id}`)"
+        return Step(what, f"parity revise {_naming(finding)} --supersede")
     if state.stage == "rejected":
         return Step("the diagnosis was rejected, so write another", diagnose)
     hint = "" if row.kernel else f" (`parity explain {finding.row} --target {finding.target}` suggests one)"
     return Step(f"sign a diagnosis with its cause{hint}", diagnose)
 
 
-def _remedy(state: State, cause: str, *, revised: bool) -> Step:
-    finding = state.finding
-    run = f"parity run {finding.row} --target {finding.target}"
-    named = f"--finding {finding.id} --reason 'WHY'"
-    if revised:
+def _naming(finding: Finding) -> str:
+    return f"--finding {finding.id} --reason 'WHY'"
+
+
+def _waiting_revisions(desk: Desk, finding: Finding) -> list[Filed[Revision]]:
+    naming = (each for each in desk.revisions if finding.id in each.event.findings)
+    return [each for each in naming if not desk.reviews(each) and applies(desk, each.event)]
+
+
+def _is_from_an_old_pin(desk: Desk, finding: Finding) -> bool:
+    """Whether no receipt of the finding is at today's pin, so that a diagnosis would have no evidence."""
+    pin = f"pin:{finding.row}"
+    if pin not in moved_inputs(desk, finding):
+        return False
+    return all(sealed.receipt.inputs.get(pin) != desk.digest(pin) for sealed in desk.receipts_of(finding))
+
+
+def _remedy(desk: Desk, finding: Finding, cause: Cause) -> Step:
+    run, named = f"parity run {finding.row} --target {finding.target}", _naming(finding)
+    edited = unapproved_inputs(desk, finding, current_inputs(desk, finding), finding.first.platform)
+    if cause in ("product", "environment"):
+        if edited:
+            undo = f"undo the edit of {edited[0]}, which this cause does not allow, and pass the gate"
+            return Step(f"{undo} (if the edit is itself the mend: `parity revise {named} --supersede`)", run)
+        return Step(f"mend the {'engine' if cause == 'product' else 'machine'} and pass the gate", run)
+    if moved_inputs(desk, finding) and not edited:
         return Step("pass the gate", run)
+    if cause == "contract":
+        return Step("edit the limit, and have that reviewed", f"parity revise {named}")
+    is_kernel = f"contract:{finding.row}" in finding.first.inputs
+    if cause == "anchor" and is_kernel:
+        return Step("correct the reference, and have that reviewed", f"parity revise {named}")
     if cause == "anchor":
         target = f" --target {finding.target}" if finding.first.anchored else ""
         return Step("propose the corrected golden", f"parity golden propose {finding.row}{target} {named}")
-    if cause == "contract":
-        return Step("edit the limit, and have that reviewed", f"parity revise {named}")
-    if cause == "artifact":
-        repin = f"parity pin {finding.row} && parity golden propose {finding.row} {named}"
-        return Step(f"put the right files in place and pass the gate (if the pin is what is wrong: `{repin}`)", run)
-    return Step(f"mend the {'engine' if cause == 'product' else 'machine'} and pass the gate", run)
+    propose = f"parity golden propose {finding.row} {named}"
+    if any(key.startswith(("pin:", "prompts:")) for key in edited):
+        return Step("propose the golden for the corrected pin or prompts", propose)
+    repin = "" if is_kernel else f" (if the pin is what is wrong: `parity pin {finding.row} && {propose}`)"
+    return Step(f"put the right files in place and pass the gate{repin}", run)

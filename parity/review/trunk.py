@@ -1,0 +1,28 @@
+"""Where a branch left the one that it will merge into."""
+
+from parity.errors import BadInput
+from parity.host.git import Repository
+
+_TRUNKS = ("origin/HEAD", "origin/main", "origin/master", "main", "master")
+
+
+def merge_base(repository: Repository, ref: str) -> tuple[str, str]:
+    """The commit that `ref` names, and where HEAD left it."""
+    if repository.is_shallow():
+        raise BadInput(
+            "this is a shallow clone, which hides history. "
+            "Run `git fetch --unshallow`, or check out with fetch-depth: 0."
+        )
+    if not (tip := repository.commit(ref)):
+        raise BadInput(f"unknown base '{ref}'. Fetch it, or name a commit that this clone has, such as origin/main.")
+    if not (base := repository.ask("merge-base", tip, "HEAD")):
+        raise BadInput(f"HEAD shares no history with the base '{ref}'. Name the branch that this one will merge into.")
+    return tip, base
+
+
+def fork_point(repository: Repository, head: str) -> str | None:
+    """Where HEAD left the trunk. None if no trunk is known, or HEAD is itself a trunk that has no remote."""
+    for trunk in _TRUNKS:
+        if fork := repository.ask("merge-base", trunk, head):
+            return fork if fork != head or trunk.startswith("origin/") else None
+    return None
