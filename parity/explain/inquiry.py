@@ -115,7 +115,7 @@ class Inquiry:
         else:
             found = self._searched(likes, reference) if trust_reference else []
             found = found or [each.cause for each in likes[:1] if each.is_enough]
-            found = found or list(lower_precision(scene, on_size_alone=trust_reference))
+            found = found or list(lower_precision(scene, on_size_alone=trust_reference and not blockwise))
         # A fault of the whole model also spoils the first block, which is then not the news.
         if found and found[0].cause != "layer":
             return found + blockwise

@@ -93,7 +93,7 @@ def _penalties(scene: Scene) -> Fingerprints:
 
 
 def lower_precision(scene: Scene, *, on_size_alone: bool) -> Iterator[Cause]:
-    """The error is no more than a narrower dtype's noise, and something says that it is that dtype's."""
+    """The error is within a narrower dtype's noise. `on_size_alone` admits weak signs, once no fault has fitted."""
     claimed = scene.target.dtype
     for dtype in {"float32": SIXTEEN_BIT[::-1], "float16": SIXTEEN_BIT[:1]}.get(claimed, ()):
         if not scene.has_logprobs or not (noise := noise_of(scene.oracle, dtype)):
@@ -103,11 +103,13 @@ def lower_precision(scene: Scene, *, on_size_alone: bool) -> Iterator[Cause]:
             continue
         size = f"the error is {ratio:.2g} times the reference's own noise in {dtype}"
         summary = f"the engine computes in {dtype}, and the target says {claimed}"
-        if _on_grid(scene, _GRIDS[dtype]):
+        is_even = on_size_alone and _is_even(ratios, noise.held_out)
+        # Large float16 logits lie on bfloat16's grid too, so the grid alone shows only that they are not float32.
+        if (claimed == "float32" or is_even) and _on_grid(scene, _GRIDS[dtype]):
             yield Cause("precision", summary, f"{size}, and the engine's logits are {dtype} numbers")
         elif on_size_alone and _rounds_alike(scene, dtype):
             yield Cause("precision", summary, f"{size}, and it errs in the same directions")
-        elif on_size_alone and dtype == "float16" and _is_even(ratios, noise.held_out):
+        elif is_even and dtype == "float16":
             summary = "part of the path has about the precision of float16, as TF32 or a 16-bit KV cache has"
             yield Cause("precision", summary, f"{size}, spread as rounding is, and it matches no known fault")
         else:

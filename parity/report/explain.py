@@ -60,7 +60,7 @@ def _ending(explanation: Explanation) -> Iterator[str]:
         yield f"  {command}"
     else:
         run = f"parity run {explanation.row} --target {explanation.target}"
-        yield f"No open finding holds this failure. `{run}` opens one, and then:"
+        yield f"No open finding holds this failure. If it still fails, `{run}` opens one, and then:"
         yield f"  parity diagnose FINDING --cause {first.blame} --summary 'WHAT WENT WRONG'"
 
 

@@ -89,3 +89,13 @@ def test_an_ignored_end_token(bench, tmp_path):
     bench.set_target("ends", "mine", engine="command", command=planted.command(model, "float32", "stopping"))
     bench.parity("run", "ends", "--target", "mine", expect=1)
     assert bench.parity("explain", "ends", "--json", expect=0).json["causes"][0]["cause"] == "stopping"
+
+
+def test_float16_that_is_really_bfloat16_is_told_from_float16_with_a_fault(bench):
+    bench.plant(None, "bfloat16", cases=["short"], reprompts=2)
+    bench.set_target("tiny", "mine", dtype="float16")
+    bench.run(target="mine", expect=1)
+    assert "computes in bfloat16, and the target says float16" in bench.first_cause()["evidence"]
+    bench.set_target("tiny", "mine", command=planted.command(bench.model, "bfloat16", "drop:1:mlp:-16"))
+    bench.run(target="mine", expect=1)
+    assert bench.first_cause()["where"] == "layers.1.mlp"
