@@ -1,6 +1,6 @@
 """The search for a fault that makes the reference err as the engine does."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from parity.engines.hf import anatomy
 from parity.engines.hf.reference import Reference
@@ -30,7 +30,7 @@ def resized(scene: Scene, reference: Reference, likeness: Likeness) -> Fit | Non
 def search(scene: Scene, reference: Reference, likenesses: list[Likeness]) -> list[Fit]:
     """Best first. It stops as soon as a fault leaves next to nothing to explain."""
     stage, fits = Stage(scene, reference.model, _STAGE_TOKENS), list[Fit]()
-    rounds = {
+    rounds: dict[str, Callable[[], list[Fault]]] = {
         "trying the nearest fingerprints": lambda: _seeds(reference, likenesses),
         "trying faults of the whole model": lambda: _screened(scene, reference),
         "trying faults in single blocks": lambda: places(stage) if anatomy.blocks(reference.model) else [],

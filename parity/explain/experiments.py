@@ -12,6 +12,8 @@ from parity.explain.scene import Scene
 from parity.judge.limits import ratio_limit
 
 _LONGEST = 300
+_CONTRAST = 1.5
+"""Rounding alone can take a prompt from just under its limit to just over."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,14 +42,14 @@ def experiment(scene: Scene, engine: Engine) -> Trial | None:
         later = _asked(scene, engine, [index], index)
         batched = _asked(scene, engine, batch, index) if max(alone, later) <= 1 < len(batch) else None
     used = f"prompt {index} uses {alone:.0%} of its limit as the first request"
-    if alone <= 1 < later:
+    if alone <= 1 and later > max(1, _CONTRAST * alone):
         evidence = f"asked again, {used}, and {later:.0%} after prompt {longest}"
         return Trial(Cause("request-state", "an earlier request changes a later one", evidence), "")
-    if batched and batched > 1:
+    if batched and batched > max(1, _CONTRAST * alone):
         evidence = f"asked again, {used}, {later:.0%} after another, and {batched:.0%} in its batch of {len(batch)}"
         return Trial(Cause("batching", "a prompt is right alone and wrong in a batch", evidence), "")
     if alone <= 1:
-        return Trial(None, f"Asked again, prompt {index} did not go wrong: the fault is unsteady, or has been mended.")
+        return Trial(None, f"Asked again, prompt {index} was within its limit: the fault is slight, unsteady or gone.")
     # A server that was already running has had other requests.
     is_fresh = not scene.target.url
     return Trial(

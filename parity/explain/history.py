@@ -3,10 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+from msgspec.structs import replace
+
 from parity.engines.follow import follow
 from parity.engines.hf.reference import Reference
 from parity.explain.causes import Cause
 from parity.explain.scene import Scene
+from parity.judge.divergence import TIE
 from parity.judge.verdict import judge
 from parity.ledger.compare import Difference
 from parity.schema.golden import Expected
@@ -47,6 +51,26 @@ def rebuilt(differences: list[Difference]) -> Iterator[Cause]:
         yield Cause("runtime", "the engine has been rebuilt since the last pass", listed(programs), programs[0].name)
 
 
+def contradictions(scene: Scene, path: str) -> Iterator[Cause]:
+    """A golden that the oracle's own log-probabilities speak against. This needs no model."""
+    oracle = scene.oracle
+    for index, prompt in enumerate(oracle.golden.prompts if oracle.has_floats else ()):
+        span = oracle.spans[index]
+        best = oracle.top_logprobs[span] >= oracle.top_logprobs[span, :1] - TIE
+        agrees = (best & (oracle.top_ids[span] == np.array(prompt.ids)[:, None])).any(axis=1)
+        if not agrees.all():
+            evidence = f"its ID at prompt {index}, position {agrees.argmin()} is not the best of its log-probabilities"
+            yield Cause("artifact", "the oracle contradicts itself, as if edited", evidence, path, "anchor")
+            return
+    if scene.judgement.against == "anchor" and oracle.has_floats and not scene.breaches:
+        for result in scene.judgement.prompts:
+            if clear := next((each for each in result.divergences if each.closeness == "clear"), None):
+                where = f"prompt {result.index}, position {clear.position}"
+                evidence = f"the engine passes every check against the oracle, yet its token at {where} is no near-tie"
+                yield Cause("artifact", "the anchor differs by more than rounding", evidence, where, "anchor")
+                return
+
+
 @dataclass(frozen=True, slots=True)
 class Recheck:
     note: str
@@ -62,7 +86,10 @@ def recheck(scene: Scene, reference: Reference, path: str) -> Recheck:
             return Recheck("", Cause("prompt-tokens", "the golden's prompt is in doubt", evidence, path, "anchor"))
     asked = sorted(_few(scene))
     trace = follow(reference, golden.prompts, asked, "checking the reference")
-    problems = judge(scene.oracle, reference.job.target, trace).problems
+    # On another machine the reference may choose the other side of a tie, and still be the same reference.
+    problems = judge(
+        scene.oracle, replace(reference.job.target, gate="calibrated" if scene.oracle.has_floats else None), trace
+    ).problems
     names = f"prompt{'s' * (len(asked) > 1)} {', '.join(map(str, asked))}"
     if not problems:
         return Recheck(f"The reference at the active pin still gives the golden ({names} decoded again).")

@@ -50,7 +50,8 @@ class Inquiry:
 
     def _causes(self) -> list[Cause]:
         scene, differences = self.scene, self.result.differences
-        shown, doubt = list(symptoms(scene)), self._recheck()
+        shown = list(symptoms(scene))
+        doubt = list(history.contradictions(scene, oracle_path(self.result.row))) or self._recheck()
         changed, rebuilt = list(history.changed(differences)), list(history.rebuilt(differences))
         if not shown and not doubt and (rounding := self._rounding()):
             return [rounding, *changed, *rebuilt]
@@ -60,10 +61,10 @@ class Inquiry:
         if scene.has_logprobs and not is_spoilt and (numeric or not shown):
             shown += self._faults(trust_reference=not doubt)
         named = shown + doubt
-        if swapped := next((each for each in changed if each.cause == "artifact"), None):
+        if swapped := [each for each in changed if each.cause == "artifact"]:
             # Other files are the likelier reason for whatever the numbers show.
-            named = [replace(each, blame="artifact") if each.blame == "product" else each for each in named]
-            return [*named[:1], swapped, *named[1:], *changed, *rebuilt] if is_spoilt else [swapped, *named, *changed]
+            certain = [each for each in named if each.cause == "artifact"]
+            return [*certain, *swapped, *named, *changed, *rebuilt]
         return [*named, *changed, *([] if named else [self._unknown()]), *rebuilt]
 
     @contextmanager
@@ -90,9 +91,7 @@ class Inquiry:
 
     def _rounding(self) -> Cause | None:
         scene = self.scene
-        if any(problem.code != "divergence" for problem in scene.problems) or not scene.outputs:
-            return None
-        if scene.breaches:
+        if any(problem.code != "divergence" for problem in scene.problems) or scene.breaches or not scene.outputs:
             return None
         if scene.has_logprobs:
             evidence = f"the error is {scene.ratio():.2f} times the noise of {scene.target.dtype} and breaks no limit"

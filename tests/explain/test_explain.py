@@ -110,15 +110,35 @@ def test_a_crash_is_not_guessed_at(bench):
     assert names(explanation) == ["unknown"] and "crash" in explanation["causes"][0]["evidence"]
 
 
-def test_a_golden_that_the_reference_does_not_give_is_blamed_on_the_anchor(bench):
+def test_an_edited_oracle_is_blamed_on_the_anchor(bench):
     golden = bench.oracle(ROW)
     golden["prompts"][1]["output"][-1][0] ^= 1
     bench.write(f"goldens/{ROW}/oracle.json", json.dumps(golden))
     bench.run("--case", "short", target="cpu", expect=1)
-    explanation = bench.explain(target="cpu")
-    first = explanation["causes"][0]
-    assert explanation["reference_reproduces"] is False
+    first = bench.first_cause("--offline", target="cpu")
     assert (first["blame"], first["where"]) == ("anchor", f"goldens/{ROW}/oracle.json")
+    assert "prompt 1, position 15" in first["evidence"]
+
+
+@pytest.mark.parametrize(("torch", "cause", "blame"), [(None, "artifact", "anchor"), ("1.0", "runtime", "environment")])
+def test_a_golden_that_the_reference_does_not_give(bench, torch, cause, blame):
+    golden = bench.oracle(ROW)
+    golden["prompts"][16]["prompt_ids"][-1] ^= 1
+    golden["made_with"] |= {"torch": torch} if torch else {}
+    bench.write(f"goldens/{ROW}/oracle.json", json.dumps(golden))
+    bench.run("--case", golden["prompts"][16]["case"], target="cpu", expect=1)
+    explanation = bench.explain(target="cpu")
+    assert explanation["reference_reproduces"] is False
+    assert (explanation["causes"][0]["cause"], explanation["causes"][0]["blame"]) == (cause, blame)
+
+
+def test_prompt_ids_that_the_tokenizer_does_not_give(bench):
+    golden = bench.oracle(ROW)
+    golden["prompts"][0]["prompt_ids"][-1] ^= 1
+    bench.write(f"goldens/{ROW}/oracle.json", json.dumps(golden))
+    bench.run("--case", "short", target="cpu", expect=1)
+    first = bench.first_cause(target="cpu")
+    assert (first["cause"], first["blame"]) == ("prompt-tokens", "anchor")
 
 
 def test_a_wrong_token_in_a_dump_is_unknown(team):
@@ -138,6 +158,13 @@ def test_an_anchor_that_is_left_within_the_noise_is_rounding(bench):
     explanation = bench.explain()
     assert names(explanation)[0] == "rounding" and "--cause anchor" in explanation["diagnose"]
     assert "leaves the anchor" in explanation["causes"][0]["evidence"]
+
+    [path] = bench.files(f"goldens/{ROW}/anchors")
+    anchor = json.loads(bench.read(path))
+    anchor["prompts"][0]["output"][-1][0] ^= 1
+    bench.write(path, json.dumps(anchor))
+    bench.run(target="mine", expect=1)
+    assert bench.first_cause("--offline")["summary"] == "the anchor differs by more than rounding"
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
