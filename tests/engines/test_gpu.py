@@ -57,3 +57,8 @@ def test_a_model_that_cannot_be_captured_takes_the_loop_and_says_so(project, mon
     monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: forward(self, x) + 0 * x.sum().item())
     runtime = run(project, "tiny", expect=0)[1]["runtime"]
     assert runtime["path"] == "loop" and "capture failed" in runtime["no_graph"]
+
+
+@pytest.mark.parametrize("row", ["pythia", "qwen3-seeded"])
+def test_a_shipped_row_passes_in_bfloat16(shipped, row):
+    print(shipped.parity("run", row, "--target", f"{GPU}-bf16", "--no-record", expect=0).out)
