@@ -124,7 +124,8 @@ def review(
     if as_json:
         told = {"approved": done.standing, "self_reviewed": done.self_reviewed, "installed": done.installed}
         return say_json({"id": done.review.id, "subject": subject.id, **told})
-    say_lines([*lines, *(f"installed {path}" for path in done.installed)])
+    say_lines(lines)
+    say_lines(f"{'installed' if desk.workspace.has(path) else 'removed'} {path}" for path in done.installed)
     say(f"{done.review.signer} {'approved' if approve else 'rejected'} {subject.short}. Commit the result.")
     if approve and done.self_reviewed:
         say("it is self-reviewed, and reports will say so")

@@ -77,7 +77,7 @@ def warning_lines(desk: Desk, filed: Filed[Revision]) -> Iterator[str]:
         yield "warning: the working tree holds none of these changes. They were undone, or replaced by later ones."
     evidence = desk.receipt(REVISIONS, revision.receipt) if revision.receipt else None
     if evidence and evidence.receipt.verdict == "fail":
-        yield "warning: these IDs fail the oracle's gate, and an anchor would take over its exact comparison."
+        yield "warning: these IDs fail the oracle's gate. An anchor replaces its exact comparison, but not its limits."
     against = objections(desk, filed)
     for each in against:
         blocked = "as things stand the guard blocks this, even once approved"

@@ -132,7 +132,10 @@ def unnamed_findings(desk: Desk, revision: Revision) -> list[str]:
 def applies(desk: Desk, revision: Revision) -> bool:
     """Whether approving it would still do anything: its edits are here, or its golden can be installed."""
     for change in revision.changes:
-        now = desk.digest(change.key)
+        try:
+            now = desk.digest(change.key)
+        except BadInput:  # an unreadable row is reported as such, and hides no revision
+            return True
         if change.key in revision.staged and now in (change.old, None):
             return True
         later = (each for other in desk.revisions for each in other.event.changes if each.key == change.key)

@@ -3,7 +3,10 @@
 import shlex
 
 import pytest
+from msgspec.structs import replace
 
+from parity.ledger import receipts
+from parity.workspace.root import Workspace
 from tests.support.models import save_tiny
 
 LOOSE = {"gate": "calibrated", "limits": {"drift": 50.0}}
@@ -190,6 +193,29 @@ def test_status_forgets_a_revision_that_no_longer_applies(team):
     assert sorted(waiting(team)) == sorted([first, second])
     team.approve(second)
     assert waiting(team) == [] and team.files("goldens/tiny/proposed") == {}
+
+
+def test_an_unreadable_row_hides_no_revision(team):
+    team.set_target("tiny", "cpu", batch_size=2)
+    revision = team.revise()
+    team.write("models/tiny.toml", "[model")
+    assert waiting(team) == [revision]
+
+
+def test_the_same_build_failing_on_a_second_platform_joins_and_voids_nothing(team):
+    finding = team.reviewed("product")
+    receipt = receipts.find(Workspace(team.root), team.run(expect=1)["receipt"]).receipt
+    elsewhere = receipts.seal(replace(receipt, identity=replace(receipt.identity, platform="other")))
+    team.parity("ingest", team.write(".parity/elsewhere.json", elsewhere.data), expect=1)
+    assert f"findings/{finding}/receipts/{elsewhere.id}.json" in team.files("findings")
+    assert step(team, finding) == "parity run tiny --target dump"
+
+
+def test_a_new_model_is_not_measured_by_the_old_one_s_oracle(team, next_model):
+    team.approve(team.propose("--target", "dump"))
+    team.parity("pin", "tiny", "--model", next_model, expect=0)
+    shown = team.parity("review", team.propose(), "--approve", "--key", team.keys["reviewer"], expect=0).out
+    assert "away from the oracle" not in shown and "removed goldens/tiny/anchors/dump/cpu.json" in shown
 
 
 def test_pin_and_the_signer_commands_print_json(team):

@@ -12,6 +12,7 @@ from tests.support.kernels import add_tasks
 
 LOOSE = {"gate": "calibrated", "limits": {"drift": 50.0}}
 ORACLE, ANCHOR = "goldens/tiny/oracle.json", "goldens/tiny/anchors/dump/cpu.json"
+CANDIDATE = "specs/kernels/hgemm/candidate.py"
 
 
 def inflate_noise(team):
@@ -62,10 +63,22 @@ def test_the_cause_anchor_frees_only_the_anchor_that_failed(anchored):
     assert anchored.guard() == ["golden-refresh"]
 
 
-def test_the_cause_contract_does_not_free_a_kernel_s_reference(team, monkeypatch):
+def fail_a_kernel(team, monkeypatch):
     add_tasks(team, monkeypatch, "hgemm")
-    team.write("specs/kernels/hgemm/candidate.py", "def run(*arguments):\n    raise RuntimeError\n")
-    finding = team.parity("run", "hgemm", "--backend", "cpu", "--json", expect=1).result["finding"]
+    team.write(CANDIDATE, "def run(*arguments):\n    raise RuntimeError\n")
+    return team.parity("run", "hgemm", "--backend", "cpu", "--json", expect=1).result["finding"]
+
+
+def test_a_run_with_no_verdict_is_not_recorded_as_a_pass(team, monkeypatch):
+    finding = fail_a_kernel(team, monkeypatch)
+    before = team.files("findings")
+    team.write(CANDIDATE, "def run(*arguments):\n    raise NotImplementedError\n")
+    assert "gave no verdict" in team.parity("reproduce", finding, expect=3).err
+    assert team.files("findings") == before
+
+
+def test_the_cause_contract_does_not_free_a_kernel_s_reference(team, monkeypatch):
+    finding = fail_a_kernel(team, monkeypatch)
     team.approve(team.diagnose(finding, "contract"))
     team.land()
     team.write(path := "specs/kernels/hgemm/reference.py", team.read(path) + "\nCHANGED = True\n")

@@ -67,18 +67,25 @@ def test_the_guard_step_blocks_an_unreviewed_limit(team):
 def test_the_nightly_job_proposes_a_new_failure_once(team, tmp_path):
     team.dump(wrong_at=2)
     team.commit()
-    gh = Project(tmp_path).write("bin/gh", f'#!/bin/sh\necho "$1 $2" >> {tmp_path}/calls\n')
+    # It refuses the first pull request, as GitHub does until the repository's settings allow them.
+    stand_in = f"""#!/bin/sh
+        cd {tmp_path}
+        if [ "$2" = list ]; then cat opened 2>/dev/null; exit 0; fi
+        if [ ! -e allowed ]; then touch allowed; exit 1; fi
+        echo 1 >> opened
+    """
+    gh = Project(tmp_path).write("bin/gh", stand_in)
     gh.chmod(0o755)
-    for night in ("first", "second"):
+    for night, status in (("first", 1), ("second", 0), ("third", 0)):
         runner, proposer = (team.at(tmp_path / f"{night}-{job}") for job in ("run", "propose"))
         for checkout in (runner, proposer):
             team.git("clone", "-q", team.root, checkout.root)
         finding = runner.run("--allow-known", "--export", tmp_path / night / "receipts", expect=1)["finding"]
         script = steps("parity-nightly.yml")["propose/Propose the findings"]
         done = run_step(proposer, script, RUNNER_TEMP=tmp_path / night, PATH=f"{gh.parent}:{os.environ['PATH']}")
-        assert done.returncode == 0, done.stderr
+        assert done.returncode == status, done.stderr
 
-    assert (tmp_path / "calls").read_text() == "pr create\n"
+    assert (tmp_path / "opened").read_text() == "1\n"
     team.git("checkout", "-q", team.git("branch", "--list", "parity-findings-*"))
     assert team.findings("tiny") == [finding] and team.guard() == []
 

@@ -73,8 +73,13 @@ jobs:
           if git diff --cached --quiet; then exit 0; fi
           # The same failure has the same folder each night, so it gets one pull request.
           branch="parity-findings-$(git diff --cached --name-only --relative | cut -d/ -f2 | sort -u | sha256sum | cut -c1-10)"
-          if git ls-remote --exit-code --heads origin "$branch"; then exit 0; fi
-          git -c user.name=parity -c user.email=parity@localhost commit -m "Record the nightly run's findings"
-          git push origin "HEAD:refs/heads/$branch"
+          if ! git ls-remote --exit-code --heads origin "$branch"; then
+            git -c user.name=parity -c user.email=parity@localhost commit -m "Record the nightly run's findings"
+            git push origin "HEAD:refs/heads/$branch"
+          fi
+          # An earlier night may have pushed the branch and then failed to open its pull request.
+          opened=$(gh pr list --head "$branch" --state all --json number --jq '.[].number')
+          if [ -n "$opened" ]; then exit 0; fi
           gh pr create --head "$branch" --title "Record the nightly run's findings" \
-            --body "Each row stays failing until a reviewed diagnosis lands. Run \`parity status\` on this branch."
+            --body "Each row stays failing until a reviewed diagnosis lands. Run \`parity status\` on this branch.
+          If no checks have started, close and reopen this pull request."
