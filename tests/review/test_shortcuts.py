@@ -65,14 +65,14 @@ def test_the_cause_anchor_frees_only_the_anchor_that_failed(anchored):
 
 def fail_a_kernel(team, monkeypatch):
     add_tasks(team, monkeypatch, "hgemm")
-    team.write(CANDIDATE, "def run(*arguments):\n    raise RuntimeError\n")
+    team.write(CANDIDATE, "def run(out, a, b):\n    raise RuntimeError\n")
     return team.parity("run", "hgemm", "--backend", "cpu", "--json", expect=1).result["finding"]
 
 
 def test_a_run_with_no_verdict_is_not_recorded_as_a_pass(team, monkeypatch):
     finding = fail_a_kernel(team, monkeypatch)
     before = team.files("findings")
-    team.write(CANDIDATE, "def run(*arguments):\n    raise NotImplementedError\n")
+    team.write(CANDIDATE, "def run(out, a, b):\n    raise NotImplementedError\n")
     assert "gave no verdict" in team.parity("reproduce", finding, expect=3).err
     assert team.files("findings") == before
 
