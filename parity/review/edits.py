@@ -23,7 +23,7 @@ from parity.review.closings import sound_closings, unapproved_inputs
 from parity.review.desk import Desk
 from parity.review.events import Filed
 from parity.review.rules import Objection, affected_findings, route_objection
-from parity.review.state import state_of
+from parity.review.state import resolving_revision, state_of
 from parity.review.trunk import merge_base
 from parity.schema.review import Change, Revision
 from parity.workspace.items import GOLDEN_KINDS, Item, inputs_of, split_key
@@ -102,12 +102,14 @@ def _may_land(desk: Desk, key: str, old: Snapshot, new: Snapshot) -> bool:
 
 def _live(desk: Desk, row: str, named: set[str]) -> list[Finding]:
     """The row's findings as the guard will see them: without those that the trunk has closed."""
+    return [each for each in desk.findings_of(row) if each.id in named or not _closed_on_trunk(desk, each)]
 
-    def closed_in(tree: CommitTree, finding: Finding) -> bool:
-        return any(tree.has(closing.path) for closing in sound_closings(desk, finding))
 
-    trunk = desk.trunk
-    return [each for each in desk.findings_of(row) if each.id in named or not (trunk and closed_in(trunk, each))]
+def _closed_on_trunk(desk: Desk, finding: Finding) -> bool:
+    records = [closing.path for closing in sound_closings(desk, finding)]
+    if revision := resolving_revision(desk, finding):
+        records += [approval.path for approval in desk.approvals(revision)]
+    return any(tree.has(path) for tree in desk.trunks() for path in records)
 
 
 def objections(desk: Desk, revision: Filed[Revision]) -> list[Objection]:

@@ -115,8 +115,19 @@ def _superseded_golden_refusal(revision: Revision, change: Change, finding: Find
 
 
 def _has_new_inputs(revision: Revision, row: str) -> bool:
-    own = [change for change in revision.changes if split_key(change.key)[1] == row]
-    return any(is_new_model(change) or change.key.startswith("prompts:") for change in own)
+    return _has_new_model(revision, row) or any(each.key.startswith(f"prompts:{row}/") for each in revision.changes)
+
+
+def outlasts_superseding(book: Book, finding: Finding, superseding: Revision, change: Change) -> bool:
+    """Whether a product fault still forbids a change: with the same model, two revisions may do no more than one."""
+    if superseding.resolves[finding.id] == "retired" or "product" not in reviewed_causes(book, finding):
+        return False
+    adds_anchor = change.key.startswith("anchor:") and change.old is None
+    return not adds_anchor and not _has_new_model(superseding, finding.row) and _weakens(superseding, change)
+
+
+def _has_new_model(revision: Revision, row: str) -> bool:
+    return any(change.key == f"pin:{row}" and is_new_model(change) for change in revision.changes)
 
 
 def _weakens(revision: Revision, change: Change) -> bool:
@@ -125,7 +136,7 @@ def _weakens(revision: Revision, change: Change) -> bool:
     if kind == "target":
         return bool(changed_fields(change) & {*CONTRACT_FIELDS, "platform"})  # the platform selects the anchor
     if kind == "prompts":
-        return not any(is_new_model(each) and each.key == f"pin:{row}" for each in revision.changes)
+        return not _has_new_model(revision, row)
     return kind not in ("pin", "baseline")
 
 

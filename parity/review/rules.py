@@ -9,7 +9,7 @@ from parity.review.book import Book, Finding
 from parity.review.chains import Route
 from parity.review.closings import sound_closings
 from parity.review.events import Filed
-from parity.review.permits import refusal
+from parity.review.permits import outlasts_superseding, refusal
 from parity.review.state import resolving_revision
 from parity.schema.review import Change, Failure, Revision
 from parity.workspace.items import bears_on
@@ -49,7 +49,10 @@ def _objection(
         rule, breach = "golden-refresh", "the IDs changed while the prompts and the pinned files did not"
     else:
         rule, breach = "open-finding", f"it bears on the open finding {', '.join(each.id for each in affected)}"
-    return Objection(revision, change, rule, f"{breach}, and {refused.reason}", refused.advice)
+    advice = refused.advice
+    if affected and all(resolving_revision(book, finding) for finding in affected):
+        advice = "Undo it: superseding a product fault does not loosen its gate."
+    return Objection(revision, change, rule, f"{breach}, and {refused.reason}", advice)
 
 
 def affected_findings(book: Book, revision: Revision, ahead: list[Change], live: Iterable[Finding]) -> list[Finding]:
@@ -60,9 +63,14 @@ def affected_findings(book: Book, revision: Revision, ahead: list[Change], live:
             continue
         closed_before = any(closing.id in revision.follows for closing in sound_closings(book, finding))
         failed_after = all(any(_failed_with(failure, change) for change in ahead) for failure in finding.openings)
-        if not (closed_before or failed_after or resolving_revision(book, finding)):
+        if not (closed_before or failed_after or _is_resolved(book, finding, ahead[0])):
             affected.append(finding)
     return affected
+
+
+def _is_resolved(book: Book, finding: Finding, change: Change) -> bool:
+    revision = resolving_revision(book, finding)
+    return revision is not None and not outlasts_superseding(book, finding, revision.event, change)
 
 
 def _failed_with(failure: Failure, change: Change) -> bool:

@@ -53,6 +53,17 @@ def test_superseding_a_product_fault_weakens_no_gate(anchored, edit):
     assert anchored.guard() == ["open-finding"] and anchored.findings("tiny") == [finding]
 
 
+def test_a_second_revision_cannot_loosen_what_a_product_fault_was_superseded_under(team):
+    finding = team.reviewed("product")
+    team.land()
+    team.set_target("tiny", "dump", batch_size=2)
+    team.approve(team.revise("--finding", finding, "--supersede"))
+    team.commit()
+    team.set_target("tiny", "dump", **LOOSE)
+    team.approve(team.revise())
+    assert team.guard() == ["open-finding"]
+
+
 def test_the_cause_anchor_frees_only_the_anchor_that_failed(anchored):
     finding = anchored.reviewed("anchor")
     anchored.land()
