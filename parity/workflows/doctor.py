@@ -23,8 +23,8 @@ from parity.workspace.suites import read_suite
 _LIBRARIES = {
     "torch": "Install the build for this machine's device.",
     "transformers": "Reinstall parity.",
-    "triton": "Kernel rows need it: install parity[kernels].",
-    "ray": "Only --ray needs it: install parity[fleet].",
+    "triton": "Kernel rows need it: install parity's extra `kernels`.",
+    "ray": "Only --ray needs it: install parity's extra `fleet`.",
 }
 _PROGRAMS = {"git": "The guard needs it.", "ssh-keygen": "Signing and the guard need it: install OpenSSH."}
 

@@ -188,3 +188,18 @@ def test_a_graph_is_used_only_where_steps_are_alike(tmp_path, config, obstacle):
 
     found = graph_obstacle(AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path, "qwen3", **config)))
     assert obstacle in found if obstacle else found is None
+
+
+def test_ranking_several_steps_at_once_survives_a_reused_buffer():
+    """As on a GPU, where a graph writes every step's logits to the same memory."""
+    import torch
+
+    from parity.engines.hf.decoding import _Candidates
+
+    steps, buffer = torch.randn(19, 2, 50), torch.empty(2, 50)
+    candidates = _Candidates(top_k=3, steps_held=8)
+    for logits in steps:
+        candidates.add(buffer.copy_(logits))
+    ids, logprobs = candidates.arrays()
+    expected = steps.transpose(0, 1).log_softmax(-1).topk(3)
+    assert ids.tolist() == expected.indices.tolist() and logprobs == pytest.approx(expected.values.numpy())

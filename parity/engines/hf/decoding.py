@@ -26,7 +26,7 @@ class _Candidates:
         if len(self._held) == self._steps_held:
             self._rank()
         # A graph writes the next step's logits to the same memory.
-        self._held.append(logits.to(torch.float32, copy=logits.is_cuda))
+        self._held.append(logits.to(torch.float32, copy=self._steps_held > 1))
 
     def _rank(self) -> None:
         logits = torch.stack(self._held, 1)
