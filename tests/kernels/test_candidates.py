@@ -43,6 +43,6 @@ def test_a_baseline_passes(task):
 @needs_gpu
 @pytest.mark.parametrize("task", TASKS)
 def test_a_task_passes_at_full_size(task):
-    report = run_task(PROJECT, Plan(task, GPU))
+    report = run_task(PROJECT, Plan(task, GPU, repeat=120 if task == "mla-decode" else 0))
     assert report.problems == []
     assert all(report.speedup(case) for case in report.contract.cases)

@@ -1,6 +1,8 @@
 """Faults that only a process of its own can show or survive."""
 
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -56,7 +58,7 @@ def test_a_job_is_timed_only_once_the_others_have_left_the_card(tmp_path, monkey
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     timed = threading.Event()
 
-    def time():
+    def wait_for_the_card():
         with Card("cuda") as card:
             card.share()
             with card.alone():
@@ -64,7 +66,29 @@ def test_a_job_is_timed_only_once_the_others_have_left_the_card(tmp_path, monkey
 
     with Card("cuda") as checking:
         checking.share()
-        (thread := threading.Thread(target=time)).start()
+        (thread := threading.Thread(target=wait_for_the_card)).start()
         assert not timed.wait(0.2)
     assert timed.wait(30)
     thread.join()
+
+
+def test_many_jobs_all_get_their_turn_and_none_is_timed_beside_another(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    busy, company = set(), []
+
+    def job(number):
+        with Card("cuda") as card:
+            card.share()
+            for _ in range(10):
+                busy.add(number)
+                time.sleep(0.001)
+                busy.discard(number)
+                with card.alone():
+                    busy.add(number)
+                    time.sleep(0.001)
+                    company.append(busy - {number})
+                    busy.discard(number)
+
+    with ThreadPoolExecutor(12) as pool:
+        list(pool.map(job, range(12), timeout=60))
+    assert company == [set()] * 120
