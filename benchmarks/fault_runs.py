@@ -32,9 +32,11 @@ def subject_for(folder, row_name, name, target):
 
 
 def receipt_of(subject):
-    """The target's receipt, which is made if there is none."""
-    if history := Ledger(subject.workspace).history(subject.row_name, subject.target_name):
-        return receipts.find(subject.workspace, history[-1].id).receipt
+    """The receipt of the target as it now stands, which is made if there is none."""
+    key = f"target:{subject.row_name}/{subject.target_name}"
+    for entry in reversed(Ledger(subject.workspace).history(subject.row_name, subject.target_name)):
+        if entry.inputs[key] == subject.items[key].digest:
+            return receipts.find(subject.workspace, entry.id).receipt
     receipts.store(subject.workspace, receipts.seal(receipt := measure(subject, Options())))
     return receipt
 
