@@ -96,11 +96,13 @@ def carry_out(session: "Session", dry_run: bool, as_json: bool) -> None:
 
 
 @app.command(hidden=True)
-def job() -> None:
-    """Carry out one order of --jobs or --ray."""
-    from parity.workflows.fleet.job import serve
+def job(order: str) -> None:
+    """Carry out one order of --ray, for as long as stdin stays open."""
+    from parity.host.process import exit_with_stdin
+    from parity.workflows.runtime_job import carry_out
 
-    serve()
+    exit_with_stdin()
+    raise typer.Exit(carry_out(order))
 
 
 @app.command()

@@ -184,6 +184,17 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def exit_with_stdin() -> None:
+    """End this process once stdin closes, so that it never outlives whoever is waiting for it."""
+
+    def watch() -> None:
+        while os.read(0, 4096):
+            pass
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
 def describe_exit(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"

@@ -9,12 +9,11 @@ from msgspec.structs import replace
 
 from parity.errors import BadInput, CannotRun
 from parity.host.console import note
-from parity.host.process import Child, describe_exit
 from parity.ledger import receipts
 from parity.ledger.receipts import Sealed
 from parity.review.findings import symptoms_of
 from parity.schema.receipt import Receipt
-from parity.schema.row import Target
+from parity.workflows.build import build
 from parity.workflows.measure import Options, Subject, measure
 from parity.workflows.plan import Task, task_for
 from parity.workflows.run import run_target
@@ -36,20 +35,6 @@ def resolve_ref(workspace: Workspace, ref: str) -> str:
     if not (commit := workspace.need_repository("--against").commit(ref)):
         raise BadInput(f"unknown commit '{ref}'. Fetch it, or name one that this clone has.")
     return commit
-
-
-def build(workspace: Workspace, target: Target) -> None:
-    """Run a target's `build` command, if it has one. A build that fails says nothing about parity with the golden."""
-    if not target.build:
-        return
-    note(f"building: {' '.join(target.build)}")
-    child = Child(target.build, workspace.root, target.env)
-    try:
-        status = child.wait(None)
-    finally:
-        child.stop()
-    if status:
-        raise CannotRun(f"the build {describe_exit(status)}. {child.tail()}".strip())
 
 
 def baseline(workspace: Workspace, ref: str, task: Task, options: Options, current: Receipt) -> Baseline:

@@ -47,9 +47,14 @@ class Result:
 
 
 def run_target(workspace: Workspace, task: Task, options: Options) -> Receipt:
-    """Measure and judge, writing nothing. The receipt names the approvals that stood when the run began."""
-    approvals = approvals_for(Desk(workspace), task.row_name, task.target_name)
-    return replace(measure_job(workspace, task, options), approvals=approvals)
+    """Measure and judge, writing nothing."""
+    return under_approvals(Desk(workspace), task, lambda: measure_job(workspace, task, options))
+
+
+def under_approvals(desk: Desk, task: Task, work: Callable[[], Receipt]) -> Receipt:
+    """The receipt of `work`, naming the approvals that stood in `desk`, which was read before the run began."""
+    approvals = approvals_for(desk, task.row_name, task.target_name)
+    return replace(work(), approvals=approvals)
 
 
 def record(workspace: Workspace, receipt: Receipt | Sealed, *, findings: bool = True) -> Result:

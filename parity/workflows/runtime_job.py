@@ -2,26 +2,23 @@
 
 import dataclasses
 import os
-import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
-from parity.errors import BadInput, CannotRun, ParityError
 from parity.host import sdk
 from parity.host.containers import Containers, Mount
-from parity.host.files import read_text, user_cache, write_atomic
+from parity.host.files import user_cache
 from parity.host.machine import RECORDED_VARIABLES
-from parity.host.process import Child, describe_exit
+from parity.host.process import Child
 from parity.host.python import PACKAGE, python_command
-from parity.ledger import receipts
-from parity.schema.codec import Record
 from parity.schema.receipt import Receipt
+from parity.workflows.build import build
 from parity.workflows.measure import Options, Subject, measure
+from parity.workflows.orders import answer, collect, outbox, read_order, write_order
 from parity.workflows.plan import Task, task_for
 from parity.workflows.runtime_binding import bind, named_runtime, pinned_image, tasks_for_runtime
 from parity.workflows.runtime_profile import profiler, recording
@@ -31,20 +28,6 @@ from parity.workspace.source import describe_source
 _HOME = Path("/opt/parity")
 """Where a container finds this copy of parity, so that the image need not hold one."""
 _PASSED = (*RECORDED_VARIABLES, "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
-
-
-class Order(Record):
-    """A job for another process, which leaves `receipt.json` or the reason for none in the folder `out`."""
-
-    root: str
-    row: str
-    target: str
-    out: str
-    options: Options
-    prepared: bool = False
-    """The ROCm tree and the profiler are in place."""
-    bound: bool = False
-    """It is run by hand, so no parity outside will bind the receipt to its image."""
 
 
 def measure_job(workspace: Workspace, task: Task, options: Options) -> Receipt:
@@ -58,7 +41,7 @@ def measure_job(workspace: Workspace, task: Task, options: Options) -> Receipt:
     source = describe_source(workspace)
     for folder in _caches(task):
         folder.mkdir(parents=True, exist_ok=True)
-    with _outbox(workspace) as out:
+    with outbox(workspace) as out:
         try:
             receipt = _collect(_container_command(workspace, task, options, out), workspace, {}, out)
         finally:
@@ -106,17 +89,14 @@ def _measure(workspace: Workspace, task: Task, options: Options) -> Receipt:
 
 
 def _apart(workspace: Workspace, task: Task, options: Options, wrapper: list[str], env: dict[str, str]) -> Receipt:
-    with _outbox(workspace) as out:
+    with outbox(workspace) as out:
         order = _order(workspace, task, options, out, prepared=True)
         return _collect([*wrapper, *python_command(__name__, order)], workspace, env, out)
 
 
-def _order(
-    workspace: Workspace, task: Task, options: Options, out: Path, *, prepared: bool = False, bound: bool = False
-) -> str:
-    options = dataclasses.replace(options, runtime=None, weights=options.weights and options.weights.resolve())
-    order = Order(str(workspace.root), task.row_name, task.target_name, str(out), options, prepared, bound)
-    return msgspec.json.encode(order, enc_hook=os.fspath).decode()
+def _order(workspace: Workspace, task: Task, options: Options, out: Path, **manner: bool) -> str:
+    """For a process that is already where the job is to run."""
+    return write_order(workspace.root, task, dataclasses.replace(options, runtime=None), out, **manner)
 
 
 def _container_command(
@@ -156,15 +136,6 @@ def _hub_cache() -> Path:
 
 
 @contextmanager
-def _outbox(workspace: Workspace) -> Iterator[Path]:
-    (out := workspace.state / "jobs" / os.urandom(6).hex()).mkdir(parents=True)
-    try:
-        yield out
-    finally:
-        shutil.rmtree(out, ignore_errors=True)
-
-
-@contextmanager
 def _variables(env: dict[str, str]) -> Iterator[None]:
     before = {name: os.environ[name] for name in env if name in os.environ}
     os.environ.update(env)
@@ -177,32 +148,23 @@ def _variables(env: dict[str, str]) -> Iterator[None]:
 
 
 def _collect(command: list[str], workspace: Workspace, env: dict[str, str], out: Path) -> Receipt:
-    child = Child(command, workspace.root, env)
-    try:
-        status = child.wait(None)
-    finally:
-        child.stop()
-    if (out / "receipt.json").exists():
-        return receipts.read(out / "receipt.json").receipt
-    for kind in (BadInput, CannotRun):
-        if (reason := out / f"{kind.__name__}.txt").exists():
-            raise kind(read_text(reason))
-    ended = f"{Path(command[0]).name} {describe_exit(status or 0)} and left no receipt"
-    raise CannotRun(f"{ended}. Its log ends:\n{child.tail()}" if child.tail() else f"{ended}.")
+    return collect(Child(command, workspace.root, env), command[0], out)
+
+
+def carry_out(text: str) -> int:
+    """The other process's side of an order. Gives its exit status."""
+    order = read_order(text)
+    workspace = Workspace(Path(order.root).absolute())
+
+    def work() -> Receipt:
+        task = task_for(workspace, order.row, order.target)
+        if order.build:
+            build(workspace, task.target)
+        run = measure_job if order.bound else _measure if order.prepared else _on_this_machine
+        return run(workspace, task, order.options)
+
+    return answer(Path(order.out), work)
 
 
 def main() -> None:
-    order = msgspec.json.decode(sys.argv[1], type=Order, dec_hook=lambda _, path: Path(path))
-    workspace, out = Workspace(Path(order.root)), Path(order.out)
-    work = measure_job if order.bound else _measure if order.prepared else _on_this_machine
-    (out / "receipt.json").unlink(missing_ok=True)
-    try:
-        receipt = work(workspace, task_for(workspace, order.row, order.target), order.options)
-    except ParityError as error:
-        write_atomic(
-            out / f"{(CannotRun if isinstance(error, CannotRun) else BadInput).__name__}.txt", str(error).encode()
-        )
-        print(error, file=sys.stderr)
-        sys.exit(error.exit_status)
-    write_atomic(out / "receipt.json", receipts.seal(receipt).data)
-    sys.exit(receipt.exit_status)
+    sys.exit(carry_out(sys.argv[1]))

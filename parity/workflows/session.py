@@ -8,11 +8,13 @@ from pathlib import Path
 
 from parity.errors import FAILED, OK, BadInput
 from parity.ledger import receipts
+from parity.review.desk import Desk
 from parity.schema.receipt import Receipt
-from parity.workflows.baseline import Baseline, baseline, build, resolve_ref
+from parity.workflows.baseline import Baseline, baseline, resolve_ref
+from parity.workflows.build import build
 from parity.workflows.measure import Options
 from parity.workflows.plan import Selection, Task, plan
-from parity.workflows.run import Pending, Result, Summary, attempt, export, record, run_target
+from parity.workflows.run import Pending, Result, Summary, attempt, export, record, run_target, under_approvals
 from parity.workflows.runtime_binding import tasks_for_runtime
 from parity.workflows.runtime_job import dry_run
 from parity.workflows.runtime_resume import Resumption
@@ -65,16 +67,15 @@ class Session:
             yield result
 
     def _dispatch(self, tasks: list[Task]) -> Iterator[Pending]:
-        arguments = (self._workspace, tasks, self._options)
-        if self._manner.ray:
-            from parity.workflows.fleet.cluster import run_on_ray
+        if not self._manner.ray and self._manner.jobs == 1:
+            return ((task, partial(self._run_here, task)) for task in tasks)
+        from parity.workflows.fleet.cluster import run_on_ray
+        from parity.workflows.fleet.local import run_locally
 
-            return run_on_ray(*arguments, self._manner.ray)
-        if self._manner.jobs > 1:
-            from parity.workflows.fleet.local import run_locally
-
-            return run_locally(*arguments, self._manner.jobs)
-        return ((task, partial(self._run_here, task)) for task in tasks)
+        desk, arguments = Desk(self._workspace), (self._workspace, tasks, self._options)
+        address = self._manner.ray
+        jobs = run_on_ray(*arguments, address) if address else run_locally(*arguments, self._manner.jobs)
+        return ((task, partial(under_approvals, desk, task, receipt)) for task, receipt in jobs)
 
     def _run_here(self, task: Task) -> Receipt:
         if self._manner.bisect:

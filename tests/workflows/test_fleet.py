@@ -12,8 +12,8 @@ from parity.host.process import free_port
 from parity.workflows.fleet import node
 from parity.workflows.fleet.bundle import bundle
 from parity.workflows.fleet.cluster import accelerators
-from parity.workflows.fleet.job import order_for, read_reply
 from parity.workflows.measure import Options
+from parity.workflows.orders import read_answer, write_order
 from parity.workflows.plan import task_for
 from parity.workspace.root import Workspace
 from tests.support.engines import scripted
@@ -76,9 +76,16 @@ def test_a_node_without_the_workspace_gets_a_copy_and_builds_it(team):
     team.write("build.sh", "#!/bin/sh\ncp out/ids.json built.json\n").chmod(0o755)
     team.set_target("tiny", "dump", path="built.json", build=["./build.sh"])
     workspace = Workspace(team.root)
-    orders = tuple(order_for(task_for(workspace, "tiny", "dump"), Options(), build=build) for build in (False, True))
-    line, log, shared = node.work(str(team.root), "no such token", *bundle(workspace), orders, gpu=False)
-    assert read_reply(line, log).verdict == "pass" and not shared and not (team.root / "built.json").exists()
+    task = task_for(workspace, "tiny", "dump")
+    orders = tuple(write_order(Path(), task, Options(), Path("answer"), build=build) for build in (False, True))
+    files, log, shared = node.work(str(team.root), "no such token", *bundle(workspace), orders, "answer", gpu=False)
+    assert read_answer(files, "", log).verdict == "pass" and not shared and not (team.root / "built.json").exists()
+
+
+def test_a_job_s_pass_closes_a_reviewed_finding(team):
+    finding = team.reviewed("product")
+    team.dump()
+    assert team.run("--jobs", 2, expect=0)["closed"] == [finding]
 
 
 def test_a_backend_gets_only_its_own_maker_s_live_devices():

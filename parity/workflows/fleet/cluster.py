@@ -7,19 +7,18 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
 from parity.errors import BadInput, CannotRun, Lost, brief
-from parity.review.desk import Desk
-from parity.review.findings import approvals_for
 from parity.schema.receipt import Receipt
 from parity.workflows.fleet import node
 from parity.workflows.fleet.bundle import bundle
-from parity.workflows.fleet.job import order_for, read_reply
 from parity.workflows.measure import Options
+from parity.workflows.orders import new_outbox, read_answer, write_order
 from parity.workflows.plan import Task
 from parity.workflows.run import Pending, run_target
 from parity.workspace.root import Workspace
@@ -57,7 +56,7 @@ def accelerators(nodes: list[dict[str, Any]], backend: str) -> Counter[str]:
 class _Fleet:
     def __init__(self, ray: Any, workspace: Workspace, options: Options, token: str) -> None:
         self._ray, self._workspace, self._options, self._token = ray, workspace, options, token
-        self._desk, self._source = Desk(workspace), describe_source(workspace)
+        self._source = describe_source(workspace)
         packed, self._prefix = bundle(workspace)
         self._bundle = ray.put(packed)
         self._sent: dict[Any, tuple[Task, str]] = {}
@@ -73,8 +72,9 @@ class _Fleet:
         gpu = task.target.backend != "cpu"
         # A whole GPU each, so that no other job disturbs a timed kernel.
         needs = {"num_cpus": 0, "num_gpus": 1, "accelerator_type": kind} if gpu else {"num_cpus": 1}
-        orders = order_for(task, self._options), order_for(task, self._options, build=True)
-        arguments = (str(self._workspace.root), self._token, self._bundle, self._prefix, orders, gpu)
+        out = new_outbox()
+        orders = tuple(write_order(Path(), task, self._options, out, bound=True, build=copy) for copy in (False, True))
+        arguments = (str(self._workspace.root), self._token, self._bundle, self._prefix, orders, str(out), gpu)
         self._sent[self._work.options(**needs).remote(*arguments)] = task, kind
         return True
 
@@ -83,7 +83,7 @@ class _Fleet:
             done, waiting = self._ray.wait(list(self._sent), timeout=_POLL_SECONDS)
             for reference in done:
                 task, _ = self._sent.pop(reference)
-                yield task, partial(self._receipt, task, reference)
+                yield task, partial(self._receipt, reference)
             # Ray would hold a job for ever once its last node has gone.
             nodes = self._ray.nodes()
             for reference in waiting:
@@ -93,18 +93,14 @@ class _Fleet:
                     del self._sent[reference]
                     yield task, partial(_refuse, Lost(f"lost: the last node with a {kind} has left the cluster."))
 
-    def _receipt(self, task: Task, reference: Any) -> Receipt:
+    def _receipt(self, reference: Any) -> Receipt:
         try:
-            line, log, shared = self._ray.get(reference)
+            files, log, shared = self._ray.get(reference)
         except self._ray.exceptions.RayError as error:
             raise Lost(f"lost: its worker failed ({brief(getattr(error, 'cause', None) or error, 200)}).") from None
-        receipt = read_reply(line, log)
-        if shared:
-            return receipt
+        receipt = read_answer(files, "the job ended", log)
         # A copy has no git history, but it was made from this tree.
-        return replace(
-            receipt, source=self._source, approvals=approvals_for(self._desk, task.row_name, task.target_name)
-        )
+        return receipt if shared else replace(receipt, source=self._source)
 
 
 def _refuse(error: CannotRun) -> Receipt:

@@ -15,34 +15,28 @@ _LOG_BYTES = 1500
 
 
 def work(
-    root: str, token: str, bundle: bytes, prefix: str, orders: tuple[bytes, bytes], gpu: bool
-) -> tuple[bytes, str, bool]:
+    root: str, token: str, bundle: bytes, prefix: str, orders: tuple[str, str], out: str, gpu: bool
+) -> tuple[dict[str, bytes], str, bool]:
     """Run in `root` if `token` shows that it is the caller's own folder, and otherwise in a copy made from `bundle`.
 
-    Gives the job's reply, the end of its log, and whether the folder was shared.
+    `orders` are those for the two cases. Gives the files left in `out`, the log's end, and whether it used `root`.
     """
     shared = Path(root, token).exists()
+    if not shared and not bundle:
+        return {}, "The node does not share the workspace, which is too large to send.", shared
     # Ray leaves every GPU visible to a task that asked for none.
-    hidden = {} if gpu else {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+    env = {**os.environ, **({} if gpu else {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""})}
     with tempfile.TemporaryDirectory(prefix="parity-") as scratch, tempfile.TemporaryFile() as log:
         if not shared:
-            if not bundle:
-                return b"", "The node does not share the workspace, which is too large to send.", shared
             _unpack(bundle, scratch)
-        with subprocess.Popen(
-            [*_parity(), "job"],
-            cwd=root if shared else Path(scratch, prefix),
-            env={**os.environ, **hidden},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-        ) as job:
-            assert job.stdin and job.stdout
-            job.stdin.write(orders[0 if shared else 1] + b"\n")
-            job.stdin.flush()
-            reply = job.stdout.readline()
-        log.seek(max(0, log.tell() - _LOG_BYTES))
-        return reply, log.read().decode(errors="replace").strip(), shared
+        folder, order = (Path(root), orders[0]) if shared else (Path(scratch, prefix), orders[1])
+        argv = [*_parity(), "job", order]
+        with subprocess.Popen(argv, cwd=folder, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log) as job:
+            job.wait()
+        files = {path.name: path.read_bytes() for path in (folder / out).glob("*.*")}
+        shutil.rmtree(folder / out, ignore_errors=True)
+        log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_BYTES))
+        return files, log.read().decode(errors="replace").strip(), shared
 
 
 def _parity() -> list[str]:
