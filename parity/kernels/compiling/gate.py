@@ -74,7 +74,7 @@ def not_compiled(task: str, arch: str, reason: str) -> CompileReport:
 
 def _answers(requests: Sequence[Request], cwd: Path, seconds: float) -> Iterator[tuple[str, Answer]]:
     if not importlib.util.find_spec("triton"):
-        raise CannotRun("compiling needs Triton. Install parity[kernels].")
+        raise CannotRun("compiling needs Triton. Install parity's extra `kernels`.")
     env = environment_for("cpu", {}) | {"TRITON_INTERPRET": "0"}
     child = Child(python_command("parity.kernels.compiling.worker"), cwd, env, talks=True)
     try:

@@ -88,7 +88,7 @@ def _raise_if_machine(error: BaseException, path: Path) -> None:
     """A library that is absent altogether is the machine's lack. A wrong name inside one that is here is a bug."""
     package = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else ""
     if package and package not in sys.modules and not importlib.util.find_spec(package):
-        hint = "Install parity[kernels]." if package == "triton" else "Install it, or run where it is."
+        hint = "Install parity's extra `kernels`." if package == "triton" else "Install it, or run where it is."
         raise CannotRun(f"{path.name} needs the library '{package}', which is not installed. {hint}") from None
     if isinstance(error, OSError | ImportError) and "cannot open shared object file" in str(error):
         raise CannotRun(f"{path.name} needs a library that is not installed: {error}.") from None
