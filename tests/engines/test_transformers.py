@@ -203,3 +203,22 @@ def test_ranking_several_steps_at_once_survives_a_reused_buffer():
     ids, logprobs = candidates.arrays()
     expected = steps.transpose(0, 1).log_softmax(-1).topk(3)
     assert ids.tolist() == expected.indices.tolist() and logprobs == pytest.approx(expected.values.numpy())
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_an_uneven_batch_is_prefilled_without_most_of_its_padding(tmp_path, architecture):
+    from transformers import AutoModelForCausalLM
+
+    from parity.engines.hf.decoding import decode_batch
+    from parity.engines.hf.steppers import ChunkedStepper, Stepper
+    from parity.schema.trace import Request
+
+    model, shapes = AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path, architecture)), []
+    model.get_input_embeddings().register_forward_hook(lambda module, ids, output: shapes.append(tuple(ids[0].shape)))
+    requests = [Request(list(range(length, 2 * length)), 3) for length in (5, 100, 10, 1, 70)]
+
+    chunked, plain = (decode_batch(model, requests, [], 5, kind) for kind in (ChunkedStepper, Stepper))
+
+    assert shapes[:3] == [(2, 90), (5, 10), (5, 1)]
+    for ours, theirs in zip(chunked, plain, strict=True):
+        assert ours.ids == theirs.ids and ours.top_logprobs == pytest.approx(theirs.top_logprobs, abs=1e-4)

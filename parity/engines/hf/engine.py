@@ -33,6 +33,7 @@ class TransformersEngine(Engine):
         self._sources = [Path(sys.executable)]
         self._no_graph: str | None = None
         self._stream: Any = None
+        self._chunks = False
         self._paths: set[str] = set()
 
     def start(self) -> None:
@@ -49,6 +50,8 @@ class TransformersEngine(Engine):
     def _load(self) -> None:
         import torch
 
+        from parity.engines.hf.steppers import graph_obstacle
+
         target = self.job.target
         model = load_model(self.weights, target.dtype, target.attention, self.job.pin.trust_remote_code)
         try:
@@ -56,6 +59,8 @@ class TransformersEngine(Engine):
         except torch.OutOfMemoryError:
             raise CannotRun(f"the model does not fit in the memory of {self.device.details['name']}.") from None
         self.adopt(model, no_graph=None if target.graph else "the target turns it off")
+        # Only a CPU pays for padding, and only in float32 does the shape of a batch leave the IDs alone.
+        self._chunks = (target.backend, target.dtype) == ("cpu", "float32") and not graph_obstacle(model)
 
     def adopt(self, model: Any, no_graph: str | None) -> None:
         """Decode with this model, once it is shown to lie on the target's device."""
@@ -101,7 +106,7 @@ class TransformersEngine(Engine):
         import torch
 
         from parity.engines.hf.decoding import decode_batch
-        from parity.engines.hf.steppers import GraphStepper, NotCapturable
+        from parity.engines.hf.steppers import ChunkedStepper, GraphStepper, NotCapturable, Stepper
 
         arguments = (self.model, batch, self.job.eos_ids, self.job.top_k)
         if self.job.target.backend != "cpu" and not self._no_graph:
@@ -116,7 +121,7 @@ class TransformersEngine(Engine):
             except NotCapturable as error:
                 self._no_graph = f"capture failed with {brief(error.__cause__ or error, 100)}"
         self._paths.add("loop")
-        return decode_batch(*arguments)
+        return decode_batch(*arguments, ChunkedStepper if self._chunks else Stepper)
 
     @contextmanager
     def numerics(self) -> Iterator[None]:

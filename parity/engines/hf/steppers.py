@@ -1,4 +1,4 @@
-"""Two ways through a model's own cached forward pass: call by call, or by replaying a captured graph."""
+"""Ways through a model's own cached forward pass: call by call, or by replaying a captured graph."""
 
 import inspect
 from contextlib import suppress
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 _ALIGNMENT = 16
+_WORTH_A_PASS = 128
+"""One more pass over the weights costs a CPU less than this many tokens."""
 
 
 class NotCapturable(Exception):
@@ -39,6 +41,21 @@ class Stepper:
         self.cache = getattr(result, self._cache_name)
         logits: Tensor = result.logits[:, -1]
         return logits
+
+
+class ChunkedStepper(Stepper):
+    """Prefills in two chunks, and leaves out of the first the prompts that have only padding there."""
+
+    def prefill(self, ids: Tensor, positions: Tensor) -> Tensor:
+        padding = (self.mask == 0).sum(1)
+        saved, cut = max((cut * int((padding >= cut).sum()), cut) for cut in padding.tolist())
+        if saved < _WORTH_A_PASS:
+            return super().prefill(ids, positions)
+        early = padding < cut
+        self._forward(ids[early, :cut], positions[early, :cut], self.mask[early, :cut])
+        # The other prompts get copies of those cache rows, which their mask hides.
+        self.cache.batch_select_indices((early.cumsum(0) - 1).clamp(min=0))
+        return self._forward(ids[:, cut:], positions[:, cut:], self.mask)
 
 
 class GraphStepper(Stepper):
