@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 import typer
 
 from parity.cli.common import Json, command_line, group, say, say_json, say_lines, workspace
-from parity.cli.kernel_options import DryRun, Profile, Resume, Runtime
-from parity.cli.run import AllowKnown, NoRecord, Repeat, carry_out
+from parity.cli.job_options import AllowKnown, DryRun, Export, NoRecord, Profile, Repeat, Resume, Runtime
+from parity.cli.run import carry_out
 from parity.errors import CANNOT_RUN, FAILED, OK, BadInput, worst
 
 app = group("Gate GPU kernels against their contracts.")
@@ -42,9 +42,7 @@ def run(
     profile: Profile = False,
     no_record: NoRecord = False,
     allow_known: AllowKnown = False,
-    folder: Annotated[
-        Path | None, typer.Option("--export", metavar="DIR", help="Copy the receipts to DIR/pass/ and DIR/fail/.")
-    ] = None,
+    folder: Export = None,
     as_json: Json = False,
 ) -> None:
     """Check a task's baseline and candidate, and on a GPU time them.

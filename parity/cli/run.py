@@ -6,7 +6,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from parity.cli.common import Finding, Json, WeightsFolder, command_line, group, say, say_json, say_lines, workspace
-from parity.cli.kernel_options import DryRun, Profile, Resume, Runtime, print_commands
+from parity.cli.job_options import (
+    AllowKnown,
+    DryRun,
+    Export,
+    NoRecord,
+    Profile,
+    Repeat,
+    Resume,
+    Runtime,
+    print_commands,
+)
 from parity.host.console import note
 
 if TYPE_CHECKING:
@@ -14,12 +24,6 @@ if TYPE_CHECKING:
     from parity.workflows.session import Session
 
 app = group()
-
-NoRecord = Annotated[bool, typer.Option("--no-record", help="Judge without opening or closing a finding.")]
-AllowKnown = Annotated[
-    bool, typer.Option("--allow-known", help="Exit 0 where every failure is an open finding, unchanged.")
-]
-Repeat = Annotated[int, typer.Option(metavar="N", min=1, max=100_000, help="Try N times. Any failed try fails.")]
 
 
 def show_result(result: "Result", as_json: bool) -> None:
@@ -56,9 +60,7 @@ def run(
     bisect: Annotated[
         bool, typer.Option("--bisect", help="For `git bisect run`: build first, record no finding, exit 0, 1 or 125.")
     ] = False,
-    folder: Annotated[
-        Path | None, typer.Option("--export", metavar="DIR", help="Copy the receipts to DIR/pass/ and DIR/fail/.")
-    ] = None,
+    folder: Export = None,
     jobs: Annotated[int, typer.Option(metavar="N", min=1, max=256, help="Run N targets at once on this machine.")] = 1,
     shard: Annotated[str | None, typer.Option(metavar="I/N", help="Run the Ith of N equal parts, from 1.")] = None,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Send the targets to this Ray cluster.")] = None,

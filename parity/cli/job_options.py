@@ -1,6 +1,7 @@
 """The options that say where and how a job runs. `parity run` and `parity kernel run` share them."""
 
 import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,6 +11,14 @@ from parity.cli.common import say_json, say_lines
 if TYPE_CHECKING:
     from parity.workflows.plan import Task
 
+NoRecord = Annotated[bool, typer.Option("--no-record", help="Judge without opening or closing a finding.")]
+AllowKnown = Annotated[
+    bool, typer.Option("--allow-known", help="Exit 0 where every failure is an open finding, unchanged.")
+]
+Repeat = Annotated[int, typer.Option(metavar="N", min=1, max=100_000, help="Try N times. Any failed try fails.")]
+Export = Annotated[
+    Path | None, typer.Option("--export", metavar="DIR", help="Copy the receipts to DIR/pass/ and DIR/fail/.")
+]
 Runtime = Annotated[
     str | None, typer.Option(metavar="NAME", help="Run in this image of specs/runtimes.toml, with docker or podman.")
 ]
