@@ -13,7 +13,8 @@ from parity.workflows.dossier import Dossier, TargetFile
 LIMIT = 60_000
 """GitHub refuses a comment of more than 65,536 characters."""
 _MARKS = {"failing": "❌", "stale": "⚠️", "passing": "✅", "not-run": "➖"}
-_MARKUP = re.compile(r"[\\`*_\[\]<>&|~$!\n]")
+_MARKUP = re.compile(r"[\\`*\[\]<>&|~$!\n]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
+"""An underscore inside a word is no markup, and stays readable."""
 
 
 def code(text: str) -> str:

@@ -74,3 +74,8 @@ def test_an_empty_workspace_has_a_report_and_a_bad_destination_is_named(empty):
     assert "No rows yet" in empty.parity("report", "--html", "-", expect=0).out
     assert "is a folder" in empty.parity("report", "--html", "models", expect=2).err
     assert "--html FILE" in empty.parity("report", expect=2).err
+
+
+def test_only_an_underscore_that_could_be_markup_is_escaped():
+    page = Rendered(written := markdown.code("x86_64 _a_ __b__"))
+    assert "x86_64" in written and page.tags == ["p", "code"] and page.text.strip() == "x86_64 _a_ __b__"
