@@ -43,7 +43,7 @@ def explanation_lines(explanation: Explanation) -> Iterator[str]:
 
 def _difference_lines(explanation: Explanation) -> Iterator[str]:
     if not explanation.last_pass:
-        yield "There is no passing run to compare with."
+        yield "There is no earlier pass to compare with."
     elif not explanation.differences:
         yield f"Nothing on record differs from the pass {explanation.last_pass[:12]}."
     else:
