@@ -8,6 +8,7 @@ from itertools import pairwise
 from parity.changelog.entries import Entry
 from parity.changelog.links import parse_link
 from parity.changelog.problems import Problem, listed, quoted
+from parity.schema.changes import changed_keys
 
 
 class History:
@@ -78,7 +79,7 @@ def _changed(file: str, entry: Entry, was: Entry) -> Problem:
     if was.malformed and not entry.malformed:
         return Problem("repaired-entry", file, entry.line, "this entry is malformed in the base, and has been mended.")
     before, after = was.content(), entry.content()
-    name = next(name for name in before | after if before.get(name) != after.get(name))
+    name = changed_keys(before, after)[0]
     old, new = ([str(item) for item in content.get(name, [])] for content in (before, after))
     _, first, last, start, _ = next(
         (step for step in difflib.SequenceMatcher(None, old, new).get_opcodes() if step[0] != "equal"), ("", 0, 0, 0, 0)

@@ -24,6 +24,7 @@ WeightsFolder = Annotated[
     typer.Option("--weights", metavar="DIR", help="A folder with the pinned files. They are still checked by hash."),
 ]
 Row = Annotated[str, typer.Argument(metavar="ROW", help="The row's name.")]
+Owner = Annotated[str, typer.Option(metavar="WHO", help="Who answers for the row. Default: git's user.email.")]
 Finding = Annotated[str, typer.Argument(metavar="FINDING", help="The finding's ID, as `parity status` shows it.")]
 ReferenceBackend = Annotated[Literal["cpu", "cuda", "rocm"], typer.Option(help="Where the reference runs.")]
 _json_stream: ContextVar[TextIO] = ContextVar("json_stream")

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from parity.cli.common import Json, group, say, say_json, workspace
+from parity.cli.common import Json, Owner, group, say, say_json, workspace
 from parity.host.console import note
 
 app = group("Make a row of another tool's goldens.")
@@ -16,7 +16,7 @@ def vllm_cpp(
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A folder with greedy_ids.npy and its prompts.")],
     row: Annotated[str, typer.Option("--row", metavar="ROW", help="The new row's name.")],
     anchor: Annotated[bool, typer.Option("--anchor", help="Also make each our_ids file its target's anchor.")] = False,
-    owner: Annotated[str, typer.Option(metavar="WHO", help="Who answers for the row. Default: git's user.email.")] = "",
+    owner: Owner = "",
     backend: Annotated[
         Literal["cpu", "cuda", "rocm"], typer.Option(help="Where the dumps were made, unless their lane says.")
     ] = "cuda",

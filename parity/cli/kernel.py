@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from parity.cli.common import Json, command_line, group, say, say_json, say_lines, workspace
+from parity.cli.common import Json, Owner, command_line, group, say, say_json, say_lines, workspace
 from parity.cli.job_options import AllowKnown, DryRun, Export, NoRecord, Profile, Repeat, Resume, Runtime
 from parity.cli.run import carry_out
 from parity.errors import CANNOT_RUN, FAILED, OK, BadInput, worst
@@ -18,7 +18,6 @@ Cases = Annotated[list[str] | None, typer.Option("--case", metavar="NAME", help=
 Candidate = Annotated[
     str | None, typer.Option(metavar="FILE[:FUNCTION]", help="A kernel of your own, in place of the task's.")
 ]
-Owner = Annotated[str, typer.Option(metavar="WHO", help="Who answers for the row. Default: git's user.email.")]
 _TIMEOUT = typer.Option(metavar="SECONDS", min=0.1, max=1e6, help="The deadline for each case.")
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from parity.cli.common import Json, ReferenceBackend, Row, group, say, say_json, say_lines, workspace
+from parity.cli.common import Json, Owner, ReferenceBackend, Row, group, say, say_json, say_lines, workspace
 
 app = group()
 
@@ -33,7 +33,7 @@ def init(
 def add(
     row: Row,
     model: Annotated[str, Model],
-    owner: Annotated[str, typer.Option(metavar="WHO", help="Who answers for the row. Default: git's user.email.")] = "",
+    owner: Owner = "",
     prompts: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A prompt a line, or JSON Lines. Default: the built-in cases.")
     ] = None,

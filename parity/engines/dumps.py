@@ -27,7 +27,7 @@ def parse_dump(data: bytes, where: str, prompt_count: int) -> list[list[int]]:
         rows = array.tolist()
     else:
         raise BadInput(f"{where}: a dump's name must end in .json, .npy or .i32.")
-    return [_unpadded(row) for row in rows]
+    return [without_padding(row) for row in rows]
 
 
 def parse_npy(data: bytes, where: str) -> Ints:
@@ -56,7 +56,8 @@ def _json_rows(value: Any, where: str) -> list[list[int]]:
     return convert(value, list[list[int]], f"{where} (a list of IDs for each prompt)")
 
 
-def _unpadded(row: list[int]) -> list[int]:
+def without_padding(row: list[int]) -> list[int]:
+    row = list(row)
     while row and row[-1] == PADDING:
         row.pop()
     return row

@@ -4,6 +4,7 @@ from parity.engines.base import Engine, Job
 from parity.engines.dumps import parse_dump
 from parity.errors import BadInput, CannotRun, EngineFailure
 from parity.host.files import read_bytes, sha256
+from parity.judge.sanity import end_of
 from parity.schema.receipt import Identity
 from parity.schema.trace import Output, Request
 
@@ -35,7 +36,7 @@ class FileEngine(Engine):
     def _ids(self, request: Request) -> list[int]:
         ids = self._rows[request.index] if request.index < len(self._rows) else []
         if self.job.target.ignore_eos:
-            return ids[: next((at + 1 for at, token in enumerate(ids) if token in self.job.eos_ids), None)]
+            return ids[: end_of(ids, self.job.eos_ids)]
         return ids
 
     def identity(self) -> Identity:

@@ -8,6 +8,7 @@ from parity.engines.base import Engine, with_log
 from parity.errors import CannotRun, EngineFailure, ParityError, brief
 from parity.host.console import progress
 from parity.judge.sanity import Defect, badly_ended, malformed
+from parity.schema.changes import first_difference
 from parity.schema.golden import Expected
 from parity.schema.receipt import Problem
 from parity.schema.trace import Output, Request, Trace
@@ -111,8 +112,7 @@ class _Walk:
         expected = prompt.ids[done:]
         if self.on_path and request.path is None:
             # Tokens after a divergence follow another prefix, so they are no evidence.
-            pairs = enumerate(zip(expected, output.ids, strict=False))
-            output = output.head(next((at for at, (wanted, got) in pairs if wanted != got), len(expected)) + 1)
+            output = output.head(first_difference(expected, output.ids) + 1)
         self.trace.outputs[index] = self.trace.outputs[index].then(output) if done else output
         return not defects and len(output.ids) < len(expected)
 

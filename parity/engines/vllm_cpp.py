@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from parity.engines.dumps import PADDING, parse_dump, parse_i32, parse_npy
+from parity.engines.dumps import PADDING, parse_dump, parse_i32, parse_npy, without_padding
 from parity.errors import BadInput
 from parity.host.console import note
 from parity.host.files import read_bytes
+from parity.judge.sanity import end_of
 from parity.schema.oracle import Ints
 
 Rows = list[list[int]]
@@ -81,9 +82,7 @@ def _array(path: Path) -> Ints:
 
 def _checked(row: list[int], path: Path) -> list[int]:
     """A row without its padding of -1."""
-    while row and row[-1] == PADDING:
-        row = row[:-1]
-    if not row:
+    if not (row := without_padding(row)):
         raise BadInput(f"{path} holds an empty sequence.")
     if bad := [token for token in row if not 0 <= token < 2**31]:
         raise BadInput(f"{path} holds {bad[0]}, which is no token ID.")
@@ -121,7 +120,7 @@ def _as_in_runs(padded: list[int], runs: Rows, folder: Path) -> list[int]:
 
 def _cut_at_end(row: list[int], eos_ids: Collection[int]) -> list[int]:
     """Drops what follows an end token only if it is all zeros: anything else is the engine's own doing."""
-    end = next((at + 1 for at, token in enumerate(row) if token in eos_ids), len(row))
+    end = end_of(row, eos_ids) or len(row)
     return row if any(row[end:]) else row[:end]
 
 

@@ -23,9 +23,14 @@ def malformed(output: Output, vocab_size: int | None) -> Iterator[Defect]:
         yield "bad-id", f"a candidate's ID is outside the vocabulary of {size}", int(outside.any(axis=1).argmax())
 
 
+def end_of(ids: list[int], eos_ids: Collection[int]) -> int | None:
+    """The length up to and with the first end token, if there is one."""
+    return next((position + 1 for position, token in enumerate(ids) if token in eos_ids), None)
+
+
 def badly_ended(ids: list[int], max_new_tokens: int, eos_ids: Collection[int]) -> Iterator[Defect]:
     """An output ends with its first end-of-sequence token, or else at `max_new_tokens`."""
-    end = next((position + 1 for position, token in enumerate(ids[:max_new_tokens]) if token in eos_ids), None)
+    end = end_of(ids[:max_new_tokens], eos_ids)
     if end and len(ids) > end:
         yield "long-output", f"the output goes on after the end-of-sequence token {ids[end - 1]}", end
     elif len(ids) > max_new_tokens:

@@ -10,7 +10,8 @@ from parity.errors import BadInput
 from parity.kernels.gate import Plan, cases_for, contract_for
 from parity.kernels.judge import role_problems
 from parity.kernels.roles import run_role
-from parity.kernels.sources import RoleFile, changed, flaws, hash_sources
+from parity.kernels.sources import RoleFile, flaws, hash_sources
+from parity.schema.changes import changed_keys
 from parity.schema.codec import FORMAT, Record, digest
 from parity.schema.kernel import KernelReport, Machine, Samples
 from parity.schema.receipt import Problem, Verdict
@@ -94,7 +95,7 @@ def compare(workspace: Workspace, plan: Plan, first: RoleFile, second: RoleFile)
         _refuse(
             [
                 f"{name} (it changed meanwhile)"
-                for name in changed(sources[side], hash_sources(workspace, task, files[side]))
+                for name in changed_keys(sources[side], hash_sources(workspace, task, files[side]))
             ]
         )
         times[side].append({case: result.time for case, result in run.cases.items() if result.time})
@@ -125,7 +126,7 @@ def compare_reports(first: KernelReport, second: KernelReport) -> Comparison:
             raise BadInput(f"the {name} report cannot be used: {found[0]}.")
         if report.verdict != "pass" or report.backend == "cpu":
             raise BadInput(f"the {name} report has no timings to compare: only a pass on a GPU has.")
-    _refuse(changed(_basis(first), _basis(second)) + _machine_differences(first.machine, second.machine))
+    _refuse(changed_keys(_basis(first), _basis(second)) + _machine_differences(first.machine, second.machine))
     times = [{case: time for case in one.cases if (time := one.time("candidate", case))} for one in (first, second)]
     ratios = [ratio_of(case, [times[0][case]], [times[1][case]]) for case in times[0]]
     samples = {"first": [times[0]], "second": [times[1]]}
@@ -144,7 +145,7 @@ def _basis(report: KernelReport) -> dict[str, str]:
 
 def _machine_differences(first: Machine, second: Machine) -> list[str]:
     old, new = ({"platform": one.platform, "device": one.device, **one.runtime} for one in (first, second))
-    return [f"{name} ({old.get(name)} and {new.get(name)})" for name in old | new if old.get(name) != new.get(name)]
+    return [f"{name} ({old.get(name)} and {new.get(name)})" for name in changed_keys(old, new)]
 
 
 def _refuse(differences: list[str]) -> None:

@@ -6,7 +6,8 @@ from parity.errors import BadInput, CannotRun, unknown
 from parity.kernels import tools
 from parity.kernels.judge import judge, tool_problems, verdict_of
 from parity.kernels.roles import run_role
-from parity.kernels.sources import TAMPERED, RoleFile, changed, hash_sources
+from parity.kernels.sources import TAMPERED, RoleFile, hash_sources
+from parity.schema.changes import changed_keys
 from parity.schema.codec import FORMAT, now
 from parity.schema.kernel import Choices, Contract, KernelReport, Role, RoleRun, ToolRun
 from parity.schema.receipt import Problem
@@ -97,7 +98,7 @@ def run_task(workspace: Workspace, plan: Plan) -> KernelReport:
 
 def _tampering(workspace: Workspace, task: str, candidate: RoleFile, before: dict[str, str]) -> list[Problem]:
     try:
-        names = changed(before, hash_sources(workspace, task, candidate))
+        names = changed_keys(before, hash_sources(workspace, task, candidate))
     except BadInput:
         names = ["contract"]
     return [Problem(TAMPERED, f"these changed while the task ran: {', '.join(names)}")] if names else []

@@ -8,6 +8,7 @@ from parity.errors import BadInput
 from parity.host.files import read_bytes
 from parity.kernels.harness.protocol import Job
 from parity.kernels.judge import judge, tool_problems, verdict_of
+from parity.schema.changes import changed_keys
 from parity.schema.codec import digest
 from parity.schema.kernel import Contract, KernelReport
 from parity.schema.row import Backend
@@ -65,13 +66,11 @@ def hash_sources(workspace: Workspace, task: str, candidate: RoleFile) -> dict[s
     return sources
 
 
-def changed(before: dict[str, str], after: dict[str, str]) -> list[str]:
-    return [name for name in before | after if before.get(name) != after.get(name)]
-
-
 def changed_imports(workspace: Workspace, imported: dict[str, str]) -> list[str]:
     paths = {name: workspace.root / name for name in imported}
-    return changed(imported, {name: source_hash(read_bytes(path)) for name, path in paths.items() if path.is_file()})
+    return changed_keys(
+        imported, {name: source_hash(read_bytes(path)) for name, path in paths.items() if path.is_file()}
+    )
 
 
 def flaws(report: KernelReport) -> list[str]:
@@ -98,7 +97,7 @@ def mismatches(workspace: Workspace, report: KernelReport) -> list[str]:
     try:
         own = report.candidate == task_path(report.task, CANDIDATE)
         candidate = RoleFile.candidate(workspace, report.task, None if own else report.candidate, workspace.root)
-        names = changed(report.sources, hash_sources(workspace, report.task, candidate))
+        names = changed_keys(report.sources, hash_sources(workspace, report.task, candidate))
     except BadInput as error:
         return [str(error).partition(". ")[0].rstrip(".")]
     for run in report.roles.values():

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
+from parity.schema.changes import changed_keys
 from parity.schema.codec import plain
 from parity.schema.receipt import Receipt, StoredOutput
 from parity.schema.trace import NO_TOKEN, Output
@@ -23,8 +24,7 @@ def differences(first: Receipt, second: Receipt) -> list[Difference]:
     return [
         Difference(section, name, old[section].get(name), new[section].get(name))
         for section in old
-        for name in old[section] | new[section]
-        if old[section].get(name) != new[section].get(name)
+        for name in changed_keys(old[section], new[section])
     ]
 
 

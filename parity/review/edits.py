@@ -25,6 +25,7 @@ from parity.review.events import Filed
 from parity.review.rules import Objection, affected_findings, route_objection
 from parity.review.state import resolving_revision, state_of
 from parity.review.trunk import merge_base
+from parity.schema.changes import changed_keys
 from parity.schema.review import Change, Revision
 from parity.workspace.items import GOLDEN_KINDS, Item, inputs_of, split_key
 from parity.workspace.protected import row_items
@@ -158,8 +159,7 @@ def current_inputs(desk: Desk, finding: Finding) -> dict[str, str]:
 
 def moved_inputs(desk: Desk, finding: Finding) -> list[str]:
     """The keys whose values are no longer those that the finding failed with."""
-    then, now = finding.first.inputs, current_inputs(desk, finding)
-    return sorted(key for key in then | now if then.get(key) != now.get(key))
+    return sorted(changed_keys(finding.first.inputs, current_inputs(desk, finding)))
 
 
 def since_failure(desk: Desk, finding: Finding, *, supersede: bool) -> list[Change]:

@@ -14,6 +14,7 @@ from parity.review.desk import Desk
 from parity.review.events import Filed, write_event
 from parity.review.permits import standing_approvals
 from parity.review.state import open_findings
+from parity.schema.changes import changed_keys
 from parity.schema.codec import FORMAT, digest, now
 from parity.schema.receipt import Receipt
 from parity.schema.review import Closing, Failure, Symptom
@@ -122,7 +123,7 @@ def _committed_inputs(desk: Desk, receipt: Receipt) -> dict[str, str | None]:
     if f"target:{receipt.row}/{receipt.target}" not in items:
         return {}
     head = inputs_of(items, receipt.row, receipt.target, receipt.identity.platform)
-    return {key: head.get(key) for key in head | receipt.inputs if head.get(key) != receipt.inputs.get(key)}
+    return {key: head.get(key) for key in changed_keys(head, receipt.inputs)}
 
 
 def _write_failure(desk: Desk, name: str, sealed: Sealed, follows: list[str], *, joins: bool) -> None:

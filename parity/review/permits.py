@@ -5,6 +5,7 @@ from typing import NamedTuple
 from parity.review.book import Book, Finding
 from parity.review.chains import approved_links
 from parity.review.events import REVISIONS, Filed
+from parity.schema.changes import changed_keys
 from parity.schema.review import Cause, Change, Diagnosis, Review, Revision
 from parity.workspace.items import GOLDEN_KINDS, bears_on, split_key
 
@@ -58,7 +59,7 @@ def is_void(book: Book, finding: Finding, diagnosis: Filed[Diagnosis]) -> bool:
 
 def changed_fields(change: Change) -> set[str]:
     before, after = (value if isinstance(value, dict) else {} for value in (change.before, change.after))
-    return {name for name in before | after if before.get(name) != after.get(name)}
+    return set(changed_keys(before, after))
 
 
 def is_new_model(change: Change) -> bool:

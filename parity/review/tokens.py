@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import zip_longest
 from typing import Literal, NamedTuple
 
 from parity.errors import BadInput
 from parity.judge.divergence import context, oracle_candidates
 from parity.review.staging import staged_path
+from parity.schema.changes import first_difference
 from parity.schema.codec import digest, parse_json
 from parity.schema.golden import Expected, Golden
 from parity.schema.oracle import Oracle
@@ -93,7 +93,7 @@ def _settings(old: Golden, new: Golden) -> dict[str, tuple[object, object]]:
 
 
 def _moved(index: int, old: Expected, new: Expected, oracle: Oracle | None) -> Moved:
-    position = next(at for at, (one, other) in enumerate(zip_longest(old.ids, new.ids)) if one != other)
+    position = first_difference(old.ids, new.ids)
     was, now = (each.ids[position] if position < len(each.ids) else None for each in (old, new))
     margin, direction = None, None
     if oracle and (at := _on_the_oracle_s_path(oracle, new, position)) is not None:

@@ -123,6 +123,11 @@ class Target(Record):
     # engines from other packages
     options: dict[str, Any] = {}
 
+    @property
+    def borrows_server(self) -> bool:
+        """Its server is already running, so parity neither built nor started it."""
+        return bool(self.url and not self.serve)
+
 
 class Row(Record):
     model: Pin = Pin()

@@ -49,7 +49,7 @@ def add_pinned(workspace: Workspace, new: NewRow, pin: Pin) -> Row:
     with Reference(workspace, pin, backend=new.backend) as reference:
         cases: Cases = {USER_CASE: (new.tokens, own)} if own else built_in(reference, new.tokens)
         row = Row(
-            pin, cases=case_table(new.name, cases), targets=DEFAULT_TARGETS, owner=new.owner or git_user(workspace)
+            pin, cases=case_table(new.name, cases), targets=DEFAULT_TARGETS, owner=new.owner or workspace.git_user
         )
         suite = {case: with_tokens(prompts, tokens) for case, (tokens, prompts) in cases.items()}
         golden, floats = pack(capture(reference, row, suite, str(new.prompts) if own else None))
@@ -83,7 +83,3 @@ def check_free(workspace: Workspace, name: str) -> None:
 
 def _own_prompts(new: NewRow) -> list[Prompt]:
     return parse_prompts(read_bytes(new.prompts), str(new.prompts)) if new.prompts else []
-
-
-def git_user(workspace: Workspace) -> str:
-    return (workspace.repository and workspace.repository.ask("config", "user.email")) or ""

@@ -59,7 +59,7 @@ def _run_in(old: Workspace, workspace: Workspace, task: Task, options: Options) 
         if task.row.kernel:
             raise
         then, source = task, workspace
-    if then.target.url and not then.target.serve:
+    if then.target.borrows_server:
         raise CannotRun("the server at its `url` is not that commit's. Give the target a `serve` command.")
     build(old, replace(then.target, build=_moved(then.target.build or task.target.build, workspace, old)))
     if then.row.kernel:

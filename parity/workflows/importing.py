@@ -20,7 +20,7 @@ from parity.schema.codec import FORMAT, check_name, convert, plain
 from parity.schema.golden import Expected, Golden, ImportedGaps
 from parity.schema.row import Backend, Pin, Prompt, Row, Target
 from parity.schema.trace import Output
-from parity.workflows.add import USER_CASE, case_table, check_free, git_user, write_row
+from parity.workflows.add import USER_CASE, case_table, check_free, write_row
 from parity.workflows.scaffold import template
 from parity.workspace.goldens import anchor_path, pin_digest, write_golden
 from parity.workspace.root import Workspace
@@ -57,7 +57,7 @@ def import_vllm_cpp(workspace: Workspace, asked: Import) -> tuple[Row, GoldenFol
         Pin(),
         cases=case_table(asked.row, cases),
         targets=targets,
-        owner=asked.owner or git_user(workspace),
+        owner=asked.owner or workspace.git_user,
         description=f"vLLM's greedy IDs, imported from vllm.cpp's {asked.folder.resolve().name}",
     )
     row = convert(plain(row), Row, f"the row for {asked.folder}")

@@ -49,7 +49,7 @@ def _files(folder: Path, name: str) -> dict[str, bytes]:
 
 def _write(workspace: Workspace, name: str, files: dict[str, bytes], owner: str) -> list[str]:
     """The row comes last, so an interruption leaves no row without its task."""
-    owner = owner or (workspace.repository and workspace.repository.ask("config", "user.email")) or ""
+    owner = owner or workspace.git_user
     written = _write_missing(workspace, files)
     contract = read_contract(workspace, name)
     described = {f"specs/{name}.md": _spec(name, contract, owner), row_path(name): _row(name, contract, owner)}

@@ -4,6 +4,7 @@ import tomlkit
 
 from parity.errors import BadInput
 from parity.host.files import decode_text
+from parity.schema.changes import changed_keys
 from parity.schema.codec import plain
 from parity.workspace.pins import make_pin
 from parity.workspace.root import Workspace
@@ -21,4 +22,4 @@ def repin(workspace: Workspace, name: str, model: str | None, revision: str | No
             document = tomlkit.parse(decode_text(workspace.read(path), path))
             document["model"] = plain(new)
             workspace.write(path, tomlkit.dumps(document).encode())
-    return sorted(file for file in old.files | new.files if old.files.get(file) != new.files.get(file))
+    return sorted(changed_keys(old.files, new.files))

@@ -48,7 +48,7 @@ def reproduce(workspace: Workspace, name: str, options: Options) -> tuple[Result
 
 
 def _who(workspace: Workspace) -> str:
-    if email := workspace.repository and workspace.repository.ask("config", "user.email"):
+    if email := workspace.git_user:
         return email
     try:
         return getpass.getuser()

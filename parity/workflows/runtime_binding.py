@@ -19,7 +19,7 @@ DIAGNOSTIC = "diagnostic"
 def pinned_image(workspace: Workspace, task: Task) -> str | None:
     """The image in which a pass counts. A dump, or somebody else's server, follows no default."""
     target = task.target
-    if target.runtime is None and (target.path or (target.url and not target.serve)):
+    if target.runtime is None and (target.path or target.borrows_server):
         return None
     where = f"{row_path(task.row_name)}: [targets.{task.target_name}]"
     runtime = runtime_for(read_runtimes(workspace), target.backend, target.runtime, where)

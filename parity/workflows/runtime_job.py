@@ -118,8 +118,9 @@ def _container_command(
     variables = [f"{sdk.IMAGE_VARIABLE}={image}", "HOME=/tmp", "USER=parity", f"XDG_CACHE_HOME={user_cache().parent}"]
     variables += [f"HF_HUB_CACHE={_hub_cache()}"] if pin.repo else []
     variables += [name for name in (*_PASSED, target.api_key_env) if name and name in os.environ]
-    reaches_out = bool(target.url and not target.serve)
-    start = Containers.find().command(f"parity-{out.name}", target.backend, mounts, variables, host_network=reaches_out)
+    start = Containers.find().command(
+        f"parity-{out.name}", target.backend, mounts, variables, host_network=target.borrows_server
+    )
     order = _order(workspace, task, options, out, bound=bound)
     python, *arguments = python_command(__name__, order, python="python3", home=_HOME)
     return [*start, f"--workdir={workspace.root}", f"--entrypoint={python}", image, *arguments]

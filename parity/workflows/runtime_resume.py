@@ -21,7 +21,7 @@ from parity.workflows.measure import Options, Subject
 from parity.workflows.plan import Task
 from parity.workflows.run import Pending, Result
 from parity.workflows.runtime_binding import named_runtime, pinned_image
-from parity.workspace.items import inputs_of, split_key
+from parity.workspace.items import changed_kinds, inputs_of
 from parity.workspace.protected import row_items
 from parity.workspace.root import Workspace
 from parity.workspace.source import describe_source
@@ -117,7 +117,7 @@ class Journal:
         task = self._task
         items = row_items(self._workspace, task.row_name, task.row)
         now = inputs_of(items, task.row_name, task.target_name, receipt.identity.platform)
-        kinds = sorted({split_key(key)[0] for key in now | receipt.inputs if now.get(key) != receipt.inputs.get(key)})
+        kinds = changed_kinds(receipt.inputs, now)
         return f"its {' and '.join(kinds)} changed" if kinds else None
 
     def _changed_product(self, receipt: Receipt) -> str | None:
@@ -127,7 +127,7 @@ class Journal:
             from parity.workflows.kernel_run import report_of
 
             return next(iter(mismatches(workspace, report_of(receipt))), None)
-        if target.path or (target.url and not target.serve):
+        if target.path or target.borrows_server:
             return "nothing shows that its dump or server is the same"
         source = describe_source(workspace)
         if (source and source.tree) != (receipt.source and receipt.source.tree):

@@ -19,7 +19,7 @@ from parity.schema.row import Row
 from parity.workflows.plan import Task
 from parity.workflows.runtime_binding import left_its_image
 from parity.workflows.steps import Step, next_step
-from parity.workspace.items import inputs_of, split_key
+from parity.workspace.items import changed_kinds, inputs_of
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row, row_names, row_path
 
@@ -144,7 +144,7 @@ def _target(desk: Desk, row: Row | None, name: str, entry: Entry | None, has_fin
     if entry is None or entry.verdict != "pass":
         return TargetStatus(name, "not-run", entry)
     now = inputs_of(desk.items(entry.row), entry.row, name, entry.platform)
-    changed = sorted({split_key(key)[0] for key in now | entry.inputs if now.get(key) != entry.inputs.get(key)})
+    changed = changed_kinds(entry.inputs, now)
     if row and left_its_image(desk.workspace, Task(entry.row, row, name), entry.labels):
         changed.append("runtime")
     return TargetStatus(name, "stale" if changed else "passing", entry, changed)

@@ -6,6 +6,7 @@ Receipts name them, staleness compares them, and the guard demands a revision wh
 from dataclasses import dataclass
 from typing import Any
 
+from parity.schema.changes import changed_keys
 from parity.schema.codec import digest, plain
 
 GOLDEN_KINDS = ("oracle", "anchor")
@@ -37,6 +38,15 @@ def bears_on(key: str, row: str, target: str) -> bool:
 
 def item(path: str, value: object) -> Item:
     return Item(path, digest(value), plain(value))
+
+
+def without_prose(record: object) -> dict[str, Any]:
+    return {key: value for key, value in plain(record).items() if key != "description"}
+
+
+def changed_kinds(before: dict[str, str], after: dict[str, str]) -> list[str]:
+    """The kinds of value, such as `pin`, in which two sets of inputs differ."""
+    return sorted({split_key(key)[0] for key in changed_keys(before, after)})
 
 
 def inputs_of(items: Items, row: str, target: str, platform: str) -> dict[str, str]:

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from parity.errors import BadInput, unknown
 from parity.host.files import sha256
-from parity.schema.codec import check_name, convert, parse_toml, plain
+from parity.schema.codec import check_name, convert, parse_toml
 from parity.schema.kernel import Contract, Tool, Tools
-from parity.workspace.items import Item, item
+from parity.workspace.items import Item, item, without_prose
 from parity.workspace.tree import Tree
 
 TASKS = "specs/kernels"
@@ -68,8 +68,7 @@ def is_product(name: str) -> bool:
 
 def kernel_items(tree: Tree, row_name: str, task: str) -> dict[str, Item]:
     """Any other file in the folder counts as part of the reference, which could import it."""
-    fields = {key: value for key, value in plain(read_contract(tree, task)).items() if key != "description"}
-    items = {f"contract:{row_name}": item(task_path(task, CONTRACT), fields)}
+    items = {f"contract:{row_name}": item(task_path(task, CONTRACT), without_prose(read_contract(tree, task)))}
     for name in task_files(tree, task):
         if name != CONTRACT and not is_product(name):
             key = f"{_KINDS[name]}:{row_name}" if name in _KINDS else f"reference:{row_name}/{name}"

@@ -1,13 +1,12 @@
 """Collecting the protected values of a row, and of the workspace as a whole."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from parity.host.files import sha256
 from parity.schema.codec import digest, parse_json, plain
 from parity.schema.row import Row
 from parity.workspace.goldens import oracle_path
-from parity.workspace.items import Item, Items, item
+from parity.workspace.items import Item, Items, item, without_prose
 from parity.workspace.kernels import kernel_items
 from parity.workspace.rows import read_row, row_path
 from parity.workspace.runtimes import RUNTIMES_PATH, read_runtimes
@@ -27,7 +26,7 @@ def row_items(tree: Tree, name: str, row: Row | None = None) -> Items:
         for case, settings in row.cases.items():
             items[f"prompts:{name}/{case}"] = item(settings.prompts, {**plain(settings), "lines": suite[case]})
         for target_name, target in row.targets.items():
-            items[f"target:{name}/{target_name}"] = item(path, _without_prose(target))
+            items[f"target:{name}/{target_name}"] = item(path, without_prose(target))
         if row.kernel:
             items |= kernel_items(tree, name, row.kernel)
     if tree.has(path := oracle_path(name)):
@@ -36,10 +35,6 @@ def row_items(tree: Tree, name: str, row: Row | None = None) -> Items:
         if path.endswith(".json"):
             items[f"anchor:{name}{path.removeprefix(anchors).removesuffix('.json')}"] = _golden_item(tree, path)
     return items
-
-
-def _without_prose(record: object) -> dict[str, Any]:
-    return {key: value for key, value in plain(record).items() if key != "description"}
 
 
 def _golden_item(tree: Tree, path: str) -> Item:
@@ -73,5 +68,5 @@ def workspace_items(tree: Tree, prefix: str) -> Items:
     """`prefix` is the workspace's folder in its repository."""
     items = signing_items(tree) | {"workspace": item("models", {"folder": prefix or "./"})}
     if runtimes := read_runtimes(tree):
-        items["runtimes"] = item(RUNTIMES_PATH, {name: _without_prose(each) for name, each in runtimes.items()})
+        items["runtimes"] = item(RUNTIMES_PATH, {name: without_prose(each) for name, each in runtimes.items()})
     return items

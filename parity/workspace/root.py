@@ -35,6 +35,10 @@ class Workspace(DiskTree):
             f"no workspace at or above {start}: none has a models/ folder. Run `parity init`, or pass -C DIR."
         )
 
+    @property
+    def git_user(self) -> str:
+        return (self.repository and self.repository.ask("config", "user.email")) or ""
+
     @cached_property
     def state(self) -> Path:
         folder = self.root / ".parity"

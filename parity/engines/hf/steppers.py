@@ -20,7 +20,7 @@ class Stepper:
     """Feeds a left-padded batch a token at a time. Each call gives the last position's logits alone."""
 
     def __init__(self, model: Any, mask: Tensor, steps: int) -> None:
-        self.model, self.mask, self.steps = model, mask, steps
+        self.model, self.mask = model, mask
         self.cache: Any = None
         self._accepted = inspect.signature(model.forward).parameters
         # transformers has renamed it.

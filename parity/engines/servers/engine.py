@@ -4,7 +4,6 @@ import os
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -17,6 +16,7 @@ from parity.engines.servers.http import Connection, Reply
 from parity.engines.servers.launch import Launcher
 from parity.engines.servers.served import Served
 from parity.errors import BadInput, CannotRun, EngineFailure
+from parity.schema.changes import first_difference
 from parity.schema.golden import Expected
 from parity.schema.receipt import Identity, Problem
 from parity.schema.trace import Output, Request
@@ -181,12 +181,18 @@ class ServerEngine(Engine):
             evidence.wrong(reason)
 
 
+def check_prompt_length(request: Request, read: int | None) -> None:
+    """`read` is the server's own count, where it gives one."""
+    if read not in (None, len(request.ids)):
+        raise EngineFailure("prompt-tokens", f"the server read {read} prompt tokens, and {len(request.ids)} were sent")
+
+
 def _salt() -> str:
     return os.urandom(16).hex()
 
 
 def _difference(expected: list[int], found: list[int]) -> str:
-    at = next(at for at, (wanted, got) in enumerate(zip_longest(expected, found)) if wanted != got)
+    at = first_difference(expected, found)
     return (
         f"the server tokenizes this prompt differently from token {at}: {found[at : at + 4]} where the golden has "
         f"{expected[at : at + 4]} ({len(found)} tokens against {len(expected)})"

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from parity.engines.replies import Scored, output_of, parse_reply
-from parity.engines.servers.engine import ServerEngine
+from parity.engines.servers.engine import ServerEngine, check_prompt_length
 from parity.engines.servers.served import Served
 from parity.errors import EngineFailure
 from parity.schema.trace import Output, Request
@@ -91,9 +91,7 @@ class LlamaCppEngine(ServerEngine):
 
     def output(self, request: Request, reply: bytes) -> Output:
         completion = parse_reply(reply, _Completion)
-        if completion.tokens_evaluated not in (None, len(request.ids)):
-            message = f"the server read {completion.tokens_evaluated} prompt tokens, and {len(request.ids)} were sent"
-            raise EngineFailure("prompt-tokens", message)
+        check_prompt_length(request, completion.tokens_evaluated)
         logprobs: list[Scored] = [[] for _ in completion.tokens]
         steps = completion.completion_probabilities
         for step, position in zip(steps, align(completion.tokens, [step.id for step in steps]), strict=True):

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from parity.engines.replies import excerpt, output_of, parse_reply
-from parity.engines.servers.engine import ServerEngine
+from parity.engines.servers.engine import ServerEngine, check_prompt_length
 from parity.engines.servers.served import Served
 from parity.errors import EngineFailure
 from parity.schema.trace import Output, Request
@@ -82,8 +82,6 @@ class SglangEngine(ServerEngine):
             raise EngineFailure("server-error", f"the server aborted a request: {why}")
         if generation.output_ids is None:
             raise EngineFailure("malformed", f"the reply has no `output_ids`: '{excerpt(reply)}'")
-        if meta.prompt_tokens not in (None, len(request.ids)):
-            message = f"the server read {meta.prompt_tokens} prompt tokens, and {len(request.ids)} were sent"
-            raise EngineFailure("prompt-tokens", message)
+        check_prompt_length(request, meta.prompt_tokens)
         logprobs = [[(token, logprob) for logprob, token, _ in step or ()] for step in meta.output_top_logprobs or ()]
         return output_of(generation.output_ids, logprobs, self.job.top_k)

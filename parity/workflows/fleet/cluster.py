@@ -30,7 +30,7 @@ _POLL_SECONDS = 1
 
 def run_on_ray(workspace: Workspace, tasks: list[Task], options: Options, address: str) -> Iterator[Pending]:
     """Yield each task as it ends. A dump or a running server needs no node, so those are judged here."""
-    here = [task for task in tasks if task.target.engine == "file" or (task.target.url and not task.target.serve)]
+    here = [task for task in tasks if task.target.engine == "file" or task.target.borrows_server]
     with _connected(address) as ray, _token(workspace) as token:
         fleet = _Fleet(ray, workspace, options, token)
         for task in tasks:
