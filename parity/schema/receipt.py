@@ -59,12 +59,27 @@ class Check(Record):
         return self.value / self.limit
 
 
+class CaughtFault(Record):
+    """A planted fault that the gate caught under the conditions of a real run."""
+
+    fault: str
+    text: str
+    """The fault in words, such as "RoPE theta off by 12%"."""
+    size: float | None = None
+    """The smallest relative change that was caught, for a fault that has a size."""
+
+
 class Judgement(Record):
     gate: Literal["exact", "calibrated", "contract"]
     against: Against
     prompts: list[PromptResult]
     problems: list[Problem] = []
     checks: list[Check] = []
+    inconclusive: str | None = None
+    """Why a run in which nothing failed is still no pass: it could not have told right from wrong."""
+    would_catch: list[CaughtFault] = []
+    caveats: list[str] = []
+    """What limited the judging, such as fewer log-probabilities than were asked for. Each becomes a label."""
 
     @property
     def cases(self) -> dict[str, Verdict]:
@@ -92,6 +107,8 @@ class Source(Record):
     dirty: bool
     tree: Sha256
     """A digest of the files' contents, apart from parity's own folders. Committing does not change it."""
+    uncommitted: dict[str, str | None] = {}
+    """The source files that differed from `revision`, by path in the repository: git's blob ID, or None if deleted."""
 
 
 class Identity(Record):
