@@ -25,6 +25,7 @@ from parity.workspace.root import Workspace
 # Which prompt crosses a limit on a measured value varies with the machine. Which token is wrong does not.
 _PLACED = ("divergence", "gap", "not-argmax", "short-output", "long-output", "bad-id", "prompt-tokens")
 _SAME_DRIFT = 2
+_NOT_RECORDED = "the run was not recorded"
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +35,8 @@ class Outcome:
     closed: list[str] = field(default_factory=list)
     not_closed: dict[str, str] = field(default_factory=dict)
     """Why a pass left each of these findings open."""
+    closable: list[str] = field(default_factory=list)
+    """The findings that this pass would have closed, had it been recorded."""
 
 
 def symptoms_of(receipt: Receipt) -> list[Symptom]:
@@ -155,7 +158,8 @@ def _passed(desk: Desk, sealed: Sealed, record: bool) -> Outcome:
             not_closed[state.finding.id] = reason
         else:
             closed.append(state.finding.id)
-    return Outcome(next(iter([*not_closed, *closed]), None), None, closed, not_closed)
+    closable = [name for name, reason in not_closed.items() if reason == _NOT_RECORDED]
+    return Outcome(next(iter([*not_closed, *closed]), None), None, closed, not_closed, closable)
 
 
 def _close(desk: Desk, finding: Finding, sealed: Sealed, record: bool) -> str | None:
@@ -165,7 +169,7 @@ def _close(desk: Desk, finding: Finding, sealed: Sealed, record: bool) -> str | 
         if reason := why_not_fixed(desk, finding, approval, receipt, is_new=True) or _uncovered(desk, receipt):
             reasons.append(reason)
         elif not record:
-            return "the run was not recorded"
+            return _NOT_RECORDED
         else:
             closing = Closing(finding.id, approval.review.id, sealed.id, format=FORMAT, created=now())
             write_event(desk.workspace, Filed.of(finding.id, closing), [sealed])
