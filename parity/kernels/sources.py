@@ -58,8 +58,11 @@ def hash_sources(workspace: Workspace, task: str, candidate: RoleFile) -> dict[s
     sources = {"harness": harness_hash()}
     for key, found in kernel_items(workspace, "", task).items():
         sources[key.replace(":", "", 1)] = found.digest
-    if candidate.path.is_file():
-        sources["candidate"] = source_hash(read_bytes(candidate.path))
+    return sources | _candidate_hashes(workspace, task, candidate)
+
+
+def _candidate_hashes(workspace: Workspace, task: str, candidate: RoleFile) -> dict[str, str]:
+    sources = {"candidate": source_hash(read_bytes(candidate.path))} if candidate.path.is_file() else {}
     if candidate.path == workspace.root / task_path(task, CANDIDATE):
         helpers = (name for name in task_files(workspace, task) if is_product(name) and name != CANDIDATE)
         sources |= {name: source_hash(workspace.read(task_path(task, name))) for name in helpers}
@@ -71,6 +74,23 @@ def changed_imports(workspace: Workspace, imported: dict[str, str]) -> list[str]
     return changed_keys(
         imported, {name: source_hash(read_bytes(path)) for name, path in paths.items() if path.is_file()}
     )
+
+
+def changed_candidate(workspace: Workspace, task: str, executables: dict[str, str]) -> list[str]:
+    """Return the paths of the candidate's files that were changed, added or deleted since a receipt was made.
+
+    `executables` is that receipt's `identity.executables`: the task's own candidate, its helpers and what it imported.
+    """
+    current = _candidate_hashes(workspace, task, RoleFile.candidate(workspace, task, None))
+    own = {name: found for name, found in executables.items() if name in current or _was_in_task(workspace, name)}
+    paths = [task_path(task, CANDIDATE if name == "candidate" else name) for name in changed_keys(own, current)]
+    imported = {name: found for name, found in executables.items() if name not in own}
+    return sorted({*paths, *changed_imports(workspace, imported)})
+
+
+def _was_in_task(workspace: Workspace, name: str) -> bool:
+    """A helper is named from the task's folder and an import from the workspace. Both may start with `candidate`."""
+    return is_product(name) and not (workspace.root / name).is_file()
 
 
 def flaws(report: KernelReport) -> list[str]:
