@@ -19,7 +19,7 @@ _BUILT_IN = {
 }
 _COMMON_SETTINGS = frozenset(
     {"engine", "backend", "dtype", "description", "gate", "limits", "batch_size", "timeout", "artifacts"}
-    | {"logprobs", "cases", "platform", "runtime", "reprompts", "build"}
+    | {"logprobs", "cases", "platform", "runtime", "reprompts", "build", "required", "sources"}
 )
 _SHORT_DTYPES = {
     "float32": ("f32", "fp32", "float"),

@@ -55,6 +55,12 @@ class Repository:
     def commit(self, ref: str) -> str | None:
         return self.ask("rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
 
+    def matching(self, pattern: str) -> list[str]:
+        """Return the files, tracked or not, that a glob names from the workspace's folder. Ignored ones are left out."""
+        listing = ["git", "ls-files", "-z", "--full-name", "--cached", "--others", "--exclude-standard", "--"]
+        done = process.run([*listing, f":(glob){pattern}"], self.top / self.prefix)
+        return os.fsdecode(done.stdout).split("\0")[:-1]
+
     def is_shallow(self) -> bool:
         return self.ask("rev-parse", "--is-shallow-repository") == "true"
 

@@ -123,6 +123,8 @@ def _judgement_json(result: Result) -> dict[str, Any]:
         "failed_tries": receipt.failed_tries,
         "cases": judgement.cases,
         "problems": judgement.problems,
+        "inconclusive": judgement.inconclusive,
+        "would_catch": judgement.would_catch,
         "checks": [{**plain(check), "used": check.used} for check in judgement.checks],
         "prompts": [_prompt_json(prompt, judgement.against) for prompt in judgement.prompts],
     }

@@ -103,6 +103,10 @@ class Target(Record):
     runtime: Name | None = None
     reprompts: Annotated[int, Meta(ge=0, le=4096)] = 8
     build: Argv | None = None
+    required: bool = False
+    """Wherever its backend's device is present, a run in which this target does not really run exits with 3."""
+    sources: Annotated[list[Annotated[str, Meta(pattern=r"^[^\x00]+\Z")]], Meta(min_length=1)] | None = None
+    """Globs for the files whose change makes a pass stale. The default is the repository, less parity's folders."""
     env: dict[str, str] = {}
     # transformers
     attention: Literal["sdpa", "eager"] | None = None

@@ -26,7 +26,7 @@ from parity.workspace.oracles import read_oracle
 from parity.workspace.protected import row_items
 from parity.workspace.root import Workspace
 from parity.workspace.rows import row_path, target_of
-from parity.workspace.source import describe_source
+from parity.workspace.source import SourceTree
 from parity.workspace.suites import read_suite
 
 EXIT_STATUS = {"pass": OK, "fail": FAILED, "not-run": CANNOT_RUN}
@@ -101,13 +101,14 @@ def measure(subject: Subject, options: Options, engine: Engine | None = None) ->
     gate_of(target, subject.oracle)
     if not asked:
         raise CannotRun(f"this target does not run the case {', '.join(options.cases)}.")
-    source, started = describe_source(workspace), time.perf_counter()
+    sources, started = SourceTree(workspace), time.perf_counter()
+    sources.describe(target.sources)  # a pattern that matches nothing is reported before a long run
     tries = _tries(subject, engine, asked, options.repeat)
     failures = [each for each in tries if each[1].problems]
-    trace, judgement = (failures or tries)[0]
+    trace, judgement = (failures or [each for each in tries if each[1].inconclusive] or tries)[0]
     identity = engine.identity()
     # Somebody else's report can show a failure, but it is no run of ours.
-    verdict: Verdict = "fail" if failures else "not-run" if target.reported else "pass"
+    verdict: Verdict = "fail" if failures else "not-run" if target.reported or judgement.inconclusive else "pass"
     return Receipt(
         format=FORMAT,
         row=subject.row_name,
@@ -118,7 +119,7 @@ def measure(subject: Subject, options: Options, engine: Engine | None = None) ->
         engine=target.engine,
         backend=target.backend,
         dtype=target.dtype,
-        source=source,
+        source=sources.describe_run(target.sources),
         identity=identity,
         environment=environment(),
         inputs=inputs_of(subject.items, subject.row_name, subject.target_name, identity.platform),
@@ -173,4 +174,4 @@ def _labels(subject: Subject, identity: Identity, judgement: Judgement) -> list[
         f"no anchor for {identity.platform}: judged against the oracle alone": judgement.against == "oracle"
         and any(key.startswith(anchors) for key in subject.items),
     }
-    return [label for label, applies in labels.items() if applies]
+    return [label for label, applies in labels.items() if applies] + judgement.caveats

@@ -1,7 +1,7 @@
 """Finding the workspace, and the local state that it keeps out of git."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -42,8 +42,10 @@ class Workspace(DiskTree):
     @cached_property
     def state(self) -> Path:
         folder = self.root / ".parity"
-        if not (folder / ".gitignore").exists():
-            write_atomic(folder / ".gitignore", b"*\n")
+        # A read-only clone or a full disk can still be read. Whoever goes on to write here gets the error.
+        with suppress(OSError):
+            if not (folder / ".gitignore").exists():
+                write_atomic(folder / ".gitignore", b"*\n")
         return folder
 
     @cached_property

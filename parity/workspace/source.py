@@ -1,55 +1,155 @@
-"""Which source tree a run was made from."""
+"""Which source files a run was made from."""
 
+import glob
 import hashlib
 import os
-from pathlib import Path
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
 
+from parity.errors import BadInput
 from parity.host.files import HashCache
 from parity.host.git import Repository
 from parity.schema.codec import digest
 from parity.schema.receipt import Source
+from parity.workspace import outputs
 from parity.workspace.root import Workspace
 
+SCRIPT_SUFFIXES = {".py", ".pyz", ".sh", ".js", ".mjs", ".ts", ".rb", ".pl", ".jl", ".jar", ".wasm", ".so", ".dll"}
+_CODE_SUFFIXES = SCRIPT_SUFFIXES | {".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".hip", ".metal", ".rs", ".go"}
 _LARGE = 16 << 20
+_MOST_UNCOMMITTED = 256
+
+Contents = dict[str, str | None]
+"""By path from the top of the repository: the ID that git would give the file, or None if it was deleted."""
 
 
-def describe_source(workspace: Workspace) -> Source | None:
-    return _describe(workspace.repository, workspace.hashes) if workspace.repository else None
+class SourceTree:
+    """The files of the working tree at one moment, apart from those that git ignores."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace, self._repository = workspace, workspace.repository
+        self._top = self._repository.top if self._repository else workspace.root
+        self._prefix = self._repository.prefix if self._repository else ""
+        self._files: Contents = {}
+        self._changed: dict[str, bool] = {}
+        """Each file that differs from HEAD, and whether git tracks it."""
+        self._revision = None
+        self._selected: dict[tuple[str, ...], Contents] = {}
+        self._described: dict[tuple[str, ...], Source] = {}
+        if self._repository:
+            self._files, self._changed = _working_files(self._repository, workspace.hashes)
+            self._revision = self._repository.commit("HEAD")
+        self._outputs = outputs.remembered(workspace) | set(filter(self._is_empty, self._loose_files()))
+
+    def describe(self, patterns: Sequence[str] | None = None) -> Source | None:
+        """Describe the files that a target's `sources` name, or by default the repository less parity's folders."""
+        if not (key := tuple(patterns or ())) and not self._repository:
+            return None
+        if key not in self._described:
+            files = self._sources(key)
+            uncommitted = sorted(files.keys() & self._changed.keys(), key=lambda path: (not self._changed[path], path))
+            self._described[key] = Source(
+                self._revision,
+                dirty=any(not self._is_output(path) for path in self._changed),
+                tree=digest({path: content for path, content in files.items() if content}),
+                uncommitted={path: files[path] for path in uncommitted[:_MOST_UNCOMMITTED]},
+            )
+        return self._described[key]
+
+    def describe_run(self, patterns: Sequence[str] | None) -> Source | None:
+        """Describe the sources of a run that began when this tree was read, leaving out the logs that it wrote."""
+        later = SourceTree(self._workspace)
+        written = {path for path in later._loose_files() if later._files[path] != self._files.get(path)}
+        self._outputs |= written
+        self._described.clear()
+        outputs.remember(self._workspace, [self._top / path for path in self._outputs])
+        return self.describe(patterns)
+
+    def edited_since(self, timestamp: float, patterns: Sequence[str] | None) -> list[str]:
+        """Return the uncommitted source files that were written or deleted after a moment."""
+        source = self.describe(patterns)
+        paths = ((name, self._top / name) for name in (source.uncommitted if source else ()))
+        return [name for name, path in paths if not path.exists() or path.stat().st_mtime > timestamp]
+
+    def _sources(self, patterns: tuple[str, ...]) -> Contents:
+        if patterns not in self._selected:
+            named = {path: content for pattern in patterns for path, content in self._matching(pattern).items()}
+            everything = {path: content for path, content in self._files.items() if _is_product(path, self._prefix)}
+            self._selected[patterns] = named if patterns else everything
+        return {path: content for path, content in self._selected[patterns].items() if not self._is_output(path)}
+
+    def _matching(self, pattern: str) -> Contents:
+        """A pattern that names nothing in git's view may name ignored files, or those of a submodule."""
+        names = self._repository.matching(pattern) if self._repository else []
+        found = {name: self._files[name] for name in names if name in self._files}
+        if not found:
+            root = self._workspace.root
+            hits = (
+                name for each in (pattern, f"{pattern}/**") for name in glob.glob(each, root_dir=root, recursive=True)
+            )  # noqa: PTH207
+            files = (root / name for name in hits if (root / name).is_file())
+            found = {os.path.relpath(path, self._top): _content(path, self._workspace.hashes) for path in files}
+        found = {path: content for path, content in found.items() if not _is_record(path, self._prefix)}
+        if not any(found.values()):
+            raise BadInput(f"no file matches '{pattern}' in the target's `sources`. Patterns start at the workspace.")
+        return found
+
+    def _loose_files(self) -> list[str]:
+        """The untracked files that are not code, and so may be logs or reports."""
+        untracked = (path for path, tracked in self._changed.items() if not tracked)
+        return [path for path in untracked if PurePosixPath(path).suffix not in _CODE_SUFFIXES]
+
+    def _is_empty(self, path: str) -> bool:
+        """A shell makes the file for `> results.json` before parity starts."""
+        return self._files[path] == _blob_id(b"")
+
+    def _is_output(self, path: str) -> bool:
+        return path in self._outputs and self._changed.get(path) is False
 
 
-def _describe(repository: Repository, hashes: HashCache) -> Source:
+def describe_source(workspace: Workspace, patterns: Sequence[str] | None = None) -> Source | None:
+    return SourceTree(workspace).describe(patterns)
+
+
+def _working_files(repository: Repository, hashes: HashCache) -> tuple[Contents, dict[str, bool]]:
+    """Return every file's content, and for those that differ from HEAD whether git tracks them."""
     records = repository.prefix + "findings/"
     entries = (entry.split("\t", 1) for entry in repository.fields("ls-files", "--stage", "-z"))
-    contents: dict[str, str | None] = {path: details.split()[1] for details, path in entries}
+    files: Contents = {path: details.split()[1] for details, path in entries}
     status = repository.fields("status", "--porcelain", "-z", "--no-renames", "--untracked-files=all")
-    changed = [entry[3:].rstrip("/") for entry in status if not entry.startswith(records, 3)]
-    for path in changed:
-        contents[path] = _content(repository.top / path, hashes)
-    product = {path: content for path, content in contents.items() if content and _is_product(path, repository.prefix)}
-    return Source(repository.commit("HEAD"), bool(changed), digest(product))
+    changed = {entry[3:].rstrip("/"): entry[0] != "?" for entry in status if not entry.startswith(records, 3)}
+    return files | {path: _content(repository.top / path, hashes) for path in changed}, changed
+
+
+def _is_record(path: str, prefix: str) -> bool:
+    return path.startswith((prefix + "findings/", prefix + ".parity/")) or "__pycache__/" in path
 
 
 def _is_product(path: str, prefix: str) -> bool:
     """Recording a finding or editing a row is no change to the software under test."""
     if path.startswith(prefix + "models/") and path.endswith(".toml"):
         return False
-    return not path.startswith((prefix + "findings/", prefix + "goldens/", prefix + "specs/")) and (
-        "__pycache__/" not in path
-    )
+    return not path.startswith((prefix + "goldens/", prefix + "specs/")) and not _is_record(path, prefix)
 
 
 def _content(path: Path, hashes: HashCache) -> str | None:
     """The ID that git would give this file, so that committing it changes nothing."""
     try:
         if path.is_symlink():
-            data = os.fsencode(path.readlink())
-        elif path.is_dir():
+            return _blob_id(os.fsencode(path.readlink()))
+        if path.is_dir():
             nested = Repository.around(path) if (path / ".git").exists() else None
-            return _describe(nested, hashes).tree if nested else None
-        elif path.stat().st_size > _LARGE:
-            return hashes.sha256(path)
-        else:
-            data = path.read_bytes()
+            return nested and _nested_content(nested, hashes)
+        return hashes.sha256(path) if path.stat().st_size > _LARGE else _blob_id(path.read_bytes())
     except OSError:
         return None
+
+
+def _nested_content(repository: Repository, hashes: HashCache) -> str | None:
+    """git records a submodule by its commit, which says all while the submodule is clean."""
+    files, changed = _working_files(repository, hashes)
+    return digest(files) if changed else repository.commit("HEAD")
+
+
+def _blob_id(data: bytes) -> str:
     return hashlib.sha1(b"blob %d\0" % len(data) + data, usedforsecurity=False).hexdigest()
