@@ -22,7 +22,7 @@ from parity.schema.row import Backend, Pin, Prompt, Row, Target
 from parity.schema.trace import Output
 from parity.workflows.add import USER_CASE, case_table, check_free, write_row
 from parity.workflows.scaffold import template
-from parity.workspace.goldens import anchor_path, pin_digest, write_golden
+from parity.workspace.goldens import anchor_path, oracle_path, pin_digest
 from parity.workspace.root import Workspace
 from parity.workspace.suites import suite_digest, with_tokens
 
@@ -62,18 +62,11 @@ def import_vllm_cpp(workspace: Workspace, asked: Import) -> tuple[Row, GoldenFol
     )
     row = convert(plain(row), Row, f"the row for {asked.folder}")
     oracle = _oracle(row, found, with_tokens(prompts, found.tokens))
-    anchors = {dump.name: _anchor(oracle, dump) for dump in found.dumps if asked.anchor}
-    with workspace.locked():
-        check_free(workspace, asked.row)
-        for path, copy in copies.items():
-            workspace.write(path, copy)
-        for name, anchor in anchors.items():
-            write_golden(
-                workspace, anchor_path(asked.row, name, targets[name].platform or targets[name].backend), anchor
-            )
-        if not workspace.has(spec := f"specs/{asked.row}.md"):
-            workspace.write(spec, _spec(asked, row, found))
-        write_row(workspace, asked.row, row, cases, oracle, None)
+    goldens = {oracle_path(asked.row): oracle}
+    for dump in found.dumps if asked.anchor else ():
+        target = targets[dump.name]
+        goldens[anchor_path(asked.row, dump.name, target.platform or target.backend)] = _anchor(oracle, dump)
+    write_row(workspace, asked.row, row, cases, goldens, dumps=copies, spec=_spec(asked, row, found))
     return row, found
 
 
@@ -94,11 +87,7 @@ def _place(workspace: Workspace, row: str, dump: Dump) -> tuple[str, bytes | Non
     source = dump.path.parent.resolve() / dump.path.name
     if dump.readable and source.is_relative_to(workspace.root):
         return source.relative_to(workspace.root).as_posix(), None
-    path = f"dumps/{row}/{dump.path.name}"
-    copy = read_bytes(dump.path) if dump.readable else _repadded(dump)
-    if workspace.has(path) and workspace.read(path) != copy:
-        raise BadInput(f"{path} exists and holds other IDs. Move it away, or choose another name for the row.")
-    return path, copy
+    return f"dumps/{row}/{dump.path.name}", read_bytes(dump.path) if dump.readable else _repadded(dump)
 
 
 def _repadded(dump: Dump) -> bytes:

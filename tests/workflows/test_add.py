@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from tests.conftest import PROMPTS
 from tests.support.project import Project
 
 WORKSPACE = ("models", "goldens", "specs", "findings")
@@ -95,3 +96,50 @@ def test_commands_find_the_workspace_from_below_or_with_dash_c(project, tmp_path
     assert "parity init" in Project(tmp_path).parity("status", expect=2).err
     assert "tiny" in Project(tmp_path).parity("-C", "project", "status", expect=0).out
     assert "cannot change to" in Project(tmp_path).parity("-C", "absent", "status", expect=2).err
+
+
+@pytest.fixture
+def no_capture(monkeypatch):
+    monkeypatch.setattr("parity.workflows.add.capture", lambda *_: pytest.fail("the oracle was captured"))
+
+
+@pytest.mark.parametrize(
+    ("gone", "prompts", "flags", "cause"),
+    [
+        ([], "other", [], "prompts.jsonl exists and holds other prompts"),
+        (["goldens/tiny"], "other", [], "prompts.jsonl exists and holds other prompts"),
+        (["specs/prompts/tiny"], "other", [], "oracle.json exists and holds the oracle of another"),
+        ([], PROMPTS, ["--tokens", 7], "oracle.json exists and holds the oracle of another"),
+    ],
+)
+def test_what_a_deleted_row_left_is_never_overwritten(project, tiny_model, no_capture, gone, prompts, flags, cause):
+    project.git("rm", "-rq", "models/tiny.toml", *gone)
+    before = project.files(*WORKSPACE)
+    assert cause in add(project, tiny_model, prompts, *flags, row="tiny", expect=2).err
+    assert project.files(*WORKSPACE) == before
+
+
+def test_a_new_row_does_not_inherit_an_anchor(empty, project, tiny_model, no_capture):
+    empty.write("goldens/new/anchors/cpu/x86_64.json", project.read("goldens/tiny/oracle.json"))
+    assert "a golden of an earlier row" in add(empty, tiny_model, "a", expect=2).err
+
+
+def test_the_same_add_keeps_the_oracle_that_it_captured_before(project, tiny_model, no_capture):
+    before = project.files(*WORKSPACE)
+    (project.root / "models/tiny.toml").unlink()
+    done = add(project, tiny_model, PROMPTS, "--tokens", 8, "--owner", "owner@example.org", row="tiny")
+    assert "keeping goldens/tiny/oracle.json" in done.err and project.files(*WORKSPACE) == before
+
+
+def test_prompts_that_already_lie_in_their_place_stay_as_they_were_written(empty, tiny_model):
+    file = empty.write("specs/prompts/new/prompts.jsonl", written := '{"text":   "\\u00e9"}\n\n')
+    empty.parity("add", "new", "--model", tiny_model, "--prompts", file, "--tokens", 2, expect=0)
+    assert file.read_text() == written and empty.oracle("new")["prompts"][0]["text"] == "é"
+
+
+def test_a_new_kernel_task_keeps_the_files_that_are_there(empty):
+    mine = [empty.write(path, "mine") for path in ("specs/kernels/new/reference.py", "specs/new.md")]
+    mine.append(empty.write("specs/kernels/hgemm/reference.py", "mine"))
+    empty.parity("kernel", "new", "new", expect=0)
+    assert "nothing was copied" in empty.parity("kernel", "copy", "hgemm", expect=2).err
+    assert [file.read_text() for file in mine] == ["mine"] * 3

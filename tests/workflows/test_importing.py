@@ -162,3 +162,27 @@ def test_nothing_is_overwritten(empty, folder):
     mine.unlink()
     take(empty, folder)
     assert "already exists" in take(empty, folder, expect=2).err
+
+
+@pytest.mark.parametrize(
+    ("path", "old", "new"),
+    [
+        (f"specs/prompts/{ROW}/prompts.jsonl", "100", "200"),
+        (f"goldens/{ROW}/oracle.json", "[5,", "[4,"),
+        (f"goldens/{ROW}/anchors/our_ids/cuda.json", "[5,", "[4,"),
+    ],
+)
+def test_what_a_deleted_row_left_is_never_overwritten(empty, folder, path, old, new):
+    take(empty, folder, "--anchor")
+    whole = empty.files("models", "goldens", "specs", "dumps")
+    (empty.root / f"models/{ROW}.toml").unlink()
+    empty.replace(path, old, new)
+    (empty.root / f"dumps/{ROW}/our_ids.npy").unlink()
+    before = empty.files("models", "goldens", "specs", "dumps")
+    assert f"{path} exists" in take(empty, folder, "--anchor", expect=2).err
+    assert empty.files("models", "goldens", "specs", "dumps") == before
+
+    empty.write(path, whole[path])
+    assert "a golden of an earlier row" in take(empty, folder, expect=2).err
+    take(empty, folder, "--anchor")
+    assert empty.files("models", "goldens", "specs", "dumps") == whole
