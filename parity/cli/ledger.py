@@ -79,13 +79,15 @@ def show(
 def compare(first: ReceiptId, second: ReceiptId, as_json: Json = False) -> None:
     """Show what differs between two runs: artifacts, runtime and outputs."""
     from parity.ledger import receipts
-    from parity.ledger.compare import differences, output_differences
+    from parity.ledger.compare import compare_outputs, differences
     from parity.report.ledger import comparison_lines
 
     here = workspace()
     one, other = (receipts.find(here, name).receipt for name in (first, second))
-    found, outputs = differences(one, other), output_differences(one, other)
+    found, outputs = differences(one, other), compare_outputs(one, other)
     if as_json:
-        say_json({"differences": found, "outputs": outputs})
+        prompts = {"compared": outputs.compared, "only_first": outputs.only_first, "only_second": outputs.only_second}
+        told = {"differences": found, "outputs": outputs.differences, "not_comparable": outputs.not_comparable}
+        say_json(told | {"prompts": prompts})
     else:
         say_lines(comparison_lines(found, outputs))

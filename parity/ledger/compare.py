@@ -1,6 +1,6 @@
 """What differs between two runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
@@ -53,12 +53,46 @@ class OutputDifference:
     """The most that a candidate's log-probability moved, in nats."""
 
 
-def output_differences(first: Receipt, second: Receipt) -> list[OutputDifference] | None:
-    """Both ran along the oracle's prefixes, so their outputs compare only if it was the same oracle."""
+@dataclass(frozen=True, slots=True)
+class OutputComparison:
+    """Two runs' outputs, side by side. Prompts are given by their index in the oracle."""
+
+    compared: list[int] = field(default_factory=list)
+    only_first: list[int] = field(default_factory=list)
+    only_second: list[int] = field(default_factory=list)
+    differences: list[OutputDifference] | None = None
+    """None where nothing could be compared. An empty list means that the compared outputs are the same."""
+    not_comparable: str | None = None
+    """Why nothing could be compared."""
+    ids_only: bool = False
+    """Some compared output has no log-probabilities."""
+
+
+def compare_outputs(first: Receipt, second: Receipt) -> OutputComparison:
+    """Compare the prompts that both runs answered. Runs follow their oracle's prefixes, so it must be the same one."""
+    if first.kernel or second.kernel:
+        return OutputComparison(not_comparable="a kernel's run stores no outputs")
     if first.inputs.get(f"oracle:{first.row}") != second.inputs.get(f"oracle:{second.row}"):
-        return None
-    others = {stored.index: stored for stored in second.outputs}
-    return [_difference(one, other) for one in first.outputs if (other := others.get(one.index)) and one != other]
+        return OutputComparison(not_comparable="the two runs followed different oracles")
+    ones, others = ({stored.index: stored for stored in run.outputs} for run in (first, second))
+    shared = sorted(ones.keys() & others.keys())
+    only_first, only_second = sorted(ones.keys() - shared), sorted(others.keys() - shared)
+    if not any(ones[index].ids or others[index].ids for index in shared):
+        answered = (any(stored.ids for stored in run.outputs) for run in (first, second))
+        return OutputComparison([], only_first, only_second, not_comparable=_why_none_shared(*answered))
+    found = [_difference(ones[index], others[index]) for index in shared if ones[index] != others[index]]
+    ids_only = not all(_has_logprobs(outputs[index]) for outputs in (ones, others) for index in shared)
+    return OutputComparison(shared, only_first, only_second, found, ids_only=ids_only)
+
+
+def _why_none_shared(first_has_outputs: bool, second_has_outputs: bool) -> str:
+    if first_has_outputs == second_has_outputs:
+        return "the two runs share no prompt" if first_has_outputs else "neither run has any output"
+    return f"the {'second' if first_has_outputs else 'first'} run has no output"
+
+
+def _has_logprobs(stored: StoredOutput) -> bool:
+    return bool((Output.restored(stored).top_ids != NO_TOKEN).any())
 
 
 def _difference(one: StoredOutput, other: StoredOutput) -> OutputDifference:

@@ -4,11 +4,11 @@ import shlex
 from collections.abc import Iterator
 from itertools import groupby
 
-from parity.ledger.compare import Difference, OutputDifference, sections
+from parity.ledger.compare import Difference, OutputComparison, sections
 from parity.ledger.index import Entry
 from parity.ledger.receipts import Sealed
 from parity.report.judgement import receipt_lines
-from parity.report.words import table
+from parity.report.words import count, table
 
 _SHOWN_PROMPTS = 8
 
@@ -65,17 +65,29 @@ def show_lines(sealed: Sealed) -> Iterator[str]:
             yield from table(rows, "  ")
 
 
-def comparison_lines(differences: list[Difference], outputs: list[OutputDifference] | None) -> Iterator[str]:
+def comparison_lines(differences: list[Difference], outputs: OutputComparison) -> Iterator[str]:
     for section, group in groupby(differences, key=lambda each: each.section):
         yield f"{section}:"
         yield from table([[each.name, _brief(each.first), "->", _brief(each.second)] for each in group], "  ")
     if not differences:
         yield "the inputs, artifacts, source and runtime are the same"
-    if outputs is None:
-        yield "outputs: not comparable, as the two runs followed different oracles"
+    yield from _output_lines(outputs)
+
+
+def _output_lines(outputs: OutputComparison) -> Iterator[str]:
+    if outputs.differences is None:
+        yield f"outputs: not comparable, as {outputs.not_comparable}"
         return
-    yield "outputs:" if outputs else "outputs: the same, bit for bit, on the prompts that both ran"
-    for each in outputs:
+    shared = f"the {count(len(outputs.compared), 'prompt')} that both ran"
+    if outputs.differences:
+        yield f"outputs: different on {len(outputs.differences)} of {shared}"
+    else:
+        yield f"outputs: the same, bit for bit, on {shared}{' (IDs only)' if outputs.ids_only else ''}"
+    for run, prompts in (("first", outputs.only_first), ("second", outputs.only_second)):
+        if prompts:
+            listed = ", ".join(map(str, prompts[:_SHOWN_PROMPTS])) + (", ..." if len(prompts) > _SHOWN_PROMPTS else "")
+            yield f"  not compared: {count(len(prompts), 'prompt')} that only the {run} run answered ({listed})"
+    for each in outputs.differences:
         ids = "the same IDs" if each.position is None else f"position {each.position}: {each.first} -> {each.second}"
         shift = f", log-probabilities moved by up to {each.largest_shift:.2g}" if each.largest_shift else ""
         yield f"  prompt {each.prompt}: {ids}{shift}"
