@@ -11,6 +11,8 @@ from parity.host.console import note
 
 app = group()
 
+_STDOUT = Path("-")
+
 
 @app.command()
 def report(
@@ -27,18 +29,35 @@ def report(
     from parity.workflows.dossier import dossier
 
     forms = ((html, html_report), (markdown, markdown_report), (junit, junit_report))
-    if not (wanted := {path: render for path, render in forms if path}):
+    if not (wanted := [(path, render) for path, render in forms if path]):
         raise BadInput("say which report to write: --html FILE, --markdown FILE or --junit FILE.")
+    paths = [path for path, _ in wanted]
+    _check_destinations(paths, as_json)
     gathered = dossier(workspace())
-    for path, render in wanted.items():
-        if path.is_dir():
-            raise BadInput(f"{path} is a folder. Name the file to write.")
-        if str(path) == "-":
+    for path, render in wanted:
+        if path == _STDOUT:
             typer.echo(render(gathered), nl=False)
-        elif path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+        elif _is_stream(path):
             path.write_text(render(gathered), encoding="utf-8")
         else:
             write_atomic(path.resolve(), render(gathered).encode())
             note(f"wrote {path}")
     if as_json:
-        say_json({"written": list(map(str, wanted))})
+        say_json({"written": list(map(str, paths))})
+
+
+def _is_stream(path: Path) -> bool:
+    """Say whether this is stdout, a pipe or a device, which is written to and must not be replaced."""
+    return path == _STDOUT or (path.exists() and not path.is_file())
+
+
+def _check_destinations(paths: list[Path], as_json: bool) -> None:
+    """Refuse, before anything is written, destinations at which a report would be lost."""
+    if as_json and _STDOUT in paths:
+        raise BadInput("--json keeps stdout for itself, so a report cannot go to -. Name a file.")
+    files = [path.resolve() for path in paths if not _is_stream(path)]
+    for path in paths:
+        if path != _STDOUT and path.is_dir():
+            raise BadInput(f"{path} is a folder. Name the file to write.")
+        if files.count(path.resolve()) > 1:
+            raise BadInput(f"two reports would both be written to {path}. Give each a file of its own.")

@@ -1,6 +1,7 @@
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
+import pytest
 from markdown_it import MarkdownIt
 
 from parity.report import markdown
@@ -79,3 +80,18 @@ def test_an_empty_workspace_has_a_report_and_a_bad_destination_is_named(empty):
 def test_only_an_underscore_that_could_be_markup_is_escaped():
     page = Rendered(written := markdown.code("x86_64 _a_ __b__"))
     assert "x86_64" in written and page.tags == ["p", "code"] and page.text.strip() == "x86_64 _a_ __b__"
+
+
+def test_two_reports_sent_to_stdout_are_both_printed(empty):
+    alone = [empty.parity("report", form, "-", expect=0).out for form in ("--markdown", "--junit")]
+    assert empty.parity("report", "--junit", "-", "--markdown", "-", expect=0).out == "".join(alone)
+    assert "cannot go to -" in empty.parity("report", "--junit", "-", "--json", expect=2).json["error"]
+
+
+@pytest.mark.parametrize("second", ["r.txt", "models/../r.txt", "link.txt"])
+def test_two_reports_cannot_share_a_file(empty, second):
+    old = empty.write("r.txt", "old")
+    (empty.root / "link.txt").symlink_to(old)
+    done = empty.parity("report", "--html", "r.html", "--markdown", "r.txt", "--junit", second, expect=2)
+    assert "both be written to r.txt" in done.err
+    assert old.read_text() == "old" and not (empty.root / "r.html").exists()
