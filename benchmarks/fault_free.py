@@ -4,6 +4,7 @@
     python -m benchmarks.fault_free FOLDER         judge every run in FOLDER again
 
 A row is a model and a set of prompts, such as pythia-zen. Each gets a workspace under FOLDER.
+An inconclusive run counts as a false alarm.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from benchmarks.fault_runs import add_row, judged_again, receipt_of, subject_for
 from parity.host.machine import environment
 from parity.ledger import receipts
 from parity.ledger.index import Ledger
+from parity.schema.golden import TOP_K
 from parity.schema.row import Seeded, Target
 from parity.workflows.measure import Subject
 from parity.workspace.pins import resolve
@@ -111,19 +113,20 @@ def every_run(top):
                 yield subject, receipts.find(workspace, entry.id).receipt
 
 
-def report(top):
+def report(top, logprobs):
     used, runs, alarms = defaultdict(float), Counter(), Counter()
     print("| Row | Engine | Platform | Runs | False alarms | Most of a limit used |\n|---|---|---|---|---|---|")
     worst = {}
     for subject, receipt in every_run(top):
-        judgement, key = judged_again(subject, receipt)[1], (receipt.row, receipt.engine, receipt.identity.platform)
+        judgement = judged_again(subject, receipt, logprobs)[1]
+        key = receipt.row, receipt.engine, receipt.identity.platform
         runs[key] += 1
-        alarms[key] += bool(judgement.problems)
+        alarms[key] += bool(judgement.problems or judgement.inconclusive)
         for check in judgement.checks:
             used[check.name] = max(used[check.name], check.used)
         if (check := tightest(judgement)) and check.used > worst.get(key, (0,))[0]:
             worst[key] = check.used, f"{check.name} {check.used:.0%} ({receipt.target})"
-        for problem in judgement.problems[:2]:
+        for problem in filter(None, [*judgement.problems[:2], judgement.inconclusive]):
             print(f"alarm: {receipt.row} {receipt.target}: {problem}")
     for key, count in runs.items():
         print(f"| {' | '.join(key)} | {count} | {alarms[key]} | {worst.get(key, (0, ''))[1]} |")
@@ -138,6 +141,7 @@ def main():
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--settings", type=int, default=len(SETTINGS), help="Run only the first N settings.")
     parser.add_argument("--llama", action="store_true", help="Also run llama.cpp. For smollm2 rows.")
+    parser.add_argument("--logprobs", type=int, default=TOP_K, help="Judge only the best N of each position.")
     arguments = parser.parse_args()
     for row in arguments.rows:
         prepare(folder := arguments.folder.resolve() / row, row, arguments.backend)
@@ -145,7 +149,7 @@ def main():
         if arguments.llama:
             run_llama(folder, row)
     if not arguments.rows:
-        report(arguments.folder.resolve())
+        report(arguments.folder.resolve(), arguments.logprobs)
 
 
 if __name__ == "__main__":

@@ -8,14 +8,16 @@ from parity.cli import execute
 from parity.judge.verdict import judge
 from parity.ledger import receipts
 from parity.ledger.index import Ledger
+from parity.schema.golden import TOP_K
 from parity.schema.trace import Output, Trace
 from parity.workflows.measure import Options, Subject, measure
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row, render_row, row_path
+from tests.support.rounding import with_fewer
 
 # The problems that judging finds again.
 _JUDGED = {"divergence", "drift", "prompt-drift", "stretch-drift", "gap", "not-argmax", "fingerprint"}
-_JUDGED |= {"noise", "prompt-noise", "stretch-noise"}
+_JUDGED |= {"noise", "prompt-noise", "stretch-noise", "best-noise", "choices"}
 
 
 def add_row(folder, row, *arguments):
@@ -41,11 +43,11 @@ def receipt_of(subject):
     return receipt
 
 
-def judged_again(subject, receipt):
-    """The trace, and today's judgement of it."""
-    outputs = {stored.index: Output.restored(stored) for stored in receipt.outputs}
+def judged_again(subject, receipt, logprobs=TOP_K):
+    """The trace, and today's judgement of it, as if the engine had listed no more than `logprobs` a position."""
+    outputs = {stored.index: with_fewer(Output.restored(stored), logprobs) for stored in receipt.outputs}
     trace = Trace(subject.prompts(), outputs, [each for each in receipt.judgement.problems if each.code not in _JUDGED])
-    return trace, judge(subject.oracle, subject.target, trace)
+    return trace, judge(subject.oracle, subject.target, trace, needs_logprobs=logprobs > 0)
 
 
 def tightest(judgement):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from benchmarks.fault_runs import add_row, judged_again, receipt_of, subject_for, tightest
 from parity.judge.drift import errors_of
+from parity.schema.golden import TOP_K
 from parity.schema.row import Target
 from parity.schema.trace import Output
 from parity.workflows.explain import Reach, explain
@@ -92,12 +93,13 @@ def report(folder, faults, dtype, arguments):
     totals = [0] * 5
     for fault, cause in faults.items():
         subject = planted_subject(folder, fault, dtype, arguments.cases)
-        trace, judgement = judged_again(subject, receipt_of(subject))
+        trace, judgement = judged_again(subject, receipt_of(subject), arguments.logprobs)
         caught = [*peers(subject.oracle, trace), bool(judgement.problems)]
         first, seconds = ("", 0) if arguments.no_explain else named(subject)
         totals = [total + new for total, new in zip(totals, [*caught, caught[-1] and first == cause], strict=True)]
         worst = tightest(judgement)
         cells = [fault or "none", *("x" * each for each in caught), f"{worst.name} {worst.used:.0%}" if worst else ""]
+        cells[4] = "inconclusive" if judgement.inconclusive else cells[4]
         cells += [first + " (wrong)" * (first not in ("", cause)), f"{seconds:.0f}"]
         print(f"| {' | '.join(cells)} |", flush=True)
     print(f"| of {len(faults)} | {' | '.join(map(str, totals[:4]))} | | {totals[4]} | |", flush=True)
@@ -111,6 +113,7 @@ def main():
     parser.add_argument("--cases", nargs="+", default=["short", "kv-boundary", "isolation"])
     parser.add_argument("--only", nargs="+", metavar="FAULT")
     parser.add_argument("--no-explain", action="store_true")
+    parser.add_argument("--logprobs", type=int, default=TOP_K, help="Judge only the best N of each position.")
     arguments = parser.parse_args()
     if not ((folder := arguments.workspace.resolve()) / row_path(ROW)).exists():
         add_row(folder, ROW, "--model", SMOLLM2)

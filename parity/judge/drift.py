@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +30,17 @@ class Errors:
     """How far the chosen token is below the oracle's best: at least this, for one outside the oracle's list."""
     ceilings: Floats
     """The largest error that a candidate can have if the engine did not list it."""
+    ranks: Ints
+    """The chosen token's place in the oracle's list, or the length of the list for a token outside it."""
+    best: Floats
+    """The engine's highest log-probability minus the oracle's highest. NaN where the engine listed none."""
+    output: Output
+    """What the engine gave at these positions, with the prompts end to end."""
+
+    @cached_property
+    def listed(self) -> Ints:
+        """How many log-probabilities the engine gave at each position."""
+        return np.asarray((self.output.top_ids != NO_TOKEN).sum(axis=1))
 
     @cached_property
     def squares(self) -> Floats:
@@ -69,23 +79,37 @@ class Errors:
 
 
 def errors_of(oracle: Oracle, outputs: dict[int, Output]) -> Errors:
-    width = oracle.top_ids.shape[1]
-    none = np.zeros(0, np.int64)
-    table = np.zeros((0, width))
-    parts: list[tuple[NDArray[Any], ...]] = [(none, none, none, table, table.astype(bool), np.zeros(0), table)]
-    for index, output in sorted(outputs.items()) if oracle.has_floats else ():
-        span = oracle.spans[index]
-        positions = np.arange(min(len(output.ids), span.stop - span.start))
-        lines = span.start + positions
-        ids, logprobs = oracle.top_ids[lines], oracle.top_logprobs[lines].astype(np.float64)
-        judged = output.head(len(positions))
-        chosen = ids == np.array(judged.ids, np.int64)[:, None]
-        gaps = logprobs[:, 0] - np.where(chosen, logprobs, logprobs[:, -1:]).max(axis=1)
-        nats, seen, ceilings = _differences(ids, logprobs, judged)
-        ceilings = ceilings - (shift := _softmax_error(nats, seen, oracle.golden.vocab_size or 0))
-        nats = np.where(seen, nats - shift, np.minimum(ceilings, 0))
-        parts.append((np.full_like(positions, index), positions, lines, nats, seen, gaps, ceilings))
-    return Errors(*(np.concatenate(column) for column in zip(*parts, strict=True)))
+    indices = sorted(outputs) if oracle.has_floats else []
+    judged = [outputs[index].head(len(oracle.golden.prompts[index].output)) for index in indices]
+    prompts = np.repeat(np.array(indices, np.int64), [len(output.ids) for output in judged])
+    positions = np.array([position for output in judged for position in range(len(output.ids))], np.int64)
+    return errors_at(oracle, prompts, positions, _joined(judged))
+
+
+def errors_at(oracle: Oracle, prompts: Ints, positions: Ints, output: Output) -> Errors:
+    """Compare an output that has a line for each of these positions with the oracle."""
+    lines = np.array([span.start for span in oracle.spans])[prompts] + positions
+    ids, logprobs = oracle.top_ids[lines], oracle.top_logprobs[lines].astype(np.float64)
+    chosen = ids == np.array(output.ids, np.int64)[:, None]
+    ranks = (chosen.cumsum(axis=1) == 0).sum(axis=1)
+    highest = logprobs.max(axis=1, initial=-np.inf)
+    gaps = highest - np.where(chosen, logprobs, logprobs[:, -1:]).max(axis=1, initial=-np.inf)
+    nats, seen, ceilings = _differences(ids, logprobs, output)
+    ceilings = ceilings - (shift := _softmax_error(nats, seen, oracle.golden.vocab_size or 0))
+    nats = np.where(seen, nats - shift, np.minimum(ceilings, 0))
+    own = np.where(output.top_ids != NO_TOKEN, output.top_logprobs, -np.inf).max(axis=1, initial=-np.inf)
+    best = np.where(np.isfinite(own), own - highest - shift[:, 0], np.nan)
+    return Errors(prompts, positions, lines, nats, seen, gaps, ceilings, ranks, best, output)
+
+
+def _joined(outputs: list[Output]) -> Output:
+    ids = [token for output in outputs for token in output.ids]
+    joined = Output.of(ids, top_k=max((output.top_ids.shape[1] for output in outputs), default=0))
+    top_ids, top_logprobs, start = joined.top_ids, joined.top_logprobs.astype(np.float64), 0
+    for output in outputs:
+        block = slice(start, start := start + len(output.ids)), slice(output.top_ids.shape[1])
+        top_ids[block], top_logprobs[block] = output.top_ids, output.top_logprobs
+    return Output(ids, top_ids, top_logprobs)
 
 
 def _softmax_error(nats: Floats, seen: Mask, vocab_size: int) -> Floats:

@@ -9,7 +9,7 @@ from parity.judge.drift import Errors, Mask
 from parity.judge.noise import Noise, centre, drift_of
 from parity.schema.oracle import Floats, Oracle
 
-INT8 = "int8-weights"
+INT8, LOGIT_SCALE, ROPE_THETA = "int8-weights", "logit-scale", "rope-theta"
 SURE = 5
 """Standard errors. A run is held to about a hundred fingerprints, so chance alone gets there once in 10,000 runs."""
 _LEAST_SIZE = 0.2
@@ -54,37 +54,46 @@ def describe(name: str, change: float) -> str:
 
 def matches(oracle: Oracle, errors: Errors, noise: Noise, where: Mask) -> list[Match]:
     """Best first. Each position counts by the inverse of its noise."""
-    names, slopes, covered = _slopes(oracle, errors, where & (errors.seen.sum(axis=1) > 1))
+    names, slopes, covered = slopes_at(oracle, errors, where & (errors.seen.sum(axis=1) > 1))
     if not covered.any():
         return []
     lines = errors.lines[covered]
     spread = noise.spread[lines, None]
     found, prints = _completed(errors, covered, spread) / spread, slopes / spread
-    lengths = np.maximum(np.sqrt((prints**2).sum(axis=(1, 2))), 1e-30)
+    whole = math.sqrt(len(lines) * (found.shape[1] - 1))
+    return projected(names, found, prints, noise.runs[:, lines], whole, drift_of(spread), noise.quietest)
+
+
+def projected(
+    names: list[str], found: Floats, prints: Floats, runs: Floats, whole: float, nats: float, quietest: float
+) -> list[Match]:
+    """Project the error `found` on each of `prints`, and return the matches, best first.
+
+    These and the reference's `runs` are in multiples of the noise, which is `nats` and has a length of `whole`.
+    """
+    lengths = np.maximum(np.sqrt(np.einsum("fpc,fpc->f", prints, prints)), 1e-30)
     products = np.einsum("pc,fpc->fp", found, prints)
     along = products.sum(axis=1) / lengths
     z = products.sum(axis=1) / np.maximum(np.sqrt((products**2).sum(axis=1)), 1e-30)
     r = along / max(np.linalg.norm(found), 1e-30)
 
-    whole = math.sqrt(len(lines) * (found.shape[1] - 1))
-    own = np.abs(np.einsum("dpc,fpc->df", noise.runs[:, lines], prints)) / lengths / whole
+    own = np.abs(np.einsum("dpc,fpc->df", runs, prints)) / lengths / whole
     # A value that is rounded once and used at every position, such as a weight, gives noise a slight direction.
     chance = np.maximum(_OWN_BIAS * own.max(axis=0, initial=0), max(_LEAST_SIZE, SURE * drift_of(own)))
     # An engine as quiet as the reference's quieter run has as little of that direction.
-    chance *= np.clip(np.linalg.norm(found) / whole, noise.quietest, 1)
-    nats = drift_of(spread)
-    changes = np.where(np.array(names) == "rope-theta", np.expm1(np.clip(along / lengths, -9, 9)), along / lengths)
+    chance *= np.clip(np.linalg.norm(found) / whole, quietest, 1)
+    changes = np.where(np.array(names) == ROPE_THETA, np.expm1(np.clip(along / lengths, -9, 9)), along / lengths)
     columns = (changes, np.abs(along) / whole * nats, r, z, chance * nats)
-    every = [Match(name, *(float(column[at]) for column in columns)) for at, name in enumerate(names)]
+    every = [Match(*fields) for fields in zip(names, *(column.tolist() for column in columns), strict=True)]
     return sorted(every, key=lambda match: -abs(match.r))
 
 
-def _slopes(oracle: Oracle, errors: Errors, where: Mask) -> tuple[list[str], Floats, Mask]:
+def slopes_at(oracle: Oracle, errors: Errors, where: Mask) -> tuple[list[str], Floats, Mask]:
     """The stored fingerprints at the judged positions, and that of the logits' scale, which is the oracle itself."""
     if stored := oracle.fingerprints:
         where = where & np.isin(errors.lines, stored.positions)
     lines = errors.lines[where]
-    names, slopes = ["logit-scale"], [oracle.top_logprobs[None, lines]]
+    names, slopes = [LOGIT_SCALE], [oracle.top_logprobs[None, lines]]
     if stored:
         names += stored.names
         slopes.append(stored.slopes[:, np.searchsorted(stored.positions, lines)])
@@ -101,7 +110,8 @@ def _completed(errors: Errors, where: Mask, spread: Floats) -> Floats:
     offsets = errors.offsets[where]
     for _ in range(3):
         bounds = np.clip((errors.ceilings[where] - offsets) / scale, -30, 30)
-        below = np.vectorize(math.erfc)(-bounds / math.sqrt(2)) / 2
+        below = np.ones(bounds.shape)
+        below[~seen] = [math.erfc(-bound / math.sqrt(2)) / 2 for bound in bounds[~seen].tolist()]
         expected = -scale * np.exp(-(bounds**2) / 2) / math.sqrt(2 * math.pi) / below
         filled = np.where(seen, errors.nats[where], offsets + np.minimum(expected, centred))
         offsets = filled.mean(axis=1, keepdims=True)

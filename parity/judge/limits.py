@@ -35,6 +35,11 @@ class Bounds:
     def fingerprint(self) -> float | None:
         return self.own.fingerprint or (None if self.measured else _FINGERPRINT * self.drift)
 
+    @property
+    def uses_fingerprints(self) -> bool:
+        """In float32 the limit on drift is already below anything that a fingerprint could add."""
+        return bool(self.measured or self.own.drift or self.own.fingerprint)
+
 
 def gate_of(target: Target, oracle: Oracle) -> Gate:
     if target.gate == "calibrated" and not oracle.has_floats:

@@ -34,6 +34,8 @@ class Noise:
     """[run, position, candidate]: the centred errors of every 16-bit run, each scaled to a spread of one."""
     held_out: Floats
     """[run, position]: each run's error as a multiple of what the other runs predict. NaN where it has none."""
+    offsets: Floats
+    """[run, position]: the mean error that was taken out of `runs`, on the same scale."""
     quietest: float = 1.0
     """The level of the dtype's quietest run, as a share of its noisiest."""
 
@@ -50,7 +52,7 @@ class Noise:
 
     def at(self, level: float) -> "Noise":
         """The same shape for an engine whose drift is `level`."""
-        return Noise(self.spread * level / self.level, level, self.runs, self.held_out)
+        return Noise(self.spread * level / self.level, level, self.runs, self.held_out, self.offsets)
 
 
 def noise_of(oracle: Oracle, dtype: str) -> Noise | None:
@@ -61,7 +63,8 @@ def noise_of(oracle: Oracle, dtype: str) -> Noise | None:
     labels = [name for name in SIXTEEN_BIT for _ in oracle.noise.get(name, ())]
     if dtype not in labels:
         return None
-    errors = centre(np.concatenate([oracle.noise[name] for name in dict.fromkeys(labels)]).astype(np.float64))
+    plain = np.concatenate([oracle.noise[name] for name in dict.fromkeys(labels)]).astype(np.float64)
+    errors = centre(plain)
     variances = (errors**2).sum(axis=2) / max(errors.shape[2] - 1, 1)
     shares = variances / _levels(variances)[:, None]
     ratios = np.sqrt([run / _shape(np.delete(shares, number, axis=0)) for number, run in enumerate(variances)])
@@ -71,7 +74,8 @@ def noise_of(oracle: Oracle, dtype: str) -> Noise | None:
     runs = np.nan_to_num(errors / levels[:, None, None] / shape[:, None])
     spread = own.max() * shape
     widened = spread * _long_sums(oracle) if dtype == "float16" else spread
-    return Noise(widened, drift_of(spread), runs, ratios / levels[:, None], float(own.min() / own.max()))
+    offsets = np.nan_to_num(plain.mean(axis=2) / levels[:, None] / shape)
+    return Noise(widened, drift_of(spread), runs, ratios / levels[:, None], offsets, float(own.min() / own.max()))
 
 
 def _long_sums(oracle: Oracle) -> Floats:
@@ -86,7 +90,8 @@ def _long_sums(oracle: Oracle) -> Floats:
 def any_noise(oracle: Oracle) -> Noise:
     """The shape of rounding noise, for a dtype whose level is given some other way."""
     positions, width = oracle.top_ids.shape
-    flat = Noise(np.ones(positions), 1.0, np.zeros((0, positions, width)), np.zeros((0, positions)))
+    none = np.zeros((0, positions))
+    flat = Noise(np.ones(positions), 1.0, np.zeros((0, positions, width)), none, none)
     return noise_of(oracle, "bfloat16") or noise_of(oracle, "float16") or flat
 
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from parity.judge.choices import most_by_rounding, other_choices
+from parity.judge.confidence import FEW, confidence_matches, confidence_noise, has_few
 from parity.judge.divergence import TIE, candidates
 from parity.judge.drift import Errors, Mask
 from parity.judge.fingerprints import INT8, Match, describe, matches
@@ -19,6 +21,8 @@ from parity.schema.trace import Output
 
 STRETCH = 4
 PAGE = 16
+_CONFIDENCE_ROOM = 1.5
+"""One value a position scatters more than the mean of ten."""
 _TIMES_NOISE = "is {} times the reference's own noise"
 
 
@@ -102,7 +106,7 @@ def worst_stretch(squares: Floats, counts: Ints | Mask) -> tuple[int, float | No
 def hold_noise(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
     """The error at each position as a multiple of the reference's own there, so that a calm position counts fully."""
     oracle, noise = card.oracle, bounds.noise
-    ratios = errors.spread / noise.spread[errors.lines]
+    ratios = np.where(errors.listed > 1, errors.spread / noise.spread[errors.lines], np.nan)
     known = np.isfinite(ratios)
     limit_for = cache(partial(gate_ratio_limit, noise))
 
@@ -117,6 +121,9 @@ def hold_noise(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
     }
     for case, where in by_case(oracle, errors).items():
         hold("noise", where, Place(case))
+        if (few := where & has_few(errors)).any():
+            value, limit = confidence_noise(oracle, errors, noise, few), _CONFIDENCE_ROOM * limit_for(int(few.sum()))
+            card.hold("best-noise", value, limit, Place(case), f"the error of the best log-probability {_TIMES_NOISE}")
         for name, group in groups.items() if not bounds.own.stretch_drift else ():
             if (where & group & known).sum() >= STRETCH:
                 hold("stretch-noise", where & group, Place(case), f"the error {name}")
@@ -129,7 +136,7 @@ def hold_noise(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
             hold("stretch-noise", stretch, card.place(prompt, start), f"the error over {STRETCH} positions")
 
 
-def hold_choices(card: Scorecard, errors: Errors, outputs: dict[int, Output], bounds: Bounds) -> None:
+def hold_gaps(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
     """A token may differ from the oracle's only where rounding can explain it."""
     limits = np.full(len(errors.lines), bounds.gap)
     if bounds.measured and not bounds.own.gap:
@@ -139,6 +146,28 @@ def hold_choices(card: Scorecard, errors: Errors, outputs: dict[int, Output], bo
         position = int((used > 1).argmax() if used.max() > 1 else used.argmax())
         gap, limit = errors.gaps[span][position], limits[span][position]
         card.hold("gap", gap, limit, card.place(prompt, position), "the chosen token is {} below the oracle's best")
+
+
+def hold_choices(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
+    """Rounding may explain each of many other tokens, and still not explain how many there are.
+
+    A gap is only a lower bound for a token outside the oracle's list, so such tokens are also counted by themselves.
+    """
+    failed = {Place(each.case, prompt) for each in card.problems if each.case for prompt in (None, each.prompt)}
+    groups: dict[Place, slice | Mask] = {Place(case): where for case, where in by_case(card.oracle, errors).items()}
+    groups |= {card.place(prompt): span for prompt, span in errors.spans.items()}
+    for what, chosen, chances in other_choices(card.oracle, errors, bounds):
+        for place, where in groups.items():
+            if place in failed or not (count := int(chosen[where].sum())):
+                continue
+            limit = most_by_rounding(chances[where])
+            # With log-probabilities the other checks are far sharper, so this one is shown only if it fails.
+            if count > limit or errors.listed[where].max() <= FEW:
+                card.hold("choices", count, limit, place, f"{{}} of {len(chosen[where])} tokens are {what}")
+
+
+def hold_argmax(card: Scorecard, errors: Errors, outputs: dict[int, Output]) -> None:
+    for prompt in errors.spans:
         for position in not_argmax(outputs[prompt]):
             message = "the chosen token is not the best of the engine's own log-probabilities"
             card.problems.append(Problem("not-argmax", message, *card.place(prompt, position)))
@@ -165,4 +194,19 @@ def hold_fingerprints(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
 
 def judged_matches(oracle: Oracle, errors: Errors, noise: Noise, where: Mask, *, quantized: bool) -> list[Match]:
     """A quantized target is meant to have rounded weights."""
-    return [match for match in matches(oracle, errors, noise, where) if not (quantized and match.name == INT8)]
+    found = matches(oracle, errors, noise, where) + confidence_matches(oracle, errors, noise, where & has_few(errors))
+    return [match for match in found if not (quantized and match.name == INT8)]
+
+
+def hold_limits(oracle: Oracle, errors: Errors, bounds: Bounds, *, tokens_may_differ: bool) -> Scorecard:
+    """Make every check of an output against the oracle's log-probabilities."""
+    card = Scorecard(oracle)
+    hold_drift(card, errors, bounds)
+    if bounds.measured:
+        hold_noise(card, errors, bounds)
+    if tokens_may_differ:
+        hold_gaps(card, errors, bounds)
+        if bounds.uses_fingerprints:
+            hold_fingerprints(card, errors, bounds)
+        hold_choices(card, errors, bounds)
+    return card

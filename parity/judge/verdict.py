@@ -2,15 +2,19 @@
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from parity.errors import BadInput
+from parity.judge.controls import Controls
+from parity.judge.coverage import logprob_caveats, too_little_judged
 from parity.judge.divergence import NEAR_TIE, divergences
 from parity.judge.drift import Errors, errors_of
 from parity.judge.limits import Bounds, bounds_of, gate_of
 from parity.judge.suggest import suggestion
-from parity.judge.tolerance import Scorecard, hold_choices, hold_drift, hold_fingerprints, hold_noise
+from parity.judge.tolerance import Scorecard, hold_argmax, hold_limits
 from parity.schema.golden import Golden
 from parity.schema.oracle import Oracle
-from parity.schema.receipt import Against, Judgement, Problem, PromptResult
+from parity.schema.receipt import Against, CaughtFault, Judgement, Problem, PromptResult
 from parity.schema.row import Target
 from parity.schema.trace import NO_TOKEN, Trace
 
@@ -26,15 +30,19 @@ class Anchored:
 def judge(
     oracle: Oracle, target: Target, trace: Trace, anchored: Anchored | None = None, *, needs_logprobs: bool = True
 ) -> Judgement:
-    """An anchor takes over the exact comparison, and the oracle then holds the target only to its limits."""
+    """An anchor takes over the exact comparison, and the oracle then holds the target only to its limits.
+
+    If nothing fails, faults are planted in the same outputs, to learn whether anything could have failed.
+    """
     gate, bounds = gate_of(target, oracle), bounds_of(target, oracle)
     errors, card = errors_of(oracle, trace.outputs), Scorecard(oracle)
     golden, followed = (anchored.anchor, anchored.trace) if anchored else (oracle.golden, trace)
     against: Against = "anchor" if anchored else "oracle"
     problems = list(dict.fromkeys([*trace.problems, *followed.problems]))
     results = [_result(oracle, golden, followed, index, errors, bounds) for index in followed.asked]
+    exact, tokens_may_differ = gate == "exact" or bool(anchored), gate == "calibrated" or bool(anchored)
 
-    if gate == "exact" or anchored:
+    if exact:
         problems += [
             Problem("divergence", f"the output leaves the {against}", result.case, result.index, result.first.position)
             for result in results
@@ -42,21 +50,35 @@ def judge(
         ]
     if needs_logprobs and target.logprobs:
         problems += _without_logprobs(oracle, trace)
-    if bounds:
-        hold_drift(card, errors, bounds)
-        if bounds.measured:
-            hold_noise(card, errors, bounds)
-        if gate == "calibrated" or anchored:
-            hold_choices(card, errors, trace.outputs, bounds)
-            # In float32 the limit on drift is already below anything that a fingerprint could add.
-            if bounds.measured or target.limits.drift or target.limits.fingerprint:
-                hold_fingerprints(card, errors, bounds)
+    if bounds and oracle.has_floats:
+        card = hold_limits(oracle, errors, bounds, tokens_may_differ=tokens_may_differ)
+        if tokens_may_differ:
+            hold_argmax(card, errors, trace.outputs)
     elif gate == "calibrated" and not problems and not _unanswered(golden, trace):
         raise BadInput(suggestion(oracle, errors, target.dtype))
     problems += card.problems
     if not problems:
-        problems = _unanswered(golden, trace) or _unanswered(golden, followed)
-    return Judgement("exact" if anchored else gate, against, results, problems, list(card.checks.values()))
+        problems = _unanswered(golden, trace) or _unanswered(golden, followed) or _cut_short(results)
+    checks, caveats = list(card.checks.values()), logprob_caveats(oracle, errors)
+    judgement = Judgement("exact" if anchored else gate, against, results, problems, checks, caveats=caveats)
+    if problems:
+        return judgement
+    controls = Controls(oracle, errors, bounds, tokens_may_differ) if bounds and oracle.has_floats else None
+    return _with_controls(judgement, target, controls)
+
+
+def _with_controls(judgement: Judgement, target: Target, controls: Controls | None) -> Judgement:
+    """Say what a run without problems would have caught, or why it is inconclusive."""
+    caught = [CaughtFault("changed-token", "any changed token")] if judgement.gate == "exact" else []
+    if controls is None:
+        return replace(judgement, would_catch=caught)
+    if judgement.gate != "exact":
+        if reason := too_little_judged(judgement.prompts, target) or controls.missed(judgement.prompts, target):
+            return replace(judgement, inconclusive=reason)
+    elif judgement.against == "anchor" and controls.missed([], target):
+        caveat = "held to the anchor alone: the checks against the oracle could not have failed"
+        return replace(judgement, would_catch=caught, caveats=[*judgement.caveats, caveat])
+    return replace(judgement, would_catch=[*caught, *controls.graded()] or controls.wrong_tokens())
 
 
 def _result(
@@ -95,3 +117,13 @@ def _unanswered(golden: Golden, trace: Trace) -> list[Problem]:
     if not trace.asked:
         return [Problem("missing-output", "no prompt was run")]
     return [Problem("missing-output", "there is no output", golden.prompts[index].case, index) for index in missing]
+
+
+def _cut_short(results: list[PromptResult]) -> list[Problem]:
+    """Only a divergence leaves the rest of a prompt unjudged. An output that simply stops is wrong."""
+    return [
+        Problem("short-output", "the output stops before the golden does", result.case, result.index, each.position)
+        for result in results
+        for each in result.divergences
+        if each.actual is None
+    ]

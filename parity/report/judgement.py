@@ -35,6 +35,18 @@ def receipt_lines(receipt: Receipt, *, everything: bool = False) -> Iterator[str
         yield f"  and {len(others) - len(shown)} more like these"
     if judgement.checks:
         yield "  limits used: " + "; ".join(map(check_text, judgement.checks))
+    if judgement.inconclusive:
+        yield from indented(f"inconclusive: {judgement.inconclusive}")
+    elif caught := would_catch(receipt):
+        yield f"  {caught}"
+
+
+def would_catch(receipt: Receipt) -> str:
+    """Return the line that says what a pass could have seen, or nothing for another verdict."""
+    faults = [fault.text for fault in receipt.judgement.would_catch]
+    if receipt.verdict != "pass" or not faults:
+        return ""
+    return "would have caught " + ", or ".join(filter(None, [", ".join(faults[:-1]), faults[-1]]))
 
 
 def headline(receipt: Receipt) -> str:

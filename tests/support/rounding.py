@@ -63,5 +63,9 @@ def _normalized(logits):
     return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
 
 
+def with_fewer(output, logprobs):
+    return Output(output.ids, output.top_ids[:, :logprobs], output.top_logprobs[:, :logprobs], output.restarts)
+
+
 def codes(judgement):
     return {problem.code for problem in judgement.problems}
