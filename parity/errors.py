@@ -24,6 +24,14 @@ class Lost(CannotRun):
     """A job that was started and never answered. Unlike a missing device, it counts even under --all."""
 
 
+class DidNotStart(CannotRun):
+    """The target's own code is here, but did not build or load. It counts even under --all, given its device."""
+
+
+class NoDevice(CannotRun):
+    """No machine that could take the job has the target's device."""
+
+
 class EngineFailure(ParityError):
     """An engine that had started did something wrong. It fails the run."""
 

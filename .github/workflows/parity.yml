@@ -47,6 +47,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
+          fetch-depth: 0
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:
@@ -60,7 +61,7 @@ jobs:
         run: pip install "${PARITY_REQUIREMENT:?set it at the top of this workflow}"
       # Build your engine here.
       - name: Run
-        run: parity -C "$WORKSPACE" run --all --allow-known --export "$RUNNER_TEMP/receipts"
+        run: parity -C "$WORKSPACE" run --all --allow-known --require cpu --export "$RUNNER_TEMP/receipts"
       - name: Keep the receipts
         if: always()
         uses: actions/upload-artifact@v4

@@ -15,6 +15,10 @@ NoRecord = Annotated[bool, typer.Option("--no-record", help="Judge without openi
 AllowKnown = Annotated[
     bool, typer.Option("--allow-known", help="Exit 0 where every failure is an open finding, unchanged.")
 ]
+Require = Annotated[
+    list[str] | None,
+    typer.Option(metavar="BACKEND", help="Exit 3 unless every target on this backend really runs. Repeatable."),
+]
 Repeat = Annotated[int, typer.Option(metavar="N", min=1, max=100_000, help="Try N times. Any failed try fails.")]
 Export = Annotated[
     Path | None, typer.Option("--export", metavar="DIR", help="Copy the receipts to DIR/pass/ and DIR/fail/.")

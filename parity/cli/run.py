@@ -13,10 +13,12 @@ from parity.cli.job_options import (
     NoRecord,
     Profile,
     Repeat,
+    Require,
     Resume,
     Runtime,
     print_commands,
 )
+from parity.host import actions
 from parity.host.console import note
 
 if TYPE_CHECKING:
@@ -54,11 +56,12 @@ def run(
     profile: Profile = False,
     no_record: NoRecord = False,
     allow_known: AllowKnown = False,
+    require: Require = None,
     against: Annotated[
         str | None, typer.Option(metavar="REF", help="Also run in a clean worktree of REF, and compare.")
     ] = None,
     bisect: Annotated[
-        bool, typer.Option("--bisect", help="For `git bisect run`: build first, record no finding, exit 0, 1 or 125.")
+        bool, typer.Option("--bisect", help="For `git bisect run`: record no finding, exit 0, 1 or 125.")
     ] = False,
     folder: Export = None,
     jobs: Annotated[int, typer.Option(metavar="N", min=1, max=256, help="Run N targets at once on this machine.")] = 1,
@@ -75,13 +78,13 @@ def run(
         workspace(),
         Selection(rows or [], every_row, backend, target, shard),
         Options(command_line(context), weights and weights.absolute(), cases or [], repeat, runtime, resume, profile),
-        Manner(not no_record, allow_known, against, bisect, folder, jobs, ray),
+        Manner(not no_record, allow_known, against, bisect, folder, jobs, ray, require or []),
     )
     carry_out(session, dry_run, as_json)
 
 
 def carry_out(session: "Session", dry_run: bool, as_json: bool) -> None:
-    from parity.report.runs import baseline_lines, summary_json, summary_lines
+    from parity.report.runs import baseline_lines, missing_warnings, summary_json, summary_lines
 
     if dry_run:
         return print_commands(session.commands(), as_json)
@@ -94,6 +97,10 @@ def carry_out(session: "Session", dry_run: bool, as_json: bool) -> None:
         say_json(summary_json(summary, session.baselines))
     else:
         say_lines(summary_lines(summary))
+    for warning in () if session.names_targets else missing_warnings(summary):
+        note(f"WARNING: {warning}")
+        if actions.in_actions():
+            print(actions.annotation("warning", warning, title="parity: a target did not run"))
     raise typer.Exit(session.exit_status(summary))
 
 
@@ -148,11 +155,11 @@ def ingest(
     from parity.workflows.run import Summary
 
     here = workspace()
-    summary = Summary.of(here, ingest(here, files, findings=not no_record))
+    summary = Summary.of(here, ingest(here, files, findings=not no_record), allow_known=allow_known)
     for result in summary.results:
         show_result(result, as_json)
     if as_json:
         say_json(summary_json(summary))
     else:
         say_lines(summary_lines(summary))
-    raise typer.Exit(summary.exit_status(each_must_run=False, allow_known=allow_known))
+    raise typer.Exit(summary.exit_status(each_must_run=False))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from parity.errors import CannotRun, ParityError, brief
+from parity.errors import CannotRun, DidNotStart, ParityError, brief
 from parity.schema.golden import TOP_K, Expected
 from parity.schema.receipt import Identity, Problem
 from parity.schema.row import Pin, Target
@@ -57,7 +57,8 @@ class Engine(ABC):
         except BaseException as error:
             self.stop()
             if isinstance(error, Exception) and not isinstance(error, ParityError):
-                raise CannotRun(f"the {self.job.target.engine} engine did not start ({brief(error)}).") from error
+                kind = CannotRun if isinstance(error, ModuleNotFoundError) else DidNotStart
+                raise kind(f"the {self.job.target.engine} engine did not start ({brief(error)}).") from error
             raise
         return self
 

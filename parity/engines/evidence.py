@@ -8,9 +8,15 @@ from parity.engines.base import Job
 from parity.errors import EngineFailure
 from parity.host.machine import cpu_name, cpu_platform, slug
 from parity.schema.receipt import Identity
+from parity.schema.row import Pin, Target
 
 # torch, and so every server built on it, calls an AMD card "cuda".
 _DEVICE_BACKENDS = {"cpu": ("cpu",), "cuda": ("cuda", "rocm"), "rocm": ("rocm",), "hip": ("rocm",)}
+
+
+def weights_to_verify(pin: Pin, target: Target) -> dict[str, str]:
+    """Return the hashes that an engine must show before its weights count as verified."""
+    return target.artifacts or {name: digest for name, digest in pin.files.items() if name.endswith(".safetensors")}
 
 
 class Evidence:
@@ -23,9 +29,7 @@ class Evidence:
         self._device: dict[str, Any] = {}
         self._loaded: dict[str, str] = {}
         self._wrong = False
-        pinned = {name: digest for name, digest in job.pin.files.items() if name.endswith(".safetensors")}
-        self._needed = job.target.artifacts or pinned
-        """The hashes that must all be shown before the weights count as verified."""
+        self._needed = weights_to_verify(job.pin, job.target)
 
     def loaded(self, hashes: dict[str, str]) -> None:
         """Files that the engine is known to have loaded."""

@@ -1,5 +1,7 @@
 """The `file` engine: IDs that another program wrote."""
 
+from pathlib import Path
+
 from parity.engines.base import Engine, Job
 from parity.engines.dumps import parse_dump
 from parity.errors import BadInput, CannotRun, EngineFailure
@@ -7,6 +9,14 @@ from parity.host.files import read_bytes, sha256
 from parity.judge.sanity import end_of
 from parity.schema.receipt import Identity
 from parity.schema.trace import Output, Request
+
+
+def dump_hash(path: Path) -> str | None:
+    return _hash(path.name, read_bytes(path)) if path.is_file() else None
+
+
+def _hash(name: str, data: bytes) -> str:
+    return sha256(data.replace(b"\r\n", b"\n") if name.endswith(".json") else data)
 
 
 class FileEngine(Engine):
@@ -26,7 +36,7 @@ class FileEngine(Engine):
             raise CannotRun(f"no dump at {name}. Have the engine write it first.")
         data, wanted = read_bytes(path), self.job.prompt_count
         self._rows = parse_dump(data, name, wanted)
-        self._hash = sha256(data.replace(b"\r\n", b"\n") if name.endswith(".json") else data)
+        self._hash = _hash(name, data)
         if len(self._rows) > wanted:
             raise EngineFailure("long-output", f"{name} has {len(self._rows)} outputs for {wanted} prompts")
 

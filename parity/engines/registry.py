@@ -3,11 +3,12 @@
 from importlib.metadata import EntryPoint, entry_points
 
 from parity.engines.base import Engine
-from parity.errors import BadInput, CannotRun, brief, unknown
+from parity.engines.code import PLUGIN_GROUP, plugin_file
+from parity.errors import BadInput, CannotRun, DidNotStart, brief, unknown
 from parity.schema.codec import plain
 from parity.schema.row import Target
+from parity.workspace.root import Workspace
 
-GROUP = "parity.engines"
 # Entry points like any other, listed here so that a checkout works without being installed.
 _BUILT_IN = {
     "transformers": "parity.engines.hf.engine:TransformersEngine",
@@ -30,20 +31,27 @@ _SHORT_DTYPES = {
 
 def engine_class(name: str, where: str = "") -> type[Engine]:
     if name in _BUILT_IN:
-        point = EntryPoint(name, _BUILT_IN[name], GROUP)
-    elif name in (installed := entry_points(group=GROUP)).names:
+        point = EntryPoint(name, _BUILT_IN[name], PLUGIN_GROUP)
+    elif name in (installed := entry_points(group=PLUGIN_GROUP)).names:
         point = installed[name]
     else:
         raise unknown("engine", name, {*_BUILT_IN, *installed.names}, where)
     try:
         found = point.load()
     except Exception as error:  # another package's import can raise anything
-        raise CannotRun(f"cannot load the engine '{name}' ({brief(error)}).") from None
+        kind = CannotRun if isinstance(error, ModuleNotFoundError) else DidNotStart
+        raise kind(f"cannot load the engine '{name}' ({brief(error)}).") from None
     if not (isinstance(found, type) and issubclass(found, Engine)):
         raise BadInput(f"the entry point '{name}' ({point.value}) is not a subclass of parity.engines.base.Engine.")
     if missing := sorted(found.__abstractmethods__):
         raise BadInput(f"the engine '{name}' ({point.value}) does not define {' or '.join(missing)}.")
     return found
+
+
+def plugin_hashes(workspace: Workspace, engine: str) -> dict[str, str]:
+    """Return the hash of another package's engine, so that an edit of it makes a pass stale."""
+    path = None if engine in _BUILT_IN else plugin_file(engine)
+    return {f"{engine} plug-in": workspace.hashes.sha256(path)} if path else {}
 
 
 def engine_for(target: Target, where: str) -> type[Engine]:

@@ -56,7 +56,7 @@ class Repository:
         return self.ask("rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
 
     def matching(self, pattern: str) -> list[str]:
-        """Return the files, tracked or not, that a glob names from the workspace's folder. Ignored ones are left out."""
+        """Return the files that a glob names from the workspace's folder, apart from those that git ignores."""
         listing = ["git", "ls-files", "-z", "--full-name", "--cached", "--others", "--exclude-standard", "--"]
         done = process.run([*listing, f":(glob){pattern}"], self.top / self.prefix)
         return os.fsdecode(done.stdout).split("\0")[:-1]

@@ -35,6 +35,17 @@ RECORDED_VARIABLES = (
 )
 
 
+DEVICE_NODES = {"cuda": "/dev/nvidiactl", "rocm": "/dev/kfd"}
+
+
+def has_device(backend: str) -> bool:
+    """Whether this machine has a driver for the backend, whatever torch would make of it."""
+    if backend == "cpu" or Path(DEVICE_NODES[backend]).exists():
+        return True
+    # Under WSL one node serves both makers, and only NVIDIA's driver brings libcuda.
+    return Path("/dev/dxg").exists() and (backend == "cuda") == Path("/usr/lib/wsl/lib/libcuda.so").exists()
+
+
 def environment() -> dict[str, str]:
     return {name: os.environ[name] for name in RECORDED_VARIABLES if name in os.environ}
 

@@ -9,16 +9,18 @@ from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Any
 
+import msgspec
+
 from parity.errors import BadInput
 from parity.host.console import note, progress
 from parity.ledger import receipts
-from parity.schema.receipt import Receipt, Verdict
+from parity.schema.receipt import Identity, Receipt, Verdict
 from parity.workspace.root import Workspace
 
-_VERSION = 1
+_VERSION = 2
 _RECEIPTS = {
     **dict.fromkeys(("id", "row", "target", "created", "verdict", "platform", "revision", "labels", "inputs"), str),
-    **dict.fromkeys(("engine", "backend", "dtype", "gate", "against", "problem"), str),
+    **dict.fromkeys(("engine", "backend", "dtype", "gate", "against", "problem", "tree", "identity"), str),
     **dict.fromkeys(("dirty", "partial", "counts"), int),
     **dict.fromkeys(("time", "seconds", "drift"), float),
 }
@@ -44,6 +46,30 @@ class Entry:
     problem: str | None
     labels: list[str]
     inputs: dict[str, str]
+    tree: str | None
+    """The digest of the sources that it tested."""
+    identity: Identity
+
+    @classmethod
+    def of(cls, name: str, receipt: Receipt) -> "Entry":
+        source, judgement = receipt.source, receipt.judgement
+        return cls(
+            name,
+            receipt.row,
+            receipt.target,
+            receipt.created,
+            receipt.verdict,
+            receipt.identity.platform,
+            revision=source.revision if source else None,
+            dirty=bool(source and source.dirty),
+            partial=receipt.partial,
+            drift=next((check.value for check in judgement.checks if check.name == "drift"), None),
+            problem=judgement.problems[0].code if judgement.problems else None,
+            labels=receipt.labels,
+            inputs=receipt.inputs,
+            tree=source.tree if source else None,
+            identity=receipt.identity,
+        )
 
 
 _ENTRY = [each.name for each in fields(Entry)]
@@ -53,10 +79,21 @@ class Ledger:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._path = workspace.state / "ledger.db"
+        self._in_memory: sqlite3.Connection | None = None
 
     def latest(self) -> dict[tuple[str, str], Entry]:
-        """Each target's last run that says something about the whole target: a pass of some cases does not."""
-        newest = 'SELECT rowid FROM (SELECT rowid, max(time) FROM receipts WHERE counts GROUP BY "row", target)'
+        """Return each target's last run that speaks for the whole target, which a pass of some cases does not.
+
+        A run without a verdict takes the place of a pass, and never that of a failure.
+        """
+        latest = self._newest("counts")
+        if undecided := [key for key, entry in latest.items() if entry.verdict == "not-run"]:
+            decided = self._newest("counts AND verdict != 'not-run'")
+            latest |= {key: decided[key] for key in undecided if key in decided and decided[key].verdict == "fail"}
+        return latest
+
+    def _newest(self, condition: str) -> dict[tuple[str, str], Entry]:
+        newest = f'SELECT rowid FROM (SELECT rowid, max(time) FROM receipts WHERE {condition} GROUP BY "row", target)'
         return {(entry.row, entry.target): entry for entry in self._entries(f"rowid IN ({newest})")}
 
     def history(self, row: str, target: str | None = None) -> list[Entry]:
@@ -78,19 +115,22 @@ class Ledger:
             stored = dict(zip(_ENTRY, row, strict=True))
             stored |= {name: json.loads(stored[name]) for name in ("labels", "inputs")}
             stored |= {name: bool(stored[name]) for name in ("dirty", "partial")}
+            stored["identity"] = msgspec.json.decode(stored["identity"], type=Identity)
             entries.append(Entry(**stored))
         return entries
 
     def _query(self, sql: str, *values: object) -> list[Any]:
-        try:
+        with suppress(OSError, sqlite3.OperationalError):
+            try:
+                return self._fresh(sql, values)
+            except sqlite3.DatabaseError:
+                with self._workspace.locked():
+                    self._path.unlink(missing_ok=True)
             return self._fresh(sql, values)
-        except sqlite3.DatabaseError:
-            with self._workspace.locked():
-                self._path.unlink(missing_ok=True)
-        try:
-            return self._fresh(sql, values)
-        except sqlite3.DatabaseError as error:
-            raise BadInput(f"cannot use {self._path}: {error}.") from None
+        # The index cannot be written, as in a read-only clone or on a full disk. The receipts give the same answer.
+        self._in_memory = self._in_memory or sqlite3.connect(":memory:")
+        self._update(self._in_memory)
+        return self._in_memory.execute(sql, values).fetchall()
 
     def _fresh(self, sql: str, values: tuple[object, ...]) -> list[Any]:
         with closing(sqlite3.connect(self._path, timeout=60)) as database:
@@ -105,7 +145,7 @@ class Ledger:
         if _version(database) == _VERSION:
             indexed = {name for (name,) in database.execute("SELECT id FROM receipts")}
         names: list[str] = []
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError, NotADirectoryError):
             names = os.listdir(receipts.folder(self._workspace))  # noqa: PTH208 (a Path each is too slow for 100,000)
         present = {name[:-5] for name in names if len(name) == 69 and name.endswith(".json")}
         return present - indexed, indexed - present
@@ -150,24 +190,18 @@ def _create(connection: sqlite3.Connection) -> None:
 
 def _records(name: str, receipt: Receipt, arrived: float) -> Iterator[tuple[str, dict[str, object]]]:
     judgement = receipt.judgement
-    own = ("row", "target", "created", "verdict", "engine", "backend", "dtype", "partial", "seconds")
+    entry = Entry.of(name, receipt)
     yield (
         "receipts",
-        {
-            "id": name,
-            **{field: getattr(receipt, field) for field in own},
+        {column: getattr(entry, column) for column in _ENTRY}
+        | {column: msgspec.json.encode(getattr(entry, column)).decode() for column in ("labels", "inputs", "identity")}
+        | {column: getattr(receipt, column) for column in ("engine", "backend", "dtype", "seconds")}
+        | {
             # Another machine's clock may run ahead, which must not let its receipt outrank every later run.
             "time": min(datetime.fromisoformat(receipt.created).timestamp(), arrived + 1),
             "counts": receipt.verdict == "fail" or not receipt.partial,
-            "platform": receipt.identity.platform,
-            "revision": receipt.source and receipt.source.revision,
-            "dirty": bool(receipt.source and receipt.source.dirty),
             "gate": judgement.gate,
             "against": judgement.against,
-            "drift": next((check.value for check in judgement.checks if check.name == "drift"), None),
-            "problem": judgement.problems[0].code if judgement.problems else None,
-            "labels": json.dumps(receipt.labels),
-            "inputs": json.dumps(receipt.inputs),
         },
     )
     for result in judgement.prompts:

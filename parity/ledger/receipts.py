@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, Literal
 
 from parity.errors import BadInput
 from parity.host.files import read_bytes, write_atomic
@@ -12,6 +12,9 @@ from parity.schema.receipt import Receipt
 from parity.workspace.root import Workspace
 
 _NAME = re.compile(r"[0-9a-f]{64}")
+
+Origin = Literal["here", "elsewhere", "unjudged"]
+"""Where a receipt was made. One from elsewhere is `unjudged` if it was for other goldens when it was taken in."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,10 +52,23 @@ def folder(workspace: Workspace) -> Path:
     return workspace.state / "receipts"
 
 
-def store(workspace: Workspace, sealed: Sealed, *, aside: bool = False) -> None:
+def store(workspace: Workspace, sealed: Sealed, *, aside: bool = False, origin: Origin = "here") -> None:
     """One that is put `aside` can be shown and compared, but bears on no status."""
-    if not (path := folder(workspace) / ("aside" if aside else "") / f"{sealed.id}.json").exists():
+    path, mark = folder(workspace) / ("aside" if aside else "") / f"{sealed.id}.json", _mark(workspace, sealed.id)
+    if origin != "here" and (not path.exists() or (mark.exists() and origin == "elsewhere")):
+        write_atomic(mark, origin.encode())
+    if not path.exists():
         write_atomic(path, sealed.data)
+
+
+def origin(workspace: Workspace, name: str) -> Origin:
+    if not (mark := _mark(workspace, name)).exists():
+        return "here"
+    return "elsewhere" if mark.read_bytes() == b"elsewhere" else "unjudged"
+
+
+def _mark(workspace: Workspace, name: str) -> Path:
+    return workspace.state / "origins" / name
 
 
 def read(path: Path) -> Sealed:

@@ -92,10 +92,12 @@ class TargetItem(pytest.Item):
         [row] = overview(self._workspace, [task.row_name]).rows
         findings = [each for each in row.findings if each.state.finding.target == task.target_name]
         steps = [f"finding {each.id} is open. Next: {each.step.command}" for each in findings]
+        if option.parity_allow_known:
+            steps += [f"finding {name} is fixed. Commit its closing, in findings/." for name in result.closings]
         told = printable("\n".join([*result_lines(result), *steps]))
 
-        unknown_failure = result.verdict == "fail" and result.outcome.failure != "known"
-        if result.bad_input or unknown_failure or (result.verdict == "not-run" and option.parity_target):
+        status = result.exit_status(allow_known=option.parity_allow_known)
+        if status or (result.verdict == "not-run" and option.parity_target):
             pytest.fail(told, pytrace=False)
         if findings and option.parity_allow_known:
             pytest.xfail(steps[0])

@@ -45,8 +45,11 @@ def target_detail(target: TargetStatus) -> str:
     if (run := target.latest) is None:
         return ""
     parts = [f"{run.verdict} {age(run.created)} on {run.platform}, receipt {run.id[:12]}"]
+    if run.revision:
+        parts[0] += f", commit {run.revision[:10]}{'+dirty' * run.dirty}"
     if target.changed:
-        parts.append(f"changed since: {', '.join(target.changed)}")
+        edited = f" ({', '.join(target.edited[:3])}{', ...' * (len(target.edited) > 3)})" if target.edited else ""
+        parts.append(f"changed since: {', '.join(target.changed)}{edited}")
     return "; ".join([*parts, *run.labels])
 
 
@@ -95,6 +98,8 @@ def _target_json(target: TargetStatus) -> dict[str, Any]:
         "status": target.status,
         "receipt": run and run.id,
         "created": run and run.created,
+        "commit": run and run.revision,
+        "dirty": bool(run and run.dirty),
         "labels": run.labels if run else [],
         "changed": target.changed,
     }

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from parity.errors import OK
 from parity.report.judgement import receipt_lines
-from parity.report.words import age, indented
+from parity.report.words import age, indented, tested
 from parity.schema.codec import plain
 from parity.schema.receipt import PromptResult
 from parity.workflows.baseline import Baseline
@@ -28,13 +29,21 @@ def result_lines(result: Result) -> Iterator[str]:
         yield from (f"{'ERROR' if result.bad_input else 'NOT-RUN':<7} {name}: {first.strip()}", *rest)
         return
     first, *rest = receipt_lines(result.sealed.receipt)
+    if result.stale:
+        yield f"{'STALE':<7} {result.row} {result.target}: it passed, but not on what is here now"
+        yield f"  changed since: {', '.join(result.stale)}"
+        yield f"  receipt {result.sealed.id[:12]}, of {tested(result.sealed.receipt.source)}"
+        return
     yield first + (f" (historical: it ran {age(result.sealed.receipt.created)})" if result.historical else "")
     yield from rest
     if result.not_reused:
         yield f"  not resumed: {result.not_reused}"
     if result.reason:
         yield f"  {result.reason}"
-    yield f"  receipt {result.sealed.id[:12]}"
+    if result.unsaved:
+        yield f"  NOT SAVED: {result.unsaved}. Run it again where parity can write."
+    else:
+        yield f"  receipt {result.sealed.id[:12]}, of {tested(result.sealed.receipt.source)}"
     yield from (f"  {line}" for line in _finding_lines(result))
 
 
@@ -71,8 +80,25 @@ def summary_lines(summary: Summary) -> Iterator[str]:
     for row, status in summary.rows.items():
         if status == "failing":
             yield f"row {row} is failing. Next step: parity status {row}"
+    for result in summary.results:
+        if result.missing == "required":
+            yield f"{result.row} {result.target} had to run here, and gave no verdict that counts"
+        for name in result.closings if summary.allow_known else ():
+            yield (
+                f"finding {name} is fixed, but its closing is not committed, so it would still excuse the bug. "
+                f"Run `parity run {result.row} --target {result.target}` or ingest this receipt, and commit findings/."
+            )
     if summary.self_reviewed:
         yield "self-reviewed: this workspace lets an author approve their own work"
+
+
+def missing_warnings(summary: Summary) -> Iterator[str]:
+    for result in summary.results:
+        if result.missing == "expected" and result.exit_status(allow_known=False) == OK:
+            yield (
+                f"{result.row} {result.target} did not run, although its device is here. Nothing was checked for it. "
+                "To make that exit 3, pass --require BACKEND or set `required = true` on the target."
+            )
 
 
 def _freshness(summary: Summary) -> dict[str, int]:
@@ -94,6 +120,9 @@ def summary_json(summary: Summary, baselines: dict[Result, Baseline] | None = No
             "closed": result.outcome.closed,
             "reason": result.reason,
             "lost": result.lost,
+            "missing": result.missing,
+            "stale": result.stale,
+            "unsaved": result.unsaved,
             "historical": result.historical,
             "not_reused": result.not_reused,
             **_judgement_json(result),
@@ -116,6 +145,8 @@ def _judgement_json(result: Result) -> dict[str, Any]:
         "gate": judgement.gate,
         "against": judgement.against,
         "labels": receipt.labels,
+        "commit": receipt.source and receipt.source.revision,
+        "dirty": bool(receipt.source and receipt.source.dirty),
         "platform": receipt.identity.platform,
         "weights": receipt.identity.weights,
         "partial": receipt.partial,

@@ -4,6 +4,8 @@ import json
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
+from parity.schema.receipt import Source
+
 
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
@@ -25,6 +27,13 @@ def age(created: str) -> str:
         if seconds >= length:
             return f"{count(int(seconds // length), unit)} ago"
     return "just now"
+
+
+def tested(source: Source | None) -> str:
+    """Name the commit that a run tested."""
+    if source is None or source.revision is None:
+        return "sources that are in no commit"
+    return f"commit {source.revision[:10]}{' with uncommitted changes' * source.dirty}"
 
 
 def table(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:

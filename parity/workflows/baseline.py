@@ -63,7 +63,7 @@ def _run_in(old: Workspace, workspace: Workspace, task: Task, options: Options) 
         raise CannotRun("the server at its `url` is not that commit's. Give the target a `serve` command.")
     build(old, replace(then.target, build=_moved(then.target.build or task.target.build, workspace, old)))
     if then.row.kernel:
-        return run_target(old, then, options)
+        return run_target(old, then, dataclasses.replace(options, build=False))
     pin = then.row.model
     if pin.path and not options.weights and not all((old.root / pin.path / name).exists() for name in pin.files):
         options = dataclasses.replace(options, weights=workspace.root / Path(pin.path).expanduser())

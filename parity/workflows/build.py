@@ -1,6 +1,6 @@
-"""A target's `build` command, for a tree that nobody has built yet."""
+"""A target's `build` command, which comes before every run so that no old binary is credited to new sources."""
 
-from parity.errors import CannotRun
+from parity.errors import CannotRun, DidNotStart
 from parity.host.console import note
 from parity.host.process import Child, describe_exit
 from parity.schema.row import Target
@@ -12,10 +12,13 @@ def build(workspace: Workspace, target: Target) -> None:
     if not target.build:
         return
     note(f"building: {' '.join(target.build)}")
-    child = Child(target.build, workspace.root, target.env)
+    try:
+        child = Child(target.build, workspace.root, target.env)
+    except CannotRun as error:
+        raise DidNotStart(str(error)) from None
     try:
         status = child.wait(None)
     finally:
         child.stop()
     if status:
-        raise CannotRun(f"the build {describe_exit(status)}. {child.tail()}".strip())
+        raise DidNotStart(f"the build {describe_exit(status)}. {child.tail()}".strip())

@@ -4,10 +4,12 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from parity import __version__
 from parity.engines.base import Engine, Job
 from parity.engines.follow import follow
-from parity.engines.registry import engine_for
+from parity.engines.registry import engine_for, plugin_hashes
 from parity.errors import CANNOT_RUN, FAILED, OK, BadInput, CannotRun, EngineFailure, unknown
 from parity.host.machine import environment
 from parity.judge.limits import gate_of
@@ -43,6 +45,8 @@ class Options:
     resume: bool = False
     profile: bool = False
     kernel: Choices = field(default_factory=Choices)
+    build: bool = True
+    """Whether the job runs the target's `build` command first. It need not where the caller just has."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +111,7 @@ def measure(subject: Subject, options: Options, engine: Engine | None = None) ->
     failures = [each for each in tries if each[1].problems]
     trace, judgement = (failures or [each for each in tries if each[1].inconclusive] or tries)[0]
     identity = engine.identity()
+    identity = replace(identity, executables=identity.executables | plugin_hashes(workspace, target.engine))
     # Somebody else's report can show a failure, but it is no run of ours.
     verdict: Verdict = "fail" if failures else "not-run" if target.reported or judgement.inconclusive else "pass"
     return Receipt(
@@ -128,7 +133,7 @@ def measure(subject: Subject, options: Options, engine: Engine | None = None) ->
         seconds=round(time.perf_counter() - started, 3),
         judgement=with_texts(judgement, workspace, subject.row.model, options.weights),
         outputs=[output.stored(index) for index, output in sorted(trace.outputs.items())],
-        labels=_labels(subject, identity, judgement),
+        labels=labels_of(subject, identity, judgement),
         partial=asked != subject.prompts(),
         tries=len(tries),
         failed_tries=len(failures),
@@ -145,14 +150,19 @@ def _tries(subject: Subject, engine: Engine, asked: list[int], repeat: int) -> l
         with engine:
             problems += engine.check_prompts({index: prompts[index] for index in asked})
             for _ in range(repeat):
-                trace, anchored = follow(engine, prompts, asked, label), None
+                walks.append((trace := follow(engine, prompts, asked, label), None))
                 if anchor := subject.anchor(engine.identity().platform):
                     same = all(anchor.prompts[index].ids == prompts[index].ids for index in asked)
-                    anchored = Anchored(anchor, trace if same else follow(engine, anchor.prompts, asked, label))
-                walks.append((trace, anchored))
+                    along_anchor = trace if same else follow(engine, anchor.prompts, asked, label)
+                    walks[-1] = trace, Anchored(anchor, along_anchor)
             engine.finish()
     except EngineFailure as failure:
         problems.append(Problem(failure.code, str(failure)))
+    except CannotRun as error:
+        # Once an engine has answered, "could not run" would hide whatever it has got wrong so far.
+        if not (walks or problems):
+            raise
+        problems.append(Problem("crash", str(error)))
     judged = []
     for trace, anchored in walks or [(Trace(asked), None)]:
         trace.problems[:0] = problems
@@ -160,7 +170,7 @@ def _tries(subject: Subject, engine: Engine, asked: list[int], repeat: int) -> l
     return judged
 
 
-def _labels(subject: Subject, identity: Identity, judgement: Judgement) -> list[str]:
+def labels_of(subject: Subject, identity: Identity, judgement: Judgement) -> list[str]:
     """What a reader must know before trusting the verdict."""
     golden, anchors = subject.oracle.golden, f"anchor:{subject.row_name}/{subject.target_name}/"
     labels = {

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from parity.errors import BadInput, CannotRun, Lost, ParityError
+from parity.errors import BadInput, CannotRun, DidNotStart, Lost, ParityError
 from parity.host.console import note
 from parity.host.files import read_bytes, write_atomic
 from parity.host.process import Child, describe_exit
@@ -24,7 +24,7 @@ from parity.workflows.plan import Task
 from parity.workspace.root import Workspace
 
 _RECEIPT = "receipt.json"
-_REFUSALS = {"bad-input.txt": BadInput, "cannot-run.txt": CannotRun}
+_REFUSALS = {"bad-input.txt": BadInput, "did-not-start.txt": DidNotStart, "cannot-run.txt": CannotRun}
 
 
 class Order(Record):
@@ -37,8 +37,6 @@ class Order(Record):
     """The ROCm tree and the profiler are in place."""
     bound: bool = False
     """No parity outside will bind the receipt to its image, so the job does."""
-    build: bool = False
-    """The workspace is a fresh copy, so the target's `build` command runs first."""
 
 
 def write_order(root: Path, task: Task, options: Options, out: Path, **manner: bool) -> str:

@@ -1,13 +1,16 @@
 """Running targets, recording what they show, and the exit status that follows."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from msgspec.structs import replace
 
-from parity.errors import BAD_INPUT, CANNOT_RUN, FAILED, OK, BadInput, CannotRun, Lost, worst
+from parity.errors import BAD_INPUT, CANNOT_RUN, FAILED, OK, BadInput, CannotRun, DidNotStart, Lost, worst
 from parity.host.files import write_atomic
+from parity.host.machine import has_device
 from parity.ledger import receipts
 from parity.ledger.receipts import Sealed
 from parity.review.desk import Desk
@@ -15,8 +18,10 @@ from parity.review.findings import Outcome, approvals_for, settle
 from parity.schema.receipt import Receipt, Verdict
 from parity.workflows.measure import Options
 from parity.workflows.plan import Task
+from parity.workflows.runtime_binding import DIAGNOSTIC
 from parity.workflows.runtime_job import measure_job
 from parity.workflows.status import Status, overview
+from parity.workspace import outputs
 from parity.workspace.root import Workspace
 
 REPORTED = "the dump matches, but it is somebody else's report. Only a run of the engine can pass."
@@ -34,16 +39,46 @@ class Result:
     sealed: Sealed | None = None
     outcome: Outcome = field(default_factory=Outcome)
     reason: str | None = None
-    bad_input: bool = False
-    lost: bool = False
+    error: CannotRun | BadInput | None = None
     historical: bool = False
     """--resume took it from an earlier run."""
     not_reused: str | None = None
     """Why --resume ran it again."""
+    stale: list[str] = field(default_factory=list)
+    """For a pass from elsewhere, what differs here from what it tested."""
+    unsaved: str | None = None
+    """Why the receipt or the finding could not be written."""
+    missing: Literal["required", "expected"] | None = None
+    """It gave no verdict although it had to, or although its device is here."""
 
     @property
     def verdict(self) -> Verdict:
-        return self.sealed.receipt.verdict if self.sealed else "not-run"
+        return self.sealed.receipt.verdict if self.sealed and not self.stale else "not-run"
+
+    @property
+    def bad_input(self) -> bool:
+        return isinstance(self.error, BadInput)
+
+    @property
+    def lost(self) -> bool:
+        return isinstance(self.error, Lost)
+
+    @property
+    def closings(self) -> list[str]:
+        """The findings that this pass closed, or would have closed if it had been recorded."""
+        return [*self.outcome.closed, *self.outcome.closable]
+
+    def exit_status(self, *, allow_known: bool) -> int:
+        """Return what this run alone adds to a command's exit status."""
+        if self.verdict == "fail":
+            return OK if allow_known and self.outcome.failure == "known" else FAILED
+        if self.bad_input or self.unsaved:
+            return BAD_INPUT
+        # CI throws its checkout away. The finding would stay open on the trunk, and excuse the bug if it came back.
+        if allow_known and self.closings:
+            return FAILED
+        inconclusive = self.sealed and self.sealed.receipt.judgement.inconclusive
+        return CANNOT_RUN if inconclusive or self.lost or self.stale or self.missing == "required" else OK
 
 
 def run_target(workspace: Workspace, task: Task, options: Options) -> Receipt:
@@ -57,15 +92,25 @@ def under_approvals(desk: Desk, task: Task, work: Callable[[], Receipt]) -> Rece
     return replace(work(), approvals=approvals)
 
 
-def record(workspace: Workspace, receipt: Receipt | Sealed, *, findings: bool = True) -> Result:
+def record(
+    workspace: Workspace, receipt: Receipt | Sealed, *, findings: bool = True, origin: receipts.Origin = "here"
+) -> Result:
     """Put a receipt in the ledger and, with `findings`, let it open, join or close one."""
     sealed = receipt if isinstance(receipt, Sealed) else receipts.seal(receipt)
-    row, target = sealed.receipt.row, sealed.receipt.target
-    # The finding comes first: an interruption must not leave a failure that the next green run erases.
-    outcome = settle(workspace, sealed, record=findings)
-    receipts.store(workspace, sealed)
     only_reported = sealed.receipt.reported and sealed.receipt.verdict == "not-run"
-    return Result(row, target, sealed, outcome, REPORTED if only_reported else None)
+    outcome, unsaved = None, None
+    try:
+        # The finding comes first: an interruption must not leave a failure that the next green run erases.
+        outcome = settle(workspace, sealed, record=findings)
+        receipts.store(workspace, sealed, origin=origin)
+    except OSError as error:
+        outcome, unsaved = outcome or settle(workspace, sealed, record=False), _write_error(error)
+    reason = REPORTED if only_reported else None
+    return Result(sealed.receipt.row, sealed.receipt.target, sealed, outcome, reason, unsaved=unsaved)
+
+
+def _write_error(error: OSError) -> str:
+    return f"cannot write{f' {error.filename}' if error.filename else ''}: {error.strerror}"
 
 
 def attempt(task: Task, work: Callable[[], Result]) -> Result:
@@ -73,19 +118,45 @@ def attempt(task: Task, work: Callable[[], Result]) -> Result:
     try:
         return work()
     except (CannotRun, BadInput) as error:
-        bad_input, lost = isinstance(error, BadInput), isinstance(error, Lost)
         # Whoever described the target may have said what it needs, or what to try in its place.
-        reason = str(error) if bad_input or lost else f"{error} {task.target.description}".rstrip()
-        return Result(task.row_name, task.target_name, reason=reason, bad_input=bad_input, lost=lost)
+        reason = str(error) if isinstance(error, BadInput | Lost) else f"{error} {task.target.description}".rstrip()
+        return Result(task.row_name, task.target_name, reason=reason, error=error)
+
+
+def mark_missing(
+    task: Task, result: Result, required_backends: Collection[str] = (), device_here: bool | None = None
+) -> Result:
+    """Note whether a target that gave no verdict that counts was required, or could have been expected, to give one."""
+    target, labels = task.target, result.sealed.receipt.labels if result.sealed else []
+    outside_its_image = result.verdict == "pass" and any(label.startswith(DIAGNOSTIC) for label in labels)
+    # Nobody can run a reported dump, so nobody can be required to.
+    if (
+        (result.verdict != "not-run" and not outside_its_image)
+        or result.bad_input
+        or (target.reported and result.sealed)
+    ):
+        return result
+    device_here = has_device(target.backend) if device_here is None else device_here
+    if target.backend in required_backends or (
+        device_here and (target.required or isinstance(result.error, DidNotStart))
+    ):
+        return dataclasses.replace(result, missing="required")
+    return dataclasses.replace(result, missing="expected") if device_here and not outside_its_image else result
 
 
 def run_task(workspace: Workspace, task: Task, options: Options, *, findings: bool = True) -> Result:
-    return attempt(task, lambda: record(workspace, run_target(workspace, task, options), findings=findings))
+    result = attempt(task, lambda: record(workspace, run_target(workspace, task, options), findings=findings))
+    return mark_missing(task, result)
 
 
-def export(result: Result, folder: Path) -> None:
+def export(workspace: Workspace, result: Result, folder: Path) -> Result:
     if result.sealed:
-        write_atomic(folder / result.verdict / f"{result.sealed.id}.json", result.sealed.data)
+        try:
+            write_atomic(path := folder / result.verdict / f"{result.sealed.id}.json", result.sealed.data)
+        except OSError as error:
+            return dataclasses.replace(result, unsaved=_write_error(error))
+        outputs.remember(workspace, [path])
+    return result
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,19 +164,20 @@ class Summary:
     results: list[Result]
     rows: dict[str, Status]
     self_reviewed: bool
+    allow_known: bool = False
 
     @classmethod
-    def of(cls, workspace: Workspace, results: list[Result]) -> "Summary":
+    def of(cls, workspace: Workspace, results: list[Result], *, allow_known: bool = False) -> "Summary":
         seen = overview(workspace, list(dict.fromkeys(result.row for result in results)))
-        return cls(results, {row.row: row.status for row in seen.rows}, seen.self_review)
+        rows = {row.row: row.status for row in seen.rows}
+        # A failure that could not be saved is in no ledger.
+        rows |= {result.row: "failing" for result in results if result.unsaved and result.verdict == "fail"}
+        return cls(results, rows, seen.self_review, allow_known)
 
-    def exit_status(self, *, each_must_run: bool, each_row_must_run: bool = False, allow_known: bool = False) -> int:
-        statuses = [BAD_INPUT for result in self.results if result.bad_input]
-        statuses += [CANNOT_RUN for result in self.results if result.lost]
-        failures = [result for result in self.results if result.verdict == "fail"]
-        if allow_known:
-            statuses += [FAILED for result in failures if result.outcome.failure != "known"]
-        elif failures or "failing" in self.rows.values():
+    def exit_status(self, *, each_must_run: bool, each_row_must_run: bool = False, alone: bool = False) -> int:
+        """With `alone`, only these runs count, whatever the rest of their rows do."""
+        statuses = [result.exit_status(allow_known=self.allow_known) for result in self.results]
+        if not (self.allow_known or alone) and "failing" in self.rows.values():
             statuses.append(FAILED)
         ran = [result.row for result in self.results if result.verdict != "not-run"]
         missing = len(ran) < len(self.results) if each_must_run else each_row_must_run and self.rows.keys() - ran

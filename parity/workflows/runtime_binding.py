@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from parity.errors import BadInput, unknown
-from parity.schema.receipt import Receipt
+from parity.schema.receipt import Identity, Receipt
 from parity.schema.runtime import RuntimeImage
 from parity.workflows.plan import Task
 from parity.workspace.root import Workspace
@@ -61,7 +61,14 @@ def bind(receipt: Receipt, pinned: str | None, image: str | None, evidence: Evid
     return replace(receipt, identity=identity, labels=labels, partial=receipt.partial or bool(elsewhere))
 
 
-def left_its_image(workspace: Workspace, task: Task, labels: list[str]) -> bool:
-    """Whether a run with these labels was made outside the image that is pinned now."""
-    pinned = pinned_image(workspace, task)
-    return pinned is not None and not any(label.startswith(_label(pinned)) for label in labels)
+def left_its_image(workspace: Workspace, task: Task, ran: Identity) -> bool:
+    """Whether a run was made outside the image that is pinned now."""
+    pinned, (image, _) = pinned_image(workspace, task), image_of(ran)
+    return pinned is not None and _label(pinned) != _label(image or "")
+
+
+def image_of(ran: Identity) -> tuple[str | None, Evidence]:
+    match ran.runtime.get("container"):
+        case {"image": str(image), "digest": evidence}:
+            return image, "verified" if evidence == "verified" else "declared"
+    return None, "declared"

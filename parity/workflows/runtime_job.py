@@ -23,7 +23,7 @@ from parity.workflows.plan import Task, task_for
 from parity.workflows.runtime_binding import bind, named_runtime, pinned_image, tasks_for_runtime
 from parity.workflows.runtime_profile import profiler, recording
 from parity.workspace.root import Workspace
-from parity.workspace.source import describe_source
+from parity.workspace.source import SourceTree
 
 _HOME = Path("/opt/parity")
 """Where a container finds this copy of parity, so that the image need not hold one."""
@@ -34,11 +34,13 @@ def measure_job(workspace: Workspace, task: Task, options: Options) -> Receipt:
     pinned = pinned_image(workspace, task)
     if options.runtime is None:
         image = sdk.declared_image()
+        if options.build:
+            build(workspace, task.target)
         return bind(_on_this_machine(workspace, task, options), pinned, image, "declared")
     tasks_for_runtime(workspace, [task], options.runtime)
     image, containers = named_runtime(workspace, options.runtime).image, Containers.find()
     containers.prepare(image, task.target.backend)
-    source = describe_source(workspace)
+    sources = SourceTree(workspace)
     for folder in _caches(task):
         folder.mkdir(parents=True, exist_ok=True)
     with outbox(workspace) as out:
@@ -46,7 +48,7 @@ def measure_job(workspace: Workspace, task: Task, options: Options) -> Receipt:
             receipt = _collect(_container_command(workspace, task, options, out), workspace, {}, out)
         finally:
             containers.remove(f"parity-{out.name}")
-    return bind(replace(receipt, source=source), pinned, image, "verified")
+    return bind(replace(receipt, source=sources.describe_run(task.target.sources)), pinned, image, "verified")
 
 
 def dry_run(workspace: Workspace, task: Task, options: Options) -> list[str]:
@@ -159,7 +161,7 @@ def carry_out(text: str) -> int:
 
     def work() -> Receipt:
         task = task_for(workspace, order.row, order.target)
-        if order.build:
+        if order.options.build and not (order.bound or order.prepared):
             build(workspace, task.target)
         run = measure_job if order.bound else _measure if order.prepared else _on_this_machine
         return run(workspace, task, order.options)

@@ -84,7 +84,9 @@ class Journal:
         self._setting = {name: digest(value) for name, value in (self._facts() | facts).items()}
 
     def finish(self, sealed: Sealed) -> None:
-        write_atomic(self._path, readable(Finished(FORMAT, sealed.id, self._setting)))
+        # Without this note the job is only run again, which is no reason to lose its verdict on a full disk.
+        with suppress(OSError):
+            write_atomic(self._path, readable(Finished(FORMAT, sealed.id, self._setting)))
 
     def earlier(self) -> Sealed | str:
         """The result to reuse, or why there is none."""
@@ -129,7 +131,7 @@ class Journal:
             return next(iter(mismatches(workspace, report_of(receipt))), None)
         if target.path or target.borrows_server:
             return "nothing shows that its dump or server is the same"
-        source = describe_source(workspace)
+        source = describe_source(workspace, target.sources)
         if (source and source.tree) != (receipt.source and receipt.source.tree):
             return "the source tree changed"
         if not (argv := target.command or target.serve):

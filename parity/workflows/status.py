@@ -17,9 +17,8 @@ from parity.schema.receipt import Receipt
 from parity.schema.review import Revision
 from parity.schema.row import Row
 from parity.workflows.plan import Task
-from parity.workflows.runtime_binding import left_its_image
+from parity.workflows.staleness import Staleness
 from parity.workflows.steps import Step, next_step
-from parity.workspace.items import changed_kinds, inputs_of
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row, row_names, row_path
 
@@ -34,6 +33,8 @@ class TargetStatus:
     latest: Entry | None
     changed: list[str] = field(default_factory=list)
     """For a stale target, the kinds of input that differ from its last run's."""
+    edited: list[str] = field(default_factory=list)
+    """Where its sources have changed, the uncommitted files that are newer than the run."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +104,8 @@ def overview(workspace: Workspace, names: Sequence[str] | None = None) -> Overvi
     for name in names or ():
         if name not in known:
             raise unknown("row", name, known)
-    rows = [_row(desk, name, findings.get(name, []), latest) for name in (sorted(known) if names is None else names)]
+    chosen, staleness = sorted(known) if names is None else names, Staleness(workspace)
+    rows = [_row(desk, staleness, name, findings.get(name, []), latest) for name in chosen]
     return Overview(
         rows=[row for row in rows if names or row.definition or row.findings or row.error],
         waiting=awaiting_review(desk),
@@ -112,7 +114,9 @@ def overview(workspace: Workspace, names: Sequence[str] | None = None) -> Overvi
     )
 
 
-def _row(desk: Desk, name: str, findings: list[Finding], latest: dict[tuple[str, str], Entry]) -> RowStatus:
+def _row(
+    desk: Desk, staleness: Staleness, name: str, findings: list[Finding], latest: dict[tuple[str, str], Entry]
+) -> RowStatus:
     try:
         row = read_row(desk.workspace, name) if desk.workspace.has(row_path(name)) else None
         states = [state_of(desk, finding) for finding in findings]
@@ -123,7 +127,7 @@ def _row(desk: Desk, name: str, findings: list[Finding], latest: dict[tuple[str,
         ]
         failing = [each.state.finding.target for each in opened]
         targets = [
-            _target(desk, row, target, latest.get((name, target)), target in failing)
+            _target(desk, staleness, row, target, latest.get((name, target)), target in failing)
             for target in dict.fromkeys([*(row.targets if row else ()), *failing])
         ]
         compiled = {}
@@ -138,13 +142,13 @@ def _row(desk: Desk, name: str, findings: list[Finding], latest: dict[tuple[str,
     return RowStatus(name, row, targets, opened, [state for state in states if not state.is_open], None, compiled)
 
 
-def _target(desk: Desk, row: Row | None, name: str, entry: Entry | None, has_finding: bool) -> TargetStatus:
+def _target(
+    desk: Desk, staleness: Staleness, row: Row | None, name: str, entry: Entry | None, has_finding: bool
+) -> TargetStatus:
     if has_finding or (entry and entry.verdict == "fail"):
         return TargetStatus(name, "failing", entry)
-    if entry is None or entry.verdict != "pass":
+    if row is None or entry is None or entry.verdict != "pass":
         return TargetStatus(name, "not-run", entry)
-    now = inputs_of(desk.items(entry.row), entry.row, name, entry.platform)
-    changed = changed_kinds(entry.inputs, now)
-    if row and left_its_image(desk.workspace, Task(entry.row, row, name), entry.labels):
-        changed.append("runtime")
-    return TargetStatus(name, "stale" if changed else "passing", entry, changed)
+    changed = staleness.changes(Task(entry.row, row, name), desk.items(entry.row), entry)
+    edited = staleness.edited_files(row.targets[name], entry) if "sources" in changed else []
+    return TargetStatus(name, "stale" if changed else "passing", entry, changed, edited)

@@ -4,6 +4,7 @@ import glob
 import hashlib
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from parity.errors import BadInput
@@ -84,9 +85,8 @@ class SourceTree:
         found = {name: self._files[name] for name in names if name in self._files}
         if not found:
             root = self._workspace.root
-            hits = (
-                name for each in (pattern, f"{pattern}/**") for name in glob.glob(each, root_dir=root, recursive=True)
-            )  # noqa: PTH207
+            search = partial(glob.glob, root_dir=root, recursive=True)
+            hits = [*search(pattern), *search(f"{pattern}/**")]
             files = (root / name for name in hits if (root / name).is_file())
             found = {os.path.relpath(path, self._top): _content(path, self._workspace.hashes) for path in files}
         found = {path: content for path, content in found.items() if not _is_record(path, self._prefix)}
@@ -139,7 +139,7 @@ def _content(path: Path, hashes: HashCache) -> str | None:
             return _blob_id(os.fsencode(path.readlink()))
         if path.is_dir():
             nested = Repository.around(path) if (path / ".git").exists() else None
-            return nested and _nested_content(nested, hashes)
+            return _nested_content(nested, hashes) if nested else None
         return hashes.sha256(path) if path.stat().st_size > _LARGE else _blob_id(path.read_bytes())
     except OSError:
         return None

@@ -77,8 +77,8 @@ def test_a_node_without_the_workspace_gets_a_copy_and_builds_it(team):
     team.set_target("tiny", "dump", path="built.json", build=["./build.sh"])
     workspace = Workspace(team.root)
     task = task_for(workspace, "tiny", "dump")
-    orders = tuple(write_order(Path(), task, Options(), Path("answer"), build=build) for build in (False, True))
-    files, log, shared = node.work(str(team.root), "no such token", *bundle(workspace), orders, "answer", gpu=False)
+    order = write_order(Path(), task, Options(), Path("answer"))
+    files, log, shared = node.work(str(team.root), "no such token", *bundle(workspace), order, "answer", gpu=False)
     assert read_answer(files, "", log).verdict == "pass" and not shared and not (team.root / "built.json").exists()
 
 

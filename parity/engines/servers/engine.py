@@ -70,7 +70,13 @@ class ServerEngine(Engine):
         if self._launcher:
             self._evidence.executables = self._launcher.program.executables
             self._launcher.start()
-        self._check(self.describe())
+        try:
+            served = self.describe()
+        except CannotRun:
+            if self._launcher and (death := self._launcher.death(1)):
+                raise EngineFailure("crash", with_log(f"the server {death} before it served", self.log())) from None
+            raise
+        self._check(served)
 
     def stop(self) -> None:
         if self._launcher:

@@ -10,6 +10,7 @@ from parity.engines.program import Program
 from parity.engines.servers.http import Connection
 from parity.errors import BadInput, CannotRun, EngineFailure
 from parity.host.console import note
+from parity.host.machine import has_device
 from parity.host.process import Child, describe_exit, free_port
 
 PORT = "{port}"
@@ -19,7 +20,7 @@ _NOTE_SECONDS = 15.0
 
 class Launcher:
     def __init__(self, job: Job, argv: list[str]) -> None:
-        self._seconds, url = job.target.timeout, job.target.url
+        self._seconds, self._backend, url = job.target.timeout, job.target.backend, job.target.url
         if any(PORT in argument for argument in argv):
             port = str(free_port())
             argv = [argument.replace(PORT, port) for argument in argv]
@@ -47,9 +48,9 @@ class Launcher:
         while not self._is_ready():
             waited = time.monotonic() - started
             if (status := child.wait(min(0.02 + waited / 20, 1))) is not None:
-                raise self._never_ready(f"the server {describe_exit(status)} before it was ready")
+                raise self._never_ready("crash", f"the server {describe_exit(status)} before it was ready")
             if waited > self._seconds:
-                raise self._never_ready(f"the server was not ready at {url} within the timeout of {self._seconds:g} s")
+                raise self._never_ready("timeout", f"the server was not ready within {self._seconds:g} s, its timeout")
             if time.monotonic() - noted > _NOTE_SECONDS:
                 note(f"waiting for the server: {waited:.0f} s")
                 noted = time.monotonic()
@@ -74,6 +75,9 @@ class Launcher:
         except (CannotRun, EngineFailure):
             return False
 
-    def _never_ready(self, message: str) -> CannotRun:
+    def _never_ready(self, code: str, message: str) -> CannotRun | EngineFailure:
+        """A server that started and never served has failed, unless this machine lacks the device that it needs."""
         self.stop()
-        return CannotRun(with_log(f"{message}.", self.log()))
+        if not has_device(self._backend):
+            return CannotRun(with_log(f"no {self._backend} device, and {message}.", self.log()))
+        return EngineFailure(code, with_log(f"{message}.", self.log()))

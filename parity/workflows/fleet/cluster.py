@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from parity.errors import BadInput, CannotRun, Lost, brief
+from parity.errors import BadInput, CannotRun, Lost, NoDevice, brief
 from parity.schema.receipt import Receipt
 from parity.workflows.fleet import node
 from parity.workflows.fleet.bundle import bundle
@@ -22,7 +22,7 @@ from parity.workflows.orders import new_outbox, read_answer, write_order
 from parity.workflows.plan import Task
 from parity.workflows.run import Pending, run_target
 from parity.workspace.root import Workspace
-from parity.workspace.source import describe_source
+from parity.workspace.source import SourceTree
 
 _TYPE = "accelerator_type:"
 _POLL_SECONDS = 1
@@ -35,7 +35,7 @@ def run_on_ray(workspace: Workspace, tasks: list[Task], options: Options, addres
         fleet = _Fleet(ray, workspace, options, token)
         for task in tasks:
             if task not in here and not fleet.send(task):
-                yield task, partial(_refuse, CannotRun(f"no node of the cluster has a {task.target.backend} device."))
+                yield task, partial(_refuse, NoDevice(f"no node of the cluster has a {task.target.backend} device."))
         for task in here:
             yield task, partial(run_target, workspace, task, options)
         yield from fleet.gather()
@@ -56,7 +56,7 @@ def accelerators(nodes: list[dict[str, Any]], backend: str) -> Counter[str]:
 class _Fleet:
     def __init__(self, ray: Any, workspace: Workspace, options: Options, token: str) -> None:
         self._ray, self._workspace, self._options, self._token = ray, workspace, options, token
-        self._source = describe_source(workspace)
+        self._sources = SourceTree(workspace)
         packed, self._prefix = bundle(workspace)
         self._bundle = ray.put(packed)
         self._sent: dict[Any, tuple[Task, str]] = {}
@@ -73,8 +73,8 @@ class _Fleet:
         # A whole GPU each, so that no other job disturbs a timed kernel.
         needs = {"num_cpus": 0, "num_gpus": 1, "accelerator_type": kind} if gpu else {"num_cpus": 1}
         out = new_outbox()
-        orders = tuple(write_order(Path(), task, self._options, out, bound=True, build=copy) for copy in (False, True))
-        arguments = (str(self._workspace.root), self._token, self._bundle, self._prefix, orders, str(out), gpu)
+        order = write_order(Path(), task, self._options, out, bound=True)
+        arguments = (str(self._workspace.root), self._token, self._bundle, self._prefix, order, str(out), gpu)
         self._sent[self._work.options(**needs).remote(*arguments)] = task, kind
         return True
 
@@ -83,7 +83,7 @@ class _Fleet:
             done, waiting = self._ray.wait(list(self._sent), timeout=_POLL_SECONDS)
             for reference in done:
                 task, _ = self._sent.pop(reference)
-                yield task, partial(self._receipt, reference)
+                yield task, partial(self._receipt, task, reference)
             # Ray would hold a job for ever once its last node has gone.
             nodes = self._ray.nodes()
             for reference in waiting:
@@ -93,14 +93,14 @@ class _Fleet:
                     del self._sent[reference]
                     yield task, partial(_refuse, Lost(f"lost: the last node with a {kind} has left the cluster."))
 
-    def _receipt(self, reference: Any) -> Receipt:
+    def _receipt(self, task: Task, reference: Any) -> Receipt:
         try:
             files, log, shared = self._ray.get(reference)
         except self._ray.exceptions.RayError as error:
             raise Lost(f"lost: its worker failed ({brief(getattr(error, 'cause', None) or error, 200)}).") from None
         receipt = read_answer(files, "the job ended", log)
         # A copy has no git history, but it was made from this tree.
-        return receipt if shared else replace(receipt, source=self._source)
+        return receipt if shared else replace(receipt, source=self._sources.describe(task.target.sources))
 
 
 def _refuse(error: CannotRun) -> Receipt:

@@ -15,11 +15,11 @@ _LOG_BYTES = 1500
 
 
 def work(
-    root: str, token: str, bundle: bytes, prefix: str, orders: tuple[str, str], out: str, gpu: bool
+    root: str, token: str, bundle: bytes, prefix: str, order: str, out: str, gpu: bool
 ) -> tuple[dict[str, bytes], str, bool]:
     """Run in `root` if `token` shows that it is the caller's own folder, and otherwise in a copy made from `bundle`.
 
-    `orders` are those for the two cases. Gives the files left in `out`, the log's end, and whether it used `root`.
+    Gives the files left in `out`, the log's end, and whether it used `root`.
     """
     shared = Path(root, token).exists()
     if not shared and not bundle:
@@ -29,7 +29,7 @@ def work(
     with tempfile.TemporaryDirectory(prefix="parity-") as scratch, tempfile.TemporaryFile() as log:
         if not shared:
             _unpack(bundle, scratch)
-        folder, order = (Path(root), orders[0]) if shared else (Path(scratch, prefix), orders[1])
+        folder = Path(root) if shared else Path(scratch, prefix)
         argv = [*_parity(), "job", order]
         with subprocess.Popen(argv, cwd=folder, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log) as job:
             job.wait()
