@@ -127,7 +127,7 @@ def test_each_source_has_its_own_hash_and_only_the_candidate_is_unprotected(hgem
     hgemm.parity("kernel", "verify", "hgemm", expect=0)
     hgemm.write(f"{FOLDER}/{name}.py", hgemm.read(f"{FOLDER}/{name}.py") + "# edited\n")
     assert hgemm.parity("kernel", "verify", "hgemm", "--json", expect=1).json["reasons"] == [f"{name} has changed"]
-    assert hgemm.status("hgemm") == ("passing" if name == "candidate" else "stale")
+    assert hgemm.status("hgemm") == "stale"
     hgemm.parity("guard", "--base", "main", expect=0 if name == "candidate" else 1)
     after = run(hgemm)["kernel"]["sources"]
     assert [key for key in before if before[key] != after[key]] == [name]

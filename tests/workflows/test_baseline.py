@@ -40,7 +40,8 @@ def test_a_target_that_is_newer_than_the_commit_is_still_run_there(team):
 
 
 def test_a_baseline_that_cannot_be_built_concludes_nothing(team):
-    team.set_target("tiny", "dump", build=[sys.executable, "-c", "exit('no compiler')"])
+    team.write("compiler", "only on this branch")
+    team.set_target("tiny", "dump", build=["sh", "-c", "test -e compiler || { echo no compiler; false; }"])
     baseline = team.run("--against", "main", expect=0)["baseline"]
     assert baseline["conclusion"] == "unknown" and "no compiler" in baseline["reason"]
     assert "unknown commit" in team.parity("run", "tiny", "--against", "absent", expect=2).err

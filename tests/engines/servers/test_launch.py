@@ -45,9 +45,9 @@ def test_a_server_with_other_weights_is_stopped(project):
 
 
 @pytest.mark.parametrize(("then", "words"), [("exit 4", "exited with status 4"), ("sleep 600", "was not ready")])
-def test_a_server_that_never_comes_up_is_not_run(project, monkeypatch, then, words):
+def test_a_server_that_never_comes_up_has_failed(project, monkeypatch, then, words):
     monkeypatch.setenv("MY_KEY", "sk-secret")
     serve = ["sh", "-c", f"echo $$ > pids; echo no room on {{port}} with $MY_KEY; {then}"]
-    reason = run(project, expect=3, engine="sglang", serve=serve, timeout=1, api_key_env="MY_KEY")["reason"]
+    [reason] = problems(run(project, expect=1, engine="sglang", serve=serve, timeout=1, api_key_env="MY_KEY")).values()
     assert words in reason and "no room on" in reason and "sk-secret" not in reason
     assert not survivors(project)
