@@ -6,14 +6,16 @@ from typing import Any
 
 from parity.report.judgement import receipt_lines
 from parity.report.words import count, indented, quoted, token
-from parity.review.changes import describe
+from parity.review.anchors import anchors_dropped_by
+from parity.review.changes import describe, golden_at
 from parity.review.desk import Desk
 from parity.review.edits import applies, objections, unnamed_findings
 from parity.review.events import REVISIONS, Filed
 from parity.review.permits import ALLOWS, CONTRACT_FIELDS, changed_fields, is_new_model
 from parity.review.state import state_of
-from parity.review.tokens import GoldenDiff, Moved, golden_diff
+from parity.review.tokens import GoldenDiff, Moved, golden_diff, proposed_golden
 from parity.schema.review import Change, Diagnosis, Reproduction, Revision
+from parity.workspace.anchors import unchanged_prompts
 from parity.workspace.items import GOLDEN_KINDS, split_key
 
 
@@ -78,6 +80,7 @@ def warning_lines(desk: Desk, filed: Filed[Revision]) -> Iterator[str]:
     evidence = desk.receipt(REVISIONS, revision.receipt) if revision.receipt else None
     if evidence and evidence.receipt.verdict == "fail":
         yield "warning: these IDs fail the oracle's gate. An anchor replaces its exact comparison, but not its limits."
+    yield from _anchor_warnings(desk, revision)
     against = objections(desk, filed)
     for each in against:
         blocked = "as things stand the guard blocks this, even once approved"
@@ -85,6 +88,28 @@ def warning_lines(desk: Desk, filed: Filed[Revision]) -> Iterator[str]:
     if not against:
         for name in unnamed_findings(desk, revision):
             yield f"warning: it also bears on the open finding {name}, which it does not name."
+
+
+def _anchor_warnings(desk: Desk, revision: Revision) -> Iterator[str]:
+    dropped = anchors_dropped_by(desk, revision)
+    for row, target, platform in dropped:
+        yield (
+            f"warning: {row} {target} loses its anchor for {platform}, and is then judged against the oracle alone. "
+            f"For a new one: `parity golden propose {row} --target {target} --reason TEXT`."
+        )
+    for change in revision.changes:
+        kind, row, _ = split_key(change.key)
+        if kind != "oracle" or (oracle := proposed_golden(desk.workspace, change)) is None:
+            continue
+        for key in filter(lambda key: key.startswith("anchor:"), items := desk.items(row)):
+            target, platform = split_key(key)[2], key.rpartition("/")[2]
+            if (row, target, platform) in dropped or (anchor := golden_at(desk.workspace, items, key)) is None:
+                continue
+            if (kept := len(unchanged_prompts(anchor, oracle))) < len(oracle.prompts):
+                yield (
+                    f"warning: the anchor of {row} {target} for {platform} holds {kept} of the "
+                    f"{count(len(oracle.prompts), 'prompt')}. The others are judged against the oracle alone."
+                )
 
 
 def _label(change: Change) -> str:

@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from parity.errors import BadInput
 from parity.ledger.receipts import Sealed, unseal
 from parity.review.events import REVISIONS, Filed, event_paths, read_event, receipt_path
+from parity.review.history import SourceHistory
 from parity.review.trust import Trust
+from parity.schema.receipt import Receipt
 from parity.schema.review import Diagnosis, Event, Failure, Reproduction, Review, Revision, Signed
 from parity.workspace.items import Items, split_key
 from parity.workspace.protected import row_items
@@ -23,6 +25,8 @@ class Finding:
     id: str
     failures: list[Failure]
     """Those that opened it come first. There are several when branches met the same failure."""
+    opening_receipt: Callable[[], Receipt | None] = field(compare=False)
+    """Reads the receipt of the first failure."""
 
     @property
     def first(self) -> Failure:
@@ -44,9 +48,11 @@ class Finding:
 class Book:
     """The events of several trees together. The first holds today's protected values, and the rest are its base."""
 
-    def __init__(self, trees: Sequence[Tree], trust: Trust, skip: Iterable[str] = ()) -> None:
+    def __init__(
+        self, trees: Sequence[Tree], trust: Trust, skip: Iterable[str] = (), history: SourceHistory | None = None
+    ) -> None:
         """`skip` names damaged files of the working tree, so that a commit's copy of each is read instead."""
-        self.trees, self.trust = trees, trust
+        self.trees, self.trust, self.history = trees, trust, history
         self.events: dict[str, Filed[Event]] = {}
         self._folders: dict[str, list[Filed[Event]]] = defaultdict(list)
         self._reviews: dict[str, list[Filed[Review]]] = defaultdict(list)
@@ -65,7 +71,7 @@ class Book:
 
     def without(self, unwanted: Callable[[Filed[Event]], bool]) -> "Book":
         """The same book, had some events never been written."""
-        book = Book([], self.trust)
+        book = Book([], self.trust, history=self.history)
         book.trees = self.trees
         for filed in self.events.values():
             if not unwanted(filed):
@@ -87,8 +93,13 @@ class Book:
         found = {}
         for folder in sorted(self._folders):
             if failures := [filed.event for filed in self.of(folder, Failure)]:
-                found[folder] = Finding(folder, sorted(failures, key=lambda failure: failure.joins))
+                failures.sort(key=lambda failure: failure.joins)
+                found[folder] = Finding(folder, failures, partial(self._receipt_of, failures[0]))
         return found
+
+    def _receipt_of(self, failure: Failure) -> Receipt | None:
+        sealed = self.receipt(failure.finding, failure.receipt)
+        return sealed.receipt if sealed else None
 
     def findings_of(self, row: str) -> list[Finding]:
         return [finding for finding in self.findings.values() if finding.row == row]

@@ -125,6 +125,8 @@ def change_between(key: str, old: Snapshot, new: Snapshot) -> Change:
     row = split_key(key)[1]
     before, after = golden_at(old.tree, old.items, key), golden_at(new.tree, new.items, key)
     same_prompts = _prompt_lines(old.items, row) == _prompt_lines(new.items, row)
+    if key.startswith("anchor:") and before and after and before.suite != after.suite:
+        same_prompts = False  # the old anchor outlived an earlier edit of the prompts
     return replace(change, refresh=_same_files(row, old.items, new.items) and is_refresh(before, after, same_prompts))
 
 

@@ -3,6 +3,7 @@
 from parity.review.book import Book, Finding
 from parity.review.chains import approved_links, reachable
 from parity.review.events import Filed
+from parity.review.fixes import has_its_fix
 from parity.review.permits import Approval, refusal, standing_approvals
 from parity.schema.receipt import Receipt
 from parity.schema.review import Closing, Diagnosis, Event, Failure, Review
@@ -24,7 +25,8 @@ def approval_of(book: Book, finding: Finding, closing: Filed[Closing]) -> Approv
 
 
 def sound_closings(book: Book, finding: Finding) -> list[Filed[Closing]]:
-    return [closing for closing in book.of(finding.id, Closing) if not closing_flaw(book, closing)]
+    closings = book.of(finding.id, Closing)
+    return [closing for closing in closings if not closing_flaw(book, closing) and has_its_fix(book, closing)]
 
 
 def was_overtaken(book: Book, closing: Filed[Closing]) -> bool:

@@ -12,6 +12,7 @@ from parity.review.book import Book, Finding
 from parity.review.chains import routes
 from parity.review.changes import digest_at
 from parity.review.events import Filed
+from parity.review.history import SourceHistory
 from parity.review.signatures import sign, signing_key
 from parity.review.trunk import fork_point
 from parity.review.trust import Trust, signers_before
@@ -38,7 +39,8 @@ class Desk(Book):
         trust = Trust(
             read_signers(self._rules), read_policy(self._rules).self_review, cache=workspace.state / "verified"
         )
-        super().__init__([workspace, self.head] if self.head else [workspace], trust)
+        history = SourceHistory(repository) if repository else None
+        super().__init__([workspace, self.head] if self.head else [workspace], trust, history=history)
         self._trust_history()
         trust.signers += self.signers
         trust.self_review |= self.self_review

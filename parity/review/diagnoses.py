@@ -75,10 +75,11 @@ def _flaw(desk: Desk, finding: Finding, sealed: Sealed, *, any_artifacts: bool) 
     if (receipt.row, receipt.target) != (finding.row, finding.target):
         return f"it comes from another target, {receipt.row} {receipt.target}. Pass it as --context."
     active = desk.items(finding.row).get(pin)
-    if active is None or receipt.inputs.get(pin) != active.digest:
+    if active and receipt.inputs.get(pin) != active.digest:
         return (
             f"it was made at an old pin. Run `parity reproduce {finding.id}` for a new receipt, "
-            f"or let the new pin supersede it: `parity revise --finding {finding.id} --supersede --reason TEXT`."
+            f"or, if the new pin has other weights, let it supersede the finding: "
+            f"`parity revise --finding {finding.id} --supersede --reason TEXT`."
         )
     if any_artifacts:
         return None

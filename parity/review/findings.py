@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -12,18 +13,18 @@ from parity.review.chains import approved_links
 from parity.review.closings import why_not_fixed
 from parity.review.desk import Desk
 from parity.review.events import Filed, write_event
+from parity.review.fixes import fix_of, unlanded_sources, why_it_returned
 from parity.review.permits import standing_approvals
 from parity.review.state import open_findings
+from parity.review.symptoms import symptoms_of
 from parity.schema.changes import changed_keys
 from parity.schema.codec import FORMAT, digest, now
 from parity.schema.receipt import Receipt
-from parity.schema.review import Closing, Failure, Symptom
+from parity.schema.review import Closing, Failure
 from parity.workspace.items import inputs_of
 from parity.workspace.protected import row_items
 from parity.workspace.root import Workspace
 
-# Which prompt crosses a limit on a measured value varies with the machine. Which token is wrong does not.
-_PLACED = ("divergence", "gap", "not-argmax", "short-output", "long-output", "bad-id", "prompt-tokens")
 _SAME_DRIFT = 2
 _NOT_RECORDED = "the run was not recorded"
 
@@ -37,19 +38,8 @@ class Outcome:
     """Why a pass left each of these findings open."""
     closable: list[str] = field(default_factory=list)
     """The findings that this pass would have closed, had it been recorded."""
-
-
-def symptoms_of(receipt: Receipt) -> list[Symptom]:
-    divergences = {(each.index, one.position): one for each in receipt.judgement.prompts for one in each.divergences}
-    symptoms = set()
-    for problem in receipt.judgement.problems:
-        if problem.code in _PLACED and problem.prompt is not None:
-            at = divergences.get((problem.prompt, problem.position or 0))
-            tokens = (at.expected, at.actual) if at else (None, None)
-            symptoms.add(Symptom(problem.code, problem.case, problem.prompt, problem.position, *tokens))
-        else:
-            symptoms.add(Symptom(problem.code, problem.case))
-    return sorted(symptoms, key=lambda each: (each.case or "", each.prompt or 0, each.code, each.position or 0))
+    returned: str | None = None
+    """Why a failure that matches its open finding is still not known: it seems to have been fixed, and come back."""
 
 
 def _drift(receipt: Receipt) -> float | None:
@@ -59,7 +49,9 @@ def _drift(receipt: Receipt) -> float | None:
 
 def is_same(finding: Finding, receipt: Receipt) -> bool:
     """The same symptoms in the cases that ran, and no limit broken by much more than before."""
-    expected = set(finding.first.symptoms)
+    # The receipt is read again, since a stored failure may lack the details of its symptoms.
+    opening = finding.opening_receipt()
+    expected = set(symptoms_of(opening) if opening else finding.first.symptoms)
     if receipt.partial:
         judgement = receipt.judgement
         ran = {None, *(each.case for each in judgement.prompts), *(each.case for each in judgement.problems)}
@@ -75,7 +67,7 @@ def approvals_for(desk: Desk, row: str, target: str) -> list[str]:
 
 def settle(workspace: Workspace, sealed: Sealed, *, record: bool = True) -> Outcome:
     """Without `record`, say what the run means and write nothing."""
-    with workspace.locked():
+    with workspace.locked() if record else nullcontext():
         desk = Desk(workspace)
         if sealed.receipt.verdict == "fail":
             return _failed(desk, sealed, record)
@@ -86,9 +78,10 @@ def _failed(desk: Desk, sealed: Sealed, record: bool) -> Outcome:
     receipt = sealed.receipt
     others = [state.finding for state in open_findings(desk, receipt.row, receipt.target)]
     if known := next((finding for finding in others if is_same(finding, receipt)), None):
+        returned = why_it_returned(desk, known, receipt, desk.head)
         if record:
             _join(desk, known, sealed)
-        return Outcome(known.id, "known")
+        return Outcome(known.id, "changed" if returned else "known", returned=returned)
     for finding in desk.findings.values():
         if any(failure.receipt == sealed.id for failure in finding.failures):
             return Outcome(finding.id, "known")  # an old receipt, ingested again after its finding was closed
@@ -144,6 +137,7 @@ def _write_failure(desk: Desk, name: str, sealed: Sealed, follows: list[str], *,
         anchored=receipt.judgement.against == "anchor",
         drift=_drift(receipt),
         joins=joins,
+        unlanded=unlanded_sources(desk, receipt, desk.fork),
         format=FORMAT,
         created=receipt.created,
         follows=follows,
@@ -171,7 +165,8 @@ def _close(desk: Desk, finding: Finding, sealed: Sealed, record: bool) -> str | 
         elif not record:
             return _NOT_RECORDED
         else:
-            closing = Closing(finding.id, approval.review.id, sealed.id, format=FORMAT, created=now())
+            fix = fix_of(desk, finding, receipt, is_product_fault=approval.diagnosis.event.cause == "product")
+            closing = Closing(finding.id, approval.review.id, sealed.id, fix, format=FORMAT, created=now())
             write_event(desk.workspace, Filed.of(finding.id, closing), [sealed])
             return None
     return reasons[0] if reasons else "it has no approved diagnosis"

@@ -8,6 +8,8 @@ from parity.review.book import Book
 from parity.review.changes import Snapshot, change_between, differing_paths, is_free, touched_rows, tree_at
 from parity.review.coverage import Coverage
 from parity.review.events import event_id, event_paths
+from parity.review.excuses import uncommitted_fixes, unreviewed_findings
+from parity.review.history import SourceHistory
 from parity.review.records import Violation, damaged_records, unsound_events
 from parity.review.trunk import merge_base
 from parity.review.trust import Trust
@@ -39,14 +41,19 @@ def _guard(workspace: Workspace, repository: Repository, ref: str) -> list[Viola
     signers = read_signers(tip)
     landed = frozenset(event_id(path) for tree in (tip, base) for path in event_paths(tree))
     trust = Trust([signer for signer in signers if signer.active], read_policy(tip).self_review, landed)
-    book = Book([workspace, tip, base], trust, skip=[each.path for each in damaged])
+    history = SourceHistory(repository)
+    book = Book([workspace, tip, base], trust, [each.path for each in damaged], history)
     unsound = unsound_events(book, workspace, base_commit, has_signers=bool(signers))
 
     rows = touched_rows(workspace, differing)
     forked, new = Snapshot.of(base, rows, base.prefix), Snapshot.of(workspace, rows, repository.prefix)
     old = forked if tip is base else Snapshot.of(tip, rows, tip.prefix)
-    coverage = Coverage(book, Book([tip, base], trust), ref)
-    return [*damaged, *unsound, *_uncovered(coverage, forked, old, new)]
+    coverage = Coverage(book, Book([tip, base], trust, history=history), ref)
+    excuses = [
+        *unreviewed_findings(book, coverage.landed, history, base_commit),
+        *uncommitted_fixes(book, history, base_commit),
+    ]
+    return [*damaged, *unsound, *excuses, *_uncovered(coverage, forked, old, new)]
 
 
 def _uncovered(coverage: Coverage, forked: Snapshot, old: Snapshot, new: Snapshot) -> Iterator[Violation]:

@@ -4,13 +4,26 @@ from typing import NamedTuple
 
 from parity.review.book import Book, Finding
 from parity.review.chains import approved_links
+from parity.review.endings import what_remains
 from parity.review.events import REVISIONS, Filed
 from parity.schema.changes import changed_keys
 from parity.schema.review import Cause, Change, Diagnosis, Review, Revision
 from parity.workspace.items import GOLDEN_KINDS, bears_on, split_key
 
 CONTRACT_FIELDS = frozenset(
-    {"limits", "gate", "dtype", "logprobs", "timeout", "reprompts", "cases", "ignore_eos", "tokenize"}
+    {
+        "limits",
+        "gate",
+        "dtype",
+        "logprobs",
+        "timeout",
+        "reprompts",
+        "cases",
+        "ignore_eos",
+        "tokenize",
+        "sources",
+        "required",
+    }
 )
 """The fields of a target that say what is checked, and how strictly."""
 _ARTIFACT_FIELDS = frozenset({"artifacts", "model"})
@@ -84,6 +97,11 @@ def _refusal(book: Book, revision: Revision, change: Change, finding: Finding) -
     if any(_allows(book, cause, revision, change, finding) for cause in causes):
         return None
     resolution = revision.resolves.get(finding.id)
+    if resolution and revision.strict and not causes and (remains := what_remains(book, revision, finding)):
+        return Refusal(
+            f"{finding.id} has no approved diagnosis, which it needs because {remains}",
+            f"Run `parity diagnose {finding.id} --cause CAUSE --summary TEXT`, and have a second signer approve.",
+        )
     if resolution == "retired" and not change.refresh:
         return _retirement_refusal(revision, finding)
     if resolution and split_key(change.key)[0] in GOLDEN_KINDS:

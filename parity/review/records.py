@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 from parity.host.git import Repository
 from parity.review.book import Book
 from parity.review.closings import closing_flaw, was_overtaken
+from parity.review.endings import what_remains
 from parity.review.events import RECORD, Filed, is_intact
+from parity.review.permits import reviewed_causes
 from parity.review.trust import Trust
 from parity.schema.review import Closing, Diagnosis, Failure, Review, Revision, Signed
 from parity.workspace.root import Workspace
@@ -67,7 +69,7 @@ def unsound_events(book: Book, workspace: Workspace, base: str, *, has_signers: 
     for filed in book.events.values():
         if filed.id in book.trust.landed:
             continue
-        if flaw := _closing_flaw(book, filed) or _signing_flaw(book, filed, newcomers):
+        if flaw := _closing_flaw(book, filed) or _ending_flaw(book, filed) or _signing_flaw(book, filed, newcomers):
             violations.append(Violation(filed.path, flaw.rule, f"{flaw.message} {drop}"))
         elif flaw := _recovery(filed) or _missing_part(book, filed):
             violations.append(Violation(filed.path, flaw.rule, flaw.message))
@@ -82,6 +84,16 @@ def _closing_flaw(book: Book, filed: Filed[Any]) -> _Flaw | None:
         return None
     only_way = "Only a passing `parity run` after an approved diagnosis closes a finding."
     return _Flaw("unreviewed-closing", f"this closes {filed.folder}, but {reason}. {only_way}")
+
+
+def _ending_flaw(book: Book, filed: Filed[Any]) -> _Flaw | None:
+    """A revision that is not strict would end a finding with no diagnosis, and keep that effect once it has landed."""
+    if not isinstance(revision := filed.event, Revision) or revision.strict:
+        return None
+    for finding in (book.findings[name] for name in revision.resolves if name in book.findings):
+        if not reviewed_causes(book, finding) and (remains := what_remains(book, revision, finding)):
+            return _Flaw("open-finding", f"this ends {finding.id} with no approved diagnosis, although {remains}.")
+    return None
 
 
 def _signing_flaw(book: Book, filed: Filed[Any], newcomers: Trust | None) -> _Flaw | None:

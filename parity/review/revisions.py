@@ -8,6 +8,7 @@ from parity.ledger.receipts import Sealed
 from parity.review.book import Finding
 from parity.review.desk import Desk
 from parity.review.edits import since_failure, uncovered
+from parity.review.endings import are_other_weights
 from parity.review.events import REVISIONS, Filed, write_event
 from parity.review.permits import is_new_model
 from parity.review.state import state_of
@@ -71,6 +72,7 @@ def draft(
         resolves={name: how for name, how in resolutions.items() if how},
         staged=staged or [],
         receipt=receipt.id if receipt else None,
+        strict=any(resolutions.values()),
         format=FORMAT,
         created=now(),
         follows=_predecessors(desk, changes),
@@ -98,5 +100,5 @@ def _resolution(desk: Desk, finding: Finding, changes: list[Change], supersede: 
         return "retired"
     # After the cause artifact, a corrected pin is the remedy, and a pass then closes the finding as fixed.
     is_remedy = any(diagnosis.event.cause == "artifact" for diagnosis in desk.diagnoses(finding))
-    repinned = any(is_new_model(change) for change in own)
+    repinned = any(is_new_model(change) and are_other_weights(change.before, change.after or {}) for change in own)
     return "superseded" if supersede or (repinned and not is_remedy) else None

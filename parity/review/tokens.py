@@ -86,6 +86,12 @@ def golden_diff(workspace: Workspace, change: Change) -> GoldenDiff | None:
     return GoldenDiff(moved, kept, added, removed, "the old golden" if old else "the oracle", settings)
 
 
+def proposed_golden(workspace: Workspace, change: Change) -> Golden | None:
+    """Return the golden that a change leads to, if the file with the signed hash can be found."""
+    found = _find(workspace, change.key, change.path, change.new)
+    return found.golden if found else None
+
+
 def _settings(old: Golden, new: Golden) -> dict[str, tuple[object, object]]:
     names = ("origin", "eos_ids", "vocab_size", "noise", "floats", "made_with")
     pairs = {name: (getattr(old, name), getattr(new, name)) for name in names}

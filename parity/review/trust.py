@@ -1,5 +1,6 @@
 """Whose signatures count."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -42,11 +43,13 @@ class Trust:
         if (mark := self.cache / filed.id).exists():
             return True
         try:
-            if good := verify(signer, signature, filed.message):
-                write_atomic(mark, b"")
+            good = verify(signer, signature, filed.message)
         except CannotRun as error:
             note(f"warning: {error} Until OpenSSH is installed, {filed.short} counts as unsigned.")
             return False
+        if good:
+            with suppress(OSError):  # in a read-only clone, the signature is just verified again next time
+                write_atomic(mark, b"")
         return good
 
     def may_review(self, review: Filed[Signed], subject: Filed[Signed]) -> bool:

@@ -54,3 +54,9 @@ class Golden(Record):
     """The reference's own drift in each dtype."""
     texts: dict[int, str] = {}
     gaps: dict[str, ImportedGaps] = {}
+    held: dict[int, int] = {}
+    """For an anchor that is older than some prompts: how many tokens it holds of each, by the prompt's index."""
+
+    def holds(self, prompt: int, position: int) -> bool:
+        """Return whether a target must give exactly this golden's token at a position."""
+        return prompt not in self.held or position < self.held[prompt]

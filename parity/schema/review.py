@@ -25,6 +25,18 @@ class Symptom(Record):
     position: int | None = None
     expected: int | None = None
     actual: int | None = None
+    detail: str | None = None
+    """An error's message, without the paths, numbers and times that differ from run to run."""
+
+
+class FixedFile(Record):
+    """A source file that differed between a finding's failure and the pass that closed it."""
+
+    path: str
+    without: list[str | None]
+    """git's IDs of its versions that lack the fix. None stands for no file."""
+    required: bool = False
+    """The pass used an uncommitted edit of it. Of the files that are not required, any one shows the fix."""
 
 
 class Signature(Record):
@@ -74,6 +86,8 @@ class Failure(Event, tag="failure"):
     anchored: bool = False
     drift: float | None = None
     joins: bool = False
+    unlanded: dict[str, str | None] = {}
+    """The trunk's version of each source file that the run had in another version."""
 
 
 class Reproduction(Event, tag="reproduction"):
@@ -85,11 +99,12 @@ class Reproduction(Event, tag="reproduction"):
 
 
 class Closing(Event, tag="closing"):
-    """A claim that the finding is fixed. It counts only while the approval and the receipt bear it out."""
+    """A claim that the finding is fixed. It counts only while the approval, the receipt and the sources bear it out."""
 
     finding: FindingId
     approval: Sha256
     receipt: Sha256
+    fix: list[FixedFile] = []
 
 
 class Signed(Event, kw_only=True):
@@ -119,6 +134,11 @@ class Revision(Signed, tag="revision"):
     receipt: Sha256 | None = None
     """A run of a proposed anchor's target against the oracle."""
     recovery: bool = False
+    strict: bool = False
+    """It ends a finding whose target and weights remain only together with an approved diagnosis.
+
+    Revisions that were stored without this keep their effect, and the guard accepts no more of them.
+    """
 
 
 class Review(Signed, tag="review"):

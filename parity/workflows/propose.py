@@ -20,11 +20,13 @@ from parity.schema.codec import FORMAT, digest
 from parity.schema.golden import Golden
 from parity.schema.review import Change, Revision
 from parity.schema.row import Backend
+from parity.workflows.build import build
 from parity.workflows.capture import capture_row
 from parity.workflows.ingest import trace_of
 from parity.workflows.measure import Options, Subject, measure
 from parity.workflows.plan import task_for
 from parity.workflows.texts import token_texts
+from parity.workspace.anchors import unchanged_prompts
 from parity.workspace.goldens import anchor_path, oracle_path
 from parity.workspace.items import Item, split_key
 from parity.workspace.protected import row_items
@@ -35,7 +37,7 @@ from parity.workspace.rows import read_row
 def propose_oracle(
     workspace: Workspace, name: str, motion: Motion, weights: Path | None, backend: Backend
 ) -> Filed[Revision]:
-    """The revision also covers the edits of the pin and prompts that led to it, and removes anchors made before."""
+    """The revision also covers the edits of the pin and prompts that led to it, and removes outdated anchors."""
     row = read_row(workspace, name)
     _check_ready(workspace, motion)
     golden, floats = capture_row(workspace, row, weights, backend)
@@ -48,11 +50,11 @@ def propose_oracle(
 
 
 def _outdated_anchors(desk: Desk, row: str, oracle: Golden) -> list[Change]:
-    """The removal of each anchor that was made for another pin or other prompts."""
+    """The removal of each anchor that was made for another pin, or for none of these prompts."""
     items, removals = desk.items(row), []
     for key in filter(lambda key: key.startswith("anchor:"), items):
         anchor = golden_at(desk.workspace, items, key)
-        if anchor is None or (anchor.pin, anchor.suite) != (oracle.pin, oracle.suite):
+        if anchor is None or anchor.pin != oracle.pin or not unchanged_prompts(anchor, oracle):
             removals.append(change_of(key, items[key], None))
     return removals
 
@@ -62,6 +64,7 @@ def propose_anchor(workspace: Workspace, name: str, target: str, motion: Motion,
     if task.row.kernel or task.target.reported:
         raise BadInput(f"{task} is {'a kernel' if task.row.kernel else 'only reported'}, so it cannot have an anchor.")
     _check_ready(workspace, motion)
+    build(workspace, task.target)
     subject = Subject.read(workspace, name, task.row, target)
     platform, anchor = _capture_anchor(subject, options.weights)
     key, path = f"anchor:{name}/{target}/{platform}", anchor_path(name, target, platform)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from parity.review.book import Finding
 from parity.review.closings import unapproved_inputs
 from parity.review.desk import Desk
-from parity.review.edits import applies, current_inputs, moved_inputs
+from parity.review.edits import applies, current_inputs, moved_inputs, since_failure
+from parity.review.endings import are_other_weights, what_remains
 from parity.review.events import Filed
 from parity.review.state import State
 from parity.schema.review import Cause, Revision
@@ -28,10 +29,14 @@ def next_step(desk: Desk, state: State, row: Row | None) -> Step:
     if not desk.signers:
         return Step(f"list the signers, then `{diagnose}`", "parity signer add WHO PUBLIC_KEY_FILE")
     if row is None or finding.target not in row.targets:
+        if state.stage != "reviewed" and (remains := _why_not_retired(desk, finding)):
+            return Step(f"{remains}, so sign a diagnosis", diagnose)
         return Step("its target is gone, so retire it", f"parity revise {_naming(finding)}")
     if state.stage == "reviewed" and state.diagnosis:
         return _remedy(desk, finding, state.diagnosis.event.cause)
     if _is_from_an_old_pin(desk, finding):
+        if not _has_other_weights(desk, finding):
+            return Step("its pin has moved, so a diagnosis needs a new run", f"parity reproduce {finding.id}")
         what = f"its pin has changed, so supersede it (or, if it still fails, `parity reproduce {finding.id}`)"
         return Step(what, f"parity revise {_naming(finding)} --supersede")
     if state.stage == "rejected":
@@ -47,6 +52,16 @@ def _naming(finding: Finding) -> str:
 def _waiting_revisions(desk: Desk, finding: Finding) -> list[Filed[Revision]]:
     naming = (each for each in desk.revisions if finding.id in each.event.findings)
     return [each for each in naming if not desk.reviews(each) and applies(desk, each.event)]
+
+
+def _why_not_retired(desk: Desk, finding: Finding) -> str | None:
+    retiring = [each.event for each in desk.revisions if each.event.resolves.get(finding.id) == "retired"]
+    return what_remains(desk, retiring[-1], finding) if retiring else None
+
+
+def _has_other_weights(desk: Desk, finding: Finding) -> bool:
+    pins = (each for each in since_failure(desk, finding, supersede=True) if each.key.startswith("pin:"))
+    return any(are_other_weights(each.before, each.after or {}) for each in pins)
 
 
 def _is_from_an_old_pin(desk: Desk, finding: Finding) -> bool:

@@ -146,7 +146,7 @@ def test_a_failure_after_two_revisions_is_in_the_way_of_neither(team):
         team.set_target("tiny", "dump", batch_size=size)
         team.approve(team.revise())
         team.commit()
-    team.fail()
+    team.reviewed("product")
     assert team.guard() == []
 
 

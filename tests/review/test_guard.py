@@ -61,7 +61,7 @@ PROTECTED = {
 FREE = {
     "new row": lambda t: copy_row(t, "second"),
     "new target": lambda t: t.set_target("tiny", "new", engine="file", path="ids.json"),
-    "new finding": lambda t: t.fail(),
+    "new finding": lambda t: (t.dump(wrong_at=2), t.land(), t.run(expect=1)),
     "description": lambda t: (t.set_target("tiny", "cpu", description="Ours"), t.replace(ROW, '""', '"A model"')),
     "comment": lambda t: [t.write(path, "# why\n" + t.read(path)) for path in (ROW, "specs/signers")],
     "layout": lambda t: (t.write(ORACLE, json.dumps(t.oracle("tiny"), sort_keys=True)), t.replace(PROMPTS, ": ", ":")),
@@ -183,6 +183,7 @@ def test_a_committed_record_never_changes(team, damage, landed):
 @pytest.mark.parametrize("reviewed", [True, False])
 def test_a_closing_needs_an_approval_and_a_passing_receipt(team, reviewed):
     team.dump(wrong_at=2)
+    team.land()
     failed = team.run(expect=1)
     finding, diagnosis = failed["finding"], team.diagnose(failed["finding"], "environment")
     approval = team.approve(diagnosis) if reviewed else diagnosis

@@ -71,8 +71,29 @@ class Team(Project):
         return sorted({violation["rule"] for violation in done.json["violations"]})
 
     def land(self, branch="change"):
-        """Merge this branch into main once the guard allows it, and go on in a new one."""
+        """Merge this branch into main once the guard allows it, and go on in a new one.
+
+        A finding with no approved diagnosis lands by itself, after the change that caused it.
+        """
         self.commit()
-        assert self.guard() == []
+        if (broken := self.guard()) == ["new-finding"]:
+            self.land_without_findings()
+            broken = self.guard()
+        assert broken == []
         self.git("branch", "-f", "main", "HEAD")
         self.git("checkout", "-q", "-B", branch)
+
+    def land_without_findings(self):
+        """Put this branch's other changes on main, as a break that nobody noticed, and merge main back."""
+        branch, head = self.git("branch", "--show-current"), self.commit()
+        self.git("checkout", "-q", "main")
+        self.git("restore", "--source", head, "--staged", "--worktree", "--", ".")
+        self.git("restore", "--source", "main", "--staged", "--worktree", "--", "findings", ":!findings/revisions")
+        self.commit()
+        self.git("checkout", "-q", branch)
+        self.git("merge", "-q", "--no-edit", "main")
+
+    def clone(self, root, *flags):
+        """A checkout of what is committed, such as CI makes and throws away."""
+        self.git("clone", "-q", *flags, self.root.as_uri(), root)
+        return self.at(root)

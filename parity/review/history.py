@@ -1,0 +1,83 @@
+"""The versions of source files in commits, in git's index and on disk. Paths start at the top of the repository."""
+
+import os
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from parity.host.git import Repository
+
+Versions = dict[str, str]
+"""git's object ID for each file or submodule that exists."""
+
+
+class Edit(NamedTuple):
+    commit: str
+    path: str
+    old: str | None
+    new: str | None
+
+
+class SourceHistory:
+    def __init__(self, repository: Repository) -> None:
+        self.repository = repository
+        self._commits: dict[str, Versions] = {}
+
+    def in_commit(self, commit: str) -> Versions:
+        if commit not in self._commits:
+            entries = (entry.split("\t", 1) for entry in self.repository.fields("ls-tree", "-r", "-z", commit))
+            self._commits[commit] = {path: details.split()[2] for details, path in entries}
+        return self._commits[commit]
+
+    def in_index(self) -> Versions:
+        entries = (entry.split("\t", 1) for entry in self.repository.fields("ls-files", "--stage", "-z"))
+        return {path: details.split()[1] for details, path in entries}
+
+    def on_disk(self, paths: Collection[str]) -> Versions:
+        top, git, found = self.repository.top, self.repository.git, {}
+        regular = [path for path in paths if (top / path).is_file() and not (top / path).is_symlink()]
+        if regular:
+            found = dict(zip(regular, git("hash-object", "--", *regular).decode().split(), strict=True))
+        for path in paths:
+            if (top / path).is_symlink():
+                found[path] = git("hash-object", "--stdin", stdin=os.fsencode((top / path).readlink())).decode().strip()
+            elif (top / path / ".git").exists():
+                nested = Repository(top / path, "")
+                found[path] = f"{nested.commit('HEAD')}{'-edited' if nested.ask('status', '--porcelain') else ''}"
+        return found
+
+    def edited_since(self, commit: str) -> list[str]:
+        """Return the tracked files that differ on disk from a commit."""
+        return self.repository.fields("diff", "--name-only", "--no-renames", "--no-ext-diff", "-z", commit, "--")
+
+    def untracked(self) -> list[str]:
+        return self.repository.fields("ls-files", "--others", "--exclude-standard", "-z")
+
+    def added_in(self, path: str, head: str) -> str | None:
+        """Return the commit that brought a file to the first-parent line of `head`."""
+        log = self.repository.git("log", "--first-parent", "--format=%H", head, "--", path).decode().split()
+        return log[-1] if log else None
+
+    def edits(self, start: str, head: str) -> Iterator[Edit]:
+        """Yield each change to a file on the first-parent line from `start` to `head`, oldest first."""
+        log = ("log", "--first-parent", "-m", "--reverse", "--raw", "--no-abbrev", "--no-renames", "-z", "--format=%H")
+        fields, commit = iter(self.repository.fields(*log, f"{start}..{head}", "--")), ""
+        for field in fields:
+            if field.lstrip().startswith(":"):
+                old, new = (name if name.strip("0") else None for name in field.split()[2:4])
+                yield Edit(commit, next(fields), old, new)
+            else:
+                commit = field.strip()
+
+    def is_source(self, path: str) -> bool:
+        """Return whether a file may be part of the engine or kernel: it is neither prose nor parity's own."""
+        prefix = self.repository.prefix
+        if path.endswith((".md", ".rst")) or "__pycache__/" in path:
+            return False
+        if path.startswith(prefix + "specs/kernels/"):
+            return "/candidate" in path.removeprefix(prefix + "specs/kernels/")
+        is_row = path.startswith(prefix + "models/") and path.endswith(".toml")
+        return not is_row and not path.startswith((prefix + "findings/", prefix + "goldens/", prefix + "specs/"))
+
+
+def differing(one: Versions, other: Versions) -> set[str]:
+    return {path for path, _ in one.items() ^ other.items()}
