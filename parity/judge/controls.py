@@ -88,15 +88,16 @@ class Controls:
                 caught.append(_stated(fault, what, margin * size))
         return caught
 
+    @property
+    def _by_direction(self) -> bool:
+        """Whether the gate looks for fingerprints, which show a fault that is smaller than the noise."""
+        return self.tokens_may_differ and self.bounds.uses_fingerprints
+
     def _remedy(self, target: Target) -> str:
         if target.limits != Limits():
             return "Tighten the target's `limits`."
-        more = (
-            "more tokens"
-            if self.errors.listed.min() >= self.errors.seen.shape[1]
-            else "more log-probabilities or tokens"
-        )
-        return f"This model is too noisy in {target.dtype} for so little evidence. Judge {more}, or use float32."
+        more = "tokens" if self.errors.listed.min() >= self.errors.seen.shape[1] else "log-probabilities or tokens"
+        return f"This model is too noisy in {target.dtype} for so little evidence. Judge more {more}, or use float32."
 
     def _judged(self, output: Output) -> Errors:
         return errors_at(self.oracle, self.errors.prompts, self.errors.positions, output)
@@ -142,7 +143,7 @@ class Controls:
 
     def _least_caught(self, number: int, least: float, largest: float) -> float:
         """Return a size from `least` upward at which a fingerprint is caught with both signs, or else infinity."""
-        first = _FIRST_TRY if self.tokens_may_differ and self.bounds.uses_fingerprints else 1
+        first = _FIRST_TRY if self._by_direction else 1
         size = max(least, first / float(self._strengths[number]))
         for sign in (1, -1):
             while size <= largest and not self._is_caught(number, sign * size):
@@ -162,9 +163,9 @@ class Controls:
         slope, logprobs = slopes[number], output.top_logprobs.copy()
         logprobs[covered] += change * np.where(known, np.take_along_axis(slope, columns, 1), slope.mean(1)[:, None])
         errors, card = self._judged(Output(output.ids, output.top_ids, logprobs)), Scorecard(self.oracle)
-        if not self.bounds.measured:
+        if not (self.bounds.measured and self._by_direction):
             hold_drift(card, errors, self.bounds)
-        if self.tokens_may_differ and self.bounds.uses_fingerprints and not card.problems:
+        if self._by_direction and not card.problems:
             hold_fingerprints(card, errors, self.bounds)
         return bool(card.problems)
 

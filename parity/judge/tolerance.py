@@ -145,7 +145,9 @@ def hold_gaps(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
         used = errors.gaps[span] / limits[span]
         position = int((used > 1).argmax() if used.max() > 1 else used.argmax())
         gap, limit = errors.gaps[span][position], limits[span][position]
-        card.hold("gap", gap, limit, card.place(prompt, position), "the chosen token is {} below the oracle's best")
+        unlisted = errors.ranks[span][position] == errors.seen.shape[1]
+        message = f"the chosen token is {'at least ' * bool(unlisted)}{{}} below the oracle's best"
+        card.hold("gap", gap, limit, card.place(prompt, position), message)
 
 
 def hold_choices(card: Scorecard, errors: Errors, bounds: Bounds) -> None:

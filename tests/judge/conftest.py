@@ -1,0 +1,20 @@
+from functools import cache
+
+import pytest
+
+from parity.workflows.measure import Subject
+from parity.workspace.root import Workspace
+from parity.workspace.rows import read_row
+from tests.support.project import CHECKOUT
+
+
+@pytest.fixture(scope="session")
+def shipped_oracle():
+    """Read the oracle of one of this repository's rows."""
+
+    @cache
+    def read(name):
+        row = read_row(workspace := Workspace(CHECKOUT), name)
+        return Subject.read(workspace, name, row, next(iter(row.targets))).oracle
+
+    return read

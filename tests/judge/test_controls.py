@@ -1,0 +1,142 @@
+"""A gate counts only if it could have failed."""
+
+import json
+
+import pytest
+from msgspec.structs import replace
+
+from parity.judge.verdict import Anchored, judge
+from parity.schema.row import Limits, Target
+from parity.schema.trace import NO_TOKEN, Output
+from tests.support.replays import judged, replayed, trace_of, verdict
+from tests.support.rounding import World, codes
+
+
+@pytest.fixture
+def pythia(shipped_oracle):
+    return shipped_oracle("pythia")
+
+
+@pytest.fixture
+def smollm2(shipped_oracle):
+    return shipped_oracle("smollm2")
+
+
+def constant(oracle, token=1234):
+    return [Output.of([token] * len(prompt.ids)) for prompt in oracle.golden.prompts]
+
+
+def sizes(judgement):
+    return {each.fault: each.size for each in judgement.would_catch}
+
+
+@pytest.mark.parametrize("reprompts", [0, 8])
+def test_one_token_everywhere_fails_on_a_noisy_model(pythia, reprompts):
+    judgement = judged(pythia, constant(pythia), logprobs=0, reprompts=reprompts)
+    assert codes(judgement) == {"choices"} and "outside the oracle's top 10" in judgement.problems[0].message
+
+
+def test_the_second_best_token_everywhere_fails_though_each_gap_is_allowed(pythia):
+    second = [Output.of(output.top_ids[:, 1].tolist()) for output in replayed(pythia)]
+    assert "choices" in codes(judged(pythia, second, logprobs=0))
+    assert "second-best" in sizes(judged(pythia, replayed(pythia, "bfloat16"), logprobs=0))
+
+
+@pytest.mark.parametrize("reprompts", [0, 8])
+def test_one_wrong_prompt_among_right_ones_does_not_pass(pythia, reprompts):
+    outputs = [*constant(pythia)[:1], *(Output.of(output.ids) for output in replayed(pythia)[1:])]
+    judgement = judged(pythia, outputs, logprobs=0, reprompts=reprompts)
+    assert verdict(judgement) == ("fail" if reprompts else "inconclusive")
+    assert reprompts or "only 1 of the 32 positions of prompt 0" in judgement.inconclusive
+
+
+@pytest.mark.parametrize("logprobs", [1, 2, 3, 10])
+@pytest.mark.parametrize(("dtype", "renormalized"), [("bfloat16", True), ("float32", False)])
+def test_scaled_logits_fail_with_any_number_of_log_probabilities(smollm2, logprobs, dtype, renormalized):
+    judgement = judged(smollm2, replayed(smollm2, dtype, 1.08, renormalized), logprobs=logprobs)
+    assert any("the scale of the logits" in problem.message for problem in judgement.problems)
+
+
+def test_more_noise_shows_in_a_single_log_probability():
+    world = World()
+    assert not world.judge(world.noise(), top_k=1).problems
+    assert "best-noise" in codes(world.judge(3 * world.noise(), top_k=1))
+
+
+def test_fewer_log_probabilities_give_a_weaker_statement(smollm2):
+    ten, one, none = (sizes(judged(smollm2, replayed(smollm2, "bfloat16"), logprobs=count)) for count in (10, 1, 0))
+    assert one and all(size > ten[fault] for fault, size in one.items())
+    assert set(none.values()) == {None}
+
+
+def test_log_probabilities_at_only_some_positions_are_a_caveat(smollm2):
+    outputs = replayed(smollm2, "bfloat16")
+    for output in outputs:
+        output.top_ids[1::2] = NO_TOKEN
+    judgement = judged(smollm2, outputs)
+    assert verdict(judgement) == "pass" and judgement.caveats[0].startswith("log-probabilities at only 3")
+
+
+def test_too_few_judged_positions_are_inconclusive_until_the_engine_is_prompted_again(pythia):
+    outputs = replayed(pythia, "bfloat16")
+    reason = judged(pythia, outputs, reprompts=0).inconclusive
+    assert "of the 630 positions of the run" in reason and "Raise the target's `reprompts`" in reason
+    assert "A dump is judged only" in judged(pythia, outputs, logprobs=0, reprompts=0, engine="file").inconclusive
+    assert verdict(judged(pythia, outputs, reprompts=8)) == "pass"
+
+
+def test_a_case_that_is_hardly_judged_is_inconclusive(pythia):
+    outputs = replayed(pythia)
+    for index, prompt in enumerate(pythia.golden.prompts):
+        if prompt.case == "kv-boundary":
+            outputs[index] = Output.of([*prompt.ids[:1], int(outputs[index].top_ids[1, 1])])
+    assert "case kv-boundary" in judged(pythia, outputs, logprobs=0).inconclusive
+
+
+def test_a_dump_that_leaves_a_calm_model_at_near_ties_passes(smollm2):
+    judgement = judged(smollm2, replayed(smollm2, "bfloat16"), logprobs=0, reprompts=0, engine="file")
+    assert verdict(judgement) == "pass" and any(each.judged < each.positions for each in judgement.prompts)
+
+
+@pytest.mark.parametrize(("limits", "logprobs"), [(Limits(drift=50), 10), (Limits(drift=50), 0), (Limits(gap=99), 0)])
+def test_limits_that_nothing_can_break_are_inconclusive(smollm2, limits, logprobs):
+    judgement = judged(smollm2, replayed(smollm2), logprobs=logprobs, limits=limits)
+    assert "Tighten the target's `limits`" in judgement.inconclusive and not judgement.would_catch
+    assert verdict(judged(smollm2, replayed(smollm2), logprobs=logprobs, limits=Limits(drift=0.3))) == "pass"
+
+
+def test_loose_limits_leave_the_exact_gate_only_its_tokens(smollm2):
+    assert sizes(judged(smollm2, replayed(smollm2), "float32", limits=Limits(drift=50))) == {"changed-token": None}
+
+
+def against_anchor(oracle, outputs, **settings):
+    prompts = [
+        replace(prompt, output=[(token, None) for token in output.ids])
+        for prompt, output in zip(oracle.golden.prompts, outputs, strict=True)
+    ]
+    anchored = Anchored(replace(oracle.golden, kind="anchor", prompts=prompts), trace_of(oracle, outputs, 0))
+    target = Target("file", "cpu", "bfloat16", logprobs=False, **settings)
+    return judge(oracle, target, trace_of(oracle, outputs, 0, reprompts=0), anchored)
+
+
+def test_an_anchor_does_not_excuse_wrong_output(pythia):
+    assert codes(against_anchor(pythia, constant(pythia))) == {"choices"}
+
+
+def test_an_anchor_says_when_it_is_all_that_holds_the_engine(smollm2):
+    outputs = replayed(smollm2, "bfloat16")
+    tight, loose = against_anchor(smollm2, outputs), against_anchor(smollm2, outputs, limits=Limits(drift=50))
+    assert verdict(tight) == verdict(loose) == "pass" and sizes(loose) == {"changed-token": None}
+    assert not tight.caveats and "held to the anchor alone" in loose.caveats[0]
+
+
+def test_a_run_prints_what_it_would_have_caught_or_why_it_cannot_tell(shipped, pythia):
+    def run(outputs, status):
+        shipped.write("ids.json", json.dumps([output.ids for output in outputs]))
+        text = shipped.parity("run", "pythia", "--target", "dump", "--no-record", expect=status).out
+        return " ".join(text.split())
+
+    shipped.set_target("pythia", "dump", engine="file", dtype="bfloat16", path="ids.json")
+    assert "tokens are outside the oracle's top 10" in run(constant(pythia), 1)
+    assert "inconclusive: only" in (text := run(replayed(pythia, "bfloat16"), 3)) and "would have caught" not in text
+    assert "would have caught unrelated tokens throughout a case, or the second-best" in run(replayed(pythia), 0)
