@@ -6,7 +6,7 @@ from parity.review.events import Filed
 from parity.review.history import SourceHistory, Versions, differing
 from parity.schema.receipt import Receipt
 from parity.schema.review import Closing, Failure, FixedFile, Review
-from parity.workspace.kernels import is_product, source_hash, task_path
+from parity.workspace.kernels import CANDIDATE, is_product, source_hash, task_path
 from parity.workspace.tree import CommitTree
 
 _MOST_FILES = 200
@@ -18,10 +18,17 @@ def _hashed_files(book: Book, history: SourceHistory, receipt: Receipt) -> dict[
     pin, target = items.get(f"pin:{receipt.row}"), items.get(f"target:{receipt.row}/{receipt.target}")
     if pin and (task := pin.value.get("kernel")):
         ran = receipt.identity.executables
-        return {prefix + task_path(task, name): found for name, found in ran.items() if is_product(name)}
+        return {prefix + _candidate_path(book, task, name): found for name, found in ran.items() if name[0] != "/"}
     if target and receipt.identity.dump and (path := target.value.get("path")):
         return {prefix + path.removeprefix("./"): receipt.identity.dump}
     return {}
+
+
+def _candidate_path(book: Book, task: str, name: str) -> str:
+    """A receipt names the candidate's helpers from the task's folder, and its imports from the workspace."""
+    if name == "candidate":
+        return task_path(task, CANDIDATE)
+    return task_path(task, name) if is_product(name) and not book.trees[0].has(name) else name
 
 
 def _revision(history: SourceHistory, receipt: Receipt) -> str | None:
@@ -38,7 +45,7 @@ def _versions_in_run(book: Book, history: SourceHistory, receipt: Receipt, commi
             data = history.repository.contents([committed[path]])[committed[path]]
             if found not in (sha256(data), source_hash(data)):
                 versions[path] = found
-        elif receipt.kernel is not None and path not in versions:
+        elif receipt.kernel is not None and path not in versions and history.can_be_added(path):
             versions[path] = found
     return {path: version for path, version in versions.items() if version}
 

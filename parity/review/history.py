@@ -52,6 +52,10 @@ class SourceHistory:
     def untracked(self) -> list[str]:
         return self.repository.fields("ls-files", "--others", "--exclude-standard", "-z")
 
+    def can_be_added(self, path: str) -> bool:
+        """Return whether git would add a file: it exists, and is neither ignored nor in a submodule."""
+        return bool(self.repository.git("ls-files", "--cached", "--others", "--exclude-standard", "--", path))
+
     def added_in(self, path: str, head: str) -> str | None:
         """Return the commit that brought a file to the first-parent line of `head`."""
         log = self.repository.git("log", "--first-parent", "--format=%H", head, "--", path).decode().split()
