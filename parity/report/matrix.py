@@ -17,6 +17,9 @@ def overview_lines(overview: Overview) -> Iterator[str]:
         yield from table([[each.target, each.status, target_detail(each)] for each in row.targets], "  ")
         if row.compiled:
             yield "  without a card, which is no pass: " + ", ".join(map(" ".join, row.compiled.items()))
+        for target, platforms in row.lost_anchors.items():
+            yield f"  {target} lost its anchor for {', '.join(platforms)}, so only the oracle's gate holds it there"
+            yield f"    next: parity golden propose {row.row} --target {target} --reason 'WHY'"
         for finding in row.findings:
             yield from _finding_lines(finding)
         for state in row.closed if len(overview.rows) == 1 else ():
@@ -88,6 +91,7 @@ def _row_json(row: RowStatus) -> dict[str, Any]:
         "closed": [{"finding": state.finding.id, "as": state.stage} for state in row.closed],
         "error": row.error,
         "compiled": row.compiled,
+        "lost_anchors": row.lost_anchors,
     }
 
 

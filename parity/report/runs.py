@@ -51,6 +51,9 @@ def _finding_lines(result: Result) -> Iterator[str]:
     outcome = result.outcome
     if outcome.failure == "known":
         yield f"known failure: the same as finding {outcome.finding}"
+    elif outcome.returned:
+        yield f"the failure of {outcome.finding} has come back, since {outcome.returned}."
+        yield "Fix it again, or have a new diagnosis approved."
     elif outcome.failure:
         kind = "new failure" if outcome.failure == "new" else "changed failure, not that of an open finding"
         yield f"{kind}: {f'opened finding {outcome.finding}' if outcome.finding else 'no finding was recorded'}"

@@ -11,7 +11,7 @@ from parity.errors import BadInput, CannotRun
 from parity.host.console import note
 from parity.ledger import receipts
 from parity.ledger.receipts import Sealed
-from parity.review.findings import symptoms_of
+from parity.review.symptoms import symptoms_of
 from parity.schema.receipt import Receipt
 from parity.workflows.build import build
 from parity.workflows.measure import Options, Subject, measure

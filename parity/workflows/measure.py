@@ -10,7 +10,7 @@ from parity import __version__
 from parity.engines.base import Engine, Job
 from parity.engines.follow import follow
 from parity.engines.registry import engine_for, plugin_hashes
-from parity.errors import CANNOT_RUN, FAILED, OK, BadInput, CannotRun, EngineFailure, unknown
+from parity.errors import CANNOT_RUN, FAILED, OK, CannotRun, EngineFailure, unknown
 from parity.host.machine import environment
 from parity.judge.limits import gate_of
 from parity.judge.verdict import Anchored, judge
@@ -22,7 +22,8 @@ from parity.schema.receipt import Identity, Judgement, Problem, Receipt, Verdict
 from parity.schema.row import Row, Suite, Target
 from parity.schema.trace import Trace
 from parity.workflows.texts import with_texts
-from parity.workspace.goldens import anchor_path, read_current
+from parity.workspace.anchors import read_anchor
+from parity.workspace.goldens import anchor_path
 from parity.workspace.items import Items, inputs_of
 from parity.workspace.oracles import read_oracle
 from parity.workspace.protected import row_items
@@ -92,10 +93,8 @@ class Subject:
             return self.proposed
         if not self.workspace.has(path := anchor_path(self.row_name, self.target_name, platform)):
             return None
-        anchor = read_current(self.workspace, path, self.row_name, self.row, self.suite)
-        if [each.prompt_ids for each in anchor.prompts] != [each.prompt_ids for each in self.oracle.golden.prompts]:
-            raise BadInput(f"corrupt golden: {path} does not hold the oracle's prompts. Restore it from git.")
-        return anchor
+        exact = gate_of(self.target, self.oracle) == "exact"
+        return read_anchor(self.workspace, path, self.row_name, self.oracle.golden, exact=exact)
 
 
 def measure(subject: Subject, options: Options, engine: Engine | None = None) -> Receipt:

@@ -7,6 +7,7 @@ from typing import Literal
 from parity.errors import BAD_INPUT, FAILED, OK, BadInput, unknown, worst
 from parity.ledger.index import Entry, Ledger
 from parity.ledger.receipts import Sealed
+from parity.review.anchors import lost_anchors
 from parity.review.book import Finding
 from parity.review.desk import Desk
 from parity.review.edits import awaiting_review
@@ -67,6 +68,8 @@ class RowStatus:
     error: str | None = None
     compiled: dict[str, str] = field(default_factory=dict)
     """For a kernel, by architecture: `compiles`, `fails` or `stale`. It bears on no status."""
+    lost_anchors: dict[str, list[str]] = field(default_factory=dict)
+    """By target, the platforms that had an anchor and no longer do."""
 
     @property
     def status(self) -> Status:
@@ -130,7 +133,7 @@ def _row(
             _target(desk, staleness, row, target, latest.get((name, target)), target in failing)
             for target in dict.fromkeys([*(row.targets if row else ()), *failing])
         ]
-        compiled = {}
+        compiled, lost = {}, lost_anchors(desk, name)
         if row and row.kernel:
             from parity.kernels.compiling.gate import compile_states
 
@@ -139,7 +142,8 @@ def _row(
         # Nothing can be called a pass here, and nothing that failed can be shown to be mended.
         doubtful = [TargetStatus(target, "failing", None) for target in dict.fromkeys(each.target for each in findings)]
         return RowStatus(name, None, doubtful, [], [], str(error))
-    return RowStatus(name, row, targets, opened, [state for state in states if not state.is_open], None, compiled)
+    closed = [state for state in states if not state.is_open]
+    return RowStatus(name, row, targets, opened, closed, None, compiled, lost)
 
 
 def _target(
