@@ -27,13 +27,14 @@ def report(
     from parity.report.markdown import markdown_report
     from parity.report.page import html_report
     from parity.workflows.dossier import dossier
+    from parity.workspace.outputs import remember
 
     forms = ((html, html_report), (markdown, markdown_report), (junit, junit_report))
     if not (wanted := [(path, render) for path, render in forms if path]):
         raise BadInput("say which report to write: --html FILE, --markdown FILE or --junit FILE.")
     paths = [path for path, _ in wanted]
     _check_destinations(paths, as_json)
-    gathered = dossier(workspace())
+    gathered = dossier(here := workspace())
     for path, render in wanted:
         if path == _STDOUT:
             typer.echo(render(gathered), nl=False)
@@ -41,6 +42,7 @@ def report(
             path.write_text(render(gathered), encoding="utf-8")
         else:
             write_atomic(path.resolve(), render(gathered).encode())
+            remember(here, [path])
             note(f"wrote {path}")
     if as_json:
         say_json({"written": list(map(str, paths))})

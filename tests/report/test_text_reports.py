@@ -95,3 +95,9 @@ def test_two_reports_cannot_share_a_file(empty, second):
     done = empty.parity("report", "--html", "r.html", "--markdown", "r.txt", "--junit", second, expect=2)
     assert "both be written to r.txt" in done.err
     assert old.read_text() == "old" and not (empty.root / "r.html").exists()
+
+
+def test_a_report_in_the_repository_makes_no_pass_stale(team):
+    team.run(target="cpu", expect=0)
+    team.parity("report", "--html", "report.html", "--junit", "results/junit.xml", expect=0)
+    assert team.status("tiny", "cpu") == "passing"
