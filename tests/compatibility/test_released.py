@@ -1,0 +1,169 @@
+"""A workspace and two plug-in engines from the released commit ab06714 work whole with today's code.
+
+`write_fixture.py` says how the fixture was made. A failure here means that users' files or scripts would break.
+"""
+
+import json
+import re
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.compatibility import scenarios
+from tests.compatibility.scenarios import CLOSED_STAGES, OPEN_STAGES, FixtureWorkspace
+from tests.support.project import Project
+
+RELEASED = json.loads(scenarios.ANSWERS.read_text())
+STORED = ("models", "goldens", "specs", "findings", ".parity/receipts")
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    scenarios.install_plugin(tmp_path / "site", monkeypatch)
+    return FixtureWorkspace.unpack(tmp_path / "fixture")
+
+
+def lost_values(old, new, path=""):
+    """Return the places at which `new` does not hold what `old` did. It may have more keys."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return [
+            place
+            for key, value in old.items()
+            for place in (lost_values(value, new[key], f"{path}.{key}") if key in new else [f"{path}.{key} is gone"])
+        ]
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return [
+            place for at, pair in enumerate(zip(old, new, strict=True)) for place in lost_values(*pair, f"{path}[{at}]")
+        ]
+    return [] if old == new else [f"{path} was {old!r} and is {new!r}"]
+
+
+def play(scenario, workspace):
+    """Play a scenario, and check that every command exits as it did and still prints each of its keys."""
+    scenario(workspace)
+    assert workspace.answers.keys() == RELEASED[scenario.__name__].keys()
+    for name, old in RELEASED[scenario.__name__].items():
+        new = workspace.answers[name]
+        assert new["exit"] == old["exit"], (name, new["json"])
+        assert set(old["keys"]) - scenarios.key_paths(new["json"]) == set(), name
+    return {name: answer["json"] for name, answer in workspace.answers.items()}
+
+
+def stages(workspace):
+    """Return each finding's stage, by the name of the stage at which the fixture left it."""
+    rows = workspace.parity("status", "--json").json["rows"]
+    found = {each["finding"]: each["stage"] for row in rows for each in row["next"]}
+    found |= {each["finding"]: each["as"] for row in rows for each in row["closed"]}
+    return {name: found[workspace.ids[name]] for name in (*OPEN_STAGES, *CLOSED_STAGES, "kernel")}
+
+
+def test_a_lost_key_or_a_changed_value_is_noticed():
+    old = {"rows": [{"row": "a", "passed": 1}]}
+    assert lost_values(old, {"rows": [{"row": "a", "passed": 1, "more": 2}]}) == []
+    assert lost_values(old, {"rows": [{"row": "b"}]}) == [".rows[0].row was 'a' and is 'b'", ".rows[0].passed is gone"]
+    assert scenarios.key_paths(old) == {".rows", ".rows[].row", ".rows[].passed"}
+
+
+def test_every_command_still_has_its_flags(tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    for command, flags in RELEASED["commands"].items():
+        shown = Project(tmp_path).parity(*command.split(), "--help", expect=0).out
+        assert set(flags) - set(re.findall(r"^\W*(?:-\w, )?(--[a-z-]+)", shown, re.M)) == set(), command
+
+
+@pytest.mark.parametrize("ledger", ["kept", "deleted"])
+def test_the_record_reads_as_it_did_and_reading_changes_no_file(workspace, ledger):
+    before = workspace.files(*STORED)
+    if ledger == "deleted":
+        (workspace.root / ".parity/ledger.db").unlink()
+    scenarios.reading(workspace)
+    assert lost_values(RELEASED["reading"], workspace.answers) == []
+    assert workspace.files(*STORED) == before
+
+
+def test_the_text_and_the_reports_show_the_old_record(workspace):
+    ids = workspace.ids
+    status = workspace.parity("status", expect=1).out
+    assert ids["fixed"] in workspace.parity("status", "tiny", expect=1).out
+    assert ids["model pass"][:12] in workspace.parity("history", "tiny", expect=0).out
+    assert "position 2" in workspace.parity("show", ids["open"], expect=0).out
+    assert "softmax" in workspace.parity("show", ids["kernel"], expect=0).out
+    assert "prompt 0: position 2" in workspace.parity("compare", ids["model failure"], ids["model pass"], expect=0).out
+    html, markdown, junit = (workspace.parity("report", form, "-").out for form in ("--html", "--markdown", "--junit"))
+    assert all(ids[stage] in text for stage in OPEN_STAGES for text in (status, html, markdown, junit))
+    failed = [case for case in ElementTree.fromstring(junit).iter("testcase") if case.find("failure") is not None]
+    assert set(OPEN_STAGES) <= {case.get("name") for case in failed}
+
+
+def test_the_old_kernel_report_verifies_until_its_candidate_changes(workspace):
+    def reasons():
+        return workspace.parity("kernel", "verify", workspace.ids["kernel pass"], "--json").json["reasons"]
+
+    # A report speaks for the harness that made it, so a newer harness is a true reason.
+    assert [reason for reason in reasons() if "harness" not in reason] == []
+    workspace.replace("specs/kernels/softmax/candidate.py", "x, 1", "x, 0")
+    assert "candidate has changed" in reasons()
+
+
+def test_every_target_runs_again(workspace):
+    answers = play(scenarios.running_again, workspace)
+    for target in ("cpu", "anchored", "fixed", "in-process", "over-http"):
+        assert answers[f"run {target}"]["results"][0]["verdict"] == "pass"
+    assert answers["run open"]["results"][0]["finding"] == workspace.ids["open"]
+    assert answers["run against the anchor"]["results"][0]["against"] == "anchor"
+
+
+def test_old_receipts_are_ingested(workspace):
+    findings = workspace.findings("tiny")
+    play(scenarios.ingesting, workspace)
+    assert workspace.status("tiny", "anchored") == "passing"
+    assert len(workspace.parity("history", "softmax", "--json").json["runs"]) == 1
+    assert workspace.findings("tiny") == findings
+
+
+def test_each_open_finding_is_taken_on_to_its_end(workspace):
+    closed = {stage: stage for stage in CLOSED_STAGES} | {"kernel": "fixed"}
+    assert stages(workspace) == {stage: stage for stage in OPEN_STAGES} | closed
+    answers = play(scenarios.ending_the_findings, workspace)
+    assert stages(workspace) == dict.fromkeys(OPEN_STAGES, "fixed") | closed
+    assert answers["status"]["waiting"] == [] and workspace.files("goldens/tiny/anchors/proposed")
+
+
+@pytest.mark.parametrize("scenario", [scenarios.setting_up, scenarios.recovering_a_key])
+def test_the_other_commands_keep_their_keys(workspace, scenario):
+    play(scenario, workspace)
+
+
+def test_the_guard_still_protects_the_old_files(workspace):
+    workspace.git("checkout", "-q", "main")
+    assert workspace.guard() == []
+    workspace.git("rm", "-rq", f"findings/{workspace.ids['open']}", "goldens/tiny/anchors")
+    assert {"needs-revision", "record-changed"} <= set(workspace.guard())
+
+
+@pytest.mark.parametrize(
+    ("target", "change", "exit_status", "words"),
+    [
+        ("in-process", {"options": {"fault": "head-mapping"}}, 1, "divergence"),
+        ("in-process", {"options": {"error": "failure"}}, 1, "did not launch"),
+        ("in-process", {"options": {"error": "bad-input"}}, 2, "refuses its options"),
+        ("in-process", {"options": {"error": "cannot-run"}}, 3, "has no device"),
+        (
+            "over-http",
+            {"serve": ["python", "-m", "released_server", "weights", "{port}", "head-mapping"]},
+            1,
+            "divergence",
+        ),
+    ],
+)
+def test_a_plug_in_s_faults_and_errors_mean_what_they_did(workspace, target, change, exit_status, words):
+    workspace.parity("add", "own", "--model", "weights", "--prompts", "prompts.txt", "--tokens", 4, expect=0)
+    workspace.set_target("own", target, engine=target, **change)
+    assert words in workspace.parity("run", "own", "--target", target, "--json", expect=exit_status).text
+
+
+def test_an_old_pass_goes_stale_with_its_evidence(workspace):
+    assert (workspace.status("softmax", "cpu"), workspace.status("tiny", "fixed")) == ("passing", "passing")
+    workspace.replace("specs/kernels/softmax/candidate.py", "x, 1", "x, 0")
+    workspace.write_dump("fixed", wrong_at=2)
+    assert (workspace.status("softmax", "cpu"), workspace.status("tiny", "fixed")) == ("stale", "stale")
