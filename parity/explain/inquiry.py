@@ -11,7 +11,7 @@ from parity.errors import ParityError, brief
 from parity.explain import history
 from parity.explain.causes import Cause, Explanation, counted
 from parity.explain.experiments import experiment
-from parity.explain.likeness import Likeness, likenesses, lower_precision
+from parity.explain.likeness import Likeness, by_best_logprob, likenesses, lower_precision
 from parity.explain.patterns import pattern
 from parity.explain.scene import Scene, is_enough
 from parity.explain.symptoms import symptoms
@@ -20,6 +20,7 @@ from parity.workspace.goldens import oracle_path
 
 _LEAD = 0.2
 _BLOCKWISE_TOKENS = 96
+_OF_TOKENS = ("gap", "choices", "not-argmax", "missing-output")
 _BETWEEN_REQUESTS = ("batching", "request-state")
 
 
@@ -55,9 +56,11 @@ class Inquiry:
         changed, rebuilt = list(history.changed(differences)), list(history.rebuilt(differences))
         if not shown and not doubt and (rounding := self._rounding()):
             return [rounding, *changed, *rebuilt]
-        numeric = [each for each in scene.breaches if each.code not in ("gap", "not-argmax", "missing-output")]
+        numeric = [each for each in scene.breaches if each.code not in _OF_TOKENS]
         # After NaN or with the wrong files, the numbers say nothing more.
         is_spoilt = any(each.cause in ("non-finite", "artifact") for each in shown)
+        if numeric and not is_spoilt:
+            shown += by_best_logprob(scene)
         if scene.has_logprobs and not is_spoilt and (numeric or not shown):
             shown += self._faults(trust_reference=not doubt)
         named = shown + doubt

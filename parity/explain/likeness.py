@@ -8,6 +8,7 @@ import numpy as np
 
 from parity.explain.causes import Cause, Name
 from parity.explain.scene import Scene, explained, is_enough
+from parity.judge.confidence import confidence_matches, has_few
 from parity.judge.fingerprints import INT8, SURE, Match, describe, matches
 from parity.judge.limits import ratio_limit
 from parity.judge.noise import SIXTEEN_BIT, drift_of, noise_of
@@ -26,6 +27,7 @@ _GRIDS = {"bfloat16": 2.0**-6, "float16": 2.0**-9}
 _NEARLY_SURE = SURE - 1
 _LEAST_R = 0.985
 _PART_OF_INT8 = 0.2
+_LEAST_R_OF_BEST = 0.7
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -72,6 +74,15 @@ def likenesses(scene: Scene) -> list[Likeness]:
         complete = is_enough(share) and (after <= 1.05 or abs(match.r) > _LEAST_R)
         results.append(Likeness(match, share, complete))
     return results
+
+
+def by_best_logprob(scene: Scene) -> list[Cause]:
+    """Name the fingerprint that the best log-probability follows, for an engine that lists only one."""
+    if not scene.oracle.has_floats or scene.errors.listed.max(initial=0) != 1:
+        return []
+    found = confidence_matches(scene.oracle, scene.errors, scene.noise, has_few(scene.errors))
+    sure = [match for match in found[:1] if abs(match.z) > SURE and abs(match.r) > _LEAST_R_OF_BEST]
+    return [Likeness(match, match.r**2, complete=False).cause for match in sure]
 
 
 def _matches(scene: Scene, prints: Fingerprints | None) -> list[Match]:

@@ -1,6 +1,7 @@
 """A gate counts only if it could have failed."""
 
 import json
+import sys
 
 import pytest
 from msgspec.structs import replace
@@ -10,6 +11,13 @@ from parity.schema.row import Limits, Target
 from parity.schema.trace import NO_TOKEN, Output
 from tests.support.replays import judged, replayed, trace_of, verdict
 from tests.support.rounding import World, codes
+
+LOOK_UP = """
+import json, sys
+replies = json.load(open("replies.json"))
+for line in sys.stdin:
+    print(json.dumps({"outputs": [replies[str(each["ids"])] for each in json.loads(line)["prompts"]]}), flush=True)
+"""
 
 
 @pytest.fixture
@@ -140,3 +148,25 @@ def test_a_run_prints_what_it_would_have_caught_or_why_it_cannot_tell(shipped, p
     assert "tokens are outside the oracle's top 10" in run(constant(pythia), 1)
     assert "inconclusive: only" in (text := run(replayed(pythia, "bfloat16"), 3)) and "would have caught" not in text
     assert "would have caught unrelated tokens throughout a case, or the second-best" in run(replayed(pythia), 0)
+
+
+def test_a_single_log_probability_is_labelled_and_its_fault_is_named(shipped, smollm2):
+    def run(scale, status):
+        outputs = replayed(smollm2, "float32", scale)
+        replies = {
+            str(prompt.prompt_ids): {
+                "ids": output.ids,
+                "logprobs": [[[token, float(value)]] for token, value in zip(output.ids, output.top_logprobs[:, 0], strict=True)],
+            }
+            for prompt, output in zip(smollm2.golden.prompts, outputs, strict=True)
+        }
+        shipped.write("replies.json", json.dumps(replies))
+        return shipped.parity("run", "smollm2", "--target", "one", expect=status).out
+
+    shipped.set_target("smollm2", "one", engine="command", dtype="bfloat16", command=[sys.executable, "-c", LOOK_UP])
+    assert "only 1 of 10 log-probabilities a position" in run(1, 0)
+    page = shipped.parity("report", "--html", "-", expect=0).out
+    assert "would have caught any one block off by" in page
+    run(1.08, 1)
+    explained = shipped.parity("explain", "smollm2", "--target", "one", "--offline", "--json", expect=0).json
+    assert explained["causes"][0]["cause"] == "logit-scale"
