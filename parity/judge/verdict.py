@@ -18,6 +18,9 @@ from parity.schema.receipt import Against, CaughtFault, Judgement, Problem, Prom
 from parity.schema.row import Target
 from parity.schema.trace import NO_TOKEN, Trace
 
+_CHANGED_TOKEN = CaughtFault("changed-token", "any changed token")
+_NOTHING_HOLDS = "neither the anchor nor any limit holds all of prompt {}. Propose a new anchor for the target."
+
 
 @dataclass(frozen=True, slots=True)
 class Anchored:
@@ -46,7 +49,7 @@ def judge(
         problems += [
             Problem("divergence", f"the output leaves the {against}", result.case, result.index, result.first.position)
             for result in results
-            if result.first
+            if result.first and golden.holds(result.index, result.first.position)
         ]
     if needs_logprobs and target.logprobs:
         problems += _without_logprobs(oracle, trace)
@@ -60,25 +63,36 @@ def judge(
     if not problems:
         problems = _unanswered(golden, trace) or _unanswered(golden, followed) or _cut_short(results)
     checks, caveats = list(card.checks.values()), logprob_caveats(oracle, errors)
+    # An anchor does not hold the tokens that were asked for after it was made, so only the limits hold those.
+    unheld = [index for index in trace.asked if not exact or index in golden.held]
+    if anchored and unheld:
+        caveats.append(f"the anchor does not hold {len(unheld)} of the prompts, which are judged against the oracle")
     judgement = Judgement("exact" if anchored else gate, against, results, problems, checks, caveats=caveats)
     if problems:
         return judgement
-    controls = Controls(oracle, errors, bounds, tokens_may_differ) if bounds and oracle.has_floats else None
-    return _with_controls(judgement, target, controls)
+    if not (bounds and oracle.has_floats):
+        if unheld:
+            return replace(judgement, inconclusive=_NOTHING_HOLDS.format(unheld[0]))
+        return replace(judgement, would_catch=[_CHANGED_TOKEN])
+    controls = Controls(oracle, errors, bounds, tokens_may_differ)
+    if not unheld:
+        return _exact_pass(judgement, controls, target)
+    # The limits see a prompt only as far as the engine followed the oracle.
+    judged = [
+        _result(oracle, oracle.golden, trace, each.index, errors, bounds) if each.index in golden.held else each
+        for each in results
+    ]
+    if reason := too_little_judged(judged, target) or controls.missed(judged, target):
+        return replace(judgement, inconclusive=reason)
+    return replace(judgement, would_catch=controls.graded() or controls.wrong_tokens())
 
 
-def _with_controls(judgement: Judgement, target: Target, controls: Controls | None) -> Judgement:
-    """Say what a run without problems would have caught, or why it is inconclusive."""
-    caught = [CaughtFault("changed-token", "any changed token")] if judgement.gate == "exact" else []
-    if controls is None:
-        return replace(judgement, would_catch=caught)
-    if judgement.gate != "exact":
-        if reason := too_little_judged(judgement.prompts, target) or controls.missed(judgement.prompts, target):
-            return replace(judgement, inconclusive=reason)
-    elif judgement.against == "anchor" and controls.missed([], target):
+def _exact_pass(judgement: Judgement, controls: Controls, target: Target) -> Judgement:
+    """An exact comparison can always fail, so the controls only say what the limits add to it."""
+    if judgement.against == "anchor" and controls.missed([], target):
         caveat = "held to the anchor alone: the checks against the oracle could not have failed"
-        return replace(judgement, would_catch=caught, caveats=[*judgement.caveats, caveat])
-    return replace(judgement, would_catch=[*caught, *controls.graded()] or controls.wrong_tokens())
+        return replace(judgement, would_catch=[_CHANGED_TOKEN], caveats=[*judgement.caveats, caveat])
+    return replace(judgement, would_catch=[_CHANGED_TOKEN, *controls.graded()])
 
 
 def _result(

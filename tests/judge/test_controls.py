@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from parity.judge.verdict import Anchored, judge
+from parity.schema.oracle import Oracle
 from parity.schema.row import Limits, Target
 from parity.schema.trace import NO_TOKEN, Output
 from tests.support.replays import judged, replayed, trace_of, verdict
@@ -117,12 +118,14 @@ def test_loose_limits_leave_the_exact_gate_only_its_tokens(smollm2):
     assert sizes(judged(smollm2, replayed(smollm2), "float32", limits=Limits(drift=50))) == {"changed-token": None}
 
 
-def against_anchor(oracle, outputs, **settings):
+def against_anchor(oracle, outputs, anchored_outputs=None, held=None, **settings):
     prompts = [
         replace(prompt, output=[(token, None) for token in output.ids])
-        for prompt, output in zip(oracle.golden.prompts, outputs, strict=True)
+        for prompt, output in zip(oracle.golden.prompts, anchored_outputs or outputs, strict=True)
     ]
-    anchored = Anchored(replace(oracle.golden, kind="anchor", prompts=prompts), trace_of(oracle, outputs, 0))
+    anchored = Anchored(
+        replace(oracle.golden, kind="anchor", prompts=prompts, held=held or {}), trace_of(oracle, outputs, 0)
+    )
     target = Target("file", "cpu", "bfloat16", logprobs=False, **settings)
     return judge(oracle, target, trace_of(oracle, outputs, 0, reprompts=0), anchored)
 
@@ -138,6 +141,19 @@ def test_an_anchor_says_when_it_is_all_that_holds_the_engine(smollm2):
     assert not tight.caveats and "held to the anchor alone" in loose.caveats[0]
 
 
+def test_prompts_that_are_newer_than_the_anchor_rest_on_the_limits(smollm2):
+    outputs, right = replayed(smollm2, "bfloat16"), replayed(smollm2)
+    newer = {index: 0 for index, output in enumerate(outputs) if output.ids != right[index].ids}
+    newer |= {index: 0 for index, prompt in enumerate(smollm2.golden.prompts) if prompt.case == "short"}
+    assert codes(against_anchor(smollm2, outputs, right)) == {"divergence"}
+    judgement = against_anchor(smollm2, outputs, right, newer)
+    assert verdict(judgement) == "pass" and "changed-token" not in sizes(judgement)
+    assert f"does not hold {len(newer)} of the prompts" in judgement.caveats[0]
+    assert verdict(against_anchor(smollm2, outputs, right, newer, limits=Limits(drift=50))) == "inconclusive"
+    ids_only = Oracle(smollm2.golden)
+    assert "Propose a new anchor" in against_anchor(ids_only, outputs, right, newer).inconclusive
+
+
 def test_a_run_prints_what_it_would_have_caught_or_why_it_cannot_tell(shipped, pythia):
     def run(outputs, status):
         shipped.write("ids.json", json.dumps([output.ids for output in outputs]))
@@ -145,21 +161,18 @@ def test_a_run_prints_what_it_would_have_caught_or_why_it_cannot_tell(shipped, p
         return " ".join(text.split())
 
     shipped.set_target("pythia", "dump", engine="file", dtype="bfloat16", path="ids.json")
-    assert "tokens are outside the oracle's top 10" in run(constant(pythia), 1)
     assert "inconclusive: only" in (text := run(replayed(pythia, "bfloat16"), 3)) and "would have caught" not in text
     assert "would have caught unrelated tokens throughout a case, or the second-best" in run(replayed(pythia), 0)
+    assert "tokens are outside the oracle's top 10" in run(constant(pythia), 1)
 
 
 def test_a_single_log_probability_is_labelled_and_its_fault_is_named(shipped, smollm2):
     def run(scale, status):
         outputs = replayed(smollm2, "float32", scale)
-        replies = {
-            str(prompt.prompt_ids): {
-                "ids": output.ids,
-                "logprobs": [[[token, float(value)]] for token, value in zip(output.ids, output.top_logprobs[:, 0], strict=True)],
-            }
-            for prompt, output in zip(smollm2.golden.prompts, outputs, strict=True)
-        }
+        replies = {}
+        for prompt, output in zip(smollm2.golden.prompts, outputs, strict=True):
+            best = zip(output.ids, output.top_logprobs[:, 0].tolist(), strict=True)
+            replies[str(prompt.prompt_ids)] = {"ids": output.ids, "logprobs": [[pair] for pair in best]}
         shipped.write("replies.json", json.dumps(replies))
         return shipped.parity("run", "smollm2", "--target", "one", expect=status).out
 
