@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from parity.cli.common import Json, Owner, command_line, group, say, say_json, say_lines, workspace
-from parity.cli.job_options import AllowKnown, DryRun, Export, NoRecord, Profile, Repeat, Resume, Runtime
+from parity.cli.job_options import AllowKnown, DryRun, Export, NoRecord, Profile, Repeat, Require, Resume, Runtime
 from parity.cli.run import carry_out
 from parity.errors import CANNOT_RUN, FAILED, OK, BadInput, worst
 
@@ -41,6 +41,7 @@ def run(
     profile: Profile = False,
     no_record: NoRecord = False,
     allow_known: AllowKnown = False,
+    require: Require = None,
     folder: Export = None,
     as_json: Json = False,
 ) -> None:
@@ -63,7 +64,7 @@ def run(
     candidate = candidate and str(RoleFile.candidate(here, "", candidate))
     choices = Choices(candidate, contract, seed, tools or [], timeout)
     options = Options(command_line(context), None, cases or [], repeat, runtime, resume, profile, choices)
-    manner = Manner(not no_record, allow_known, export=folder)
+    manner = Manner(not no_record, allow_known, export=folder, require=require or [])
     carry_out(Session(here, Selection(list(rows), False, backend, target), options, manner), dry_run, as_json)
 
 
@@ -143,10 +144,11 @@ def compile_(
         raise BadInput("pass --spec or name tasks, not both.")
     here = None if spec else workspace()
     names = list(dict.fromkeys(kernel_rows(here, tasks or [], every).values())) if here else []
-    reports, controls = [], {}
+    reports = []
+    controls: dict[str, int] = {}
     for report, spills in compile_all(here, names, spec, arches, candidate, timeout):
         reports.append(report)
-        controls[report.arch] = spills
+        controls |= {report.arch: spills} if spills else {}
         say_lines(() if as_json else compile_lines(report))
     if as_json:
         say_json({"results": reports, "control_spills": controls})

@@ -6,10 +6,11 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from parity.errors import BadInput
+from parity.errors import BadInput, CannotRun
+from parity.kernels.evidence import role_gap
 from parity.kernels.gate import Plan, cases_for, contract_for
 from parity.kernels.judge import role_problems
-from parity.kernels.roles import run_role
+from parity.kernels.roles import StoppedEarly, run_role
 from parity.kernels.sources import RoleFile, flaws, hash_sources
 from parity.schema.changes import changed_keys
 from parity.schema.codec import FORMAT, Record, digest
@@ -50,6 +51,8 @@ class Comparison(Record):
     verdict: Verdict
     samples: dict[str, list[dict[str, Samples]]]
     """For `first` and `second`, what each process measured."""
+    inconclusive: str | None = None
+    """What a process failed to report, so that nothing could be compared."""
 
 
 def ratio_of(case: str, first: list[Samples], second: list[Samples]) -> Ratio:
@@ -82,14 +85,27 @@ def compare(workspace: Workspace, plan: Plan, first: RoleFile, second: RoleFile)
     machines: list[Machine] = []
     problems: list[Problem] = []
     ratios: list[Ratio] = []
+    gap = None
     for side in ("first", "second", "second", "first") * MOST_ROUNDS:
         job = files[side].job(workspace, task, contract, plan.backend, contract.seed)
-        machine, run = run_role(job, cases, plan.seconds, plan.env)
+        try:
+            machine, run = run_role(job, cases, plan.seconds, plan.env)
+        except StoppedEarly as stopped:
+            machine, run = stopped.machine, stopped.run
+            if not (role_problems(contract, side, run) or _slowdowns(ratios, limit)):
+                raise stopped.cause from None
+        except CannotRun:
+            if not _slowdowns(ratios, limit):
+                raise
+            break
         machines.append(machine)
         if not run.implemented:
             raise BadInput(f"{files[side].shown(workspace)} is not implemented, so there is nothing to time.")
         if problems := role_problems(contract, files[side].shown(workspace), run):
             ratios = []
+            break
+        if lack := role_gap(contract, run, cases, timed=True):
+            gap = f"{files[side].shown(workspace)} {lack}"
             break
         _refuse(_machine_differences(machines[0], machine))
         _refuse(
@@ -106,9 +122,9 @@ def compare(workspace: Workspace, plan: Plan, first: RoleFile, second: RoleFile)
                 break
     problems += _slowdowns(ratios, limit)
     undecided = limit and any(one.against(limit) == "undecided" for one in ratios)
-    verdict: Verdict = "fail" if problems else "not-run" if undecided else "pass"
+    verdict: Verdict = "fail" if problems else "not-run" if undecided or gap else "pass"
     names = first.shown(workspace), second.shown(workspace)
-    return Comparison(FORMAT, task, *names, machines[0], len(machines), limit, ratios, problems, verdict, times)
+    return Comparison(FORMAT, task, *names, machines[0], len(machines), limit, ratios, problems, verdict, times, gap)
 
 
 def _slowdowns(ratios: list[Ratio], limit: float | None) -> list[Problem]:

@@ -1,18 +1,23 @@
 """One run of a task: both roles, then the tools, and a report that is bound to its sources."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from parity.errors import BadInput, CannotRun, unknown
 from parity.kernels import tools
-from parity.kernels.judge import judge, tool_problems, verdict_of
-from parity.kernels.roles import run_role
+from parity.kernels.harness.protocol import Job
+from parity.kernels.history import had_candidate
+from parity.kernels.judge import judge, role_problems, tool_problems, verdict_of
+from parity.kernels.roles import StoppedEarly, run_role
 from parity.kernels.sources import TAMPERED, RoleFile, hash_sources
 from parity.schema.changes import changed_keys
 from parity.schema.codec import FORMAT, now
-from parity.schema.kernel import Choices, Contract, KernelReport, Role, RoleRun, ToolRun
+from parity.schema.kernel import Choices, Contract, Fault, KernelReport, Machine, Role, RoleRun, ToolRun
 from parity.schema.receipt import Problem
 from parity.schema.row import Backend
-from parity.workspace.kernels import CONTRACT, read_contract, task_path
+from parity.workspace.kernels import CANDIDATE, CONTRACT, read_contract, task_path
 from parity.workspace.root import Workspace
 
 
@@ -26,6 +31,7 @@ class Plan:
     seconds: float = 600.0
     env: dict[str, str] = field(default_factory=dict)
     choices: Choices = field(default_factory=Choices)
+    row: str | None = None
 
 
 def contract_for(workspace: Workspace, plan: Plan) -> Contract:
@@ -61,19 +67,22 @@ def run_task(workspace: Workspace, plan: Plan) -> KernelReport:
 
     baseline = RoleFile(workspace.root / task_path(task, "baseline.py"))
     job = baseline.job(workspace, task, contract, plan.backend, seed, plan.repeat)
-    machine, first = run_role(job, cases, plan.seconds, plan.env)
+    machine, first = _run_baseline(plan, job, cases)
     job = candidate.job(workspace, task, contract, plan.backend, seed, plan.repeat)
-    second = run_role(job, cases, plan.seconds, plan.env)[1] if candidate.path.exists() else RoleRun(implemented=False)
+    second, stop = _run_candidate(workspace, plan, job, cases)
     roles: dict[Role, RoleRun] = {"baseline": first, "candidate": second}
     problems, checks = judge(contract, roles)
 
     tool_runs: list[ToolRun] = []
-    if second.implemented and not any(problem.code == "timeout" for problem in problems):
+    if second.implemented and not stop and not any(problem.code == "timeout" for problem in problems):
         for name, tool in chosen.items():
             # Overhanging tiles are where addresses go wrong, and only the small cases have them.
             watched = [*contract.small, *(cases if tool.cases == "all" or not contract.small else ())]
             watched = cases if plan.cases else list(dict.fromkeys(watched))
-            tool_runs.append(tools.watch(workspace, name, tool, job, watched, plan.seconds, plan.env))
+            try:
+                tool_runs.append(tools.watch(workspace, name, tool, job, watched, plan.seconds, plan.env))
+            except CannotRun as error:
+                tool_runs.append(ToolRun(name, tool.required, False, False, False, reason=str(error)))
     problems += tool_problems(tool_runs) + _tampering(workspace, task, candidate, before)
     report = KernelReport(
         format=FORMAT,
@@ -90,10 +99,37 @@ def run_task(workspace: Workspace, plan: Plan) -> KernelReport:
         roles=roles,
         problems=problems,
         checks=checks,
-        verdict=verdict_of(problems, roles, tool_runs),
+        verdict="not-run",
         tools=tool_runs,
+        planted=True,
     )
-    return report.sealed()
+    if stop and not problems:
+        raise stop
+    return replace(report, verdict=verdict_of(problems, report)).sealed()
+
+
+def _run_baseline(plan: Plan, job: Job, cases: list[str]) -> tuple[Machine, RoleRun]:
+    """A baseline that cannot go on raises CannotRun, unless it has already failed."""
+    try:
+        return run_role(job, cases, plan.seconds, plan.env)
+    except StoppedEarly as stopped:
+        if not role_problems(job.contract, "baseline", stopped.run):
+            raise stopped.cause from None
+        return stopped.machine, stopped.run
+
+
+def _run_candidate(workspace: Workspace, plan: Plan, job: Job, cases: list[str]) -> tuple[RoleRun, CannotRun | None]:
+    """Return the candidate's run, and what kept it from finishing. That counts only if nothing else has failed."""
+    try:
+        run = run_role(job, cases, plan.seconds, plan.env)[1] if Path(job.file).exists() else RoleRun(implemented=False)
+    except StoppedEarly as stopped:
+        return stopped.run, stopped.cause
+    except CannotRun as error:
+        return RoleRun(cannot_run=str(error)), error
+    if not run.implemented and not plan.choices.candidate and had_candidate(workspace, plan.task, plan.row):
+        message = f"is missing or raises NotImplementedError, and this row has tracked a real one. Restore {CANDIDATE}"
+        return replace(run, faults=[Fault("unimplemented", message)]), None
+    return run, None
 
 
 def _tampering(workspace: Workspace, task: str, candidate: RoleFile, before: dict[str, str]) -> list[Problem]:

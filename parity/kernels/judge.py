@@ -1,7 +1,8 @@
 """Holding what a role did to its contract. Pure, so that a stored report can be judged again anywhere."""
 
+from parity.kernels.evidence import inconclusive
 from parity.kernels.harness.protocol import REPEATS
-from parity.schema.kernel import CaseRun, Contract, Fault, Observation, Reading, Role, RoleRun, ToolRun
+from parity.schema.kernel import CaseRun, Contract, Fault, KernelReport, Observation, Reading, Role, RoleRun, ToolRun
 from parity.schema.receipt import Check, Problem, Verdict
 
 
@@ -27,16 +28,8 @@ def tool_problems(tools: list[ToolRun]) -> list[Problem]:
     return [Problem("tool", f"candidate: {tool.name} reports: {tool.findings[0]}") for tool in found]
 
 
-def withheld(roles: dict[Role, RoleRun], tools: list[ToolRun]) -> list[str]:
-    """Why a run in which nothing failed is still no pass."""
-    if not roles["candidate"].implemented:
-        return ["the candidate is not implemented, so this qualifies the task and its baseline only"]
-    silent = [tool for tool in tools if tool.required and not tool.clean and not tool.findings]
-    return [f"the required tool {tool.name} shows nothing: {tool.reason}" for tool in silent]
-
-
-def verdict_of(problems: list[Problem], roles: dict[Role, RoleRun], tools: list[ToolRun]) -> Verdict:
-    return "fail" if problems else "not-run" if withheld(roles, tools) else "pass"
+def verdict_of(problems: list[Problem], report: KernelReport) -> Verdict:
+    return "fail" if problems else "not-run" if inconclusive(report) else "pass"
 
 
 def role_problems(contract: Contract, role: str, run: RoleRun) -> list[Problem]:
@@ -101,7 +94,7 @@ def _fault(contract: Contract, seen: Observation, reading: Reading) -> Fault | N
 
 def _unseen_cost(result: CaseRun) -> float:
     """A cache makes every unseen draw dear, and noise only some."""
-    return min(result.time.unseen) / result.time.median if result.time else 0.0
+    return min(result.time.unseen) / result.time.median if result.time and result.time.unseen else 0.0
 
 
 def _closest(contract: Contract, role: Role, run: RoleRun) -> list[Check]:

@@ -1,6 +1,7 @@
 """Running one role in a fresh process, with a deadline for each step."""
 
 import os
+import re
 import signal
 import time
 from collections.abc import Sequence
@@ -11,8 +12,9 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from parity.errors import BadInput, CannotRun
+from parity.errors import BadInput, CannotRun, DidNotStart
 from parity.host.console import progress
+from parity.host.machine import cpu_platform
 from parity.host.process import Child, Flood, describe_exit
 from parity.host.python import python_command
 from parity.host.sdk import job_environment
@@ -25,6 +27,15 @@ S = TypeVar("S", bound=Said)
 _STARTUP_SECONDS = 300.0
 _REPLY_BYTES = 64 << 20
 _EXIT_SECONDS = 1.0
+_NO_TORCH = re.compile("No module named 'torch'|cannot open shared object file")
+
+
+class StoppedEarly(Exception):
+    """A role could not go on. `run` holds the cases that it had finished, which may have failed."""
+
+    def __init__(self, cause: CannotRun, machine: Machine, run: RoleRun) -> None:
+        super().__init__(str(cause))
+        self.cause, self.machine, self.run = cause, machine, run
 
 
 def environment_for(backend: str, env: dict[str, str]) -> dict[str, str]:
@@ -37,21 +48,36 @@ def run_role(job: Job, cases: Sequence[str], seconds: float, env: dict[str, str]
     command = python_command("parity.kernels.harness.worker")
     child = Child(command, Path(job.root), environment_for(job.backend, env), talks=True)
     hello = Reply()
+    runs: dict[str, CaseRun] = {}
     with Card(job.backend) as card:
         try:
             hello = _ask(child, msgspec.json.encode(job), _STARTUP_SECONDS)
             if hello.machine is None:
-                raise CannotRun(f"the kernel harness did not start: it {hello.fault and hello.fault.message}")
+                return _died_starting(job, hello.fault or Fault("crash", "did not say where it runs"))
             card.share()
-            return hello.machine, _converse(child, hello.pid, card, job, cases, seconds)
+            return hello.machine, _converse(child, hello.pid, card, job, cases, seconds, runs)
+        except CannotRun as error:
+            if hello.machine is None:
+                raise
+            raise StoppedEarly(error, hello.machine, RoleRun(runs, cannot_run=str(error))) from None
         finally:
             strays = _family(hello.pid)
             child.stop()
             _kill(strays)
 
 
-def _converse(child: Child, pid: int, card: Card, job: Job, cases: Sequence[str], seconds: float) -> RoleRun:
-    runs: dict[str, CaseRun] = {}
+def _died_starting(job: Job, fault: Fault) -> tuple[Machine, RoleRun]:
+    """A process that started and died has failed, although it never named its device."""
+    if _NO_TORCH.search(fault.message):
+        raise DidNotStart(f"the kernel harness cannot load torch: it {fault.message}")
+    machine = Machine(cpu_platform() if job.backend == "cpu" else job.backend, {"name": "an unknown device"}, {})
+    return machine, RoleRun(faults=[Fault(fault.code, f"while opening the device and the task, it {fault.message}")])
+
+
+def _converse(
+    child: Child, pid: int, card: Card, job: Job, cases: Sequence[str], seconds: float, runs: dict[str, CaseRun]
+) -> RoleRun:
+    """Each case is put in `runs` as it ends, so that the caller has it even if a later one cannot run."""
     reply = _ask(child, LOAD, seconds)
     if reply.fault:
         return RoleRun(implemented=False) if reply.unimplemented else RoleRun(faults=[reply.fault])
@@ -100,7 +126,7 @@ def ask(child: Child, line: bytes, seconds: float, kind: type[S]) -> S | Fault:
     if reply.bad_input:
         raise BadInput(reply.bad_input)
     if reply.cannot_run:
-        raise CannotRun(reply.cannot_run)
+        raise (DidNotStart if reply.did_not_start else CannotRun)(reply.cannot_run)
     return reply
 
 

@@ -6,6 +6,7 @@ from typing import Self
 
 from parity.errors import BadInput
 from parity.host.files import read_bytes
+from parity.kernels.evidence import inconclusive
 from parity.kernels.harness.protocol import Job
 from parity.kernels.judge import judge, tool_problems, verdict_of
 from parity.schema.changes import changed_keys
@@ -55,10 +56,13 @@ def harness_hash() -> str:
 
 def hash_sources(workspace: Workspace, task: str, candidate: RoleFile) -> dict[str, str]:
     """The added checks have a hash of their own, so adding one moves neither the harness's nor the contract's."""
-    sources = {"harness": harness_hash()}
-    for key, found in kernel_items(workspace, "", task).items():
-        sources[key.replace(":", "", 1)] = found.digest
-    return sources | _candidate_hashes(workspace, task, candidate)
+    return (
+        {"harness": harness_hash()} | _protected_hashes(workspace, task) | _candidate_hashes(workspace, task, candidate)
+    )
+
+
+def _protected_hashes(workspace: Workspace, task: str) -> dict[str, str]:
+    return {key.replace(":", "", 1): found.digest for key, found in kernel_items(workspace, "", task).items()}
 
 
 def _candidate_hashes(workspace: Workspace, task: str, candidate: RoleFile) -> dict[str, str]:
@@ -74,6 +78,12 @@ def changed_imports(workspace: Workspace, imported: dict[str, str]) -> list[str]
     return changed_keys(
         imported, {name: source_hash(read_bytes(path)) for name, path in paths.items() if path.is_file()}
     )
+
+
+def changed_task(workspace: Workspace, report: KernelReport) -> list[str]:
+    """Return the names of the task's protected sources that differ from those that a report was made with."""
+    then = {name: found for name, found in report.sources.items() if name != "harness" and not is_product(name)}
+    return changed_keys(then, _protected_hashes(workspace, report.task))
 
 
 def changed_candidate(workspace: Workspace, task: str, executables: dict[str, str]) -> list[str]:
@@ -103,10 +113,11 @@ def flaws(report: KernelReport) -> list[str]:
         return ["it lacks a role"]
     problems = judge(report.contract, report.roles)[0] + tool_problems(report.tools)
     problems += [problem for problem in report.problems if problem.code == TAMPERED]
-    if verdict_of(problems, report.roles, report.tools) != report.verdict:
-        return ["its verdict does not follow from its readings"]
     if report.verdict == "pass" and any(list(run.cases) != report.cases for run in report.roles.values()):
         return ["it lacks some of its cases"]
+    if (verdict := verdict_of(problems, report)) != report.verdict:
+        reason = f": {inconclusive(report)[0]}" if verdict == "not-run" else ""
+        return [f"its verdict does not follow from its readings{reason}"]
     return []
 
 

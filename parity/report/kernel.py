@@ -45,10 +45,10 @@ def kernel_json(receipt: Receipt) -> dict[str, Any]:
 
 def _cases(report: KernelReport) -> list[dict[str, Any]]:
     failed = {problem.case for problem in report.problems}
-    cases = []
+    cases, conclusive = [], report.verdict != "not-run"
     for case in report.cases:
         ran = all(case in run.cases for run in report.roles.values())
-        verdict = "fail" if {case, None} & failed else "pass" if ran else "not-run"
+        verdict = "fail" if {case, None} & failed else "pass" if ran and conclusive else "not-run"
         roles: dict[str, Any] = {role: _role(report, role, case) for role in _ROLES}
         cases.append({"case": case, "verdict": verdict, **roles, "speedup": report.speedup(case)})
     return cases
@@ -102,7 +102,9 @@ def comparison_lines(comparison: Comparison) -> Iterator[str]:
         rows.append([one.case, *times, one.against(limit) if limit else ""])
     yield from table(rows, "  ") if comparison.ratios else ()
     yield from _problem_lines(comparison.problems)
-    if comparison.verdict == "not-run":
+    if comparison.inconclusive:
+        yield f"  inconclusive: {comparison.inconclusive}"
+    elif comparison.verdict == "not-run":
         yield "  too noisy, or too close to the limit, to decide. Try again on a quiet card."
     if comparison.processes == 2 and comparison.ratios:
         yield "  note: historical, and one process each: the interval leaves out the noise between runs"

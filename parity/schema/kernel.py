@@ -16,6 +16,7 @@ Pattern = Annotated[str, Meta(min_length=1)]
 Parameters = dict[str, int | float | bool | str]
 """One case: the keywords that the reference's `inputs` takes."""
 Role = Literal["baseline", "candidate"]
+PlantedFault = Literal["zeros", "constant", "shift", "scale", "tail"]
 
 
 class ErrorGate(Record):
@@ -131,6 +132,8 @@ class CaseRun(Record):
     time: Samples | None = None
     fatal: Fault | None = None
     """It ended the role's process, so later cases did not run."""
+    planted: dict[PlantedFault, float | None] = {}
+    """For each fault planted in the role's outputs, the smallest size that the gate caught, or None."""
 
 
 class RoleRun(Record):
@@ -139,6 +142,8 @@ class RoleRun(Record):
     implemented: bool = True
     imported: dict[str, Sha256] = {}
     """The user's other Python files that it loaded, by path from the workspace."""
+    cannot_run: str | None = None
+    """Why the role stopped early without failing, such as a lack of device memory."""
 
 
 class Machine(Record):
@@ -234,6 +239,8 @@ class KernelReport(Record):
     checks: list[Check]
     verdict: Verdict
     tools: list[ToolRun] = []
+    planted: bool = False
+    """Whether the run tested its gate with planted faults. Reports from parity's first release did not."""
     seal: Sha256 | None = None
     """The digest of all the rest. A report without it was never finished."""
 

@@ -17,18 +17,38 @@ def compile_all(
     candidate: str | None,
     seconds: float,
 ) -> Iterator[tuple[CompileReport, int]]:
-    """Each report, with the spills of the control that showed the gate to work."""
+    """Each report, with the spills of the control that showed the gate to work, or 0 if it did not."""
+    failed = False
     for arch in [*map(gate.check_arch, dict.fromkeys(arches))]:
-        if spec:
-            yield gate.compile_specs(spec, arch, seconds), gate.check_control(arch)
-            continue
+        try:
+            for report, spills in _compile_for(arch, workspace, tasks, spec, candidate, seconds):
+                failed |= report.verdict == "fail"
+                yield report, spills
+        except CannotRun as error:
+            # An architecture that cannot be checked does not erase a failure on an earlier one.
+            if not failed:
+                raise
+            yield from ((gate.not_compiled(name, arch, str(error)), 0) for name in ([spec.name] if spec else tasks))
+
+
+def _compile_for(
+    arch: str, workspace: Workspace | None, tasks: list[str], spec: Path | None, candidate: str | None, seconds: float
+) -> Iterator[tuple[CompileReport, int]]:
+    spills = gate.check_control(arch) if not spec else 0
+    if spec:
+        report = gate.compile_specs(spec, arch, seconds)
+        try:
+            spills = gate.check_control(arch)
+        except CannotRun:
+            if report.verdict != "fail":
+                raise
+        yield report, spills
+    for task in tasks:
         assert workspace
-        spills = gate.check_control(arch)
-        for task in tasks:
-            try:
-                yield gate.compile_task(workspace, task, arch, candidate, seconds), spills
-            except CannotRun as error:
-                yield gate.not_compiled(task, arch, str(error)), spills
+        try:
+            yield gate.compile_task(workspace, task, arch, candidate, seconds), spills
+        except CannotRun as error:
+            yield gate.not_compiled(task, arch, str(error)), spills
 
 
 def exit_status(reports: list[CompileReport], *, each_must_run: bool) -> int:

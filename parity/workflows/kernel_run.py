@@ -1,5 +1,6 @@
 """A kernel row's target as a receipt, and the commands that read such receipts back."""
 
+import re
 import tempfile
 import time
 from pathlib import Path
@@ -11,26 +12,30 @@ from parity.errors import BadInput, CannotRun, unknown
 from parity.host.machine import environment
 from parity.kernels import tools
 from parity.kernels.gate import Plan, cases_for, run_task
-from parity.kernels.judge import failed_tries, withheld
+from parity.kernels.judge import failed_tries
+from parity.kernels.labels import SOME_CASES, TRIAL, executables_of, judgement_of, kernel_labels
 from parity.kernels.roles import environment_for
-from parity.kernels.sources import RoleFile, flaws, mismatches
+from parity.kernels.sources import RoleFile, changed_task, flaws, mismatches
 from parity.ledger import receipts
 from parity.ledger.index import Ledger
 from parity.ledger.receipts import Sealed
 from parity.schema.codec import FORMAT, Record, convert, plain
 from parity.schema.kernel import KernelReport
-from parity.schema.receipt import Identity, Judgement, Receipt
+from parity.schema.receipt import Identity, Receipt
 from parity.schema.row import Row
 from parity.workflows.measure import EXIT_STATUS, Options
+from parity.workflows.runtime_binding import DIAGNOSTIC
 from parity.workflows.runtime_profile import Recording, recording
 from parity.workspace.items import inputs_of
-from parity.workspace.kernels import is_product, read_contract, task_names
+from parity.workspace.kernels import CANDIDATE, read_contract, task_names, task_path
 from parity.workspace.protected import row_items
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row, row_names, row_path, target_of
-from parity.workspace.source import describe_source
+from parity.workspace.source import SourceTree
 
 ENGINE = "kernel"
+_OTHER_LABELS = re.compile(rf"image |{DIAGNOSTIC}|trace in |\S+ left no trace")
+"""How the labels that an image or the profiler adds begin."""
 
 
 class Settings(Record):
@@ -46,12 +51,13 @@ def plan_for(row_name: str, row: Row, target_name: str, options: Options) -> Pla
     own = convert(target.options, Settings, f"{where}: options").tools
     choices = replace(options.kernel, tools=[*own, *options.kernel.tools])
     cases, repeat = options.cases or target.cases or [], options.repeat if options.repeat > 1 else 0
-    return Plan(str(row.kernel), target.backend, cases, repeat, choices.timeout or target.timeout, target.env, choices)
+    seconds = choices.timeout or target.timeout
+    return Plan(str(row.kernel), target.backend, cases, repeat, seconds, target.env, choices, row_name)
 
 
 def measure_kernel(workspace: Workspace, row_name: str, row: Row, target_name: str, options: Options) -> Receipt:
     plan, target = plan_for(row_name, row, target_name, options), row.targets[target_name]
-    items, source, started = row_items(workspace, row_name, row), describe_source(workspace), time.perf_counter()
+    items, sources, started = row_items(workspace, row_name, row), SourceTree(workspace), time.perf_counter()
     whole = cases_for(read_contract(workspace, plan.task), plan.task, plan.backend, target.cases or [])
     if options.profile:
         with recording(workspace, plan.backend, kernel=True) as profile:
@@ -60,15 +66,8 @@ def measure_kernel(workspace: Workspace, row_name: str, row: Row, target_name: s
     else:
         report, traces = run_task(workspace, plan), []
     some = not set(whole) <= set(report.cases)
-    labels = {
-        "interpreted on the CPU: small cases, correctness only": plan.backend == "cpu",
-        "trial: it neither passes nor fails the row": options.kernel.is_trial,
-        "only some cases ran, so a pass does not count for the target": some and not options.kernel.is_trial,
-    }
-    machine = report.machine
-    # The candidate is the software under test, so a change to it makes another build.
-    product = {name: found for name, found in report.sources.items() if is_product(name)}
-    product |= report.roles["candidate"].imported
+    trial, machine = options.kernel.is_trial, report.machine
+    device = {"type": plan.backend, **machine.device}
     return Receipt(
         format=FORMAT,
         row=row_name,
@@ -79,17 +78,17 @@ def measure_kernel(workspace: Workspace, row_name: str, row: Row, target_name: s
         engine=ENGINE,
         backend=plan.backend,
         dtype=target.dtype,
-        source=source,
-        identity=Identity(machine.platform, {"type": plan.backend, **machine.device}, machine.runtime, product),
+        source=sources.describe_run(target.sources),
+        identity=Identity(machine.platform, device, machine.runtime, executables_of(report)),
         environment=environment(),
         inputs=inputs_of(items, row_name, target_name, machine.platform),
         verdict=report.verdict,
         exit_status=EXIT_STATUS[report.verdict],
         seconds=round(time.perf_counter() - started, 3),
-        judgement=Judgement("contract", "reference", [], report.problems, report.checks),
+        judgement=judgement_of(report),
         outputs=[],
-        labels=[*(label for label, holds in labels.items() if holds), *withheld(report.roles, report.tools), *traces],
-        partial=some or options.kernel.is_trial,
+        labels=[*kernel_labels(report, trial=trial, some_cases=some), *traces],
+        partial=some or trial,
         tries=options.repeat,
         failed_tries=failed_tries(report.contract, report.roles),
         kernel=plain(report),
@@ -102,7 +101,10 @@ def _profiled(workspace: Workspace, plan: Plan, report: KernelReport, profile: R
     job = candidate.job(workspace, plan.task, report.contract, plan.backend, report.seed)
     command, env = [*profile.command, *tools.once_command(job, report.cases)], environment_for(plan.backend, plan.env)
     with tempfile.NamedTemporaryFile() as log:
-        failure = tools.run_logged(command, workspace.root, env, plan.backend, plan.seconds, Path(log.name))
+        try:
+            failure = tools.run_logged(command, workspace.root, env, plan.backend, plan.seconds, Path(log.name))
+        except CannotRun as error:
+            failure = f"could not run: {error}"
     return profile.keep() + (f" (the profiler {failure})" if failure else "")
 
 
@@ -121,6 +123,9 @@ def verify(workspace: Workspace, name: str) -> tuple[Sealed, list[str]]:
     sealed = receipts.find(workspace, name)
     report = report_of(sealed.receipt)
     found = mismatches(workspace, report)
+    if not report.planted:
+        # It comes from parity's first release, whose harness is not this one. That alone does not outdate it.
+        found = [reason for reason in found if reason != "harness has changed"]
     return sealed, found or ["its verdict is not its report's"] * (report.verdict != sealed.receipt.verdict)
 
 
@@ -133,17 +138,42 @@ def unearned(workspace: Workspace, row: Row, receipt: Receipt) -> str | None:
         return f"its kernel report is no evidence, since {found[0]}"
     if (report.task, report.backend, report.verdict) != (plan.task, plan.backend, "pass"):
         return f"its kernel report is no pass of {plan.task} on {plan.backend}"
+    if misstated := _misstated(receipt, report):
+        return f"its {misstated} not what its kernel report shows"
     if receipt.partial:
         return None
     contract = read_contract(workspace, plan.task)
     if replace(report.contract, description="") != replace(contract, description=""):
         return "it was judged by another contract"
+    if report.candidate != task_path(plan.task, CANDIDATE) or report.seed != contract.seed:
+        return "it is a trial of another candidate or seed"
+    if changed := changed_task(workspace, report):
+        return f"it was made with another {changed[0]}"
     required = [name for name, tool in tools.chosen(workspace, plan.choices.tools).items() if tool.required]
     done = {*report.cases, *(tool.name for tool in report.tools if tool.clean)}
     missing = [
         name for name in (*cases_for(contract, plan.task, plan.backend, plan.cases), *required) if name not in done
     ]
     return f"it lacks {missing[0]}" if missing else None
+
+
+def _misstated(receipt: Receipt, report: KernelReport) -> str | None:
+    """Name the part of a pass's receipt that does not follow from its report, with its verb."""
+    trial, some_cases = TRIAL in receipt.labels, SOME_CASES in receipt.labels
+    own = [label for label in receipt.labels if not _OTHER_LABELS.match(label)]
+    diagnostic = any(label.startswith(DIAGNOSTIC) for label in receipt.labels)
+    identity, machine = receipt.identity, report.machine
+    agrees = {
+        "labels are": own == kernel_labels(report, trial=trial, some_cases=some_cases),
+        "`partial` is": receipt.partial == (trial or some_cases or diagnostic),
+        "executables are": identity.executables == executables_of(report),
+        "machine is": identity.platform == machine.platform
+        and identity.device == {"type": report.backend, **machine.device}
+        and machine.runtime.items() <= identity.runtime.items(),
+        "judgement is": receipt.judgement == judgement_of(report),
+        "number of tries is": receipt.tries == max(report.repeat, 1),
+    }
+    return next((part for part, same in agrees.items() if not same), None)
 
 
 def kernel_rows(workspace: Workspace, names: list[str], every: bool) -> dict[str, str]:

@@ -56,14 +56,24 @@ def shown_path(root: Path, path: Path) -> str:
 
 
 def task_files(tree: Tree, task: str) -> list[str]:
-    """By path from the task's folder. Prose and Python's caches bear on no verdict."""
+    """By path from the task's folder."""
     names = (path.removeprefix(task_path(task) + "/") for path in tree.list(task_path(task)))
-    return [name for name in names if "__pycache__" not in name.split("/") and not name.endswith((".md", "~"))]
+    return [name for name in names if _bears_on_verdicts(name)]
+
+
+def _bears_on_verdicts(name: str) -> bool:
+    """Prose, editors' backups and Python's caches do not."""
+    return "__pycache__" not in name.split("/") and not name.endswith((".md", "~"))
 
 
 def is_product(name: str) -> bool:
     """The candidate and its helpers, such as `candidate_tiles.py` or `candidate/gemm.hip`, change without review."""
     return name.startswith("candidate")
+
+
+def is_protected(name: str) -> bool:
+    """Return whether a change to this file, named from the task's folder, needs review."""
+    return _bears_on_verdicts(name) and not is_product(name)
 
 
 def kernel_items(tree: Tree, row_name: str, task: str) -> dict[str, Item]:

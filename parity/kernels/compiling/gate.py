@@ -79,7 +79,11 @@ def _answers(requests: Sequence[Request], cwd: Path, seconds: float) -> Iterator
     child = Child(python_command("parity.kernels.compiling.worker"), cwd, env, talks=True)
     try:
         for request in progress(requests, f"compiling for {requests[0].arch}"):
-            answer = ask(child, msgspec.json.encode(request), seconds, Answer)
+            try:
+                answer = ask(child, msgspec.json.encode(request), seconds, Answer)
+            except CannotRun as error:
+                yield request.case, Answer(cannot_run=str(error))
+                return
             if isinstance(answer, Fault):
                 yield request.case, Answer(errors=[f"the compiler {answer.message}"])
                 return
@@ -90,15 +94,18 @@ def _answers(requests: Sequence[Request], cwd: Path, seconds: float) -> Iterator
 
 def _report(name: str, arch: str, answers: dict[str, Answer], products: set[str]) -> CompileReport:
     problems = []
+    stops = {case: answer.cannot_run for case, answer in answers.items() if answer.cannot_run}
     for case, answer in answers.items():
         problems += [Problem("compile", error, case) for error in answer.errors]
         problems += [problem for kernel in answer.kernels for problem in _breaches(kernel, arch)]
-        if not (answer.kernels or answer.errors or answer.skipped):
-            raise CannotRun(f"it launches no Triton kernel on case {case}, and only those compile without a card.")
+        if not (answer.kernels or answer.errors or answer.skipped or answer.cannot_run):
+            stops[case] = f"it launches no Triton kernel on case {case}, and only those compile without a card."
         if case in products and answer.kernels and not any(one.matrix or one.has_dot for one in answer.kernels):
             problems.append(Problem("no-matrix", "no kernel of this product uses a matrix instruction", case))
+    if stops and not problems:
+        raise CannotRun(next(stops[case] for case in answers if case in stops))
     kernels = [kernel for answer in answers.values() for kernel in answer.kernels]
-    skipped = {case: answer.skipped for case, answer in answers.items() if answer.skipped}
+    skipped = {case: answer.skipped for case, answer in answers.items() if answer.skipped} | stops
     imported = {path: found for answer in answers.values() for path, found in answer.imported.items()}
     triton = max(answer.triton for answer in answers.values())
     verdict: Verdict = "fail" if problems else "pass" if kernels else "not-run"

@@ -42,8 +42,13 @@ class Tracer:
             return Answer(skipped=f"{self._arch} has no {min(foreign)}")
         out = torch.empty(self._task.output_shape(case), dtype=getattr(torch, self._job.contract.dtype), device="meta")
         self._compiled, self._errors = {}, []
-        with as_role(self._file):
-            self._kernel(out=out, **inputs)
+        try:
+            with as_role(self._file):
+                self._kernel(out=out, **inputs)
+        except (RoleFailed, CannotRun):
+            # A launch that did not compile has failed, whatever stopped the call after it.
+            if not self._errors:
+                raise
         kernels = [describe(case, kernel) for kernel in self._compiled.values()]
         return Answer(kernels=kernels, errors=self._errors, imported=imported(self._job, self._modules))
 

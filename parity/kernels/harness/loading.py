@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
-from parity.errors import BadInput, CannotRun, ParityError, brief
+from parity.errors import BadInput, CannotRun, DidNotStart, ParityError, brief
 from parity.schema.kernel import Fault
+from parity.workspace.kernels import is_product
 
 Kernel = Callable[..., Any]
 
@@ -85,13 +86,16 @@ def as_task(path: Path) -> Iterator[None]:
 
 
 def _raise_if_machine(error: BaseException, path: Path) -> None:
-    """A library that is absent altogether is the machine's lack. A wrong name inside one that is here is a bug."""
+    """A library that is absent altogether is the machine's lack. A wrong name inside one that is here is a bug.
+
+    So is a missing helper of the candidate's, which is known by its name.
+    """
     package = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else ""
-    if package and package not in sys.modules and not importlib.util.find_spec(package):
-        hint = "Install parity's extra `kernels`." if package == "triton" else "Install it, or run where it is."
-        raise CannotRun(f"{path.name} needs the library '{package}', which is not installed. {hint}") from None
+    if package and not is_product(package) and package not in sys.modules and not importlib.util.find_spec(package):
+        hint = "Install parity's extra `kernels`." if package == "triton" else "Install or restore it."
+        raise DidNotStart(f"{path.name} needs the module '{package}', which was not found. {hint}") from None
     if isinstance(error, OSError | ImportError) and "cannot open shared object file" in str(error):
-        raise CannotRun(f"{path.name} needs a library that is not installed: {error}.") from None
+        raise DidNotStart(f"{path.name} needs a library that is not installed: {error}.") from None
     if (
         isinstance(error, AssertionError | RuntimeError)
         and _NO_GPU.search(str(error))

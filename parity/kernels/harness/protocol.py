@@ -30,6 +30,8 @@ class Said(Record):
 
     bad_input: str | None = None
     cannot_run: str | None = None
+    did_not_start: bool = False
+    """What cannot run lacks a library, and not a device."""
 
 
 class Reply(Said):

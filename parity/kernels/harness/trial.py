@@ -2,15 +2,17 @@
 
 import statistics
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 
-from parity.errors import BadInput
+from parity.errors import BadInput, CannotRun
 from parity.kernels.harness import timing
 from parity.kernels.harness.buffers import Slot, poison
 from parity.kernels.harness.loading import Kernel, RoleFailed, as_role
-from parity.kernels.harness.outputs import malformed, measure, read
+from parity.kernels.harness.outputs import malformed, read
+from parity.kernels.harness.planting import Planter
 from parity.kernels.harness.protocol import REPEATS
 from parity.kernels.harness.task import Draw, Task, same_bytes
 from parity.schema.kernel import CaseRun, Fault, Observation, Reading, Samples
@@ -29,6 +31,7 @@ class Trial:
         self._measured: Callable[[], None] | None = None
         self._fatal: Fault | None = None
         self._last: dict[str, tuple[Draw, torch.Tensor]] = {}
+        self._planter = Planter(task.contract.gate)
 
     def check(self, repeat: int) -> CaseRun:
         return self._outcome(lambda: self._check(repeat))
@@ -49,16 +52,21 @@ class Trial:
             if failure.stub and not self._observations:
                 raise
             self._fatal = failure.fault
-        return CaseRun(list(self._observations.values()), time, self._fatal)
+        except (CannotRun, torch.OutOfMemoryError):
+            # A failure that was already seen stands, whatever could not run after it.
+            if self._holds():
+                raise
+        return CaseRun(list(self._observations.values()), time, self._fatal, self._planter.caught)
 
     def _check(self, repeat: int) -> None:
         first = self._task.draw(self._case, "first")
-        if measure(torch.zeros_like(first.expected), first.expected, self._contract.gate) <= self._contract.gate.limit:
+        if not first.expected.any():
             raise BadInput(f"the task is broken: an output of zeros would pass the gate on case {self._case}.")
         self._slots = [slot := Slot(first, self._dtype)]
         self._note("first call", self._call(slot))
         # After a wrong first answer every other check would only say the same again.
         if self._holds():
+            self._plant(first)
             count = timing.slots_for(slot.size) if self._timed else 2
             self._slots += [Slot(self._task.draw(self._case, f"slot {n}"), self._dtype) for n in range(1, count)]
             self._note("new addresses", self._call(self._slots[1]))
@@ -66,11 +74,18 @@ class Trial:
                 self._prepare()
             for check, draw in self._task.changes(self._case, first):
                 self._try(check, draw)
+                self._plant(draw)
                 # Going back each time makes "only this operand changed" true of the call before, too.
                 self._try("inputs restored", first)
         for number in range(repeat):
             self._try(REPEATS, self._task.draw(self._case, f"repeat {number}"))
         slot.load(first)
+
+    def _plant(self, draw: Draw) -> None:
+        """Plant faults in the output of the direct call that was just made, if it was right."""
+        answered, output = self._last["direct"]
+        if answered is draw:
+            self._planter.plant(output, draw)
 
     def _try(self, check: str, draw: Draw) -> None:
         """Put a draw at the first addresses, and call both directly and in the way that is measured."""
@@ -90,13 +105,18 @@ class Trial:
             return output
         reading = self._read(slot, output, "direct")
         if isinstance(reading, Fault) and reading.code in ("non-finite", "unwritten"):
-            slot.out.zero_()
-            again = self._finished(slot)
-            # A gate that forgives a few elements would also pass one that merely stays zero.
-            wrote = not isinstance(again, Fault) and again[~output.isfinite()].any()
-            if wrote and not isinstance(again, Fault) and self._passes(read(again, slot.draw, self._contract.gate)):
-                return Fault("reads-output", "is right only if the output was zeroed first")
+            with suppress(CannotRun):
+                if self._is_right_after_zeroing(slot, output):
+                    return Fault("reads-output", "is right only if the output was zeroed first")
         return reading
+
+    def _is_right_after_zeroing(self, slot: Slot, output: torch.Tensor) -> bool:
+        slot.out.zero_()
+        again = self._finished(slot)
+        # A gate that forgives a few elements would also pass one that merely stays zero.
+        if isinstance(again, Fault) or not again[~output.isfinite()].any():
+            return False
+        return self._passes(read(again, slot.draw, self._contract.gate))
 
     def _finished(self, slot: Slot) -> torch.Tensor | Fault:
         with as_role(self._file):

@@ -13,9 +13,10 @@ from typing import Any, NoReturn
 import msgspec
 import torch
 
-from parity.errors import BadInput, CannotRun
+from parity.errors import BadInput, CannotRun, DidNotStart
 from parity.host import machine, sdk
 from parity.kernels.gpu import find_gpu
+from parity.kernels.harness.file_access import FILE_ACCESS, is_installed
 from parity.kernels.harness.loading import Kernel, RoleFailed, load_kernel
 from parity.kernels.harness.protocol import FINISH, LOAD, TIME, Job, Reply
 from parity.kernels.harness.task import Task
@@ -52,6 +53,7 @@ def open_task(job: Job, device: torch.device) -> Task:
         correct()
     sys.dont_write_bytecode = True
     sys.path += [job.folder, str(Path(job.file).parent), job.root]
+    FILE_ACCESS.watch(Path(job.root), Path(job.folder), Path(job.file))
     return Task(Path(job.folder), job.contract, device, job.seed)
 
 
@@ -111,11 +113,10 @@ class Worker:
 def imported(job: Job, before: set[str]) -> dict[str, str]:
     """The user's own Python files among the modules that were loaded since `before`."""
     root, role, found = Path(job.root), Path(job.file), {}
-    for name in sorted(sys.modules.keys() - before):
-        file = Path(str(getattr(sys.modules[name], "__dict__", {}).get("__file__")))
+    modules = (getattr(sys.modules[name], "__dict__", {}) for name in sys.modules.keys() - before)
+    for file in sorted({Path(str(module.get("__file__"))) for module in modules} | FILE_ACCESS.executed):
         near = file.is_relative_to(root) or file.is_relative_to(role.parent)
-        installed = {"site-packages", "dist-packages"} & {*file.parts} or file.is_relative_to(Path(os.__file__).parent)
-        if near and not installed and file != role and file.is_file():
+        if near and not is_installed(file) and file != role and file.is_file():
             found[shown_path(root, file)] = source_hash(file.read_bytes())
     return found
 
@@ -129,10 +130,11 @@ def serve(answer: Callable[[bytes], Record], reply: Callable[..., Record]) -> No
     for line in requests:
         try:
             found = answer(line.strip())
+            FILE_ACCESS.check()
         except BadInput as error:
             found = reply(bad_input=str(error))
         except CannotRun as error:
-            found = reply(cannot_run=str(error))
+            found = reply(cannot_run=str(error), did_not_start=isinstance(error, DidNotStart))
         except torch.OutOfMemoryError:
             found = reply(cannot_run="the device has too little free memory for this case.")
         replies.write(msgspec.json.encode(found) + b"\n")

@@ -1,0 +1,96 @@
+"""Whether a run in which nothing failed showed enough to pass, and which faults it could have caught."""
+
+from parity.kernels.harness.protocol import REPEATS
+from parity.schema.kernel import CaseRun, Contract, KernelReport, PlantedFault, RoleRun
+from parity.schema.receipt import CaughtFault
+
+_ALWAYS = ("first call", "new addresses", "new values", "inputs restored")
+_TIMED = ("first call, as measured", "new values, as measured", "timed calls", "unseen draws")
+_MUST_CATCH: dict[PlantedFault, float] = {"zeros": 1.0, "scale": 0.5, "tail": 0.25, "constant": 1.0, "shift": 1.0}
+"""The size at which the gate must catch each planted fault, on every case."""
+_NEED_DIFFERING_ELEMENTS = ("constant", "shift")
+
+
+def inconclusive(report: KernelReport) -> list[str]:
+    """Return the reasons why a run is no pass even if nothing in it failed."""
+    if not report.roles["candidate"].implemented:
+        return ["the candidate is not implemented, so this qualifies the task and its baseline only"]
+    if reason := missing_evidence(report) or (_missed_fault(report) if report.planted else None):
+        return [reason]
+    silent = [tool for tool in report.tools if tool.required and not tool.clean and not tool.findings]
+    return [f"the required tool {tool.name} shows nothing: {tool.reason}" for tool in silent]
+
+
+def missing_evidence(report: KernelReport) -> str | None:
+    """Name the first case, check or timing that a role owes. Both roles meet the same draws, so the same checks."""
+    for role, run in report.roles.items():
+        if gap := role_gap(report.contract, run, report.cases, timed=report.backend != "cpu", repeat=report.repeat):
+            return f"the {role} {gap}"
+    for case in report.cases:
+        checks = {role: {seen.check for seen in run.cases[case].observations} for role, run in report.roles.items()}
+        for role, own in checks.items():
+            if lacking := set().union(*checks.values()) - own:
+                return f"the {role} has no reading for '{min(lacking)}' on case {case}"
+    return None
+
+
+def role_gap(contract: Contract, run: RoleRun, cases: list[str], *, timed: bool, repeat: int = 0) -> str | None:
+    """Say what one role's run lacks, in words that follow the role's name."""
+    if not cases:
+        return "ran no case"
+    for case in cases:
+        if case not in run.cases:
+            return f"did not run case {case}"
+        if lack := _case_gap(contract, run.cases[case], timed, repeat):
+            return f"has {lack} on case {case}"
+    return None
+
+
+def _case_gap(contract: Contract, result: CaseRun, timed: bool, repeat: int) -> str | None:
+    readings = {seen.check: len(seen.readings) for seen in result.observations}
+    owed = [*_ALWAYS, *(f"replay {name}" for name in contract.replays), *(_TIMED if timed else ()), *readings]
+    if lacking := [check for check in owed if not readings.get(check)]:
+        return f"no reading for '{lacking[0]}'"
+    if readings.get(REPEATS, 0) < repeat:
+        return f"only {readings.get(REPEATS, 0)} of {repeat} repeats"
+    if timed and not (result.time and result.time.unseen and len(result.time.samples) >= contract.timing.samples):
+        return "no complete timing"
+    return None
+
+
+def _missed_fault(report: KernelReport) -> str | None:
+    for case in report.cases:
+        caught = report.roles["candidate"].cases[case].planted
+        for fault, required in _MUST_CATCH.items():
+            if fault in _NEED_DIFFERING_ELEMENTS and fault not in caught:
+                continue
+            if (size := caught.get(fault)) is None or size > required:
+                return (
+                    f"on case {case} the gate would also accept {_described(fault, required)}. "
+                    "Tighten [gate] in contract.toml, or draw inputs that show such a fault"
+                )
+    return None
+
+
+def would_catch(report: KernelReport) -> list[CaughtFault]:
+    """Return the planted faults that a pass caught on every one of its cases, each at the smallest such size."""
+    if report.verdict != "pass":
+        return []
+    found = []
+    for fault in ("scale", "tail", "shift"):
+        sizes = [report.roles["candidate"].cases[case].planted.get(fault) for case in report.cases]
+        if None not in sizes:
+            size = max(filter(None, sizes), default=0.0)
+            found.append(CaughtFault(fault, _described(fault, size), None if fault == "shift" else size))
+    return found
+
+
+def _described(fault: PlantedFault, size: float) -> str:
+    share = f"{size * 100:g}%"
+    return {
+        "zeros": "an output of zeros",
+        "constant": "one value repeated over the whole output",
+        "shift": "an output shifted by one element",
+        "scale": f"an output scaled by {share}",
+        "tail": f"the last {f'{share} of the elements' if size else 'element'} off by the largest output value",
+    }[fault]

@@ -1,0 +1,54 @@
+"""Planting known faults in a role's correct outputs, to learn which of them the contract's gate would catch."""
+
+import math
+from collections.abc import Callable
+from itertools import takewhile
+
+import torch
+
+from parity.kernels.harness.outputs import measure
+from parity.kernels.harness.task import Draw
+from parity.schema.kernel import ErrorGate, PlantedFault
+
+_SCALES = (1.0, 0.5, 0.25, 0.1, 0.05, 0.03, 0.02, 0.01)
+_SHARES = (1.0, 0.5, 0.25, 0.1, 0.05, 0.02, 0.01, 0.005, 0.002, 0.001, 0.0)
+"""How much of the output is wrong. Zero stands for one element."""
+
+
+class Planter:
+    """The faults that the gate catches on one case. As with a real fault, one draw that shows it is enough."""
+
+    def __init__(self, gate: ErrorGate) -> None:
+        self._gate = gate
+        self.caught: dict[PlantedFault, float | None] = {}
+        """The smallest size at which each fault was caught, or None. A fault without a size counts as 1."""
+
+    def plant(self, output: torch.Tensor, draw: Draw) -> None:
+        """Try the faults that no earlier draw has caught. `output` is what the role gave for `draw`."""
+        flat, expected = output.float().flatten(), draw.expected.flatten()
+        # A kernel rounds after its fault and these are planted after rounding, so each scale allows for that.
+        rounding = torch.finfo(output.dtype).eps
+
+        def fails(wrong: torch.Tensor) -> bool:
+            if draw.exact:
+                return not torch.equal(wrong.to(output.dtype), expected.to(output.dtype))
+            return measure(wrong, expected, self._gate) > self._gate.limit
+
+        def fails_with_tail(share: float) -> bool:
+            wrong = flat.clone()
+            wrong[-max(1, math.ceil(share * len(flat))) :] += expected.abs().max()
+            return fails(wrong)
+
+        # Zeros must fail on the contract's own first draw: an added check does not make up for a gate that wide.
+        if "zeros" not in self.caught:
+            self._descend("zeros", (1.0,), lambda _: fails(torch.zeros_like(flat)))
+        if (flat != flat[0]).any():
+            self._descend("constant", (1.0,), lambda _: fails(flat[:1].expand_as(flat)))
+            self._descend("shift", (1.0,), lambda _: fails(flat.roll(1)))
+        self._descend("scale", _SCALES, lambda by: all(fails(flat * (1 + way * (by - rounding))) for way in (1, -1)))
+        self._descend("tail", _SHARES, fails_with_tail)
+
+    def _descend(self, fault: PlantedFault, sizes: tuple[float, ...], fails: Callable[[float], bool]) -> None:
+        known = self.caught.get(fault)
+        smaller = (size for size in sizes if known is None or size < known)
+        self.caught[fault] = min(takewhile(fails, smaller), default=known)
