@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from parity.kernels import compare, gate
 from parity.kernels.compare import ratio_of
 from parity.schema.kernel import CaseRun, Fault, Machine, Observation, RoleRun, Samples
+from tests.support.kernels import checked_case
 
 CARD = Machine("sm_90", {"name": "a card"}, {"triton": "3.6.0"})
 CASE = "64x256x5120"
@@ -37,7 +38,7 @@ class Card:
         if text == "wrong":
             return machine, RoleRun({CASE: CaseRun([Observation("first call", [Fault("zeros", "all zeros")])])})
         time = float(text) * (1 + self.drift * len(self.order))
-        return machine, RoleRun({case: CaseRun([], samples(self.draw, time, self.between)) for case in cases})
+        return machine, RoleRun({case: checked_case(samples(self.draw, time, self.between)) for case in cases})
 
     def compare(self, other, expect):
         self.project.write("other.py", str(other))

@@ -12,7 +12,7 @@ from parity.kernels.harness.loading import RoleFailed, load_kernel
 from parity.kernels.harness.task import Task
 from parity.kernels.harness.trial import Trial
 from parity.kernels.judge import role_problems
-from parity.schema.kernel import Machine, RoleRun
+from parity.schema.kernel import CaseRun, Machine, Observation, RoleRun
 from parity.workspace.kernels import read_contract, task_path
 from parity.workspace.root import Workspace
 
@@ -37,6 +37,14 @@ def trial(function, task="hgemm", *, case=None, device="cpu", repeat=0, folder=N
             with card.alone():
                 run = tried.time()
     return role_problems(contract, "candidate", RoleRun({case: run})), run
+
+
+def checked_case(time):
+    """What a correct role reports for one timed case, for tests that stand in for a GPU."""
+    direct = ["first call", "new addresses", "new values", "inputs restored"]
+    checks = [*direct, "first call, as measured", "new values, as measured", "timed calls", "unseen draws"]
+    planted = {"zeros": 1.0, "scale": 0.02, "tail": 0.002}
+    return CaseRun([Observation(check, [0.0]) for check in checks], time, planted=planted)
 
 
 def run_here(job, cases, seconds, env):
