@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from parity.errors import CannotRun
 from parity.kernels import compare, gate
 from parity.kernels.compare import ratio_of
+from parity.kernels.roles import StoppedEarly
 from parity.schema.kernel import CaseRun, Fault, Machine, Observation, RoleRun, Samples
 from tests.support.kernels import checked_case
 
@@ -123,3 +125,22 @@ def test_stored_runs_that_differ_in_anything_but_the_kernel_are_refused(card, mo
 def test_an_interpreted_run_has_no_timings_to_compare(hgemm):
     receipt = hgemm.parity("kernel", "run", "hgemm", "--backend", "cpu", "--json", expect=0).result["receipt"]
     assert "no timings" in hgemm.parity("kernel", "compare", receipt, receipt, expect=2).err
+
+
+@pytest.mark.parametrize("cases", [{}, {CASE: CaseRun([])}, {CASE: checked_case(None)}])
+def test_a_comparison_of_nothing_is_no_pass(card, monkeypatch, cases):
+    monkeypatch.setattr(compare, "run_role", lambda *_: (CARD, RoleRun(cases)))
+    found = card.compare(10, expect=3)
+    assert (found["verdict"], found["ratios"], CASE in found["inconclusive"]) == ("not-run", [], True)
+
+
+def test_a_wrong_kernel_fails_a_comparison_that_cannot_go_on(card, monkeypatch):
+    def run_role(job, *rest):
+        machine, run = card.run_role(job, *rest)
+        if Path(job.file).stem == "other":
+            raise StoppedEarly(CannotRun("out of memory"), machine, run)
+        return machine, run
+
+    monkeypatch.setattr(compare, "run_role", run_role)
+    assert card.compare("wrong", expect=1)["problems"][0]["code"] == "zeros"
+    assert "out of memory" in card.compare(10, expect=3)["error"]

@@ -135,3 +135,20 @@ def test_a_bad_argument_specification_is_refused(signature, constexprs, words):
 def test_a_repeated_name_is_refused_before_anything_is_compiled(hgemm):
     hgemm.write("k.toml", '[[kernels]]\nfile = "k.py"\nfunction = "k"\nsignature = { a = "i32", a = "i64" }\n')
     assert "Duplicate" in hgemm.parity("kernel", "compile", "--spec", "k.toml", "--arch", "gfx950", expect=2).err
+
+
+def test_a_launch_that_does_not_compile_outlasts_what_cannot_be_compiled_later(hgemm, monkeypatch):
+    def check_control(arch):
+        if arch != "gfx950":
+            raise CannotRun("the control shows no spill.")
+        return 1
+
+    monkeypatch.setattr(gate, "check_control", check_control)
+    keep_cases(hgemm, 3)
+    launches = "def run(out, a, b):\n    if len(a) == 64:\n        scalar[(1,)](a, b, out, 63)\n"
+    hgemm.write(f"{FOLDER}/candidate.py", FAULTY + launches + "    if len(a) != 256:\n        a.sum().item()\n")
+    arguments = ("hgemm", "--arch", "gfx950", "--arch", "sm_90", "--json")
+    first, second = hgemm.parity("kernel", "compile", *arguments, expect=1).json["results"]
+    assert (first["verdict"], first["problems"][0]["code"], second["verdict"]) == ("fail", "compile", "not-run")
+    assert "launches no Triton kernel" in first["skipped"]["256x256x5120"]
+    assert "without a GPU" in first["skipped"]["512x256x5120"]
