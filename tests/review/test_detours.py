@@ -9,7 +9,7 @@ from parity.ledger import receipts
 from parity.workspace.root import Workspace
 from tests.support.models import save_tiny
 
-LOOSE = {"gate": "calibrated", "limits": {"drift": 50.0}}
+LOOSE = {"gate": "calibrated", "limits": {"drift": 0.45}}
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,7 @@ def test_one_revision_covers_committed_and_uncommitted_edits(team):
 
 
 def test_a_corrected_limit_closes_its_finding_before_it_is_committed(team):
-    finding = team.reviewed("contract")
+    finding = team.reviewed("contract", wrong_at=3)
     team.land()
     team.set_target("tiny", "dump", gate="calibrated", limits={"drift": 99.0})
     team.commit()

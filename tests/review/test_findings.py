@@ -152,13 +152,13 @@ def test_a_pass_from_before_the_approval_closes_nothing(team, tmp_path):
 
 
 def test_a_run_against_an_unapproved_edit_closes_nothing(team):
-    finding = team.reviewed("contract")
-    team.set_target("tiny", "dump", gate="calibrated", limits={"drift": 50.0})
+    finding = team.reviewed("contract", wrong_at=3)
+    team.set_target("tiny", "dump", gate="calibrated", limits={"drift": 0.45})
     assert team.run(expect=1)["verdict"] == "pass"
     revision = team.revise("--finding", finding)
     team.run(expect=1)
     shown = team.parity("review", revision, expect=0).out
-    assert "CHANGE OF CONTRACT" in shown and "limits.drift: (not set) -> 50.0" in shown
+    assert "CHANGE OF CONTRACT" in shown and "limits.drift: (not set) -> 0.45" in shown
     team.approve(revision)
     assert team.run(expect=0)["closed"] == [finding]
 

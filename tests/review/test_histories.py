@@ -50,9 +50,9 @@ def test_a_rebase_keeps_an_approval_beside_another_target_s_change(team):
 
 @pytest.mark.parametrize("approved", [True, False])
 def test_a_squash_merge_is_checked_against_the_commit_before_the_push(team, approved):
-    finding = team.reviewed("contract")
+    finding = team.reviewed("contract", wrong_at=3)
     team.commit()
-    team.set_target("tiny", "dump", gate="calibrated", limits={"drift": 50.0})
+    team.set_target("tiny", "dump", gate="calibrated", limits={"drift": 0.45})
     revision = team.revise("--finding", finding)
     if approved:
         team.approve(revision)
@@ -96,7 +96,7 @@ def test_an_approval_is_not_replayed_for_france_italy_france(team):
         team.land()
         return revision, team.read(ANCHOR)
 
-    team.set_target("tiny", "dump", dtype="bfloat16", limits={"drift": 50.0})
+    team.set_target("tiny", "dump", dtype="bfloat16", limits={"drift": 0.45})
     team.approve(team.revise())
     team.approve(team.propose("--target", "dump"))
     team.land()

@@ -10,7 +10,7 @@ from parity.schema.review import Closing
 from parity.workspace.root import Workspace
 from tests.support.kernels import add_tasks
 
-LOOSE = {"gate": "calibrated", "limits": {"drift": 50.0}}
+LOOSE = {"gate": "calibrated", "limits": {"drift": 0.45}}
 ORACLE, ANCHOR = "goldens/tiny/oracle.json", "goldens/tiny/anchors/dump/cpu.json"
 CANDIDATE = "specs/kernels/hgemm/candidate.py"
 
@@ -130,7 +130,7 @@ def test_a_closing_that_was_overtaken_may_land_and_excuses_nothing(team):
 
 
 def test_an_approval_that_landed_without_its_edit_closes_nothing(team):
-    finding = team.reviewed("product")
+    finding = team.reviewed("product", wrong_at=3)
     team.set_target("tiny", "dump", **LOOSE)
     team.approve(team.revise())
     team.git("checkout", "main", "--", "models")
@@ -155,7 +155,7 @@ def test_a_reviewer_sees_the_target_that_takes_a_retired_one_s_place(team):
     team.replace("models/tiny.toml", "[targets.dump]", "[targets.renamed]")
     team.set_target("tiny", "renamed", **LOOSE)
     shown = team.parity("review", team.revise("--finding", finding)).out
-    assert "tiny/renamed was added" in shown and "limits.drift: (not set) -> 50.0" in shown
+    assert "tiny/renamed was added" in shown and "limits.drift: (not set) -> 0.45" in shown
 
 
 def test_a_reviewer_is_warned_of_an_anchor_that_fails_the_oracle_s_gate(team):
