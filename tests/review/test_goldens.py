@@ -3,12 +3,13 @@
 import pytest
 
 ANCHOR = "goldens/tiny/anchors/dump/cpu.json"
+PROMPTS = "specs/prompts/tiny/prompts.jsonl"
 
 
 @pytest.fixture
 def loose(team):
     """A 16-bit target whose limits let it choose other tokens than the oracle's."""
-    team.set_target("tiny", "dump", dtype="bfloat16", limits={"drift": 50.0})
+    team.set_target("tiny", "dump", dtype="bfloat16", limits={"drift": 0.45})
     team.approve(team.revise())
     team.land()
     return team
@@ -67,10 +68,10 @@ def test_an_unchanged_oracle_is_not_proposed(team):
     assert "nothing to revise" in team.revise(expect=2)
 
 
-def test_new_prompts_bring_a_new_oracle_and_drop_old_anchors(team):
+def test_wholly_new_prompts_bring_a_new_oracle_and_drop_old_anchors(team):
     team.approve(team.propose("--target", "dump"))
     team.land()
-    team.replace("specs/prompts/tiny/prompts.jsonl", "France", "Spain")
+    team.write(PROMPTS, '{"text": "The capital of Spain is"}\n')
     revision = team.propose()
     shown = team.parity("review", revision).out
     assert "+ prompt" in shown and "anchor of tiny/dump/cpu was removed" in shown
@@ -78,6 +79,53 @@ def test_new_prompts_bring_a_new_oracle_and_drop_old_anchors(team):
     assert not (team.root / ANCHOR).exists() and len(team.files("goldens/tiny")) == 2
     assert team.guard() == []
     team.run(target="cpu", expect=0)
+    assert "tiny dump loses its anchor for cpu" in shown
+    assert "anchor" in team.parity("status", "tiny").out
+    team.dump()
+    team.approve(team.propose("--target", "dump"))
+    assert "anchor" not in team.parity("status", "tiny").out
+
+
+def test_an_anchor_goes_on_holding_the_prompts_that_it_has(loose):
+    loose.dump(wrong_at=3)
+    loose.approve(loose.propose("--target", "dump"))
+    loose.land()
+    loose.write(PROMPTS, '{"text": "A new first prompt"}\n' + loose.read(PROMPTS))
+    revision = loose.propose()
+    assert "holds 3 of the 4 prompts" in loose.parity("review", revision).out
+    loose.approve(revision)
+    loose.land()
+
+    loose.dump()
+    left = loose.run("--no-record", expect=1)
+    assert left["against"] == "anchor" and left["prompts"][1]["first_divergence"] == 3
+    (ids := loose.oracle_ids("tiny"))[1][3] += 1
+    loose.dump(wrong_at=5, ids=ids)
+    assert loose.run(expect=0)["prompts"][0]["first_divergence"] == 5
+
+    loose.approve(loose.propose("--target", "dump"))
+    assert loose.guard() == []
+
+
+@pytest.mark.parametrize("tokens", [6, 10])
+def test_an_anchor_outlives_another_number_of_tokens(loose, tokens):
+    loose.dump(wrong_at=4)
+    loose.approve(loose.propose("--target", "dump"))
+    loose.replace("models/tiny.toml", "tokens = 8", f"tokens = {tokens}")
+    loose.approve(loose.propose())
+    loose.dump(wrong_at=4)
+    loose.run(expect=0)
+    loose.dump()
+    assert loose.run(expect=1)["prompts"][0]["first_divergence"] == 4
+
+
+def test_a_renamed_target_is_shown_to_have_lost_its_anchor(team):
+    team.approve(team.propose("--target", "dump"))
+    team.land()
+    team.replace("models/tiny.toml", "[targets.dump]", "[targets.renamed]")
+    assert "tiny renamed loses its anchor for cpu" in team.parity("review", revision := team.revise()).out
+    team.approve(revision)
+    assert "anchor" in team.parity("status", "tiny").out
 
 
 def test_a_product_fault_may_not_become_the_golden(team):
