@@ -20,7 +20,9 @@ _VARIES = re.compile(
       \x1b\[[0-9;]*m                                                  # a colour
     | \b(Mon|Tue|Wed|Thu|Fri|Sat|Sun|Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec|AM|PM)\b
     | (?<![^\s'"(\[=])[^\s'"(\[=]*[/\\][^\s'"]*                       # a path or a URL
-    | (?<![\w-])(?<!signal\ )[\w-]*\d[\w-]*                           # a number, address, time or ID
+    | (?<![\w-])(?=[\w-]*\d)[\w-]*([0-9a-f]{8}|[^\W_]{16})[\w-]*      # a long ID
+    | \b(?=[a-f]+\d)[0-9a-f]+\b                                       # a short one
+    | (?<!signal\ )(\b\d\w*|(?<=[^\W\d])\d+)                          # a number, address or time
       (\ ([kKMGT]i?B|B|bytes?|[mun]?s|seconds?|minutes?)\b)?          # and its unit
     | \b\w+\.\.\.                                                     # a word that was cut short
     """,
