@@ -1,5 +1,6 @@
 """The checks that hold an engine to the oracle's log-probabilities rather than to its IDs."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -108,10 +109,13 @@ def hold_noise(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
     oracle, noise = card.oracle, bounds.noise
     ratios = np.where(errors.listed > 1, errors.spread / noise.spread[errors.lines], np.nan)
     known = np.isfinite(ratios)
+    # The error of a few candidates scatters more than that of all, so such a position counts for less than one.
+    width = errors.seen.shape[1]
+    worth = known * np.sqrt(np.clip((errors.listed - 1) / max(width - 1, 1), 0, 1))
     limit_for = cache(partial(gate_ratio_limit, noise))
 
     def hold(name: str, where: slice | Mask, place: Place, what: str = "the error") -> None:
-        if count := int(known[where].sum()):
+        if count := math.ceil(worth[where].sum()):
             card.hold(name, drift_of(ratios[where]), limit_for(count), place, f"{what} {_TIMES_NOISE}")
 
     # A fault in prefill, or at the edge of a cache block, touches too few positions to show in the whole case.
