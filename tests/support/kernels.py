@@ -12,7 +12,7 @@ from parity.kernels.harness.loading import RoleFailed, load_kernel
 from parity.kernels.harness.task import Task
 from parity.kernels.harness.trial import Trial
 from parity.kernels.judge import role_problems
-from parity.schema.kernel import CaseRun, Machine, Observation, RoleRun
+from parity.schema.kernel import CaseRun, Machine, Observation, RoleRun, Samples
 from parity.workspace.kernels import read_contract, task_path
 from parity.workspace.root import Workspace
 
@@ -47,6 +47,12 @@ def checked_case(time):
     return CaseRun([Observation(check, [0.0]) for check in checks], time, planted=planted)
 
 
+def _with_stand_in_timing(done):
+    timed, own = checked_case(Samples(2, [], [1.0] * 100, [1.0])), {seen.check for seen in done.observations}
+    added = [seen for seen in timed.observations if seen.check not in own]
+    return replace(done, observations=[*done.observations, *added], time=timed.time)
+
+
 def run_here(job, cases, seconds, env):
     """In place of `run_role`: the same checks, on a plain torch kernel, with no process of their own."""
     task, file = Task(Path(job.folder), job.contract, torch.device("cpu"), job.seed), Path(job.file)
@@ -55,6 +61,8 @@ def run_here(job, cases, seconds, env):
         run = RoleRun({case: Trial(task, case, kernel, file, timed=False).check(job.repeat) for case in cases})
     except RoleFailed:
         run = RoleRun(implemented=False)
+    if job.backend != "cpu":
+        run = replace(run, cases={case: _with_stand_in_timing(done) for case, done in run.cases.items()})
     return Machine("here", {"name": "this process"}, {"torch": str(torch.__version__)}), run
 
 
