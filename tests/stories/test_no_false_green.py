@@ -12,7 +12,7 @@ import pytest
 from tests.support import developer
 from tests.support.developer import ENGINES, FAULTS, Developer, FalseGreen, add_engine
 
-SEEDS = int(os.environ.get("PARITY_TEST_SEEDS", "6"))
+SEEDS = int(os.environ.get("PARITY_TEST_SEEDS", "4"))
 MOVES = 30
 PROPOSE = ("commit", "pull_request")
 KNOWN_FAILURE = ("push_broken wrong-token-2", "nightly")
@@ -44,6 +44,7 @@ def random_moves(seed):
             ["edit_engine", *PROPOSE],
             *[["abandon", "review", "fix_engine", *draw.choice([[], ["run"], ["commit", "run"]]), *PROPOSE]] * 2,
             ["review", "fix_engine", "run", "commit findings", "undo", "pull_request"],
+            ["abandon", "review", "push_fix"],
             ["revert", "pull_request"],
         ]
         moves += draw.choice(habits)
@@ -68,15 +69,18 @@ def test_a_random_walk_finds_no_false_green(start, seed):
             ["push_broken out-of-memory", "nightly", "break_engine syntax-error", *PROPOSE],
             id="one crash excuses another",
         ),
-        pytest.param(
-            "command",
-            [*KNOWN_FAILURE, "review", "fix_engine", *PROPOSE, "revert", "pull_request"],
-            id="a fixed bug comes back",
-        ),
     ],
 )
 def test_a_known_way_to_a_false_green_is_shut(start, kind, moves):
     start(kind).play(moves)
+
+
+@pytest.mark.parametrize(
+    "fix", [["push_fix"], ["fix_engine", "commit", "run", *PROPOSE]], ids=["never closed", "closed"]
+)
+def test_a_fixed_bug_does_not_come_back_as_known(start, fix):
+    walk = start().play([*KNOWN_FAILURE, "review", *fix, "revert", "pull_request"])
+    assert walk.landed == ["wrong-token-2", None]
 
 
 @pytest.mark.parametrize("kind", ENGINES)

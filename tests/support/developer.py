@@ -66,7 +66,7 @@ class Developer:
         self.fixed = set()
         """Findings whose reviewed fix has landed. They excuse nothing from then on."""
         self.landed = []
-        """The engine's fault, or None, in each change that CI let through."""
+        """The engine's fault, or None, in each change that was merged."""
         self.edits = 0
 
     def play(self, moves):
@@ -164,6 +164,13 @@ class Developer:
         """Merge what is committed if CI passes in a clone, which is then thrown away."""
         self._merge_if_green(self._clone("change"))
 
+    def push_fix(self):
+        """Put a correct engine on the trunk without the run step, so that nothing closes its finding there."""
+        self.fix_engine()
+        self.commit()
+        if (clone := self._clone("change")).parity(*GUARD_STEP).status == 0:
+            self._merge(None, findings_in(clone), self._reviewed(clone))
+
     def push_broken(self, fault):
         """Break the trunk past CI, as an administrator or a changed dependency can."""
         self.abandon()
@@ -190,9 +197,8 @@ class Developer:
         return self.team.at(folder)
 
     def _merge_if_green(self, clone):
-        fault, findings = fault_in(clone), findings_in(clone)
-        reviewed = {path.split("/")[1] for path in self.approvals & clone.files("findings").keys()}
         changed = clone.git("diff", "--name-only", "origin/main").split()
+        fault, findings, reviewed = fault_in(clone), findings_in(clone), self._reviewed(clone)
         if clone.parity(*GUARD_STEP).status or clone.parity(*RUN_STEP).status:
             return
         only_findings = all(path.startswith("findings/") for path in changed)
@@ -200,11 +206,17 @@ class Developer:
         if fault and fault not in {self.fault_of[finding] for finding in excuses}:
             again = ", although its fix had landed" if fault in map(self.fault_of.get, self.fixed) else ""
             raise FalseGreen(f"CI is green on an engine with the fault {fault}{again}")
+        self._merge(fault, findings, reviewed)
+
+    def _merge(self, fault, findings, reviewed):
         if fault is None:
             self.fixed |= reviewed
         self.team.git("branch", "-f", "main", "change")
         self.trunk_findings = findings
         self.landed.append(fault)
+
+    def _reviewed(self, checkout):
+        return {path.split("/")[1] for path in self.approvals & checkout.files("findings").keys()}
 
     def _watching(self, checkout, *arguments):
         """Run parity, and note the fault behind each finding that it opens."""
