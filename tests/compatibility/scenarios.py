@@ -70,7 +70,6 @@ def reading(workspace):
         ask(f"show {name}", "show", ids[name])
     ask("compare", "compare", ids["model failure"], ids["model pass"])
     ask("guard", "guard", "--base", "main")
-    ask("guard the whole history", "guard", "--base", "start")
     ask("report", "report", "--html", "../r.html", "--markdown", "../r.md", "--junit", "../r.xml")
 
 

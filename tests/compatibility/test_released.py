@@ -5,6 +5,7 @@
 
 import json
 import re
+import shutil
 from xml.etree import ElementTree
 
 import pytest
@@ -132,6 +133,17 @@ def test_each_open_finding_is_taken_on_to_its_end(workspace):
 @pytest.mark.parametrize("scenario", [scenarios.setting_up, scenarios.recovering_a_key])
 def test_the_other_commands_keep_their_keys(workspace, scenario):
     play(scenario, workspace)
+
+
+def test_every_old_record_and_signature_passes_the_guard(workspace):
+    shutil.rmtree(workspace.root / ".parity")
+    # Taken as one change, the history brings undiagnosed findings beside edits, which the release wrongly allowed.
+    assert workspace.guard("start") == ["new-finding"]
+    changes = workspace.git("rev-list", "--reverse", "start..change").split()
+    assert len(changes) > 5
+    for commit in changes:
+        workspace.git("checkout", "-q", commit)
+        assert workspace.guard("HEAD~") == [], workspace.git("show", "--stat")
 
 
 def test_the_guard_still_protects_the_old_files(workspace):
