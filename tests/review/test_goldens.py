@@ -123,7 +123,8 @@ def test_a_renamed_target_is_shown_to_have_lost_its_anchor(team):
     team.approve(team.propose("--target", "dump"))
     team.land()
     team.replace("models/tiny.toml", "[targets.dump]", "[targets.renamed]")
-    assert "tiny renamed loses its anchor for cpu" in team.parity("review", revision := team.revise()).out
+    revision = team.revise()
+    assert "tiny renamed loses its anchor for cpu" in team.parity("review", revision).out
     team.approve(revision)
     assert "anchor" in team.parity("status", "tiny").out
 
