@@ -25,7 +25,7 @@ from parity.workspace.pins import resolve
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row, row_names, row_path
 from parity.workspace.seeded import materialize
-from tests.support.models import PYTHIA, SMOLLM2, save_tiny
+from testkit.models import PYTHIA, SMOLLM2, save_tiny
 
 with contextlib.redirect_stdout(io.StringIO()):
     import this
@@ -87,7 +87,7 @@ def run_transformers(folder, row, backend, count):
 
 
 def run_llama(folder, row):
-    from tests.support import llama
+    from testkit import llama
 
     pin = read_row(workspace := Workspace(folder), row).model
     model = resolve(workspace, pin).paths["config.json"].parent

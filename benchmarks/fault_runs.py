@@ -13,7 +13,7 @@ from parity.schema.trace import Output, Trace
 from parity.workflows.measure import Options, Subject, measure
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row, render_row, row_path
-from tests.support.rounding import with_fewer
+from testkit.rounding import with_fewer
 
 # The problems that judging finds again.
 _JUDGED = {"divergence", "drift", "prompt-drift", "stretch-drift", "gap", "not-argmax", "fingerprint"}

@@ -16,8 +16,8 @@ from benchmarks.faults import ROW, planted_subject
 from parity.schema.golden import TOP_K
 from parity.workspace.pins import resolve
 from parity.workspace.rows import row_path
-from tests.support.models import SMOLLM2
-from tests.support.statements import planted_as_stated
+from testkit.models import SMOLLM2
+from testkit.statements import planted_as_stated
 
 
 def weakest_blocks(oracle, count):

@@ -19,8 +19,8 @@ from parity.workflows.explain import Reach, explain
 from parity.workspace.pins import resolve
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row, row_path
-from tests.support import planted
-from tests.support.models import SMOLLM2
+from testkit import planted
+from testkit.models import SMOLLM2
 
 ROW = "smollm2"
 # By what `planted` takes: the cause that explain should name first, with its place.

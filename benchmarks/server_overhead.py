@@ -23,8 +23,8 @@ from parity.host.machine import cpu_name
 from parity.workspace.pins import resolve
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row
-from tests.support import llama
-from tests.support.project import CHECKOUT, Project
+from testkit import llama
+from testkit.project import CHECKOUT, Project
 
 
 class Relay(socketserver.ThreadingTCPServer):

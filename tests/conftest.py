@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from tests.support.models import save_tiny
-from tests.support.project import CHECKOUT, Project
+from testkit.models import save_tiny
+from testkit.project import CHECKOUT, Project
 from tests.support.team import ROW, TARGET, Team, make_key
 
 PROMPTS = "The capital of France is\nOne, two,\n  indented \n"

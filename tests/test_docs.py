@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support.project import CHECKOUT
+from testkit.project import CHECKOUT
 from tests.support.reference import PAGE, reference
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]

@@ -9,10 +9,10 @@ import shutil
 from xml.etree import ElementTree
 
 import pytest
+from tests.support.project import Project
 
 from tests.compatibility import scenarios
 from tests.compatibility.scenarios import CLOSED_STAGES, OPEN_STAGES, FixtureWorkspace
-from tests.support.project import Project
 
 RELEASED = json.loads(scenarios.ANSWERS.read_text())
 STORED = ("models", "goldens", "specs", "findings", ".parity/receipts")

@@ -19,10 +19,10 @@ from pathlib import Path
 import pytest
 import scenarios
 from scenarios import CLOSED_STAGES, OPEN_STAGES, FixtureWorkspace
-
-from tests.conftest import PROMPTS, pytest_configure
 from tests.support.models import save_tiny
 from tests.support.project import CHECKOUT, Project
+
+from tests.conftest import PROMPTS, pytest_configure
 from tests.support.team import make_key
 
 RELEASE = "ab06714"

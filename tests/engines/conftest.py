@@ -1,7 +1,7 @@
 import pytest
 
-from tests.support.models import END, save_tiny
-from tests.support.project import Project
+from testkit.models import END, save_tiny
+from testkit.project import Project
 from tests.support.team import ROW
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from testkit.models import END
 from tests.support.engines import SCRIPTED, identity, noted, problems, run, scripted, survivors
-from tests.support.models import END
 from tests.support.team import ROW
 
 GGUF, OTHER = "a" * 64, "b" * 64

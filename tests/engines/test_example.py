@@ -2,8 +2,8 @@ import re
 import sys
 import tomllib
 
+from testkit.project import CHECKOUT
 from tests.support.engines import run
-from tests.support.project import CHECKOUT
 
 
 def test_the_manuals_example_engine_passes(with_cases):

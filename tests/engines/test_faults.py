@@ -2,8 +2,8 @@
 
 import pytest
 
+from testkit.faulty_engine import FAULTS, command
 from tests.support.engines import problems, run
-from tests.support.faulty_engine import FAULTS, command
 
 # The case that is there to catch each fault, and how the fault shows in it.
 CAUGHT_BY = {

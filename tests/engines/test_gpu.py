@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.models import ARCHITECTURES, save_tiny
+from testkit.models import ARCHITECTURES, save_tiny
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA or ROCm GPU")
 GPU = "rocm" if torch.version.hip else "cuda"

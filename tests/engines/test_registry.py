@@ -8,7 +8,7 @@ PLUGIN = """
 from parity.engines.base import Engine
 from parity.schema.receipt import Identity
 from parity.schema.trace import Output
-from tests.support.faulty_engine import Model
+from testkit.faulty_engine import Model
 
 
 class Mine(Engine):

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from testkit.models import ARCHITECTURES, END, save_tiny
 from tests.support.gpu import pretend_gpu
-from tests.support.models import ARCHITECTURES, END, save_tiny
 
 PROMPTS = ["The capital of France is", "a", "One, two, three, four, five, six", "東京", " x "]
 TOKENS = 12

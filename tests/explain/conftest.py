@@ -1,8 +1,8 @@
 import pytest
 
-from tests.support import planted
-from tests.support.models import save_tiny
-from tests.support.project import Project
+from testkit import planted
+from testkit.models import save_tiny
+from testkit.project import Project
 from tests.support.team import ROW, Team
 
 

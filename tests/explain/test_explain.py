@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from parity.engines.hf import engine as in_process
-from tests.support import planted
+from testkit import planted
 from tests.support.team import ROW, TARGET
 
 # The planted engine, with a reply that a file in the workspace can alter.

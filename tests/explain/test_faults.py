@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support import planted
-from tests.support.models import save_tiny
+from testkit import planted
+from testkit.models import save_tiny
 
 BOTH = [
     ("block:1:attention:1.05", "layer", "layers.1.attention", "% too high"),

@@ -12,8 +12,8 @@ from parity.schema.trace import Output, Trace
 from parity.workflows.measure import Subject
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row
-from tests.support.planted import Planted
-from tests.support.statements import planted_as_stated
+from testkit.planted import Planted
+from testkit.statements import planted_as_stated
 from tests.support.team import ROW
 
 BLOCKS = list(itertools.product(range(3), ["attention", "mlp"]))

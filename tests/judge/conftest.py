@@ -5,7 +5,7 @@ import pytest
 from parity.workflows.measure import Subject
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row
-from tests.support.project import CHECKOUT
+from testkit.project import CHECKOUT
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import pytest
 from parity.errors import BadInput
 from parity.judge.verdict import judge
 from parity.schema.row import Limits, Target
-from tests.support.rounding import LEVELS, TOKENS, World, codes
+from testkit.rounding import LEVELS, TOKENS, World, codes
 
 
 @pytest.fixture

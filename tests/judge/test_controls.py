@@ -13,8 +13,8 @@ from parity.judge.verdict import Anchored, judge
 from parity.schema.oracle import Oracle
 from parity.schema.row import Limits, Target
 from parity.schema.trace import NO_TOKEN, Output
+from testkit.rounding import World, codes
 from tests.support.replays import judged, replayed, trace_of, verdict
-from tests.support.rounding import World, codes
 
 LOOK_UP = """
 import json, sys

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from parity.schema.trace import Output
-from tests.support.project import CHECKOUT
+from testkit.project import CHECKOUT
 from tests.support.replays import judged, replayed, verdict
 
 ROWS = sorted(path.parent.name for path in CHECKOUT.glob("goldens/*/oracle.json"))

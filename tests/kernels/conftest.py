@@ -1,7 +1,7 @@
 import pytest
 
+from testkit.project import Project
 from tests.support.kernels import add_tasks
-from tests.support.project import Project
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ from parity.workspace.items import inputs_of
 from parity.workspace.kernels import read_contract
 from parity.workspace.protected import row_items
 from parity.workspace.root import Workspace
+from testkit.project import Project
 from tests.support.kernels import FAULTY, PROJECT, add_tasks
-from tests.support.project import Project
 from tests.support.team import Team
 
 FOLDER, MOE = "specs/kernels/hgemm", "fp8-fused-moe"

@@ -13,7 +13,7 @@ from parity.schema.kernel import CaseRun, KernelReport, Machine, RoleRun, Sample
 from parity.workflows.dossier import dossier
 from parity.workspace.kernels import read_contract
 from parity.workspace.root import Workspace
-from tests.support.tools import need_tool
+from testkit.tools import need_tool
 
 
 @pytest.fixture(scope="module")

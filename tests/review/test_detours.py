@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from parity.ledger import receipts
 from parity.workspace.root import Workspace
-from tests.support.models import save_tiny
+from testkit.models import save_tiny
 
 LOOSE = {"gate": "calibrated", "limits": {"drift": 0.45}}
 

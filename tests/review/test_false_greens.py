@@ -9,8 +9,8 @@ from parity.ledger import receipts
 from parity.review.desk import Desk
 from parity.review.events import Filed, write_event
 from parity.workspace.root import Workspace
+from testkit.models import save_tiny
 from tests.support.kernels import add_tasks
-from tests.support.models import save_tiny
 
 DUMP, ROW, PROMPTS = "out/ids.json", "models/tiny.toml", "specs/prompts/tiny/prompts.jsonl"
 CANDIDATE = "specs/kernels/hgemm/candidate.py"

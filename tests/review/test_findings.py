@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.models import save_tiny
+from testkit.models import save_tiny
 
 
 def test_a_failure_is_new_then_known_or_changed(team):

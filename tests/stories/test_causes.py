@@ -6,8 +6,8 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from parity.schema.codec import readable
-from tests.support.models import PYTHIA
-from tests.support.project import Project
+from testkit.models import PYTHIA
+from testkit.project import Project
 from tests.support.team import ROW, Team
 
 FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")

@@ -9,7 +9,7 @@ import venv
 
 import pytest
 
-from tests.support.project import CHECKOUT, Project
+from testkit.project import CHECKOUT, Project
 
 
 def call(*argv, cwd=None):

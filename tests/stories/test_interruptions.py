@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.project import Project
+from testkit.project import Project
 
 KILL_AT_WRITE = """
 import itertools, os, signal, sys

@@ -14,7 +14,7 @@ from parity.workspace import pins
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row
 from parity.workspace.seeded import materialize
-from tests.support.models import save_tiny
+from testkit.models import save_tiny
 
 
 def test_the_readme_s_first_example_passes(shipped):

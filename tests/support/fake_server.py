@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from tests.support.faulty_engine import Model
+from testkit.faulty_engine import Model
 
 DECODE_ROUTES = {"vllm": "/v1/completions", "sglang": "/generate", "llama-cpp": "/completion"}
 NAME = "served"

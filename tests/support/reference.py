@@ -3,7 +3,7 @@
 from typer.main import get_command
 
 from parity.cli import app
-from tests.support.project import CHECKOUT
+from testkit.project import CHECKOUT
 
 PAGE = CHECKOUT / "docs/commands.md"
 HEAD = """# Commands

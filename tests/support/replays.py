@@ -6,7 +6,7 @@ from parity.judge.verdict import judge
 from parity.schema.changes import first_difference
 from parity.schema.row import Target
 from parity.schema.trace import Output, Trace
-from tests.support.rounding import with_fewer
+from testkit.rounding import with_fewer
 
 
 def replayed(oracle, dtype="float32", scale=1.0, renormalized=True):

@@ -3,7 +3,7 @@
 import json
 import subprocess
 
-from tests.support.project import Project
+from testkit.project import Project
 
 ROW = "tiny"
 TARGET = "dump"

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from testkit.project import Project
 from tests.conftest import PROMPTS
-from tests.support.project import Project
 
 WORKSPACE = ("models", "goldens", "specs", "findings")
 

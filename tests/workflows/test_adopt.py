@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from parity.workflows.adopt import render_workflow
-from tests.support.project import CHECKOUT, Project
-from tests.support.tools import need_tool
+from testkit.project import CHECKOUT, Project
+from testkit.tools import need_tool
 
 WORKFLOWS = ("parity.yml", "parity-nightly.yml")
 

@@ -15,7 +15,7 @@ from parity.workflows.measure import Subject
 from parity.workspace.oracles import pack, unpack
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row
-from tests.support.models import ARCHITECTURES, save_tiny
+from testkit.models import ARCHITECTURES, save_tiny
 from tests.support.team import ROW
 
 

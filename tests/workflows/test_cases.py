@@ -6,7 +6,7 @@ from parity.workflows.cases import BOUNDARIES, built_in
 from parity.workspace.pins import make_pin
 from parity.workspace.root import Workspace
 from parity.workspace.suites import with_tokens
-from tests.support.models import END, save_tiny
+from testkit.models import END, save_tiny
 
 TEMPLATE = "{% for each in messages %}<{{ each.role }}>{{ each.content }}{% endfor %}<assistant>"
 

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from tests.support.models import save_tiny
+from testkit.models import save_tiny
 
 CPU = ("run", "tiny", "--backend", "cpu")
 

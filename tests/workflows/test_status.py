@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.support.models import save_tiny
+from testkit.models import save_tiny
 
 
 def test_a_row_passes_only_on_the_targets_that_ran(team):

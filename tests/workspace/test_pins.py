@@ -7,7 +7,7 @@ from parity.errors import CannotRun
 from parity.host import files
 from parity.workspace.pins import make_pin
 from parity.workspace.root import Workspace
-from tests.support.models import PYTHIA
+from testkit.models import PYTHIA
 
 
 def test_a_hub_name_is_pinned_at_a_revision_with_every_file_that_is_loaded(empty):

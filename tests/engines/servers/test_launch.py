@@ -3,9 +3,9 @@ import sys
 import pytest
 
 from parity.host.process import free_port
+from testkit.project import CHECKOUT
 from tests.support.engines import identity, noted, problems, run, survivors
 from tests.support.fake_server import serving
-from tests.support.project import CHECKOUT
 
 
 def served(*flags, port="{port}"):

@@ -10,10 +10,11 @@ import pytest
 from parity.workspace.pins import resolve
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row
-from tests.support import engines, llama
+from testkit import llama
+from testkit.models import SMOLLM2
+from testkit.project import Project
+from tests.support import engines
 from tests.support.engines import identity, problems
-from tests.support.models import SMOLLM2
-from tests.support.project import Project
 
 ROW = "smollm2"
 INSIDE_A_CHARACTER = [

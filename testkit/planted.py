@@ -12,7 +12,7 @@ import sys
 import numpy as np
 
 if __package__:
-    from tests.support.faulty_engine import FAULTS, Model
+    from testkit.faulty_engine import FAULTS, Model
 else:
     from faulty_engine import FAULTS, Model
 

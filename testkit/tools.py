@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.support.project import CHECKOUT
+from testkit.project import CHECKOUT
 
 
 def need_tool(name):

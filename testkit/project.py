@@ -13,7 +13,7 @@ import tomlkit
 
 from parity.cli import execute
 
-CHECKOUT = Path(__file__).parents[2]
+CHECKOUT = Path(__file__).parents[1]
 
 
 @dataclass

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from parity.host.process import Child, free_port
-from tests.support.faulty_engine import read_tensors
+from testkit.faulty_engine import read_tensors
 
 TOOLS = Path(__file__).parents[2] / ".tools" / "bin"
 FLOAT32_CACHE = ("-ctk", "f32", "-ctv", "f32", "-fa", "off")

@@ -1,0 +1,1 @@
+"""Models, engines and workspaces that the tests and the benchmarks share."""
