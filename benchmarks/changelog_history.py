@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
-from parity.changelog.check import Check
+from parity.changelog.check import ChangelogCheck
 from parity.changelog.configs import Catalog, read_masters
 from parity.changelog.described import ImageCheck
 from parity.changelog.document import Document
@@ -44,7 +44,7 @@ def files(clone: Repository, commit: str) -> tuple[Document, Catalog]:
     return found.pop(CHANGELOG, Document(b"", CHANGELOG)), catalog(tuple(found.values()))
 
 
-def planted(check: Check) -> Iterator[str]:
+def planted(check: ChangelogCheck) -> Iterator[str]:
     """What the check says of each right entry once its one image has another tag."""
     for entry in check.new:
         configs = list(check.catalog.covered(key.value for key in entry.keys).values())
@@ -75,7 +75,7 @@ def main(folder: str, ref: str = "HEAD") -> None:
             old, was = files(clone, f"{commit}^")
             now, configs = files(clone, commit)
             pull = PullRequest(int(numbers[-1]) if numbers else None, HOME)
-            check = Check(now, configs, Base(read_entries(old), catalog=was), pull)
+            check = ChangelogCheck(now, configs, Base(read_entries(old), catalog=was), pull)
         except BadInput:
             commits["(it or its parent is not valid YAML)"] += 1
             continue

@@ -20,7 +20,7 @@ from parity.ledger import receipts
 from parity.ledger.index import Ledger
 from parity.schema.golden import TOP_K
 from parity.schema.row import Seeded, Target
-from parity.workflows.measure import Subject
+from parity.workflows.measure import LoadedTarget
 from parity.workspace.pins import resolve
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row, row_names, row_path
@@ -109,7 +109,7 @@ def every_run(top):
         workspace = Workspace(folder)
         for name in row_names(workspace):
             for entry in Ledger(workspace).history(name):
-                subject = Subject.read(workspace, name, read_row(workspace, name), entry.target)
+                subject = LoadedTarget.read(workspace, name, read_row(workspace, name), entry.target)
                 yield subject, receipts.find(workspace, entry.id).receipt
 
 

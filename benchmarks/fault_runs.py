@@ -10,7 +10,7 @@ from parity.ledger import receipts
 from parity.ledger.index import Ledger
 from parity.schema.golden import TOP_K
 from parity.schema.trace import Output, Trace
-from parity.workflows.measure import Options, Subject, measure
+from parity.workflows.measure import LoadedTarget, RunOptions, measure
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row, render_row, row_path
 from testkit.rounding import with_fewer
@@ -30,7 +30,7 @@ def subject_for(folder, row_name, name, target):
     row = read_row(workspace := Workspace(folder), row_name)
     row = replace(row, targets=row.targets | {name: target})
     workspace.write(row_path(row_name), render_row(row))
-    return Subject.read(workspace, row_name, row, name)
+    return LoadedTarget.read(workspace, row_name, row, name)
 
 
 def receipt_of(subject):
@@ -39,7 +39,7 @@ def receipt_of(subject):
     for entry in reversed(Ledger(subject.workspace).history(subject.row_name, subject.target_name)):
         if entry.inputs[key] == subject.items[key].digest:
             return receipts.find(subject.workspace, entry.id).receipt
-    receipts.store(subject.workspace, receipts.seal(receipt := measure(subject, Options())))
+    receipts.store(subject.workspace, receipts.seal(receipt := measure(subject, RunOptions())))
     return receipt
 
 

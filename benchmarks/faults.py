@@ -15,7 +15,7 @@ from parity.judge.drift import errors_of
 from parity.schema.golden import TOP_K
 from parity.schema.row import Target
 from parity.schema.trace import Output
-from parity.workflows.explain import Reach, explain
+from parity.workflows.explain import ExplainOptions, explain
 from parity.workspace.pins import resolve
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row, row_path
@@ -83,7 +83,7 @@ def peers(oracle, trace):
 
 def named(subject):
     started = time.process_time()
-    first = explain(subject.workspace, ROW, subject.target_name, Reach()).causes[0]
+    first = explain(subject.workspace, ROW, subject.target_name, ExplainOptions()).causes[0]
     return f"{first.cause} {first.where}" if first.cause == "layer" else first.cause, time.process_time() - started
 
 

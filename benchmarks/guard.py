@@ -20,7 +20,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from parity.ledger.receipts import read, seal
-from parity.review.events import Filed, write_event
+from parity.review.events import StoredEvent, write_event
 from parity.review.findings import symptoms_of
 from parity.schema.review import Failure
 from parity.workspace.root import Workspace
@@ -74,7 +74,7 @@ def add_findings(root: Path, count: int) -> None:
             format=1,
             created=failed.created,
         )
-        write_event(Workspace(root), Filed.of(finding, event), [sealed])
+        write_event(Workspace(root), StoredEvent.of(finding, event), [sealed])
 
 
 def build(root: Path, count: int) -> None:

@@ -24,7 +24,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from parity.kernels.card import Card
 from parity.kernels.compare import compare
-from parity.kernels.gate import Plan
+from parity.kernels.gate import KernelPlan
 from parity.kernels.gpu import find_gpu
 from parity.kernels.harness import timing
 from parity.kernels.harness.loading import launching
@@ -125,7 +125,7 @@ def outcome(comparison):
 
 
 def compared(title, second, expected, asked):
-    plan, first = Plan(TASK, BACKEND, [CASE]), RoleFile.candidate(WORKSPACE, TASK, None)
+    plan, first = KernelPlan(TASK, BACKEND, [CASE]), RoleFile.candidate(WORKSPACE, TASK, None)
     outcomes = Counter()
     with ThreadPoolExecutor(asked.jobs) as pool:
         tries = [pool.submit(compare, WORKSPACE, plan, first, second or first) for _ in range(asked.tries)]

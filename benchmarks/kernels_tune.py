@@ -22,7 +22,7 @@ from parity.kernels.harness import timing
 from parity.kernels.harness.buffers import Slot, poison
 from parity.kernels.harness.loading import launching, load_module
 from parity.kernels.harness.outputs import read
-from parity.kernels.harness.task import Task
+from parity.kernels.harness.task import KernelTask
 from parity.kernels.harness.worker import open_device
 from parity.workspace.kernels import read_contract, task_names, task_path
 from parity.workspace.root import Workspace
@@ -96,7 +96,7 @@ def module(task, role):
 
 @cache
 def opened(task, device):
-    return Task(WORKSPACE.root / task_path(task), read_contract(WORKSPACE, task), torch.device(device), seed=1)
+    return KernelTask(WORKSPACE.root / task_path(task), read_contract(WORKSPACE, task), torch.device(device), seed=1)
 
 
 @cache

@@ -17,7 +17,7 @@ from parity.report.judgement import receipt_lines
 from parity.schema.codec import convert
 from parity.schema.receipt import PromptResult, Receipt, Verdict
 from parity.schema.row import Row, Target
-from parity.workflows.measure import Options, Subject, measure
+from parity.workflows.measure import LoadedTarget, RunOptions, measure
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row, target_of
 
@@ -74,11 +74,11 @@ def check(
     if definition.kernel:
         raise BadInput(f"{row} tracks a kernel. Use `parity kernel run {row} --candidate FILE`.")
     name = target or next(name for name in (_TARGET, f"{_TARGET}.check") if name not in definition.targets)
-    subject = Subject.read(
+    subject = LoadedTarget.read(
         here, row, replace(definition, targets={name: _target(definition, row, target, model, dtype)}), name
     )
     engine: Engine = FunctionEngine(subject.job(), decode) if decode else ModelEngine(subject.job(), model)
-    options = Options(["parity.check", row], cases=list(cases), repeat=repeat)
+    options = RunOptions(["parity.check", row], cases=list(cases), repeat=repeat)
     receipts.store(here, sealed := receipts.seal(measure(subject, options, engine)), aside=True)
     return Checked(sealed.id, sealed.receipt)
 

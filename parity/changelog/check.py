@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from parity.changelog.configs import Catalog, Config
 from parity.changelog.described import ImageCheck
 from parity.changelog.document import Document
-from parity.changelog.entries import Entry, read_entries
+from parity.changelog.entries import ChangelogEntry, read_entries
 from parity.changelog.history import History
 from parity.changelog.links import LinkCheck, PullRequest
-from parity.changelog.problems import Problem, listed, quoted
+from parity.changelog.problems import ChangelogProblem, listed, quoted
 from parity.changelog.sources import Base
 
 _RECIPES = {
@@ -17,7 +17,7 @@ _RECIPES = {
 }
 
 
-class Check:
+class ChangelogCheck:
     """Without a base, every entry counts as new."""
 
     def __init__(self, document: Document, catalog: Catalog, base: Base | None, pull: PullRequest) -> None:
@@ -28,7 +28,7 @@ class Check:
         self.links = LinkCheck(document, pull, self.history.old, self.new)
         self.logged = catalog.covered(key.value for entry in self.new for key in entry.keys)
 
-    def problems(self) -> list[Problem]:
+    def problems(self) -> list[ChangelogProblem]:
         found = [*self.catalog.flaws, *self.history.problems(self.document.name), *self._unlogged()]
         images = ImageCheck(self.document, self.catalog)
         for entry in self.new:
@@ -66,26 +66,26 @@ class Check:
             notes.append("Every entry was taken as new. To check only what this branch adds, give --base.")
         return notes
 
-    def _keys(self, entry: Entry) -> Iterator[Problem]:
+    def _keys(self, entry: ChangelogEntry) -> Iterator[ChangelogProblem]:
         lines: dict[str, int] = {}
         named_by: dict[str, str] = {}
         for key in entry.keys:
             file, said = self.document.name, quoted(key.value)
             if key.value in lines:
                 message = f"{said} is already listed on line {lines[key.value]}. Remove it here."
-                yield Problem("duplicate-key", file, key.line, message)
+                yield ChangelogProblem("duplicate-key", file, key.line, message)
                 continue
             lines[key.value] = key.line
             if not (configs := self.catalog.select(key.value)):
                 nearest = self.catalog.nearest(key.value)
                 hint = f"The nearest name is '{nearest}'." if nearest else "Is its file among those given to --config?"
-                yield Problem("unknown-key", file, key.line, f"{said} matches no config. {hint}", nearest)
+                yield ChangelogProblem("unknown-key", file, key.line, f"{said} matches no config. {hint}", nearest)
             elif all(config.name in named_by for config in configs):
                 message = f"{said} adds nothing: {quoted(named_by[configs[0].name])} already covers it."
-                yield Problem("overlapping-keys", file, key.line, message)
+                yield ChangelogProblem("overlapping-keys", file, key.line, message)
             named_by = {config.name: key.value for config in configs} | named_by
 
-    def _unlogged(self) -> Iterator[Problem]:
+    def _unlogged(self) -> Iterator[ChangelogProblem]:
         for was, now in self.changed():
             if was and not was.same_image(now) and now.name not in self.logged:
                 before, after = (quoted(config.image) if config.image else "none" for config in (was, now))
@@ -93,4 +93,4 @@ class Check:
                     f"the image of {now.name} changed from {before} to {after}, and no new entry lists it. "
                     "Draft one with `parity changelog add`."
                 )
-                yield Problem("unlogged-image-change", now.file, now.line, message)
+                yield ChangelogProblem("unlogged-image-change", now.file, now.line, message)

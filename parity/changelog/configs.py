@@ -10,7 +10,7 @@ from typing import Any
 
 from parity.changelog.document import Document, Node
 from parity.changelog.images import Image
-from parity.changelog.problems import Problem, quoted
+from parity.changelog.problems import ChangelogProblem, quoted
 from parity.host.files import decode_text
 from parity.schema.codec import plain
 from parity.workspace.rows import read_row, row_names, row_path
@@ -42,7 +42,7 @@ class Catalog:
     configs: dict[str, Config] = field(default_factory=dict)
     names: dict[str, list[Config]] = field(default_factory=dict)
     """What each key stands for: one config, or a row's targets."""
-    flaws: list[Problem] = field(default_factory=list)
+    flaws: list[ChangelogProblem] = field(default_factory=list)
 
     def add(self, config: Config) -> None:
         self.configs[config.name] = config
@@ -87,7 +87,7 @@ def read_masters(documents: Iterable[Document]) -> Catalog:
             line = document.line(root.keys[name])
             if name in defined:
                 message = f"{quoted(name)} is also defined in {defined[name]}. Keep one."
-                catalog.flaws.append(Problem("duplicate-config", document.name, line, message))
+                catalog.flaws.append(ChangelogProblem("duplicate-config", document.name, line, message))
             defined[name] = f"{document.name}, line {line}"
             catalog.add(_master_config(document, name, node.value, line))
     return catalog

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from parity.changelog.claims import Claim, Force, Reader
 from parity.changelog.configs import Catalog, Config
 from parity.changelog.document import Document
-from parity.changelog.entries import Entry
-from parity.changelog.images import Difference, Image, compare
-from parity.changelog.problems import Code, Problem, listed, quoted
+from parity.changelog.entries import ChangelogEntry
+from parity.changelog.images import Image, ImageDifference, compare
+from parity.changelog.problems import ChangelogProblem, Code, listed, quoted
 
 
 class ImageCheck:
@@ -24,7 +24,7 @@ class ImageCheck:
         }
         self._reader = Reader(self._images)
 
-    def problems(self, entry: Entry, configs: list[Config]) -> Iterator[Problem]:
+    def problems(self, entry: ChangelogEntry, configs: list[Config]) -> Iterator[ChangelogProblem]:
         found = {
             (self._document.line_of(text.node, claim.text), claim): None
             for text in entry.description
@@ -38,15 +38,15 @@ class ImageCheck:
                 continue
             if not serving:
                 message = f"{quoted(claim.text)} cannot be checked: no image is set for {_names(configs)}."
-                yield Problem("doubtful-image", self._document.name, line, message)
+                yield ChangelogProblem("doubtful-image", self._document.name, line, message)
                 continue
             nearest = min(serving, key=lambda text: self._distance(claim, text))
             if claim.force is Force.HINT and not self._contradicts(claim, nearest):
                 continue
             code, message = self._verdict(claim, nearest, all_named, configs)
-            yield Problem(code, self._document.name, line, message, nearest)
+            yield ChangelogProblem(code, self._document.name, line, message, nearest)
 
-    def _compare(self, claim: Claim, configured: str) -> Difference:
+    def _compare(self, claim: Claim, configured: str) -> ImageDifference:
         return compare(claim.image, self._images[configured])
 
     def _contradicts(self, claim: Claim, configured: str) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 
 import yaml
 
-from parity.changelog.problems import Problem, quoted
+from parity.changelog.problems import ChangelogProblem, quoted
 from parity.errors import BadInput
 from parity.host.files import decode_text
 
@@ -67,7 +67,7 @@ class Document:
         while self.text.startswith("\ufeff"):  # The parser would skip a second mark without counting it.
             self._mark, self.text = self._mark + "\ufeff".encode(self._encoding), self.text[1:]
         self._line_starts = [0, *(match.end() for match in _NEWLINE.finditer(self.text))]
-        self.repeats: list[tuple[int, Problem]] = []
+        self.repeats: list[tuple[int, ChangelogProblem]] = []
         """Every repeated mapping key, with its offset. The later value is the one kept."""
         self._anchors: dict[str, tuple[Node, int, int]] = {}
         self._size = self._aliased = self._deepest = 0
@@ -183,7 +183,7 @@ class Document:
                     f"{quoted(name)} is already set on line {self.line(node.keys[name])}, which this hides. Keep one."
                 )
                 self.repeats.append(
-                    (key.start, Problem("repeated-mapping-key", self.name, self.line(key.start), message))
+                    (key.start, ChangelogProblem("repeated-mapping-key", self.name, self.line(key.start), message))
                 )
             own[name], node.keys[name] = value, key.start
         if merged := own.pop("<<", None):

@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 
-from parity.changelog.check import Check
+from parity.changelog.check import ChangelogCheck
 from parity.changelog.configs import Catalog, Config
 from parity.changelog.edit import Draft
 from parity.changelog.links import PLACEHOLDER
 from parity.errors import BadInput
 
 
-def draft_entry(check: Check, keys: list[str], messages: list[str]) -> Draft:
+def draft_entry(check: ChangelogCheck, keys: list[str], messages: list[str]) -> Draft:
     """For `keys`, or else for every changed config that no new entry lists yet."""
     if check.base and not check.base.whole:
         raise BadInput(f"what changed is not known. {check.base.notes[-1]} Give another --base.")
@@ -61,7 +61,7 @@ def _shortest(catalog: Catalog, names: list[str]) -> list[str]:
     return list(dict.fromkeys(config.row if config.row in whole else config.name for config in configs))
 
 
-def _link(check: Check) -> str:
+def _link(check: ChangelogCheck) -> str:
     if check.links.home:
         return f"{check.links.home}/pull/{check.pull.number or PLACEHOLDER}"
     if check.pull.number:

@@ -6,10 +6,10 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path
 
-from parity.changelog.check import Check
+from parity.changelog.check import ChangelogCheck
 from parity.changelog.document import Document, Node
-from parity.changelog.entries import KEYS, Entry, Text, read_entries
-from parity.changelog.problems import WARNINGS, Problem
+from parity.changelog.entries import KEYS, ChangelogEntry, Text, read_entries
+from parity.changelog.problems import WARNINGS, ChangelogProblem
 from parity.errors import BadInput
 from parity.host.files import write_atomic
 
@@ -30,9 +30,9 @@ class Draft:
     link: str
 
 
-def mend(check: Check, problems: list[Problem]) -> tuple[bytes, list[Problem]]:
+def mend(check: ChangelogCheck, problems: list[ChangelogProblem]) -> tuple[bytes, list[ChangelogProblem]]:
     """The file without its duplicate keys and wrong links, and the problems that this mends."""
-    document, splices, mended = check.document, list[Splice](), list[Problem]()
+    document, splices, mended = check.document, list[Splice](), list[ChangelogProblem]()
     expected = {entry: _summary(entry) for entry in check.entries}
     for entry in check.new:
         keys, description, url = expected[entry]
@@ -51,7 +51,7 @@ def mend(check: Check, problems: list[Problem]) -> tuple[bytes, list[Problem]]:
     return _apply(document, splices, list(expected.values())), list(dict.fromkeys(mended))
 
 
-def _removals(document: Document, entry: Entry, items: Node) -> list[Splice]:
+def _removals(document: Document, entry: ChangelogEntry, items: Node) -> list[Splice]:
     """Nothing, where one of the duplicates cannot be taken out safely."""
     if not isinstance(items.value, list):
         return []
@@ -133,7 +133,7 @@ def append(document: Document, draft: Draft) -> bytes:
     return _apply(document, splices, expected)
 
 
-def _summary(entry: Entry) -> tuple[list[str], list[str], str]:
+def _summary(entry: ChangelogEntry) -> tuple[list[str], list[str], str]:
     return [key.value for key in entry.keys], [text.value for text in entry.description], entry.url
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from parity.changelog.document import Document, Node
-from parity.changelog.problems import WARNINGS, Code, Problem, quoted
+from parity.changelog.problems import WARNINGS, ChangelogProblem, Code, quoted
 
 KEYS, DESCRIPTION, LINK = REQUIRED = ("config-keys", "description", "pr-link")
 _FLAGS = ("evals-only", "all-evals", "append-only")
@@ -22,14 +22,14 @@ class Text:
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class ChangelogEntry:
     node: Node
     line: int
     source: str
     keys: list[Text] = field(default_factory=list)
     description: list[Text] = field(default_factory=list)
     link: Text | None = None
-    flaws: list[Problem] = field(default_factory=list)
+    flaws: list[ChangelogProblem] = field(default_factory=list)
 
     @property
     def fields(self) -> dict[str, Node]:
@@ -57,7 +57,7 @@ def _normal(node: Node) -> list[Any]:
     return [item.value.strip() if isinstance(item.value, str) else item.plain() for item in items]
 
 
-def read_entries(document: Document) -> list[Entry]:
+def read_entries(document: Document) -> list[ChangelogEntry]:
     root = document.root
     if root.value is None:
         return []
@@ -69,9 +69,9 @@ def read_entries(document: Document) -> list[Entry]:
 class _Reader:
     def __init__(self, document: Document, node: Node) -> None:
         self._document = document
-        self._entry = Entry(node, document.line(node.start), document.text[node.start : node.end])
+        self._entry = ChangelogEntry(node, document.line(node.start), document.text[node.start : node.end])
 
-    def read(self) -> Entry:
+    def read(self) -> ChangelogEntry:
         entry = self._entry
         entry.flaws += [flaw for offset, flaw in self._document.repeats if entry.node.start <= offset < entry.node.end]
         if not entry.fields:
@@ -125,4 +125,4 @@ class _Reader:
         return texts
 
     def _flaw(self, offset: int, message: str, code: Code = "malformed-entry") -> None:
-        self._entry.flaws.append(Problem(code, self._document.name, self._document.line(offset), message))
+        self._entry.flaws.append(ChangelogProblem(code, self._document.name, self._document.line(offset), message))

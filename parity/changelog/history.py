@@ -5,17 +5,17 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from itertools import pairwise
 
-from parity.changelog.entries import Entry
+from parity.changelog.entries import ChangelogEntry
 from parity.changelog.links import parse_link
-from parity.changelog.problems import Problem, listed, quoted
+from parity.changelog.problems import ChangelogProblem, listed, quoted
 from parity.schema.changes import changed_keys
 
 
 class History:
-    def __init__(self, old: list[Entry], entries: list[Entry], unread: str = "") -> None:
+    def __init__(self, old: list[ChangelogEntry], entries: list[ChangelogEntry], unread: str = "") -> None:
         """`unread` is the part of the base's changelog that is not valid YAML."""
         self.old, self._entries = old, entries
-        self._was: dict[Entry, Entry] = {}
+        self._was: dict[ChangelogEntry, ChangelogEntry] = {}
         self._identity = {entry: entry.identity() for entry in (*old, *entries)}
         # Exact pairs go first, so that a copy of an old entry counts as new and not as a corrected link.
         self._pair(lambda entry: (self._identity[entry], entry.url))
@@ -31,8 +31,8 @@ class History:
         self.new = [entry for entry in unpaired if entry not in self._recovered]
         self.relinked = [entry for entry, was in self._was.items() if entry.url != was.url]
 
-    def _pair(self, key: Callable[[Entry], Hashable]) -> None:
-        taken, waiting = set(self._was.values()), defaultdict[Hashable, deque[Entry]](deque)
+    def _pair(self, key: Callable[[ChangelogEntry], Hashable]) -> None:
+        taken, waiting = set(self._was.values()), defaultdict[Hashable, deque[ChangelogEntry]](deque)
         for entry in self.old:
             if entry not in taken and (value := key(entry)) is not None:
                 waiting[value].append(entry)
@@ -40,9 +40,9 @@ class History:
             if entry not in self._was and (candidates := waiting.get(key(entry))):
                 self._was[entry] = candidates.popleft()
 
-    def problems(self, file: str) -> Iterator[Problem]:
+    def problems(self, file: str) -> Iterator[ChangelogProblem]:
         for entry in self._recovered:
-            yield Problem(
+            yield ChangelogProblem(
                 "repaired-entry", file, entry.line, "this entry is broken in the base, so it is not compared."
             )
         for entry, was in self._was.items():
@@ -53,7 +53,7 @@ class History:
         yield from self._removed(file)
         yield from self._order(file)
 
-    def _removed(self, file: str) -> Iterator[Problem]:
+    def _removed(self, file: str) -> Iterator[ChangelogProblem]:
         now, line = {was: entry for entry, was in self._was.items()}, 1
         for was in self.old:
             if was in now:
@@ -61,23 +61,27 @@ class History:
             elif not was.malformed:
                 keys = listed([key.value for key in was.keys], 2)
                 message = f"the entry for {keys} ({was.url}), on line {was.line} of the base, is gone. Put it back."
-                yield Problem("removed-entry", file, line, message)
+                yield ChangelogProblem("removed-entry", file, line, message)
 
-    def _order(self, file: str) -> Iterator[Problem]:
+    def _order(self, file: str) -> Iterator[ChangelogProblem]:
         kept = [entry for entry in self._entries if entry in self._was]
         for entry in self.new:
             if kept and entry.line < kept[-1].line:
-                yield Problem(
+                yield ChangelogProblem(
                     "out-of-order", file, entry.line, "a new entry stands before old ones. Move it to the end."
                 )
         for first, second in pairwise(kept):
             if self._was[second].line < self._was[first].line:
-                yield Problem("out-of-order", file, second.line, "the old entries have changed their order here.")
+                yield ChangelogProblem(
+                    "out-of-order", file, second.line, "the old entries have changed their order here."
+                )
 
 
-def _changed(file: str, entry: Entry, was: Entry) -> Problem:
+def _changed(file: str, entry: ChangelogEntry, was: ChangelogEntry) -> ChangelogProblem:
     if was.malformed and not entry.malformed:
-        return Problem("repaired-entry", file, entry.line, "this entry is malformed in the base, and has been mended.")
+        return ChangelogProblem(
+            "repaired-entry", file, entry.line, "this entry is malformed in the base, and has been mended."
+        )
     before, after = was.content(), entry.content()
     name = changed_keys(before, after)[0]
     old, new = ([str(item) for item in content.get(name, [])] for content in (before, after))
@@ -88,4 +92,4 @@ def _changed(file: str, entry: Entry, was: Entry) -> Problem:
     line = items[min(start, len(items) - 1)].line if items else entry.line
     detail = f"had {quoted(old[first], 120)}" if last > first else "has gained a value"
     message = f"an old entry may change only its link, but '{name}' {detail}. Restore it, and add a new entry."
-    return Problem("changed-entry", file, line, message)
+    return ChangelogProblem("changed-entry", file, line, message)

@@ -28,7 +28,7 @@ class Image:
 
 
 @dataclass(frozen=True, slots=True)
-class Difference:
+class ImageDifference:
     parts: tuple[str, ...] = ()
     """Which of repository, tag and digest differ."""
     doubt: str = ""
@@ -38,12 +38,12 @@ class Difference:
         return bool(self.parts or self.doubt)
 
 
-def compare(said: Image, configured: Image) -> Difference:
+def compare(said: Image, configured: Image) -> ImageDifference:
     parts, doubt = [], ""
     if configured.repository.startswith(("/", ".")) or configured.repository.endswith((".sqsh", ".sif")):
-        return Difference(doubt="cannot be compared with a local file")
+        return ImageDifference(doubt="cannot be compared with a local file")
     if not said.repository and said.tag == configured.repository and not configured.tag:
-        return Difference(doubt="is configured without a repository")
+        return ImageDifference(doubt="is configured without a repository")
     # People leave out the registry, and often the owner too.
     if said.repository and not f"/{configured.repository}".endswith(f"/{said.repository}"):
         parts.append("repository")
@@ -57,7 +57,7 @@ def compare(said: Image, configured: Image) -> Difference:
             parts.append("tag")
     if digests and not configured.digest.startswith(said.digest):
         parts.append("digest")
-    return Difference(tuple(parts), doubt)
+    return ImageDifference(tuple(parts), doubt)
 
 
 def _without_v(tag: str) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from parity.changelog.document import Document
-from parity.changelog.entries import Entry
-from parity.changelog.problems import Code, Problem, quoted
+from parity.changelog.entries import ChangelogEntry
+from parity.changelog.problems import ChangelogProblem, Code, quoted
 from parity.errors import BadInput
 
 PLACEHOLDER = "XXX"
@@ -59,7 +59,9 @@ def _same(repository: str) -> str:
 
 
 class LinkCheck:
-    def __init__(self, document: Document, pull: PullRequest, old: list[Entry], new: list[Entry]) -> None:
+    def __init__(
+        self, document: Document, pull: PullRequest, old: list[ChangelogEntry], new: list[ChangelogEntry]
+    ) -> None:
         self._document, self._number, self._repository = document, pull.number, pull.repository
         self._old = [link for entry in old if (link := parse_link(entry.url))]
         # What the file already says goes before the remote, which is often a fork.
@@ -69,13 +71,13 @@ class LinkCheck:
         # A repository can be renamed, and old entries show the names that it has had.
         self._homes = {_same(name) for name in (*(link.repository for link in self._old), pull.repository) if name}
 
-    def right(self, entry: Entry) -> str | None:
+    def right(self, entry: ChangelogEntry) -> str | None:
         """The link that a new entry should have."""
         own = re.match(rf"({_REPOSITORY})/(?:pulls?|issues)\b", entry.url)
         repository = own[1] if own and not self._is_foreign(own[1]) else self.home
         return f"{repository}/pull/{self._number}" if repository and self._number else None
 
-    def own(self, entry: Entry) -> Iterator[Problem]:
+    def own(self, entry: ChangelogEntry) -> Iterator[ChangelogProblem]:
         if entry.link is None:
             return
         link, right = parse_link(entry.url), self.right(entry)
@@ -95,23 +97,25 @@ class LinkCheck:
             advice = "Was this one copied from it?"
         else:
             return
-        yield Problem(code, self._document.name, entry.link.line, f"{message} {advice}", right)
+        yield ChangelogProblem(code, self._document.name, entry.link.line, f"{message} {advice}", right)
 
-    def corrected(self, entry: Entry) -> Iterator[Problem]:
+    def corrected(self, entry: ChangelogEntry) -> Iterator[ChangelogProblem]:
         """An old entry's new link. Which pull request added the entry is not known, so any will do."""
         if parse_link(entry.url) is None:
             code, message = self._unusable(entry.url)
             line = entry.link.line if entry.link else entry.line
-            yield Problem(code, self._document.name, line, f"{message} Link to the pull request that added the entry.")
+            yield ChangelogProblem(
+                code, self._document.name, line, f"{message} Link to the pull request that added the entry."
+            )
 
-    def cited(self, entry: Entry) -> Iterator[Problem]:
+    def cited(self, entry: ChangelogEntry) -> Iterator[ChangelogProblem]:
         for text in entry.description:
             for found in _ADDRESS.findall(text.value):
                 address = found.rstrip(".:?<").lstrip("<")
                 if _is_malformed(address):
                     message = f"{quoted(address)} is not a link of the form https://github.com/OWNER/REPO/pull/NUMBER."
                     line = self._document.line_of(text.node, address)
-                    yield Problem("malformed-upstream-link", self._document.name, line, message)
+                    yield ChangelogProblem("malformed-upstream-link", self._document.name, line, message)
 
     def _is_foreign(self, repository: str) -> bool:
         return bool(self._homes) and _same(repository) not in self._homes

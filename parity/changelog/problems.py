@@ -30,7 +30,7 @@ WARNINGS = frozenset(CODES[CODES.index("doubtful-image") :])
 
 
 @dataclass(frozen=True, slots=True)
-class Problem:
+class ChangelogProblem:
     code: Code
     file: str
     line: int

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from parity.changelog.configs import Catalog, read_masters, read_workspace
 from parity.changelog.document import Document
-from parity.changelog.entries import Entry, read_entries
+from parity.changelog.entries import ChangelogEntry, read_entries
 from parity.changelog.links import repository_url
 from parity.errors import BadInput
 from parity.host.files import read_bytes
@@ -20,7 +20,7 @@ from parity.workspace.tree import CommitTree
 
 @dataclass(slots=True)
 class Base:
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[ChangelogEntry] = field(default_factory=list)
     unread: str = ""
     """The entries that are not valid YAML. A pull request must be able to mend a broken base."""
     catalog: Catalog = field(default_factory=Catalog)

@@ -12,8 +12,8 @@ from parity.host import actions
 from parity.host.console import note
 
 if TYPE_CHECKING:
-    from parity.changelog.check import Check
-    from parity.changelog.problems import Problem
+    from parity.changelog.check import ChangelogCheck
+    from parity.changelog.problems import ChangelogProblem
 
 app = group("Check a performance changelog against the configs that it describes.")
 
@@ -47,7 +47,7 @@ def check(
 ) -> None:
     """Check each new entry's keys, link and images."""
     from parity.changelog import edit
-    from parity.changelog.check import Check
+    from parity.changelog.check import ChangelogCheck
     from parity.changelog.document import Document, Unreadable
     from parity.changelog.problems import CODES, WARNINGS
 
@@ -59,12 +59,12 @@ def check(
     except Unreadable as error:
         _annotate("error", error.reason, as_json, error.file, error.line)
         raise
-    found, fixed = checked.problems(), list["Problem"]()
+    found, fixed = checked.problems(), list["ChangelogProblem"]()
     if fix:
         data, fixed = edit.mend(checked, found)
         if fixed:
             edit.save(files[0], data)
-            checked = Check(Document(data, str(files[0])), checked.catalog, checked.base, checked.pull)
+            checked = ChangelogCheck(Document(data, str(files[0])), checked.catalog, checked.base, checked.pull)
             found = checked.problems()
     mild = WARNINGS.union(warn or ())
     errors, warnings = [p for p in found if p.code not in mild], [p for p in found if p.code in mild]
@@ -113,8 +113,8 @@ def add(
 def _load(
     files: list[Path], configs: list[Path] | None, number: int | None, base: str | None, repo: str | None,
     *, create: bool = False,
-) -> "Check":  # fmt: skip
-    from parity.changelog.check import Check
+) -> "ChangelogCheck":  # fmt: skip
+    from parity.changelog.check import ChangelogCheck
     from parity.changelog.document import Document
     from parity.changelog.links import PullRequest, repository_url
     from parity.changelog.sources import Sources
@@ -128,14 +128,18 @@ def _load(
     sources = Sources(path, [*(configs or ()), *more])
     repository = repository_url(repo) if repo else actions.repository_url()
     pull = PullRequest(number or actions.pull_request_number(), repository, sources.remote())
-    return Check(document, sources.catalog, None if base is None else sources.base(base), pull)
+    return ChangelogCheck(document, sources.catalog, None if base is None else sources.base(base), pull)
 
 
 def _report(
-    checked: "Check", errors: list["Problem"], warnings: list["Problem"], fixed: list["Problem"], as_json: bool
+    checked: "ChangelogCheck",
+    errors: list["ChangelogProblem"],
+    warnings: list["ChangelogProblem"],
+    fixed: list["ChangelogProblem"],
+    as_json: bool,
 ) -> None:
     reminder, notes = checked.reminder(), checked.notes()
-    levels: dict[actions.Level, list[Problem]] = {"error": errors, "warning": warnings}
+    levels: dict[actions.Level, list[ChangelogProblem]] = {"error": errors, "warning": warnings}
     for level, problems in levels.items():
         for problem in problems:
             _annotate(level, problem.message, as_json, problem.file, problem.line, problem.code)

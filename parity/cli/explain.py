@@ -24,7 +24,9 @@ def explain(
     from parity.report.explain import explanation_json, explanation_lines
     from parity.workflows import explain as workflow
 
-    found = workflow.explain(workspace(), row, target, workflow.Reach(not offline, not offline, weights), receipt)
+    found = workflow.explain(
+        workspace(), row, target, workflow.ExplainOptions(not offline, not offline, weights), receipt
+    )
     if as_json:
         say_json(explanation_json(found))
     else:

@@ -47,13 +47,13 @@ def propose(
     as_json: Json = False,
 ) -> None:
     """Stage a golden beside the real one. A second signer's approval installs it."""
-    from parity.review.revisions import Motion
-    from parity.workflows.measure import Options
+    from parity.review.revisions import RevisionRequest
+    from parity.workflows.measure import RunOptions
     from parity.workflows.propose import propose_anchor, propose_oracle
 
-    here, motion = workspace(), Motion(reason, key, findings or [], supersede, base)
+    here, motion = workspace(), RevisionRequest(reason, key, findings or [], supersede, base)
     if target:
-        filed = propose_anchor(here, row, target, motion, Options(command_line(context), weights))
+        filed = propose_anchor(here, row, target, motion, RunOptions(command_line(context), weights))
     else:
         filed = propose_oracle(here, row, motion, weights, backend)
     show_revision(here, filed, as_json)

@@ -9,7 +9,7 @@ import typer
 from parity.cli.common import say_json, say_lines
 
 if TYPE_CHECKING:
-    from parity.workflows.plan import Task
+    from parity.workflows.plan import JobSpec
 
 NoRecord = Annotated[bool, typer.Option("--no-record", help="Judge without opening or closing a finding.")]
 AllowKnown = Annotated[
@@ -35,7 +35,7 @@ Profile = Annotated[
 ]
 
 
-def print_commands(jobs: "list[tuple[Task, list[str]]]", as_json: bool) -> None:
+def print_commands(jobs: "list[tuple[JobSpec, list[str]]]", as_json: bool) -> None:
     if as_json:
         say_json({"commands": [{"row": one.row_name, "target": one.target_name, "argv": argv} for one, argv in jobs]})
     else:

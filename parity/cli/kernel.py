@@ -51,20 +51,20 @@ def run(
     but neither passes nor fails the row.
     """
     from parity.kernels.sources import RoleFile
-    from parity.schema.kernel import Choices
+    from parity.schema.kernel import TrialOptions
     from parity.workflows.kernel_run import kernel_rows
-    from parity.workflows.measure import Options
+    from parity.workflows.measure import RunOptions
     from parity.workflows.plan import Selection
-    from parity.workflows.session import Manner, Session
+    from parity.workflows.session import RunPolicy, Session
 
     here = workspace()
     rows = kernel_rows(here, tasks or [], every)
     if candidate and len(set(rows.values())) > 1:
         raise BadInput("a kernel is written for one task. With --candidate, name only that one.")
     candidate = candidate and str(RoleFile.candidate(here, "", candidate))
-    choices = Choices(candidate, contract, seed, tools or [], timeout)
-    options = Options(command_line(context), None, cases or [], repeat, runtime, resume, profile, choices)
-    manner = Manner(not no_record, allow_known, export=folder, require=require or [])
+    choices = TrialOptions(candidate, contract, seed, tools or [], timeout)
+    options = RunOptions(command_line(context), None, cases or [], repeat, runtime, resume, profile, choices)
+    manner = RunPolicy(not no_record, allow_known, export=folder, require=require or [])
     carry_out(Session(here, Selection(list(rows), False, backend, target), options, manner), dry_run, as_json)
 
 
@@ -81,7 +81,7 @@ def compare(
 ) -> None:
     """Time two kernels in fresh processes, in the order A, B, B, A, or compare two stored runs."""
     from parity.kernels import compare as timing
-    from parity.kernels.gate import Plan
+    from parity.kernels.gate import KernelPlan
     from parity.kernels.sources import RoleFile
     from parity.ledger import receipts
     from parity.report.kernel import comparison_lines
@@ -94,7 +94,7 @@ def compare(
         found = timing.compare_reports(*(report_of(receipts.find(here, name).receipt) for name in names))
     elif len(names) in (2, 3) and backend:
         files = (RoleFile.candidate(here, names[0], name) for name in (None, *names[1:])[-2:])
-        found = timing.compare(here, Plan(names[0], backend, cases or [], seconds=timeout), *files)
+        found = timing.compare(here, KernelPlan(names[0], backend, cases or [], seconds=timeout), *files)
     else:
         raise BadInput("give TASK, one or two files and --backend, or else two receipts.")
     if as_json:

@@ -65,10 +65,10 @@ def show(
     from parity.ledger import receipts
     from parity.report.ledger import show_lines
     from parity.report.reviews import subject_lines
-    from parity.review.desk import Desk
+    from parity.review.desk import WorkingEventLog
     from parity.schema.review import Diagnosis, Revision
 
-    desk = Desk(workspace())
+    desk = WorkingEventLog(workspace())
     if (filed := desk.event(name)) and isinstance(filed.event, Diagnosis | Revision):
         return say_json({"id": filed.id, **filed.content}) if as_json else say_lines(subject_lines(desk, filed))
     sealed = receipts.find(desk.workspace, desk.findings[name].first.receipt if name in desk.findings else name)

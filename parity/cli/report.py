@@ -26,7 +26,7 @@ def report(
     from parity.report.junit import junit_report
     from parity.report.markdown import markdown_report
     from parity.report.page import html_report
-    from parity.workflows.dossier import dossier
+    from parity.workflows.dossier import report_data
     from parity.workspace.outputs import remember
 
     forms = ((html, html_report), (markdown, markdown_report), (junit, junit_report))
@@ -34,7 +34,7 @@ def report(
         raise BadInput("say which report to write: --html FILE, --markdown FILE or --junit FILE.")
     paths = [path for path, _ in wanted]
     _check_destinations(paths, as_json)
-    gathered = dossier(here := workspace())
+    gathered = report_data(here := workspace())
     for path, render in wanted:
         if path == _STDOUT:
             typer.echo(render(gathered), nl=False)

@@ -9,7 +9,7 @@ from parity.errors import FAILED, OK, BadInput
 from parity.host.console import note
 
 if TYPE_CHECKING:
-    from parity.review.events import Filed
+    from parity.review.events import StoredEvent
     from parity.schema.review import Revision
     from parity.workspace.root import Workspace
 
@@ -26,12 +26,12 @@ Base = Annotated[
 ]
 
 
-def show_revision(here: "Workspace", filed: "Filed[Revision]", as_json: bool) -> None:
+def show_revision(here: "Workspace", filed: "StoredEvent[Revision]", as_json: bool) -> None:
     from parity.report.reviews import warning_lines
     from parity.review.changes import describe
-    from parity.review.desk import Desk
+    from parity.review.desk import WorkingEventLog
 
-    for warning in warning_lines(Desk(here), filed):
+    for warning in warning_lines(WorkingEventLog(here), filed):
         note(warning)
     if as_json:
         return say_json({"id": filed.id, "changes": [change.key for change in filed.event.changes]})
@@ -68,11 +68,11 @@ def diagnose(
     as_json: Json = False,
 ) -> None:
     """Sign an account of a finding: its cause, evidence and remedy."""
-    from parity.review.diagnoses import Account, diagnose
+    from parity.review.diagnoses import DiagnosisInput, diagnose
 
     if context.args and not evidence:
         raise BadInput(f"unexpected argument '{context.args[0]}'. Put a summary of several words in quotes.")
-    account = Account(cause, summary, remedy, [*(evidence or ()), *context.args], others or [])
+    account = DiagnosisInput(cause, summary, remedy, [*(evidence or ()), *context.args], others or [])
     filed = diagnose(workspace(), finding, account, key)
     if as_json:
         return say_json({"id": filed.id})
@@ -89,10 +89,10 @@ def revise(
     as_json: Json = False,
 ) -> None:
     """Sign a revision that covers protected edits made by hand."""
-    from parity.review.revisions import Motion, revise
+    from parity.review.revisions import RevisionRequest, revise
 
     here = workspace()
-    show_revision(here, revise(here, Motion(reason, key, findings or [], supersede, base)), as_json)
+    show_revision(here, revise(here, RevisionRequest(reason, key, findings or [], supersede, base)), as_json)
 
 
 @app.command()
@@ -107,11 +107,11 @@ def review(
     """Show what would be signed, or approve or reject it."""
     from parity.report.reviews import subject_lines
     from parity.review.approvals import decide, subject_of
-    from parity.review.desk import Desk
+    from parity.review.desk import WorkingEventLog
 
     if approve and reject:
         raise BadInput("pass --approve or --reject, not both.")
-    desk = Desk(workspace())
+    desk = WorkingEventLog(workspace())
     subject = subject_of(desk, name)
     lines = list(subject_lines(desk, subject))
     if not approve and not reject:

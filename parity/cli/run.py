@@ -22,13 +22,13 @@ from parity.host import actions
 from parity.host.console import note
 
 if TYPE_CHECKING:
-    from parity.workflows.run import Result
+    from parity.workflows.run import RunResult
     from parity.workflows.session import Session
 
 app = group()
 
 
-def show_result(result: "Result", as_json: bool) -> None:
+def show_result(result: "RunResult", as_json: bool) -> None:
     """As each run ends. Why a target did not run goes to stderr, like any other error."""
     from parity.report.runs import result_lines
 
@@ -70,15 +70,17 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Check targets against their goldens."""
-    from parity.workflows.measure import Options
+    from parity.workflows.measure import RunOptions
     from parity.workflows.plan import Selection
-    from parity.workflows.session import Manner, Session
+    from parity.workflows.session import RunPolicy, Session
 
     session = Session(
         workspace(),
         Selection(rows or [], every_row, backend, target, shard),
-        Options(command_line(context), weights and weights.absolute(), cases or [], repeat, runtime, resume, profile),
-        Manner(not no_record, allow_known, against, bisect, folder, jobs, ray, require or []),
+        RunOptions(
+            command_line(context), weights and weights.absolute(), cases or [], repeat, runtime, resume, profile
+        ),
+        RunPolicy(not no_record, allow_known, against, bisect, folder, jobs, ray, require or []),
     )
     carry_out(session, dry_run, as_json)
 
@@ -125,13 +127,13 @@ def reproduce(
 ) -> None:
     """Run a finding again, and record whether it is the same failure."""
     from parity.report.runs import summary_json
-    from parity.workflows.measure import Options
+    from parity.workflows.measure import RunOptions
     from parity.workflows.reproduce import reproduce
-    from parity.workflows.run import Summary
+    from parity.workflows.run import RunSummary
 
     here = workspace()
-    result, event = reproduce(here, finding, Options(command_line(context), weights, repeat=repeat, runtime=runtime))
-    summary = Summary.of(here, [result])
+    result, event = reproduce(here, finding, RunOptions(command_line(context), weights, repeat=repeat, runtime=runtime))
+    summary = RunSummary.of(here, [result])
     show_result(result, as_json)
     if as_json:
         told = {"finding": finding, "outcome": event.outcome, "who": event.who, "where": event.where}
@@ -152,10 +154,10 @@ def ingest(
     """Take in receipts made elsewhere. Failures open findings, and passes are judged again."""
     from parity.report.runs import summary_json, summary_lines
     from parity.workflows.ingest import ingest
-    from parity.workflows.run import Summary
+    from parity.workflows.run import RunSummary
 
     here = workspace()
-    summary = Summary.of(here, ingest(here, files, findings=not no_record), allow_known=allow_known)
+    summary = RunSummary.of(here, ingest(here, files, findings=not no_record), allow_known=allow_known)
     for result in summary.results:
         show_result(result, as_json)
     if as_json:

@@ -19,7 +19,7 @@ _FINEST = 2.0**-9
 
 
 @dataclass(frozen=True, slots=True)
-class Comparison:
+class BlockComparison:
     name: str
     error: float
     """Relative to the size of the output."""
@@ -57,7 +57,7 @@ def _parts(model: Any) -> Iterator[tuple[str, Any]]:
 
 
 @torch.no_grad()
-def compare(reference: Any, model: Any, ids: list[int]) -> list[Comparison]:
+def compare(reference: Any, model: Any, ids: list[int]) -> list[BlockComparison]:
     """In the order in which the parts run. `model` may have another dtype, device and attention."""
     inputs: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {}
 
@@ -68,7 +68,7 @@ def compare(reference: Any, model: Any, ids: list[int]) -> list[Comparison]:
     ours, theirs = dict(_parts(reference)), dict(_parts(model))
     with applied([(module, "forward", partial(kept, name, module.forward)) for name, module in ours.items()]):
         reference.get_decoder()(input_ids=torch.tensor([ids]), use_cache=False)
-    wanted, comparisons = dict(inputs), list[Comparison]()
+    wanted, comparisons = dict(inputs), list[BlockComparison]()
     coarseness = max(torch.finfo(model.dtype).eps / torch.finfo(torch.bfloat16).eps, _FINEST)
 
     def compared(name: str, forward: Any, *arguments: Any, **named: Any) -> Any:
@@ -80,7 +80,7 @@ def compare(reference: Any, model: Any, ids: list[int]) -> list[Comparison]:
         states = (given[0] if given else given_by_name["hidden_states"]).to(model.device, model.dtype)
         output = forward(states, *arguments[1:], **named) if arguments else forward(**named | {"hidden_states": states})
         limit = _HEADROOM * coarseness * _error(rough, right)
-        comparisons.append(Comparison(name, _error(anatomy.first_tensor(output).float().cpu(), right), limit))
+        comparisons.append(BlockComparison(name, _error(anatomy.first_tensor(output).float().cpu(), right), limit))
         return output
 
     with applied([(module, "forward", partial(compared, name, module.forward)) for name, module in theirs.items()]):
@@ -93,7 +93,7 @@ def _error(found: Tensor, right: Tensor) -> float:
     return float(((found - right).norm(dim=-1) / right.norm(dim=-1).clamp(min=1e-20)).mean().nan_to_num(nan=1e9))
 
 
-def first_wrong(comparisons: list[Comparison]) -> Cause | None:
+def first_wrong(comparisons: list[BlockComparison]) -> Cause | None:
     if not (wrong := [each for each in comparisons if each.error > each.limit]):
         return None
     first = wrong[0]

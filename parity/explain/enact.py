@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 
 from parity.engines.hf import anatomy
 from parity.engines.hf.reference import Reference
-from parity.explain.likeness import Likeness
+from parity.explain.likeness import FingerprintMatch
 from parity.explain.locate import places
-from parity.explain.scene import Scene
-from parity.explain.stage import Fault, Fit, Stage
+from parity.explain.scene import RecordedRun
+from parity.explain.stage import FaultSimulator, Fit, SimulatedFault
 from parity.explain.suspects import scaled, whole_model
 from parity.host.console import note, progress
 
@@ -20,17 +20,17 @@ _SIZED = ("rope-theta", "norm-epsilon")
 """Their effect is far from linear, so a fingerprint gives only a rough size."""
 
 
-def resized(scene: Scene, reference: Reference, likeness: Likeness) -> Fit | None:
+def resized(scene: RecordedRun, reference: Reference, likeness: FingerprintMatch) -> Fit | None:
     if likeness.match.name not in _SIZED:
         return None
-    stage = Stage(scene, reference.model, _STAGE_TOKENS)
+    stage = FaultSimulator(scene, reference.model, _STAGE_TOKENS)
     return stage.refined(stage.attempt(scaled(reference.model, likeness.match.name, likeness.match.change)))
 
 
-def search(scene: Scene, reference: Reference, likenesses: list[Likeness]) -> list[Fit]:
+def search(scene: RecordedRun, reference: Reference, likenesses: list[FingerprintMatch]) -> list[Fit]:
     """Best first. It stops as soon as a fault leaves next to nothing to explain."""
-    stage, fits = Stage(scene, reference.model, _STAGE_TOKENS), list[Fit]()
-    rounds: dict[str, Callable[[], list[Fault]]] = {
+    stage, fits = FaultSimulator(scene, reference.model, _STAGE_TOKENS), list[Fit]()
+    rounds: dict[str, Callable[[], list[SimulatedFault]]] = {
         "trying the nearest fingerprints": lambda: _seeds(reference, likenesses),
         "trying faults of the whole model": lambda: _screened(scene, reference),
         "trying faults in single blocks": lambda: places(stage) if anatomy.blocks(reference.model) else [],
@@ -47,21 +47,23 @@ def search(scene: Scene, reference: Reference, likenesses: list[Likeness]) -> li
     return sorted(fits, key=lambda fit: fit.after)
 
 
-def _seeds(reference: Reference, likenesses: list[Likeness]) -> list[Fault]:
+def _seeds(reference: Reference, likenesses: list[FingerprintMatch]) -> list[SimulatedFault]:
     sized = {*_SIZED, "attention-scale", *(block.name for block in anatomy.blocks(reference.model))}
     near = [each.match for each in likenesses[:_REFINED] if each.share >= _NEAR and each.match.name in sized]
     return [scaled(reference.model, match.name, match.change) for match in near]
 
 
-def _screened(scene: Scene, reference: Reference) -> list[Fault]:
+def _screened(scene: RecordedRun, reference: Reference) -> list[SimulatedFault]:
     """A few tokens are enough to set most faults aside. Of a fault with a size, only the best start goes on."""
-    best: dict[str, Fault] = {}
-    for fit in _tried(Stage(scene, reference.model, _SCREEN_TOKENS), whole_model(reference), "screening faults"):
+    best: dict[str, SimulatedFault] = {}
+    for fit in _tried(
+        FaultSimulator(scene, reference.model, _SCREEN_TOKENS), whole_model(reference), "screening faults"
+    ):
         best.setdefault(fit.cause.summary if fit.fault.size is None else fit.fault.name, fit.fault)
     return list(best.values())[:_SHORTLIST]
 
 
-def _tried(stage: Stage, faults: Iterable[Fault], label: str) -> list[Fit]:
+def _tried(stage: FaultSimulator, faults: Iterable[SimulatedFault], label: str) -> list[Fit]:
     fits = []
     for fault in progress(list(faults), label):
         fits.append(fit := stage.attempt(fault))

@@ -8,7 +8,7 @@ from msgspec import structs
 from parity.engines.base import Engine
 from parity.engines.follow import batches, follow
 from parity.explain.causes import Cause
-from parity.explain.scene import Scene
+from parity.explain.scene import RecordedRun
 from parity.judge.limits import ratio_limit
 
 _LONGEST = 300
@@ -17,14 +17,14 @@ _CONTRAST = 1.5
 
 
 @dataclass(frozen=True, slots=True)
-class Trial:
+class ExperimentResult:
     cause: Cause | None
     note: str
     wrong_alone: bool = False
     """It goes wrong as the only request of a fresh engine, so neither a batch nor an earlier request is needed."""
 
 
-def experiment(scene: Scene, engine: Engine) -> Trial | None:
+def experiment(scene: RecordedRun, engine: Engine) -> ExperimentResult | None:
     """None where no prompt is fit for it. The engine must not have been started."""
     prompts = scene.oracle.golden.prompts
     short = [index for index in scene.errors.spans if len(prompts[index].prompt_ids) <= _LONGEST]
@@ -44,25 +44,27 @@ def experiment(scene: Scene, engine: Engine) -> Trial | None:
     used = f"prompt {index} uses {alone:.0%} of its limit as the first request"
     if alone <= 1 and later > max(1, _CONTRAST * alone):
         evidence = f"asked again, {used}, and {later:.0%} after prompt {longest}"
-        return Trial(Cause("request-state", "an earlier request changes a later one", evidence), "")
+        return ExperimentResult(Cause("request-state", "an earlier request changes a later one", evidence), "")
     if batched and batched > max(1, _CONTRAST * alone):
         evidence = f"asked again, {used}, {later:.0%} after another, and {batched:.0%} in its batch of {len(batch)}"
-        return Trial(Cause("batching", "a prompt is right alone and wrong in a batch", evidence), "")
+        return ExperimentResult(Cause("batching", "a prompt is right alone and wrong in a batch", evidence), "")
     if alone <= 1:
-        return Trial(None, f"Asked again, prompt {index} was within its limit: the fault is slight, unsteady or gone.")
+        return ExperimentResult(
+            None, f"Asked again, prompt {index} was within its limit: the fault is slight, unsteady or gone."
+        )
     # A server that was already running has had other requests.
     is_fresh = not scene.target.url
-    return Trial(
+    return ExperimentResult(
         None, f"Asked again, prompt {index} also goes wrong alone{', in a fresh engine' * is_fresh}.", is_fresh
     )
 
 
-def _asked(scene: Scene, engine: Engine, batch: list[int], index: int) -> float:
+def _asked(scene: RecordedRun, engine: Engine, batch: list[int], index: int) -> float:
     trace = follow(engine, scene.oracle.golden.prompts, batch, "asking the engine again")
     return _wrongness(replace(scene, outputs=trace.outputs), index) if not trace.problems else np.inf
 
 
-def _wrongness(scene: Scene, index: int) -> float:
+def _wrongness(scene: RecordedRun, index: int) -> float:
     """The error of a prompt's first answer, as a share of its limit."""
     span, restarts = scene.errors.spans[index], scene.outputs[index].restarts
     first = slice(span.start, span.start + restarts[0] if restarts else span.stop)

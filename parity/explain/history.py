@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from parity.engines.follow import follow
 from parity.engines.hf.reference import Reference
 from parity.explain.causes import Cause
-from parity.explain.scene import Scene
+from parity.explain.scene import RecordedRun
 from parity.judge.divergence import TIE
 from parity.judge.verdict import judge
 from parity.ledger.compare import Difference
@@ -51,7 +51,7 @@ def rebuilt(differences: list[Difference]) -> Iterator[Cause]:
         yield Cause("runtime", "the engine has been rebuilt since the last pass", listed(programs), programs[0].name)
 
 
-def contradictions(scene: Scene, path: str) -> Iterator[Cause]:
+def contradictions(scene: RecordedRun, path: str) -> Iterator[Cause]:
     """A golden that the oracle's own log-probabilities speak against. This needs no model."""
     oracle = scene.oracle
     for index, prompt in enumerate(oracle.golden.prompts if oracle.has_floats else ()):
@@ -77,7 +77,7 @@ class Recheck:
     cause: Cause | None = None
 
 
-def recheck(scene: Scene, reference: Reference, path: str) -> Recheck:
+def recheck(scene: RecordedRun, reference: Reference, path: str) -> Recheck:
     """Tokenize every prompt again, and decode a few, beginning with those that failed."""
     golden = scene.oracle.golden
     for index, prompt in enumerate(golden.prompts):
@@ -109,7 +109,7 @@ def _tokenizes_alike(reference: Reference, prompt: Expected) -> bool:
     return bool(reference.tokenizer(prompt.text)["input_ids"] == prompt.prompt_ids)
 
 
-def _few(scene: Scene) -> list[int]:
+def _few(scene: RecordedRun) -> list[int]:
     prompts = scene.oracle.golden.prompts
     failed = [problem.prompt for problem in scene.problems if problem.prompt is not None]
     chosen, tokens = list[int](), 0

@@ -11,9 +11,9 @@ from parity.errors import ParityError, brief
 from parity.explain import history
 from parity.explain.causes import Cause, Explanation, counted
 from parity.explain.experiments import experiment
-from parity.explain.likeness import Likeness, by_best_logprob, likenesses, lower_precision
+from parity.explain.likeness import FingerprintMatch, by_best_logprob, likenesses, lower_precision
 from parity.explain.patterns import pattern
-from parity.explain.scene import Scene, is_enough
+from parity.explain.scene import RecordedRun, is_enough
 from parity.explain.symptoms import symptoms
 from parity.host.console import note
 from parity.workspace.goldens import oracle_path
@@ -25,15 +25,15 @@ _BETWEEN_REQUESTS = ("batching", "request-state")
 
 
 @dataclass(frozen=True, slots=True)
-class Means:
+class Runners:
     """What may be run beside reading the receipt. Neither has been started."""
 
     reference: Reference | None = None
     engine: Callable[[], Engine] | None = None
 
 
-class Inquiry:
-    def __init__(self, scene: Scene, means: Means, result: Explanation) -> None:
+class Explainer:
+    def __init__(self, scene: RecordedRun, means: Runners, result: Explanation) -> None:
         self.scene, self.means, self.result = scene, means, result
         self.reference: Reference | None = None
         self.leads: list[str] = []
@@ -125,7 +125,7 @@ class Inquiry:
             return [replace(found[0], evidence=f"{found[0].evidence}; {blockwise[0].evidence}")]
         return blockwise + found
 
-    def _sized(self, likeness: Likeness, reference: Reference | None) -> Cause:
+    def _sized(self, likeness: FingerprintMatch, reference: Reference | None) -> Cause:
         if reference:
             from parity.explain.enact import resized
 
@@ -134,7 +134,7 @@ class Inquiry:
                     return replace(fit.cause, evidence=f"{likeness.cause.evidence}; {fit.cause.evidence}")
         return likeness.cause
 
-    def _searched(self, likes: list[Likeness], reference: Reference | None) -> list[Cause]:
+    def _searched(self, likes: list[FingerprintMatch], reference: Reference | None) -> list[Cause]:
         seen = pattern(self.scene)
         if reference and not (seen and seen.stark):
             from parity.explain.enact import search

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from parity.explain.causes import Cause, Name
-from parity.explain.scene import Scene, explained, is_enough
+from parity.explain.scene import RecordedRun, explained, is_enough
 from parity.judge.confidence import confidence_matches, has_few
 from parity.judge.fingerprints import INT8, SURE, Match, describe, matches
 from parity.judge.limits import ratio_limit
@@ -31,7 +31,7 @@ _LEAST_R_OF_BEST = 0.7
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Likeness:
+class FingerprintMatch:
     match: Match
     share: float
     """Of the error beyond the noise."""
@@ -59,7 +59,7 @@ class Likeness:
         return Cause(name, describe(match.name, match.change), evidence, match.name if name == "layer" else None)
 
 
-def likenesses(scene: Scene) -> list[Likeness]:
+def likenesses(scene: RecordedRun) -> list[FingerprintMatch]:
     """Best first, however poor."""
     if not scene.has_logprobs:
         return []
@@ -72,25 +72,25 @@ def likenesses(scene: Scene) -> list[Likeness]:
         after = before * math.sqrt(max(1 - match.r**2, 0))
         share = explained(before, after) if abs(match.z) >= _NEARLY_SURE or abs(match.r) > _LEAST_R else 0
         complete = is_enough(share) and (after <= 1.05 or abs(match.r) > _LEAST_R)
-        results.append(Likeness(match, share, complete))
+        results.append(FingerprintMatch(match, share, complete))
     return results
 
 
-def by_best_logprob(scene: Scene) -> list[Cause]:
+def by_best_logprob(scene: RecordedRun) -> list[Cause]:
     """Name the fingerprint that the best log-probability follows, for an engine that lists only one."""
     if not scene.oracle.has_floats or scene.errors.listed.max(initial=0) != 1:
         return []
     found = confidence_matches(scene.oracle, scene.errors, scene.noise, has_few(scene.errors))
     sure = [match for match in found[:1] if abs(match.z) > SURE and abs(match.r) > _LEAST_R_OF_BEST]
-    return [Likeness(match, match.r**2, complete=False).cause for match in sure]
+    return [FingerprintMatch(match, match.r**2, complete=False).cause for match in sure]
 
 
-def _matches(scene: Scene, prints: Fingerprints | None) -> list[Match]:
+def _matches(scene: RecordedRun, prints: Fingerprints | None) -> list[Match]:
     oracle = dataclasses.replace(scene.oracle, fingerprints=prints)
     return matches(oracle, scene.errors, scene.noise, np.ones(len(scene.errors.lines), bool))
 
 
-def _penalties(scene: Scene) -> Fingerprints:
+def _penalties(scene: RecordedRun) -> Fingerprints:
     """A penalty lowers the candidates that have occurred: anywhere, in the output, or by how often there."""
     oracle = scene.oracle
     lines = oracle.fingerprints.positions if oracle.fingerprints else np.arange(len(oracle.top_ids))
@@ -103,7 +103,7 @@ def _penalties(scene: Scene) -> Fingerprints:
     return Fingerprints(list(_PENALTIES), lines, -slopes[:, lines])
 
 
-def lower_precision(scene: Scene, *, on_size_alone: bool) -> Iterator[Cause]:
+def lower_precision(scene: RecordedRun, *, on_size_alone: bool) -> Iterator[Cause]:
     """The error is within a narrower dtype's noise. `on_size_alone` admits weak signs, once no fault has fitted."""
     claimed = scene.target.dtype
     for dtype in {"float32": SIXTEEN_BIT[::-1], "float16": SIXTEEN_BIT[:1]}.get(claimed, ()):
@@ -128,13 +128,13 @@ def lower_precision(scene: Scene, *, on_size_alone: bool) -> Iterator[Cause]:
         return
 
 
-def _on_grid(scene: Scene, step: float) -> bool:
+def _on_grid(scene: RecordedRun, step: float) -> bool:
     rows = np.concatenate([output.top_logprobs[:, :3] for output in scene.outputs.values()]).astype(np.float64)
     steps = (rows[:, :1] - rows[:, 1:])[np.isfinite(rows).all(axis=1) & (rows[:, -1] < 0)] / step
     return steps.size >= 16 and bool((np.abs(steps - np.rint(steps)) < 0.02).mean() > 0.5)
 
 
-def _rounds_alike(scene: Scene, dtype: str) -> bool:
+def _rounds_alike(scene: RecordedRun, dtype: str) -> bool:
     runs = np.nan_to_num(scene.oracle.noise[dtype].astype(np.float64))
     prints = Fingerprints([dtype] * len(runs), np.arange(runs.shape[1]), runs)
     return any(match.name == dtype and match.z > SURE and match.r > 0.15 for match in _matches(scene, prints))

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from parity.engines.hf import anatomy, changes
 from parity.engines.hf.anatomy import Block
-from parity.engines.hf.changes import Change, Edit
+from parity.engines.hf.changes import Edit, ModelChange
 from parity.engines.hf.replay import Batch
-from parity.explain.stage import Fault, Stage
+from parity.explain.stage import FaultSimulator, SimulatedFault
 from parity.explain.suspects import fixed, scaled
 from parity.judge.fingerprints import describe
 from parity.schema.oracle import Floats
@@ -32,7 +32,7 @@ class _Place(NamedTuple):
     stop: int = 0
 
 
-def places(stage: Stage) -> list[Fault]:
+def places(stage: FaultSimulator) -> list[SimulatedFault]:
     """The few faults within one block that are most worth acting out, likeliest first."""
     draw = np.random.default_rng(0)
     errors = [stage.observed, *(draw.standard_normal(stage.observed.shape) for _ in range(_PROBES))]
@@ -56,7 +56,7 @@ def places(stage: Stage) -> list[Fault]:
     return faults
 
 
-def _swaps(model: Any) -> dict[str, Change]:
+def _swaps(model: Any) -> dict[str, ModelChange]:
     is_gelu = "gelu" in "".join(type(each).__name__ for each in anatomy.activations(model)).lower()
     return {
         "scores": changes.attention_scale(model, 1.1),
@@ -65,15 +65,15 @@ def _swaps(model: Any) -> dict[str, Change]:
     }
 
 
-def _within(change: Change, block: Block) -> Change:
+def _within(change: ModelChange, block: Block) -> ModelChange:
     inside = set(block.module.modules())
-    return Change([edit for edit in change.edits if edit[0] in inside], block.layer)
+    return ModelChange([edit for edit in change.edits if edit[0] in inside], block.layer)
 
 
 class _Tap:
     """Keeps what flows through one block, and how each swap would change its output."""
 
-    def __init__(self, block: Block, swaps: dict[str, Change]) -> None:
+    def __init__(self, block: Block, swaps: dict[str, ModelChange]) -> None:
         self.block, self._forward = block, block.module.forward
         self._swaps = {name: part for name, change in swaps.items() if (part := _within(change, block))}
         self.kept: dict[str, Tensor] = {}
@@ -99,7 +99,9 @@ _Scores = list[tuple[list[_Place], Tensor]]
 """Places, with a column for each and a row for each token."""
 
 
-def _scores(stage: Stage, batch: Batch, swaps: dict[str, Change], errors: list[Floats]) -> Iterator[_Scores]:
+def _scores(
+    stage: FaultSimulator, batch: Batch, swaps: dict[str, ModelChange], errors: list[Floats]
+) -> Iterator[_Scores]:
     model = stage.model
     taps = [_Tap(block, swaps) for block in anatomy.blocks(model)]
     tracked = changes.on_output(model.get_input_embeddings(), lambda states: states.detach().requires_grad_())
@@ -131,19 +133,19 @@ def _windows(model: Any, block: Block, side: str, width: int) -> Iterator[_Place
     yield from (_Place(block, family, at, at + size) for size in sizes for at in range(0, width - size + 1, size))
 
 
-def _fault(model: Any, place: _Place, slope: float, swaps: dict[str, Change]) -> Fault:
+def _fault(model: Any, place: _Place, slope: float, swaps: dict[str, ModelChange]) -> SimulatedFault:
     block, family, start, stop = place
     if family == "whole":
         return scaled(model, block.name, max(slope, -1))
     if family == "scores":
 
-        def scores(size: float) -> Change:
+        def scores(size: float) -> ModelChange:
             return _within(changes.attention_scale(model, 1 + size), block)
 
         def words(size: float) -> str:
             return f"{describe('attention-scale', size)} in {block.name} alone"
 
-        return Fault("layer", words, scores, size=max(slope / 10, -0.9), where=block.name)
+        return SimulatedFault("layer", words, scores, size=max(slope / 10, -0.9), where=block.name)
     if family in swaps:
         wrong = "has its weights rounded to about 4 bits" if family == "int4" else "has the wrong activation"
         return fixed("layer", f"{block.name} {wrong}", _within(swaps[family], block), block.name)
@@ -151,7 +153,7 @@ def _fault(model: Any, place: _Place, slope: float, swaps: dict[str, Change]) ->
     if block.kind == "attention" and family != "outputs" and stop - start == (size := _head_size(model, block)):
         part = f"the values of head {start // size} of {block.name}"
     scale = changes.outputs_scale if family == "outputs" else changes.inputs_scale
-    return Fault(
+    return SimulatedFault(
         "layer",
         lambda size: f"{part} are dropped" if size < -0.85 else f"{part} are scaled by about {1 + size:.2g}",
         lambda size: scale(block, slice(start, stop), 1 + size),

@@ -7,7 +7,7 @@ import numpy as np
 
 from parity.engines.follow import batches
 from parity.explain.causes import Cause, Name
-from parity.explain.scene import Scene
+from parity.explain.scene import RecordedRun
 from parity.judge.drift import Mask
 from parity.judge.tolerance import lengths_of
 from parity.schema.oracle import Floats, Ints
@@ -51,7 +51,7 @@ class _Settings:
     """How long the last sequence in the same place of a batch had grown."""
 
 
-def pattern(scene: Scene) -> Pattern | None:
+def pattern(scene: RecordedRun) -> Pattern | None:
     """The split of the positions that sets the wrong ones most clearly apart from the rest."""
     known = np.isfinite(scene.ratios)
     if not known.any():
@@ -84,7 +84,7 @@ def _contrast(suspect: Floats, rest: Floats) -> float:
     return float(max(suspect.mean() - rest.mean(), 0) ** 2 / (1 / len(suspect) + 1 / len(rest)))
 
 
-def _splits(scene: Scene) -> Iterator[_Split]:
+def _splits(scene: RecordedRun) -> Iterator[_Split]:
     asked, lengths = _settings(scene), lengths_of(scene.oracle, scene.errors)
     decoding = lengths > asked.start
     yield _Split("decode-path", "after a request's first token", decoding)
@@ -115,7 +115,7 @@ def _narrower(asked: _Settings, lengths: Ints) -> Iterator[_Split]:
         yield _Split("kv-boundary", f"beyond {window} tokens", lengths > window, f"beyond {window} tokens")
 
 
-def _settings(scene: Scene) -> _Settings:
+def _settings(scene: RecordedRun) -> _Settings:
     """Retraces the requests that `follow` made."""
     prompts, outputs = scene.oracle.golden.prompts, scene.outputs
     planned = list(batches(prompts, sorted(outputs), scene.target.batch_size))

@@ -20,14 +20,14 @@ _ENOUGH = 0.5
 
 
 @dataclass(frozen=True)
-class Scene:
+class RecordedRun:
     oracle: Oracle
     target: Target
     outputs: dict[int, Output]
     judgement: Judgement
 
     @classmethod
-    def of(cls, oracle: Oracle, target: Target, receipt: Receipt) -> "Scene":
+    def of(cls, oracle: Oracle, target: Target, receipt: Receipt) -> "RecordedRun":
         outputs = {stored.index: Output.restored(stored) for stored in receipt.outputs}
         return cls(oracle, replace(target, dtype=receipt.dtype), outputs, receipt.judgement)
 

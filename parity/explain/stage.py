@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from parity.engines.hf.changes import Change
+from parity.engines.hf.changes import ModelChange
 from parity.engines.hf.replay import Replay, passage, within
 from parity.explain.causes import Cause, Name
-from parity.explain.scene import Scene, explained
+from parity.explain.scene import RecordedRun, explained
 from parity.schema.oracle import Floats
 from parity.schema.trace import NO_TOKEN
 
@@ -20,11 +20,11 @@ _GROSS = 0.3
 
 
 @dataclass(frozen=True, slots=True)
-class Fault:
+class SimulatedFault:
     name: Name
     words: Callable[[float], str]
     """What is wrong, given the size."""
-    change: Callable[[float], Change] = lambda _: Change()
+    change: Callable[[float], ModelChange] = lambda _: ModelChange()
     prompt: Callable[[list[int]], list[int]] | None = None
     size: float | None = None
     """Where a search for the size begins. Zero is no fault. None for a fault that has no size."""
@@ -34,7 +34,7 @@ class Fault:
 
 @dataclass(frozen=True, slots=True)
 class Fit:
-    fault: Fault
+    fault: SimulatedFault
     size: float
     before: float
     after: float
@@ -66,10 +66,10 @@ class Fit:
         return Cause(self.fault.name, self.fault.words(self.size), evidence, self.fault.where)
 
 
-class Stage:
+class FaultSimulator:
     """It compares on the engine's own candidates, so a large fault loses none from the list."""
 
-    def __init__(self, scene: Scene, model: Any, tokens: int) -> None:
+    def __init__(self, scene: RecordedRun, model: Any, tokens: int) -> None:
         self.model, self._oracle = model, scene.oracle
         self._candidates = scene.oracle.top_ids.copy()
         logprobs, listed = np.zeros(self._candidates.shape), np.zeros(self._candidates.shape, bool)
@@ -109,7 +109,7 @@ class Stage:
         total = np.where(self._listed, values, 0).sum(axis=1, keepdims=True)
         return np.where(self._listed, values - total / np.maximum(self._listed.sum(axis=1, keepdims=True), 1), 0)
 
-    def attempt(self, fault: Fault, size: float | None = None) -> Fit:
+    def attempt(self, fault: SimulatedFault, size: float | None = None) -> Fit:
         size = (fault.size or 0) if size is None else size
         effect = self.weighed(self._effect(fault, size))
         before, after = (self.observed**2).sum(axis=1), ((self.observed - effect) ** 2).sum(axis=1)
@@ -141,7 +141,7 @@ class Stage:
             best = min(best, fit, key=lambda each: each.after)
         return best
 
-    def _effect(self, fault: Fault, size: float) -> Floats:
+    def _effect(self, fault: SimulatedFault, size: float) -> Floats:
         replay, prompts = self.replay, self._oracle.golden.prompts
         if fault.prompt:
             passages = [

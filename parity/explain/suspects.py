@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from parity.engines.hf import anatomy, changes
-from parity.engines.hf.changes import Change
+from parity.engines.hf.changes import ModelChange
 from parity.engines.hf.reference import Reference
 from parity.explain.causes import Name
-from parity.explain.stage import Fault
+from parity.explain.stage import SimulatedFault
 from parity.judge.fingerprints import describe
 
 _ACTIVATIONS = {"silu": "SiLU", "gelu": "exact GELU", "gelu_new": "GELU by tanh", "relu": "ReLU"}
@@ -25,22 +25,22 @@ _ROUNDINGS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 
-def scaled(model: Any, name: str, change: float) -> Fault:
+def scaled(model: Any, name: str, change: float) -> SimulatedFault:
     """The fault that a stored fingerprint stands for, beginning at a relative change."""
     words = partial(describe, name)
     if name == "rope-theta":
 
-        def theta(size: float) -> Change:
+        def theta(size: float) -> ModelChange:
             return changes.rope_theta(model, math.exp(size))
 
         def with_value(size: float) -> str:
             settings = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
             return words(math.expm1(size)) + _values(settings.get("rope_theta"), math.exp(size))
 
-        return Fault("rope-theta", with_value, theta, size=math.log1p(max(change, -0.999)), sizes=(-9, 9))
+        return SimulatedFault("rope-theta", with_value, theta, size=math.log1p(max(change, -0.999)), sizes=(-9, 9))
     if name == "norm-epsilon":
         right = next((getattr(*each) for each in anatomy.epsilons(model)), None)
-        return Fault(
+        return SimulatedFault(
             "norm-epsilon",
             lambda size: words(size) + _values(right, 1 + size),
             lambda size: changes.norm_epsilon(model, 1 + size),
@@ -48,16 +48,18 @@ def scaled(model: Any, name: str, change: float) -> Fault:
             sizes=(-0.9999, 1e9),
         )
     if name == "attention-scale":
-        return Fault("attention-scale", words, lambda size: changes.attention_scale(model, 1 + size), size=change)
+        return SimulatedFault(
+            "attention-scale", words, lambda size: changes.attention_scale(model, 1 + size), size=change
+        )
     block = next(block for block in anatomy.blocks(model) if block.name == name)
-    return Fault("layer", words, lambda size: changes.block_scale(block, 1 + size), size=change, where=name)
+    return SimulatedFault("layer", words, lambda size: changes.block_scale(block, 1 + size), size=change, where=name)
 
 
 def _values(right: float | None, factor: float) -> str:
     return f" (about {float(f'{right * factor:.2g}'):g}, where the model has {right:g})" if right else ""
 
 
-def whole_model(reference: Reference) -> Iterator[Fault]:
+def whole_model(reference: Reference) -> Iterator[SimulatedFault]:
     """Each fault with a size starts from several, since a large fault looks little like a small one."""
     model = reference.model
     starts: dict[str, tuple[float, ...]] = {}
@@ -72,13 +74,13 @@ def whole_model(reference: Reference) -> Iterator[Fault]:
     yield from _prompts(reference)
 
 
-def fixed(name: Name, words: str, change: Change, where: str | None = None) -> Fault:
-    return Fault(name, lambda _: words, lambda _: change, where=where)
+def fixed(name: Name, words: str, change: ModelChange, where: str | None = None) -> SimulatedFault:
+    return SimulatedFault(name, lambda _: words, lambda _: change, where=where)
 
 
-def replacements(model: Any) -> Iterator[tuple[Name, str, Change]]:
+def replacements(model: Any) -> Iterator[tuple[Name, str, ModelChange]]:
     """Faults that put another computation in place of the right one."""
-    tried: list[tuple[Name, str, Change]] = [
+    tried: list[tuple[Name, str, ModelChange]] = [
         ("head-mapping", "the KV heads are tiled, where they should be grouped", changes.tiled_heads(model)),
         ("head-mapping", "Q and K have RoPE's other layout within a head", changes.rope_layout(model)),
     ]
@@ -91,14 +93,14 @@ def replacements(model: Any) -> Iterator[tuple[Name, str, Change]]:
             continue
         tried.append(("precision", f"the weights are rounded to {words}", changes.rounded_weights(model, rounding)))
     int8 = partial(changes.to_integers, 8)
-    everything = Change(changes.rounded_weights(model, int8).edits + changes.rounded_tables(model, int8).edits)
+    everything = ModelChange(changes.rounded_weights(model, int8).edits + changes.rounded_tables(model, int8).edits)
     tried.append(("precision", "the weights and embeddings are rounded to 8-bit integers", everything))
     return (each for each in tried if each[2])
 
 
-def _prompts(reference: Reference) -> Iterator[Fault]:
-    def altered(words: str, alter: Callable[[list[int]], list[int]]) -> Fault:
-        return Fault("prompt-tokens", lambda _: words, prompt=alter)
+def _prompts(reference: Reference) -> Iterator[SimulatedFault]:
+    def altered(words: str, alter: Callable[[list[int]], list[int]]) -> SimulatedFault:
+        return SimulatedFault("prompt-tokens", lambda _: words, prompt=alter)
 
     sources = (reference.model.config.get_text_config(), reference.tokenizer)
     named = [getattr(source, name, None) for name in ("bos_token_id", "pad_token_id") for source in sources]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from parity.explain.causes import Cause, Name, counted
-from parity.explain.scene import Scene
+from parity.explain.scene import RecordedRun
 from parity.judge.tolerance import not_argmax
 from parity.schema.receipt import Problem
 from parity.schema.review import Cause as Blame
@@ -19,7 +19,7 @@ _BY_CODE: dict[str, tuple[Name, str, Blame]] = {
 _FEWEST_REPEATS = 6
 
 
-def symptoms(scene: Scene) -> Iterator[Cause]:
+def symptoms(scene: RecordedRun) -> Iterator[Cause]:
     for code, (name, summary, blame) in _BY_CODE.items():
         if found := [problem for problem in scene.problems if problem.code == code]:
             yield Cause(name, summary, _first_of(found), _place(found[0]), blame)
@@ -38,7 +38,7 @@ def _first_of(problems: list[Problem]) -> str:
     return problems[0].message.split("\n")[0].removesuffix(" Its log ends:").rstrip(".") + more
 
 
-def _nan_id(scene: Scene) -> Iterator[Cause]:
+def _nan_id(scene: RecordedRun) -> Iterator[Cause]:
     size = scene.oracle.golden.vocab_size
     for index, output in scene.outputs.items():
         if size in output.ids:
@@ -47,7 +47,7 @@ def _nan_id(scene: Scene) -> Iterator[Cause]:
             return
 
 
-def _choices(scene: Scene) -> Iterator[Cause]:
+def _choices(scene: RecordedRun) -> Iterator[Cause]:
     """Tokens that the engine's own log-probabilities, or the oracle's, rank below another."""
     prompts, ends = scene.oracle.golden.prompts, scene.oracle.golden.eos_ids
     passed_over = [

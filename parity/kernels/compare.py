@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from parity.errors import BadInput, CannotRun
 from parity.kernels.evidence import role_gap
-from parity.kernels.gate import Plan, cases_for, contract_for
+from parity.kernels.gate import KernelPlan, cases_for, contract_for
 from parity.kernels.judge import role_problems
 from parity.kernels.roles import StoppedEarly, run_role
 from parity.kernels.sources import RoleFile, flaws, hash_sources
@@ -74,7 +74,7 @@ def _median_variance(time: Samples) -> float:
     return (math.log(ordered[-1 - rank] / ordered[rank]) / (2 * _NORMAL)) ** 2
 
 
-def compare(workspace: Workspace, plan: Plan, first: RoleFile, second: RoleFile) -> Comparison:
+def compare(workspace: Workspace, plan: KernelPlan, first: RoleFile, second: RoleFile) -> Comparison:
     """Rounds of A, B, B, A, in which a steady drift cancels, until every case is decided."""
     if plan.backend == "cpu":
         raise BadInput("the CPU only interprets kernels, so it times nothing. Use --backend cuda or rocm.")

@@ -7,14 +7,14 @@ from msgspec.structs import replace
 
 from parity.errors import BadInput, CannotRun, unknown
 from parity.kernels import tools
-from parity.kernels.harness.protocol import Job
+from parity.kernels.harness.protocol import RoleJob
 from parity.kernels.history import had_candidate
 from parity.kernels.judge import judge, role_problems, tool_problems, verdict_of
 from parity.kernels.roles import StoppedEarly, run_role
 from parity.kernels.sources import TAMPERED, RoleFile, hash_sources
 from parity.schema.changes import changed_keys
 from parity.schema.codec import FORMAT, now
-from parity.schema.kernel import Choices, Contract, Fault, KernelReport, Machine, Role, RoleRun, ToolRun
+from parity.schema.kernel import Contract, Fault, KernelReport, Machine, Role, RoleRun, ToolRun, TrialOptions
 from parity.schema.receipt import Problem
 from parity.schema.row import Backend
 from parity.workspace.kernels import CANDIDATE, CONTRACT, read_contract, task_path
@@ -22,7 +22,7 @@ from parity.workspace.root import Workspace
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class KernelPlan:
     task: str
     backend: Backend
     cases: list[str] = field(default_factory=list)
@@ -30,11 +30,11 @@ class Plan:
     repeat: int = 0
     seconds: float = 600.0
     env: dict[str, str] = field(default_factory=dict)
-    choices: Choices = field(default_factory=Choices)
+    choices: TrialOptions = field(default_factory=TrialOptions)
     row: str | None = None
 
 
-def contract_for(workspace: Workspace, plan: Plan) -> Contract:
+def contract_for(workspace: Workspace, plan: KernelPlan) -> Contract:
     contract, version = read_contract(workspace, plan.task), plan.choices.contract
     for name in ("reference.py", "baseline.py"):
         if not workspace.has(path := task_path(plan.task, name)):
@@ -57,7 +57,7 @@ def cases_for(contract: Contract, task: str, backend: Backend, asked: list[str])
     raise CannotRun(f"{task} has no cases for the CPU. Add a [small] table to its contract.")
 
 
-def run_task(workspace: Workspace, plan: Plan) -> KernelReport:
+def run_task(workspace: Workspace, plan: KernelPlan) -> KernelReport:
     task, contract = plan.task, contract_for(workspace, plan)
     cases = cases_for(contract, task, plan.backend, plan.cases)
     chosen = tools.chosen(workspace, plan.choices.tools, plan.backend)
@@ -108,7 +108,7 @@ def run_task(workspace: Workspace, plan: Plan) -> KernelReport:
     return replace(report, verdict=verdict_of(problems, report)).sealed()
 
 
-def _run_baseline(plan: Plan, job: Job, cases: list[str]) -> tuple[Machine, RoleRun]:
+def _run_baseline(plan: KernelPlan, job: RoleJob, cases: list[str]) -> tuple[Machine, RoleRun]:
     """A baseline that cannot go on raises CannotRun, unless it has already failed."""
     try:
         return run_role(job, cases, plan.seconds, plan.env)
@@ -118,7 +118,9 @@ def _run_baseline(plan: Plan, job: Job, cases: list[str]) -> tuple[Machine, Role
         return stopped.machine, stopped.run
 
 
-def _run_candidate(workspace: Workspace, plan: Plan, job: Job, cases: list[str]) -> tuple[RoleRun, CannotRun | None]:
+def _run_candidate(
+    workspace: Workspace, plan: KernelPlan, job: RoleJob, cases: list[str]
+) -> tuple[RoleRun, CannotRun | None]:
     """Return the candidate's run, and what kept it from finishing. That counts only if nothing else has failed."""
     try:
         run = run_role(job, cases, plan.seconds, plan.env)[1] if Path(job.file).exists() else RoleRun(implemented=False)

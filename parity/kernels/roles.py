@@ -19,10 +19,10 @@ from parity.host.process import Child, Flood, describe_exit
 from parity.host.python import python_command
 from parity.host.sdk import job_environment
 from parity.kernels.card import Card, expect_card
-from parity.kernels.harness.protocol import FINISH, LOAD, TIME, Job, Reply, Said
+from parity.kernels.harness.protocol import FINISH, LOAD, TIME, RoleJob, RoleReply, WorkerReply
 from parity.schema.kernel import CaseRun, Fault, Machine, RoleRun
 
-S = TypeVar("S", bound=Said)
+S = TypeVar("S", bound=WorkerReply)
 
 _STARTUP_SECONDS = 300.0
 _REPLY_BYTES = 64 << 20
@@ -42,12 +42,12 @@ def environment_for(backend: str, env: dict[str, str]) -> dict[str, str]:
     return job_environment(backend) | env | {"TRITON_INTERPRET": "1" if backend == "cpu" else "0"}
 
 
-def run_role(job: Job, cases: Sequence[str], seconds: float, env: dict[str, str]) -> tuple[Machine, RoleRun]:
+def run_role(job: RoleJob, cases: Sequence[str], seconds: float, env: dict[str, str]) -> tuple[Machine, RoleRun]:
     """Loading the role, and each case, may take `seconds`."""
     expect_card(job.backend)
     command = python_command("parity.kernels.harness.worker")
     child = Child(command, Path(job.root), environment_for(job.backend, env), talks=True)
-    hello = Reply()
+    hello = RoleReply()
     runs: dict[str, CaseRun] = {}
     with Card(job.backend) as card:
         try:
@@ -66,7 +66,7 @@ def run_role(job: Job, cases: Sequence[str], seconds: float, env: dict[str, str]
             _kill(strays)
 
 
-def _died_starting(job: Job, fault: Fault) -> tuple[Machine, RoleRun]:
+def _died_starting(job: RoleJob, fault: Fault) -> tuple[Machine, RoleRun]:
     """A process that started and died has failed, although it never named its device."""
     if _NO_TORCH.search(fault.message):
         raise DidNotStart(f"the kernel harness cannot load torch: it {fault.message}")
@@ -75,7 +75,7 @@ def _died_starting(job: Job, fault: Fault) -> tuple[Machine, RoleRun]:
 
 
 def _converse(
-    child: Child, pid: int, card: Card, job: Job, cases: Sequence[str], seconds: float, runs: dict[str, CaseRun]
+    child: Child, pid: int, card: Card, job: RoleJob, cases: Sequence[str], seconds: float, runs: dict[str, CaseRun]
 ) -> RoleRun:
     """Each case is put in `runs` as it ends, so that the caller has it even if a later one cannot run."""
     reply = _ask(child, LOAD, seconds)
@@ -105,9 +105,9 @@ def _converse(
     return run
 
 
-def _ask(child: Child, line: bytes, seconds: float) -> Reply:
-    reply = ask(child, line, seconds, Reply)
-    return Reply(fault=reply) if isinstance(reply, Fault) else reply
+def _ask(child: Child, line: bytes, seconds: float) -> RoleReply:
+    reply = ask(child, line, seconds, RoleReply)
+    return RoleReply(fault=reply) if isinstance(reply, Fault) else reply
 
 
 def ask(child: Child, line: bytes, seconds: float, kind: type[S]) -> S | Fault:

@@ -7,7 +7,7 @@ from typing import Self
 from parity.errors import BadInput
 from parity.host.files import read_bytes
 from parity.kernels.evidence import inconclusive
-from parity.kernels.harness.protocol import Job
+from parity.kernels.harness.protocol import RoleJob
 from parity.kernels.judge import judge, tool_problems, verdict_of
 from parity.schema.changes import changed_keys
 from parity.schema.codec import digest
@@ -45,9 +45,9 @@ class RoleFile:
 
     def job(
         self, workspace: Workspace, task: str, contract: Contract, backend: Backend, seed: int, repeat: int = 0
-    ) -> Job:
+    ) -> RoleJob:
         folder = workspace.root / task_path(task)
-        return Job(str(workspace.root), str(folder), contract, str(self.path), self.function, backend, seed, repeat)
+        return RoleJob(str(workspace.root), str(folder), contract, str(self.path), self.function, backend, seed, repeat)
 
 
 def harness_hash() -> str:

@@ -15,7 +15,7 @@ from parity.errors import BadInput, unknown
 from parity.host.process import Child, describe_exit
 from parity.host.python import python_command
 from parity.kernels.card import Card
-from parity.kernels.harness.protocol import FINISHED, Job
+from parity.kernels.harness.protocol import FINISHED, RoleJob
 from parity.kernels.roles import environment_for
 from parity.schema.kernel import Tool, ToolRun
 from parity.workspace.kernels import parse_tools, read_tools
@@ -55,7 +55,7 @@ class Watched:
         return f"found: {self.findings[0]}" if self.findings else self.unfinished or "clean"
 
 
-def once_command(job: Job, cases: list[str]) -> list[str]:
+def once_command(job: RoleJob, cases: list[str]) -> list[str]:
     return python_command("parity.kernels.harness.once", msgspec.json.encode(job).decode(), *cases)
 
 
@@ -84,7 +84,7 @@ def qualify(workspace: Workspace, name: str, tool: Tool, seconds: float, env: di
 
 
 def watch(
-    workspace: Workspace, name: str, tool: Tool, job: Job, cases: list[str], seconds: float, env: dict[str, str]
+    workspace: Workspace, name: str, tool: Tool, job: RoleJob, cases: list[str], seconds: float, env: dict[str, str]
 ) -> ToolRun:
     """It is qualified anew each time, since a driver or a virtual machine can silence a tool without changing it."""
     run = qualify(workspace, name, tool, seconds, env)

@@ -30,7 +30,7 @@ _DIVERGENCES = {"receipt": str, "case": str, "margin": float} | dict.fromkeys(
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class ReceiptSummary:
     """A receipt in brief."""
 
     id: str
@@ -51,7 +51,7 @@ class Entry:
     identity: Identity
 
     @classmethod
-    def of(cls, name: str, receipt: Receipt) -> "Entry":
+    def of(cls, name: str, receipt: Receipt) -> "ReceiptSummary":
         source, judgement = receipt.source, receipt.judgement
         return cls(
             name,
@@ -72,7 +72,7 @@ class Entry:
         )
 
 
-_ENTRY = [each.name for each in fields(Entry)]
+_ENTRY = [each.name for each in fields(ReceiptSummary)]
 
 
 class Ledger:
@@ -81,7 +81,7 @@ class Ledger:
         self._path = workspace.state / "ledger.db"
         self._in_memory: sqlite3.Connection | None = None
 
-    def latest(self) -> dict[tuple[str, str], Entry]:
+    def latest(self) -> dict[tuple[str, str], ReceiptSummary]:
         """Return each target's last run that speaks for the whole target, which a pass of some cases does not.
 
         A run without a verdict takes the place of a pass, and never that of a failure.
@@ -92,11 +92,11 @@ class Ledger:
             latest |= {key: decided[key] for key in undecided if key in decided and decided[key].verdict == "fail"}
         return latest
 
-    def _newest(self, condition: str) -> dict[tuple[str, str], Entry]:
+    def _newest(self, condition: str) -> dict[tuple[str, str], ReceiptSummary]:
         newest = f'SELECT rowid FROM (SELECT rowid, max(time) FROM receipts WHERE {condition} GROUP BY "row", target)'
         return {(entry.row, entry.target): entry for entry in self._entries(f"rowid IN ({newest})")}
 
-    def history(self, row: str, target: str | None = None) -> list[Entry]:
+    def history(self, row: str, target: str | None = None) -> list[ReceiptSummary]:
         """Oldest first."""
         return self._entries('"row" = ? AND target = coalesce(?, target) ORDER BY time', row, target)
 
@@ -108,7 +108,7 @@ class Ledger:
             found.setdefault(receipt, {})[prompt] = position
         return found
 
-    def _entries(self, condition: str, *values: object) -> list[Entry]:
+    def _entries(self, condition: str, *values: object) -> list[ReceiptSummary]:
         columns = ", ".join(f'"{name}"' for name in _ENTRY)
         entries = []
         for row in self._query(f"SELECT {columns} FROM receipts WHERE {condition}", *values):
@@ -116,7 +116,7 @@ class Ledger:
             stored |= {name: json.loads(stored[name]) for name in ("labels", "inputs")}
             stored |= {name: bool(stored[name]) for name in ("dirty", "partial")}
             stored["identity"] = msgspec.json.decode(stored["identity"], type=Identity)
-            entries.append(Entry(**stored))
+            entries.append(ReceiptSummary(**stored))
         return entries
 
     def _query(self, sql: str, *values: object) -> list[Any]:
@@ -190,7 +190,7 @@ def _create(connection: sqlite3.Connection) -> None:
 
 def _records(name: str, receipt: Receipt, arrived: float) -> Iterator[tuple[str, dict[str, object]]]:
     judgement = receipt.judgement
-    entry = Entry.of(name, receipt)
+    entry = ReceiptSummary.of(name, receipt)
     yield (
         "receipts",
         {column: getattr(entry, column) for column in _ENTRY}

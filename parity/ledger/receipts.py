@@ -18,7 +18,7 @@ Origin = Literal["here", "elsewhere", "unjudged"]
 
 
 @dataclass(frozen=True, slots=True)
-class Sealed:
+class StoredReceipt:
     """A receipt with its ID. `content` is what was hashed, so a later release writes the same receipt back."""
 
     id: str
@@ -30,12 +30,12 @@ class Sealed:
         return readable(self.content)
 
 
-def seal(receipt: Receipt) -> Sealed:
+def seal(receipt: Receipt) -> StoredReceipt:
     content = plain(receipt)
-    return Sealed(digest(content), receipt, content)
+    return StoredReceipt(digest(content), receipt, content)
 
 
-def unseal(data: bytes, path: str) -> Sealed:
+def unseal(data: bytes, path: str) -> StoredReceipt:
     content = parse_json(data, path)
     claimed = content.pop("id", None) if isinstance(content, dict) else None  # as `parity show --json` prints it
     if not isinstance(content, dict) or "judgement" not in content:
@@ -45,14 +45,14 @@ def unseal(data: bytes, path: str) -> Sealed:
     name, found = str(claimed or PurePath(path).stem), digest(content)
     if _NAME.fullmatch(name) and name != found:
         raise BadInput(f"{path} was edited: its content no longer has the hash that names it.")
-    return Sealed(found, convert(content, Receipt, path), content)
+    return StoredReceipt(found, convert(content, Receipt, path), content)
 
 
 def folder(workspace: Workspace) -> Path:
     return workspace.state / "receipts"
 
 
-def store(workspace: Workspace, sealed: Sealed, *, aside: bool = False, origin: Origin = "here") -> None:
+def store(workspace: Workspace, sealed: StoredReceipt, *, aside: bool = False, origin: Origin = "here") -> None:
     """One that is put `aside` can be shown and compared, but bears on no status."""
     path, mark = folder(workspace) / ("aside" if aside else "") / f"{sealed.id}.json", _mark(workspace, sealed.id)
     if origin != "here" and (not path.exists() or (mark.exists() and origin == "elsewhere")):
@@ -71,11 +71,11 @@ def _mark(workspace: Workspace, name: str) -> Path:
     return workspace.state / "origins" / name
 
 
-def read(path: Path) -> Sealed:
+def read(path: Path) -> StoredReceipt:
     return unseal(read_bytes(path), str(path))
 
 
-def find(workspace: Workspace, prefix: str) -> Sealed:
+def find(workspace: Workspace, prefix: str) -> StoredReceipt:
     """A receipt by its file, or by the start of its ID: one made or ingested here, or one that a finding holds."""
     if prefix.endswith(".json"):
         return read(Path(prefix))

@@ -9,8 +9,8 @@ import pytest
 from parity.errors import CANNOT_RUN, ParityError
 from parity.host.console import printable
 from parity.report.runs import result_lines
-from parity.workflows.measure import Options
-from parity.workflows.plan import Selection, Task, plan
+from parity.workflows.measure import RunOptions
+from parity.workflows.plan import JobSpec, Selection, plan
 from parity.workflows.run import run_task
 from parity.workflows.status import overview
 from parity.workspace.root import Workspace
@@ -68,7 +68,7 @@ class Collection:
 
 class RowFile(pytest.File):
     workspace: Workspace
-    tasks: list[Task]
+    tasks: list[JobSpec]
     error: str | None
 
     def collect(self) -> Iterator["TargetItem"]:
@@ -79,14 +79,14 @@ class RowFile(pytest.File):
 
 
 class TargetItem(pytest.Item):
-    def __init__(self, *, workspace: Workspace, task: Task, **arguments: Any) -> None:
+    def __init__(self, *, workspace: Workspace, task: JobSpec, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._workspace, self._task = workspace, task
         self.add_marker("parity")
 
     def runtest(self) -> None:
         task, option = self._task, self.config.option
-        options = Options(["pytest", "--parity"])
+        options = RunOptions(["pytest", "--parity"])
         result = run_task(self._workspace, task, options, findings=not option.parity_no_record)
         self.user_properties.append((_VERDICT, result.verdict))
         [row] = overview(self._workspace, [task.row_name]).rows

@@ -6,12 +6,12 @@ from xml.etree.ElementTree import Element, SubElement
 from parity.host.console import printable
 from parity.report.judgement import first_failure, receipt_lines
 from parity.report.matrix import finding_stage, notices, target_detail
-from parity.workflows.dossier import Dossier, TargetFile
+from parity.workflows.dossier import ReportData, TargetDetail
 
 _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
-def junit_report(dossier: Dossier) -> str:
+def junit_report(dossier: ReportData) -> str:
     """Only a passing target is a passing case. One that is stale or not run is skipped."""
     root = Element("testsuites", name="parity", timestamp=dossier.created[:19])
     suites = {row.row: SubElement(root, "testsuite", name=printable(row.row)) for row in dossier.overview.rows}
@@ -30,7 +30,7 @@ def junit_report(dossier: Dossier) -> str:
     return '<?xml version="1.0" encoding="UTF-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n"
 
 
-def _case(file: TargetFile) -> Element:
+def _case(file: TargetDetail) -> Element:
     status, detail = file.target.status, printable(target_detail(file.target))
     seconds = file.latest.receipt.seconds if file.latest else 0
     case = Element("testcase", classname=printable(file.row.row), name=file.target.target, time=str(seconds))

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from parity.ledger.compare import Difference, OutputComparison, sections
-from parity.ledger.index import Entry
-from parity.ledger.receipts import Sealed
+from parity.ledger.index import ReceiptSummary
+from parity.ledger.receipts import StoredReceipt
 from parity.report.judgement import receipt_lines
 from parity.report.words import count, table
 
 _SHOWN_PROMPTS = 8
 
 
-def history_lines(entries: list[Entry], divergences: dict[str, dict[int, int]]) -> list[str]:
+def history_lines(entries: list[ReceiptSummary], divergences: dict[str, dict[int, int]]) -> list[str]:
     """Each run's first divergences, marked where they moved since the same target's run before."""
     rows = [["when", "target", "verdict", "commit", "receipt", "drift", "first divergence (prompt@position)"]]
     previous: dict[str, dict[int, int]] = {}
@@ -35,7 +35,7 @@ def history_lines(entries: list[Entry], divergences: dict[str, dict[int, int]]) 
     return table(rows)
 
 
-def _movement(found: dict[int, int], before: dict[int, int] | None, entry: Entry) -> str:
+def _movement(found: dict[int, int], before: dict[int, int] | None, entry: ReceiptSummary) -> str:
     parts = []
     for prompt, position in sorted(found.items()):
         moved = "" if before is None or before.get(prompt) == position else f" (was {before.get(prompt, 'none')})"
@@ -50,7 +50,7 @@ def _movement(found: dict[int, int], before: dict[int, int] | None, entry: Entry
     return ", ".join(parts[:_SHOWN_PROMPTS]) + more
 
 
-def show_lines(sealed: Sealed) -> Iterator[str]:
+def show_lines(sealed: StoredReceipt) -> Iterator[str]:
     receipt = sealed.receipt
     yield f"receipt {sealed.id}"
     yield from receipt_lines(receipt, everything=True)

@@ -8,7 +8,7 @@ from parity.host.console import printable
 from parity.report.judgement import first_failure, receipt_lines
 from parity.report.matrix import finding_stage, notices, row_summary, target_detail
 from parity.report.words import count
-from parity.workflows.dossier import Dossier, TargetFile
+from parity.workflows.dossier import ReportData, TargetDetail
 
 LIMIT = 60_000
 """GitHub refuses a comment of more than 65,536 characters."""
@@ -22,7 +22,7 @@ def code(text: str) -> str:
     return "<code>" + _MARKUP.sub(lambda match: f"&#{ord(match[0])};", printable(text)) + "</code>"
 
 
-def markdown_report(dossier: Dossier) -> str:
+def markdown_report(dossier: ReportData) -> str:
     """What matters most comes first, so that a report that has to be cut still says it."""
     text = ""
     for block in _blocks(dossier):
@@ -32,7 +32,7 @@ def markdown_report(dossier: Dossier) -> str:
     return text
 
 
-def _blocks(dossier: Dossier) -> Iterator[str]:
+def _blocks(dossier: ReportData) -> Iterator[str]:
     rows = dossier.overview.rows
     totals = ((status, sum(row.status == status for row in rows)) for status in _MARKS)
     title = ", ".join(f"{count(total, 'row')} {status}" for status, total in totals if total)
@@ -65,7 +65,7 @@ def _line(row: str, targets: list[str], status: str, detail: str) -> str:
     return f"| {code(row)} | {', '.join(map(code, targets))} | {_MARKS[status]} {status} | {detail and code(detail)} |"
 
 
-def _detail(file: TargetFile) -> str:
+def _detail(file: TargetDetail) -> str:
     if not file.failures:
         return target_detail(file.target) or row_summary(file.row)
     receipt = file.failures[0].sealed.receipt

@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from parity.host.console import escaped
 from parity.report import charts, judgement, matrix, words
-from parity.workflows.dossier import Dossier
+from parity.workflows.dossier import ReportData
 
 _MOST_URGENT_FIRST = ("failing", "stale", "passing", "not-run")
 
@@ -23,7 +23,7 @@ def _percent(logprob: float) -> float:
     return 100 * math.exp(min(logprob, 0))
 
 
-def html_report(dossier: Dossier) -> str:
+def html_report(dossier: ReportData) -> str:
     templates = Environment(
         loader=PackageLoader("parity.report"),
         autoescape=True,

@@ -8,9 +8,9 @@ from parity.report.judgement import receipt_lines
 from parity.report.words import count, indented, quoted, token
 from parity.review.anchors import anchors_dropped_by
 from parity.review.changes import describe, golden_at
-from parity.review.desk import Desk
+from parity.review.desk import WorkingEventLog
 from parity.review.edits import applies, objections, unnamed_findings
-from parity.review.events import REVISIONS, Filed
+from parity.review.events import REVISIONS, StoredEvent
 from parity.review.permits import ALLOWS, CONTRACT_FIELDS, changed_fields, is_new_model
 from parity.review.state import state_of
 from parity.review.tokens import GoldenDiff, Moved, golden_diff, proposed_golden
@@ -19,7 +19,7 @@ from parity.workspace.anchors import unchanged_prompts
 from parity.workspace.items import GOLDEN_KINDS, split_key
 
 
-def subject_lines(desk: Desk, subject: Filed[Any]) -> Iterator[str]:
+def subject_lines(desk: WorkingEventLog, subject: StoredEvent[Any]) -> Iterator[str]:
     event = subject.event
     flaw = desk.trust.flaw(subject)
     yield f"{_kind(event)} {subject.id}"
@@ -36,7 +36,7 @@ def _kind(event: Diagnosis | Revision) -> str:
     return "key recovery" if event.recovery else "revision"
 
 
-def _diagnosis_lines(desk: Desk, diagnosis: Diagnosis) -> Iterator[str]:
+def _diagnosis_lines(desk: WorkingEventLog, diagnosis: Diagnosis) -> Iterator[str]:
     yield f"finding {diagnosis.finding}, now {state_of(desk, desk.finding(diagnosis.finding)).stage}"
     yield f"cause: {diagnosis.cause}, which lets a revision change {ALLOWS[diagnosis.cause]}"
     for title, text in (("summary", diagnosis.summary), ("remedy", diagnosis.remedy)):
@@ -49,14 +49,14 @@ def _diagnosis_lines(desk: Desk, diagnosis: Diagnosis) -> Iterator[str]:
         yield f"run again by {filed.event.who} on {filed.event.where}: {filed.event.outcome}"
 
 
-def _receipt_lines(desk: Desk, folder: str, title: str, name: str) -> Iterator[str]:
+def _receipt_lines(desk: WorkingEventLog, folder: str, title: str, name: str) -> Iterator[str]:
     sealed = desk.receipt(folder, name)
     yield f"{title}: receipt {name[:12]}{'' if sealed else ', which is missing'}"
     if sealed:
         yield from (f"  {line}" for line in receipt_lines(sealed.receipt))
 
 
-def _revision_lines(desk: Desk, filed: Filed[Revision]) -> Iterator[str]:
+def _revision_lines(desk: WorkingEventLog, filed: StoredEvent[Revision]) -> Iterator[str]:
     revision = filed.event
     yield from ("reason:", *indented(revision.reason))
     for name in revision.findings:
@@ -73,7 +73,7 @@ def _revision_lines(desk: Desk, filed: Filed[Revision]) -> Iterator[str]:
         yield from warning_lines(desk, filed)
 
 
-def warning_lines(desk: Desk, filed: Filed[Revision]) -> Iterator[str]:
+def warning_lines(desk: WorkingEventLog, filed: StoredEvent[Revision]) -> Iterator[str]:
     revision = filed.event
     if not applies(desk, revision):
         yield "warning: the working tree holds none of these changes. They were undone, or replaced by later ones."
@@ -90,7 +90,7 @@ def warning_lines(desk: Desk, filed: Filed[Revision]) -> Iterator[str]:
             yield f"warning: it also bears on the open finding {name}, which it does not name."
 
 
-def _anchor_warnings(desk: Desk, revision: Revision) -> Iterator[str]:
+def _anchor_warnings(desk: WorkingEventLog, revision: Revision) -> Iterator[str]:
     dropped = anchors_dropped_by(desk, revision)
     for row, target, platform in dropped:
         yield (
@@ -121,7 +121,7 @@ def _label(change: Change) -> str:
     return " (NEW IDS FOR THE SAME PIN AND PROMPTS)" if change.refresh else ""
 
 
-def _change_lines(desk: Desk, change: Change) -> Iterator[str]:
+def _change_lines(desk: WorkingEventLog, change: Change) -> Iterator[str]:
     if split_key(change.key)[0] in GOLDEN_KINDS and change.new:
         if diff := golden_diff(desk.workspace, change):
             yield from _golden_lines(diff)

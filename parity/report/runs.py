@@ -10,7 +10,7 @@ from parity.report.words import age, indented, tested
 from parity.schema.codec import plain
 from parity.schema.receipt import PromptResult
 from parity.workflows.baseline import Baseline
-from parity.workflows.run import Result, Summary
+from parity.workflows.run import RunResult, RunSummary
 
 _CONCLUSIONS = {
     "predates": "the same failure: it predates the change",
@@ -22,7 +22,7 @@ _CONCLUSIONS = {
 }
 
 
-def result_lines(result: Result) -> Iterator[str]:
+def result_lines(result: RunResult) -> Iterator[str]:
     if result.sealed is None:
         name = " ".join(filter(None, (result.row, result.target)))
         first, *rest = indented(str(result.reason))
@@ -47,7 +47,7 @@ def result_lines(result: Result) -> Iterator[str]:
     yield from (f"  {line}" for line in _finding_lines(result))
 
 
-def _finding_lines(result: Result) -> Iterator[str]:
+def _finding_lines(result: RunResult) -> Iterator[str]:
     outcome = result.outcome
     if outcome.failure == "known":
         yield f"known failure: the same as finding {outcome.finding}"
@@ -74,7 +74,7 @@ def baseline_lines(baseline: Baseline) -> Iterator[str]:
         yield from indented(baseline.reason, "    ")
 
 
-def summary_lines(summary: Summary) -> Iterator[str]:
+def summary_lines(summary: RunSummary) -> Iterator[str]:
     if len(summary.results) != 1:
         counts = Counter(result.verdict for result in summary.results)
         yield f"{counts['pass']} passed, {counts['fail']} failed, {counts['not-run']} not run"
@@ -95,7 +95,7 @@ def summary_lines(summary: Summary) -> Iterator[str]:
         yield "self-reviewed: this workspace lets an author approve their own work"
 
 
-def missing_warnings(summary: Summary) -> Iterator[str]:
+def missing_warnings(summary: RunSummary) -> Iterator[str]:
     for result in summary.results:
         if result.missing == "expected" and result.exit_status(allow_known=False) == OK:
             yield (
@@ -104,12 +104,12 @@ def missing_warnings(summary: Summary) -> Iterator[str]:
             )
 
 
-def _freshness(summary: Summary) -> dict[str, int]:
+def _freshness(summary: RunSummary) -> dict[str, int]:
     ran = [result.historical for result in summary.results if result.verdict != "not-run"]
     return {"fresh": ran.count(False), "historical": ran.count(True), "not_run": len(summary.results) - len(ran)}
 
 
-def summary_json(summary: Summary, baselines: dict[Result, Baseline] | None = None) -> dict[str, Any]:
+def summary_json(summary: RunSummary, baselines: dict[RunResult, Baseline] | None = None) -> dict[str, Any]:
     results = []
     for result in summary.results:
         entry = {
@@ -140,7 +140,7 @@ def summary_json(summary: Summary, baselines: dict[Result, Baseline] | None = No
     return {"results": results, "counts": _freshness(summary), "self_reviewed": summary.self_reviewed}
 
 
-def _judgement_json(result: Result) -> dict[str, Any]:
+def _judgement_json(result: RunResult) -> dict[str, Any]:
     if result.sealed is None:
         return {"against": None, "prompts": []}
     receipt, judgement = result.sealed.receipt, result.sealed.receipt.judgement

@@ -1,11 +1,11 @@
 """Anchors that a revision takes away, in whole or in part."""
 
-from parity.review.book import Book
+from parity.review.book import EventLog
 from parity.schema.review import Revision
 from parity.workspace.items import split_key
 
 
-def anchors_dropped_by(book: Book, revision: Revision) -> list[tuple[str, str, str]]:
+def anchors_dropped_by(book: EventLog, revision: Revision) -> list[tuple[str, str, str]]:
     """Return the row, target and platform of each anchor that a revision removes, or leaves behind in a rename."""
     removed = [each.key for each in revision.changes if each.new is None]
     added = [split_key(each.key) for each in revision.changes if each.old is None and each.key.startswith("target:")]
@@ -18,7 +18,7 @@ def anchors_dropped_by(book: Book, revision: Revision) -> list[tuple[str, str, s
     return list(dict.fromkeys(dropped))
 
 
-def lost_anchors(book: Book, row: str) -> dict[str, list[str]]:
+def lost_anchors(book: EventLog, row: str) -> dict[str, list[str]]:
     """Return, for each of a row's targets, the platforms on which it had an anchor and has none now."""
     lost: dict[str, set[str]] = {}
     for filed in book.revisions:

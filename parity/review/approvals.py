@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from parity.errors import BadInput
 from parity.review import staging
-from parity.review.desk import Desk
-from parity.review.events import Filed, write_event
+from parity.review.desk import WorkingEventLog
+from parity.review.events import StoredEvent, write_event
 from parity.review.permits import is_void
 from parity.review.state import state_of
 from parity.review.trust import Trust, same_person, signers_before
@@ -20,15 +20,15 @@ Decision = Literal["approve", "reject"]
 
 @dataclass(frozen=True, slots=True)
 class Decided:
-    review: Filed[Review]
-    subject: Filed[Any]
+    review: StoredEvent[Review]
+    subject: StoredEvent[Any]
     standing: bool
     """Whether the subject is now approved. Somebody else's rejection still blocks it."""
     self_reviewed: bool
     installed: list[str]
 
 
-def subject_of(desk: Desk, name: str) -> Filed[Any]:
+def subject_of(desk: WorkingEventLog, name: str) -> StoredEvent[Any]:
     """A diagnosis or revision by the start of its ID, or a finding's current diagnosis."""
     if name in desk.findings:
         if not (diagnoses := desk.diagnoses(desk.findings[name])):
@@ -44,7 +44,7 @@ def subject_of(desk: Desk, name: str) -> Filed[Any]:
 
 def decide(workspace: Workspace, name: str, decision: Decision, comment: str, key: Path | None) -> Decided:
     with workspace.locked():
-        desk = Desk(workspace)
+        desk = WorkingEventLog(workspace)
         subject = subject_of(desk, name)
         _check_reviewable(desk, subject, decision)
         follows = [each.id for each in desk.reviews(subject)]
@@ -56,20 +56,22 @@ def decide(workspace: Workspace, name: str, decision: Decision, comment: str, ke
             )
         review = _standing_twin(desk, subject, review) or review
         write_event(workspace, review)
-        standing, installed = bool(Desk(workspace).approvals(subject)), []
+        standing, installed = bool(WorkingEventLog(workspace).approvals(subject)), []
         if standing and isinstance(subject.event, Revision):
             installed = staging.install(workspace, subject.event)
             staging.drop_rivals(workspace, subject.event, [each.event for each in desk.revisions])
     return Decided(review, subject, standing, same_person(review, subject), installed)
 
 
-def _standing_twin(desk: Desk, subject: Filed[Any], review: Filed[Review]) -> Filed[Review] | None:
+def _standing_twin(
+    desk: WorkingEventLog, subject: StoredEvent[Any], review: StoredEvent[Review]
+) -> StoredEvent[Review] | None:
     """The same signer's same decision. One that already stands is kept, since a run may have named it."""
     own = (each for each in desk.reviews(subject) if each.signer == review.signer)
     return next((each for each in own if each.event.decision == review.event.decision), None)
 
 
-def _check_reviewable(desk: Desk, subject: Filed[Any], decision: Decision) -> None:
+def _check_reviewable(desk: WorkingEventLog, subject: StoredEvent[Any], decision: Decision) -> None:
     event = subject.event
     if isinstance(event, Revision):
         # Those who could sign before a change of signers may have signed that change.
@@ -82,7 +84,7 @@ def _check_reviewable(desk: Desk, subject: Filed[Any], decision: Decision) -> No
         _check_revision(desk, subject)
 
 
-def _check_diagnosis(desk: Desk, diagnosis: Filed[Diagnosis]) -> None:
+def _check_diagnosis(desk: WorkingEventLog, diagnosis: StoredEvent[Diagnosis]) -> None:
     finding, short = desk.finding(diagnosis.event.finding), diagnosis.short
     if not (state := state_of(desk, finding)).is_open:
         raise BadInput(f"{finding.id} is already closed, as {state.stage}.")
@@ -92,7 +94,7 @@ def _check_diagnosis(desk: Desk, diagnosis: Filed[Diagnosis]) -> None:
         raise BadInput(f"a new build failed after {short} was approved, so {finding.id} needs a new diagnosis.")
 
 
-def _check_revision(desk: Desk, revision: Filed[Revision]) -> None:
+def _check_revision(desk: WorkingEventLog, revision: StoredEvent[Revision]) -> None:
     others = desk.approved_revisions(change.key for change in revision.event.changes)
     if any(revision.id in each.event.follows for each in others):
         moved_on = f"a later revision has moved on from {revision.short}"

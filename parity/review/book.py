@@ -7,8 +7,8 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from parity.errors import BadInput
-from parity.ledger.receipts import Sealed, unseal
-from parity.review.events import REVISIONS, Filed, event_paths, read_event, receipt_path
+from parity.ledger.receipts import StoredReceipt, unseal
+from parity.review.events import REVISIONS, StoredEvent, event_paths, read_event, receipt_path
 from parity.review.history import SourceHistory
 from parity.review.trust import Trust
 from parity.schema.receipt import Receipt
@@ -45,7 +45,7 @@ class Finding:
         return [failure for failure in self.failures if not failure.joins] or self.failures
 
 
-class Book:
+class EventLog:
     """The events of several trees together. The first holds today's protected values, and the rest are its base."""
 
     def __init__(
@@ -53,11 +53,11 @@ class Book:
     ) -> None:
         """`skip` names damaged files of the working tree, so that a commit's copy of each is read instead."""
         self.trees, self.trust, self.history = trees, trust, history
-        self.events: dict[str, Filed[Event]] = {}
-        self._folders: dict[str, list[Filed[Event]]] = defaultdict(list)
-        self._reviews: dict[str, list[Filed[Review]]] = defaultdict(list)
+        self.events: dict[str, StoredEvent[Event]] = {}
+        self._folders: dict[str, list[StoredEvent[Event]]] = defaultdict(list)
+        self._reviews: dict[str, list[StoredEvent[Review]]] = defaultdict(list)
         self._items: dict[str, Items] = {}
-        self._receipts: dict[str, Sealed] = {}
+        self._receipts: dict[str, StoredReceipt] = {}
         seen: set[str] = set()
         for tree in trees:
             paths = set(event_paths(tree)) - seen
@@ -69,23 +69,25 @@ class Book:
             for path in sorted(paths):
                 self._add(read_event(tree, path))
 
-    def without(self, unwanted: Callable[[Filed[Event]], bool]) -> "Book":
+    def without(self, unwanted: Callable[[StoredEvent[Event]], bool]) -> "EventLog":
         """The same book, had some events never been written."""
-        book = Book([], self.trust, history=self.history)
+        book = EventLog([], self.trust, history=self.history)
         book.trees = self.trees
         for filed in self.events.values():
             if not unwanted(filed):
                 book._add(filed)
         return book
 
-    def _add(self, filed: Filed[Any]) -> None:
+    def _add(self, filed: StoredEvent[Any]) -> None:
         self.events[filed.id] = filed
         self._folders[filed.folder].append(filed)
         if isinstance(filed.event, Review):
             self._reviews[filed.event.subject].append(filed)
 
-    def of(self, folder: str, kind: type[E]) -> list[Filed[E]]:
-        found: list[Filed[Any]] = [filed for filed in self._folders.get(folder, ()) if isinstance(filed.event, kind)]
+    def of(self, folder: str, kind: type[E]) -> list[StoredEvent[E]]:
+        found: list[StoredEvent[Any]] = [
+            filed for filed in self._folders.get(folder, ()) if isinstance(filed.event, kind)
+        ]
         return sorted(found, key=lambda filed: (filed.event.created, filed.id))
 
     @cached_property
@@ -105,30 +107,30 @@ class Book:
         return [finding for finding in self.findings.values() if finding.row == row]
 
     @cached_property
-    def revisions(self) -> list[Filed[Revision]]:
+    def revisions(self) -> list[StoredEvent[Revision]]:
         return self.of(REVISIONS, Revision)
 
-    def diagnoses(self, finding: Finding) -> list[Filed[Diagnosis]]:
+    def diagnoses(self, finding: Finding) -> list[StoredEvent[Diagnosis]]:
         """The validly signed ones that no later one replaces."""
         signed = [filed for filed in self.of(finding.id, Diagnosis) if not self.trust.flaw(filed)]
         replaced = {name for filed in signed for name in filed.event.follows}
         return [filed for filed in signed if filed.id not in replaced]
 
-    def reviews(self, subject: Filed[Signed]) -> list[Filed[Review]]:
+    def reviews(self, subject: StoredEvent[Signed]) -> list[StoredEvent[Review]]:
         """Each signer's standing reviews. Anybody may reject, which is how an author withdraws."""
         signed = (review for review in self._reviews.get(subject.id, ()) if not self.trust.flaw(review))
         valid = [each for each in signed if each.event.decision == "reject" or self.trust.may_review(each, subject)]
         replaced = {(name, review.signer) for review in valid for name in review.event.follows}
         return [review for review in valid if (review.id, review.signer) not in replaced]
 
-    def rejections(self, subject: Filed[Signed]) -> list[Filed[Review]]:
+    def rejections(self, subject: StoredEvent[Signed]) -> list[StoredEvent[Review]]:
         return [review for review in self.reviews(subject) if review.event.decision == "reject"]
 
-    def approvals(self, subject: Filed[Signed]) -> list[Filed[Review]]:
+    def approvals(self, subject: StoredEvent[Signed]) -> list[StoredEvent[Review]]:
         """None while a rejection stands."""
         return [] if self.trust.flaw(subject) or self.rejections(subject) else self.reviews(subject)
 
-    def approved_revisions(self, keys: Iterable[str]) -> list[Filed[Revision]]:
+    def approved_revisions(self, keys: Iterable[str]) -> list[StoredEvent[Revision]]:
         wanted = set(keys)
         touching = (filed for filed in self.revisions if any(change.key in wanted for change in filed.event.changes))
         return [filed for filed in touching if self.approvals(filed)]
@@ -146,17 +148,17 @@ class Book:
         found = (row_items(tree, split_key(key)[1]).get(key) for tree in self.trunks())
         return {item.digest if item else None for item in found}
 
-    def receipts_of(self, finding: Finding) -> list[Sealed]:
+    def receipts_of(self, finding: Finding) -> list[StoredReceipt]:
         """Those of its failures and reproductions."""
         names = [failure.receipt for failure in finding.failures]
         names += [filed.event.receipt for filed in self.of(finding.id, Reproduction)]
         return [sealed for name in dict.fromkeys(names) if (sealed := self.receipt(finding.id, name))]
 
-    def hold(self, folder: str, sealed: Sealed) -> None:
+    def hold(self, folder: str, sealed: StoredReceipt) -> None:
         """Count a receipt that is about to be written."""
         self._receipts[receipt_path(folder, sealed.id)] = sealed
 
-    def receipt(self, folder: str, name: str) -> Sealed | None:
+    def receipt(self, folder: str, name: str) -> StoredReceipt | None:
         path = receipt_path(folder, name)
         if path not in self._receipts:
             if (tree := next((tree for tree in self.trees if tree.has(path)), None)) is None:

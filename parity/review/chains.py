@@ -3,30 +3,30 @@
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from parity.review.book import Book
-from parity.review.events import Filed
+from parity.review.book import EventLog
+from parity.review.events import StoredEvent
 from parity.schema.review import Change, Revision
 
 
-class Link(NamedTuple):
-    revision: Filed[Revision]
+class ApprovedChange(NamedTuple):
+    revision: StoredEvent[Revision]
     change: Change
 
 
-Route = list[Link]
+Route = list[ApprovedChange]
 
 
-def approved_links(book: Book, key: str) -> list[Link]:
+def approved_links(book: EventLog, key: str) -> list[ApprovedChange]:
     """Every approved change of one value."""
     return [
-        Link(revision, change)
+        ApprovedChange(revision, change)
         for revision in book.approved_revisions([key])
         for change in revision.event.changes
         if change.key == key
     ]
 
 
-def routes(book: Book, key: str, old: str | None, new: str | None, spent: Collection[str]) -> list[Route]:
+def routes(book: EventLog, key: str, old: str | None, new: str | None, spent: Collection[str]) -> list[Route]:
     """The ways from `old` to `new` that no later revision has moved on from. An approval works once."""
     links = [link for link in approved_links(book, key) if link.revision.id not in spent]
     overtaken = {name for link in links for name in link.revision.event.follows}
@@ -39,7 +39,7 @@ def routes(book: Book, key: str, old: str | None, new: str | None, spent: Collec
     return [route for name, route in reached.items() if name not in overtaken and route[-1].change.new == new]
 
 
-def reachable(starts: Iterable[str | None], links: Collection[Link]) -> set[str | None]:
+def reachable(starts: Iterable[str | None], links: Collection[ApprovedChange]) -> set[str | None]:
     """The values that any number of these changes lead to."""
     values = set(starts)
     for _ in links:

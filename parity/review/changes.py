@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from parity.errors import BadInput
 from parity.host.git import Repository
-from parity.review.book import Book
+from parity.review.book import EventLog
 from parity.schema.golden import Golden
 from parity.schema.review import Change
 from parity.workspace.goldens import read_golden
@@ -100,7 +100,7 @@ def digest_at(items: Items, key: str) -> str | None:
     return items[key].digest if key in items else None
 
 
-def is_free(book: Book, key: str, old: Items) -> bool:
+def is_free(book: EventLog, key: str, old: Items) -> bool:
     """Whether adding this value needs no review."""
     kind, row, _ = split_key(key)
     if key in old or kind == "anchor":

@@ -1,15 +1,15 @@
 """When a pass closes a finding as fixed."""
 
-from parity.review.book import Book, Finding
+from parity.review.book import EventLog, Finding
 from parity.review.chains import approved_links, reachable
-from parity.review.events import Filed
+from parity.review.events import StoredEvent
 from parity.review.fixes import has_its_fix
 from parity.review.permits import Approval, refusal, standing_approvals
 from parity.schema.receipt import Receipt
 from parity.schema.review import Closing, Diagnosis, Event, Failure, Review
 
 
-def closing_flaw(book: Book, closing: Filed[Closing], *, is_new: bool = False) -> str | None:
+def closing_flaw(book: EventLog, closing: StoredEvent[Closing], *, is_new: bool = False) -> str | None:
     """Why a closing does not count."""
     if (finding := book.findings.get(closing.folder)) is None:
         return "there is no such finding"
@@ -20,16 +20,16 @@ def closing_flaw(book: Book, closing: Filed[Closing], *, is_new: bool = False) -
     return why_not_fixed(book, finding, approval, sealed.receipt, is_new=is_new)
 
 
-def approval_of(book: Book, finding: Finding, closing: Filed[Closing]) -> Approval | None:
+def approval_of(book: EventLog, finding: Finding, closing: StoredEvent[Closing]) -> Approval | None:
     return next((each for each in standing_approvals(book, finding) if each.review.id == closing.event.approval), None)
 
 
-def sound_closings(book: Book, finding: Finding) -> list[Filed[Closing]]:
+def sound_closings(book: EventLog, finding: Finding) -> list[StoredEvent[Closing]]:
     closings = book.of(finding.id, Closing)
     return [closing for closing in closings if not closing_flaw(book, closing) and has_its_fix(book, closing)]
 
 
-def was_overtaken(book: Book, closing: Filed[Closing]) -> bool:
+def was_overtaken(book: EventLog, closing: StoredEvent[Closing]) -> bool:
     """Whether it would count but for a rejection, a new diagnosis or a new failure, as when two branches meet.
 
     Such a closing leaves its finding open, and is no reason to block a branch that may not delete it.
@@ -39,7 +39,7 @@ def was_overtaken(book: Book, closing: Filed[Closing]) -> bool:
         return False
     diagnosis = approval.event.subject
 
-    def overtakes(filed: Filed[Event]) -> bool:
+    def overtakes(filed: StoredEvent[Event]) -> bool:
         event = filed.event
         if isinstance(event, Review):
             return event.decision == "reject"
@@ -50,7 +50,9 @@ def was_overtaken(book: Book, closing: Filed[Closing]) -> bool:
     return closing_flaw(book.without(overtakes), closing, is_new=True) is None
 
 
-def why_not_fixed(book: Book, finding: Finding, approval: Approval, receipt: Receipt, *, is_new: bool) -> str | None:
+def why_not_fixed(
+    book: EventLog, finding: Finding, approval: Approval, receipt: Receipt, *, is_new: bool
+) -> str | None:
     cause, platform = approval.diagnosis.event.cause, receipt.identity.platform
     if (receipt.row, receipt.target, receipt.verdict) != (finding.row, finding.target, "pass"):
         return "the receipt is no pass of the finding's target"
@@ -69,7 +71,7 @@ def why_not_fixed(book: Book, finding: Finding, approval: Approval, receipt: Rec
 
 
 def unapproved_inputs(
-    book: Book, finding: Finding, inputs: dict[str, str], platform: str, *, is_new: bool = True
+    book: EventLog, finding: Finding, inputs: dict[str, str], platform: str, *, is_new: bool = True
 ) -> list[str]:
     """The keys whose values are neither those of the failure nor reached from them by revisions that it allows."""
     here = [failure for failure in finding.openings if failure.platform == platform]
@@ -83,7 +85,7 @@ def unapproved_inputs(
     return found
 
 
-def _may_pass_with(book: Book, failures: list[Failure], key: str, value: str | None, is_new: bool) -> bool:
+def _may_pass_with(book: EventLog, failures: list[Failure], key: str, value: str | None, is_new: bool) -> bool:
     failed_with = {failure.inputs.get(key) for failure in failures}
     failed_with |= {failure.committed[key] for failure in failures if key in failure.committed}
     if value in failed_with:

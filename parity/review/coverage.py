@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from shlex import quote
 
-from parity.review.book import Book, Finding
+from parity.review.book import EventLog, Finding
 from parity.review.chains import routes
 from parity.review.changes import describe
-from parity.review.events import Filed
+from parity.review.events import StoredEvent
 from parity.review.permits import is_new_model
 from parity.review.records import Violation
 from parity.review.rules import route_objection
@@ -17,8 +17,8 @@ from parity.workspace.items import split_key
 
 @dataclass(frozen=True)
 class Coverage:
-    book: Book
-    landed: Book
+    book: EventLog
+    landed: EventLog
     """The events of the base alone."""
     ref: str
 
@@ -67,7 +67,7 @@ class Coverage:
             advice += " It changes IDs for the same pin and prompts, so the revision must name a diagnosed finding."
         return "needs-revision", advice
 
-    def _revisions_of(self, change: Change) -> list[Filed[Revision]]:
+    def _revisions_of(self, change: Change) -> list[StoredEvent[Revision]]:
         wanted = (change.key, change.old, change.new)
         return [
             revision

@@ -8,10 +8,10 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from parity.errors import BadInput, unknown
-from parity.review.book import Book, Finding
+from parity.review.book import EventLog, Finding
 from parity.review.chains import routes
 from parity.review.changes import digest_at
-from parity.review.events import Filed
+from parity.review.events import StoredEvent
 from parity.review.history import SourceHistory
 from parity.review.signatures import sign, signing_key
 from parity.review.trunk import fork_point
@@ -26,7 +26,7 @@ from parity.workspace.tree import CommitTree, Tree
 S = TypeVar("S", bound=Signed)
 
 
-class Desk(Book):
+class WorkingEventLog(EventLog):
     """It also holds the events of HEAD, so that deleting a committed finding turns nothing green."""
 
     def __init__(self, workspace: Workspace) -> None:
@@ -107,7 +107,7 @@ class Desk(Book):
             raise unknown("finding", name, self.findings)
         return self.findings[name]
 
-    def event(self, prefix: str) -> Filed[Event] | None:
+    def event(self, prefix: str) -> StoredEvent[Event] | None:
         found = [filed for name, filed in self.events.items() if len(prefix) >= 4 and name.startswith(prefix)]
         if len(found) > 1:
             raise BadInput(f"{len(found)} events start with {prefix}. Give more of the ID.")
@@ -117,15 +117,15 @@ class Desk(Book):
         if not self.signers:
             raise BadInput(f"nobody can sign, as {SIGNERS} lists no keys. Run `parity signer add WHO PUBLIC_KEY_FILE`.")
 
-    def sign(self, folder: str, event: S, key: Path | None, about: object = None) -> Filed[S]:
+    def sign(self, folder: str, event: S, key: Path | None, about: object = None) -> StoredEvent[S]:
         """`about` is the revision being signed or reviewed: those who could sign before it may sign it."""
         signers = self._who_may_sign(about)
         if not signers:
             self.need_signers()
-        signature = sign(self.workspace, key, Filed.of(folder, event).message)
+        signature = sign(self.workspace, key, StoredEvent.of(folder, event).message)
         signer = self._owner_of(signing_key(signature), signers)
         self.trust.signers.append(signer)
-        return Filed.of(folder, replace(event, signature=Signature(signer.name, signature)))
+        return StoredEvent.of(folder, replace(event, signature=Signature(signer.name, signature)))
 
     def _who_may_sign(self, about: object) -> list[Signer]:
         if not isinstance(about, Revision):

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from parity.errors import BadInput
 from parity.ledger import receipts
-from parity.ledger.receipts import Sealed
+from parity.ledger.receipts import StoredReceipt
 from parity.review.book import Finding
-from parity.review.desk import Desk
-from parity.review.events import Filed, write_event
+from parity.review.desk import WorkingEventLog
+from parity.review.events import StoredEvent, write_event
 from parity.review.state import state_of
 from parity.schema.codec import FORMAT, now
 from parity.schema.review import Cause, Diagnosis
@@ -16,7 +16,7 @@ from parity.workspace.root import Workspace
 
 
 @dataclass(frozen=True, slots=True)
-class Account:
+class DiagnosisInput:
     cause: Cause
     summary: str
     remedy: str = ""
@@ -25,11 +25,11 @@ class Account:
     context: list[str] = field(default_factory=list)
 
 
-def diagnose(workspace: Workspace, name: str, account: Account, key: Path | None) -> Filed[Diagnosis]:
+def diagnose(workspace: Workspace, name: str, account: DiagnosisInput, key: Path | None) -> StoredEvent[Diagnosis]:
     if not account.summary.strip():
         raise BadInput("--summary is empty. Say what went wrong, for the reviewer.")
     with workspace.locked():
-        desk = Desk(workspace)
+        desk = WorkingEventLog(workspace)
         finding = desk.finding(name)
         if not (state := state_of(desk, finding)).is_open:
             raise BadInput(f"{name} is already closed, as {state.stage}.")
@@ -51,7 +51,7 @@ def diagnose(workspace: Workspace, name: str, account: Account, key: Path | None
     return filed
 
 
-def _evidence(desk: Desk, finding: Finding, account: Account) -> list[Sealed]:
+def _evidence(desk: WorkingEventLog, finding: Finding, account: DiagnosisInput) -> list[StoredReceipt]:
     own = desk.receipts_of(finding)
     given = [receipts.find(desk.workspace, each) for each in account.evidence]
     if not (given or own):
@@ -70,7 +70,7 @@ def _evidence(desk: Desk, finding: Finding, account: Account) -> list[Sealed]:
     return usable
 
 
-def _flaw(desk: Desk, finding: Finding, sealed: Sealed, *, any_artifacts: bool) -> str | None:
+def _flaw(desk: WorkingEventLog, finding: Finding, sealed: StoredReceipt, *, any_artifacts: bool) -> str | None:
     receipt, pin = sealed.receipt, f"pin:{finding.row}"
     if (receipt.row, receipt.target) != (finding.row, finding.target):
         return f"it comes from another target, {receipt.row} {receipt.target}. Pass it as --context."

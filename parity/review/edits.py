@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from parity.errors import BadInput
 from parity.host.git import Repository
 from parity.review.book import Finding
-from parity.review.chains import Link, approved_links, routes
+from parity.review.chains import ApprovedChange, approved_links, routes
 from parity.review.changes import (
     Snapshot,
     change_between,
@@ -20,8 +20,8 @@ from parity.review.changes import (
     tree_at,
 )
 from parity.review.closings import sound_closings, unapproved_inputs
-from parity.review.desk import Desk
-from parity.review.events import Filed
+from parity.review.desk import WorkingEventLog
+from parity.review.events import StoredEvent
 from parity.review.rules import Objection, affected_findings, route_objection
 from parity.review.state import resolving_revision, state_of
 from parity.review.trunk import merge_base
@@ -36,7 +36,7 @@ from parity.workspace.tree import FOLDERS, CommitTree
 _LOOK_BACK = 20
 
 
-def uncovered(desk: Desk, ref: str | None) -> list[Change]:
+def uncovered(desk: WorkingEventLog, ref: str | None) -> list[Change]:
     """The edits since this branch left `ref`, or else the trunk, that no approved revision covers."""
     repository = desk.workspace.need_repository("a revision")
     if ref:
@@ -55,12 +55,12 @@ def uncovered(desk: Desk, ref: str | None) -> list[Change]:
     return []
 
 
-def _has_our_signers(desk: Desk, repository: Repository, commit: str) -> bool:
+def _has_our_signers(desk: WorkingEventLog, repository: Repository, commit: str) -> bool:
     then = {signer.key for signer in read_signers(tree_at(repository, commit))}
     return any(signer.key in then for signer in desk.signers)
 
 
-def _recent_commits(desk: Desk, repository: Repository, head: str) -> Iterator[str]:
+def _recent_commits(desk: WorkingEventLog, repository: Repository, head: str) -> Iterator[str]:
     """With no trunk to compare with: HEAD, and then the commits before its last edits."""
     yield head
     folders = [repository.prefix + folder for folder in FOLDERS if folder != "findings"]
@@ -72,7 +72,7 @@ def _recent_commits(desk: Desk, repository: Repository, head: str) -> Iterator[s
         yield parent
 
 
-def _uncovered(desk: Desk, repository: Repository, commits: list[str]) -> list[Change]:
+def _uncovered(desk: WorkingEventLog, repository: Repository, commits: list[str]) -> list[Change]:
     """`commits` are the base and, if given, HEAD. An edit starts from HEAD's value only where that one may land."""
     workspace, trees = desk.workspace, [tree_at(repository, commit) for commit in dict.fromkeys(commits)]
     rows = touched_rows(workspace, {path for tree in trees for path in differing_paths(workspace, repository, tree)})
@@ -90,7 +90,7 @@ def _uncovered(desk: Desk, repository: Repository, commits: list[str]) -> list[C
     return needed + added_targets if removes_target else needed
 
 
-def _may_land(desk: Desk, key: str, old: Snapshot, new: Snapshot) -> bool:
+def _may_land(desk: WorkingEventLog, key: str, old: Snapshot, new: Snapshot) -> bool:
     if old.digest(key) == new.digest(key) or is_free(desk, key, old.items):
         return True
     refresh = change_between(key, old, new).refresh
@@ -101,28 +101,28 @@ def _may_land(desk: Desk, key: str, old: Snapshot, new: Snapshot) -> bool:
     return False
 
 
-def _live(desk: Desk, row: str, named: set[str]) -> list[Finding]:
+def _live(desk: WorkingEventLog, row: str, named: set[str]) -> list[Finding]:
     """The row's findings as the guard will see them: without those that the trunk has closed."""
     return [each for each in desk.findings_of(row) if each.id in named or not _closed_on_trunk(desk, each)]
 
 
-def _closed_on_trunk(desk: Desk, finding: Finding) -> bool:
+def _closed_on_trunk(desk: WorkingEventLog, finding: Finding) -> bool:
     records = [closing.path for closing in sound_closings(desk, finding)]
     if revision := resolving_revision(desk, finding):
         records += [approval.path for approval in desk.approvals(revision)]
     return any(tree.has(path) for tree in desk.trunks() for path in records)
 
 
-def objections(desk: Desk, revision: Filed[Revision]) -> list[Objection]:
+def objections(desk: WorkingEventLog, revision: StoredEvent[Revision]) -> list[Objection]:
     """What the guard would say against it as things stand, even once it is approved."""
     found = []
     for change in revision.event.changes:
         live = _live(desk, split_key(change.key)[1], set(revision.event.findings))
-        found.append(route_objection(desk, [Link(revision, change)], live, refresh=False))
+        found.append(route_objection(desk, [ApprovedChange(revision, change)], live, refresh=False))
     return [each for each in found if each]
 
 
-def unnamed_findings(desk: Desk, revision: Revision) -> list[str]:
+def unnamed_findings(desk: WorkingEventLog, revision: Revision) -> list[str]:
     """The open findings that a revision bears on without naming them."""
     names = set()
     for change in revision.changes:
@@ -132,7 +132,7 @@ def unnamed_findings(desk: Desk, revision: Revision) -> list[str]:
     return sorted(names)
 
 
-def applies(desk: Desk, revision: Revision) -> bool:
+def applies(desk: WorkingEventLog, revision: Revision) -> bool:
     """Whether approving it would still do anything: its edits are here, or its golden can be installed."""
     for change in revision.changes:
         try:
@@ -147,22 +147,22 @@ def applies(desk: Desk, revision: Revision) -> bool:
     return False
 
 
-def awaiting_review(desk: Desk) -> list[Filed[Revision]]:
+def awaiting_review(desk: WorkingEventLog) -> list[StoredEvent[Revision]]:
     """The revisions that nobody has decided on, and that are still worth deciding."""
     undecided = (each for each in desk.revisions if not each.event.recovery and not desk.reviews(each))
     return [each for each in undecided if not desk.trust.flaw(each) and applies(desk, each.event)]
 
 
-def current_inputs(desk: Desk, finding: Finding) -> dict[str, str]:
+def current_inputs(desk: WorkingEventLog, finding: Finding) -> dict[str, str]:
     return inputs_of(desk.items(finding.row), finding.row, finding.target, finding.first.platform)
 
 
-def moved_inputs(desk: Desk, finding: Finding) -> list[str]:
+def moved_inputs(desk: WorkingEventLog, finding: Finding) -> list[str]:
     """The keys whose values are no longer those that the finding failed with."""
     return sorted(changed_keys(finding.first.inputs, current_inputs(desk, finding)))
 
 
-def since_failure(desk: Desk, finding: Finding, *, supersede: bool) -> list[Change]:
+def since_failure(desk: WorkingEventLog, finding: Finding, *, supersede: bool) -> list[Change]:
     """Changes that were made without regard to a finding, as when it was opened on another branch."""
     items, first = desk.items(finding.row), finding.first
     moved = moved_inputs(desk, finding)
@@ -177,7 +177,7 @@ def since_failure(desk: Desk, finding: Finding, *, supersede: bool) -> list[Chan
     return found
 
 
-def _as_it_failed(desk: Desk, finding: Finding, key: str) -> Item | None:
+def _as_it_failed(desk: WorkingEventLog, finding: Finding, key: str) -> Item | None:
     """A failure holds only digests. A later revision, or a recent commit of the row, still shows the value."""
     if (digest := finding.first.inputs.get(key)) is None:
         return None

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from parity.review.book import Book, Finding
+from parity.review.book import EventLog, Finding
 from parity.schema.changes import changed_keys
 from parity.schema.review import Revision
 from parity.workspace.items import split_key
@@ -14,7 +14,7 @@ _NOT_WHAT_RUNS = frozenset(
 )
 
 
-def what_remains(book: Book, revision: Revision, finding: Finding) -> str | None:
+def what_remains(book: EventLog, revision: Revision, finding: Finding) -> str | None:
     """Return why a revision that claims to end a finding needs an approved diagnosis, or None if it needs none."""
     if revision.resolves[finding.id] == "retired":
         successor = _successor(book, revision, finding)
@@ -30,7 +30,7 @@ def are_other_weights(before: dict[str, Any] | None, after: dict[str, Any]) -> b
     return bool(old - new and new - old) or before.get("seeded") != after.get("seeded")
 
 
-def _left_its_weights(book: Book, revision: Revision, finding: Finding) -> bool:
+def _left_its_weights(book: EventLog, revision: Revision, finding: Finding) -> bool:
     key = f"pin:{finding.row}"
     if (now := book.items(finding.row).get(key)) is None:
         return True
@@ -38,7 +38,7 @@ def _left_its_weights(book: Book, revision: Revision, finding: Finding) -> bool:
     return now.digest != finding.first.inputs.get(key) and any(are_other_weights(c.before, now.value) for c in repins)
 
 
-def _successor(book: Book, revision: Revision, finding: Finding) -> str | None:
+def _successor(book: EventLog, revision: Revision, finding: Finding) -> str | None:
     """Return a target that runs the same weights in the same way as the removed one, under another name."""
     changes = {change.key: change for change in revision.changes}
     removal = changes.get(f"target:{finding.row}/{finding.target}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
 from parity.errors import BadInput
-from parity.ledger.receipts import Sealed
+from parity.ledger.receipts import StoredReceipt
 from parity.schema.codec import canonical, convert, digest, parse_json, plain, readable
 from parity.schema.review import AnyEvent, Event, Signed
 from parity.workspace.root import Workspace
@@ -19,7 +19,7 @@ RECORD = re.compile(r"findings/(?P<folder>[^/]+)/(?P<receipt>receipts/)?(?P<id>[
 
 
 @dataclass(frozen=True)
-class Filed(Generic[E]):
+class StoredEvent(Generic[E]):
     """An event in its place. `content` is its JSON as stored, which is what the ID and the signature cover."""
 
     id: str
@@ -28,7 +28,7 @@ class Filed(Generic[E]):
     content: dict[str, Any]
 
     @classmethod
-    def of(cls, folder: str, event: Any) -> "Filed[Any]":
+    def of(cls, folder: str, event: Any) -> "StoredEvent[Any]":
         return cls(digest(content := plain(event)), folder, event, content)
 
     @property
@@ -71,7 +71,7 @@ def is_intact(tree: Tree, path: str) -> bool:
         return False
 
 
-def read_event(tree: Tree, path: str) -> Filed[Event]:
+def read_event(tree: Tree, path: str) -> StoredEvent[Event]:
     _, folder, name = path.removesuffix(".json").split("/")
     content = parse_json(tree.read(path), tree.label(path))
     if digest(content) != name:
@@ -81,10 +81,10 @@ def read_event(tree: Tree, path: str) -> Filed[Event]:
     event: Event = convert(content, cast(Any, AnyEvent), tree.label(path))
     if getattr(event, "finding", folder) != folder:
         raise BadInput(f"{tree.label(path)} belongs to another finding. Move it back.")
-    return Filed(name, folder, event, content)
+    return StoredEvent(name, folder, event, content)
 
 
-def write_event(workspace: Workspace, filed: Filed[Event], receipts: list[Sealed] | None = None) -> None:
+def write_event(workspace: Workspace, filed: StoredEvent[Event], receipts: list[StoredReceipt] | None = None) -> None:
     """Receipts go first, so that an interrupted write leaves no event that names a missing one."""
     for sealed in receipts or ():
         workspace.write(receipt_path(filed.folder, sealed.id), sealed.data)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from parity.review.book import Book, Finding
+from parity.review.book import EventLog, Finding
 from parity.review.fixes import missing_from
 from parity.review.history import SourceHistory
 from parity.review.permits import standing_approvals
@@ -12,7 +12,7 @@ from parity.schema.review import Closing
 from parity.workspace.protected import row_items
 
 
-def unreviewed_findings(book: Book, landed: Book, history: SourceHistory, base: str) -> Iterator[Violation]:
+def unreviewed_findings(book: EventLog, landed: EventLog, history: SourceHistory, base: str) -> Iterator[Violation]:
     """`--allow-known` accepts an open finding, so one may not arrive with the change that causes it."""
     if not (undiagnosed := [each for each in book.findings.values() if _is_undiagnosed(book, landed, each)]):
         return
@@ -42,7 +42,7 @@ def unreviewed_findings(book: Book, landed: Book, history: SourceHistory, base: 
             yield Violation(f"findings/{finding.id}", "new-finding", message)
 
 
-def _is_undiagnosed(book: Book, landed: Book, finding: Finding) -> bool:
+def _is_undiagnosed(book: EventLog, landed: EventLog, finding: Finding) -> bool:
     """Return whether a finding of one of the base's targets is open with no approved diagnosis."""
     if standing_approvals(book, finding) or not state_of(book, finding).is_open:
         return False
@@ -58,7 +58,7 @@ def _brings_its_cause(finding: Finding, changed: list[str], base: dict[str, str]
     return None
 
 
-def uncommitted_fixes(book: Book, history: SourceHistory, base: str) -> Iterator[Violation]:
+def uncommitted_fixes(book: EventLog, history: SourceHistory, base: str) -> Iterator[Violation]:
     """A new closing needs its fix beside it: on disk and, once the closing is staged or committed, in the index."""
     for finding in book.findings.values():
         if not (new := [each for each in book.of(finding.id, Closing) if each.id not in book.trust.landed]):

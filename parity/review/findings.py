@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from parity.errors import BadInput
-from parity.ledger.receipts import Sealed
+from parity.ledger.receipts import StoredReceipt
 from parity.review.book import Finding
 from parity.review.chains import approved_links
 from parity.review.closings import why_not_fixed
-from parity.review.desk import Desk
-from parity.review.events import Filed, write_event
+from parity.review.desk import WorkingEventLog
+from parity.review.events import StoredEvent, write_event
 from parity.review.fixes import fix_of, unlanded_sources, why_it_returned
 from parity.review.permits import standing_approvals
 from parity.review.state import open_findings
@@ -30,7 +30,7 @@ _NOT_RECORDED = "the run was not recorded"
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class FindingOutcome:
     finding: str | None = None
     failure: Literal["new", "known", "changed"] | None = None
     closed: list[str] = field(default_factory=list)
@@ -60,40 +60,40 @@ def is_same(finding: Finding, receipt: Receipt) -> bool:
     return expected == set(symptoms_of(receipt)) and not worse
 
 
-def approvals_for(desk: Desk, row: str, target: str) -> list[str]:
+def approvals_for(desk: WorkingEventLog, row: str, target: str) -> list[str]:
     states = open_findings(desk, row, target)
     return sorted(approval.review.id for state in states for approval in standing_approvals(desk, state.finding))
 
 
-def settle(workspace: Workspace, sealed: Sealed, *, record: bool = True) -> Outcome:
+def update_findings(workspace: Workspace, sealed: StoredReceipt, *, record: bool = True) -> FindingOutcome:
     """Without `record`, say what the run means and write nothing."""
     with workspace.locked() if record else nullcontext():
-        desk = Desk(workspace)
+        desk = WorkingEventLog(workspace)
         if sealed.receipt.verdict == "fail":
             return _failed(desk, sealed, record)
         return _passed(desk, sealed, record)
 
 
-def _failed(desk: Desk, sealed: Sealed, record: bool) -> Outcome:
+def _failed(desk: WorkingEventLog, sealed: StoredReceipt, record: bool) -> FindingOutcome:
     receipt = sealed.receipt
     others = [state.finding for state in open_findings(desk, receipt.row, receipt.target)]
     if known := next((finding for finding in others if is_same(finding, receipt)), None):
         returned = why_it_returned(desk, known, receipt, desk.head)
         if record:
             _join(desk, known, sealed)
-        return Outcome(known.id, "changed" if returned else "known", returned=returned)
+        return FindingOutcome(known.id, "changed" if returned else "known", returned=returned)
     for finding in desk.findings.values():
         if any(failure.receipt == sealed.id for failure in finding.failures):
-            return Outcome(finding.id, "known")  # an old receipt, ingested again after its finding was closed
+            return FindingOutcome(finding.id, "known")  # an old receipt, ingested again after its finding was closed
     kind: Literal["new", "changed"] = "changed" if others else "new"
     if not record:
-        return Outcome(None, kind)
+        return FindingOutcome(None, kind)
     name = _new_name(desk, receipt)
     _write_failure(desk, name, sealed, [each.id for each in desk.approved_revisions(receipt.inputs)], joins=False)
-    return Outcome(name, kind)
+    return FindingOutcome(name, kind)
 
 
-def _join(desk: Desk, finding: Finding, sealed: Sealed) -> None:
+def _join(desk: WorkingEventLog, finding: Finding, sealed: StoredReceipt) -> None:
     """Only a new build or a new platform adds anything. Only a new build speaks against an approved diagnosis."""
     receipt = sealed.receipt
     if receipt.build not in {failure.build for failure in finding.failures}:
@@ -103,14 +103,14 @@ def _join(desk: Desk, finding: Finding, sealed: Sealed) -> None:
         _write_failure(desk, finding.id, sealed, [], joins=True)
 
 
-def _new_name(desk: Desk, receipt: Receipt) -> str:
+def _new_name(desk: WorkingEventLog, receipt: Receipt) -> str:
     """Two branches that meet the same failure arrive at the same name. One that comes back gets the next."""
     row, target, symptoms = receipt.row, receipt.target, symptoms_of(receipt)
     names = (f"{row}-{target}-{digest([row, target, symptoms, number])[:6]}" for number in itertools.count())
     return next(name for name in names if name not in desk.findings)
 
 
-def _committed_inputs(desk: Desk, receipt: Receipt) -> dict[str, str | None]:
+def _committed_inputs(desk: WorkingEventLog, receipt: Receipt) -> dict[str, str | None]:
     """HEAD's value of each input that the run had otherwise. A target that HEAD lacks has none."""
     try:
         items = row_items(desk.head, receipt.row) if desk.head else {}
@@ -122,7 +122,7 @@ def _committed_inputs(desk: Desk, receipt: Receipt) -> dict[str, str | None]:
     return {key: head.get(key) for key in changed_keys(head, receipt.inputs)}
 
 
-def _write_failure(desk: Desk, name: str, sealed: Sealed, follows: list[str], *, joins: bool) -> None:
+def _write_failure(desk: WorkingEventLog, name: str, sealed: StoredReceipt, follows: list[str], *, joins: bool) -> None:
     receipt = sealed.receipt
     failure = Failure(
         name,
@@ -142,10 +142,10 @@ def _write_failure(desk: Desk, name: str, sealed: Sealed, follows: list[str], *,
         created=receipt.created,
         follows=follows,
     )
-    write_event(desk.workspace, Filed.of(name, failure), [sealed])
+    write_event(desk.workspace, StoredEvent.of(name, failure), [sealed])
 
 
-def _passed(desk: Desk, sealed: Sealed, record: bool) -> Outcome:
+def _passed(desk: WorkingEventLog, sealed: StoredReceipt, record: bool) -> FindingOutcome:
     receipt, closed, not_closed = sealed.receipt, [], {}
     for state in open_findings(desk, receipt.row, receipt.target):
         if reason := _close(desk, state.finding, sealed, record):
@@ -153,10 +153,10 @@ def _passed(desk: Desk, sealed: Sealed, record: bool) -> Outcome:
         else:
             closed.append(state.finding.id)
     closable = [name for name, reason in not_closed.items() if reason == _NOT_RECORDED]
-    return Outcome(next(iter([*not_closed, *closed]), None), None, closed, not_closed, closable)
+    return FindingOutcome(next(iter([*not_closed, *closed]), None), None, closed, not_closed, closable)
 
 
-def _close(desk: Desk, finding: Finding, sealed: Sealed, record: bool) -> str | None:
+def _close(desk: WorkingEventLog, finding: Finding, sealed: StoredReceipt, record: bool) -> str | None:
     """Close a finding with a passing run, or say why it stays open."""
     receipt, reasons = sealed.receipt, []
     for approval in standing_approvals(desk, finding):
@@ -167,12 +167,12 @@ def _close(desk: Desk, finding: Finding, sealed: Sealed, record: bool) -> str | 
         else:
             fix = fix_of(desk, finding, receipt, is_product_fault=approval.diagnosis.event.cause == "product")
             closing = Closing(finding.id, approval.review.id, sealed.id, fix, format=FORMAT, created=now())
-            write_event(desk.workspace, Filed.of(finding.id, closing), [sealed])
+            write_event(desk.workspace, StoredEvent.of(finding.id, closing), [sealed])
             return None
     return reasons[0] if reasons else "it has no approved diagnosis"
 
 
-def _uncovered(desk: Desk, receipt: Receipt) -> str | None:
+def _uncovered(desk: WorkingEventLog, receipt: Receipt) -> str | None:
     """A finding that was opened under an uncommitted edit does not make that edit approved."""
     for key in _committed_inputs(desk, receipt):
         spent = desk.spent(desk.head) if desk.head else set()
@@ -185,7 +185,7 @@ def _uncovered(desk: Desk, receipt: Receipt) -> str | None:
 def discard(workspace: Workspace, name: str) -> None:
     """The folder moves to .parity/discarded/ in one step, so nothing is lost and nothing is half gone."""
     with workspace.locked():
-        desk = Desk(workspace)
+        desk = WorkingEventLog(workspace)
         folder = f"findings/{desk.finding(name).id}"
         repository = workspace.repository
         if desk.head and repository and repository.ever_committed("HEAD", [repository.prefix + folder]):

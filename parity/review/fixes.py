@@ -1,8 +1,8 @@
 """Which source files a run was made from, whether a fix reached a commit, and whether it was undone."""
 
 from parity.host.files import sha256
-from parity.review.book import Book, Finding
-from parity.review.events import Filed
+from parity.review.book import EventLog, Finding
+from parity.review.events import StoredEvent
 from parity.review.history import SourceHistory, Versions, differing
 from parity.schema.receipt import Receipt
 from parity.schema.review import Closing, Failure, FixedFile, Review
@@ -12,7 +12,7 @@ from parity.workspace.tree import CommitTree
 _MOST_FILES = 200
 
 
-def _hashed_files(book: Book, history: SourceHistory, receipt: Receipt) -> dict[str, str]:
+def _hashed_files(book: EventLog, history: SourceHistory, receipt: Receipt) -> dict[str, str]:
     """Return the SHA-256 of the run's dump, or of its kernel candidate's files, by path."""
     prefix, items = history.repository.prefix, book.items(receipt.row)
     pin, target = items.get(f"pin:{receipt.row}"), items.get(f"target:{receipt.row}/{receipt.target}")
@@ -24,7 +24,7 @@ def _hashed_files(book: Book, history: SourceHistory, receipt: Receipt) -> dict[
     return {}
 
 
-def _candidate_path(book: Book, task: str, name: str) -> str:
+def _candidate_path(book: EventLog, task: str, name: str) -> str:
     """A receipt names the candidate's helpers from the task's folder, and its imports from the workspace."""
     if name == "candidate":
         return task_path(task, CANDIDATE)
@@ -36,7 +36,7 @@ def _revision(history: SourceHistory, receipt: Receipt) -> str | None:
     return history.repository.commit(receipt.source.revision) if receipt.source and receipt.source.revision else None
 
 
-def _versions_in_run(book: Book, history: SourceHistory, receipt: Receipt, commit: str) -> Versions:
+def _versions_in_run(book: EventLog, history: SourceHistory, receipt: Receipt, commit: str) -> Versions:
     """Return the files as the run had them. `commit` is the one that it started from."""
     committed = history.in_commit(commit)
     versions = committed | (receipt.source.uncommitted if receipt.source else {})
@@ -50,7 +50,7 @@ def _versions_in_run(book: Book, history: SourceHistory, receipt: Receipt, commi
     return {path: version for path, version in versions.items() if version}
 
 
-def _sources_among(book: Book, history: SourceHistory, receipt: Receipt, paths: set[str]) -> set[str]:
+def _sources_among(book: EventLog, history: SourceHistory, receipt: Receipt, paths: set[str]) -> set[str]:
     """Return those of some files that the run's target is made of: its `sources`, or else any source file."""
     target = book.items(receipt.row).get(f"target:{receipt.row}/{receipt.target}")
     patterns = target.value.get("sources", ()) if target else ()
@@ -59,7 +59,7 @@ def _sources_among(book: Book, history: SourceHistory, receipt: Receipt, paths: 
     return paths & (sources | _hashed_files(book, history, receipt).keys())
 
 
-def unlanded_sources(book: Book, receipt: Receipt, fork: str | None) -> dict[str, str | None]:
+def unlanded_sources(book: EventLog, receipt: Receipt, fork: str | None) -> dict[str, str | None]:
     """Return the trunk's version of each source file that a run had in another version."""
     if (history := book.history) is None or (commit := _revision(history, receipt)) is None:
         return {}
@@ -68,7 +68,7 @@ def unlanded_sources(book: Book, receipt: Receipt, fork: str | None) -> dict[str
     return {path: trunk.get(path) for path in sorted(_sources_among(book, history, receipt, differing(trunk, ran)))}
 
 
-def fix_of(book: Book, finding: Finding, passed: Receipt, *, is_product_fault: bool) -> list[FixedFile]:
+def fix_of(book: EventLog, finding: Finding, passed: Receipt, *, is_product_fault: bool) -> list[FixedFile]:
     """Return the source files that may have turned a finding's failure into this pass."""
     if (history := book.history) is None or not (passed.source and passed.source.revision):
         return []
@@ -108,7 +108,7 @@ def missing_from(versions: Versions, fix: list[FixedFile]) -> list[str]:
     return [each.path for each in unfixed if each.required or len(unfixed) == len(fix)]
 
 
-def has_its_fix(book: Book, closing: Filed[Closing]) -> bool:
+def has_its_fix(book: EventLog, closing: StoredEvent[Closing]) -> bool:
     """Return whether a closing's fix is in the working tree, or was in a commit together with the closing."""
     fix, history, tree = closing.event.fix, book.history, book.trees[0]
     if not fix or history is None:
@@ -126,7 +126,7 @@ def has_its_fix(book: Book, closing: Filed[Closing]) -> bool:
     return any(not missing_from(history.in_commit(commit), fix) for commit in commits)
 
 
-def why_it_returned(book: Book, finding: Finding, receipt: Receipt, head: CommitTree | None) -> str | None:
+def why_it_returned(book: EventLog, finding: Finding, receipt: Receipt, head: CommitTree | None) -> str | None:
     """Return the sign, if git has one, that a failure went away and came back after its diagnosis was approved."""
     approvals = [each for each in book.of(finding.id, Review) if each.event.decision == "approve"]
     if (history := book.history) is None or head is None or not approvals:
@@ -159,7 +159,7 @@ def why_it_returned(book: Book, finding: Finding, receipt: Receipt, head: Commit
     return f"{min(returned)} was changed and then changed back" if returned else None
 
 
-def _first_failing_commit(book: Book, history: SourceHistory, finding: Finding, head: str) -> str:
+def _first_failing_commit(book: EventLog, history: SourceHistory, finding: Finding, head: str) -> str:
     repository, failed = history.repository, finding.opening_receipt()
     if failed and (commit := _revision(history, failed)) and repository.ask("merge-base", commit, head) == commit:
         return commit

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from parity.errors import BadInput, CannotRun
 from parity.host.git import Repository
-from parity.review.book import Book
+from parity.review.book import EventLog
 from parity.review.changes import Snapshot, change_between, differing_paths, is_free, touched_rows, tree_at
 from parity.review.coverage import Coverage
 from parity.review.events import event_id, event_paths
@@ -42,13 +42,13 @@ def _guard(workspace: Workspace, repository: Repository, ref: str) -> list[Viola
     landed = frozenset(event_id(path) for tree in (tip, base) for path in event_paths(tree))
     trust = Trust([signer for signer in signers if signer.active], read_policy(tip).self_review, landed)
     history = SourceHistory(repository)
-    book = Book([workspace, tip, base], trust, [each.path for each in damaged], history)
+    book = EventLog([workspace, tip, base], trust, [each.path for each in damaged], history)
     unsound = unsound_events(book, workspace, base_commit, has_signers=bool(signers))
 
     rows = touched_rows(workspace, differing)
     forked, new = Snapshot.of(base, rows, base.prefix), Snapshot.of(workspace, rows, repository.prefix)
     old = forked if tip is base else Snapshot.of(tip, rows, tip.prefix)
-    coverage = Coverage(book, Book([tip, base], trust, history=history), ref)
+    coverage = Coverage(book, EventLog([tip, base], trust, history=history), ref)
     excuses = [
         *unreviewed_findings(book, coverage.landed, history, base_commit),
         *uncommitted_fixes(book, history, base_commit),

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from parity.review.book import Book, Finding
+from parity.review.book import EventLog, Finding
 from parity.review.chains import approved_links
 from parity.review.endings import what_remains
-from parity.review.events import REVISIONS, Filed
+from parity.review.events import REVISIONS, StoredEvent
 from parity.schema.changes import changed_keys
 from parity.schema.review import Cause, Change, Diagnosis, Review, Revision
 from parity.workspace.items import GOLDEN_KINDS, bears_on, split_key
@@ -38,8 +38,8 @@ ALLOWS: dict[Cause, str] = {
 
 
 class Approval(NamedTuple):
-    diagnosis: Filed[Diagnosis]
-    review: Filed[Review]
+    diagnosis: StoredEvent[Diagnosis]
+    review: StoredEvent[Review]
 
 
 class Refusal(NamedTuple):
@@ -53,18 +53,18 @@ _UNNAMED = Refusal(
 )
 
 
-def standing_approvals(book: Book, finding: Finding) -> list[Approval]:
+def standing_approvals(book: EventLog, finding: Finding) -> list[Approval]:
     """The approvals that can close a finding."""
     diagnoses = [each for each in book.diagnoses(finding) if not is_void(book, finding, each)]
     return [Approval(diagnosis, review) for diagnosis in diagnoses for review in book.approvals(diagnosis)]
 
 
-def reviewed_causes(book: Book, finding: Finding) -> set[Cause]:
+def reviewed_causes(book: EventLog, finding: Finding) -> set[Cause]:
     """There are several only when branches diagnosed one finding."""
     return {approval.diagnosis.event.cause for approval in standing_approvals(book, finding)}
 
 
-def is_void(book: Book, finding: Finding, diagnosis: Filed[Diagnosis]) -> bool:
+def is_void(book: EventLog, finding: Finding, diagnosis: StoredEvent[Diagnosis]) -> bool:
     """A new build that still fails after the approval shows that a product diagnosis did not explain it."""
     failed_after = {name for failure in finding.failures for name in failure.follows}
     return diagnosis.event.cause == "product" and any(each.id in failed_after for each in book.approvals(diagnosis))
@@ -82,7 +82,7 @@ def is_new_model(change: Change) -> bool:
     return change.before is None or bool(changed_fields(change) & {"files", "seeded"})
 
 
-def refusal(book: Book, revision: Revision, change: Change) -> Refusal | None:
+def refusal(book: EventLog, revision: Revision, change: Change) -> Refusal | None:
     """None if a finding that the revision names allows the change, and otherwise why none does."""
     named = [book.findings[name] for name in revision.findings if name in book.findings]
     concerned = [finding for finding in named if bears_on(change.key, finding.row, finding.target)]
@@ -92,7 +92,7 @@ def refusal(book: Book, revision: Revision, change: Change) -> Refusal | None:
     return None if None in refusals else refusals[0]
 
 
-def _refusal(book: Book, revision: Revision, change: Change, finding: Finding) -> Refusal | None:
+def _refusal(book: EventLog, revision: Revision, change: Change, finding: Finding) -> Refusal | None:
     causes = reviewed_causes(book, finding)
     if any(_allows(book, cause, revision, change, finding) for cause in causes):
         return None
@@ -137,7 +137,7 @@ def _has_new_inputs(revision: Revision, row: str) -> bool:
     return _has_new_model(revision, row) or any(each.key.startswith(f"prompts:{row}/") for each in revision.changes)
 
 
-def outlasts_superseding(book: Book, finding: Finding, superseding: Revision, change: Change) -> bool:
+def outlasts_superseding(book: EventLog, finding: Finding, superseding: Revision, change: Change) -> bool:
     """Whether a product fault still forbids a change: with the same model, two revisions may do no more than one."""
     if superseding.resolves[finding.id] == "retired" or "product" not in reviewed_causes(book, finding):
         return False
@@ -159,7 +159,7 @@ def _weakens(revision: Revision, change: Change) -> bool:
     return kind not in ("pin", "baseline")
 
 
-def _allows(book: Book, cause: Cause, revision: Revision, change: Change, finding: Finding) -> bool:
+def _allows(book: EventLog, cause: Cause, revision: Revision, change: Change, finding: Finding) -> bool:
     kind = split_key(change.key)[0]
     if kind == "target":
         fields = {"artifact": _ARTIFACT_FIELDS, "contract": CONTRACT_FIELDS}.get(cause)
@@ -175,7 +175,7 @@ def _allows(book: Book, cause: Cause, revision: Revision, change: Change, findin
     return cause == "contract" and kind in _KERNEL_CONTRACT_KINDS
 
 
-def _follows_new_inputs(book: Book, revision: Revision, finding: Finding) -> bool:
+def _follows_new_inputs(book: EventLog, revision: Revision, finding: Finding) -> bool:
     """The pin or the prompts may have been corrected by an earlier revision of the same finding."""
     earlier = [each.event for each in book.revisions if finding.id in each.event.findings and book.approvals(each)]
     return any(_has_new_inputs(each, finding.row) for each in (revision, *earlier))
@@ -191,7 +191,7 @@ def _failed_against(finding: Finding, change: Change) -> bool:
     return kind == "reference" or (kind == "oracle" and not left_only_its_anchor)
 
 
-def _passes_oracle(book: Book, revision: Revision, change: Change, finding: Finding) -> bool:
+def _passes_oracle(book: EventLog, revision: Revision, change: Change, finding: Finding) -> bool:
     sealed = book.receipt(REVISIONS, revision.receipt) if revision.receipt else None
     if sealed is None:
         return False
@@ -204,6 +204,6 @@ def _passes_oracle(book: Book, revision: Revision, change: Change, finding: Find
     return all(receipt.inputs.get(key) in _sound_values(book, finding, key) for key in gate)
 
 
-def _sound_values(book: Book, finding: Finding, key: str) -> set[str | None]:
+def _sound_values(book: EventLog, finding: Finding, key: str) -> set[str | None]:
     """A gate that has moved since the failure must have moved by an approved revision."""
     return {finding.first.inputs.get(key), *(link.change.new for link in approved_links(book, key))}

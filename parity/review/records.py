@@ -5,10 +5,10 @@ from shlex import quote
 from typing import Any, NamedTuple
 
 from parity.host.git import Repository
-from parity.review.book import Book
+from parity.review.book import EventLog
 from parity.review.closings import closing_flaw, was_overtaken
 from parity.review.endings import what_remains
-from parity.review.events import RECORD, Filed, is_intact
+from parity.review.events import RECORD, StoredEvent, is_intact
 from parity.review.permits import reviewed_causes
 from parity.review.trust import Trust
 from parity.schema.review import Closing, Diagnosis, Failure, Review, Revision, Signed
@@ -60,7 +60,7 @@ def _restore_command(repository: Repository, path: str, commit: str, prefix: str
     return f"git show {commit[:12]}:{quote(prefix + path)} > {quote(path)}"
 
 
-def unsound_events(book: Book, workspace: Workspace, base: str, *, has_signers: bool) -> list[Violation]:
+def unsound_events(book: EventLog, workspace: Workspace, base: str, *, has_signers: bool) -> list[Violation]:
     """Only new events are held to today's signers."""
     newcomers = None if has_signers else Trust([signer for signer in read_signers(workspace) if signer.active])
     # Deleting a committed record is blocked too, so the commits that hold it have to go.
@@ -76,7 +76,7 @@ def unsound_events(book: Book, workspace: Workspace, base: str, *, has_signers: 
     return violations
 
 
-def _closing_flaw(book: Book, filed: Filed[Any]) -> _Flaw | None:
+def _closing_flaw(book: EventLog, filed: StoredEvent[Any]) -> _Flaw | None:
     if not isinstance(filed.event, Closing):
         return None
     reason = closing_flaw(book, filed, is_new=True)
@@ -86,7 +86,7 @@ def _closing_flaw(book: Book, filed: Filed[Any]) -> _Flaw | None:
     return _Flaw("unreviewed-closing", f"this closes {filed.folder}, but {reason}. {only_way}")
 
 
-def _ending_flaw(book: Book, filed: Filed[Any]) -> _Flaw | None:
+def _ending_flaw(book: EventLog, filed: StoredEvent[Any]) -> _Flaw | None:
     """A revision that is not strict would end a finding with no diagnosis, and keep that effect once it has landed."""
     if not isinstance(revision := filed.event, Revision) or revision.strict:
         return None
@@ -96,7 +96,7 @@ def _ending_flaw(book: Book, filed: Filed[Any]) -> _Flaw | None:
     return None
 
 
-def _signing_flaw(book: Book, filed: Filed[Any], newcomers: Trust | None) -> _Flaw | None:
+def _signing_flaw(book: EventLog, filed: StoredEvent[Any], newcomers: Trust | None) -> _Flaw | None:
     event = filed.event
     if not isinstance(event, Signed) or _recovery(filed):
         return None
@@ -111,7 +111,7 @@ def _signing_flaw(book: Book, filed: Filed[Any], newcomers: Trust | None) -> _Fl
     return None
 
 
-def _approved_by(book: Book, filed: Filed[Any]) -> Filed[Any] | None:
+def _approved_by(book: EventLog, filed: StoredEvent[Any]) -> StoredEvent[Any] | None:
     """The diagnosis or revision that an event approves, if it is here."""
     if not _is_approval(filed):
         return None
@@ -119,18 +119,18 @@ def _approved_by(book: Book, filed: Filed[Any]) -> Filed[Any] | None:
     return subject if subject and isinstance(subject.event, Signed) else None
 
 
-def _is_approval(filed: Filed[Any]) -> bool:
+def _is_approval(filed: StoredEvent[Any]) -> bool:
     return isinstance(filed.event, Review) and filed.event.decision == "approve"
 
 
-def _recovery(filed: Filed[Any]) -> _Flaw | None:
+def _recovery(filed: StoredEvent[Any]) -> _Flaw | None:
     if not (isinstance(filed.event, Revision) and filed.event.recovery):
         return None
     message = "a recovery replaces the signers without their review, so only an administrator can merge it"
     return _Flaw("recovery", f"{message}, past this check.")
 
 
-def _missing_part(book: Book, filed: Filed[Any]) -> _Flaw | None:
+def _missing_part(book: EventLog, filed: StoredEvent[Any]) -> _Flaw | None:
     event = filed.event
     if _is_approval(filed) and not _approved_by(book, filed):
         return _Flaw("missing-record", f"it approves {event.subject[:12]}, which is not here. Commit that file too.")

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from parity.errors import BadInput
-from parity.ledger.receipts import Sealed
+from parity.ledger.receipts import StoredReceipt
 from parity.review.book import Finding
-from parity.review.desk import Desk
+from parity.review.desk import WorkingEventLog
 from parity.review.edits import since_failure, uncovered
 from parity.review.endings import are_other_weights
-from parity.review.events import REVISIONS, Filed, write_event
+from parity.review.events import REVISIONS, StoredEvent, write_event
 from parity.review.permits import is_new_model
 from parity.review.state import state_of
 from parity.schema.codec import FORMAT, now
@@ -19,7 +19,7 @@ from parity.workspace.root import Workspace
 
 
 @dataclass(frozen=True, slots=True)
-class Motion:
+class RevisionRequest:
     """Why a revision is made, and by whom."""
 
     reason: str
@@ -29,9 +29,9 @@ class Motion:
     base: str | None = None
 
 
-def revise(workspace: Workspace, motion: Motion) -> Filed[Revision]:
+def revise(workspace: Workspace, motion: RevisionRequest) -> StoredEvent[Revision]:
     with workspace.locked():
-        desk = Desk(workspace)
+        desk = WorkingEventLog(workspace)
         findings = named_findings(desk, motion)
         changes = {change.key: change for change in uncovered(desk, motion.base)}
         for finding in findings:
@@ -47,7 +47,7 @@ def revise(workspace: Workspace, motion: Motion) -> Filed[Revision]:
     return filed
 
 
-def named_findings(desk: Desk, motion: Motion) -> list[Finding]:
+def named_findings(desk: WorkingEventLog, motion: RevisionRequest) -> list[Finding]:
     if not motion.reason.strip():
         raise BadInput("--reason is empty. Say why, for the reviewer.")
     if motion.supersede and not motion.findings:
@@ -60,8 +60,12 @@ def named_findings(desk: Desk, motion: Motion) -> list[Finding]:
 
 
 def draft(
-    desk: Desk, motion: Motion, changes: list[Change], staged: list[str] | None = None, receipt: Sealed | None = None
-) -> Filed[Revision]:
+    desk: WorkingEventLog,
+    motion: RevisionRequest,
+    changes: list[Change],
+    staged: list[str] | None = None,
+    receipt: StoredReceipt | None = None,
+) -> StoredEvent[Revision]:
     """A signed revision, not yet written."""
     findings = named_findings(desk, motion)
     resolutions = {finding.id: _resolution(desk, finding, changes, motion.supersede) for finding in findings}
@@ -80,7 +84,7 @@ def draft(
     return desk.sign(REVISIONS, revision, motion.key, about=revision)
 
 
-def _predecessors(desk: Desk, changes: list[Change]) -> list[str]:
+def _predecessors(desk: WorkingEventLog, changes: list[Change]) -> list[str]:
     """The approved revisions of the same values, and the closings of the same rows."""
     names = [each.id for each in desk.approved_revisions(change.key for change in changes)]
     for row in sorted({split_key(change.key)[1] for change in changes}):
@@ -93,7 +97,7 @@ def _bearing_on(finding: Finding, changes: list[Change]) -> list[Change]:
     return [change for change in changes if bears_on(change.key, finding.row, finding.target)]
 
 
-def _resolution(desk: Desk, finding: Finding, changes: list[Change], supersede: bool) -> Resolution | None:
+def _resolution(desk: WorkingEventLog, finding: Finding, changes: list[Change], supersede: bool) -> Resolution | None:
     if not (own := _bearing_on(finding, changes)):
         raise BadInput(f"none of these changes bears on {finding.id}, a finding of {finding.row} {finding.target}.")
     if any(change.key.startswith("target:") and change.new is None for change in own):

@@ -7,8 +7,8 @@ from pathlib import Path
 from parity.errors import BadInput, unknown
 from parity.host.files import decode_text, read_bytes
 from parity.review.changes import change_of
-from parity.review.desk import Desk
-from parity.review.events import REVISIONS, Filed, write_event
+from parity.review.desk import WorkingEventLog
+from parity.review.events import REVISIONS, StoredEvent, write_event
 from parity.schema.codec import FORMAT, now
 from parity.schema.review import Revision
 from parity.workspace.protected import signers_item
@@ -37,11 +37,11 @@ def retire_signer(workspace: Workspace, name: str, key_file: Path | None) -> lis
     return retired
 
 
-def recover(workspace: Workspace, name: str, key_file: Path, reason: str, key: Path | None) -> Filed[Revision]:
+def recover(workspace: Workspace, name: str, key_file: Path, reason: str, key: Path | None) -> StoredEvent[Revision]:
     """Replace a person's lost keys when too few signers are left to review that. The guard blocks it, on purpose."""
     signer = parse_public_key(name, read_bytes(key_file), str(key_file))
     with workspace.locked():
-        desk, old = Desk(workspace), read_signers(workspace)
+        desk, old = WorkingEventLog(workspace), read_signers(workspace)
         text = _with(_without(_text(workspace), [each for each in old if each.name == name and each.active]), signer)
         change = change_of("signers", signers_item(old), signers_item(parse_signers(text)))
         revision = Revision(reason, [change], recovery=True, format=FORMAT, created=now())

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from parity.review.book import Book, Finding
+from parity.review.book import EventLog, Finding
 from parity.review.chains import Route
 from parity.review.closings import sound_closings
-from parity.review.events import Filed
+from parity.review.events import StoredEvent
 from parity.review.permits import outlasts_superseding, refusal
 from parity.review.state import resolving_revision
 from parity.schema.review import Change, Failure, Revision
@@ -16,14 +16,14 @@ from parity.workspace.items import bears_on
 
 
 class Objection(NamedTuple):
-    revision: Filed[Revision]
+    revision: StoredEvent[Revision]
     change: Change
     rule: str
     reason: str
     advice: str
 
 
-def route_objection(book: Book, route: Route, live: Collection[Finding], *, refresh: bool) -> Objection | None:
+def route_objection(book: EventLog, route: Route, live: Collection[Finding], *, refresh: bool) -> Objection | None:
     """The first rule that a route breaks. `live` are the findings that were not closed before.
 
     `refresh` comes from comparing the goldens at its two ends, so the author's word is not taken for that.
@@ -38,7 +38,7 @@ def route_objection(book: Book, route: Route, live: Collection[Finding], *, refr
 
 
 def _objection(
-    book: Book, revision: Filed[Revision], change: Change, affected: list[Finding], live: Collection[Finding]
+    book: EventLog, revision: StoredEvent[Revision], change: Change, affected: list[Finding], live: Collection[Finding]
 ) -> Objection | None:
     if not change.refresh and not affected:
         return None
@@ -55,7 +55,9 @@ def _objection(
     return Objection(revision, change, rule, f"{breach}, and {refused.reason}", advice)
 
 
-def affected_findings(book: Book, revision: Revision, ahead: list[Change], live: Iterable[Finding]) -> list[Finding]:
+def affected_findings(
+    book: EventLog, revision: Revision, ahead: list[Change], live: Iterable[Finding]
+) -> list[Finding]:
     """The findings in the way of a change. `ahead` is that change, and then the later ones of the same value."""
     affected = []
     for finding in live:
@@ -68,7 +70,7 @@ def affected_findings(book: Book, revision: Revision, ahead: list[Change], live:
     return affected
 
 
-def _is_resolved(book: Book, finding: Finding, change: Change) -> bool:
+def _is_resolved(book: EventLog, finding: Finding, change: Change) -> bool:
     revision = resolving_revision(book, finding)
     return revision is not None and not outlasts_superseding(book, finding, revision.event, change)
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from parity.review.book import Book, Finding
+from parity.review.book import EventLog, Finding
 from parity.review.changes import digest_at
 from parity.review.closings import approval_of, sound_closings
-from parity.review.events import Filed
+from parity.review.events import StoredEvent
 from parity.review.permits import is_void, refusal, standing_approvals
 from parity.review.trust import same_person
 from parity.schema.review import Diagnosis, Revision, Signed
@@ -16,10 +16,10 @@ Stage = Literal["open", "rejected", "diagnosed", "reviewed", "fixed", "supersede
 
 
 @dataclass(frozen=True)
-class State:
+class FindingState:
     finding: Finding
     stage: Stage
-    diagnosis: Filed[Diagnosis] | None = None
+    diagnosis: StoredEvent[Diagnosis] | None = None
     self_reviewed: bool = False
 
     @property
@@ -27,33 +27,33 @@ class State:
         return self.stage not in ("fixed", "superseded", "retired")
 
 
-def state_of(book: Book, finding: Finding) -> State:
+def state_of(book: EventLog, finding: Finding) -> FindingState:
     for closing in sound_closings(book, finding):
         if approval := approval_of(book, finding, closing):
-            return State(finding, "fixed", approval.diagnosis, _self_reviewed(book, approval.diagnosis))
+            return FindingState(finding, "fixed", approval.diagnosis, _self_reviewed(book, approval.diagnosis))
     if revision := resolving_revision(book, finding):
-        return State(finding, revision.event.resolves[finding.id], None, _self_reviewed(book, revision))
+        return FindingState(finding, revision.event.resolves[finding.id], None, _self_reviewed(book, revision))
     if approvals := standing_approvals(book, finding):
         diagnosis = approvals[-1].diagnosis
-        return State(finding, "reviewed", diagnosis, _self_reviewed(book, diagnosis))
+        return FindingState(finding, "reviewed", diagnosis, _self_reviewed(book, diagnosis))
     diagnoses = [each for each in book.diagnoses(finding) if not is_void(book, finding, each)]
     if waiting := [each for each in diagnoses if not book.rejections(each)]:
-        return State(finding, "diagnosed", waiting[-1])
-    return State(finding, "rejected", diagnoses[-1]) if diagnoses else State(finding, "open")
+        return FindingState(finding, "diagnosed", waiting[-1])
+    return FindingState(finding, "rejected", diagnoses[-1]) if diagnoses else FindingState(finding, "open")
 
 
-def open_findings(book: Book, row: str, target: str | None = None) -> list[State]:
+def open_findings(book: EventLog, row: str, target: str | None = None) -> list[FindingState]:
     states = (state_of(book, finding) for finding in book.findings_of(row) if target in (None, finding.target))
     return [state for state in states if state.is_open]
 
 
-def resolving_revision(book: Book, finding: Finding) -> Filed[Revision] | None:
+def resolving_revision(book: EventLog, finding: Finding) -> StoredEvent[Revision] | None:
     """The approved revision that supersedes or retires a finding."""
     claiming = (revision for revision in book.revisions if finding.id in revision.event.resolves)
     return next((revision for revision in claiming if _resolves(book, revision, finding)), None)
 
 
-def _resolves(book: Book, revision: Filed[Revision], finding: Finding) -> bool:
+def _resolves(book: EventLog, revision: StoredEvent[Revision], finding: Finding) -> bool:
     """It holds only while the change does: a target or pin that comes back brings its finding back."""
     changes = [each for each in revision.event.changes if bears_on(each.key, finding.row, finding.target)]
     if not book.approvals(revision) or any(refusal(book, revision.event, each) for each in changes):
@@ -64,5 +64,5 @@ def _resolves(book: Book, revision: Filed[Revision], finding: Finding) -> bool:
     return any(digest_at(now, each.key) != each.old for each in changes)
 
 
-def _self_reviewed(book: Book, subject: Filed[Signed]) -> bool:
+def _self_reviewed(book: EventLog, subject: StoredEvent[Signed]) -> bool:
     return all(same_person(approval, subject) for approval in book.approvals(subject))

@@ -7,7 +7,7 @@ from pathlib import Path
 from parity.errors import CannotRun
 from parity.host.console import note
 from parity.host.files import write_atomic
-from parity.review.events import Filed
+from parity.review.events import StoredEvent
 from parity.review.signatures import signing_key, verify
 from parity.schema.review import Change, Revision, Signed
 from parity.workspace.signers import SIGNERS, Signer, parse_signers
@@ -23,7 +23,7 @@ class Trust:
     """Remembers the signatures that have verified. Without one, a missing ssh-keygen is an error."""
     _verified: dict[str, bool] = field(default_factory=dict)
 
-    def flaw(self, filed: Filed[Signed]) -> str | None:
+    def flaw(self, filed: StoredEvent[Signed]) -> str | None:
         """Why an event's signature does not count."""
         if filed.id in self.landed:
             return None
@@ -37,7 +37,7 @@ class Trust:
             self._verified[filed.id] = self._verify(filed, signer, signature.ssh)
         return None if self._verified[filed.id] else "its signature does not verify"
 
-    def _verify(self, filed: Filed[Signed], signer: Signer, signature: str) -> bool:
+    def _verify(self, filed: StoredEvent[Signed], signer: Signer, signature: str) -> bool:
         if self.cache is None:
             return verify(signer, signature, filed.message)
         if (mark := self.cache / filed.id).exists():
@@ -52,7 +52,7 @@ class Trust:
                 write_atomic(mark, b"")
         return good
 
-    def may_review(self, review: Filed[Signed], subject: Filed[Signed]) -> bool:
+    def may_review(self, review: StoredEvent[Signed], subject: StoredEvent[Signed]) -> bool:
         if not same_person(review, subject) or self.self_review or review.id in self.landed:
             return True
         # A sole signer has nobody to ask, so may bring in the second. The guard holds `before` to the base.
@@ -62,7 +62,7 @@ class Trust:
         return len({signer.name.casefold() for signer in signers_before(changes[0]) if signer.active}) == 1
 
 
-def same_person(one: Filed[Signed], other: Filed[Signed]) -> bool:
+def same_person(one: StoredEvent[Signed], other: StoredEvent[Signed]) -> bool:
     keys = {signing_key(each.event.signature.ssh) if each.event.signature else "" for each in (one, other)}
     return len(keys) == 1 or one.signer.casefold() == other.signer.casefold()
 

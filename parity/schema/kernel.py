@@ -204,7 +204,7 @@ class ToolRun(Record):
         return self.qualified and self.ran and not self.findings
 
 
-class Choices(Record):
+class TrialOptions(Record):
     """How one run departs from its row."""
 
     candidate: str | None = None
@@ -217,7 +217,7 @@ class Choices(Record):
     @property
     def is_trial(self) -> bool:
         """Such a run is not of what the row tracks, so it neither passes nor fails the row."""
-        return self != Choices()
+        return self != TrialOptions()
 
 
 class KernelReport(Record):

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from parity.errors import BadInput, CannotRun
 from parity.host.console import note
 from parity.ledger import receipts
-from parity.ledger.receipts import Sealed
+from parity.ledger.receipts import StoredReceipt
 from parity.review.symptoms import symptoms_of
 from parity.schema.receipt import Receipt
 from parity.workflows.build import build
-from parity.workflows.measure import Options, Subject, measure
-from parity.workflows.plan import Task, task_for
+from parity.workflows.measure import LoadedTarget, RunOptions, measure
+from parity.workflows.plan import JobSpec, task_for
 from parity.workflows.run import run_target
 from parity.workspace.root import Workspace
 
@@ -27,7 +27,7 @@ class Baseline:
     ref: str
     commit: str
     conclusion: Conclusion
-    sealed: Sealed | None = None
+    sealed: StoredReceipt | None = None
     reason: str | None = None
 
 
@@ -37,7 +37,7 @@ def resolve_ref(workspace: Workspace, ref: str) -> str:
     return commit
 
 
-def baseline(workspace: Workspace, ref: str, task: Task, options: Options, current: Receipt) -> Baseline:
+def baseline(workspace: Workspace, ref: str, task: JobSpec, options: RunOptions, current: Receipt) -> Baseline:
     """The receipt is kept apart from the ledger, since it says nothing of the tree as it is now."""
     commit, repository = resolve_ref(workspace, ref), workspace.need_repository("--against")
     note(f"running {task} at {ref}")
@@ -51,7 +51,7 @@ def baseline(workspace: Workspace, ref: str, task: Task, options: Options, curre
     return Baseline(ref, commit, _conclusion(earlier, current), sealed)
 
 
-def _run_in(old: Workspace, workspace: Workspace, task: Task, options: Options) -> Receipt:
+def _run_in(old: Workspace, workspace: Workspace, task: JobSpec, options: RunOptions) -> Receipt:
     """With that commit's own row and goldens or, where it lacks the target, with today's."""
     try:
         then, source = task_for(old, task.row_name, task.target_name), old
@@ -68,7 +68,7 @@ def _run_in(old: Workspace, workspace: Workspace, task: Task, options: Options) 
     if pin.path and not options.weights and not all((old.root / pin.path / name).exists() for name in pin.files):
         options = dataclasses.replace(options, weights=workspace.root / Path(pin.path).expanduser())
     programs = {name: _moved(getattr(then.target, name), workspace, old) for name in ("command", "serve")}
-    subject = Subject.read(source, then.row_name, then.row, then.target_name)
+    subject = LoadedTarget.read(source, then.row_name, then.row, then.target_name)
     return measure(dataclasses.replace(subject, workspace=old, target=replace(then.target, **programs)), options)
 
 

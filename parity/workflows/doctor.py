@@ -11,7 +11,7 @@ from typing import Literal, get_args
 from parity.engines.devices import find_device
 from parity.engines.registry import engine_for
 from parity.errors import BadInput, CannotRun, ParityError, brief
-from parity.review.desk import Desk
+from parity.review.desk import WorkingEventLog
 from parity.schema.row import Backend, Row
 from parity.workflows.runtime_doctor import runtime_checks
 from parity.workspace.oracles import read_oracle
@@ -30,54 +30,56 @@ _PROGRAMS = {"git": "The guard needs it.", "ssh-keygen": "Signing and the guard 
 
 
 @dataclass(frozen=True, slots=True)
-class Check:
+class DoctorCheck:
     name: str
     state: Literal["ok", "missing", "broken", "warning"]
     detail: str
 
 
-def examine(folder: Path) -> list[Check]:
-    checks = [Check("python", "ok", platform.python_version()), *_software(), *map(_device, get_args(Backend))]
-    checks += [Check(*line) for line in runtime_checks()]
+def examine(folder: Path) -> list[DoctorCheck]:
+    checks = [DoctorCheck("python", "ok", platform.python_version()), *_software(), *map(_device, get_args(Backend))]
+    checks += [DoctorCheck(*line) for line in runtime_checks()]
     try:
         workspace = Workspace.find(folder)
     except BadInput as error:
-        return [*checks, Check("workspace", "missing", str(error))]
+        return [*checks, DoctorCheck("workspace", "missing", str(error))]
     return [*checks, _signers(workspace), *(check for name in row_names(workspace) for check in _row(workspace, name))]
 
 
-def _software() -> Iterator[Check]:
+def _software() -> Iterator[DoctorCheck]:
     for name, advice in _LIBRARIES.items():
         try:
-            yield Check(name, "ok", metadata.version(name))
+            yield DoctorCheck(name, "ok", metadata.version(name))
         except metadata.PackageNotFoundError:
-            yield Check(name, "missing", advice)
+            yield DoctorCheck(name, "missing", advice)
     for name, advice in _PROGRAMS.items():
-        yield Check(name, "ok", path) if (path := shutil.which(name)) else Check(name, "missing", advice)
+        yield DoctorCheck(name, "ok", path) if (path := shutil.which(name)) else DoctorCheck(name, "missing", advice)
 
 
-def _device(backend: Backend) -> Check:
+def _device(backend: Backend) -> DoctorCheck:
     try:
         device = find_device(backend)
     except CannotRun as error:
-        return Check(backend, "missing", str(error))
+        return DoctorCheck(backend, "missing", str(error))
     except (ImportError, OSError, RuntimeError) as error:
-        return Check(backend, "broken", brief(error))
-    return Check(backend, "ok", f"{device.details['name']} ({device.platform})")
+        return DoctorCheck(backend, "broken", brief(error))
+    return DoctorCheck(backend, "ok", f"{device.details['name']} ({device.platform})")
 
 
-def _signers(workspace: Workspace) -> Check:
+def _signers(workspace: Workspace) -> DoctorCheck:
     try:
-        desk = Desk(workspace)
+        desk = WorkingEventLog(workspace)
     except BadInput as error:
-        return Check("signers", "broken", str(error))
+        return DoctorCheck("signers", "broken", str(error))
     names = sorted({signer.name for signer in desk.signers if signer.active})
     if len(names) < (1 if desk.self_review else 2):
-        return Check("signers", "missing", "Closing a finding takes two: `parity signer add WHO PUBLIC_KEY_FILE`.")
-    return Check("signers", "ok", ", ".join(names) + (" (self-reviewed)" if desk.self_review else ""))
+        return DoctorCheck(
+            "signers", "missing", "Closing a finding takes two: `parity signer add WHO PUBLIC_KEY_FILE`."
+        )
+    return DoctorCheck("signers", "ok", ", ".join(names) + (" (self-reviewed)" if desk.self_review else ""))
 
 
-def _row(workspace: Workspace, name: str) -> Iterator[Check]:
+def _row(workspace: Workspace, name: str) -> Iterator[DoctorCheck]:
     try:
         row = read_row(workspace, name)
         if not row.kernel:
@@ -87,28 +89,28 @@ def _row(workspace: Workspace, name: str) -> Iterator[Check]:
             yield _weights(workspace, name, row)
             yield from _programs(workspace, name, row)
     except ParityError as error:
-        yield Check(f"row {name}", "broken", str(error))
+        yield DoctorCheck(f"row {name}", "broken", str(error))
 
 
-def _weights(workspace: Workspace, name: str, row: Row) -> Check:
+def _weights(workspace: Workspace, name: str, row: Row) -> DoctorCheck:
     pin = row.model
     if pin.seeded or not pin.files:
-        return Check(f"row {name}", "ok", "its weights are generated" if pin.seeded else "it pins no weights")
+        return DoctorCheck(f"row {name}", "ok", "its weights are generated" if pin.seeded else "it pins no weights")
     if absent := [file for file in pin.files if not local_file(workspace, pin, file)]:
         remedy = f"A run downloads it from {pin.repo}" if pin.repo else f"Restore {pin.path}"
-        return Check(
+        return DoctorCheck(
             f"row {name}", "missing", f"{absent[-1]} is not here with its pinned hash. {remedy}, or takes --weights."
         )
-    return Check(f"row {name}", "ok", "its weights are here and match the pin")
+    return DoctorCheck(f"row {name}", "ok", "its weights are here and match the pin")
 
 
-def _programs(workspace: Workspace, name: str, row: Row) -> Iterator[Check]:
+def _programs(workspace: Workspace, name: str, row: Row) -> Iterator[DoctorCheck]:
     for target_name, target in row.targets.items():
         if argv := target.command or target.serve:
             found = shutil.which(workspace.root / argv[0] if "/" in argv[0] else argv[0])
-            yield Check(f"target {name} {target_name}", "ok" if found else "missing", argv[0])
+            yield DoctorCheck(f"target {name} {target_name}", "ok" if found else "missing", argv[0])
         elif target.path:
-            yield Check(
+            yield DoctorCheck(
                 f"target {name} {target_name}",
                 "ok" if (workspace.root / target.path).is_file() else "missing",
                 target.path,

@@ -7,13 +7,13 @@ from parity.errors import BadInput
 from parity.judge.divergence import candidates, oracle_candidates
 from parity.judge.drift import errors_of
 from parity.ledger import receipts
-from parity.ledger.index import Entry, Ledger
-from parity.ledger.receipts import Sealed
+from parity.ledger.index import Ledger, ReceiptSummary
+from parity.ledger.receipts import StoredReceipt
 from parity.schema.codec import now
 from parity.schema.receipt import Divergence, PromptResult, Receipt, Source
 from parity.schema.row import Row
 from parity.schema.trace import Output
-from parity.workflows.measure import Subject
+from parity.workflows.measure import LoadedTarget
 from parity.workflows.status import OpenFinding, Overview, RowStatus, TargetStatus, overview
 from parity.workflows.texts import token_texts
 from parity.workspace.items import inputs_of
@@ -36,7 +36,7 @@ class Candidate:
 
 
 @dataclass(frozen=True, slots=True)
-class Exhibit:
+class PromptDetail:
     """One prompt of a failing run, up close."""
 
     result: PromptResult
@@ -47,68 +47,72 @@ class Exhibit:
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
-    sealed: Sealed
+class FailureDetail:
+    sealed: StoredReceipt
     finding: OpenFinding | None
-    exhibits: list[Exhibit]
+    exhibits: list[PromptDetail]
 
 
 @dataclass(frozen=True, slots=True)
-class TargetFile:
+class TargetDetail:
     row: RowStatus
     target: TargetStatus
     backend: str
-    latest: Sealed | None
-    history: list[Entry]
-    failures: list[Failure]
+    latest: StoredReceipt | None
+    history: list[ReceiptSummary]
+    failures: list[FailureDetail]
 
 
 @dataclass(frozen=True, slots=True)
-class Dossier:
+class ReportData:
     name: str
     created: str
     source: Source | None
     overview: Overview
-    targets: list[TargetFile]
+    targets: list[TargetDetail]
 
 
-def dossier(workspace: Workspace) -> Dossier:
+def report_data(workspace: Workspace) -> ReportData:
     seen, ledger, files = overview(workspace), Ledger(workspace), []
     for row in seen.rows:
         history = ledger.history(row.row) if any(target.latest for target in row.targets) else []
         for target in row.targets:
             runs = [entry for entry in history if entry.target == target.target][-HISTORY:]
             files.append(_target_file(workspace, row, target, runs))
-    return Dossier(workspace.root.name, now(), describe_source(workspace), seen, files)
+    return ReportData(workspace.root.name, now(), describe_source(workspace), seen, files)
 
 
-def _target_file(workspace: Workspace, row: RowStatus, target: TargetStatus, history: list[Entry]) -> TargetFile:
+def _target_file(
+    workspace: Workspace, row: RowStatus, target: TargetStatus, history: list[ReceiptSummary]
+) -> TargetDetail:
     latest = receipts.find(workspace, target.latest.id) if target.latest else None
     own = [each for each in row.findings if each.state.finding.target == target.target]
-    failed: list[tuple[Sealed, OpenFinding | None]] = [(each.sealed, each) for each in own if each.sealed]
+    failed: list[tuple[StoredReceipt, OpenFinding | None]] = [(each.sealed, each) for each in own if each.sealed]
     if latest and latest.receipt.verdict == "fail" and not any(each.matches(latest.receipt) for each in own):
         failed.append((latest, None))
-    failures = [Failure(each, finding, _exhibits(workspace, row.definition, each.receipt)) for each, finding in failed]
+    failures = [
+        FailureDetail(each, finding, _exhibits(workspace, row.definition, each.receipt)) for each, finding in failed
+    ]
     defined = row.definition and row.definition.targets.get(target.target)
     backend = defined.backend if defined else failed[0][0].receipt.backend if failed else "cpu"
-    return TargetFile(row, target, backend, latest, history, failures)
+    return TargetDetail(row, target, backend, latest, history, failures)
 
 
-def _exhibits(workspace: Workspace, row: Row | None, receipt: Receipt) -> list[Exhibit]:
+def _exhibits(workspace: Workspace, row: Row | None, receipt: Receipt) -> list[PromptDetail]:
     """The prompts that diverge or, failing that, drift most. Under newer goldens, only the receipt is left."""
     blamed = {problem.prompt for problem in receipt.judgement.problems}
     results = [result for result in receipt.judgement.prompts if result.first or result.drift]
     results.sort(key=lambda each: (each.index not in blamed, not each.first, 0 if each.first else -(each.drift or 0)))
     with suppress(BadInput):
         if row and not row.kernel:
-            subject = Subject.read(workspace, receipt.row, row, receipt.target)
+            subject = LoadedTarget.read(workspace, receipt.row, row, receipt.target)
             current = inputs_of(subject.items, receipt.row, receipt.target, receipt.identity.platform)
             if all(current.get(key) == value for key, value in receipt.inputs.items() if not key.startswith("target:")):
                 return [_exhibit(subject, receipt, result) for result in results[:EXHIBITS]]
-    return [Exhibit(result, result.first.context) for result in results[:EXHIBITS] if result.first]
+    return [PromptDetail(result, result.first.context) for result in results[:EXHIBITS] if result.first]
 
 
-def _exhibit(subject: Subject, receipt: Receipt, result: PromptResult) -> Exhibit:
+def _exhibit(subject: LoadedTarget, receipt: Receipt, result: PromptResult) -> PromptDetail:
     anchor = subject.anchor(receipt.identity.platform) if receipt.judgement.against == "anchor" else None
     prompt = (anchor or subject.oracle.golden).prompts[result.index]
     output = next((Output.restored(each) for each in receipt.outputs if each.index == result.index), None)
@@ -118,14 +122,16 @@ def _exhibit(subject: Subject, receipt: Receipt, result: PromptResult) -> Exhibi
     position = result.first.position if result.first else len(texts)
     before, after = lead + "".join(texts[:position]), "".join(texts[position + 1 :])
     if output is None:
-        return Exhibit(result, before, after)
+        return PromptDetail(result, before, after)
     errors = errors_of(subject.oracle, {result.index: output})
     drifts = [errors.drift(slice(at, at + 1)) or 0 for at in range(len(errors.positions))] if result.drift else []
     listed = _candidates(subject, result.index, prompt.ids, result.first, output) if result.first else []
-    return Exhibit(result, before, after, listed, drifts)
+    return PromptDetail(result, before, after, listed, drifts)
 
 
-def _candidates(subject: Subject, index: int, ids: list[int], first: Divergence, output: Output) -> list[Candidate]:
+def _candidates(
+    subject: LoadedTarget, index: int, ids: list[int], first: Divergence, output: Output
+) -> list[Candidate]:
     """A receipt's log-probabilities follow the oracle's prefixes, so off them there are none to show."""
     at, oracle = first.position, subject.oracle
     if oracle.golden.prompts[index].ids[:at] != ids[:at] or at >= len(output.ids):

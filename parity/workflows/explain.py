@@ -8,23 +8,23 @@ from pathlib import Path
 from parity.engines.hf.reference import Reference
 from parity.errors import BadInput
 from parity.explain.causes import Explanation
-from parity.explain.inquiry import Inquiry, Means
-from parity.explain.scene import Scene
+from parity.explain.inquiry import Explainer, Runners
+from parity.explain.scene import RecordedRun
 from parity.ledger import receipts
 from parity.ledger.compare import Difference, differences
 from parity.ledger.index import Ledger
-from parity.ledger.receipts import Sealed
-from parity.review.desk import Desk
+from parity.ledger.receipts import StoredReceipt
+from parity.review.desk import WorkingEventLog
 from parity.review.findings import is_same
 from parity.review.state import open_findings
 from parity.schema.receipt import Receipt
-from parity.workflows.measure import Subject
+from parity.workflows.measure import LoadedTarget
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row
 
 
 @dataclass(frozen=True, slots=True)
-class Reach:
+class ExplainOptions:
     """What an explanation may run."""
 
     reference: bool = True
@@ -33,14 +33,14 @@ class Reach:
 
 
 def explain(
-    workspace: Workspace, row_name: str, target: str | None, reach: Reach, receipt: str | None = None
+    workspace: Workspace, row_name: str, target: str | None, reach: ExplainOptions, receipt: str | None = None
 ) -> Explanation:
     """The target's latest failure, or its latest run if it never failed. Nothing is recorded."""
     if (row := read_row(workspace, row_name)).kernel:
         raise BadInput(f"'{row_name}' is a kernel row, whose receipt already names the check that failed.")
-    desk, given = Desk(workspace), receipts.find(workspace, receipt) if receipt else None
+    desk, given = WorkingEventLog(workspace), receipts.find(workspace, receipt) if receipt else None
     target = target or (given.receipt.target if given else _only_failing(desk, row_name))
-    subject = Subject.read(workspace, row_name, row, target)
+    subject = LoadedTarget.read(workspace, row_name, row, target)
     sealed = given or _latest(desk, row_name, target)
     run = sealed.receipt
     if (run.row, run.target) != (row_name, target):
@@ -53,13 +53,13 @@ def explain(
     # A receipt from another kind of machine, or for another target by this name, cannot be repeated here.
     is_repeatable = run.inputs.get(key := f"target:{row_name}/{target}") == subject.items[key].digest
     has_weights = reach.reference and row.model.files
-    means = Means(
+    means = Runners(
         Reference(workspace, row.model, reach.weights) if has_weights else None,
         partial(subject.engine, reach.weights) if reach.engine and is_repeatable else None,
     )
     if not has_weights:
         result.notes.append("The reference was not run, so only the receipt and the stored fingerprints were used.")
-    Inquiry(Scene.of(subject.oracle, subject.target, run), means, result).conclude()
+    Explainer(RecordedRun.of(subject.oracle, subject.target, run), means, result).conclude()
     return result
 
 
@@ -67,7 +67,7 @@ def _run(row: str, target: str) -> str:
     return f"`parity run {row} --target {target}`"
 
 
-def _only_failing(desk: Desk, row: str) -> str:
+def _only_failing(desk: WorkingEventLog, row: str) -> str:
     latest = Ledger(desk.workspace).latest().values()
     failing = {entry.target for entry in latest if entry.row == row and entry.verdict == "fail"}
     failing |= {state.finding.target for state in open_findings(desk, row)}
@@ -77,7 +77,7 @@ def _only_failing(desk: Desk, row: str) -> str:
     return failing.pop()
 
 
-def _latest(desk: Desk, row: str, target: str) -> Sealed:
+def _latest(desk: WorkingEventLog, row: str, target: str) -> StoredReceipt:
     """A fresh clone has no ledger, but its open findings hold their receipts."""
     history = Ledger(desk.workspace).history(row, target)
     failed = [
@@ -93,14 +93,14 @@ def _latest(desk: Desk, row: str, target: str) -> Sealed:
     return receipts.find(desk.workspace, history[-1].id)
 
 
-def _finding(desk: Desk, sealed: Sealed) -> str | None:
+def _finding(desk: WorkingEventLog, sealed: StoredReceipt) -> str | None:
     findings = [state.finding for state in open_findings(desk, sealed.receipt.row, sealed.receipt.target)]
     holding = [each for each in findings if any(failure.receipt == sealed.id for failure in each.failures)]
     alike = [each for each in findings if sealed.receipt.verdict == "fail" and is_same(each, sealed.receipt)]
     return next((each.id for each in holding + alike), None)
 
 
-def _compare_with_last_pass(subject: Subject, run: Receipt, result: Explanation) -> None:
+def _compare_with_last_pass(subject: LoadedTarget, run: Receipt, result: Explanation) -> None:
     history = Ledger(subject.workspace).history(run.row, run.target)
     at = next((number for number, entry in enumerate(history) if entry.id == result.receipt), len(history))
     earlier, later = ([each for each in part if each.verdict == "pass"] for part in (history[:at], history[at + 1 :]))

@@ -10,14 +10,14 @@ from parity.engines.evidence import weights_to_verify
 from parity.errors import BadInput
 from parity.judge.verdict import Anchored, judge
 from parity.ledger import receipts
-from parity.ledger.index import Entry
-from parity.ledger.receipts import Sealed
+from parity.ledger.index import ReceiptSummary
+from parity.ledger.receipts import StoredReceipt
 from parity.schema.golden import Golden
 from parity.schema.receipt import Receipt
 from parity.schema.trace import Output, Trace
-from parity.workflows.measure import Subject, labels_of
-from parity.workflows.plan import Task, task_for
-from parity.workflows.run import Result, record
+from parity.workflows.measure import LoadedTarget, labels_of
+from parity.workflows.plan import JobSpec, task_for
+from parity.workflows.run import RunResult, record
 from parity.workflows.runtime_binding import bind, image_of
 from parity.workflows.staleness import Staleness
 from parity.workspace import outputs
@@ -29,7 +29,7 @@ _CIRCUMSTANTIAL = re.compile(r"diagnostic: |no anchor for |trace in |\w+ left no
 """Labels that depend on the other machine's files, and that make no run look better."""
 
 
-def ingest(workspace: Workspace, paths: list[Path], *, findings: bool = True) -> list[Result]:
+def ingest(workspace: Workspace, paths: list[Path], *, findings: bool = True) -> list[RunResult]:
     """A folder stands for the receipts below it. All are checked before any is taken in."""
     files = [file for path in paths for file in (sorted(path.rglob("*.json")) if path.is_dir() else [path])]
     if not files:
@@ -42,15 +42,15 @@ def ingest(workspace: Workspace, paths: list[Path], *, findings: bool = True) ->
     return [_with_staleness(workspace, staleness, result) for result in results]
 
 
-def _with_staleness(workspace: Workspace, staleness: Staleness, result: Result) -> Result:
+def _with_staleness(workspace: Workspace, staleness: Staleness, result: RunResult) -> RunResult:
     if result.sealed is None or result.verdict != "pass":
         return result
-    run = Entry.of(result.sealed.id, result.sealed.receipt)
+    run = ReceiptSummary.of(result.sealed.id, result.sealed.receipt)
     task = task_for(workspace, run.row, run.target)
     return dataclasses.replace(result, stale=staleness.changes(task, row_items(workspace, run.row, task.row), run))
 
 
-def _checked(workspace: Workspace, path: Path) -> tuple[Sealed, receipts.Origin]:
+def _checked(workspace: Workspace, path: Path) -> tuple[StoredReceipt, receipts.Origin]:
     """A receipt for the goldens that are here is judged again. One for other goldens cannot be, and stays stale."""
     sealed = receipts.read(path)
     receipt = sealed.receipt
@@ -70,7 +70,7 @@ def _checked(workspace: Workspace, path: Path) -> tuple[Sealed, receipts.Origin]
     return sealed, "elsewhere"
 
 
-def _why_pass_is_invalid(workspace: Workspace, task: Task, receipt: Receipt) -> str | None:
+def _why_pass_is_invalid(workspace: Workspace, task: JobSpec, receipt: Receipt) -> str | None:
     target = task.target
     if (receipt.engine, receipt.backend, receipt.dtype) != (target.engine, target.backend, target.dtype):
         return f"it ran {receipt.engine} on {receipt.backend} in {receipt.dtype}, which is not the target {task}"
@@ -79,34 +79,34 @@ def _why_pass_is_invalid(workspace: Workspace, task: Task, receipt: Receipt) -> 
     if target.reported or receipt.failed_tries or receipt.identity.weights == "wrong":
         return "it is reported, or records a failure"
     if task.row.kernel:
-        from parity.workflows.kernel_run import unearned
+        from parity.workflows.kernel_run import why_pass_is_invalid
 
-        return unearned(workspace, task.row, receipt)
+        return why_pass_is_invalid(workspace, task.row, receipt)
     needed, shown = weights_to_verify(task.row.model, target).values(), receipt.identity.artifacts.values()
     if receipt.identity.weights == "verified" and not (shown and {*needed} <= {*shown}):
         return "it calls its weights verified, and lacks their hashes"
-    return _misjudged(Subject.read(workspace, task.row_name, task.row, task.target_name), receipt)
+    return _misjudged(LoadedTarget.read(workspace, task.row_name, task.row, task.target_name), receipt)
 
 
-def _edited_label(workspace: Workspace, task: Task, receipt: Receipt) -> str | None:
+def _edited_label(workspace: Workspace, task: JobSpec, receipt: Receipt) -> str | None:
     """Return a label that was removed or made up. Labels follow from the rest of a receipt."""
     own = [label for label in receipt.labels if not _CIRCUMSTANTIAL.match(label)]
     due = bind(replace(receipt, labels=[]), None, *image_of(receipt.identity)).labels
     if task.row.kernel:
         own = [label for label in own if label.startswith("image ")]
     else:
-        subject = Subject.read(workspace, task.row_name, task.row, task.target_name)
+        subject = LoadedTarget.read(workspace, task.row_name, task.row, task.target_name)
         due += labels_of(subject, receipt.identity, receipt.judgement)
     return min({label for label in due if not _CIRCUMSTANTIAL.match(label)} ^ {*own}, default=None)
 
 
-def trace_of(subject: Subject, receipt: Receipt) -> Trace:
+def trace_of(subject: LoadedTarget, receipt: Receipt) -> Trace:
     outputs = {stored.index: Output.restored(stored) for stored in receipt.outputs}
     asked = [index for index in subject.prompts() if not receipt.partial or index in outputs]
     return Trace(asked, {index: outputs[index] for index in asked if index in outputs})
 
 
-def _misjudged(subject: Subject, receipt: Receipt) -> str | None:
+def _misjudged(subject: LoadedTarget, receipt: Receipt) -> str | None:
     trace, anchored = trace_of(subject, receipt), None
     if anchor := subject.anchor(receipt.identity.platform):
         anchored = Anchored(anchor, _along(anchor, subject.oracle.golden, trace))

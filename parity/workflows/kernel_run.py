@@ -11,19 +11,19 @@ from parity import __version__
 from parity.errors import BadInput, CannotRun, unknown
 from parity.host.machine import environment
 from parity.kernels import tools
-from parity.kernels.gate import Plan, cases_for, run_task
+from parity.kernels.gate import KernelPlan, cases_for, run_task
 from parity.kernels.judge import failed_tries
 from parity.kernels.labels import SOME_CASES, TRIAL, executables_of, judgement_of, kernel_labels
 from parity.kernels.roles import environment_for
 from parity.kernels.sources import RoleFile, changed_task, flaws, mismatches
 from parity.ledger import receipts
 from parity.ledger.index import Ledger
-from parity.ledger.receipts import Sealed
+from parity.ledger.receipts import StoredReceipt
 from parity.schema.codec import FORMAT, Record, convert, plain
 from parity.schema.kernel import KernelReport
 from parity.schema.receipt import Identity, Receipt
 from parity.schema.row import Row
-from parity.workflows.measure import EXIT_STATUS, Options
+from parity.workflows.measure import EXIT_STATUS, RunOptions
 from parity.workflows.runtime_binding import DIAGNOSTIC
 from parity.workflows.runtime_profile import Recording, recording
 from parity.workspace.items import inputs_of
@@ -44,7 +44,7 @@ class Settings(Record):
     tools: list[str] = []
 
 
-def plan_for(row_name: str, row: Row, target_name: str, options: Options) -> Plan:
+def plan_for(row_name: str, row: Row, target_name: str, options: RunOptions) -> KernelPlan:
     target, where = target_of(row, row_name, target_name), f"{row_path(row_name)}: [targets.{target_name}]"
     if target.engine != ENGINE:
         raise BadInput(f"{where}: a kernel row's engine is '{ENGINE}', not '{target.engine}'.")
@@ -52,10 +52,10 @@ def plan_for(row_name: str, row: Row, target_name: str, options: Options) -> Pla
     choices = replace(options.kernel, tools=[*own, *options.kernel.tools])
     cases, repeat = options.cases or target.cases or [], options.repeat if options.repeat > 1 else 0
     seconds = choices.timeout or target.timeout
-    return Plan(str(row.kernel), target.backend, cases, repeat, seconds, target.env, choices, row_name)
+    return KernelPlan(str(row.kernel), target.backend, cases, repeat, seconds, target.env, choices, row_name)
 
 
-def measure_kernel(workspace: Workspace, row_name: str, row: Row, target_name: str, options: Options) -> Receipt:
+def measure_kernel(workspace: Workspace, row_name: str, row: Row, target_name: str, options: RunOptions) -> Receipt:
     plan, target = plan_for(row_name, row, target_name, options), row.targets[target_name]
     items, sources, started = row_items(workspace, row_name, row), SourceTree(workspace), time.perf_counter()
     whole = cases_for(read_contract(workspace, plan.task), plan.task, plan.backend, target.cases or [])
@@ -95,7 +95,7 @@ def measure_kernel(workspace: Workspace, row_name: str, row: Row, target_name: s
     )
 
 
-def _profiled(workspace: Workspace, plan: Plan, report: KernelReport, profile: Recording) -> str:
+def _profiled(workspace: Workspace, plan: KernelPlan, report: KernelReport, profile: Recording) -> str:
     """In a process of its own, so that the profiler is in none of the report's timings."""
     candidate = RoleFile.candidate(workspace, plan.task, plan.choices.candidate)
     job = candidate.job(workspace, plan.task, report.contract, plan.backend, report.seed)
@@ -114,7 +114,7 @@ def report_of(receipt: Receipt) -> KernelReport:
     return convert(receipt.kernel, KernelReport, f"the kernel report of {receipt.row} {receipt.target}")
 
 
-def verify(workspace: Workspace, name: str) -> tuple[Sealed, list[str]]:
+def verify(workspace: Workspace, name: str) -> tuple[StoredReceipt, list[str]]:
     """A receipt, or a row's last one, with the reasons why it no longer speaks for the files."""
     if "/" not in name and workspace.has(row_path(name)):
         if not (entries := Ledger(workspace).history(name)):
@@ -129,11 +129,11 @@ def verify(workspace: Workspace, name: str) -> tuple[Sealed, list[str]]:
     return sealed, found or ["its verdict is not its report's"] * (report.verdict != sealed.receipt.verdict)
 
 
-def unearned(workspace: Workspace, row: Row, receipt: Receipt) -> str | None:
+def why_pass_is_invalid(workspace: Workspace, row: Row, receipt: Receipt) -> str | None:
     """Why a pass from elsewhere does not stand. Its readings are judged again, under the contract that is here."""
     if receipt.kernel is None:
         return "it holds no kernel report"
-    report, plan = report_of(receipt), plan_for(receipt.row, row, receipt.target, Options())
+    report, plan = report_of(receipt), plan_for(receipt.row, row, receipt.target, RunOptions())
     if found := flaws(report):
         return f"its kernel report is no evidence, since {found[0]}"
     if (report.task, report.backend, report.verdict) != (plan.task, plan.backend, "pass"):

@@ -16,7 +16,7 @@ from parity.judge.limits import gate_of
 from parity.judge.verdict import Anchored, judge
 from parity.schema.codec import FORMAT, now
 from parity.schema.golden import Golden
-from parity.schema.kernel import Choices
+from parity.schema.kernel import TrialOptions
 from parity.schema.oracle import Oracle
 from parity.schema.receipt import Identity, Judgement, Problem, Receipt, Verdict
 from parity.schema.row import Row, Suite, Target
@@ -36,7 +36,7 @@ EXIT_STATUS = {"pass": OK, "fail": FAILED, "not-run": CANNOT_RUN}
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class RunOptions:
     command: list[str] = field(default_factory=list)
     """How parity was called, for the receipt."""
     weights: Path | None = None
@@ -45,13 +45,13 @@ class Options:
     runtime: str | None = None
     resume: bool = False
     profile: bool = False
-    kernel: Choices = field(default_factory=Choices)
+    kernel: TrialOptions = field(default_factory=TrialOptions)
     build: bool = True
     """Whether the job runs the target's `build` command first. It need not where the caller just has."""
 
 
 @dataclass(frozen=True, slots=True)
-class Subject:
+class LoadedTarget:
     """A target with everything that judging it takes, read at one moment."""
 
     workspace: Workspace
@@ -66,7 +66,7 @@ class Subject:
     """An anchor on trial, in place of the committed one."""
 
     @classmethod
-    def read(cls, workspace: Workspace, row_name: str, row: Row, target_name: str) -> "Subject":
+    def read(cls, workspace: Workspace, row_name: str, row: Row, target_name: str) -> "LoadedTarget":
         target, suite = target_of(row, row_name, target_name), read_suite(workspace, row)
         oracle = read_oracle(workspace, row_name, row, suite)
         return cls(workspace, row_name, row, target_name, target, suite, oracle, row_items(workspace, row_name, row))
@@ -97,7 +97,7 @@ class Subject:
         return read_anchor(self.workspace, path, self.row_name, self.oracle.golden, exact=exact)
 
 
-def measure(subject: Subject, options: Options, engine: Engine | None = None) -> Receipt:
+def measure(subject: LoadedTarget, options: RunOptions, engine: Engine | None = None) -> Receipt:
     """`engine` takes the place of the target's own."""
     workspace, target = subject.workspace, subject.target
     engine, asked = engine or subject.engine(options.weights), subject.prompts(options.cases)
@@ -140,7 +140,7 @@ def measure(subject: Subject, options: Options, engine: Engine | None = None) ->
     )
 
 
-def _tries(subject: Subject, engine: Engine, asked: list[int], repeat: int) -> list[tuple[Trace, Judgement]]:
+def _tries(subject: LoadedTarget, engine: Engine, asked: list[int], repeat: int) -> list[tuple[Trace, Judgement]]:
     oracle, label = subject.oracle, f"{subject.row_name} {subject.target_name}"
     prompts = oracle.golden.prompts
     walks: list[tuple[Trace, Anchored | None]] = []
@@ -169,7 +169,7 @@ def _tries(subject: Subject, engine: Engine, asked: list[int], repeat: int) -> l
     return judged
 
 
-def labels_of(subject: Subject, identity: Identity, judgement: Judgement) -> list[str]:
+def labels_of(subject: LoadedTarget, identity: Identity, judgement: Judgement) -> list[str]:
     """What a reader must know before trusting the verdict."""
     golden, anchors = subject.oracle.golden, f"anchor:{subject.row_name}/{subject.target_name}/"
     labels = {

@@ -19,8 +19,8 @@ from parity.host.process import Child, describe_exit
 from parity.ledger import receipts
 from parity.schema.codec import Record
 from parity.schema.receipt import Receipt
-from parity.workflows.measure import Options
-from parity.workflows.plan import Task
+from parity.workflows.measure import RunOptions
+from parity.workflows.plan import JobSpec
 from parity.workspace.root import Workspace
 
 _RECEIPT = "receipt.json"
@@ -32,14 +32,14 @@ class Order(Record):
     row: str
     target: str
     out: str
-    options: Options
+    options: RunOptions
     prepared: bool = False
     """The ROCm tree and the profiler are in place."""
     bound: bool = False
     """No parity outside will bind the receipt to its image, so the job does."""
 
 
-def write_order(root: Path, task: Task, options: Options, out: Path, **manner: bool) -> str:
+def write_order(root: Path, task: JobSpec, options: RunOptions, out: Path, **manner: bool) -> str:
     options = dataclasses.replace(options, weights=options.weights and options.weights.resolve())
     order = Order(str(root), task.row_name, task.target_name, str(out), options, **manner)
     return msgspec.json.encode(order, enc_hook=os.fspath).decode()

@@ -25,7 +25,7 @@ class Selection:
 
 
 @dataclass(frozen=True, slots=True)
-class Task:
+class JobSpec:
     row_name: str
     row: Row
     target_name: str
@@ -40,15 +40,15 @@ class Task:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    tasks: list[Task]
+    tasks: list[JobSpec]
     unreadable: dict[str, str]
     """Why each of these rows cannot be read. With --all, it does not stop the others."""
 
 
-def task_for(workspace: Workspace, row_name: str, target_name: str) -> Task:
+def task_for(workspace: Workspace, row_name: str, target_name: str) -> JobSpec:
     row = read_row(workspace, row_name)
     target_of(row, row_name, target_name)
-    return Task(row_name, row, target_name)
+    return JobSpec(row_name, row, target_name)
 
 
 def plan(workspace: Workspace, selection: Selection) -> Plan:
@@ -56,7 +56,7 @@ def plan(workspace: Workspace, selection: Selection) -> Plan:
     return whole if selection.shard is None else Plan(_shard(whole.tasks, selection.shard), whole.unreadable)
 
 
-def _shard(tasks: list[Task], shard: str) -> list[Task]:
+def _shard(tasks: list[JobSpec], shard: str) -> list[JobSpec]:
     """Dealt out by backend, so that each part gets its share of what a machine can run."""
     match = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", shard)
     if not match or not 1 <= int(match[1]) <= int(match[2]):
@@ -77,7 +77,7 @@ def _whole(workspace: Workspace, selection: Selection) -> Plan:
         if named := selection.target or selection.backend:
             tasks.append(task_for(workspace, name, named))
         elif (row := read_row(workspace, name)).targets:
-            tasks += [Task(name, row, target) for target in row.targets]
+            tasks += [JobSpec(name, row, target) for target in row.targets]
         else:
             raise BadInput(f"{row_path(name)} has no targets. Add a [targets.NAME] table.")
     return Plan(tasks, {})
@@ -93,7 +93,7 @@ def _every_row(workspace: Workspace, selection: Selection) -> Plan:
         except BadInput as error:
             unreadable[name] = str(error)
         else:
-            tasks += [Task(name, row, target) for target in row.targets]
+            tasks += [JobSpec(name, row, target) for target in row.targets]
     if selection.target:
         chosen = [task for task in tasks if task.target_name == selection.target]
         if not chosen:

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from parity.engines.follow import free_run
 from parity.errors import FAILED, BadInput, EngineFailure
 from parity.judge.verdict import judge
-from parity.ledger.receipts import Sealed, seal
+from parity.ledger.receipts import StoredReceipt, seal
 from parity.review.changes import change_of, golden_at, is_refresh
-from parity.review.desk import Desk
+from parity.review.desk import WorkingEventLog
 from parity.review.edits import objections, uncovered
-from parity.review.events import Filed, write_event
+from parity.review.events import StoredEvent, write_event
 from parity.review.permits import reviewed_causes
-from parity.review.revisions import Motion, draft, named_findings
+from parity.review.revisions import RevisionRequest, draft, named_findings
 from parity.review.staging import stage
 from parity.schema.codec import FORMAT, digest
 from parity.schema.golden import Golden
@@ -23,7 +23,7 @@ from parity.schema.row import Backend
 from parity.workflows.build import build
 from parity.workflows.capture import capture_row
 from parity.workflows.ingest import trace_of
-from parity.workflows.measure import Options, Subject, measure
+from parity.workflows.measure import LoadedTarget, RunOptions, measure
 from parity.workflows.plan import task_for
 from parity.workflows.texts import token_texts
 from parity.workspace.anchors import unchanged_prompts
@@ -35,21 +35,21 @@ from parity.workspace.rows import read_row
 
 
 def propose_oracle(
-    workspace: Workspace, name: str, motion: Motion, weights: Path | None, backend: Backend
-) -> Filed[Revision]:
+    workspace: Workspace, name: str, motion: RevisionRequest, weights: Path | None, backend: Backend
+) -> StoredEvent[Revision]:
     """The revision also covers the edits of the pin and prompts that led to it, and removes outdated anchors."""
     row = read_row(workspace, name)
     _check_ready(workspace, motion)
     golden, floats = capture_row(workspace, row, weights, backend)
     with workspace.locked():
-        desk = Desk(workspace)
+        desk = WorkingEventLog(workspace)
         edits = uncovered(desk, motion.base) if workspace.repository else []
         inputs = [each for each in edits if split_key(each.key)[:2] in (("pin", name), ("prompts", name))]
         staged = [_change(desk, f"oracle:{name}", oracle_path(name), golden), *_outdated_anchors(desk, name, golden)]
         return _file(desk, motion, inputs, staged, golden, floats, None)
 
 
-def _outdated_anchors(desk: Desk, row: str, oracle: Golden) -> list[Change]:
+def _outdated_anchors(desk: WorkingEventLog, row: str, oracle: Golden) -> list[Change]:
     """The removal of each anchor that was made for another pin, or for none of these prompts."""
     items, removals = desk.items(row), []
     for key in filter(lambda key: key.startswith("anchor:"), items):
@@ -59,30 +59,32 @@ def _outdated_anchors(desk: Desk, row: str, oracle: Golden) -> list[Change]:
     return removals
 
 
-def propose_anchor(workspace: Workspace, name: str, target: str, motion: Motion, options: Options) -> Filed[Revision]:
+def propose_anchor(
+    workspace: Workspace, name: str, target: str, motion: RevisionRequest, options: RunOptions
+) -> StoredEvent[Revision]:
     task = task_for(workspace, name, target)
     if task.row.kernel or task.target.reported:
         raise BadInput(f"{task} is {'a kernel' if task.row.kernel else 'only reported'}, so it cannot have an anchor.")
     _check_ready(workspace, motion)
     build(workspace, task.target)
-    subject = Subject.read(workspace, name, task.row, target)
+    subject = LoadedTarget.read(workspace, name, task.row, target)
     platform, anchor = _capture_anchor(subject, options.weights)
     key, path = f"anchor:{name}/{target}/{platform}", anchor_path(name, target, platform)
     trial = dataclasses.replace(subject, items=subject.items | {key: Item(path, digest(anchor))}, proposed=anchor)
     evidence = _evidence(trial, options)
     with workspace.locked():
-        desk = Desk(workspace)
+        desk = WorkingEventLog(workspace)
         return _file(desk, motion, [], [_change(desk, key, path, anchor)], anchor, None, evidence)
 
 
-def _check_ready(workspace: Workspace, motion: Motion) -> None:
+def _check_ready(workspace: Workspace, motion: RevisionRequest) -> None:
     """Whatever can be refused before a long capture."""
-    desk = Desk(workspace)
+    desk = WorkingEventLog(workspace)
     named_findings(desk, motion)
     desk.need_signers()
 
 
-def _capture_anchor(subject: Subject, weights: Path | None) -> tuple[str, Golden]:
+def _capture_anchor(subject: LoadedTarget, weights: Path | None) -> tuple[str, Golden]:
     oracle, engine = subject.oracle, subject.engine(weights)
     try:
         with engine:
@@ -104,7 +106,7 @@ def _capture_anchor(subject: Subject, weights: Path | None) -> tuple[str, Golden
     return ran.platform, anchor
 
 
-def _evidence(trial: Subject, options: Options) -> Sealed:
+def _evidence(trial: LoadedTarget, options: RunOptions) -> StoredReceipt:
     """A second run must repeat the anchor. It passes only if it also passes the oracle's gate without one."""
     receipt = measure(trial, options)
     if unstable := next((each for each in receipt.judgement.problems if each.code == "divergence"), None):
@@ -119,7 +121,7 @@ def _evidence(trial: Subject, options: Options) -> Sealed:
     return seal(receipt)
 
 
-def _change(desk: Desk, key: str, path: str, golden: Golden) -> Change:
+def _change(desk: WorkingEventLog, key: str, path: str, golden: Golden) -> Change:
     """From the golden on disk or, if that was deleted, from the committed one."""
     row = split_key(key)[1]
     tree = desk.workspace if key in desk.items(row) or not (desk.head and desk.head.has(path)) else desk.head
@@ -134,14 +136,14 @@ def _change(desk: Desk, key: str, path: str, golden: Golden) -> Change:
 
 
 def _file(
-    desk: Desk,
-    motion: Motion,
+    desk: WorkingEventLog,
+    motion: RevisionRequest,
     edits: list[Change],
     staged: list[Change],
     golden: Golden,
     floats: bytes | None,
-    evidence: Sealed | None,
-) -> Filed[Revision]:
+    evidence: StoredReceipt | None,
+) -> StoredEvent[Revision]:
     filed = draft(desk, motion, edits + staged, [change.key for change in staged], evidence)
     if evidence:
         desk.hold(filed.folder, evidence)

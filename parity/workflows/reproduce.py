@@ -7,19 +7,19 @@ from typing import Literal
 
 from parity.errors import CannotRun
 from parity.ledger.receipts import seal
-from parity.review.desk import Desk
-from parity.review.events import Filed, write_event
+from parity.review.desk import WorkingEventLog
+from parity.review.events import StoredEvent, write_event
 from parity.review.findings import is_same
 from parity.schema.codec import FORMAT, now
 from parity.schema.review import Reproduction
-from parity.workflows.measure import Options
+from parity.workflows.measure import RunOptions
 from parity.workflows.plan import task_for
-from parity.workflows.run import Result, record, run_target
+from parity.workflows.run import RunResult, record, run_target
 from parity.workspace.root import Workspace
 
 
-def reproduce(workspace: Workspace, name: str, options: Options) -> tuple[Result, Reproduction]:
-    desk = Desk(workspace)
+def reproduce(workspace: Workspace, name: str, options: RunOptions) -> tuple[RunResult, Reproduction]:
+    desk = WorkingEventLog(workspace)
     finding = desk.finding(name)
     task = task_for(workspace, finding.row, finding.target)
     if task.target.reported:
@@ -43,7 +43,7 @@ def reproduce(workspace: Workspace, name: str, options: Options) -> tuple[Result
     where = f"{socket.gethostname()} ({receipt.identity.platform})"
     event = Reproduction(name, sealed.id, _who(workspace), where, outcome, format=FORMAT, created=now())
     with workspace.locked():
-        write_event(workspace, Filed.of(name, event), [sealed])
+        write_event(workspace, StoredEvent.of(name, event), [sealed])
     return result, event
 
 

@@ -12,12 +12,12 @@ from parity.errors import BAD_INPUT, CANNOT_RUN, FAILED, OK, BadInput, CannotRun
 from parity.host.files import write_atomic
 from parity.host.machine import has_device
 from parity.ledger import receipts
-from parity.ledger.receipts import Sealed
-from parity.review.desk import Desk
-from parity.review.findings import Outcome, approvals_for, settle
+from parity.ledger.receipts import StoredReceipt
+from parity.review.desk import WorkingEventLog
+from parity.review.findings import FindingOutcome, approvals_for, update_findings
 from parity.schema.receipt import Receipt, Verdict
-from parity.workflows.measure import Options
-from parity.workflows.plan import Task
+from parity.workflows.measure import RunOptions
+from parity.workflows.plan import JobSpec
 from parity.workflows.runtime_binding import DIAGNOSTIC
 from parity.workflows.runtime_job import measure_job
 from parity.workflows.status import Status, overview
@@ -26,18 +26,18 @@ from parity.workspace.root import Workspace
 
 REPORTED = "the dump matches, but it is somebody else's report. Only a run of the engine can pass."
 
-Pending = tuple[Task, Callable[[], Receipt]]
+Pending = tuple[JobSpec, Callable[[], Receipt]]
 """A task, and a call that gives its receipt or raises the reason why there is none."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Result:
+class RunResult:
     """One target's run. Without a receipt, `reason` says why there was none."""
 
     row: str
     target: str | None
-    sealed: Sealed | None = None
-    outcome: Outcome = field(default_factory=Outcome)
+    sealed: StoredReceipt | None = None
+    outcome: FindingOutcome = field(default_factory=FindingOutcome)
     reason: str | None = None
     error: CannotRun | BadInput | None = None
     historical: bool = False
@@ -81,51 +81,51 @@ class Result:
         return CANNOT_RUN if inconclusive or self.lost or self.stale or self.missing == "required" else OK
 
 
-def run_target(workspace: Workspace, task: Task, options: Options) -> Receipt:
+def run_target(workspace: Workspace, task: JobSpec, options: RunOptions) -> Receipt:
     """Measure and judge, writing nothing."""
-    return under_approvals(Desk(workspace), task, lambda: measure_job(workspace, task, options))
+    return under_approvals(WorkingEventLog(workspace), task, lambda: measure_job(workspace, task, options))
 
 
-def under_approvals(desk: Desk, task: Task, work: Callable[[], Receipt]) -> Receipt:
+def under_approvals(desk: WorkingEventLog, task: JobSpec, work: Callable[[], Receipt]) -> Receipt:
     """The receipt of `work`, naming the approvals that stood in `desk`, which was read before the run began."""
     approvals = approvals_for(desk, task.row_name, task.target_name)
     return replace(work(), approvals=approvals)
 
 
 def record(
-    workspace: Workspace, receipt: Receipt | Sealed, *, findings: bool = True, origin: receipts.Origin = "here"
-) -> Result:
+    workspace: Workspace, receipt: Receipt | StoredReceipt, *, findings: bool = True, origin: receipts.Origin = "here"
+) -> RunResult:
     """Put a receipt in the ledger and, with `findings`, let it open, join or close one."""
-    sealed = receipt if isinstance(receipt, Sealed) else receipts.seal(receipt)
+    sealed = receipt if isinstance(receipt, StoredReceipt) else receipts.seal(receipt)
     only_reported = sealed.receipt.reported and sealed.receipt.verdict == "not-run"
     outcome, unsaved = None, None
     try:
         # The finding comes first: an interruption must not leave a failure that the next green run erases.
-        outcome = settle(workspace, sealed, record=findings)
+        outcome = update_findings(workspace, sealed, record=findings)
         receipts.store(workspace, sealed, origin=origin)
     except OSError as error:
-        outcome, unsaved = outcome or settle(workspace, sealed, record=False), _write_error(error)
+        outcome, unsaved = outcome or update_findings(workspace, sealed, record=False), _write_error(error)
     reason = REPORTED if only_reported else None
-    return Result(sealed.receipt.row, sealed.receipt.target, sealed, outcome, reason, unsaved=unsaved)
+    return RunResult(sealed.receipt.row, sealed.receipt.target, sealed, outcome, reason, unsaved=unsaved)
 
 
 def _write_error(error: OSError) -> str:
     return f"cannot write{f' {error.filename}' if error.filename else ''}: {error.strerror}"
 
 
-def attempt(task: Task, work: Callable[[], Result]) -> Result:
+def attempt(task: JobSpec, work: Callable[[], RunResult]) -> RunResult:
     """One target's trouble never stops the others."""
     try:
         return work()
     except (CannotRun, BadInput) as error:
         # Whoever described the target may have said what it needs, or what to try in its place.
         reason = str(error) if isinstance(error, BadInput | Lost) else f"{error} {task.target.description}".rstrip()
-        return Result(task.row_name, task.target_name, reason=reason, error=error)
+        return RunResult(task.row_name, task.target_name, reason=reason, error=error)
 
 
 def mark_missing(
-    task: Task, result: Result, required_backends: Collection[str] = (), device_here: bool | None = None
-) -> Result:
+    task: JobSpec, result: RunResult, required_backends: Collection[str] = (), device_here: bool | None = None
+) -> RunResult:
     """Note whether a target that gave no verdict that counts was required, or could have been expected, to give one."""
     target, labels = task.target, result.sealed.receipt.labels if result.sealed else []
     outside_its_image = result.verdict == "pass" and any(label.startswith(DIAGNOSTIC) for label in labels)
@@ -144,12 +144,12 @@ def mark_missing(
     return dataclasses.replace(result, missing="expected") if device_here and not outside_its_image else result
 
 
-def run_task(workspace: Workspace, task: Task, options: Options, *, findings: bool = True) -> Result:
+def run_task(workspace: Workspace, task: JobSpec, options: RunOptions, *, findings: bool = True) -> RunResult:
     result = attempt(task, lambda: record(workspace, run_target(workspace, task, options), findings=findings))
     return mark_missing(task, result)
 
 
-def export(workspace: Workspace, result: Result, folder: Path) -> Result:
+def export(workspace: Workspace, result: RunResult, folder: Path) -> RunResult:
     if result.sealed:
         try:
             write_atomic(path := folder / result.verdict / f"{result.sealed.id}.json", result.sealed.data)
@@ -160,14 +160,14 @@ def export(workspace: Workspace, result: Result, folder: Path) -> Result:
 
 
 @dataclass(frozen=True, slots=True)
-class Summary:
-    results: list[Result]
+class RunSummary:
+    results: list[RunResult]
     rows: dict[str, Status]
     self_reviewed: bool
     allow_known: bool = False
 
     @classmethod
-    def of(cls, workspace: Workspace, results: list[Result], *, allow_known: bool = False) -> "Summary":
+    def of(cls, workspace: Workspace, results: list[RunResult], *, allow_known: bool = False) -> "RunSummary":
         seen = overview(workspace, list(dict.fromkeys(result.row for result in results)))
         rows = {row.row: row.status for row in seen.rows}
         # A failure that could not be saved is in no ledger.

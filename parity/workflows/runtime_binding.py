@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from parity.errors import BadInput, unknown
 from parity.schema.receipt import Identity, Receipt
 from parity.schema.runtime import RuntimeImage
-from parity.workflows.plan import Task
+from parity.workflows.plan import JobSpec
 from parity.workspace.root import Workspace
 from parity.workspace.rows import row_path
 from parity.workspace.runtimes import RUNTIMES_PATH, read_runtimes, runtime_for
@@ -16,7 +16,7 @@ Evidence = Literal["verified", "declared"]
 DIAGNOSTIC = "diagnostic"
 
 
-def pinned_image(workspace: Workspace, task: Task) -> str | None:
+def pinned_image(workspace: Workspace, task: JobSpec) -> str | None:
     """The image in which a pass counts. A dump, or somebody else's server, follows no default."""
     target = task.target
     if target.runtime is None and (target.path or target.borrows_server):
@@ -32,7 +32,7 @@ def named_runtime(workspace: Workspace, name: str) -> RuntimeImage:
     return runtimes[name]
 
 
-def tasks_for_runtime(workspace: Workspace, tasks: list[Task], name: str | None) -> list[Task]:
+def tasks_for_runtime(workspace: Workspace, tasks: list[JobSpec], name: str | None) -> list[JobSpec]:
     """An image serves one backend."""
     if name is None:
         return tasks
@@ -61,7 +61,7 @@ def bind(receipt: Receipt, pinned: str | None, image: str | None, evidence: Evid
     return replace(receipt, identity=identity, labels=labels, partial=receipt.partial or bool(elsewhere))
 
 
-def left_its_image(workspace: Workspace, task: Task, ran: Identity) -> bool:
+def left_its_image(workspace: Workspace, task: JobSpec, ran: Identity) -> bool:
     """Whether a run was made outside the image that is pinned now."""
     pinned, (image, _) = pinned_image(workspace, task), image_of(ran)
     return pinned is not None and _label(pinned) != _label(image or "")

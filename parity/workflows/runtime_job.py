@@ -17,9 +17,9 @@ from parity.host.process import Child
 from parity.host.python import PACKAGE, python_command
 from parity.schema.receipt import Receipt
 from parity.workflows.build import build
-from parity.workflows.measure import Options, Subject, measure
+from parity.workflows.measure import LoadedTarget, RunOptions, measure
 from parity.workflows.orders import answer, collect, outbox, read_order, write_order
-from parity.workflows.plan import Task, task_for
+from parity.workflows.plan import JobSpec, task_for
 from parity.workflows.runtime_binding import bind, named_runtime, pinned_image, tasks_for_runtime
 from parity.workflows.runtime_profile import profiler, recording
 from parity.workspace.root import Workspace
@@ -30,7 +30,7 @@ _HOME = Path("/opt/parity")
 _PASSED = (*RECORDED_VARIABLES, "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
 
 
-def measure_job(workspace: Workspace, task: Task, options: Options) -> Receipt:
+def measure_job(workspace: Workspace, task: JobSpec, options: RunOptions) -> Receipt:
     pinned = pinned_image(workspace, task)
     if options.runtime is None:
         image = sdk.declared_image()
@@ -51,7 +51,7 @@ def measure_job(workspace: Workspace, task: Task, options: Options) -> Receipt:
     return bind(replace(receipt, source=sources.describe_run(task.target.sources)), pinned, image, "verified")
 
 
-def dry_run(workspace: Workspace, task: Task, options: Options) -> list[str]:
+def dry_run(workspace: Workspace, task: JobSpec, options: RunOptions) -> list[str]:
     """Run by hand, the command leaves a receipt for `parity ingest` in .parity/jobs/."""
     pinned_image(workspace, task)
     out = workspace.root / ".parity/jobs" / f"{task.row_name}.{task.target_name}"
@@ -62,7 +62,7 @@ def dry_run(workspace: Workspace, task: Task, options: Options) -> list[str]:
     return python_command(__name__, _order(workspace, task, options, out, bound=True))
 
 
-def _on_this_machine(workspace: Workspace, task: Task, options: Options) -> Receipt:
+def _on_this_machine(workspace: Workspace, task: JobSpec, options: RunOptions) -> Receipt:
     backend = task.target.backend
     if task.row.kernel or (backend == "cpu" and not options.profile):
         return _measure(workspace, task, options)
@@ -78,31 +78,33 @@ def _on_this_machine(workspace: Workspace, task: Task, options: Options) -> Rece
         return _measure(workspace, task, options)
 
 
-def _measure(workspace: Workspace, task: Task, options: Options) -> Receipt:
+def _measure(workspace: Workspace, task: JobSpec, options: RunOptions) -> Receipt:
     if task.row.kernel:
         from parity.workflows.kernel_run import measure_kernel
 
         return measure_kernel(workspace, task.row_name, task.row, task.target_name, options)
-    receipt = measure(Subject.read(workspace, task.row_name, task.row, task.target_name), options)
+    receipt = measure(LoadedTarget.read(workspace, task.row_name, task.row, task.target_name), options)
     if task.target.backend == "rocm" and not task.target.url and not task.target.path and (rocm := sdk.find_rocm()):
         runtime = receipt.identity.runtime | {"rocm_tree": rocm.tree.name}
         return replace(receipt, identity=replace(receipt.identity, runtime=runtime))
     return receipt
 
 
-def _apart(workspace: Workspace, task: Task, options: Options, wrapper: list[str], env: dict[str, str]) -> Receipt:
+def _apart(
+    workspace: Workspace, task: JobSpec, options: RunOptions, wrapper: list[str], env: dict[str, str]
+) -> Receipt:
     with outbox(workspace) as out:
         order = _order(workspace, task, options, out, prepared=True)
         return _collect([*wrapper, *python_command(__name__, order)], workspace, env, out)
 
 
-def _order(workspace: Workspace, task: Task, options: Options, out: Path, **manner: bool) -> str:
+def _order(workspace: Workspace, task: JobSpec, options: RunOptions, out: Path, **manner: bool) -> str:
     """For a process that is already where the job is to run."""
     return write_order(workspace.root, task, dataclasses.replace(options, runtime=None), out, **manner)
 
 
 def _container_command(
-    workspace: Workspace, task: Task, options: Options, out: Path, *, bound: bool = False
+    workspace: Workspace, task: JobSpec, options: RunOptions, out: Path, *, bound: bool = False
 ) -> list[str]:
     target, image = task.target, named_runtime(workspace, str(options.runtime)).image
     top = workspace.repository.top if workspace.repository else workspace.root
@@ -128,7 +130,7 @@ def _container_command(
     return [*start, f"--workdir={workspace.root}", f"--entrypoint={python}", image, *arguments]
 
 
-def _caches(task: Task) -> list[Path]:
+def _caches(task: JobSpec) -> list[Path]:
     return [user_cache(), _hub_cache()] if task.row.model.repo else [user_cache()]
 
 

@@ -14,12 +14,12 @@ from parity.host import machine, sdk
 from parity.host.files import read_bytes, sha256, write_atomic
 from parity.host.python import PACKAGE
 from parity.ledger import receipts
-from parity.ledger.receipts import Sealed
+from parity.ledger.receipts import StoredReceipt
 from parity.schema.codec import FORMAT, Record, Sha256, convert, digest, parse_json, readable
 from parity.schema.receipt import Receipt
-from parity.workflows.measure import Options, Subject
-from parity.workflows.plan import Task
-from parity.workflows.run import Pending, Result
+from parity.workflows.measure import LoadedTarget, RunOptions
+from parity.workflows.plan import JobSpec
+from parity.workflows.run import Pending, RunResult
 from parity.workflows.runtime_binding import named_runtime, pinned_image
 from parity.workspace.items import changed_kinds, inputs_of
 from parity.workspace.protected import row_items
@@ -43,15 +43,17 @@ class Finished(Record):
 class Resumption:
     """Splits a set of jobs into those that --resume can reuse and the rest, and notes each as it finishes."""
 
-    def __init__(self, workspace: Workspace, tasks: list[Task], options: Options, *, unknown: bool = False) -> None:
+    def __init__(
+        self, workspace: Workspace, tasks: list[JobSpec], options: RunOptions, *, unknown: bool = False
+    ) -> None:
         """`unknown` says that the jobs run on other machines or builds, of which nothing is known beforehand."""
         self.reused: list[Pending] = []
-        self.remaining: list[Task] = []
+        self.remaining: list[JobSpec] = []
         self._journals: dict[str, Journal] = {}
-        self._earlier: dict[str, Sealed | str] = {}
+        self._earlier: dict[str, StoredReceipt | str] = {}
         machine_facts = cache(_machine_facts)
         for task in tasks:
-            earlier: Sealed | str = "its runtime is not known beforehand"
+            earlier: StoredReceipt | str = "its runtime is not known beforehand"
             # A job that is set up wrongly says so itself, when it runs.
             with suppress(ParityError):
                 if not unknown:
@@ -60,14 +62,14 @@ class Resumption:
                     earlier = journal.earlier() if options.resume else earlier
             if options.resume:
                 self._earlier[str(task)] = earlier
-            if isinstance(earlier, Sealed):
+            if isinstance(earlier, StoredReceipt):
                 self.reused.append((task, partial(attrgetter("receipt"), earlier)))
             else:
                 self.remaining.append(task)
 
-    def finish(self, task: Task, result: Result) -> Result:
+    def finish(self, task: JobSpec, result: RunResult) -> RunResult:
         earlier = self._earlier.get(str(task))
-        if isinstance(earlier, Sealed):
+        if isinstance(earlier, StoredReceipt):
             return dataclasses.replace(result, historical=True)
         if result.sealed and str(task) in self._journals:
             self._journals[str(task)].finish(result.sealed)
@@ -77,18 +79,18 @@ class Resumption:
 class Journal:
     """One target's last finished job on this machine. Make it before the job starts."""
 
-    def __init__(self, workspace: Workspace, task: Task, options: Options, facts: dict[str, object]) -> None:
+    def __init__(self, workspace: Workspace, task: JobSpec, options: RunOptions, facts: dict[str, object]) -> None:
         self._workspace, self._task, self._options = workspace, task, options
         kind = "trials" if options.kernel.is_trial else "finished"
         self._path = workspace.state / "jobs" / kind / task.row_name / f"{task.target_name}.json"
         self._setting = {name: digest(value) for name, value in (self._facts() | facts).items()}
 
-    def finish(self, sealed: Sealed) -> None:
+    def finish(self, sealed: StoredReceipt) -> None:
         # Without this note the job is only run again, which is no reason to lose its verdict on a full disk.
         with suppress(OSError):
             write_atomic(self._path, readable(Finished(FORMAT, sealed.id, self._setting)))
 
-    def earlier(self) -> Sealed | str:
+    def earlier(self) -> StoredReceipt | str:
         """The result to reuse, or why there is none."""
         if not self._path.exists():
             return "it has no finished run here"
@@ -144,7 +146,7 @@ class Journal:
         from parity.engines.program import Program
 
         with suppress(ParityError):
-            job = Subject.read(workspace, task.row_name, task.row, task.target_name).job(self._options.weights)
+            job = LoadedTarget.read(workspace, task.row_name, task.row, task.target_name).job(self._options.weights)
             if Program(job, argv).executables == receipt.identity.executables:
                 return None
         return "its executable changed"

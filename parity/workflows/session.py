@@ -9,17 +9,17 @@ from typing import get_args
 
 from parity.errors import FAILED, OK, BadInput, DidNotStart, NoDevice, unknown
 from parity.ledger import receipts
-from parity.review.desk import Desk
+from parity.review.desk import WorkingEventLog
 from parity.schema.receipt import Receipt
 from parity.schema.row import Backend
 from parity.workflows.baseline import Baseline, baseline, resolve_ref
 from parity.workflows.build import build
-from parity.workflows.measure import Options
-from parity.workflows.plan import Selection, Task, plan
+from parity.workflows.measure import RunOptions
+from parity.workflows.plan import JobSpec, Selection, plan
 from parity.workflows.run import (
     Pending,
-    Result,
-    Summary,
+    RunResult,
+    RunSummary,
     attempt,
     export,
     mark_missing,
@@ -36,7 +36,7 @@ BISECT_SKIP = 125
 
 
 @dataclass(frozen=True, slots=True)
-class Manner:
+class RunPolicy:
     findings: bool = True
     allow_known: bool = False
     against: str | None = None
@@ -49,7 +49,7 @@ class Manner:
 
 
 class Session:
-    def __init__(self, workspace: Workspace, selection: Selection, options: Options, manner: Manner) -> None:
+    def __init__(self, workspace: Workspace, selection: Selection, options: RunOptions, manner: RunPolicy) -> None:
         if sum([manner.jobs > 1, bool(manner.ray), bool(manner.against or manner.bisect)]) > 1:
             raise BadInput("choose one of --jobs, --ray, and --against or --bisect.")
         if (manner.against and options.runtime) or (manner.ray and options.profile):
@@ -62,16 +62,16 @@ class Session:
         _check_requirable(manner.require, selection, self._plan.tasks)
         self.names_targets = selection.names_targets
         self._builds: dict[str, DidNotStart | None] = {}
-        self._results: list[Result] = []
-        self.baselines: dict[Result, Baseline] = {}
+        self._results: list[RunResult] = []
+        self.baselines: dict[RunResult, Baseline] = {}
 
-    def commands(self) -> list[tuple[Task, list[str]]]:
+    def commands(self) -> list[tuple[JobSpec, list[str]]]:
         return [(task, dry_run(self._workspace, task, self._options)) for task in self._plan.tasks]
 
-    def results(self) -> Iterator[Result]:
+    def results(self) -> Iterator[RunResult]:
         """Each is recorded as soon as it ends, so an interruption loses only what was still running."""
         for row, reason in self._plan.unreadable.items():
-            self._results.append(Result(row, None, reason=reason, error=BadInput(reason)))
+            self._results.append(RunResult(row, None, reason=reason, error=BadInput(reason)))
             yield self._results[-1]
         unknown = bool(self._manner.ray or self._manner.bisect)
         jobs = Resumption(self._workspace, self._plan.tasks, self._options, unknown=unknown)
@@ -84,19 +84,19 @@ class Session:
                 self.baselines[result] = baseline(self._workspace, ref, task, self._options, result.sealed.receipt)
             yield result
 
-    def _marked(self, task: Task, result: Result) -> Result:
+    def _marked(self, task: JobSpec, result: RunResult) -> RunResult:
         if self._options.cases and task.target.cases and not {*self._options.cases} & {*task.target.cases}:
             return result
         on_cluster = not isinstance(result.error, NoDevice) if self._manner.ray else None
         return mark_missing(task, result, self._manner.require, on_cluster)
 
-    def _dispatch(self, tasks: list[Task]) -> Iterator[Pending]:
+    def _dispatch(self, tasks: list[JobSpec]) -> Iterator[Pending]:
         if not self._manner.ray and self._manner.jobs == 1:
             return ((task, partial(self._run_here, task)) for task in tasks)
         from parity.workflows.fleet.cluster import run_on_ray
         from parity.workflows.fleet.local import run_locally
 
-        desk = Desk(self._workspace)
+        desk = WorkingEventLog(self._workspace)
         if self._manner.ray:
             jobs = run_on_ray(self._workspace, tasks, self._options, self._manner.ray)
         else:
@@ -109,12 +109,12 @@ class Session:
             )
         return ((task, partial(under_approvals, desk, task, receipt)) for task, receipt in jobs)
 
-    def _run_here(self, task: Task) -> Receipt:
+    def _run_here(self, task: JobSpec) -> Receipt:
         if error := self._build(task):
             raise error
         return run_target(self._workspace, task, self._after_building)
 
-    def _build(self, task: Task) -> DidNotStart | None:
+    def _build(self, task: JobSpec) -> DidNotStart | None:
         """Run each distinct `build` command once, and return how it failed. A job in an image builds there."""
         if (key := repr((task.target.build, task.target.env))) not in self._builds and not self._options.runtime:
             try:
@@ -125,24 +125,24 @@ class Session:
         return self._builds.get(key)
 
     @property
-    def _after_building(self) -> Options:
+    def _after_building(self) -> RunOptions:
         return replace(self._options, build=bool(self._options.runtime))
 
-    def _record(self, receipt: Callable[[], Receipt]) -> Result:
+    def _record(self, receipt: Callable[[], Receipt]) -> RunResult:
         if not (self._manner.bisect or self._options.kernel.is_trial):
             origin: receipts.Origin = "elsewhere" if self._manner.ray else "here"
             return record(self._workspace, receipt(), findings=self._manner.findings, origin=origin)
         # A kernel on trial, or a commit that bisection passes through, bears on no status and no finding.
         receipts.store(self._workspace, sealed := receipts.seal(receipt()), aside=True)
-        return Result(sealed.receipt.row, sealed.receipt.target, sealed)
+        return RunResult(sealed.receipt.row, sealed.receipt.target, sealed)
 
-    def summary(self) -> Summary:
+    def summary(self) -> RunSummary:
         """In the order of the plan, however the jobs ended."""
         places = {(task.row_name, task.target_name): place for place, task in enumerate(self._plan.tasks)}
         ordered = sorted(self._results, key=lambda result: places.get((result.row, result.target or ""), -1))
-        return Summary.of(self._workspace, ordered, allow_known=self._manner.allow_known)
+        return RunSummary.of(self._workspace, ordered, allow_known=self._manner.allow_known)
 
-    def exit_status(self, summary: Summary) -> int:
+    def exit_status(self, summary: RunSummary) -> int:
         if self._manner.bisect:
             verdicts = {result.verdict for result in summary.results}
             return FAILED if "fail" in verdicts else OK if verdicts == {"pass"} else BISECT_SKIP
@@ -154,7 +154,7 @@ class Session:
         )
 
 
-def _check_requirable(backends: list[str], selection: Selection, tasks: list[Task]) -> None:
+def _check_requirable(backends: list[str], selection: Selection, tasks: list[JobSpec]) -> None:
     for backend in backends:
         if backend not in get_args(Backend):
             raise unknown("backend", backend, get_args(Backend), "--require")

@@ -9,10 +9,10 @@ from pathlib import Path
 from parity.engines.code import plugin_file, program_files
 from parity.errors import BadInput
 from parity.ledger import receipts
-from parity.ledger.index import Entry
+from parity.ledger.index import ReceiptSummary
 from parity.schema.receipt import Identity
 from parity.schema.row import Pin, Target
-from parity.workflows.plan import Task
+from parity.workflows.plan import JobSpec
 from parity.workflows.runtime_binding import left_its_image
 from parity.workspace.items import Items, changed_kinds, inputs_of
 from parity.workspace.root import Workspace
@@ -34,7 +34,7 @@ class Staleness:
     def _sources(self) -> SourceTree:
         return SourceTree(self._workspace)
 
-    def changes(self, task: Task, items: Items, run: Entry) -> list[str]:
+    def changes(self, task: JobSpec, items: Items, run: ReceiptSummary) -> list[str]:
         """Return the kinds of thing that differ from what the run tested, such as `oracle`, `sources` or `engine`."""
         changed = changed_kinds(run.inputs, inputs_of(items, run.row, run.target, run.platform))
         origin = receipts.origin(self._workspace, run.id)
@@ -48,21 +48,21 @@ class Staleness:
             changed.append("sources")
         return list(dict.fromkeys(changed))
 
-    def edited_files(self, target: Target, run: Entry) -> list[str]:
+    def edited_files(self, target: Target, run: ReceiptSummary) -> list[str]:
         """Return the uncommitted source files that are newer than the run."""
         try:
             return self._sources.edited_since(datetime.fromisoformat(run.created).timestamp(), target.sources)
         except BadInput:
             return []
 
-    def _sources_differ(self, target: Target, run: Entry) -> bool:
+    def _sources_differ(self, target: Target, run: ReceiptSummary) -> bool:
         try:
             now = self._sources.describe(target.sources)
         except BadInput:  # the files that `sources` names are gone
             return True
         return now is not None and now.tree != run.tree
 
-    def _changed_software(self, task: Task, ran: Identity, *, ran_here: bool) -> Iterator[str]:
+    def _changed_software(self, task: JobSpec, ran: Identity, *, ran_here: bool) -> Iterator[str]:
         """Another machine has programs and libraries of its own, so its runs are held only to the shared files."""
         target, root = task.target, self._workspace.root
         if task.row.kernel:

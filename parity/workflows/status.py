@@ -5,19 +5,19 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from parity.errors import BAD_INPUT, FAILED, OK, BadInput, unknown, worst
-from parity.ledger.index import Entry, Ledger
-from parity.ledger.receipts import Sealed
+from parity.ledger.index import Ledger, ReceiptSummary
+from parity.ledger.receipts import StoredReceipt
 from parity.review.anchors import lost_anchors
 from parity.review.book import Finding
-from parity.review.desk import Desk
+from parity.review.desk import WorkingEventLog
 from parity.review.edits import awaiting_review
-from parity.review.events import Filed
+from parity.review.events import StoredEvent
 from parity.review.findings import is_same
-from parity.review.state import State, state_of
+from parity.review.state import FindingState, state_of
 from parity.schema.receipt import Receipt
 from parity.schema.review import Revision
 from parity.schema.row import Row
-from parity.workflows.plan import Task
+from parity.workflows.plan import JobSpec
 from parity.workflows.staleness import Staleness
 from parity.workflows.steps import Step, next_step
 from parity.workspace.root import Workspace
@@ -31,7 +31,7 @@ _PRECEDENCE: tuple[Status, ...] = ("failing", "stale", "passing")
 class TargetStatus:
     target: str
     status: Status
-    latest: Entry | None
+    latest: ReceiptSummary | None
     changed: list[str] = field(default_factory=list)
     """For a stale target, the kinds of input that differ from its last run's."""
     edited: list[str] = field(default_factory=list)
@@ -40,9 +40,9 @@ class TargetStatus:
 
 @dataclass(frozen=True, slots=True)
 class OpenFinding:
-    state: State
+    state: FindingState
     step: Step
-    sealed: Sealed | None
+    sealed: StoredReceipt | None
     """The run that opened it."""
 
     @property
@@ -64,7 +64,7 @@ class RowStatus:
     """None for a row that cannot be read, or that was removed while it had a finding."""
     targets: list[TargetStatus]
     findings: list[OpenFinding]
-    closed: list[State]
+    closed: list[FindingState]
     error: str | None = None
     compiled: dict[str, str] = field(default_factory=dict)
     """For a kernel, by architecture: `compiles`, `fails` or `stale`. It bears on no status."""
@@ -88,9 +88,9 @@ class RowStatus:
 @dataclass(frozen=True, slots=True)
 class Overview:
     rows: list[RowStatus]
-    waiting: list[Filed[Revision]]
+    waiting: list[StoredEvent[Revision]]
     """Revisions that nobody has decided on."""
-    recoveries: list[Filed[Revision]]
+    recoveries: list[StoredEvent[Revision]]
     self_review: bool
 
     @property
@@ -99,7 +99,7 @@ class Overview:
 
 
 def overview(workspace: Workspace, names: Sequence[str] | None = None) -> Overview:
-    desk, latest = Desk(workspace), Ledger(workspace).latest()
+    desk, latest = WorkingEventLog(workspace), Ledger(workspace).latest()
     findings: dict[str, list[Finding]] = {}
     for finding in desk.findings.values():
         findings.setdefault(finding.row, []).append(finding)
@@ -118,7 +118,11 @@ def overview(workspace: Workspace, names: Sequence[str] | None = None) -> Overvi
 
 
 def _row(
-    desk: Desk, staleness: Staleness, name: str, findings: list[Finding], latest: dict[tuple[str, str], Entry]
+    desk: WorkingEventLog,
+    staleness: Staleness,
+    name: str,
+    findings: list[Finding],
+    latest: dict[tuple[str, str], ReceiptSummary],
 ) -> RowStatus:
     try:
         row = read_row(desk.workspace, name) if desk.workspace.has(row_path(name)) else None
@@ -147,12 +151,17 @@ def _row(
 
 
 def _target(
-    desk: Desk, staleness: Staleness, row: Row | None, name: str, entry: Entry | None, has_finding: bool
+    desk: WorkingEventLog,
+    staleness: Staleness,
+    row: Row | None,
+    name: str,
+    entry: ReceiptSummary | None,
+    has_finding: bool,
 ) -> TargetStatus:
     if has_finding or (entry and entry.verdict == "fail"):
         return TargetStatus(name, "failing", entry)
     if row is None or entry is None or entry.verdict != "pass":
         return TargetStatus(name, "not-run", entry)
-    changed = staleness.changes(Task(entry.row, row, name), desk.items(entry.row), entry)
+    changed = staleness.changes(JobSpec(entry.row, row, name), desk.items(entry.row), entry)
     edited = staleness.edited_files(row.targets[name], entry) if "sources" in changed else []
     return TargetStatus(name, "stale" if changed else "passing", entry, changed, edited)

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from parity.review.book import Finding
 from parity.review.closings import unapproved_inputs
-from parity.review.desk import Desk
+from parity.review.desk import WorkingEventLog
 from parity.review.edits import applies, current_inputs, moved_inputs, since_failure
 from parity.review.endings import are_other_weights, what_remains
-from parity.review.events import Filed
-from parity.review.state import State
+from parity.review.events import StoredEvent
+from parity.review.state import FindingState
 from parity.schema.review import Cause, Revision
 from parity.schema.row import Row
 
@@ -19,7 +19,7 @@ class Step:
     command: str
 
 
-def next_step(desk: Desk, state: State, row: Row | None) -> Step:
+def next_step(desk: WorkingEventLog, state: FindingState, row: Row | None) -> Step:
     finding = state.finding
     if state.stage == "diagnosed" and state.diagnosis:
         return Step("a second signer reviews the diagnosis", f"parity review {state.diagnosis.short}")
@@ -49,22 +49,22 @@ def _naming(finding: Finding) -> str:
     return f"--finding {finding.id} --reason 'WHY'"
 
 
-def _waiting_revisions(desk: Desk, finding: Finding) -> list[Filed[Revision]]:
+def _waiting_revisions(desk: WorkingEventLog, finding: Finding) -> list[StoredEvent[Revision]]:
     naming = (each for each in desk.revisions if finding.id in each.event.findings)
     return [each for each in naming if not desk.reviews(each) and applies(desk, each.event)]
 
 
-def _why_not_retired(desk: Desk, finding: Finding) -> str | None:
+def _why_not_retired(desk: WorkingEventLog, finding: Finding) -> str | None:
     retiring = [each.event for each in desk.revisions if each.event.resolves.get(finding.id) == "retired"]
     return what_remains(desk, retiring[-1], finding) if retiring else None
 
 
-def _has_other_weights(desk: Desk, finding: Finding) -> bool:
+def _has_other_weights(desk: WorkingEventLog, finding: Finding) -> bool:
     pins = (each for each in since_failure(desk, finding, supersede=True) if each.key.startswith("pin:"))
     return any(are_other_weights(each.before, each.after or {}) for each in pins)
 
 
-def _is_from_an_old_pin(desk: Desk, finding: Finding) -> bool:
+def _is_from_an_old_pin(desk: WorkingEventLog, finding: Finding) -> bool:
     """Whether no receipt of the finding is at today's pin, so that a diagnosis would have no evidence."""
     pin = f"pin:{finding.row}"
     if pin not in moved_inputs(desk, finding):
@@ -72,7 +72,7 @@ def _is_from_an_old_pin(desk: Desk, finding: Finding) -> bool:
     return all(sealed.receipt.inputs.get(pin) != desk.digest(pin) for sealed in desk.receipts_of(finding))
 
 
-def _remedy(desk: Desk, finding: Finding, cause: Cause) -> Step:
+def _remedy(desk: WorkingEventLog, finding: Finding, cause: Cause) -> Step:
     run, named = f"parity run {finding.row} --target {finding.target}", _naming(finding)
     edited = unapproved_inputs(desk, finding, current_inputs(desk, finding), finding.first.platform)
     if cause in ("product", "environment"):

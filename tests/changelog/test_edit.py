@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parity.changelog import edit
-from parity.changelog.check import Check
+from parity.changelog.check import ChangelogCheck
 from parity.changelog.configs import read_masters
 from parity.changelog.document import Document
 from parity.changelog.links import PullRequest
@@ -184,7 +184,7 @@ def changelogs(draw):
 def test_fix_leaves_every_other_byte_alone(files):
     faulty, right = files
     catalog = read_masters([Document(b"{a: {}, b: {}, c: {}}", "configs")])
-    check = Check(Document(faulty, "log"), catalog, Base(), PullRequest(7))
+    check = ChangelogCheck(Document(faulty, "log"), catalog, Base(), PullRequest(7))
     assert edit.mend(check, check.problems())[0] == right
 
 

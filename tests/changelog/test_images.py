@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from parity.changelog.check import Check
+from parity.changelog.check import ChangelogCheck
 from parity.changelog.claims import Reader
 from parity.changelog.configs import read_masters
 from parity.changelog.document import Document
@@ -29,7 +29,7 @@ RIGHT, WRONG = "lmsysorg/sglang:v0.7.10-cu140", "lmsysorg/sglang:v0.6.2-cu140"
 def problems(text, keys="a"):
     lines = "".join(f"\n    - >\n      {line}" for line in text.split("\n"))
     entry = f"- config-keys: [{keys}]\n  description:{lines}\n  pr-link: https://github.com/a/b/pull/1"
-    return Check(Document(entry.encode(), "log"), CATALOG, None, PullRequest()).problems()
+    return ChangelogCheck(Document(entry.encode(), "log"), CATALOG, None, PullRequest()).problems()
 
 
 def codes(text, keys="a"):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parity.changelog import edit
-from parity.changelog.check import Check
+from parity.changelog.check import ChangelogCheck
 from parity.changelog.configs import read_masters
 from parity.changelog.document import Document
 from parity.changelog.draft import draft_entry
@@ -41,7 +41,7 @@ def entry(number, text="Tune", key="a"):
 
 
 def codes(data, configs, base=None):
-    return [problem.code for problem in Check(Document(data, "log"), configs, base, PULL).problems()]
+    return [problem.code for problem in ChangelogCheck(Document(data, "log"), configs, base, PULL).problems()]
 
 
 @SEEDED
@@ -87,7 +87,7 @@ PIECES = ["https://", "github.com", "/", "pull", "acme", "@", ":", "#", "7", "0"
 @given(st.lists(st.sampled_from(PIECES) | st.characters(max_codepoint=0xFFFF, codec="utf-8"), max_size=12).map("".join))
 def test_any_text_as_a_link_is_mended_or_left(text):
     document = Document(entry(0, f"See {text}").replace(f"{HOME}/pull/0", json.dumps(text)).encode(), "log")
-    check = Check(document, catalog({"a": ""}), None, PULL)
+    check = ChangelogCheck(document, catalog({"a": ""}), None, PULL)
     with suppress(BadInput):
         assert "@" not in repository_url(text)
     (mended,) = read_entries(Document(edit.mend(check, check.problems())[0], "log"))
@@ -115,7 +115,7 @@ CATALOGS = st.dictionaries(st.sampled_from(["a", "owl-fp8", "owl-router", "v1.5-
 def test_a_drafted_entry_passes_and_goes_stale_with_its_image(change):
     was, now = change
     base, document = Base(catalog=catalog(was)), Document(b"", "log")
-    data = edit.append(document, draft_entry(Check(document, catalog(now), base, PULL), [], []))
+    data = edit.append(document, draft_entry(ChangelogCheck(document, catalog(now), base, PULL), [], []))
     assert codes(data, catalog(now), base) == []
     moved = {name: image if was.get(name) == image else "acme/other:v9.0" for name, image in now.items()}
     assert set(codes(data, catalog(moved), base)) == {"image-mismatch"}

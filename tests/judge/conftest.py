@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from parity.workflows.measure import Subject
+from parity.workflows.measure import LoadedTarget
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row
 from testkit.project import CHECKOUT
@@ -15,6 +15,6 @@ def shipped_oracle():
     @cache
     def read(name):
         row = read_row(workspace := Workspace(CHECKOUT), name)
-        return Subject.read(workspace, name, row, next(iter(row.targets))).oracle
+        return LoadedTarget.read(workspace, name, row, next(iter(row.targets))).oracle
 
     return read

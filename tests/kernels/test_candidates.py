@@ -2,7 +2,7 @@
 
 import pytest
 
-from parity.kernels.gate import Plan, run_task
+from parity.kernels.gate import KernelPlan, run_task
 from parity.kernels.judge import role_problems
 from parity.kernels.roles import run_role
 from parity.kernels.sources import RoleFile
@@ -43,6 +43,6 @@ def test_a_baseline_passes(task):
 @needs_gpu
 @pytest.mark.parametrize("task", TASKS)
 def test_a_task_passes_at_full_size(task):
-    report = run_task(PROJECT, Plan(task, GPU, repeat=120 if task == "mla-decode" else 0))
+    report = run_task(PROJECT, KernelPlan(task, GPU, repeat=120 if task == "mla-decode" else 0))
     assert report.problems == []
     assert all(report.speedup(case) for case in report.contract.cases)

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from parity.kernels.harness import timing
-from parity.kernels.harness.task import Task
+from parity.kernels.harness.task import KernelTask
 from parity.schema.kernel import Fault
 from tests.support.kernels import PROJECT, needs_gpu, trial
 
@@ -139,13 +139,13 @@ def test_every_timed_call_is_checked_and_every_sample_kept(host_clock):
 
 @pytest.mark.parametrize(("dear", "taken", "codes"), [(5, 6, []), (1000, 20, ["unseen-cost"])])
 def test_unseen_draws_fail_only_if_they_stay_dear(host_clock, monkeypatch, dear, taken, codes):
-    draw, now = Task.draw, [10.0]
+    draw, now = KernelTask.draw, [10.0]
 
     def setting_the_clock(task, case, label):
         now[0] = 30.0 if label.startswith("unseen") and int(label.split()[1]) < dear else 10.0
         return draw(task, case, label)
 
-    monkeypatch.setattr(Task, "draw", setting_the_clock)
+    monkeypatch.setattr(KernelTask, "draw", setting_the_clock)
     monkeypatch.setattr(timing, "timed", lambda work: work() or (lambda: now[0]))
     problems, run = trial("correct", timed=True, method="calls")
     assert ([problem.code for problem in problems], len(run.time.unseen)) == (codes, taken)

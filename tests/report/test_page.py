@@ -10,7 +10,7 @@ from parity.ledger.receipts import find, seal
 from parity.report.page import html_report
 from parity.schema.codec import now, plain
 from parity.schema.kernel import CaseRun, KernelReport, Machine, RoleRun, Samples
-from parity.workflows.dossier import dossier
+from parity.workflows.dossier import report_data
 from parity.workspace.kernels import read_contract
 from parity.workspace.root import Workspace
 from testkit.tools import need_tool
@@ -68,7 +68,7 @@ def test_it_fits_a_phone_and_follows_dark_mode(visit):
 
 def test_kernel_timings_are_drawn_with_their_intervals(browser, shipped, team):
     """No GPU is needed to draw them, so the samples are made up."""
-    gathered = dossier(Workspace(shipped.root))
+    gathered = report_data(Workspace(shipped.root))
     times = {"baseline": [20.0] * 100, "candidate": [8.0] * 10 + [10.0] * 80 + [12.0] * 10}
     roles = {role: RoleRun({"case": CaseRun([], Samples(1, [], samples, []))}) for role, samples in times.items()}
     contract, machine = read_contract(Workspace(shipped.root), "hgemm"), Machine("sm_90", {}, {})

@@ -6,8 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from parity.ledger import receipts
-from parity.review.desk import Desk
-from parity.review.events import Filed, write_event
+from parity.review.desk import WorkingEventLog
+from parity.review.events import StoredEvent, write_event
 from parity.workspace.root import Workspace
 from testkit.models import save_tiny
 from tests.support.kernels import add_tasks
@@ -147,10 +147,10 @@ def test_a_finding_that_was_stored_without_details_is_still_recognised(engine):
     engine.write("fault.py", BROKEN)
     finding = run(engine, expect=1)["finding"]
     workspace = Workspace(engine.root)
-    [filed] = Desk(workspace).events.values()
+    [filed] = WorkingEventLog(workspace).events.values()
     workspace.remove(filed.path)
     symptoms = [replace(each, detail=None) for each in filed.event.symptoms]
-    write_event(workspace, Filed.of(finding, replace(filed.event, symptoms=symptoms, unlanded={})))
+    write_event(workspace, StoredEvent.of(finding, replace(filed.event, symptoms=symptoms, unlanded={})))
     assert run(engine, "--allow-known", expect=0)["finding"] == finding
     engine.write("fault.py", "def (")
     run(engine, "--allow-known", expect=1)
@@ -350,7 +350,7 @@ def test_a_revision_from_before_the_rule_keeps_its_effect_only_if_it_has_landed(
     team.land()
     team.set_target("tiny", "dump", timeout=601.0)
     signed = team.revise("--finding", finding, "--supersede")
-    desk = Desk(Workspace(team.root))
+    desk = WorkingEventLog(Workspace(team.root))
     filed = desk.events[signed]
     desk.workspace.remove(filed.path)
     old = desk.sign(filed.folder, replace(filed.event, strict=False, signature=None), team.keys["owner"])

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from parity.review.events import Filed, write_event
+from parity.review.events import StoredEvent, write_event
 from parity.schema.codec import FORMAT, now, readable
 from parity.schema.review import Closing
 from parity.workspace.root import Workspace
@@ -188,7 +188,7 @@ def test_a_closing_needs_an_approval_and_a_passing_receipt(team, reviewed):
     finding, diagnosis = failed["finding"], team.diagnose(failed["finding"], "environment")
     approval = team.approve(diagnosis) if reviewed else diagnosis
     closing = Closing(finding, approval, failed["receipt"], format=FORMAT, created=now())
-    write_event(Workspace(team.root), Filed.of(finding, closing))
+    write_event(Workspace(team.root), StoredEvent.of(finding, closing))
     assert team.guard() == ["unreviewed-closing"] and team.findings("tiny") == [finding]
 
 

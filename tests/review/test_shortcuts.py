@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from parity.review.events import Filed, write_event
+from parity.review.events import StoredEvent, write_event
 from parity.schema.codec import FORMAT, now
 from parity.schema.review import Closing
 from parity.workspace.root import Workspace
@@ -145,7 +145,7 @@ def test_an_approval_that_landed_without_its_edit_closes_nothing(team):
     stored = f"receipts/{receipt['id']}.json"
     team.write(f"findings/{finding}/{stored}", team.read(f".parity/{stored}"))
     closing = Closing(finding, receipt["approvals"][0], receipt["id"], format=FORMAT, created=now())
-    write_event(Workspace(team.root), Filed.of(finding, closing))
+    write_event(Workspace(team.root), StoredEvent.of(finding, closing))
     assert team.guard() == ["unreviewed-closing"]
 
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from parity.kernels import gate, roles
 from parity.kernels.card import Card
 from parity.kernels.harness.loading import RoleFailed, load_kernel
-from parity.kernels.harness.task import Task
+from parity.kernels.harness.task import KernelTask
 from parity.kernels.harness.trial import Trial
 from parity.kernels.judge import role_problems
 from parity.schema.kernel import CaseRun, Machine, Observation, RoleRun, Samples
@@ -27,7 +27,7 @@ def trial(function, task="hgemm", *, case=None, device="cpu", repeat=0, folder=N
     contract = read_contract(PROJECT, task)
     contract = replace(contract, timing=replace(contract.timing, **timing))
     case = case or next(iter(contract.small if device == "cpu" else contract.cases))
-    opened = Task(folder or PROJECT.root / task_path(task), contract, torch.device(device), contract.seed)
+    opened = KernelTask(folder or PROJECT.root / task_path(task), contract, torch.device(device), contract.seed)
     kernel = load_kernel(file, function, "cpu")
     tried = Trial(opened, case, kernel, file, timed=device != "cpu" if timed is None else timed)
     with Card(device) as card:
@@ -55,7 +55,7 @@ def _with_stand_in_timing(done):
 
 def run_here(job, cases, seconds, env):
     """In place of `run_role`: the same checks, on a plain torch kernel, with no process of their own."""
-    task, file = Task(Path(job.folder), job.contract, torch.device("cpu"), job.seed), Path(job.file)
+    task, file = KernelTask(Path(job.folder), job.contract, torch.device("cpu"), job.seed), Path(job.file)
     kernel = load_kernel(file, job.function, "cpu")
     try:
         run = RoleRun({case: Trial(task, case, kernel, file, timed=False).check(job.repeat) for case in cases})

@@ -11,7 +11,7 @@ from parity.engines.hf.anatomy import blocks
 from parity.engines.hf.reference import Reference
 from parity.engines.hf.replay import Replay, passage
 from parity.errors import BadInput
-from parity.workflows.measure import Subject
+from parity.workflows.measure import LoadedTarget
 from parity.workspace.oracles import pack, unpack
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row
@@ -21,7 +21,7 @@ from tests.support.team import ROW
 
 def subject_of(project, row=ROW):
     workspace = Workspace(project.root)
-    return Subject.read(workspace, row, read_row(workspace, row), "cpu")
+    return LoadedTarget.read(workspace, row, read_row(workspace, row), "cpu")
 
 
 def add(project, model):
@@ -52,7 +52,7 @@ def test_a_change_that_starts_at_its_layer_equals_a_whole_pass_and_is_undone(pro
         change = changes.block_scale(blocks(model)[-1], 1.5)
         effect = replay.effect(change)
         assert change.first_layer == 1 and np.abs(effect).max() > 0.1
-        np.testing.assert_allclose(replay.effect(changes.Change(change.edits)), effect, atol=1e-5)
+        np.testing.assert_allclose(replay.effect(changes.ModelChange(change.edits)), effect, atol=1e-5)
         for other in (changes.rope_theta(model, 2), changes.rounded_tables(model, lambda weight: 2 * weight)):
             assert np.abs(replay.effect(other)).max() > 0.1
         np.testing.assert_allclose(replay.logprobs(), oracle.top_logprobs, atol=1e-4)

@@ -12,7 +12,7 @@ from parity.host.process import free_port
 from parity.workflows.fleet import node
 from parity.workflows.fleet.bundle import bundle
 from parity.workflows.fleet.cluster import accelerators
-from parity.workflows.measure import Options
+from parity.workflows.measure import RunOptions
 from parity.workflows.orders import read_answer, write_order
 from parity.workflows.plan import task_for
 from parity.workspace.root import Workspace
@@ -77,7 +77,7 @@ def test_a_node_without_the_workspace_gets_a_copy_and_builds_it(team):
     team.set_target("tiny", "dump", path="built.json", build=["./build.sh"])
     workspace = Workspace(team.root)
     task = task_for(workspace, "tiny", "dump")
-    order = write_order(Path(), task, Options(), Path("answer"))
+    order = write_order(Path(), task, RunOptions(), Path("answer"))
     files, log, shared = node.work(str(team.root), "no such token", *bundle(workspace), order, "answer", gpu=False)
     assert read_answer(files, "", log).verdict == "pass" and not shared and not (team.root / "built.json").exists()
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from parity.engines.hf import anatomy, changes
-from parity.engines.hf.changes import Change
+from parity.engines.hf.changes import ModelChange
 from parity.engines.hf.replay import Replay, passage, within
 from parity.host.console import progress
 from parity.judge.noise import centre
@@ -48,7 +48,7 @@ def take_fingerprints(model: Any, oracle: Oracle) -> Fingerprints | None:
     return Fingerprints(list(slopes), replay.lines, np.stack(list(slopes.values()))) if slopes else None
 
 
-def _steps(model: Any) -> dict[str, tuple[Change, float]]:
+def _steps(model: Any) -> dict[str, tuple[ModelChange, float]]:
     """Each change with its size: small enough for a linear effect, and far above float32's rounding."""
     steps = {
         "rope-theta": (changes.rope_theta(model, 1.1), math.log(1.1)),

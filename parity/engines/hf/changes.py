@@ -17,7 +17,7 @@ Edit = tuple[Any, str, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class Change:
+class ModelChange:
     """It has no edits where the model lacks the part."""
 
     edits: list[Edit] = field(default_factory=list)
@@ -55,35 +55,35 @@ def on_input(module: Any, alter: Callable[[Tensor], Tensor]) -> Edit:
     return module, "forward", lambda states: forward(alter(states))
 
 
-def rope_theta(model: Any, factor: float) -> Change:
+def rope_theta(model: Any, factor: float) -> ModelChange:
     """Frequency i of n is theta to the power of -i/n."""
     edits = []
     for module, name in anatomy.frequencies(model):
         table = getattr(module, name)
         exponents = torch.arange(len(table), device=table.device) / len(table)
         edits.append((module, name, table * factor**-exponents))
-    return Change(edits)
+    return ModelChange(edits)
 
 
-def norm_epsilon(model: Any, factor: float) -> Change:
-    return Change([(norm, name, getattr(norm, name) * factor) for norm, name in anatomy.epsilons(model)])
+def norm_epsilon(model: Any, factor: float) -> ModelChange:
+    return ModelChange([(norm, name, getattr(norm, name) * factor) for norm, name in anatomy.epsilons(model)])
 
 
-def attention_scale(model: Any, factor: float) -> Change:
-    return Change([(each, name, getattr(each, name) * factor) for each, name in anatomy.attention_scales(model)])
+def attention_scale(model: Any, factor: float) -> ModelChange:
+    return ModelChange([(each, name, getattr(each, name) * factor) for each, name in anatomy.attention_scales(model)])
 
 
-def block_scale(block: Block, factor: float) -> Change:
-    return Change([on_output(block.module, lambda states: states * factor)], block.layer)
+def block_scale(block: Block, factor: float) -> ModelChange:
+    return ModelChange([on_output(block.module, lambda states: states * factor)], block.layer)
 
 
-def inputs_scale(block: Block, inputs: slice, factor: float) -> Change:
+def inputs_scale(block: Block, inputs: slice, factor: float) -> ModelChange:
     """Scale some inputs of the block's last product: one head's, say, or the tail that a tiled kernel forgets."""
-    return Change([on_input(block.projection, partial(_partly_scaled, inputs, factor))], block.layer)
+    return ModelChange([on_input(block.projection, partial(_partly_scaled, inputs, factor))], block.layer)
 
 
-def outputs_scale(block: Block, outputs: slice, factor: float) -> Change:
-    return Change([on_output(block.module, partial(_partly_scaled, outputs, factor))], block.layer)
+def outputs_scale(block: Block, outputs: slice, factor: float) -> ModelChange:
+    return ModelChange([on_output(block.module, partial(_partly_scaled, outputs, factor))], block.layer)
 
 
 def _partly_scaled(part: slice, factor: float, states: Tensor) -> Tensor:
@@ -92,17 +92,17 @@ def _partly_scaled(part: slice, factor: float, states: Tensor) -> Tensor:
     return states
 
 
-def activation(model: Any, name: str) -> Change:
+def activation(model: Any, name: str) -> ModelChange:
     from transformers.activations import ACT2FN
 
-    return Change([(module, "forward", ACT2FN[name].forward) for module in anatomy.activations(model)])
+    return ModelChange([(module, "forward", ACT2FN[name].forward) for module in anatomy.activations(model)])
 
 
-def tiled_heads(model: Any) -> Change:
+def tiled_heads(model: Any) -> ModelChange:
     """Query head h reads key-value head h modulo their number, where it should read that of its own group."""
     heads, groups = anatomy.head_counts(model)
     if groups in (1, heads):
-        return Change()
+        return ModelChange()
     # Moving each query head into the group that it would read, and back afterwards, has the same effect.
     order = torch.argsort(torch.arange(heads) % groups, stable=True)
 
@@ -114,10 +114,10 @@ def tiled_heads(model: Any) -> Change:
         if hasattr(block.module, "q_proj") and block.projection is not None:
             edits.append(on_output(block.module.q_proj, partial(moved, order)))
             edits.append(on_input(block.projection, partial(moved, order.argsort())))
-    return Change(edits)
+    return ModelChange(edits)
 
 
-def rope_layout(model: Any) -> Change:
+def rope_layout(model: Any) -> ModelChange:
     """RoPE pairs each dimension with its neighbour, where it should pair the two halves of a head."""
     heads, groups = anatomy.head_counts(model)
 
@@ -129,24 +129,24 @@ def rope_layout(model: Any) -> Change:
         if hasattr(block.module, "q_proj") and not hasattr(block.module, "q_norm"):
             edits.append(on_output(block.module.q_proj, partial(paired, heads)))
             edits.append(on_output(block.module.k_proj, partial(paired, groups)))
-    return Change(edits)
+    return ModelChange(edits)
 
 
-def rounded_weights(model: Any, rounding: Callable[[Tensor], Tensor]) -> Change:
+def rounded_weights(model: Any, rounding: Callable[[Tensor], Tensor]) -> ModelChange:
     """`rounding` takes a weight as [outputs, inputs]. Each is rounded as it is used, so no second model is held."""
 
     def multiply(product: Any, states: Tensor) -> Tensor:
         weight = product.weight.T if anatomy.is_transposed(product) else product.weight
         return torch.nn.functional.linear(states, rounding(weight), product.bias)
 
-    return Change([(product, "forward", partial(multiply, product)) for product in anatomy.products(model)])
+    return ModelChange([(product, "forward", partial(multiply, product)) for product in anatomy.products(model)])
 
 
-def rounded_tables(model: Any, rounding: Callable[[Tensor], Tensor]) -> Change:
+def rounded_tables(model: Any, rounding: Callable[[Tensor], Tensor]) -> ModelChange:
     """The embeddings and the head."""
     modules = (model.get_input_embeddings(), model.get_output_embeddings())
     rounded = {each: torch.nn.Parameter(rounding(each), requires_grad=False) for each in {m.weight for m in modules}}
-    return Change([(module, "weight", rounded[module.weight]) for module in modules])
+    return ModelChange([(module, "weight", rounded[module.weight]) for module in modules])
 
 
 def to_integers(bits: int, weight: Tensor, block: int | None = 32) -> Tensor:

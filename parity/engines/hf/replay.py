@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from parity.engines.hf import anatomy
-from parity.engines.hf.changes import Change, Edit, applied, on_input
+from parity.engines.hf.changes import Edit, ModelChange, applied, on_input
 from parity.engines.hf.wide import WideProducts
 from parity.schema.oracle import Floats, Ints, Oracle
 
 _BATCH_TOKENS = 1024
 _PADDING = 1.15
-_NO_CHANGE = Change()
+_NO_CHANGE = ModelChange()
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +84,7 @@ class Replay:
         return Batch(ids.to(device), judged.to(device), lines, torch.tensor(candidates[lines], device=device).long())
 
     @torch.no_grad()
-    def logprobs(self, change: Change = _NO_CHANGE) -> Floats:
+    def logprobs(self, change: ModelChange = _NO_CHANGE) -> Floats:
         parts = []
         for batch in self.batches:
             judged_only = on_input(self.model.get_output_embeddings(), partial(_judged, batch))
@@ -94,11 +94,11 @@ class Replay:
         return self._joined(parts)
 
     @torch.no_grad()
-    def logits(self, change: Change = _NO_CHANGE) -> Floats:
+    def logits(self, change: ModelChange = _NO_CHANGE) -> Floats:
         """They differ from log-probabilities by a constant at each position, and spare the rest of the vocabulary."""
         return self._joined([self.batch_logits(batch, self._edits(batch, change)) for batch in self.batches])
 
-    def _edits(self, batch: Batch, change: Change) -> list[Edit]:
+    def _edits(self, batch: Batch, change: ModelChange) -> list[Edit]:
         done = zip(self._layers[: change.first_layer], batch.layer_outputs, strict=False)
         return [*change.edits, *((layer, "forward", partial(_known, output)) for layer, output in done)]
 
@@ -113,7 +113,7 @@ class Replay:
             self._unchanged = self._joined(parts)
         return self._unchanged
 
-    def effect(self, change: Change) -> Floats:
+    def effect(self, change: ModelChange) -> Floats:
         before = self.unchanged()
         return self.logits(change) - before
 

@@ -12,7 +12,7 @@ import msgspec
 from parity.engines.base import Engine, Job, with_log
 from parity.engines.evidence import Evidence
 from parity.engines.replies import parse_reply, size_limit, storable
-from parity.engines.servers.http import Connection, Reply
+from parity.engines.servers.http import Connection, HttpReply
 from parity.engines.servers.launch import Launcher
 from parity.engines.servers.served import Served
 from parity.errors import BadInput, CannotRun, EngineFailure
@@ -143,12 +143,12 @@ class ServerEngine(Engine):
         self._raise_for(replies)
         return [parse_reply(reply.body, _Tokens).tokens for reply in replies]
 
-    def _post(self, route: str, bodies: list[dict[str, Any]], limit: int) -> list[Reply]:
+    def _post(self, route: str, bodies: list[dict[str, Any]], limit: int) -> list[HttpReply]:
         if self._launcher and not self._launcher.running:
             self._launcher.start()
         return self._connection.post(route, bodies, self.job.target.timeout, limit)
 
-    def _raise_for(self, replies: list[Reply]) -> None:
+    def _raise_for(self, replies: list[HttpReply]) -> None:
         if failed := [reply for reply in replies if not reply.ok]:
             if not self._has_run and all(reply.never_started for reply in replies):
                 hint = f" Is it a {self.job.target.engine} server?" if failed[0].no_such_route else ""

@@ -23,7 +23,7 @@ _CONNECT_SECONDS = 10.0
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class HttpReply:
     route: str
     status: int
     body: bytes
@@ -82,10 +82,10 @@ class Connection:
             text = re.sub(pattern, "[API key]", text)
         return text
 
-    def get(self, route: str, seconds: float, *, patient: bool = True) -> Reply:
+    def get(self, route: str, seconds: float, *, patient: bool = True) -> HttpReply:
         return asyncio.run(self._all(route, [None], seconds, 8 << 20, RETRY_PAUSES if patient else ()))[0]
 
-    def post(self, route: str, bodies: list[dict[str, Any]], seconds: float, limit: int) -> list[Reply]:
+    def post(self, route: str, bodies: list[dict[str, Any]], seconds: float, limit: int) -> list[HttpReply]:
         """All at once, so that the server can batch them."""
         return asyncio.run(self._all(route, bodies, seconds, limit, RETRY_PAUSES))
 
@@ -96,7 +96,7 @@ class Connection:
 
     async def _all(
         self, route: str, bodies: list[Any], seconds: float, limit: int, pauses: tuple[float, ...]
-    ) -> list[Reply]:
+    ) -> list[HttpReply]:
         client = httpx.AsyncClient(
             base_url=self.url,
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
@@ -115,7 +115,7 @@ class Connection:
 
     async def _one(
         self, client: httpx.AsyncClient, route: str, body: Any, seconds: float, limit: int, pauses: tuple[float, ...]
-    ) -> Reply:
+    ) -> HttpReply:
         """Only a request that never started is sent again."""
         for pause in pauses:
             with suppress(_Refused):
@@ -124,7 +124,7 @@ class Connection:
             await asyncio.sleep(pause)
         return await self._send(client, route, body, seconds, limit)
 
-    async def _send(self, client: httpx.AsyncClient, route: str, body: Any, seconds: float, limit: int) -> Reply:
+    async def _send(self, client: httpx.AsyncClient, route: str, body: Any, seconds: float, limit: int) -> HttpReply:
         data, method = bytearray(), "GET" if body is None else "POST"
         try:
             async with asyncio.timeout(seconds), client.stream(method, route, json=body) as response:
@@ -141,7 +141,7 @@ class Connection:
             raise EngineFailure("crash", f"the server broke off its answer to {route} ({self._why(error)})") from None
         if self._key_is_distinct or not response.is_success:
             data = bytearray(self.hide(data.decode(errors="replace")).encode())
-        return Reply(route, response.status_code, bytes(data))
+        return HttpReply(route, response.status_code, bytes(data))
 
     def _why(self, error: Exception) -> str:
         return excerpt(self.hide(str(error))).rstrip(".") or type(error).__name__

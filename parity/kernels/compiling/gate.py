@@ -13,7 +13,7 @@ from parity.host.console import progress
 from parity.host.files import read_bytes, write_atomic
 from parity.host.process import Child
 from parity.host.python import python_command
-from parity.kernels.compiling.protocol import ARCHITECTURES, Answer, Request
+from parity.kernels.compiling.protocol import ARCHITECTURES, Answer, CompileRequest
 from parity.kernels.roles import ask, environment_for
 from parity.kernels.sources import RoleFile, changed_imports, hash_sources
 from parity.kernels.tools import CONTROLS
@@ -40,7 +40,7 @@ def compile_task(workspace: Workspace, task: str, arch: str, given: str | None, 
         raise CannotRun("the candidate is not implemented.")
     sources = hash_sources(workspace, task, candidate)
     job = candidate.job(workspace, task, contract, "cpu", contract.seed)
-    answers = dict(_answers([Request(arch, case, job) for case in contract.cases], workspace.root, seconds))
+    answers = dict(_answers([CompileRequest(arch, case, job) for case in contract.cases], workspace.root, seconds))
     report = _report(task, arch, answers, set(contract.cases if contract.matrix else ()))
     report = replace(report, candidate=candidate.shown(workspace), sources=sources)
     if given is None:
@@ -55,7 +55,7 @@ def compile_specs(path: Path, arch: str, seconds: float) -> CompileReport:
         case = f"{path.name}: kernels[{number}]"
         if not (file := path.parent / spec.file).is_file():
             raise BadInput(f"{case}: there is no file {file}.")
-        requests.append(Request(arch, case, spec=replace(spec, file=str(file.resolve()))))
+        requests.append(CompileRequest(arch, case, spec=replace(spec, file=str(file.resolve()))))
     products = {request.case for request in requests if request.spec and request.spec.matrix}
     return _report(path.name, arch, dict(_answers(requests, Path.cwd(), seconds)), products)
 
@@ -72,7 +72,7 @@ def not_compiled(task: str, arch: str, reason: str) -> CompileReport:
     return _report(task, arch, {"every case": Answer(skipped=reason.rstrip("."))}, set())
 
 
-def _answers(requests: Sequence[Request], cwd: Path, seconds: float) -> Iterator[tuple[str, Answer]]:
+def _answers(requests: Sequence[CompileRequest], cwd: Path, seconds: float) -> Iterator[tuple[str, Answer]]:
     if not importlib.util.find_spec("triton"):
         raise CannotRun("compiling needs Triton. Install parity's extra `kernels`.")
     env = environment_for("cpu", {}) | {"TRITON_INTERPRET": "0"}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from parity.kernels.harness.protocol import Job, Said
+from parity.kernels.harness.protocol import RoleJob, WorkerReply
 from parity.schema.codec import Record, Sha256
 from parity.schema.compiled import Compiled, KernelSpec
 
@@ -25,16 +25,16 @@ ARCHITECTURES = {
 }
 
 
-class Request(Record):
+class CompileRequest(Record):
     """Either one case of a job, or one specification."""
 
     arch: str
     case: str
-    job: Job | None = None
+    job: RoleJob | None = None
     spec: KernelSpec | None = None
 
 
-class Answer(Said):
+class Answer(WorkerReply):
     triton: str = ""
     kernels: list[Compiled] = []
     errors: list[str] = []

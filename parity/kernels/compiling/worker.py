@@ -13,12 +13,12 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime import Autotuner, JITFunction, KernelInterface
 
 from parity.errors import BadInput, CannotRun, unknown
-from parity.kernels.compiling.protocol import ARCHITECTURES, Answer, Request
+from parity.kernels.compiling.protocol import ARCHITECTURES, Answer, CompileRequest
 from parity.kernels.compiling.resources import describe
 from parity.kernels.compiling.signature import resolve
 from parity.kernels.harness.loading import RoleFailed, as_role, described, load_kernel, load_module
-from parity.kernels.harness.protocol import Job
-from parity.kernels.harness.task import Task, Tensors
+from parity.kernels.harness.protocol import RoleJob
+from parity.kernels.harness.task import KernelTask, Tensors
 from parity.kernels.harness.worker import imported, open_task, serve
 from parity.schema.compiled import KernelSpec
 
@@ -26,7 +26,7 @@ from parity.schema.compiled import KernelSpec
 class Tracer:
     """Triton's own launch path specializes each kernel, so the code is what the card would be given."""
 
-    def __init__(self, job: Job, arch: str) -> None:
+    def __init__(self, job: RoleJob, arch: str) -> None:
         self._job, self._arch, self._file = job, arch, Path(job.file)
         self._compiled: dict[str, Any] = {}
         self._errors: list[str] = []
@@ -57,7 +57,7 @@ class Tracer:
             return self._task.inputs(case, "first")
         except BadInput:
             # Some generators look at the values that they have drawn.
-            real = Task(Path(self._job.folder), self._job.contract, torch.device("cpu"), self._job.seed)
+            real = KernelTask(Path(self._job.folder), self._job.contract, torch.device("cpu"), self._job.seed)
             return {name: tensor.to("meta") for name, tensor in real.inputs(case, "first").items()}
 
     def _take_over_launches(self) -> None:
@@ -116,7 +116,7 @@ def main() -> NoReturn:
 
     def answer(line: bytes) -> Answer:
         nonlocal tracer
-        request = msgspec.json.decode(line, type=Request)
+        request = msgspec.json.decode(line, type=CompileRequest)
         try:
             if request.spec:
                 found = compile_spec(request.spec, request.arch, request.case)

@@ -8,11 +8,11 @@ import torch
 
 from parity.errors import ParityError
 from parity.kernels.harness.loading import RoleFailed, as_role, load_kernel
-from parity.kernels.harness.protocol import FINISHED, Job
+from parity.kernels.harness.protocol import FINISHED, RoleJob
 from parity.kernels.harness.worker import open_device, open_task
 
 
-def call_each(job: Job, cases: list[str]) -> None:
+def call_each(job: RoleJob, cases: list[str]) -> None:
     device, arch, _ = open_device(job.backend)
     task, file = open_task(job, device), Path(job.file)
     kernel = load_kernel(file, job.function, arch)
@@ -34,7 +34,7 @@ def call_each(job: Job, cases: list[str]) -> None:
 
 def main() -> None:
     try:
-        call_each(msgspec.json.decode(sys.argv[1], type=Job), sys.argv[2:])
+        call_each(msgspec.json.decode(sys.argv[1], type=RoleJob), sys.argv[2:])
     except (RoleFailed, ParityError) as error:
         sys.exit(str(error))
     print(FINISHED, flush=True)

@@ -14,7 +14,7 @@ REPEATS = "repeats"
 """How the name of each check that `--repeat` adds begins."""
 
 
-class Job(Record):
+class RoleJob(Record):
     root: str
     folder: str
     contract: Contract
@@ -25,7 +25,7 @@ class Job(Record):
     repeat: int = 0
 
 
-class Said(Record):
+class WorkerReply(Record):
     """Any answer from another process may be an error instead."""
 
     bad_input: str | None = None
@@ -34,7 +34,7 @@ class Said(Record):
     """What cannot run lacks a library, and not a device."""
 
 
-class Reply(Said):
+class RoleReply(WorkerReply):
     machine: Machine | None = None
     pid: int = 0
     case: CaseRun | None = None

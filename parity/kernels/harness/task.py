@@ -33,7 +33,7 @@ def same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
     return torch.equal(raw(one), raw(other))
 
 
-class Task:
+class KernelTask:
     def __init__(self, folder: Path, contract: Contract, device: torch.device, seed: int) -> None:
         self.contract, self.device, self._seed = contract, device, seed
         self._file, self._checks_file = folder / "reference.py", folder / "checks.py"

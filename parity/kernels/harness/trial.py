@@ -14,14 +14,14 @@ from parity.kernels.harness.loading import Kernel, RoleFailed, as_role
 from parity.kernels.harness.outputs import malformed, read
 from parity.kernels.harness.planting import Planter
 from parity.kernels.harness.protocol import REPEATS
-from parity.kernels.harness.task import Draw, Task, same_bytes
+from parity.kernels.harness.task import Draw, KernelTask, same_bytes
 from parity.schema.kernel import CaseRun, Fault, Observation, Reading, Samples
 
 _LEAST_UNSEEN, _MOST_UNSEEN = 3, 20
 
 
 class Trial:
-    def __init__(self, task: Task, case: str, kernel: Kernel, file: Path, *, timed: bool) -> None:
+    def __init__(self, task: KernelTask, case: str, kernel: Kernel, file: Path, *, timed: bool) -> None:
         self._task, self._case, self._kernel, self._file, self._timed = task, case, kernel, file, timed
         self._contract, self._dtype = task.contract, getattr(torch, task.contract.dtype)
         self._observations: dict[str, Observation] = {}

@@ -18,8 +18,8 @@ from parity.host import machine, sdk
 from parity.kernels.gpu import find_gpu
 from parity.kernels.harness.file_access import FILE_ACCESS, is_installed
 from parity.kernels.harness.loading import Kernel, RoleFailed, load_kernel
-from parity.kernels.harness.protocol import FINISH, LOAD, TIME, Job, Reply
-from parity.kernels.harness.task import Task
+from parity.kernels.harness.protocol import FINISH, LOAD, TIME, RoleJob, RoleReply
+from parity.kernels.harness.task import KernelTask
 from parity.kernels.harness.trial import Trial
 from parity.schema.codec import Record
 from parity.schema.kernel import Fault, Machine
@@ -46,7 +46,7 @@ def open_device(backend: Backend) -> tuple[torch.device, str, Machine]:
     return torch.device(gpu.torch_name), gpu.arch, Machine(machine.slug(gpu.arch), card, runtime)
 
 
-def open_task(job: Job, device: torch.device) -> Task:
+def open_task(job: RoleJob, device: torch.device) -> KernelTask:
     if device.type == "cpu" and importlib.util.find_spec("triton"):
         from parity.kernels.harness.interpreter import correct
 
@@ -54,13 +54,13 @@ def open_task(job: Job, device: torch.device) -> Task:
     sys.dont_write_bytecode = True
     sys.path += [job.folder, str(Path(job.file).parent), job.root]
     FILE_ACCESS.watch(Path(job.root), Path(job.folder), Path(job.file))
-    return Task(Path(job.folder), job.contract, device, job.seed)
+    return KernelTask(Path(job.folder), job.contract, device, job.seed)
 
 
 class Worker:
     _kernel: Kernel
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: RoleJob) -> None:
         self._job, self._file = job, Path(job.file)
         device, self._arch, self.machine = open_device(job.backend)
         self._task = open_task(job, device)
@@ -69,19 +69,19 @@ class Worker:
         self._trusted = self._relied_on()
         self._started = False
 
-    def step(self, step: bytes) -> Reply:
+    def step(self, step: bytes) -> RoleReply:
         job = self._job
         if step == FINISH:
             now = self._relied_on()
             replaced = [name for name, value in self._trusted.items() if now.get(name) is not value]
             fault = Fault("tampered", f"replaced {replaced[0]}, on which the checks rely") if replaced else None
-            return Reply(fault=fault, imported=imported(job, self._modules))
+            return RoleReply(fault=fault, imported=imported(job, self._modules))
         try:
             if step == LOAD:
                 self._kernel = load_kernel(self._file, job.function, self._arch)
-                return Reply()
+                return RoleReply()
             if step == TIME and self._trial:
-                return Reply(case=self._trial.time())
+                return RoleReply(case=self._trial.time())
             if self._trial and job.backend != "cpu":
                 # A trial's graph and slots refer to each other, and hold gigabytes.
                 self._trial = None
@@ -89,9 +89,9 @@ class Worker:
             self._trial = Trial(self._task, step.decode(), self._kernel, self._file, timed=job.backend != "cpu")
             case = self._trial.check(job.repeat)
         except RoleFailed as failure:
-            return Reply(fault=failure.fault, unimplemented=failure.stub and not self._started)
+            return RoleReply(fault=failure.fault, unimplemented=failure.stub and not self._started)
         self._started = True
-        return Reply(case=case, timeable=self._trial.timeable)
+        return RoleReply(case=case, timeable=self._trial.timeable)
 
     def _relied_on(self) -> dict[str, object]:
         modules = [module for name, module in sys.modules.items() if name.startswith("parity.kernels.harness.")]
@@ -110,7 +110,7 @@ class Worker:
         return found | {"torch.equal": torch.equal, "torch.stack": torch.stack, "synchronize": torch.cuda.synchronize}
 
 
-def imported(job: Job, before: set[str]) -> dict[str, str]:
+def imported(job: RoleJob, before: set[str]) -> dict[str, str]:
     """The user's own Python files among the modules that were loaded since `before`."""
     root, role, found = Path(job.root), Path(job.file), {}
     modules = (getattr(sys.modules[name], "__dict__", {}) for name in sys.modules.keys() - before)
@@ -147,11 +147,11 @@ def serve(answer: Callable[[bytes], Record], reply: Callable[..., Record]) -> No
 def main() -> NoReturn:
     worker: Worker | None = None
 
-    def answer(line: bytes) -> Reply:
+    def answer(line: bytes) -> RoleReply:
         nonlocal worker
         if worker:
             return worker.step(line)
-        worker = Worker(msgspec.json.decode(line, type=Job))
-        return Reply(machine=worker.machine, pid=os.getpid())
+        worker = Worker(msgspec.json.decode(line, type=RoleJob))
+        return RoleReply(machine=worker.machine, pid=os.getpid())
 
-    serve(answer, Reply)
+    serve(answer, RoleReply)

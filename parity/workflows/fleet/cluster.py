@@ -17,9 +17,9 @@ from parity.errors import BadInput, CannotRun, Lost, NoDevice, brief
 from parity.schema.receipt import Receipt
 from parity.workflows.fleet import node
 from parity.workflows.fleet.bundle import bundle
-from parity.workflows.measure import Options
+from parity.workflows.measure import RunOptions
 from parity.workflows.orders import new_outbox, read_answer, write_order
-from parity.workflows.plan import Task
+from parity.workflows.plan import JobSpec
 from parity.workflows.run import Pending, run_target
 from parity.workspace.root import Workspace
 from parity.workspace.source import SourceTree
@@ -28,7 +28,7 @@ _TYPE = "accelerator_type:"
 _POLL_SECONDS = 1
 
 
-def run_on_ray(workspace: Workspace, tasks: list[Task], options: Options, address: str) -> Iterator[Pending]:
+def run_on_ray(workspace: Workspace, tasks: list[JobSpec], options: RunOptions, address: str) -> Iterator[Pending]:
     """Yield each task as it ends. A dump or a running server needs no node, so those are judged here."""
     here = [task for task in tasks if task.target.engine == "file" or task.target.borrows_server]
     with _connected(address) as ray, _token(workspace) as token:
@@ -54,17 +54,17 @@ def accelerators(nodes: list[dict[str, Any]], backend: str) -> Counter[str]:
 
 
 class _Fleet:
-    def __init__(self, ray: Any, workspace: Workspace, options: Options, token: str) -> None:
+    def __init__(self, ray: Any, workspace: Workspace, options: RunOptions, token: str) -> None:
         self._ray, self._workspace, self._options, self._token = ray, workspace, options, token
         self._sources = SourceTree(workspace)
         packed, self._prefix = bundle(workspace)
         self._bundle = ray.put(packed)
-        self._sent: dict[Any, tuple[Task, str]] = {}
+        self._sent: dict[Any, tuple[JobSpec, str]] = {}
         ray.cloudpickle.register_pickle_by_value(node)
         # A retry could turn a crash into a pass.
         self._work = ray.remote(max_retries=0, max_calls=1)(node.work)
 
-    def send(self, task: Task) -> bool:
+    def send(self, task: JobSpec) -> bool:
         if not (kinds := accelerators(self._ray.nodes(), task.target.backend)):
             return False
         queued = Counter(kind for _, kind in self._sent.values())
@@ -93,7 +93,7 @@ class _Fleet:
                     del self._sent[reference]
                     yield task, partial(_refuse, Lost(f"lost: the last node with a {kind} has left the cluster."))
 
-    def _receipt(self, task: Task, reference: Any) -> Receipt:
+    def _receipt(self, task: JobSpec, reference: Any) -> Receipt:
         try:
             files, log, shared = self._ray.get(reference)
         except self._ray.exceptions.RayError as error:

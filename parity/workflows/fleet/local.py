@@ -11,9 +11,9 @@ from pathlib import Path
 from parity.host.process import Child
 from parity.host.python import python_command
 from parity.workflows import runtime_job
-from parity.workflows.measure import Options
+from parity.workflows.measure import RunOptions
 from parity.workflows.orders import collect, outbox, write_order
-from parity.workflows.plan import Task
+from parity.workflows.plan import JobSpec
 from parity.workflows.run import Pending
 from parity.workspace.root import Workspace
 
@@ -22,12 +22,12 @@ _POLL_SECONDS = 0.05
 
 @dataclass(frozen=True, slots=True)
 class _Job:
-    task: Task
+    task: JobSpec
     child: Child
     out: Path
 
 
-def run_locally(workspace: Workspace, tasks: list[Task], options: Options, jobs: int) -> Iterator[Pending]:
+def run_locally(workspace: Workspace, tasks: list[JobSpec], options: RunOptions, jobs: int) -> Iterator[Pending]:
     """Yield each task as it ends."""
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, (os.cpu_count() or 1) // jobs))
     waiting = list(tasks)
@@ -47,12 +47,12 @@ def run_locally(workspace: Workspace, tasks: list[Task], options: Options, jobs:
                 yield job.task, partial(collect, job.child, "the job", job.out)
 
 
-def _next(waiting: list[Task], running: list[_Job]) -> Task | None:
+def _next(waiting: list[JobSpec], running: list[_Job]) -> JobSpec | None:
     held = {claim for job in running for claim in _claims(job.task)}
     return next((task for task in waiting if held.isdisjoint(_claims(task))), None)
 
 
-def _claims(task: Task) -> set[str]:
+def _claims(task: JobSpec) -> set[str]:
     """What a job must have to itself. Sharing a GPU spoils timings, and sharing a server changes its batches."""
     target = task.target
     claims = {target.url} if target.url else set()
