@@ -18,12 +18,12 @@ from benchmarks.fault_runs import add_row, judged_again, receipt_of, subject_for
 from parity.host.machine import environment
 from parity.ledger import receipts
 from parity.ledger.index import Ledger
+from parity.run.measure import LoadedTarget
 from parity.schema.golden import TOP_K
 from parity.schema.row import Seeded, Target
-from parity.workflows.measure import LoadedTarget
 from parity.workspace.pins import resolve
 from parity.workspace.root import Workspace
-from parity.workspace.rows import read_row, row_names, row_path
+from parity.workspace.rows import read_job, read_row, row_names, row_path
 from parity.workspace.seeded import materialize
 from testkit.models import PYTHIA, SMOLLM2, save_tiny
 
@@ -109,7 +109,7 @@ def every_run(top):
         workspace = Workspace(folder)
         for name in row_names(workspace):
             for entry in Ledger(workspace).history(name):
-                subject = LoadedTarget.read(workspace, name, read_row(workspace, name), entry.target)
+                subject = LoadedTarget.load(read_job(workspace, name, entry.target))
                 yield subject, receipts.find(workspace, entry.id).receipt
 
 

@@ -8,11 +8,13 @@ from parity.cli import execute
 from parity.judge.verdict import judge
 from parity.ledger import receipts
 from parity.ledger.index import Ledger
+from parity.run.measure import LoadedTarget
+from parity.run.pipeline import make_receipt
 from parity.schema.golden import TOP_K
 from parity.schema.trace import Output, Trace
-from parity.workflows.measure import LoadedTarget, RunOptions, measure
+from parity.workspace.protected import row_items
 from parity.workspace.root import Workspace
-from parity.workspace.rows import read_row, render_row, row_path
+from parity.workspace.rows import read_job, read_row, render_row, row_path
 from testkit.rounding import with_fewer
 
 # The problems that judging finds again.
@@ -30,16 +32,16 @@ def subject_for(folder, row_name, name, target):
     row = read_row(workspace := Workspace(folder), row_name)
     row = replace(row, targets=row.targets | {name: target})
     workspace.write(row_path(row_name), render_row(row))
-    return LoadedTarget.read(workspace, row_name, row, name)
+    return LoadedTarget.load(read_job(workspace, row_name, name))
 
 
 def receipt_of(subject):
     """The receipt of the target as it now stands, which is made if there is none."""
-    key = f"target:{subject.row_name}/{subject.target_name}"
-    for entry in reversed(Ledger(subject.workspace).history(subject.row_name, subject.target_name)):
-        if entry.inputs[key] == subject.items[key].digest:
-            return receipts.find(subject.workspace, entry.id).receipt
-    receipts.store(subject.workspace, receipts.seal(receipt := measure(subject, RunOptions())))
+    key = f"target:{subject.job.row_name}/{subject.job.target_name}"
+    for entry in reversed(Ledger(subject.job.workspace).history(subject.job.row_name, subject.job.target_name)):
+        if entry.inputs[key] == row_items(subject.job.workspace, subject.job.row_name)[key].digest:
+            return receipts.find(subject.job.workspace, entry.id).receipt
+    receipts.store(subject.job.workspace, receipts.seal(receipt := make_receipt(subject.job)))
     return receipt
 
 

@@ -43,7 +43,7 @@ def main():
 
     subject, correct = judged("")
     print("would have caught " + ", ".join(each.text for each in correct.would_catch))
-    config = json.loads(resolve(subject.workspace, subject.row.model).paths["config.json"].read_text())
+    config = json.loads(resolve(subject.job.workspace, subject.job.row.model).paths["config.json"].read_text())
     print("| Fault | Caught | Most of a limit used |\n|---|---|---|")
     caught = []
     for fault in planted_as_stated(correct, config, weakest_blocks(subject.oracle, arguments.blocks)):

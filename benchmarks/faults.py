@@ -11,11 +11,11 @@ import time
 from pathlib import Path
 
 from benchmarks.fault_runs import add_row, judged_again, receipt_of, subject_for, tightest
+from parity.explain.select import ExplainOptions, explain
 from parity.judge.drift import errors_of
 from parity.schema.golden import TOP_K
 from parity.schema.row import Target
 from parity.schema.trace import Output
-from parity.workflows.explain import ExplainOptions, explain
 from parity.workspace.pins import resolve
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row, row_path
@@ -83,7 +83,7 @@ def peers(oracle, trace):
 
 def named(subject):
     started = time.process_time()
-    first = explain(subject.workspace, ROW, subject.target_name, ExplainOptions()).causes[0]
+    first = explain(subject.job.workspace, ROW, subject.job.target_name, ExplainOptions()).causes[0]
     return f"{first.cause} {first.where}" if first.cause == "layer" else first.cause, time.process_time() - started
 
 

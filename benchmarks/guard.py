@@ -20,8 +20,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from parity.ledger.receipts import read, seal
-from parity.review.events import StoredEvent, write_event
 from parity.review.findings import symptoms_of
+from parity.review.log.events import StoredEvent, write_event
 from parity.schema.review import Failure
 from parity.workspace.root import Workspace
 

@@ -10,8 +10,8 @@ import argparse
 import statistics
 from pathlib import Path
 
+from parity.kernels.verify import report_of
 from parity.ledger import receipts
-from parity.workflows.kernel_run import report_of
 
 
 def hgemm(m, n, k):

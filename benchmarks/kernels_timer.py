@@ -22,14 +22,14 @@ import torch
 from kernels_tune import BACKEND, WORKSPACE, module, opened, replay_of, slots_of
 from torch.profiler import ProfilerActivity, profile
 
+from parity.engines.gpu import find_gpu
 from parity.kernels.card import Card
 from parity.kernels.compare import compare
+from parity.kernels.files import task_names
 from parity.kernels.gate import KernelPlan
-from parity.kernels.gpu import find_gpu
 from parity.kernels.harness import timing
 from parity.kernels.harness.loading import launching
 from parity.kernels.sources import RoleFile
-from parity.workspace.kernels import task_names
 
 SAMPLES = 30
 LEAST_MICROSECONDS, AGREEMENT = 20, 0.05

@@ -18,13 +18,13 @@ from pathlib import Path
 import torch
 
 from parity.errors import brief
+from parity.kernels.files import read_contract, task_names, task_path
 from parity.kernels.harness import timing
 from parity.kernels.harness.buffers import Slot, poison
 from parity.kernels.harness.loading import launching, load_module
 from parity.kernels.harness.outputs import read
 from parity.kernels.harness.task import KernelTask
 from parity.kernels.harness.worker import open_device
-from parity.workspace.kernels import read_contract, task_names, task_path
 from parity.workspace.root import Workspace
 
 WORKSPACE = Workspace(Path(__file__).resolve().parents[1])

@@ -97,12 +97,12 @@ def whole_processes(row: str, rounds: int) -> dict[str, float]:
 def warm_process(row: str, backend: str, rounds: int) -> dict[str, float]:
     from parity.engines.follow import follow
     from parity.judge.verdict import judge
-    from parity.workflows.measure import LoadedTarget
+    from parity.run.measure import LoadedTarget
     from parity.workspace.root import Workspace
-    from parity.workspace.rows import read_row
+    from parity.workspace.rows import read_job
 
     workspace = Workspace(CHECKOUT)
-    subject = LoadedTarget.read(workspace, row, read_row(workspace, row), backend)
+    subject = LoadedTarget.load(read_job(workspace, row, backend))
 
     def check() -> None:
         """This captures its graph anew each time, as a real run does."""

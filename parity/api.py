@@ -14,11 +14,16 @@ from parity.errors import BadInput
 from parity.host.console import printable
 from parity.ledger import receipts
 from parity.report.judgement import receipt_lines
+from parity.run.measure import LoadedTarget, measure
+from parity.run.pipeline import make_receipt
 from parity.schema.codec import convert
-from parity.schema.receipt import PromptResult, Receipt, Verdict
+from parity.schema.job import RunOptions
+from parity.schema.judgement import PromptResult, Verdict
+from parity.schema.receipt import Receipt
 from parity.schema.row import Row, Target
-from parity.workflows.measure import LoadedTarget, RunOptions, measure
+from parity.workspace.job import JobSpec
 from parity.workspace.root import Workspace
+from parity.workspace.row_kind import kind_of
 from parity.workspace.rows import read_row, target_of
 
 _TARGET = "python"
@@ -71,15 +76,16 @@ def check(
         raise BadInput(f"a {type(model).__name__} is no transformers model. Pass a function as decode=FUNCTION.")
     here = Workspace.find(Path(workspace) if workspace else None)
     definition = read_row(here, row)
-    if definition.kernel:
-        raise BadInput(f"{row} tracks a kernel. Use `parity kernel run {row} --candidate FILE`.")
+    if not kind_of(definition).has_goldens:
+        raise BadInput(
+            f"{row} has no token IDs to check. For a kernel, use `parity kernel run {row} --candidate FILE`."
+        )
     name = target or next(name for name in (_TARGET, f"{_TARGET}.check") if name not in definition.targets)
-    subject = LoadedTarget.read(
-        here, row, replace(definition, targets={name: _target(definition, row, target, model, dtype)}), name
-    )
-    engine: Engine = FunctionEngine(subject.job(), decode) if decode else ModelEngine(subject.job(), model)
-    options = RunOptions(["parity.check", row], cases=list(cases), repeat=repeat)
-    receipts.store(here, sealed := receipts.seal(measure(subject, options, engine)), aside=True)
+    alone = replace(definition, targets={name: _target(definition, row, target, model, dtype)})
+    job = JobSpec(here, row, alone, name, RunOptions(["parity.check", row], cases=list(cases), repeat=repeat))
+    loaded = LoadedTarget.load(job)
+    engine: Engine = FunctionEngine(loaded.engine_job(), decode) if decode else ModelEngine(loaded.engine_job(), model)
+    receipts.store(here, sealed := receipts.seal(make_receipt(job, lambda _: measure(loaded, engine))), aside=True)
     return Checked(sealed.id, sealed.receipt)
 
 

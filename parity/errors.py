@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterable
 
 OK, FAILED, BAD_INPUT, CANNOT_RUN = 0, 1, 2, 3
+EXIT_STATUS = {"pass": OK, "fail": FAILED, "not-run": CANNOT_RUN}
 
 
 class ParityError(Exception):
@@ -26,10 +27,6 @@ class Lost(CannotRun):
 
 class DidNotStart(CannotRun):
     """The target's own code is here, but did not build or load. It counts even under --all, given its device."""
-
-
-class NoDevice(CannotRun):
-    """No machine that could take the job has the target's device."""
 
 
 class EngineFailure(ParityError):

@@ -21,8 +21,8 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Name the likely cause of a target's latest failure."""
+    from parity.explain import select as workflow
     from parity.report.explain import explanation_json, explanation_lines
-    from parity.workflows import explain as workflow
 
     found = workflow.explain(
         workspace(), row, target, workflow.ExplainOptions(not offline, not offline, weights), receipt

@@ -24,7 +24,7 @@ app = group("Capture a row's first oracle, or propose a golden for review.")
 @app.command()
 def capture(row: Row, weights: WeightsFolder = None, backend: ReferenceBackend = "cpu", as_json: Json = False) -> None:
     """Capture a row's first oracle. It never overwrites one."""
-    from parity.workflows.capture import capture_first
+    from parity.rows.oracle import capture_first
 
     path = capture_first(workspace(), row, weights, backend)
     return say_json({"path": path}) if as_json else say(f"wrote {path}")
@@ -48,8 +48,8 @@ def propose(
 ) -> None:
     """Stage a golden beside the real one. A second signer's approval installs it."""
     from parity.review.revisions import RevisionRequest
-    from parity.workflows.measure import RunOptions
-    from parity.workflows.propose import propose_anchor, propose_oracle
+    from parity.rows.propose import propose_anchor, propose_oracle
+    from parity.schema.job import RunOptions
 
     here, motion = workspace(), RevisionRequest(reason, key, findings or [], supersede, base)
     if target:

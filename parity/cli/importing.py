@@ -28,7 +28,7 @@ def vllm_cpp(
     as_json: Json = False,
 ) -> None:
     """Import a golden folder of vllm.cpp: greedy_ids as the oracle, and a target for each our_ids file."""
-    from parity.workflows.importing import Import, import_vllm_cpp
+    from parity.rows.importing import Import, import_vllm_cpp
 
     added, found = import_vllm_cpp(workspace(), Import(folder, row, owner, anchor, backend, dtype, eos_ids or []))
     if found.unstable:

@@ -9,11 +9,14 @@ import typer
 from parity.cli.common import say_json, say_lines
 
 if TYPE_CHECKING:
-    from parity.workflows.plan import JobSpec
+    from parity.workspace.job import JobSpec
 
 NoRecord = Annotated[bool, typer.Option("--no-record", help="Judge without opening or closing a finding.")]
 AllowKnown = Annotated[
     bool, typer.Option("--allow-known", help="Exit 0 where every failure is an open finding, unchanged.")
+]
+Only = Annotated[
+    bool, typer.Option("--only", help="Exit with these targets' status alone, whatever the rest of their rows do.")
 ]
 Require = Annotated[
     list[str] | None,

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 import typer
 
 from parity.cli.common import Json, Owner, command_line, group, say, say_json, say_lines, workspace
-from parity.cli.job_options import AllowKnown, DryRun, Export, NoRecord, Profile, Repeat, Require, Resume, Runtime
-from parity.cli.run import carry_out
+from parity.cli.job_options import AllowKnown, DryRun, Export, NoRecord, Only, Profile, Repeat, Require, Resume, Runtime
+from parity.cli.run import run_and_show
 from parity.errors import CANNOT_RUN, FAILED, OK, BadInput, worst
 
 app = group("Gate GPU kernels against their contracts.")
@@ -41,6 +41,7 @@ def run(
     profile: Profile = False,
     no_record: NoRecord = False,
     allow_known: AllowKnown = False,
+    only: Only = False,
     require: Require = None,
     folder: Export = None,
     as_json: Json = False,
@@ -50,12 +51,12 @@ def run(
     With --candidate, --contract, --seed, --tool or --timeout the run is a trial: it has a receipt and an exit status,
     but neither passes nor fails the row.
     """
+    from parity.kernels.selection import kernel_rows
     from parity.kernels.sources import RoleFile
+    from parity.run.plan import Selection
+    from parity.run.record import RunPolicy
+    from parity.schema.job import RunOptions
     from parity.schema.kernel import TrialOptions
-    from parity.workflows.kernel_run import kernel_rows
-    from parity.workflows.measure import RunOptions
-    from parity.workflows.plan import Selection
-    from parity.workflows.session import RunPolicy, Session
 
     here = workspace()
     rows = kernel_rows(here, tasks or [], every)
@@ -63,9 +64,15 @@ def run(
         raise BadInput("a kernel is written for one task. With --candidate, name only that one.")
     candidate = candidate and str(RoleFile.candidate(here, "", candidate))
     choices = TrialOptions(candidate, contract, seed, tools or [], timeout)
-    options = RunOptions(command_line(context), None, cases or [], repeat, runtime, resume, profile, choices)
-    manner = RunPolicy(not no_record, allow_known, export=folder, require=require or [])
-    carry_out(Session(here, Selection(list(rows), False, backend, target), options, manner), dry_run, as_json)
+    run_and_show(
+        Selection(list(rows), False, backend, target, require=require or []),
+        RunOptions(command_line(context), None, cases or [], repeat, runtime, profile, choices),
+        RunPolicy(not no_record, resume=resume, require=require or [], export=folder),
+        allow_known=allow_known,
+        only=only or choices.is_trial,  # a trial answers for itself, whatever findings its row has
+        dry_run=dry_run,
+        as_json=as_json,
+    )
 
 
 @app.command()
@@ -80,14 +87,14 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Time two kernels in fresh processes, in the order A, B, B, A, or compare two stored runs."""
+    from parity.errors import EXIT_STATUS
     from parity.kernels import compare as timing
+    from parity.kernels.files import task_names
     from parity.kernels.gate import KernelPlan
     from parity.kernels.sources import RoleFile
+    from parity.kernels.text import comparison_lines
+    from parity.kernels.verify import report_of
     from parity.ledger import receipts
-    from parity.report.kernel import comparison_lines
-    from parity.workflows.kernel_run import report_of
-    from parity.workflows.measure import EXIT_STATUS
-    from parity.workspace.kernels import task_names
 
     here = workspace()
     if len(names) == 2 and not backend and names[0] not in task_names(here):
@@ -110,7 +117,7 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Say whether a report is finalized and still matches the files. Exit 1 if not."""
-    from parity.workflows.kernel_run import verify
+    from parity.kernels.verify import verify
 
     sealed, mismatches = verify(workspace(), name)
     receipt = sealed.receipt
@@ -136,9 +143,9 @@ def compile_(
     as_json: Json = False,
 ) -> None:
     """Compile every launch without a GPU. Fail on a spill, too much LDS, or a product with no matrix instruction."""
-    from parity.report.kernel import compile_lines
-    from parity.workflows.kernel_compile import compile_all, exit_status
-    from parity.workflows.kernel_run import kernel_rows
+    from parity.kernels.compiling.batch import compile_all, exit_status
+    from parity.kernels.selection import kernel_rows
+    from parity.kernels.text import compile_lines
 
     if spec and (tasks or every or candidate):
         raise BadInput("pass --spec or name tasks, not both.")
@@ -166,7 +173,7 @@ def qualify(
 ) -> None:
     """Run a tool's safe and known-bug controls. Exit 1 if either goes wrong, and 3 if the tool cannot run."""
     from parity.kernels import tools
-    from parity.report.kernel import tool_json, tool_lines
+    from parity.kernels.text import tool_json, tool_lines
 
     here, runs = workspace(), []
     for name, tool in tools.chosen(here, names).items():
@@ -187,7 +194,7 @@ def new(
     as_json: Json = False,
 ) -> None:
     """Start a task: a contract, a reference, a baseline, an empty candidate and a row."""
-    from parity.workflows.kernel_tasks import new_task
+    from parity.kernels.tasks import new_task
 
     _written(new_task(workspace(), task, owner), task, as_json)
 
@@ -195,7 +202,7 @@ def new(
 @app.command()
 def copy(tasks: Tasks = None, every: Every = False, owner: Owner = "", as_json: Json = False) -> None:
     """Copy tasks that parity ships into this workspace, each with a row. Without a name, all five."""
-    from parity.workflows.kernel_tasks import copy_tasks, shipped
+    from parity.kernels.tasks import copy_tasks, shipped
 
     names = tasks if tasks and not every else shipped()
     _written(copy_tasks(workspace(), names, owner), " ".join(tasks or ["--all"]), as_json)

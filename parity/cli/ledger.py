@@ -18,7 +18,7 @@ def status(
 ) -> None:
     """Show the matrix of rows and targets, and each finding's next step."""
     from parity.report.matrix import overview_json, overview_lines
-    from parity.workflows.status import overview
+    from parity.status.overview import overview
 
     seen = overview(workspace(), [row] if row else None)
     if as_json:
@@ -65,7 +65,7 @@ def show(
     from parity.ledger import receipts
     from parity.report.ledger import show_lines
     from parity.report.reviews import subject_lines
-    from parity.review.desk import WorkingEventLog
+    from parity.review.working_log import WorkingEventLog
     from parity.schema.review import Diagnosis, Revision
 
     desk = WorkingEventLog(workspace())

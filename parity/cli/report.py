@@ -23,10 +23,10 @@ def report(
 ) -> None:
     """Write where every row stands. A FILE of - is stdout. It exits 0 once written, whatever the rows say."""
     from parity.host.files import write_atomic
+    from parity.report.data import report_data
     from parity.report.junit import junit_report
     from parity.report.markdown import markdown_report
     from parity.report.page import html_report
-    from parity.workflows.dossier import report_data
     from parity.workspace.outputs import remember
 
     forms = ((html, html_report), (markdown, markdown_report), (junit, junit_report))

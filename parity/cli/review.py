@@ -9,7 +9,7 @@ from parity.errors import FAILED, OK, BadInput
 from parity.host.console import note
 
 if TYPE_CHECKING:
-    from parity.review.events import StoredEvent
+    from parity.review.log.events import StoredEvent
     from parity.schema.review import Revision
     from parity.workspace.root import Workspace
 
@@ -29,7 +29,7 @@ Base = Annotated[
 def show_revision(here: "Workspace", filed: "StoredEvent[Revision]", as_json: bool) -> None:
     from parity.report.reviews import warning_lines
     from parity.review.changes import describe
-    from parity.review.desk import WorkingEventLog
+    from parity.review.working_log import WorkingEventLog
 
     for warning in warning_lines(WorkingEventLog(here), filed):
         note(warning)
@@ -107,7 +107,7 @@ def review(
     """Show what would be signed, or approve or reject it."""
     from parity.report.reviews import subject_lines
     from parity.review.approvals import decide, subject_of
-    from parity.review.desk import WorkingEventLog
+    from parity.review.working_log import WorkingEventLog
 
     if approve and reject:
         raise BadInput("pass --approve or --reject, not both.")

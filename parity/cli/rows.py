@@ -20,7 +20,7 @@ def init(
     as_json: Json = False,
 ) -> None:
     """Make a workspace here. Files that exist are kept."""
-    from parity.workflows.adopt import initialize
+    from parity.rows.init import initialize
 
     done = initialize(Path.cwd(), github=ci == "github", hook=hook)
     if as_json:
@@ -46,7 +46,7 @@ def add(
     as_json: Json = False,
 ) -> None:
     """Pin a model, capture its oracle, and write its row and spec."""
-    from parity.workflows.add import NewRow, add_model
+    from parity.rows.add import NewRow, add_model
 
     added = add_model(workspace(), NewRow(row, owner, prompts, tokens, backend), model, revision, trust_remote_code)
     if as_json:
@@ -60,7 +60,7 @@ def pin(
     row: Row, model: Annotated[str | None, Model] = None, revision: HubRevision = None, as_json: Json = False
 ) -> None:
     """Pin a row to its model's files as they are now, or to another model. The edit then needs review."""
-    from parity.workflows.repin import repin
+    from parity.rows.pin import repin
 
     changed = repin(workspace(), row, model, revision)
     if as_json:
@@ -74,8 +74,8 @@ def pin(
 @app.command()
 def doctor(as_json: Json = False) -> None:
     """Say what this machine can run, and what is missing."""
-    from parity.report.words import table
-    from parity.workflows.doctor import examine
+    from parity.host.words import table
+    from parity.status.doctor import examine
 
     checks = examine(Path.cwd())
     if as_json:

@@ -1,5 +1,6 @@
 """Making and taking in receipts: `run`, `reproduce` and `ingest`."""
 
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,6 +12,7 @@ from parity.cli.job_options import (
     DryRun,
     Export,
     NoRecord,
+    Only,
     Profile,
     Repeat,
     Require,
@@ -18,12 +20,15 @@ from parity.cli.job_options import (
     Runtime,
     print_commands,
 )
+from parity.errors import BadInput
 from parity.host import actions
 from parity.host.console import note
 
 if TYPE_CHECKING:
-    from parity.workflows.run import RunResult
-    from parity.workflows.session import Session
+    from parity.run.plan import Selection
+    from parity.run.record import RunPolicy
+    from parity.run.result import RunResult
+    from parity.schema.job import RunOptions
 
 app = group()
 
@@ -32,7 +37,7 @@ def show_result(result: "RunResult", as_json: bool) -> None:
     """As each run ends. Why a target did not run goes to stderr, like any other error."""
     from parity.report.runs import result_lines
 
-    if result.sealed is None:
+    if result.stored is None:
         note("\n".join(result_lines(result)))
     elif not as_json:
         say_lines(result_lines(result))
@@ -56,6 +61,7 @@ def run(
     profile: Profile = False,
     no_record: NoRecord = False,
     allow_known: AllowKnown = False,
+    only: Only = False,
     require: Require = None,
     against: Annotated[
         str | None, typer.Option(metavar="REF", help="Also run in a clean worktree of REF, and compare.")
@@ -67,53 +73,89 @@ def run(
     jobs: Annotated[int, typer.Option(metavar="N", min=1, max=256, help="Run N targets at once on this machine.")] = 1,
     shard: Annotated[str | None, typer.Option(metavar="I/N", help="Run the Ith of N equal parts, from 1.")] = None,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Send the targets to this Ray cluster.")] = None,
+    executor: Annotated[
+        str | None, typer.Option(metavar="NAME[:ARG]", help="Run the jobs with this executor, such as process:4.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Check targets against their goldens."""
-    from parity.workflows.measure import RunOptions
-    from parity.workflows.plan import Selection
-    from parity.workflows.session import RunPolicy, Session
+    from parity.run.plan import Selection
+    from parity.run.record import RunPolicy
+    from parity.schema.job import RunOptions
 
-    session = Session(
-        workspace(),
-        Selection(rows or [], every_row, backend, target, shard),
-        RunOptions(
-            command_line(context), weights and weights.absolute(), cases or [], repeat, runtime, resume, profile
-        ),
-        RunPolicy(not no_record, allow_known, against, bisect, folder, jobs, ray, require or []),
+    places = [f"process:{jobs}" if jobs > 1 else None, ray and f"ray:{ray}", executor]
+    if sum(map(bool, [*places, against or bisect])) > 1:
+        raise BadInput("choose one of --jobs, --ray, --executor, and --against or --bisect.")
+    if against and runtime:
+        raise BadInput("--against cannot be combined with --runtime.")
+    run_and_show(
+        Selection(rows or [], every_row, backend, target, shard, require or []),
+        RunOptions(command_line(context), weights and weights.absolute(), cases or [], repeat, runtime, profile),
+        RunPolicy(not no_record, set_aside=bisect, resume=resume, require=require or [], export=folder),
+        next(filter(None, places), None),
+        against=against,
+        allow_known=allow_known,
+        only=only,
+        dry_run=dry_run,
+        as_json=as_json,
     )
-    carry_out(session, dry_run, as_json)
 
 
-def carry_out(session: "Session", dry_run: bool, as_json: bool) -> None:
+def run_and_show(
+    selection: "Selection",
+    options: "RunOptions",
+    policy: "RunPolicy",
+    executor_name: str | None = None,
+    *,
+    against: str | None = None,
+    allow_known: bool,
+    only: bool,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Plan the jobs, run them, print each result as it comes, and exit with the status of the whole."""
+    from parity.executors.dry_run import job_command
+    from parity.executors.registry import executor_here, executor_named
     from parity.report.runs import baseline_lines, missing_warnings, summary_json, summary_lines
+    from parity.run.against import resolve_ref, run_against
+    from parity.run.pipeline import run_jobs
+    from parity.run.plan import plan
+    from parity.run.summary import RunSummary
 
+    here = workspace()
+    if against:
+        resolve_ref(here, against)
+    planned = plan(here, selection, options)
     if dry_run:
-        return print_commands(session.commands(), as_json)
-    for result in session.results():
+        return print_commands([(job, job_command(job)) for job in planned.jobs], as_json)
+    executor = executor_named(executor_name) if executor_name else executor_here(options.runtime)
+    results, earlier_runs, jobs = [], {}, {(job.row_name, job.target_name): job for job in planned.jobs}
+    for result in chain(planned.unreadable, run_jobs(here, planned.jobs, executor, policy)):
+        results.append(result)
         show_result(result, as_json)
-        if result in session.baselines and not as_json:
-            say_lines(baseline_lines(session.baselines[result]))
-    summary = session.summary()
+        if against and result.stored:
+            earlier_runs[result] = run_against(jobs[result.row, str(result.target)], against, result.stored.receipt)
+            say_lines(() if as_json else baseline_lines(earlier_runs[result]))
+    summary = RunSummary.of(here, planned.in_order(results), selection.must_run, allow_known=allow_known, only=only)
     if as_json:
-        say_json(summary_json(summary, session.baselines))
+        say_json(summary_json(summary, earlier_runs))
     else:
         say_lines(summary_lines(summary))
-    for warning in () if session.names_targets else missing_warnings(summary):
+    for warning in missing_warnings(summary) if selection.must_run != "each target" else ():
         note(f"WARNING: {warning}")
         if actions.in_actions():
             print(actions.annotation("warning", warning, title="parity: a target did not run"))
-    raise typer.Exit(session.exit_status(summary))
+    raise typer.Exit(summary.bisect_status if policy.set_aside else summary.exit_status)
 
 
 @app.command(hidden=True)
-def job(order: str) -> None:
-    """Carry out one order of --ray, for as long as stdin stays open."""
+def job(request: str) -> None:
+    """Run one job for --ray, for as long as stdin stays open."""
+    from parity.executors.worker import serve_request
     from parity.host.process import exit_with_stdin
-    from parity.workflows.runtime_job import carry_out
 
     exit_with_stdin()
-    raise typer.Exit(carry_out(order))
+    raise typer.Exit(serve_request(request))
 
 
 @app.command()
@@ -126,14 +168,16 @@ def reproduce(
     as_json: Json = False,
 ) -> None:
     """Run a finding again, and record whether it is the same failure."""
+    from parity.executors.registry import executor_here
     from parity.report.runs import summary_json
-    from parity.workflows.measure import RunOptions
-    from parity.workflows.reproduce import reproduce
-    from parity.workflows.run import RunSummary
+    from parity.run.reproduce import reproduce
+    from parity.run.summary import RunSummary
+    from parity.schema.job import RunOptions
 
     here = workspace()
-    result, event = reproduce(here, finding, RunOptions(command_line(context), weights, repeat=repeat, runtime=runtime))
-    summary = RunSummary.of(here, [result])
+    options = RunOptions(command_line(context), weights, repeat=repeat, runtime=runtime)
+    result, event = reproduce(here, finding, options, executor_here(runtime))
+    summary = RunSummary.of(here, [result], "each target")
     show_result(result, as_json)
     if as_json:
         told = {"finding": finding, "outcome": event.outcome, "who": event.who, "where": event.where}
@@ -141,7 +185,7 @@ def reproduce(
     else:
         seen = {"same": "the same failure", "different": "a different failure", "passed": "not reproduced: it passed"}
         say(f"{finding}: {seen[event.outcome]}, for {event.who} on {event.where}")
-    raise typer.Exit(summary.exit_status(each_must_run=True))
+    raise typer.Exit(summary.exit_status)
 
 
 @app.command()
@@ -153,15 +197,16 @@ def ingest(
 ) -> None:
     """Take in receipts made elsewhere. Failures open findings, and passes are judged again."""
     from parity.report.runs import summary_json, summary_lines
-    from parity.workflows.ingest import ingest
-    from parity.workflows.run import RunSummary
+    from parity.run.ingest import ingest
+    from parity.run.record import RunPolicy
+    from parity.run.summary import RunSummary
 
     here = workspace()
-    summary = RunSummary.of(here, ingest(here, files, findings=not no_record), allow_known=allow_known)
+    summary = RunSummary.of(here, ingest(here, files, RunPolicy(not no_record)), "any target", allow_known=allow_known)
     for result in summary.results:
         show_result(result, as_json)
     if as_json:
         say_json(summary_json(summary))
     else:
         say_lines(summary_lines(summary))
-    raise typer.Exit(summary.exit_status(each_must_run=False))
+    raise typer.Exit(summary.exit_status)

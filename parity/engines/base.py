@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Self
 
 from parity.errors import CannotRun, DidNotStart, ParityError, brief
 from parity.schema.golden import TOP_K, Expected
-from parity.schema.receipt import Identity, Problem
+from parity.schema.judgement import Problem
+from parity.schema.receipt import Identity
 from parity.schema.row import Pin, Target
 from parity.schema.trace import Output, Request
 from parity.workspace.root import Workspace

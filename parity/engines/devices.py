@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from parity.engines.gpu import find_gpu
 from parity.host.machine import cpu_name, cpu_platform, slug
-from parity.kernels.gpu import find_gpu
 from parity.schema.row import Backend
 
 

@@ -10,7 +10,7 @@ from parity.host.console import progress
 from parity.judge.sanity import Defect, badly_ended, malformed
 from parity.schema.changes import first_difference
 from parity.schema.golden import Expected
-from parity.schema.receipt import Problem
+from parity.schema.judgement import Problem
 from parity.schema.trace import Output, Request, Trace
 
 SHARED_PREFIX = "shared-prefix"

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from parity.engines.hf import anatomy
-from parity.engines.hf.changes import applied
 from parity.explain.causes import Cause
+from parity.reference import anatomy
+from parity.reference.faults import applied
 
 _HEADROOM = 3
 _FINEST = 2.0**-9

@@ -8,7 +8,7 @@ from msgspec import structs
 from parity.engines.base import Engine
 from parity.engines.follow import batches, follow
 from parity.explain.causes import Cause
-from parity.explain.scene import RecordedRun
+from parity.explain.recorded_run import RecordedRun
 from parity.judge.limits import ratio_limit
 
 _LONGEST = 300

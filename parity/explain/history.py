@@ -7,12 +7,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from parity.engines.follow import follow
-from parity.engines.hf.reference import Reference
 from parity.explain.causes import Cause
-from parity.explain.scene import RecordedRun
+from parity.explain.recorded_run import RecordedRun
 from parity.judge.divergence import TIE
 from parity.judge.verdict import judge
 from parity.ledger.compare import Difference
+from parity.reference.model import Reference
 from parity.schema.golden import Expected
 
 _SHOWN = 4

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from parity.engines.hf import anatomy, changes
-from parity.engines.hf.anatomy import Block
-from parity.engines.hf.changes import Edit, ModelChange
-from parity.engines.hf.replay import Batch
-from parity.explain.stage import FaultSimulator, SimulatedFault
+from parity.explain.fault_simulator import FaultSimulator, SimulatedFault
 from parity.explain.suspects import fixed, scaled
 from parity.judge.fingerprints import describe
+from parity.reference import anatomy, faults
+from parity.reference.anatomy import Block
+from parity.reference.faults import Edit, ModelChange
+from parity.reference.replay import Batch
 from parity.schema.oracle import Floats
 
 _PROBES = 3
@@ -59,9 +59,9 @@ def places(stage: FaultSimulator) -> list[SimulatedFault]:
 def _swaps(model: Any) -> dict[str, ModelChange]:
     is_gelu = "gelu" in "".join(type(each).__name__ for each in anatomy.activations(model)).lower()
     return {
-        "scores": changes.attention_scale(model, 1.1),
-        "int4": changes.rounded_weights(model, partial(changes.to_integers, 4)),
-        "activation": changes.activation(model, "silu" if is_gelu else "gelu"),
+        "scores": faults.attention_scale(model, 1.1),
+        "int4": faults.rounded_weights(model, partial(faults.to_integers, 4)),
+        "activation": faults.activation(model, "silu" if is_gelu else "gelu"),
     }
 
 
@@ -80,7 +80,7 @@ class _Tap:
         self.shifts: dict[str, Tensor] = {}
 
     def edits(self) -> list[Edit]:
-        inner = [] if self.block.projection is None else [changes.on_input(self.block.projection, self._keep)]
+        inner = [] if self.block.projection is None else [faults.on_input(self.block.projection, self._keep)]
         return [*inner, (self.block.module, "forward", self._run)]
 
     def _keep(self, states: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ class _Tap:
         output = self._forward(*arguments, **named)
         states = self.kept["outputs"] = anatomy.first_tensor(output)
         for name, swap in self._swaps.items():
-            with torch.no_grad(), changes.applied(swap.edits):
+            with torch.no_grad(), faults.applied(swap.edits):
                 self.shifts[name] = anatomy.first_tensor(self._forward(*arguments, **named)) - states
         return output
 
@@ -104,7 +104,7 @@ def _scores(
 ) -> Iterator[_Scores]:
     model = stage.model
     taps = [_Tap(block, swaps) for block in anatomy.blocks(model)]
-    tracked = changes.on_output(model.get_input_embeddings(), lambda states: states.detach().requires_grad_())
+    tracked = faults.on_output(model.get_input_embeddings(), lambda states: states.detach().requires_grad_())
     with torch.enable_grad():
         logits = stage.replay.batch_logits(batch, [tracked, *(edit for tap in taps for edit in tap.edits())])
     kept = [(tap, side, states) for tap in taps for side, states in tap.kept.items()]
@@ -140,7 +140,7 @@ def _fault(model: Any, place: _Place, slope: float, swaps: dict[str, ModelChange
     if family == "scores":
 
         def scores(size: float) -> ModelChange:
-            return _within(changes.attention_scale(model, 1 + size), block)
+            return _within(faults.attention_scale(model, 1 + size), block)
 
         def words(size: float) -> str:
             return f"{describe('attention-scale', size)} in {block.name} alone"
@@ -152,7 +152,7 @@ def _fault(model: Any, place: _Place, slope: float, swaps: dict[str, ModelChange
     part = f"{'outputs' if family == 'outputs' else 'inputs'} {start} to {stop - 1} of the last product of {block.name}"
     if block.kind == "attention" and family != "outputs" and stop - start == (size := _head_size(model, block)):
         part = f"the values of head {start // size} of {block.name}"
-    scale = changes.outputs_scale if family == "outputs" else changes.inputs_scale
+    scale = faults.outputs_scale if family == "outputs" else faults.inputs_scale
     return SimulatedFault(
         "layer",
         lambda size: f"{part} are dropped" if size < -0.85 else f"{part} are scaled by about {1 + size:.2g}",

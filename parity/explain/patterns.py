@@ -7,7 +7,7 @@ import numpy as np
 
 from parity.engines.follow import batches
 from parity.explain.causes import Cause, Name
-from parity.explain.scene import RecordedRun
+from parity.explain.recorded_run import RecordedRun
 from parity.judge.drift import Mask
 from parity.judge.tolerance import lengths_of
 from parity.schema.oracle import Floats, Ints

@@ -7,20 +7,20 @@ from typing import Any
 
 import torch
 
-from parity.engines.hf import anatomy, changes
-from parity.engines.hf.changes import ModelChange
-from parity.engines.hf.reference import Reference
 from parity.explain.causes import Name
-from parity.explain.stage import SimulatedFault
+from parity.explain.fault_simulator import SimulatedFault
 from parity.judge.fingerprints import describe
+from parity.reference import anatomy, faults
+from parity.reference.faults import ModelChange
+from parity.reference.model import Reference
 
 _ACTIVATIONS = {"silu": "SiLU", "gelu": "exact GELU", "gelu_new": "GELU by tanh", "relu": "ReLU"}
 _ROUNDINGS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "8-bit integers": partial(changes.to_integers, 8),
-    "bfloat16, then to 8-bit integers": lambda weight: changes.to_integers(8, weight.bfloat16().float()),
-    "4-bit integers": partial(changes.to_integers, 4),
-    "8-bit integers, a scale for each row": partial(changes.to_integers, 8, block=None),
-    "float8": changes.to_float8,
+    "8-bit integers": partial(faults.to_integers, 8),
+    "bfloat16, then to 8-bit integers": lambda weight: faults.to_integers(8, weight.bfloat16().float()),
+    "4-bit integers": partial(faults.to_integers, 4),
+    "8-bit integers, a scale for each row": partial(faults.to_integers, 8, block=None),
+    "float8": faults.to_float8,
     "bfloat16": lambda weight: weight.bfloat16().float(),
 }
 
@@ -31,7 +31,7 @@ def scaled(model: Any, name: str, change: float) -> SimulatedFault:
     if name == "rope-theta":
 
         def theta(size: float) -> ModelChange:
-            return changes.rope_theta(model, math.exp(size))
+            return faults.rope_theta(model, math.exp(size))
 
         def with_value(size: float) -> str:
             settings = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
@@ -43,16 +43,16 @@ def scaled(model: Any, name: str, change: float) -> SimulatedFault:
         return SimulatedFault(
             "norm-epsilon",
             lambda size: words(size) + _values(right, 1 + size),
-            lambda size: changes.norm_epsilon(model, 1 + size),
+            lambda size: faults.norm_epsilon(model, 1 + size),
             size=max(change, -0.99),
             sizes=(-0.9999, 1e9),
         )
     if name == "attention-scale":
         return SimulatedFault(
-            "attention-scale", words, lambda size: changes.attention_scale(model, 1 + size), size=change
+            "attention-scale", words, lambda size: faults.attention_scale(model, 1 + size), size=change
         )
     block = next(block for block in anatomy.blocks(model) if block.name == name)
-    return SimulatedFault("layer", words, lambda size: changes.block_scale(block, 1 + size), size=change, where=name)
+    return SimulatedFault("layer", words, lambda size: faults.block_scale(block, 1 + size), size=change, where=name)
 
 
 def _values(right: float | None, factor: float) -> str:
@@ -81,19 +81,19 @@ def fixed(name: Name, words: str, change: ModelChange, where: str | None = None)
 def replacements(model: Any) -> Iterator[tuple[Name, str, ModelChange]]:
     """Faults that put another computation in place of the right one."""
     tried: list[tuple[Name, str, ModelChange]] = [
-        ("head-mapping", "the KV heads are tiled, where they should be grouped", changes.tiled_heads(model)),
-        ("head-mapping", "Q and K have RoPE's other layout within a head", changes.rope_layout(model)),
+        ("head-mapping", "the KV heads are tiled, where they should be grouped", faults.tiled_heads(model)),
+        ("head-mapping", "Q and K have RoPE's other layout within a head", faults.rope_layout(model)),
     ]
     for name, words in _ACTIVATIONS.items():
-        tried.append(("activation", f"the activation is {words}", changes.activation(model, name)))
+        tried.append(("activation", f"the activation is {words}", faults.activation(model, name)))
     weights = [product.weight for product in anatomy.products(model)[:1]]
     is_bfloat16 = all(torch.equal(weight, weight.bfloat16().float()) for weight in weights)
     for words, rounding in _ROUNDINGS.items():
         if is_bfloat16 and words.startswith("bfloat16"):
             continue
-        tried.append(("precision", f"the weights are rounded to {words}", changes.rounded_weights(model, rounding)))
-    int8 = partial(changes.to_integers, 8)
-    everything = ModelChange(changes.rounded_weights(model, int8).edits + changes.rounded_tables(model, int8).edits)
+        tried.append(("precision", f"the weights are rounded to {words}", faults.rounded_weights(model, rounding)))
+    int8 = partial(faults.to_integers, 8)
+    everything = ModelChange(faults.rounded_weights(model, int8).edits + faults.rounded_tables(model, int8).edits)
     tried.append(("precision", "the weights and embeddings are rounded to 8-bit integers", everything))
     return (each for each in tried if each[2])
 

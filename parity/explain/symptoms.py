@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from parity.explain.causes import Cause, Name, counted
-from parity.explain.scene import RecordedRun
+from parity.explain.recorded_run import RecordedRun
 from parity.judge.tolerance import not_argmax
-from parity.schema.receipt import Problem
+from parity.schema.judgement import Problem
 from parity.schema.review import Cause as Blame
 
 _BY_CODE: dict[str, tuple[Name, str, Blame]] = {

@@ -16,8 +16,8 @@ from parity.judge.drift import Errors, Mask, errors_at
 from parity.judge.fingerprints import INT8, LOGIT_SCALE, ROPE_THETA, slopes_at
 from parity.judge.limits import Bounds
 from parity.judge.tolerance import Scorecard, by_case, hold_drift, hold_fingerprints, hold_limits, judged_matches
+from parity.schema.judgement import CaughtFault, Problem, PromptResult
 from parity.schema.oracle import Floats, Ints, Oracle
-from parity.schema.receipt import CaughtFault, Problem, PromptResult
 from parity.schema.row import Limits, Target
 from parity.schema.trace import NO_TOKEN, Output
 

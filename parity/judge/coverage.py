@@ -3,8 +3,8 @@
 import numpy as np
 
 from parity.judge.drift import Errors
+from parity.schema.judgement import PromptResult
 from parity.schema.oracle import Oracle
-from parity.schema.receipt import PromptResult
 from parity.schema.row import Target
 
 LEAST_OF_RUN, LEAST_OF_CASE = 0.5, 0.25

@@ -5,8 +5,8 @@ from itertools import zip_longest
 from typing import Literal
 
 from parity.schema.golden import Expected
+from parity.schema.judgement import Divergence
 from parity.schema.oracle import Floats, Ints, Oracle
-from parity.schema.receipt import Divergence
 from parity.schema.trace import NO_TOKEN, Output
 
 TIE = 1e-6

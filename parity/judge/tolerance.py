@@ -16,8 +16,8 @@ from parity.judge.drift import Errors, Mask
 from parity.judge.fingerprints import INT8, Match, describe, matches
 from parity.judge.limits import Bounds, float32_floor, gate_ratio_limit
 from parity.judge.noise import Noise, drift_of
+from parity.schema.judgement import Check, Problem
 from parity.schema.oracle import Floats, Ints, Oracle
-from parity.schema.receipt import Check, Problem
 from parity.schema.trace import Output
 
 STRETCH = 4

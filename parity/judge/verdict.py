@@ -13,8 +13,8 @@ from parity.judge.limits import Bounds, bounds_of, gate_of
 from parity.judge.suggest import suggestion
 from parity.judge.tolerance import Scorecard, hold_argmax, hold_limits
 from parity.schema.golden import Golden
+from parity.schema.judgement import Against, CaughtFault, Judgement, Problem, PromptResult
 from parity.schema.oracle import Oracle
-from parity.schema.receipt import Against, CaughtFault, Judgement, Problem, PromptResult
 from parity.schema.row import Target
 from parity.schema.trace import NO_TOKEN, Trace
 

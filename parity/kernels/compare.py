@@ -14,8 +14,8 @@ from parity.kernels.roles import StoppedEarly, run_role
 from parity.kernels.sources import RoleFile, flaws, hash_sources
 from parity.schema.changes import changed_keys
 from parity.schema.codec import FORMAT, Record, digest
+from parity.schema.judgement import Problem, Verdict
 from parity.schema.kernel import KernelReport, Machine, Samples
-from parity.schema.receipt import Problem, Verdict
 from parity.workspace.root import Workspace
 
 MOST_ROUNDS = 6

@@ -1,8 +1,8 @@
 """Whether a run in which nothing failed showed enough to pass, and which faults it could have caught."""
 
 from parity.kernels.harness.protocol import REPEATS
+from parity.schema.judgement import CaughtFault
 from parity.schema.kernel import CaseRun, Contract, KernelReport, PlantedFault, RoleRun
-from parity.schema.receipt import CaughtFault
 
 _ALWAYS = ("first call", "new addresses", "new values", "inputs restored")
 _TIMED = ("first call, as measured", "new values, as measured", "timed calls", "unseen draws")

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from parity.errors import BadInput, CannotRun, unknown
 from parity.kernels import tools
+from parity.kernels.files import CANDIDATE, CONTRACT, read_contract, task_path
 from parity.kernels.harness.protocol import RoleJob
 from parity.kernels.history import had_candidate
 from parity.kernels.judge import judge, role_problems, tool_problems, verdict_of
@@ -14,10 +15,9 @@ from parity.kernels.roles import StoppedEarly, run_role
 from parity.kernels.sources import TAMPERED, RoleFile, hash_sources
 from parity.schema.changes import changed_keys
 from parity.schema.codec import FORMAT, now
+from parity.schema.judgement import Problem
 from parity.schema.kernel import Contract, Fault, KernelReport, Machine, Role, RoleRun, ToolRun, TrialOptions
-from parity.schema.receipt import Problem
 from parity.schema.row import Backend
-from parity.workspace.kernels import CANDIDATE, CONTRACT, read_contract, task_path
 from parity.workspace.root import Workspace
 
 

@@ -1,7 +1,7 @@
 """Telling a task that has no candidate yet from one whose candidate was deleted or replaced by a stub."""
 
+from parity.kernels.files import CANDIDATE, task_path
 from parity.ledger.index import Ledger
-from parity.workspace.kernels import CANDIDATE, task_path
 from parity.workspace.root import Workspace
 
 

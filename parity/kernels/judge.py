@@ -2,8 +2,8 @@
 
 from parity.kernels.evidence import inconclusive
 from parity.kernels.harness.protocol import REPEATS
+from parity.schema.judgement import Check, Problem, Verdict
 from parity.schema.kernel import CaseRun, Contract, Fault, KernelReport, Observation, Reading, Role, RoleRun, ToolRun
-from parity.schema.receipt import Check, Problem, Verdict
 
 
 def judge(contract: Contract, roles: dict[Role, RoleRun]) -> tuple[list[Problem], list[Check]]:

@@ -1,18 +1,21 @@
 """What a kernel receipt says of its report: labels, the software under test and the judgement."""
 
 from parity.kernels.evidence import inconclusive, would_catch
+from parity.kernels.files import is_product
+from parity.schema.judgement import Judgement
 from parity.schema.kernel import KernelReport
-from parity.schema.receipt import Judgement
-from parity.workspace.kernels import is_product
+from parity.schema.labels import Label
 
 INTERPRETED = "interpreted on the CPU: small cases, correctness only"
-TRIAL = "trial: it neither passes nor fails the row"
-SOME_CASES = "only some cases ran, so a pass does not count for the target"
 
 
 def kernel_labels(report: KernelReport, *, trial: bool, some_cases: bool) -> list[str]:
     """Return the labels that follow from a report. The image and the profiler add their own."""
-    labels = {INTERPRETED: report.backend == "cpu", TRIAL: trial, SOME_CASES: some_cases and not trial}
+    labels = {
+        INTERPRETED: report.backend == "cpu",
+        Label.TRIAL.text(): trial,
+        Label.SOME_CASES.text(): some_cases and not trial,
+    }
     stops = [f"the {role} stopped early: {run.cannot_run}" for role, run in report.roles.items() if run.cannot_run]
     # A failure needs no more evidence, and the checks that follow a wrong first answer are skipped on purpose.
     reasons = inconclusive(report) if report.verdict != "fail" else []

@@ -7,13 +7,13 @@ from typing import Self
 from parity.errors import BadInput
 from parity.host.files import read_bytes
 from parity.kernels.evidence import inconclusive
+from parity.kernels.files import CANDIDATE, is_product, kernel_items, shown_path, source_hash, task_files, task_path
 from parity.kernels.harness.protocol import RoleJob
 from parity.kernels.judge import judge, tool_problems, verdict_of
 from parity.schema.changes import changed_keys
 from parity.schema.codec import digest
 from parity.schema.kernel import Contract, KernelReport
 from parity.schema.row import Backend
-from parity.workspace.kernels import CANDIDATE, is_product, kernel_items, shown_path, source_hash, task_files, task_path
 from parity.workspace.root import Workspace
 
 HARNESS = Path(__file__).parent / "harness"
@@ -86,12 +86,15 @@ def changed_task(workspace: Workspace, report: KernelReport) -> list[str]:
     return changed_keys(then, _protected_hashes(workspace, report.task))
 
 
-def changed_candidate(workspace: Workspace, task: str, executables: dict[str, str]) -> list[str]:
+def changed_candidate(
+    workspace: Workspace, task: str, executables: dict[str, str], given: str | None = None
+) -> list[str]:
     """Return the paths of the candidate's files that were changed, added or deleted since a receipt was made.
 
     `executables` is that receipt's `identity.executables`: the task's own candidate, its helpers and what it imported.
+    `given` is the file that a trial ran in place of the task's own.
     """
-    current = _candidate_hashes(workspace, task, RoleFile.candidate(workspace, task, None))
+    current = _candidate_hashes(workspace, task, RoleFile.candidate(workspace, task, given))
     own = {name: found for name, found in executables.items() if name in current or _was_in_task(workspace, name)}
     paths = [task_path(task, CANDIDATE if name == "candidate" else name) for name in changed_keys(own, current)]
     imported = {name: found for name, found in executables.items() if name not in own}

@@ -15,10 +15,10 @@ from parity.errors import BadInput, unknown
 from parity.host.process import Child, describe_exit
 from parity.host.python import python_command
 from parity.kernels.card import Card
+from parity.kernels.files import parse_tools, read_tools
 from parity.kernels.harness.protocol import FINISHED, RoleJob
 from parity.kernels.roles import environment_for
 from parity.schema.kernel import Tool, ToolRun
-from parity.workspace.kernels import parse_tools, read_tools
 from parity.workspace.root import Workspace
 
 CONTROLS = Path(__file__).parent / "controls"

@@ -8,6 +8,7 @@ from parity.schema.changes import changed_keys
 from parity.schema.codec import plain
 from parity.schema.receipt import Receipt, StoredOutput
 from parity.schema.trace import NO_TOKEN, Output
+from parity.workspace.row_kind import kind_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +71,7 @@ class OutputComparison:
 
 def compare_outputs(first: Receipt, second: Receipt) -> OutputComparison:
     """Compare the prompts that both runs answered. Runs follow their oracle's prefixes, so it must be the same one."""
-    if first.kernel or second.kernel:
+    if not (kind_of(first).has_goldens and kind_of(second).has_goldens):
         return OutputComparison(not_comparable="a kernel's run stores no outputs")
     if first.inputs.get(f"oracle:{first.row}") != second.inputs.get(f"oracle:{second.row}"):
         return OutputComparison(not_comparable="the two runs followed different oracles")

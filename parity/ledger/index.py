@@ -14,7 +14,8 @@ import msgspec
 from parity.errors import BadInput
 from parity.host.console import note, progress
 from parity.ledger import receipts
-from parity.schema.receipt import Identity, Receipt, Verdict
+from parity.schema.judgement import Verdict
+from parity.schema.receipt import Identity, Receipt
 from parity.workspace.root import Workspace
 
 _VERSION = 2

@@ -7,12 +7,15 @@ from typing import Any
 import pytest
 
 from parity.errors import CANNOT_RUN, ParityError
+from parity.executors.local import LocalExecutor
 from parity.host.console import printable
 from parity.report.runs import result_lines
-from parity.workflows.measure import RunOptions
-from parity.workflows.plan import JobSpec, Selection, plan
-from parity.workflows.run import run_task
-from parity.workflows.status import overview
+from parity.run.pipeline import run_jobs
+from parity.run.plan import Selection, plan
+from parity.run.record import RunPolicy
+from parity.schema.job import RunOptions
+from parity.status.overview import overview
+from parity.workspace.job import JobSpec
 from parity.workspace.root import Workspace
 from parity.workspace.rows import row_path
 
@@ -25,7 +28,7 @@ class Collection:
         folder, backend, target = (config.getoption(f"parity_{name}") for name in ("dir", "backend", "target"))
         try:
             self._workspace = Workspace.find(config.invocation_params.dir / (folder or ""))
-            self._plan = plan(self._workspace, Selection([], True, backend, target))
+            self._plan = plan(self._workspace, Selection([], True, backend, target), RunOptions(["pytest", "--parity"]))
         except ParityError as error:
             raise pytest.UsageError(f"parity: {error}") from None
 
@@ -35,10 +38,11 @@ class Collection:
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield
         if isinstance(collector, pytest.Session):
-            for name in sorted({*(task.row_name for task in self._plan.tasks), *self._plan.unreadable}):
+            errors = {result.row: result.reason for result in self._plan.unreadable}
+            for name in sorted({*(job.row_name for job in self._plan.jobs), *errors}):
                 file = RowFile.from_parent(collector, path=self._workspace.root / row_path(name), nodeid=row_path(name))
-                file.tasks = [task for task in self._plan.tasks if task.row_name == name]
-                file.workspace, file.error = self._workspace, self._plan.unreadable.get(name)
+                file.jobs = [job for job in self._plan.jobs if job.row_name == name]
+                file.workspace, file.error = self._workspace, errors.get(name)
                 report.result.append(file)
         return report
 
@@ -68,29 +72,28 @@ class Collection:
 
 class RowFile(pytest.File):
     workspace: Workspace
-    tasks: list[JobSpec]
+    jobs: list[JobSpec]
     error: str | None
 
     def collect(self) -> Iterator["TargetItem"]:
         if self.error:
             raise self.CollectError(printable(self.error))
-        for task in self.tasks:
-            yield TargetItem.from_parent(self, name=task.target_name, workspace=self.workspace, task=task)
+        for job in self.jobs:
+            yield TargetItem.from_parent(self, name=job.target_name, workspace=self.workspace, job=job)
 
 
 class TargetItem(pytest.Item):
-    def __init__(self, *, workspace: Workspace, task: JobSpec, **arguments: Any) -> None:
+    def __init__(self, *, workspace: Workspace, job: JobSpec, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._workspace, self._task = workspace, task
+        self._workspace, self._job = workspace, job
         self.add_marker("parity")
 
     def runtest(self) -> None:
-        task, option = self._task, self.config.option
-        options = RunOptions(["pytest", "--parity"])
-        result = run_task(self._workspace, task, options, findings=not option.parity_no_record)
+        job, option = self._job, self.config.option
+        [result] = run_jobs(self._workspace, [job], LocalExecutor(), RunPolicy(findings=not option.parity_no_record))
         self.user_properties.append((_VERDICT, result.verdict))
-        [row] = overview(self._workspace, [task.row_name]).rows
-        findings = [each for each in row.findings if each.state.finding.target == task.target_name]
+        [row] = overview(self._workspace, [job.row_name]).rows
+        findings = [each for each in row.findings if each.state.finding.target == job.target_name]
         steps = [f"finding {each.id} is open. Next: {each.step.command}" for each in findings]
         if option.parity_allow_known:
             steps += [f"finding {name} is fixed. Commit its closing, in findings/." for name in result.closings]
@@ -107,4 +110,4 @@ class TargetItem(pytest.Item):
             pytest.skip(printable(f"could not run: {result.reason}"))
 
     def reportinfo(self) -> tuple[Path, int, str]:
-        return self.path, 0, str(self._task)
+        return self.path, 0, str(self._job)

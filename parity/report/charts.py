@@ -4,9 +4,9 @@ import math
 import statistics
 from dataclasses import dataclass
 
-from parity.schema.codec import convert
-from parity.schema.kernel import KernelReport, Samples
+from parity.schema.kernel import Samples
 from parity.schema.receipt import Receipt
+from parity.workspace.row_kind import kind_of
 
 _DECADES = 6
 
@@ -49,7 +49,7 @@ class Interval:
 
 
 @dataclass(frozen=True, slots=True)
-class CaseTiming:
+class TimingChart:
     case: str
     roles: dict[str, Interval]
     speedup: float | None
@@ -58,12 +58,8 @@ class CaseTiming:
         return round(100 * microseconds / max(interval.high for interval in self.roles.values()), 1)
 
 
-def kernel_timings(receipt: Receipt) -> list[CaseTiming]:
-    """A kernel that is wrong has no time worth showing."""
-    if receipt.kernel is None or receipt.verdict != "pass":
-        return []
-    report, timings = convert(receipt.kernel, KernelReport, "a receipt's kernel report"), []
-    for case in report.cases:
-        if roles := {str(role): Interval.of(time) for role in report.roles if (time := report.time(role, case))}:
-            timings.append(CaseTiming(case, roles, report.speedup(case)))
-    return timings
+def timing_charts(receipt: Receipt) -> list[TimingChart]:
+    return [
+        TimingChart(each.case, {role: Interval.of(time) for role, time in each.roles.items()}, each.speedup)
+        for each in kind_of(receipt).timings(receipt)
+    ]

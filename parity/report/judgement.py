@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator
 
-from parity.report.words import count, indented, quoted, token
-from parity.schema.receipt import Check, Divergence, Judgement, Problem, PromptResult, Receipt
+from parity.host.words import count, indented, quoted, token
+from parity.schema.judgement import Check, Divergence, Judgement, Problem, PromptResult
+from parity.schema.labels import Label
+from parity.schema.receipt import Receipt
+from parity.workspace.row_kind import kind_of
 
 _MARGIN_SOURCES = {
     "oracle": "in the oracle",
@@ -22,10 +25,7 @@ def receipt_lines(receipt: Receipt, *, everything: bool = False) -> Iterator[str
         yield f"  note: {'; '.join(notes)}"
     if len(judgement.cases) > 1:
         yield "  cases: " + ", ".join(f"{case} {verdict}" for case, verdict in judgement.cases.items())
-    if receipt.kernel is not None:
-        from parity.report.kernel import kernel_lines
-
-        yield from kernel_lines(receipt)
+    yield from kind_of(receipt).receipt_lines(receipt)
     yield from _divergence_lines(receipt, everything)
     others = [problem for problem in judgement.problems if problem.code != "divergence"]
     shown = others if everything else _first_of_each(others)
@@ -52,7 +52,7 @@ def would_catch(receipt: Receipt) -> str:
 def headline(receipt: Receipt) -> str:
     judgement = receipt.judgement
     gate = f"{judgement.gate} gate against the {judgement.against}"
-    if receipt.kernel is not None:
+    if not kind_of(receipt).has_goldens:
         return gate
     judged, positions = (sum(getattr(each, name) for each in judgement.prompts) for name in ("judged", "positions"))
     matching = sum(1 for each in judgement.prompts if each.judged and not each.first)
@@ -71,8 +71,8 @@ def ran(receipt: Receipt) -> str:
 
 def caveats(receipt: Receipt) -> list[str]:
     notes = list(receipt.labels)
-    if receipt.partial and receipt.kernel is None and not any(note.startswith("diagnostic") for note in notes):
-        notes.append("only some cases ran, so a pass does not count for the target")
+    if receipt.scope == "some-cases" and not receipt.has_label(Label.SOME_CASES):
+        notes.append(Label.SOME_CASES.text())
     if receipt.tries > 1:
         unstable = ": unstable" if 0 < receipt.failed_tries < receipt.tries else ""
         notes.append(f"{receipt.failed_tries} of {receipt.tries} tries failed{unstable}")

@@ -4,9 +4,9 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from parity.host.console import printable
+from parity.report.data import ReportData, TargetDetail
 from parity.report.judgement import first_failure, receipt_lines
 from parity.report.matrix import finding_stage, notices, target_detail
-from parity.workflows.dossier import ReportData, TargetDetail
 
 _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 

@@ -4,11 +4,11 @@ import shlex
 from collections.abc import Iterator
 from itertools import groupby
 
+from parity.host.words import count, table
 from parity.ledger.compare import Difference, OutputComparison, sections
 from parity.ledger.index import ReceiptSummary
 from parity.ledger.receipts import StoredReceipt
 from parity.report.judgement import receipt_lines
-from parity.report.words import count, table
 
 _SHOWN_PROMPTS = 8
 

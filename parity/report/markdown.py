@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 
 from parity.host.console import printable
+from parity.host.words import count
+from parity.report.data import ReportData, TargetDetail
 from parity.report.judgement import first_failure, receipt_lines
 from parity.report.matrix import finding_stage, notices, row_summary, target_detail
-from parity.report.words import count
-from parity.workflows.dossier import ReportData, TargetDetail
 
 LIMIT = 60_000
 """GitHub refuses a comment of more than 65,536 characters."""

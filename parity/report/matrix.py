@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from parity.report.words import age, count, indented, table
-from parity.workflows.status import OpenFinding, Overview, RowStatus, TargetStatus
+from parity.host.words import age, count, indented, table
+from parity.status.overview import OpenFinding, Overview, RowStatus, TargetStatus
 
 
 def overview_lines(overview: Overview) -> Iterator[str]:

@@ -7,9 +7,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from parity.host import words
 from parity.host.console import escaped
-from parity.report import charts, judgement, matrix, words
-from parity.workflows.dossier import ReportData
+from parity.report import charts, judgement, matrix
+from parity.report.data import ReportData
 
 _MOST_URGENT_FIRST = ("failing", "stale", "passing", "not-run")
 

@@ -4,16 +4,16 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from parity.host.words import count, indented, quoted, token
 from parity.report.judgement import receipt_lines
-from parity.report.words import count, indented, quoted, token
 from parity.review.anchors import anchors_dropped_by
 from parity.review.changes import describe, golden_at
-from parity.review.desk import WorkingEventLog
 from parity.review.edits import applies, objections, unnamed_findings
-from parity.review.events import REVISIONS, StoredEvent
+from parity.review.golden_diff import GoldenDiff, Moved, golden_diff, proposed_golden
+from parity.review.log.events import REVISIONS, StoredEvent
 from parity.review.permits import ALLOWS, CONTRACT_FIELDS, changed_fields, is_new_model
 from parity.review.state import state_of
-from parity.review.tokens import GoldenDiff, Moved, golden_diff, proposed_golden
+from parity.review.working_log import WorkingEventLog
 from parity.schema.review import Change, Diagnosis, Reproduction, Revision
 from parity.workspace.anchors import unchanged_prompts
 from parity.workspace.items import GOLDEN_KINDS, split_key

@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from parity.errors import OK
+from parity.host.words import age, indented
 from parity.report.judgement import receipt_lines
-from parity.report.words import age, indented, tested
+from parity.run.against import EarlierRun
+from parity.run.result import RunResult
+from parity.run.summary import RunSummary
 from parity.schema.codec import plain
-from parity.schema.receipt import PromptResult
-from parity.workflows.baseline import Baseline
-from parity.workflows.run import RunResult, RunSummary
+from parity.schema.judgement import PromptResult
+from parity.schema.receipt import Source
+from parity.workspace.row_kind import kind_of
 
 _CONCLUSIONS = {
     "predates": "the same failure: it predates the change",
@@ -23,18 +26,18 @@ _CONCLUSIONS = {
 
 
 def result_lines(result: RunResult) -> Iterator[str]:
-    if result.sealed is None:
+    if result.stored is None:
         name = " ".join(filter(None, (result.row, result.target)))
         first, *rest = indented(str(result.reason))
         yield from (f"{'ERROR' if result.bad_input else 'NOT-RUN':<7} {name}: {first.strip()}", *rest)
         return
-    first, *rest = receipt_lines(result.sealed.receipt)
+    first, *rest = receipt_lines(result.stored.receipt)
     if result.stale:
         yield f"{'STALE':<7} {result.row} {result.target}: it passed, but not on what is here now"
         yield f"  changed since: {', '.join(result.stale)}"
-        yield f"  receipt {result.sealed.id[:12]}, of {tested(result.sealed.receipt.source)}"
+        yield f"  receipt {result.stored.id[:12]}, of {_tested(result.stored.receipt.source)}"
         return
-    yield first + (f" (historical: it ran {age(result.sealed.receipt.created)})" if result.historical else "")
+    yield first + (f" (historical: it ran {age(result.stored.receipt.created)})" if result.historical else "")
     yield from rest
     if result.not_reused:
         yield f"  not resumed: {result.not_reused}"
@@ -43,7 +46,7 @@ def result_lines(result: RunResult) -> Iterator[str]:
     if result.unsaved:
         yield f"  NOT SAVED: {result.unsaved}. Run it again where parity can write."
     else:
-        yield f"  receipt {result.sealed.id[:12]}, of {tested(result.sealed.receipt.source)}"
+        yield f"  receipt {result.stored.id[:12]}, of {_tested(result.stored.receipt.source)}"
     yield from (f"  {line}" for line in _finding_lines(result))
 
 
@@ -57,7 +60,7 @@ def _finding_lines(result: RunResult) -> Iterator[str]:
     elif outcome.failure:
         kind = "new failure" if outcome.failure == "new" else "changed failure, not that of an open finding"
         yield f"{kind}: {f'opened finding {outcome.finding}' if outcome.finding else 'no finding was recorded'}"
-        if result.sealed and result.sealed.receipt.kernel is None:
+        if result.stored and kind_of(result.stored.receipt).has_goldens:
             yield f"why: parity explain {result.row} --target {result.target}"
         if outcome.finding:
             yield f"only experimenting? `parity discard {outcome.finding}`, and run with --no-record"
@@ -67,8 +70,8 @@ def _finding_lines(result: RunResult) -> Iterator[str]:
         yield f"finding {name} stays open: {reason}"
 
 
-def baseline_lines(baseline: Baseline) -> Iterator[str]:
-    receipt = f" (receipt {baseline.sealed.id[:12]})" if baseline.sealed else ""
+def baseline_lines(baseline: EarlierRun) -> Iterator[str]:
+    receipt = f" (receipt {baseline.stored.id[:12]})" if baseline.stored else ""
     yield f"  at {baseline.ref}: {_CONCLUSIONS[baseline.conclusion]}{receipt}"
     if baseline.reason:
         yield from indented(baseline.reason, "    ")
@@ -109,7 +112,7 @@ def _freshness(summary: RunSummary) -> dict[str, int]:
     return {"fresh": ran.count(False), "historical": ran.count(True), "not_run": len(summary.results) - len(ran)}
 
 
-def summary_json(summary: RunSummary, baselines: dict[RunResult, Baseline] | None = None) -> dict[str, Any]:
+def summary_json(summary: RunSummary, baselines: dict[RunResult, EarlierRun] | None = None) -> dict[str, Any]:
     results = []
     for result in summary.results:
         entry = {
@@ -117,7 +120,7 @@ def summary_json(summary: RunSummary, baselines: dict[RunResult, Baseline] | Non
             "target": result.target,
             "verdict": result.verdict,
             "row_status": summary.rows[result.row],
-            "receipt": result.sealed and result.sealed.id,
+            "receipt": result.stored and result.stored.id,
             "finding": result.outcome.finding,
             "failure": result.outcome.failure,
             "closed": result.outcome.closed,
@@ -130,10 +133,8 @@ def summary_json(summary: RunSummary, baselines: dict[RunResult, Baseline] | Non
             "not_reused": result.not_reused,
             **_judgement_json(result),
         }
-        if result.sealed and result.sealed.receipt.kernel is not None:
-            from parity.report.kernel import kernel_json
-
-            entry |= kernel_json(result.sealed.receipt)
+        if result.stored:
+            entry |= kind_of(result.stored.receipt).receipt_json(result.stored.receipt)
         if baseline := (baselines or {}).get(result):
             entry["baseline"] = _baseline_json(baseline)
         results.append(entry)
@@ -141,9 +142,9 @@ def summary_json(summary: RunSummary, baselines: dict[RunResult, Baseline] | Non
 
 
 def _judgement_json(result: RunResult) -> dict[str, Any]:
-    if result.sealed is None:
+    if result.stored is None:
         return {"against": None, "prompts": []}
-    receipt, judgement = result.sealed.receipt, result.sealed.receipt.judgement
+    receipt, judgement = result.stored.receipt, result.stored.receipt.judgement
     return {
         "gate": judgement.gate,
         "against": judgement.against,
@@ -179,12 +180,19 @@ def _prompt_json(result: PromptResult, against: str) -> dict[str, Any]:
     }
 
 
-def _baseline_json(baseline: Baseline) -> dict[str, Any]:
+def _baseline_json(baseline: EarlierRun) -> dict[str, Any]:
     return {
         "ref": baseline.ref,
         "commit": baseline.commit,
-        "verdict": baseline.sealed.receipt.verdict if baseline.sealed else "not-run",
+        "verdict": baseline.stored.receipt.verdict if baseline.stored else "not-run",
         "conclusion": baseline.conclusion,
-        "receipt": baseline.sealed and baseline.sealed.id,
+        "receipt": baseline.stored and baseline.stored.id,
         "reason": baseline.reason,
     }
+
+
+def _tested(source: Source | None) -> str:
+    """Name the commit that a run tested."""
+    if source is None or source.revision is None:
+        return "sources that are in no commit"
+    return f"commit {source.revision[:10]}{' with uncommitted changes' * source.dirty}"

@@ -1,6 +1,6 @@
 """Anchors that a revision takes away, in whole or in part."""
 
-from parity.review.book import EventLog
+from parity.review.log.event_log import EventLog
 from parity.schema.review import Revision
 from parity.workspace.items import split_key
 

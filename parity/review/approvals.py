@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 from parity.errors import BadInput
 from parity.review import staging
-from parity.review.desk import WorkingEventLog
-from parity.review.events import StoredEvent, write_event
+from parity.review.log.events import StoredEvent, write_event
 from parity.review.permits import is_void
+from parity.review.signing.trust import Trust, same_person, signers_before
 from parity.review.state import state_of
-from parity.review.trust import Trust, same_person, signers_before
+from parity.review.working_log import WorkingEventLog
 from parity.schema.codec import FORMAT, now
 from parity.schema.review import Diagnosis, Review, Revision
 from parity.workspace.root import Workspace

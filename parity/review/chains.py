@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from parity.review.book import EventLog
-from parity.review.events import StoredEvent
+from parity.review.log.event_log import EventLog
+from parity.review.log.events import StoredEvent
 from parity.schema.review import Change, Revision
 
 

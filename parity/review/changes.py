@@ -10,13 +10,14 @@ from msgspec.structs import replace
 
 from parity.errors import BadInput
 from parity.host.git import Repository
-from parity.review.book import EventLog
+from parity.review.log.event_log import EventLog
 from parity.schema.golden import Golden
 from parity.schema.review import Change
 from parity.workspace.goldens import read_golden
 from parity.workspace.items import GOLDEN_KINDS, Item, Items, split_key
 from parity.workspace.protected import row_items, workspace_items
 from parity.workspace.root import Workspace
+from parity.workspace.row_kind import kind_of
 from parity.workspace.rows import read_row, row_names, row_path
 from parity.workspace.tree import FOLDERS, CommitTree, Tree
 
@@ -82,7 +83,7 @@ def touched_rows(workspace: Workspace, paths: Iterable[str]) -> list[str]:
             specs.add(path)
     if specs:
         # Parsing a thousand rows takes a second, so only those that may name one of the files, perhaps escaped, are.
-        clues = {b"\\", b"\0", b"kernel", *map(os.fsencode, specs)}
+        clues = {b"\\", b"\0", b"kernel", b"kind", *map(os.fsencode, specs)}
         for name in set(row_names(workspace)) - rows:
             text = workspace.read(row_path(name))
             if any(clue in text for clue in clues) and _uses(workspace, name, specs):
@@ -92,8 +93,7 @@ def touched_rows(workspace: Workspace, paths: Iterable[str]) -> list[str]:
 
 def _uses(workspace: Workspace, name: str, specs: set[str]) -> bool:
     row = read_row(workspace, name)
-    task = (f"specs/kernels/{row.kernel}/", "specs/kernels/tools.toml")
-    return any(case.prompts in specs for case in row.cases.values()) or any(path.startswith(task) for path in specs)
+    return any(kind_of(row).reads(row, path) for path in specs)
 
 
 def digest_at(items: Items, key: str) -> str | None:

@@ -1,9 +1,9 @@
 """When a pass closes a finding as fixed."""
 
-from parity.review.book import EventLog, Finding
 from parity.review.chains import approved_links, reachable
-from parity.review.events import StoredEvent
 from parity.review.fixes import has_its_fix
+from parity.review.log.event_log import EventLog, Finding
+from parity.review.log.events import StoredEvent
 from parity.review.permits import Approval, refusal, standing_approvals
 from parity.schema.receipt import Receipt
 from parity.schema.review import Closing, Diagnosis, Event, Failure, Review

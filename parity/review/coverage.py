@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from shlex import quote
 
-from parity.review.book import EventLog, Finding
 from parity.review.chains import routes
 from parity.review.changes import describe
-from parity.review.events import StoredEvent
+from parity.review.log.event_log import EventLog, Finding
+from parity.review.log.events import StoredEvent
 from parity.review.permits import is_new_model
 from parity.review.records import Violation
 from parity.review.rules import route_objection

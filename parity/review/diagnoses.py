@@ -6,10 +6,10 @@ from pathlib import Path
 from parity.errors import BadInput
 from parity.ledger import receipts
 from parity.ledger.receipts import StoredReceipt
-from parity.review.book import Finding
-from parity.review.desk import WorkingEventLog
-from parity.review.events import StoredEvent, write_event
+from parity.review.log.event_log import Finding
+from parity.review.log.events import StoredEvent, write_event
 from parity.review.state import state_of
+from parity.review.working_log import WorkingEventLog
 from parity.schema.codec import FORMAT, now
 from parity.schema.review import Cause, Diagnosis
 from parity.workspace.root import Workspace

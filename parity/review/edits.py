@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from parity.errors import BadInput
 from parity.host.git import Repository
-from parity.review.book import Finding
 from parity.review.chains import ApprovedChange, approved_links, routes
 from parity.review.changes import (
     Snapshot,
@@ -20,11 +19,12 @@ from parity.review.changes import (
     tree_at,
 )
 from parity.review.closings import sound_closings, unapproved_inputs
-from parity.review.desk import WorkingEventLog
-from parity.review.events import StoredEvent
+from parity.review.log.event_log import Finding
+from parity.review.log.events import StoredEvent
 from parity.review.rules import Objection, affected_findings, route_objection
 from parity.review.state import resolving_revision, state_of
 from parity.review.trunk import merge_base
+from parity.review.working_log import WorkingEventLog
 from parity.schema.changes import changed_keys
 from parity.schema.review import Change, Revision
 from parity.workspace.items import GOLDEN_KINDS, Item, inputs_of, split_key

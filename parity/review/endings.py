@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from parity.review.book import EventLog, Finding
+from parity.review.log.event_log import EventLog, Finding
 from parity.schema.changes import changed_keys
 from parity.schema.review import Revision
 from parity.workspace.items import split_key

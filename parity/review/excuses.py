@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from parity.review.book import EventLog, Finding
 from parity.review.fixes import missing_from
 from parity.review.history import SourceHistory
+from parity.review.log.event_log import EventLog, Finding
 from parity.review.permits import standing_approvals
 from parity.review.records import Violation
 from parity.review.state import state_of

@@ -8,15 +8,15 @@ from typing import Literal
 
 from parity.errors import BadInput
 from parity.ledger.receipts import StoredReceipt
-from parity.review.book import Finding
 from parity.review.chains import approved_links
 from parity.review.closings import why_not_fixed
-from parity.review.desk import WorkingEventLog
-from parity.review.events import StoredEvent, write_event
 from parity.review.fixes import fix_of, unlanded_sources, why_it_returned
+from parity.review.log.event_log import Finding
+from parity.review.log.events import StoredEvent, write_event
 from parity.review.permits import standing_approvals
 from parity.review.state import open_findings
 from parity.review.symptoms import symptoms_of
+from parity.review.working_log import WorkingEventLog
 from parity.schema.changes import changed_keys
 from parity.schema.codec import FORMAT, digest, now
 from parity.schema.receipt import Receipt

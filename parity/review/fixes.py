@@ -1,12 +1,12 @@
 """Which source files a run was made from, whether a fix reached a commit, and whether it was undone."""
 
 from parity.host.files import sha256
-from parity.review.book import EventLog, Finding
-from parity.review.events import StoredEvent
+from parity.kernels.files import CANDIDATE, is_product, source_hash, task_path
 from parity.review.history import SourceHistory, Versions, differing
+from parity.review.log.event_log import EventLog, Finding
+from parity.review.log.events import StoredEvent
 from parity.schema.receipt import Receipt
 from parity.schema.review import Closing, Failure, FixedFile, Review
-from parity.workspace.kernels import CANDIDATE, is_product, source_hash, task_path
 from parity.workspace.tree import CommitTree
 
 _MOST_FILES = 200

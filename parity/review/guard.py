@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 from parity.errors import BadInput, CannotRun
 from parity.host.git import Repository
-from parity.review.book import EventLog
 from parity.review.changes import Snapshot, change_between, differing_paths, is_free, touched_rows, tree_at
 from parity.review.coverage import Coverage
-from parity.review.events import event_id, event_paths
 from parity.review.excuses import uncommitted_fixes, unreviewed_findings
 from parity.review.history import SourceHistory
+from parity.review.log.event_log import EventLog
+from parity.review.log.events import event_id, event_paths
 from parity.review.records import Violation, damaged_records, unsound_events
+from parity.review.signing.trust import Trust
 from parity.review.trunk import merge_base
-from parity.review.trust import Trust
 from parity.workspace.root import Workspace
 from parity.workspace.signers import read_policy, read_signers
 from parity.workspace.tree import CommitTree

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from parity.review.book import EventLog, Finding
 from parity.review.chains import approved_links
 from parity.review.endings import what_remains
-from parity.review.events import REVISIONS, StoredEvent
+from parity.review.log.event_log import EventLog, Finding
+from parity.review.log.events import REVISIONS, StoredEvent
 from parity.schema.changes import changed_keys
 from parity.schema.review import Cause, Change, Diagnosis, Review, Revision
 from parity.workspace.items import GOLDEN_KINDS, bears_on, split_key

@@ -5,12 +5,12 @@ from shlex import quote
 from typing import Any, NamedTuple
 
 from parity.host.git import Repository
-from parity.review.book import EventLog
 from parity.review.closings import closing_flaw, was_overtaken
 from parity.review.endings import what_remains
-from parity.review.events import RECORD, StoredEvent, is_intact
+from parity.review.log.event_log import EventLog
+from parity.review.log.events import RECORD, StoredEvent, is_intact
 from parity.review.permits import reviewed_causes
-from parity.review.trust import Trust
+from parity.review.signing.trust import Trust
 from parity.schema.review import Closing, Diagnosis, Failure, Review, Revision, Signed
 from parity.workspace.root import Workspace
 from parity.workspace.signers import read_signers

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from parity.errors import BadInput
 from parity.ledger.receipts import StoredReceipt
-from parity.review.book import Finding
-from parity.review.desk import WorkingEventLog
 from parity.review.edits import since_failure, uncovered
 from parity.review.endings import are_other_weights
-from parity.review.events import REVISIONS, StoredEvent, write_event
+from parity.review.log.event_log import Finding
+from parity.review.log.events import REVISIONS, StoredEvent, write_event
 from parity.review.permits import is_new_model
 from parity.review.state import state_of
+from parity.review.working_log import WorkingEventLog
 from parity.schema.codec import FORMAT, now
 from parity.schema.review import Change, Closing, Resolution, Revision
 from parity.workspace.items import bears_on, split_key

@@ -7,8 +7,8 @@ from pathlib import Path
 from parity.errors import BadInput, unknown
 from parity.host.files import decode_text, read_bytes
 from parity.review.changes import change_of
-from parity.review.desk import WorkingEventLog
-from parity.review.events import REVISIONS, StoredEvent, write_event
+from parity.review.log.events import REVISIONS, StoredEvent, write_event
+from parity.review.working_log import WorkingEventLog
 from parity.schema.codec import FORMAT, now
 from parity.schema.review import Revision
 from parity.workspace.protected import signers_item

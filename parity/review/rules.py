@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from parity.review.book import EventLog, Finding
 from parity.review.chains import Route
 from parity.review.closings import sound_closings
-from parity.review.events import StoredEvent
+from parity.review.log.event_log import EventLog, Finding
+from parity.review.log.events import StoredEvent
 from parity.review.permits import outlasts_superseding, refusal
 from parity.review.state import resolving_revision
 from parity.schema.review import Change, Failure, Revision

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from parity.review.book import EventLog, Finding
 from parity.review.changes import digest_at
 from parity.review.closings import approval_of, sound_closings
-from parity.review.events import StoredEvent
+from parity.review.log.event_log import EventLog, Finding
+from parity.review.log.events import StoredEvent
 from parity.review.permits import is_void, refusal, standing_approvals
-from parity.review.trust import same_person
+from parity.review.signing.trust import same_person
 from parity.schema.review import Diagnosis, Revision, Signed
 from parity.workspace.items import bears_on
 

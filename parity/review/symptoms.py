@@ -2,7 +2,8 @@
 
 import re
 
-from parity.schema.receipt import Problem, Receipt
+from parity.schema.judgement import Problem
+from parity.schema.receipt import Receipt
 from parity.schema.review import Symptom
 
 # Which prompt crosses a limit on a measured value varies with the machine. Which token is wrong does not.

@@ -41,7 +41,14 @@ def now() -> str:
 
 def plain(value: object) -> Any:
     """A record as dictionaries, lists and scalars."""
-    return msgspec.to_builtins(value, str_keys=True)
+    return msgspec.to_builtins(value, str_keys=True, enc_hook=_as_text)
+
+
+def _as_text(value: object) -> str:
+    """A `Key` is stored as the text that it is."""
+    if not isinstance(value, str):
+        raise TypeError(f"cannot store a {type(value).__name__}")
+    return str(value)
 
 
 def canonical(value: object) -> bytes:

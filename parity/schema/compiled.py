@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from parity.schema.codec import FORMAT, Record, Sha256
-from parity.schema.receipt import Problem, Verdict
+from parity.schema.judgement import Problem, Verdict
 
 Constant = bool | int | float | str
 

@@ -7,7 +7,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from parity.schema.codec import FORMAT, Name, Record, Sha256, digest
-from parity.schema.receipt import Check, Problem, Verdict
+from parity.schema.judgement import Check, Problem, Verdict
 from parity.schema.row import Argv, Backend, Limit
 
 Version = Annotated[int, Meta(ge=1)]
@@ -125,6 +125,14 @@ class Samples(Record):
     def median(self) -> float:
         ordered = sorted(self.samples)
         return (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
+
+
+class CaseTiming(Record):
+    """One case's timings by role, with the candidate's speed-up over the baseline."""
+
+    case: str
+    roles: dict[str, Samples]
+    speedup: float | None
 
 
 class CaseRun(Record):

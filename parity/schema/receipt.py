@@ -4,87 +4,13 @@ from datetime import datetime
 from typing import Any, Literal
 
 from parity.schema.codec import Name, Record, Sha256, digest
+from parity.schema.judgement import Judgement, Verdict
+from parity.schema.judgement import Problem as Problem  # plug-ins import it from here
+from parity.schema.kernel import KernelReport
+from parity.schema.labels import Label
 from parity.schema.row import Reported
 
-Verdict = Literal["pass", "fail", "not-run"]
-Against = Literal["oracle", "anchor", "reference"]
-
-
-class Problem(Record):
-    """One reason for a failure. Without a case it concerns the whole run."""
-
-    code: str
-    message: str
-    case: str | None = None
-    prompt: int | None = None
-    position: int | None = None
-
-
-class Divergence(Record):
-    position: int
-    expected: int | None
-    actual: int | None
-    expected_text: str | None = None
-    actual_text: str | None = None
-    context: str = ""
-    margin: float | None = None
-    """Nats between the two tokens."""
-    margin_from: Literal["oracle", "engine", "bound", "imported"] | None = None
-    closeness: Literal["tie", "near-tie", "clear"] | None = None
-
-
-class PromptResult(Record):
-    index: int
-    case: str
-    positions: int
-    judged: int
-    divergences: list[Divergence] = []
-    drift: float | None = None
-
-    @property
-    def first(self) -> Divergence | None:
-        return self.divergences[0] if self.divergences else None
-
-
-class Check(Record):
-    """A measured value against its limit, at the place where it came closest."""
-
-    name: str
-    value: float
-    limit: float
-    where: str = ""
-
-    @property
-    def used(self) -> float:
-        return self.value / self.limit
-
-
-class CaughtFault(Record):
-    """A planted fault that the gate caught under the conditions of a real run."""
-
-    fault: str
-    text: str
-    """The fault in words, such as "RoPE theta off by 12%"."""
-    size: float | None = None
-    """The smallest relative change that was caught, for a fault that has a size."""
-
-
-class Judgement(Record):
-    gate: Literal["exact", "calibrated", "contract"]
-    against: Against
-    prompts: list[PromptResult]
-    problems: list[Problem] = []
-    checks: list[Check] = []
-    inconclusive: str | None = None
-    """Why a run in which nothing failed is still no pass: it could not have told right from wrong."""
-    would_catch: list[CaughtFault] = []
-    caveats: list[str] = []
-    """What limited the judging, such as fewer log-probabilities than were asked for. Each becomes a label."""
-
-    @property
-    def cases(self) -> dict[str, Verdict]:
-        failed = {problem.case for problem in self.problems}
-        return {result.case: "fail" if {result.case, None} & failed else "pass" for result in self.prompts}
+Scope = Literal["whole", "some-cases", "trial", "outside-image"]
 
 
 class StoredOutput(Record):
@@ -146,19 +72,33 @@ class Receipt(Record):
     """Along the oracle's prefixes."""
     labels: list[str] = []
     partial: bool = False
-    """Only some of the target's cases ran."""
+    """Whether a pass would not count for the whole target. `scope` says why."""
     tries: int = 1
     failed_tries: int = 0
     approvals: list[Sha256] = []
     """The approvals of this target's open findings at the time of the run."""
     reported: Reported | None = None
-    kernel: dict[str, Any] | None = None
+    kernel: KernelReport | None = None
     """A kernel row's finalized report."""
+    kind: Name | None = None
+    """The row's `kind`, where it has one."""
 
     def __post_init__(self) -> None:
         datetime.fromisoformat(self.created)
         if (self.verdict == "fail") != bool(self.judgement.problems):
             raise ValueError("The verdict does not follow from the problems listed")
+
+    def has_label(self, kind: Label) -> bool:
+        return any(Label.of(label) is kind for label in self.labels)
+
+    @property
+    def scope(self) -> Scope:
+        """How much of its target the run speaks for. Only a pass of the whole counts in the status."""
+        if not self.partial:
+            return "whole"
+        if self.has_label(Label.TRIAL):
+            return "trial"
+        return "outside-image" if self.has_label(Label.OUTSIDE_IMAGE) else "some-cases"
 
     @property
     def build(self) -> str:

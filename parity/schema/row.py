@@ -128,6 +128,29 @@ class Target(Record):
     options: dict[str, Any] = {}
 
     @property
+    def program(self) -> list[str] | None:
+        """The command that parity starts for this target, if it starts one."""
+        return self.command or self.serve
+
+    @property
+    def dump(self) -> str | None:
+        """The file of token IDs that this target reads, if it reads one."""
+        return self.path
+
+    @property
+    def reported_by(self) -> Reported | None:
+        return self.reported
+
+    @property
+    def server_url(self) -> str | None:
+        return self.url
+
+    @property
+    def secret_variables(self) -> list[str]:
+        """The environment variables that hold this target's secrets."""
+        return [self.api_key_env] if self.api_key_env else []
+
+    @property
     def borrows_server(self) -> bool:
         """Its server is already running, so parity neither built nor started it."""
         return bool(self.url and not self.serve)
@@ -137,6 +160,9 @@ class Row(Record):
     model: Pin = Pin()
     kernel: Name | None = None
     """The task under specs/kernels/, for a row that tracks a kernel in place of a model."""
+    kind: Name | None = None
+    """The kind of a row that is neither a model nor a kernel. Its settings are in `options`."""
+    options: dict[str, Any] = {}
     cases: dict[Name, Case] = {}
     targets: dict[Name, Target] = {}
     owner: str = ""

@@ -6,8 +6,9 @@ from typing import Self
 
 import numpy as np
 
+from parity.schema.judgement import Problem
 from parity.schema.oracle import Floats, Ints
-from parity.schema.receipt import Problem, StoredOutput
+from parity.schema.receipt import StoredOutput
 
 NO_TOKEN = -1
 Candidates = Sequence[tuple[int, float]]

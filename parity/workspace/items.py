@@ -52,7 +52,7 @@ def changed_kinds(before: dict[str, str], after: dict[str, str]) -> list[str]:
 def inputs_of(items: Items, row: str, target: str, platform: str) -> dict[str, str]:
     """The digests that one target's verdict rests on, on one platform."""
     return {
-        key: found.digest
+        str(key): found.digest
         for key, found in items.items()
         if bears_on(key, row, target) and (not key.startswith("anchor:") or key.endswith(f"/{platform}"))
     }

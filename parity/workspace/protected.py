@@ -3,15 +3,15 @@
 from collections.abc import Iterable
 
 from parity.host.files import sha256
-from parity.schema.codec import digest, parse_json, plain
+from parity.schema.codec import digest, parse_json
+from parity.schema.keys import Key
 from parity.schema.row import Row
 from parity.workspace.goldens import oracle_path
 from parity.workspace.items import Item, Items, item, without_prose
-from parity.workspace.kernels import kernel_items
+from parity.workspace.row_kind import kind_of
 from parity.workspace.rows import read_row, row_path
 from parity.workspace.runtimes import RUNTIMES_PATH, read_runtimes
 from parity.workspace.signers import POLICY, SIGNERS, Signer, read_policy, read_signers
-from parity.workspace.suites import read_suite
 from parity.workspace.tree import CommitTree, Tree
 
 
@@ -20,15 +20,10 @@ def row_items(tree: Tree, name: str, row: Row | None = None) -> Items:
     items: Items = {}
     if row or tree.has(row_path(name)):
         row, path = row or read_row(tree, name), row_path(name)
-        suite = read_suite(tree, row)
-        items[f"row:{name}"] = item(path, {"owner": row.owner})
-        items[f"pin:{name}"] = item(path, {"kernel": row.kernel} if row.kernel else row.model)
-        for case, settings in row.cases.items():
-            items[f"prompts:{name}/{case}"] = item(settings.prompts, {**plain(settings), "lines": suite[case]})
+        items[Key.of("row", name)] = item(path, {"owner": row.owner})
+        items |= kind_of(row).protected_values(tree, path, name, row)
         for target_name, target in row.targets.items():
-            items[f"target:{name}/{target_name}"] = item(path, without_prose(target))
-        if row.kernel:
-            items |= kernel_items(tree, name, row.kernel)
+            items[Key.of("target", name, target_name)] = item(path, without_prose(target))
     if tree.has(path := oracle_path(name)):
         items[f"oracle:{name}"] = _golden_item(tree, path)
     for path in tree.list(anchors := f"goldens/{name}/anchors"):

@@ -4,7 +4,11 @@ from typing import Any
 
 from parity.errors import BadInput, unknown
 from parity.schema.codec import FORMAT, check_name, convert, parse_toml, plain
+from parity.schema.job import RunOptions
 from parity.schema.row import Case, Row, Target
+from parity.workspace.job import JobSpec
+from parity.workspace.root import Workspace
+from parity.workspace.row_kind import kind_of
 from parity.workspace.tree import DiskTree, Tree
 
 
@@ -31,16 +35,7 @@ def read_row(tree: Tree, name: str) -> Row:
     except BadInput:
         _blame_table(data, where)
         raise
-    if row.kernel:
-        return row
-    if "model" not in data:
-        raise BadInput(f"{where} has no [model] table, so it pins nothing. `parity add` writes one.")
-    if not row.cases:
-        raise BadInput(f"{where} has no cases, so there is nothing to check. Add a [cases.NAME] table.")
-    for target_name, target in row.targets.items():
-        for case in target.cases or ():
-            if case not in row.cases:
-                raise unknown("case", case, row.cases, f"{where}: [targets.{target_name}]")
+    kind_of(row, where).check_row(row, set(data), where)
     return row
 
 
@@ -56,6 +51,12 @@ def target_of(row: Row, row_name: str, name: str) -> Target:
     if name not in row.targets:
         raise unknown("target", name, row.targets, row_path(row_name))
     return row.targets[name]
+
+
+def read_job(workspace: Workspace, row_name: str, target_name: str, options: RunOptions | None = None) -> JobSpec:
+    row = read_row(workspace, row_name)
+    target_of(row, row_name, target_name)
+    return JobSpec(workspace, row_name, row, target_name, options or RunOptions())
 
 
 def render_row(row: Row) -> bytes:

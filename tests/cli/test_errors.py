@@ -5,7 +5,7 @@ import sys
 
 from parity.engines.file import FileEngine
 
-BROKEN = "import parity.cli, parity.workflows.status as s; s.overview = lambda *_: 1 / 0; parity.cli.main()"
+BROKEN = "import parity.cli, parity.status.overview as s; s.overview = lambda *_: 1 / 0; parity.cli.main()"
 
 
 def test_a_fault_of_parity_s_own_is_no_failed_gate(project):

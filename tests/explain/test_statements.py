@@ -6,12 +6,12 @@ import json
 import pytest
 
 from parity.judge.verdict import judge
+from parity.run.measure import LoadedTarget
 from parity.schema.changes import first_difference
 from parity.schema.row import Target
 from parity.schema.trace import Output, Trace
-from parity.workflows.measure import LoadedTarget
 from parity.workspace.root import Workspace
-from parity.workspace.rows import read_row
+from parity.workspace.rows import read_job
 from testkit.planted import Planted
 from testkit.statements import planted_as_stated
 from tests.support.team import ROW
@@ -42,7 +42,7 @@ def decoded(oracle, model, logprobs):
 def test_every_stated_fault_fails_in_both_directions_and_in_every_block(bench_template, dtype, logprobs):
     team, folder = bench_template
     workspace = Workspace(team.root)
-    oracle = LoadedTarget.read(workspace, ROW, read_row(workspace, ROW), "cpu").oracle
+    oracle = LoadedTarget.load(read_job(workspace, ROW, "cpu")).oracle
 
     def judged(fault):
         return judge(oracle, Target("command", "cpu", dtype), decoded(oracle, Planted(folder, dtype, fault), logprobs))

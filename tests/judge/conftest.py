@@ -2,9 +2,9 @@ from functools import cache
 
 import pytest
 
-from parity.workflows.measure import LoadedTarget
+from parity.run.measure import LoadedTarget
 from parity.workspace.root import Workspace
-from parity.workspace.rows import read_row
+from parity.workspace.rows import read_job, read_row
 from testkit.project import CHECKOUT
 
 
@@ -15,6 +15,6 @@ def shipped_oracle():
     @cache
     def read(name):
         row = read_row(workspace := Workspace(CHECKOUT), name)
-        return LoadedTarget.read(workspace, name, row, next(iter(row.targets))).oracle
+        return LoadedTarget.load(read_job(workspace, name, next(iter(row.targets)))).oracle
 
     return read

@@ -2,12 +2,12 @@
 
 import pytest
 
+from parity.kernels.files import read_contract, task_path
 from parity.kernels.gate import KernelPlan, run_task
 from parity.kernels.judge import role_problems
 from parity.kernels.roles import run_role
 from parity.kernels.sources import RoleFile
-from parity.workflows.kernel_tasks import shipped
-from parity.workspace.kernels import read_contract, task_path
+from parity.kernels.tasks import shipped
 from parity.workspace.rows import read_row
 from tests.support.kernels import GPU, PROJECT, needs_gpu, trial
 

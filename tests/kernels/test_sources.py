@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
+from parity.kernels.files import source_hash
 from parity.kernels.sources import changed_candidate
 from parity.ledger import receipts
-from parity.workspace.kernels import source_hash
 from parity.workspace.root import Workspace
 
 FOLDER = "specs/kernels/hgemm"

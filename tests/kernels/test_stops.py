@@ -4,7 +4,7 @@ import pytest
 
 from parity.errors import CannotRun
 from parity.kernels import gate, roles, tools
-from parity.workspace.kernels import read_contract
+from parity.kernels.files import read_contract
 from tests.kernels.test_rows import DROPS_TERMS, FOLDER, run
 from tests.support.kernels import PROJECT, trial
 

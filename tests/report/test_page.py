@@ -6,12 +6,12 @@ import pytest
 from msgspec.structs import replace
 from playwright.sync_api import sync_playwright
 
+from parity.kernels.files import read_contract
 from parity.ledger.receipts import find, seal
+from parity.report.data import report_data
 from parity.report.page import html_report
 from parity.schema.codec import now, plain
 from parity.schema.kernel import CaseRun, KernelReport, Machine, RoleRun, Samples
-from parity.workflows.dossier import report_data
-from parity.workspace.kernels import read_contract
 from parity.workspace.root import Workspace
 from testkit.tools import need_tool
 

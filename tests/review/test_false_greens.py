@@ -6,8 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from parity.ledger import receipts
-from parity.review.desk import WorkingEventLog
-from parity.review.events import StoredEvent, write_event
+from parity.review.log.events import StoredEvent, write_event
+from parity.review.working_log import WorkingEventLog
 from parity.workspace.root import Workspace
 from testkit.models import save_tiny
 from tests.support.kernels import add_tasks

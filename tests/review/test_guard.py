@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from parity.review.events import StoredEvent, write_event
+from parity.review.log.events import StoredEvent, write_event
 from parity.schema.codec import FORMAT, now, readable
 from parity.schema.review import Closing
 from parity.workspace.root import Workspace

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from parity.review.events import StoredEvent, write_event
+from parity.review.log.events import StoredEvent, write_event
 from parity.schema.codec import FORMAT, now
 from parity.schema.review import Closing
 from parity.workspace.root import Workspace

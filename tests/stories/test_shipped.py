@@ -8,8 +8,8 @@ import shutil
 import pytest
 
 from parity.errors import CannotRun
+from parity.rows.add import NewRow, add_pinned
 from parity.schema.row import Seeded
-from parity.workflows.add import NewRow, add_pinned
 from parity.workspace import pins
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row

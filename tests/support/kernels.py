@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from parity.kernels import gate, roles
 from parity.kernels.card import Card
+from parity.kernels.files import read_contract, task_path
 from parity.kernels.harness.loading import RoleFailed, load_kernel
 from parity.kernels.harness.task import KernelTask
 from parity.kernels.harness.trial import Trial
 from parity.kernels.judge import role_problems
 from parity.schema.kernel import CaseRun, Machine, Observation, RoleRun, Samples
-from parity.workspace.kernels import read_contract, task_path
 from parity.workspace.root import Workspace
 
 PROJECT = Workspace(Path(__file__).parents[2])

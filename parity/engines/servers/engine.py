@@ -18,7 +18,8 @@ from parity.engines.servers.served import Served
 from parity.errors import BadInput, CannotRun, EngineFailure
 from parity.schema.changes import first_difference
 from parity.schema.golden import Expected
-from parity.schema.receipt import Identity, Problem
+from parity.schema.judgement import Problem
+from parity.schema.receipt import Identity
 from parity.schema.trace import Output, Request
 
 T = TypeVar("T")

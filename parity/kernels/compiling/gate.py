@@ -14,14 +14,14 @@ from parity.host.files import read_bytes, write_atomic
 from parity.host.process import Child
 from parity.host.python import python_command
 from parity.kernels.compiling.protocol import ARCHITECTURES, Answer, CompileRequest
+from parity.kernels.files import read_contract
 from parity.kernels.roles import ask, environment_for
 from parity.kernels.sources import RoleFile, changed_imports, hash_sources
 from parity.kernels.tools import CONTROLS
 from parity.schema.codec import FORMAT, convert, now, parse_json, parse_toml, readable
 from parity.schema.compiled import Compiled, CompileReport, KernelSpecs
+from parity.schema.judgement import Problem, Verdict
 from parity.schema.kernel import Fault
-from parity.schema.receipt import Problem, Verdict
-from parity.workspace.kernels import read_contract
 from parity.workspace.root import Workspace
 
 _CONTROL_SECONDS = 600.0

@@ -8,7 +8,7 @@ from typing import Any
 
 from parity.errors import BadInput
 from parity.host.python import PACKAGE
-from parity.workspace.kernels import is_protected, shown_path
+from parity.kernels.files import is_protected, shown_path
 
 _SYSTEM = ("/proc", "/sys", "/dev", "/etc")
 _LIBRARIES = ("torch", "triton", "numpy")

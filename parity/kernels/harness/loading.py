@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from parity.errors import BadInput, CannotRun, DidNotStart, ParityError, brief
+from parity.kernels.files import is_product
 from parity.schema.kernel import Fault
-from parity.workspace.kernels import is_product
 
 Kernel = Callable[..., Any]
 

@@ -13,9 +13,10 @@ from typing import Any, NoReturn
 import msgspec
 import torch
 
+from parity.engines.gpu import find_gpu
 from parity.errors import BadInput, CannotRun, DidNotStart
 from parity.host import machine, sdk
-from parity.kernels.gpu import find_gpu
+from parity.kernels.files import shown_path, source_hash
 from parity.kernels.harness.file_access import FILE_ACCESS, is_installed
 from parity.kernels.harness.loading import Kernel, RoleFailed, load_kernel
 from parity.kernels.harness.protocol import FINISH, LOAD, TIME, RoleJob, RoleReply
@@ -24,7 +25,6 @@ from parity.kernels.harness.trial import Trial
 from parity.schema.codec import Record
 from parity.schema.kernel import Fault, Machine
 from parity.schema.row import Backend
-from parity.workspace.kernels import shown_path, source_hash
 
 
 def open_device(backend: Backend) -> tuple[torch.device, str, Machine]:

@@ -1,0 +1,1 @@
+"""Where a job runs: in this process, in another one, in a container or on a Ray cluster."""

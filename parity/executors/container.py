@@ -1,0 +1,84 @@
+"""`--runtime NAME`: running a job in a pinned image, with docker or podman."""
+
+import os
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from parity.errors import BadInput
+from parity.executors import worker
+from parity.host import sdk
+from parity.host.containers import Containers, Mount
+from parity.host.files import user_cache
+from parity.host.machine import RECORDED_VARIABLES
+from parity.host.process import Child
+from parity.host.python import PACKAGE, python_command
+from parity.run.executor import Executor
+from parity.schema.receipt import Receipt
+from parity.workspace.images import named_runtime, pinned_image, with_image
+from parity.workspace.job import JobSpec
+from parity.workspace.source import SourceTree
+
+_HOME = Path("/opt/parity")
+"""Where a container finds this copy of parity, so that the image need not hold one."""
+_PASSED_VARIABLES = (*RECORDED_VARIABLES, "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
+
+
+class ContainerExecutor(Executor):
+    def run(self, job: JobSpec) -> Receipt:
+        pinned, image, containers = pinned_image(job), _image(job), Containers.find()
+        containers.prepare(image, job.target.backend)
+        # The image need not have git, so the sources are read here.
+        sources = SourceTree(job.workspace)
+        for cache in _caches(job):
+            cache.mkdir(parents=True, exist_ok=True)
+        with worker.answer_folder(job.workspace) as folder:
+            command = container_command(job, folder)
+            try:
+                receipt = worker.wait_for_answer(Child(command, job.workspace.root), command[0], folder)
+            finally:
+                containers.remove(f"parity-{folder.name}")
+        return with_image(replace(receipt, source=sources.describe_run(job.target.sources)), pinned, image, "verified")
+
+
+def container_command(job: JobSpec, answer_folder: Path) -> list[str]:
+    target, image = job.target, _image(job)
+    variables = [f"{sdk.IMAGE_VARIABLE}={image}", "HOME=/tmp", "USER=parity", f"XDG_CACHE_HOME={user_cache().parent}"]
+    variables += [f"HF_HUB_CACHE={_hub_cache()}"] if job.row.model.repo else []
+    variables += [name for name in (*_PASSED_VARIABLES, *target.secret_variables) if name in os.environ]
+    start = Containers.find().command(
+        f"parity-{answer_folder.name}", target.backend, _mounts(job), variables, host_network=target.borrows_server
+    )
+    request = worker.encode_request(job.with_options(runtime=None), answer_folder)
+    python, *arguments = python_command(worker.__name__, request, python="python3", home=_HOME)
+    return [*start, f"--workdir={job.workspace.root}", f"--entrypoint={python}", image, *arguments]
+
+
+def _image(job: JobSpec) -> str:
+    if not (name := job.options.runtime):
+        raise BadInput("the executor 'container' needs --runtime NAME.")
+    if (runtime := named_runtime(job.workspace, name)).backend != job.target.backend:
+        raise BadInput(f"the runtime '{name}' is for {runtime.backend}, and {job} is not.")
+    return runtime.image
+
+
+def _mounts(job: JobSpec) -> list[Mount]:
+    workspace, pin, candidate = job.workspace, job.row.model, job.options.trial.candidate
+    top = workspace.repository.top if workspace.repository else workspace.root
+    mounts = [Mount(folder, folder, writable=True) for folder in (top, *_caches(job))]
+    weights = pin.path and workspace.root / Path(pin.path).expanduser()
+    needed = (job.options.weights, weights, candidate and Path(candidate).parent)
+    for folder in dict.fromkeys(each.resolve() for each in needed if each):
+        if not any(folder.is_relative_to(mount.source) for mount in mounts) and folder.exists():
+            mounts.append(Mount(folder, folder))
+    return [*mounts, Mount(PACKAGE, _HOME / PACKAGE.name)]
+
+
+def _caches(job: JobSpec) -> list[Path]:
+    return [user_cache(), _hub_cache()] if job.row.model.repo else [user_cache()]
+
+
+def _hub_cache() -> Path:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(HF_HUB_CACHE)

@@ -1,0 +1,122 @@
+"""`--ray ADDRESS`: each job on a node with the right accelerator, and every receipt back here."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from parity.errors import BadInput, CannotRun, Lost, brief
+from parity.executors.ray import node
+from parity.executors.ray.bundle import bundle
+from parity.executors.ray.cluster import accelerators, connected
+from parity.executors.registry import executor_here
+from parity.executors.worker import encode_request, new_answer_path, read_answer
+from parity.run.executor import Executor, FinishedJob
+from parity.schema.receipt import Receipt
+from parity.workspace.job import JobSpec
+from parity.workspace.root import Workspace
+from parity.workspace.source import SourceTree
+
+_POLL_SECONDS = 1
+
+
+class RayExecutor(Executor):
+    is_local = False
+
+    def __init__(self, argument: str = "") -> None:
+        super().__init__(argument or "auto")
+        self._without_device: set[str] = set()
+
+    def run(self, job: JobSpec) -> Receipt:
+        [receipt] = (finish() for _, finish in self.run_all([job]))
+        return receipt
+
+    def has_device(self, job: JobSpec) -> bool:
+        return str(job) not in self._without_device
+
+    def run_all(self, jobs: list[JobSpec]) -> Iterator[FinishedJob]:
+        """A dump or a running server needs no node, so those are judged here."""
+        if any(job.options.profile for job in jobs):
+            raise BadInput("--ray cannot be combined with --profile.")
+        if not jobs:
+            return
+        workspace, here = jobs[0].workspace, [job for job in jobs if job.target.dump or job.target.borrows_server]
+        with connected(self.argument) as ray, _marker_file(workspace) as marker:
+            submitted = _SubmittedJobs(ray, workspace, marker)
+            for job in jobs:
+                if job not in here and not submitted.submit(job):
+                    self._without_device.add(str(job))
+                    yield job, partial(_raise, CannotRun(f"no node of the cluster has a {job.target.backend} device."))
+            yield from executor_here(jobs[0].options.runtime).run_all(here)
+            yield from submitted.gather()
+
+
+class _SubmittedJobs:
+    def __init__(self, ray: Any, workspace: Workspace, marker: str) -> None:
+        self._ray, self._workspace, self._marker = ray, workspace, marker
+        self._sources = SourceTree(workspace)
+        packed, self._prefix = bundle(workspace)
+        self._bundle = ray.put(packed)
+        self._running: dict[Any, tuple[JobSpec, str]] = {}
+        """By Ray's reference to its result, each job and the type of accelerator that it waits for."""
+        ray.cloudpickle.register_pickle_by_value(node)
+        # A retry could turn a crash into a pass.
+        self._work = ray.remote(max_retries=0, max_calls=1)(node.work)
+
+    def submit(self, job: JobSpec) -> bool:
+        """Send a job to the least busy type of accelerator that suits it. Return False if there is none."""
+        if not (kinds := accelerators(self._ray.nodes(), job.target.backend)):
+            return False
+        queued = Counter(kind for _, kind in self._running.values())
+        kind = min(sorted(kinds), key=lambda name: queued[name] / kinds[name])
+        gpu = job.target.backend != "cpu"
+        # A whole GPU each, so that no other job disturbs a timed kernel.
+        needs = {"num_cpus": 0, "num_gpus": 1, "accelerator_type": kind} if gpu else {"num_cpus": 1}
+        request = encode_request(job, folder := new_answer_path(), root=Path())
+        arguments = (str(self._workspace.root), self._marker, self._bundle, self._prefix, request, str(folder), gpu)
+        self._running[self._work.options(**needs).remote(*arguments)] = job, kind
+        return True
+
+    def gather(self) -> Iterator[FinishedJob]:
+        while self._running:
+            done, waiting = self._ray.wait(list(self._running), timeout=_POLL_SECONDS)
+            for reference in done:
+                job, _ = self._running.pop(reference)
+                yield job, partial(self._receipt, job, reference)
+            # Ray would hold a job for ever once its last node has gone.
+            nodes = self._ray.nodes()
+            for reference in waiting:
+                job, kind = self._running[reference]
+                if kind not in accelerators(nodes, job.target.backend):
+                    self._ray.cancel(reference, force=True)
+                    del self._running[reference]
+                    yield job, partial(_raise, Lost(f"lost: the last node with a {kind} has left the cluster."))
+
+    def _receipt(self, job: JobSpec, reference: Any) -> Receipt:
+        try:
+            files, log, shared = self._ray.get(reference)
+        except self._ray.exceptions.RayError as error:
+            raise Lost(f"lost: its worker failed ({brief(getattr(error, 'cause', None) or error, 200)}).") from None
+        receipt = read_answer(files, "the job ended", log)
+        # A copy has no git history, but it was made from this tree.
+        return receipt if shared else replace(receipt, source=self._sources.describe(job.target.sources))
+
+
+def _raise(error: CannotRun) -> Receipt:
+    raise error
+
+
+@contextmanager
+def _marker_file(workspace: Workspace) -> Iterator[str]:
+    """A file that a node can see only if it shares this very folder, and not just a checkout at the same path."""
+    path = workspace.state / f"fleet-{os.urandom(8).hex()}"
+    path.touch()
+    try:
+        yield str(path.relative_to(workspace.root))
+    finally:
+        path.unlink(missing_ok=True)

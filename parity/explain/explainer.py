@@ -1,0 +1,189 @@
+"""Weighing all the evidence on one run, from the cheapest to the dearest."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from parity.engines.base import Engine
+from parity.engines.hf.engine import TransformersEngine
+from parity.errors import ParityError, brief
+from parity.explain import history
+from parity.explain.causes import Cause, Explanation, counted
+from parity.explain.experiments import experiment
+from parity.explain.fingerprint_match import FingerprintMatch, by_best_logprob, likenesses, lower_precision
+from parity.explain.patterns import pattern
+from parity.explain.recorded_run import RecordedRun, is_enough
+from parity.explain.symptoms import symptoms
+from parity.host.console import note
+from parity.reference.model import Reference
+from parity.workspace.goldens import oracle_path
+
+_LEAD = 0.2
+_BLOCKWISE_TOKENS = 96
+_OF_TOKENS = ("gap", "choices", "not-argmax", "missing-output")
+_BETWEEN_REQUESTS = ("batching", "request-state")
+
+
+@dataclass(frozen=True, slots=True)
+class Runners:
+    """What may be run beside reading the receipt. Neither has been started."""
+
+    reference: Reference | None = None
+    engine: Callable[[], Engine] | None = None
+
+
+class Explainer:
+    def __init__(self, scene: RecordedRun, means: Runners, result: Explanation) -> None:
+        self.scene, self.means, self.result = scene, means, result
+        self.reference: Reference | None = None
+        self.leads: list[str] = []
+
+    def conclude(self) -> None:
+        try:
+            causes = self._causes()
+        finally:
+            if self.reference:
+                self.reference.stop()
+        seen: dict[str, Cause] = {}
+        for cause in causes:
+            seen.setdefault(cause.cause, cause)
+        self.result.causes = list(seen.values())
+
+    def _causes(self) -> list[Cause]:
+        scene, differences = self.scene, self.result.differences
+        shown = list(symptoms(scene))
+        doubt = list(history.contradictions(scene, oracle_path(self.result.row))) or self._recheck()
+        changed, rebuilt = list(history.changed(differences)), list(history.rebuilt(differences))
+        if not shown and not doubt and (rounding := self._rounding()):
+            return [rounding, *changed, *rebuilt]
+        numeric = [each for each in scene.breaches if each.code not in _OF_TOKENS]
+        # After NaN or with the wrong files, the numbers say nothing more.
+        is_spoilt = any(each.cause in ("non-finite", "artifact") for each in shown)
+        if numeric and not is_spoilt:
+            shown += by_best_logprob(scene)
+        if scene.has_logprobs and not is_spoilt and (numeric or not shown):
+            shown += self._faults(trust_reference=not doubt)
+        named = shown + doubt
+        if swapped := [each for each in changed if each.cause == "artifact"]:
+            # Other files are the likelier reason for whatever the numbers show.
+            certain = [each for each in named if each.cause == "artifact"]
+            return [*certain, *swapped, *named, *changed, *rebuilt]
+        return [*named, *changed, *([] if named else [self._unknown()]), *rebuilt]
+
+    @contextmanager
+    def _optional(self, what: str) -> Iterator[None]:
+        """Evidence that cannot be had here is noted, and the rest still stands."""
+        try:
+            yield
+        except ParityError as error:
+            self.result.notes.append(f"Could not {what}: {str(error).splitlines()[0]}")
+        except Exception as error:  # an unusual architecture fails in its own way
+            self.result.notes.append(f"Could not {what} ({brief(error)}).")
+
+    def _recheck(self) -> list[Cause]:
+        if reference := self.means.reference:
+            with self._optional("check the golden against the reference"):
+                note("checking the golden against the reference")
+                reference.start()
+                self.reference = reference
+                found = history.recheck(self.scene, reference, oracle_path(self.result.row))
+                self.result.reference_reproduces = not found.cause
+                self.result.notes += [found.note] if found.note else []
+                return [found.cause] if found.cause else []
+        return []
+
+    def _rounding(self) -> Cause | None:
+        scene = self.scene
+        if any(problem.code != "divergence" for problem in scene.problems) or scene.breaches or not scene.outputs:
+            return None
+        if scene.has_logprobs:
+            evidence = f"the error is {scene.ratio():.2f} times the noise of {scene.target.dtype} and breaks no limit"
+        else:
+            evidence = "without log-probabilities a small fault would not show"
+        if differing := sum(len(result.divergences) for result in scene.judgement.prompts):
+            evidence = f"the engine leaves the {scene.judgement.against} at {counted(differing)}, but {evidence}"
+        if self.result.differences:
+            evidence += f". Since the last pass: {history.listed(self.result.differences)}"
+        return Cause("rounding", "all is within the reference's own noise", evidence, None, "anchor")
+
+    def _faults(self, *, trust_reference: bool) -> list[Cause]:
+        scene, likes = self.scene, likenesses(self.scene)
+        reference = self.reference if trust_reference else None
+        blockwise = self._blockwise(reference) if reference else []
+        if narrower := list(lower_precision(scene, on_size_alone=False)):
+            found = narrower
+        elif likes and likes[0].complete:
+            found = [self._sized(likes[0], reference)]
+        else:
+            found = self._searched(likes, reference) if trust_reference else []
+            found = found or [each.cause for each in likes[:1] if each.is_enough]
+            found = found or list(lower_precision(scene, on_size_alone=trust_reference and not blockwise))
+        # A fault of the whole model also spoils the first block, which is then not the news.
+        if found and found[0].cause != "layer":
+            return found + blockwise
+        if found and blockwise and found[0].where == blockwise[0].where:
+            return [replace(found[0], evidence=f"{found[0].evidence}; {blockwise[0].evidence}")]
+        return blockwise + found
+
+    def _sized(self, likeness: FingerprintMatch, reference: Reference | None) -> Cause:
+        if reference:
+            from parity.explain.fault_search import resized
+
+            with self._optional("measure the fault's size on the reference"):
+                if (fit := resized(self.scene, reference, likeness)) and fit.after < fit.before:
+                    return replace(fit.cause, evidence=f"{likeness.cause.evidence}; {fit.cause.evidence}")
+        return likeness.cause
+
+    def _searched(self, likes: list[FingerprintMatch], reference: Reference | None) -> list[Cause]:
+        seen = pattern(self.scene)
+        if reference and not (seen and seen.stark):
+            from parity.explain.fault_search import search
+
+            with self._optional("try faults on the reference"):
+                fits = search(self.scene, reference, likes)
+                if fits and is_enough(fits[0].share):
+                    return [fits[0].cause]
+                self.leads += [f"{fit.cause.summary} ({fit.share:.0%})" for fit in fits[:1] if fit.share >= _LEAD]
+        return self._tested([seen.cause] if seen else [])
+
+    def _tested(self, patterns: list[Cause]) -> list[Cause]:
+        """A pattern can be a coincidence of the suite, so an experiment outranks it."""
+        if self.means.engine:
+            with self._optional("ask the engine again"):
+                if (engine := self.means.engine()).resumable and (trial := experiment(self.scene, engine)):
+                    if trial.cause:
+                        same = [each.evidence for each in patterns if each.cause == trial.cause.cause]
+                        return [replace(trial.cause, evidence="; ".join([trial.cause.evidence, *same]))]
+                    self.result.notes.append(trial.note)
+                    return [each for each in patterns if not (trial.wrong_alone and each.cause in _BETWEEN_REQUESTS)]
+        return patterns
+
+    def _blockwise(self, reference: Reference) -> list[Cause]:
+        with self._optional("compare the engine block by block"):
+            if self.means.engine and isinstance(engine := self.means.engine(), TransformersEngine):
+                from parity.explain.blockwise import compare, first_wrong
+
+                note("comparing block by block")
+                prompts = self.scene.oracle.golden.prompts
+                spans = self.scene.errors.spans
+                worst = prompts[max(spans, key=lambda index: self.scene.ratio(spans[index]))]
+                with engine, engine.numerics():
+                    parts = compare(reference.model, engine.model, (worst.prompt_ids + worst.ids)[:_BLOCKWISE_TOKENS])
+                if wrong := first_wrong(parts):
+                    return [wrong]
+                self.result.notes.append(f"Fed the reference's input, each of {len(parts)} blocks and norms is right.")
+        return []
+
+    def _unknown(self) -> Cause:
+        scene = self.scene
+        if broken := [each for each in scene.problems if each.prompt is None and each not in scene.breaches]:
+            evidence = f"{broken[0].code}: {broken[0].message.splitlines()[0].removesuffix(' Its log ends:')}"
+            if not scene.has_logprobs or not scene.breaches:
+                return Cause("unknown", "the engine failed without a wrong number to go by", evidence)
+        if not scene.has_logprobs:
+            side = "engine" if scene.oracle.has_floats else "oracle"
+            evidence = f"the {side} has no log-probabilities, and the IDs alone fit no pattern"
+        else:
+            evidence = f"the error is {scene.ratio():.3g} times the noise, and fits no known fault or pattern"
+            evidence += "".join(f". The nearest, by the share that it accounts for: {lead}" for lead in self.leads)
+        return Cause("unknown", "the cause is not known", evidence)

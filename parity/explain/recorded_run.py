@@ -1,0 +1,90 @@
+"""One recorded run, laid against its oracle and the noise."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from msgspec.structs import replace
+
+from parity.judge.drift import Errors, Mask, errors_of
+from parity.judge.limits import Bounds, bounds_of, ratio_limit
+from parity.judge.noise import Noise, any_noise, drift_of
+from parity.judge.verdict import judge
+from parity.schema.judgement import Judgement, Problem
+from parity.schema.oracle import Floats, Oracle
+from parity.schema.receipt import Receipt
+from parity.schema.row import Target
+from parity.schema.trace import Output, Trace
+
+_LEAST_GAIN = 0.2**2
+_ENOUGH = 0.5
+
+
+@dataclass(frozen=True)
+class RecordedRun:
+    oracle: Oracle
+    target: Target
+    outputs: dict[int, Output]
+    judgement: Judgement
+
+    @classmethod
+    def of(cls, oracle: Oracle, target: Target, receipt: Receipt) -> "RecordedRun":
+        outputs = {stored.index: Output.restored(stored) for stored in receipt.outputs}
+        return cls(oracle, replace(target, dtype=receipt.dtype), outputs, receipt.judgement)
+
+    @property
+    def problems(self) -> list[Problem]:
+        return self.judgement.problems
+
+    @cached_property
+    def errors(self) -> Errors:
+        return errors_of(self.oracle, self.outputs)
+
+    @cached_property
+    def bounds(self) -> Bounds | None:
+        return bounds_of(self.target, self.oracle)
+
+    @cached_property
+    def noise(self) -> Noise:
+        return self.bounds.noise if self.bounds else any_noise(self.oracle)
+
+    @cached_property
+    def ratios(self) -> Floats:
+        """Each judged position's error as a multiple of the noise there. NaN where the engine gave too little."""
+        lines = self.errors.lines
+        # Where the engine lists none of the oracle's candidates, the least error that explains this is all there is.
+        lost = (self.errors.seen.sum(axis=1) < 2) & (self.errors.counts > 1)
+        least = np.sqrt(self.errors.squares / np.maximum(self.errors.counts, 1))
+        return np.asarray(np.where(lost, least, self.errors.spread) / self.noise.spread[lines])
+
+    @property
+    def has_logprobs(self) -> bool:
+        return bool(np.isfinite(self.ratios).any())
+
+    def ratio(self, where: Mask | slice = slice(None)) -> float:
+        return drift_of(self.ratios[where])
+
+    def is_clean(self, where: Mask | slice = slice(None)) -> bool:
+        return self.ratio(where) <= ratio_limit(self.noise, int(np.isfinite(self.ratios[where]).sum()))
+
+    @cached_property
+    def breaches(self) -> list[Problem]:
+        """What is beyond rounding, whichever gate the target has."""
+        if not (self.bounds and self.oracle.has_floats):
+            found = (each for result in self.judgement.prompts for each in result.divergences)
+            return [] if all(each.closeness in ("tie", "near-tie") for each in found) else self.problems
+        trace = Trace(sorted(self.outputs), self.outputs)
+        return judge(self.oracle, replace(self.target, gate="calibrated"), trace, needs_logprobs=False).problems
+
+
+def explained(before: float, after: float) -> float:
+    """The share of the error beyond the noise that a fault accounts for. Both are multiples of the noise."""
+    gain = before**2 - after**2
+    if gain < _LEAST_GAIN * min(before, 1) ** 2 or gain <= 0:
+        return 0
+    return gain / max(before**2 - 1, gain)
+
+
+def is_enough(share: float) -> bool:
+    """A wrong fault of a related kind seldom accounts for a quarter."""
+    return share >= _ENOUGH

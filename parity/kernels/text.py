@@ -1,0 +1,128 @@
+"""Kernel runs, comparisons, compilations and tools, as text and as JSON."""
+
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+from parity.host.words import count, table
+from parity.kernels.compare import Comparison
+from parity.kernels.verify import report_of
+from parity.schema.codec import plain
+from parity.schema.compiled import Compiled, CompileReport
+from parity.schema.judgement import Problem
+from parity.schema.kernel import Fault, KernelReport, Role, ToolRun
+from parity.schema.receipt import Receipt
+
+_ROLES: tuple[Role, ...] = ("baseline", "candidate")
+
+
+def kernel_lines(receipt: Receipt) -> Iterator[str]:
+    report = report_of(receipt)
+    yield f"  contract {report.contract.version}, candidate {report.candidate}"
+    rows = [["case", "verdict", f"{report.contract.gate.measure}: baseline", "candidate"]]
+    timed = any(report.time(role, case) for role in _ROLES for case in report.cases)
+    rows[0] += ["time: baseline", "candidate", "speed-up"] * timed
+    for case in _cases(report):
+        errors = [_shown(case[role]["error"], "{:.3%}") for role in _ROLES]
+        times = [
+            *(_shown(case[role]["microseconds"], "{:.2f} us") for role in _ROLES),
+            _shown(case["speedup"], "{:.2f}x"),
+        ]
+        rows.append([case["case"], case["verdict"], *errors, *times * timed])
+    yield from table(rows, "  ")
+    if mean := _mean_speedup(report):
+        yield f"  speed-up over the baseline: {mean:.2f}x, the geometric mean of {count(len(report.cases), 'case')}"
+    for tool in report.tools:
+        yield from (f"  {line}" for line in tool_lines(tool))
+
+
+def kernel_json(receipt: Receipt) -> dict[str, Any]:
+    report = report_of(receipt)
+    cases = _cases(report)
+    kernel = {"task": report.task, "contract": report.contract.version, "candidate": report.candidate, "cases": cases}
+    kernel |= {"speedup": _mean_speedup(report), "sources": report.sources, "tools": [*map(tool_json, report.tools)]}
+    return {"cases": {case["case"]: case["verdict"] for case in cases}, "kernel": kernel}
+
+
+def _cases(report: KernelReport) -> list[dict[str, Any]]:
+    failed = {problem.case for problem in report.problems}
+    cases, conclusive = [], report.verdict != "not-run"
+    for case in report.cases:
+        ran = all(case in run.cases for run in report.roles.values())
+        verdict = "fail" if {case, None} & failed else "pass" if ran and conclusive else "not-run"
+        roles: dict[str, Any] = {role: _role(report, role, case) for role in _ROLES}
+        cases.append({"case": case, "verdict": verdict, **roles, "speedup": report.speedup(case)})
+    return cases
+
+
+def _role(report: KernelReport, role: Role, case: str) -> dict[str, float | None]:
+    run, time = report.roles[role].cases.get(case), report.time(role, case)
+    readings = [reading for seen in (run.observations if run else ()) if not seen.exact for reading in seen.readings]
+    numbers = [reading for reading in readings if not isinstance(reading, Fault)]
+    return {"error": max(numbers, default=None), "microseconds": time.median if time else None}
+
+
+def _mean_speedup(report: KernelReport) -> float | None:
+    speedups = [report.speedup(case) for case in report.cases]
+    return statistics.geometric_mean(filter(None, speedups)) if all(speedups) else None
+
+
+def _shown(value: float | None, form: str) -> str:
+    return "-" if value is None else form.format(value)
+
+
+def tool_lines(tool: ToolRun) -> Iterator[str]:
+    if not tool.available:
+        state = "cannot run here"
+    elif not tool.qualified:
+        state = "unqualified"
+    elif tool.findings:
+        state = f"qualified, {count(len(tool.findings), 'finding')}"
+    else:
+        state = "qualified, ran, found nothing" if tool.ran else "qualified" + ", did not finish" * bool(tool.reason)
+    reason = f": {tool.reason}" if tool.reason else ""
+    yield f"{tool.name} ({'required' if tool.required else 'advisory'}): {state}{reason}"
+    yield from (f"  {finding}" for finding in tool.findings[:3])
+
+
+def tool_json(tool: ToolRun) -> dict[str, Any]:
+    return {"findings": [], "reason": "", "controls": {}, **plain(tool)}
+
+
+def _problem_lines(problems: list[Problem]) -> Iterator[str]:
+    return (f"  {each.code}{f' ({each.case})' if each.case else ''}: {each.message}" for each in problems)
+
+
+def comparison_lines(comparison: Comparison) -> Iterator[str]:
+    limit, device = comparison.max_slowdown, comparison.machine.device["name"]
+    yield f"{comparison.verdict.upper():<7} {comparison.task}: {comparison.second} against {comparison.first}"
+    yield f"  ran: {device}, in {comparison.processes} processes"
+    rows = [["case", "first", "second", "second / first", "95% interval", f"limit {1 + limit:g}" if limit else ""]]
+    for one in comparison.ratios:
+        times = [f"{one.first:.2f} us", f"{one.second:.2f} us", f"{one.ratio:.3f}", f"{one.low:.3f} to {one.high:.3f}"]
+        rows.append([one.case, *times, one.against(limit) if limit else ""])
+    yield from table(rows, "  ") if comparison.ratios else ()
+    yield from _problem_lines(comparison.problems)
+    if comparison.inconclusive:
+        yield f"  inconclusive: {comparison.inconclusive}"
+    elif comparison.verdict == "not-run":
+        yield "  too noisy, or too close to the limit, to decide. Try again on a quiet card."
+    if comparison.processes == 2 and comparison.ratios:
+        yield "  note: historical, and one process each: the interval leaves out the noise between runs"
+
+
+def compile_lines(report: CompileReport) -> Iterator[str]:
+    word = {"pass": "COMPILES", "fail": "FAIL", "not-run": "NOT-RUN"}[report.verdict]
+    yield f"{word:<8} {report.task} for {report.arch}" + f", with Triton {report.triton}" * bool(report.triton)
+    rows = [["case", "kernel", "warps", "registers", "spills", "LDS bytes", "matrix instructions"]]
+    yield from table([*rows, *map(_compiled_row, report.kernels)], "  ") if report.kernels else ()
+    for reason in dict.fromkeys(report.skipped.values()):
+        cases = ", ".join(case for case, why in report.skipped.items() if why == reason)
+        yield f"  not compiled ({cases}): {reason}"
+    yield from _problem_lines(report.problems)
+
+
+def _compiled_row(kernel: Compiled) -> list[str]:
+    figures = (kernel.settings["num_warps"], kernel.registers, kernel.spills, kernel.shared)
+    matrix = ", ".join(f"{number} {name}" for name, number in kernel.matrix.items())
+    return [kernel.case, kernel.kernel, *map(str, figures), matrix or "-"]

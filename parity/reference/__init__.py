@@ -1,0 +1,1 @@
+"""The float32 reference model: capturing an oracle, its noise and its fingerprints, and planting faults in it."""

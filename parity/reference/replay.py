@@ -1,0 +1,159 @@
+"""The reference along an oracle's own tokens, in one prefill a batch.
+
+That is far quicker than decoding, and enough to see what a change to the model does. It never judges an engine.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from parity.reference import anatomy
+from parity.reference.faults import Edit, ModelChange, applied, on_input
+from parity.reference.wide_products import WideProducts
+from parity.schema.oracle import Floats, Ints, Oracle
+
+_BATCH_TOKENS = 1024
+_PADDING = 1.15
+_NO_CHANGE = ModelChange()
+
+
+@dataclass(frozen=True, slots=True)
+class Passage:
+    """A prompt and its output, less the last token. Its last positions stand for `lines` of the oracle."""
+
+    ids: list[int]
+    lines: range
+
+
+def passage(oracle: Oracle, index: int, tokens: int | None = None, prompt_ids: list[int] | None = None) -> Passage:
+    """Optionally cut to its first `tokens` positions, or with another prompt before the same output."""
+    prompt = oracle.golden.prompts[index]
+    output, start = prompt.ids[:tokens], oracle.spans[index].start
+    return Passage((prompt_ids or prompt.prompt_ids) + output[:-1], range(start, start + len(output)))
+
+
+def within(passages: Iterable[Passage], tokens: int, worth: Floats | None = None) -> list[Passage]:
+    """Those that give the most for about so many tokens, and at least one. `worth` is by line, and else 1 for each."""
+
+    def rank(each: Passage) -> tuple[bool, float]:
+        gain = len(each.lines) if worth is None else worth[each.lines].sum()
+        return len(each.ids) > 2 * tokens, -gain / len(each.ids)
+
+    chosen: list[Passage] = []
+    for each in sorted(passages, key=rank):
+        if not chosen or sum(len(other.ids) for other in [*chosen, each]) <= tokens:
+            chosen.append(each)
+    return chosen
+
+
+@dataclass(slots=True)
+class Batch:
+    """Padded on the right, which a causal model never looks at, so it needs no mask."""
+
+    ids: Tensor
+    judged: Tensor
+    lines: Ints
+    candidates: Tensor
+    layer_outputs: list[Any] = field(default_factory=list)
+
+
+class Replay:
+    """Results have a row for each of `lines`, and a column for each candidate in that line of `candidates`."""
+
+    def __init__(self, model: Any, candidates: Ints, passages: Sequence[Passage]) -> None:
+        self.model, self._layers = model, anatomy.layers(model)
+        self.batches = [self._batch(candidates, group) for group in _groups(passages)]
+        lines = np.concatenate([batch.lines for batch in self.batches])
+        self._order = np.argsort(lines)
+        self.lines: Ints = lines[self._order]
+        self._unchanged: Floats | None = None
+
+    def _batch(self, candidates: Ints, group: list[Passage]) -> Batch:
+        width = max(len(each.ids) for each in group)
+        ids = torch.tensor([each.ids + each.ids[-1:] * (width - len(each.ids)) for each in group])
+        judged = torch.zeros_like(ids, dtype=torch.bool)
+        for row, each in enumerate(group):
+            judged[row, len(each.ids) - len(each.lines) : len(each.ids)] = True
+        lines = np.array([line for each in group for line in each.lines])
+        device = self.model.device
+        return Batch(ids.to(device), judged.to(device), lines, torch.tensor(candidates[lines], device=device).long())
+
+    @torch.no_grad()
+    def logprobs(self, change: ModelChange = _NO_CHANGE) -> Floats:
+        parts = []
+        for batch in self.batches:
+            judged_only = on_input(self.model.get_output_embeddings(), partial(_judged, batch))
+            with WideProducts():
+                logits = self._forward(batch, [*self._edits(batch, change), judged_only]).float()
+            parts.append(logits.gather(1, batch.candidates) - logits.logsumexp(1, keepdim=True))
+        return self._joined(parts)
+
+    @torch.no_grad()
+    def logits(self, change: ModelChange = _NO_CHANGE) -> Floats:
+        """They differ from log-probabilities by a constant at each position, and spare the rest of the vocabulary."""
+        return self._joined([self.batch_logits(batch, self._edits(batch, change)) for batch in self.batches])
+
+    def _edits(self, batch: Batch, change: ModelChange) -> list[Edit]:
+        done = zip(self._layers[: change.first_layer], batch.layer_outputs, strict=False)
+        return [*change.edits, *((layer, "forward", partial(_known, output)) for layer, output in done)]
+
+    @torch.no_grad()
+    def unchanged(self) -> Floats:
+        """The logits without a change. Each layer's output is kept, so that a later change starts at its layer."""
+        if self._unchanged is None:
+            parts = []
+            for batch in self.batches:
+                kept = [(layer, "forward", partial(_kept, batch, layer.forward)) for layer in self._layers]
+                parts.append(self.batch_logits(batch, kept))
+            self._unchanged = self._joined(parts)
+        return self._unchanged
+
+    def effect(self, change: ModelChange) -> Floats:
+        before = self.unchanged()
+        return self.logits(change) - before
+
+    def batch_logits(self, batch: Batch, edits: list[Edit]) -> Tensor:
+        head = self.model.get_output_embeddings()
+        return self._forward(batch, [*edits, (head, "forward", partial(_candidates_only, batch, head))])
+
+    def _forward(self, batch: Batch, edits: list[Edit]) -> Tensor:
+        with applied(edits):
+            logits: Tensor = self.model(input_ids=batch.ids, use_cache=False).logits[0]
+        return logits
+
+    def _joined(self, parts: list[Tensor]) -> Floats:
+        return torch.cat(parts).cpu().numpy().astype(np.float64)[self._order]
+
+
+def _groups(passages: Sequence[Passage]) -> Iterator[list[Passage]]:
+    group: list[Passage] = []
+    for each in sorted(passages, key=lambda each: len(each.ids)):
+        padded, real = len(each.ids) * (len(group) + 1), len(each.ids) + sum(len(other.ids) for other in group)
+        if group and (padded > _BATCH_TOKENS or padded > _PADDING * real):
+            yield group
+            group = []
+        group.append(each)
+    yield group
+
+
+def _judged(batch: Batch, states: Tensor) -> Tensor:
+    return states[batch.judged][None]
+
+
+def _candidates_only(batch: Batch, head: Any, states: Tensor) -> Tensor:
+    logits: Tensor = torch.einsum("ph,pch->pc", states[batch.judged], head.weight[batch.candidates])
+    return (logits if head.bias is None else logits + head.bias[batch.candidates])[None]
+
+
+def _kept(batch: Batch, forward: Any, *arguments: Any, **named: Any) -> Any:
+    batch.layer_outputs.append(forward(*arguments, **named))
+    return batch.layer_outputs[-1]
+
+
+def _known(output: Any, *arguments: Any, **named: Any) -> Any:
+    return output

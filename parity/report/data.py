@@ -1,0 +1,149 @@
+"""Everything that a written report shows, gathered in one place."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from parity.errors import BadInput
+from parity.judge.divergence import candidates, oracle_candidates
+from parity.judge.drift import errors_of
+from parity.ledger import receipts
+from parity.ledger.index import Ledger, ReceiptSummary
+from parity.ledger.receipts import StoredReceipt
+from parity.run.measure import LoadedTarget
+from parity.schema.codec import now
+from parity.schema.judgement import Divergence, PromptResult
+from parity.schema.receipt import Receipt, Source
+from parity.schema.row import Row
+from parity.schema.trace import Output
+from parity.status.overview import OpenFinding, Overview, RowStatus, TargetStatus, overview
+from parity.workspace.items import inputs_of
+from parity.workspace.job import JobSpec
+from parity.workspace.protected import row_items
+from parity.workspace.root import Workspace
+from parity.workspace.row_kind import kind_of
+from parity.workspace.source import describe_source
+from parity.workspace.token_texts import token_texts
+
+HISTORY = 40
+EXHIBITS = 4
+_CANDIDATES = 5
+_PROMPT_END = 240
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    id: int
+    text: str | None
+    oracle: float | None
+    engine: float | None
+    """Both are log-probabilities, or None where that side did not list the token."""
+
+
+@dataclass(frozen=True, slots=True)
+class PromptDetail:
+    """One prompt of a failing run, up close."""
+
+    result: PromptResult
+    before: str
+    after: str = ""
+    candidates: list[Candidate] = field(default_factory=list)
+    drifts: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class FailureDetail:
+    sealed: StoredReceipt
+    finding: OpenFinding | None
+    exhibits: list[PromptDetail]
+
+
+@dataclass(frozen=True, slots=True)
+class TargetDetail:
+    row: RowStatus
+    target: TargetStatus
+    backend: str
+    latest: StoredReceipt | None
+    history: list[ReceiptSummary]
+    failures: list[FailureDetail]
+
+
+@dataclass(frozen=True, slots=True)
+class ReportData:
+    name: str
+    created: str
+    source: Source | None
+    overview: Overview
+    targets: list[TargetDetail]
+
+
+def report_data(workspace: Workspace) -> ReportData:
+    seen, ledger, files = overview(workspace), Ledger(workspace), []
+    for row in seen.rows:
+        history = ledger.history(row.row) if any(target.latest for target in row.targets) else []
+        for target in row.targets:
+            runs = [entry for entry in history if entry.target == target.target][-HISTORY:]
+            files.append(_target_file(workspace, row, target, runs))
+    return ReportData(workspace.root.name, now(), describe_source(workspace), seen, files)
+
+
+def _target_file(
+    workspace: Workspace, row: RowStatus, target: TargetStatus, history: list[ReceiptSummary]
+) -> TargetDetail:
+    latest = receipts.find(workspace, target.latest.id) if target.latest else None
+    own = [each for each in row.findings if each.state.finding.target == target.target]
+    failed: list[tuple[StoredReceipt, OpenFinding | None]] = [(each.sealed, each) for each in own if each.sealed]
+    if latest and latest.receipt.verdict == "fail" and not any(each.matches(latest.receipt) for each in own):
+        failed.append((latest, None))
+    failures = [
+        FailureDetail(each, finding, _exhibits(workspace, row.definition, each.receipt)) for each, finding in failed
+    ]
+    defined = row.definition and row.definition.targets.get(target.target)
+    backend = defined.backend if defined else failed[0][0].receipt.backend if failed else "cpu"
+    return TargetDetail(row, target, backend, latest, history, failures)
+
+
+def _exhibits(workspace: Workspace, row: Row | None, receipt: Receipt) -> list[PromptDetail]:
+    """The prompts that diverge or, failing that, drift most. Under newer goldens, only the receipt is left."""
+    blamed = {problem.prompt for problem in receipt.judgement.problems}
+    results = [result for result in receipt.judgement.prompts if result.first or result.drift]
+    results.sort(key=lambda each: (each.index not in blamed, not each.first, 0 if each.first else -(each.drift or 0)))
+    with suppress(BadInput):
+        if row and receipt.target in row.targets and kind_of(row).has_goldens:
+            loaded = LoadedTarget.load(JobSpec(workspace, receipt.row, row, receipt.target))
+            current = inputs_of(
+                row_items(workspace, receipt.row, row), receipt.row, receipt.target, receipt.identity.platform
+            )
+            if all(current.get(key) == value for key, value in receipt.inputs.items() if not key.startswith("target:")):
+                return [_exhibit(loaded, receipt, result) for result in results[:EXHIBITS]]
+    return [PromptDetail(result, result.first.context) for result in results[:EXHIBITS] if result.first]
+
+
+def _exhibit(loaded: LoadedTarget, receipt: Receipt, result: PromptResult) -> PromptDetail:
+    anchor = loaded.anchor(receipt.identity.platform) if receipt.judgement.against == "anchor" else None
+    prompt = (anchor or loaded.oracle.golden).prompts[result.index]
+    output = next((Output.restored(each) for each in receipt.outputs if each.index == result.index), None)
+    lead = prompt.text or "..." + "".join(f"<{token}>" for token in prompt.prompt_ids[-16:])
+    lead = lead if len(lead) <= _PROMPT_END else "..." + lead[-_PROMPT_END:]
+    texts = [f"<{token}>" if text is None else text for token, text in prompt.output]
+    position = result.first.position if result.first else len(texts)
+    before, after = lead + "".join(texts[:position]), "".join(texts[position + 1 :])
+    if output is None:
+        return PromptDetail(result, before, after)
+    errors = errors_of(loaded.oracle, {result.index: output})
+    drifts = [errors.drift(slice(at, at + 1)) or 0 for at in range(len(errors.positions))] if result.drift else []
+    listed = _candidates(loaded, result.index, prompt.ids, result.first, output) if result.first else []
+    return PromptDetail(result, before, after, listed, drifts)
+
+
+def _candidates(loaded: LoadedTarget, index: int, ids: list[int], first: Divergence, output: Output) -> list[Candidate]:
+    """A receipt's log-probabilities follow the oracle's prefixes, so off them there are none to show."""
+    at, oracle = first.position, loaded.oracle
+    if oracle.golden.prompts[index].ids[:at] != ids[:at] or at >= len(output.ids):
+        return []
+    expected, own = oracle_candidates(oracle, index, ids[:at]), candidates(output.top_ids[at], output.top_logprobs[at])
+    if not expected and not own:
+        return []
+    chosen = [token for token in (first.expected, first.actual) if token is not None]
+    shown = list(dict.fromkeys([*list(expected or own)[:_CANDIDATES], *chosen]))
+    texts = token_texts(loaded.job.workspace, loaded.job.row.model, set(shown) - oracle.texts.keys()) | oracle.texts
+    return [Candidate(token, texts.get(token), expected.get(token), own.get(token)) for token in shown]

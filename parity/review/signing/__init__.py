@@ -1,0 +1,1 @@
+"""SSH signatures, and whose signatures count."""

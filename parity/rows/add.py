@@ -1,0 +1,154 @@
+"""Adding a row: pin the model, capture its oracle, and only then write anything."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+from parity.errors import BadInput
+from parity.host.console import note
+from parity.host.files import read_bytes
+from parity.reference.capture import capture
+from parity.reference.model import Reference
+from parity.rows.cases import Cases, built_in
+from parity.rows.scaffold import scaffold, write_spec
+from parity.schema.codec import check_name
+from parity.schema.golden import Golden
+from parity.schema.row import DEFAULT_TOKENS, Backend, Case, Pin, Prompt, Row, Suite, Target
+from parity.workspace.goldens import oracle_path, outdated, read_floats, read_golden, write_golden
+from parity.workspace.oracles import pack
+from parity.workspace.pins import make_pin
+from parity.workspace.root import Workspace
+from parity.workspace.rows import render_row, row_names, row_path
+from parity.workspace.suites import parse_prompts, render_prompts, with_tokens
+
+USER_CASE = "prompts"
+DEFAULT_TARGETS = {
+    backend + suffix: Target("transformers", backend, dtype)
+    for suffix, dtype in (("", "float32"), ("-bf16", "bfloat16"))
+    for backend in get_args(Backend)
+}
+
+
+@dataclass(frozen=True, slots=True)
+class NewRow:
+    name: str
+    owner: str = ""
+    prompts: Path | None = None
+    tokens: int = DEFAULT_TOKENS
+    backend: Backend = "cpu"
+    """Where the reference runs."""
+
+
+def add_model(workspace: Workspace, new: NewRow, model: str, revision: str | None, trust_remote_code: bool) -> Row:
+    check_free(workspace, new.name)
+    # Whatever can be refused without the model is refused before a long download.
+    _check_goldens(workspace, new.name, [oracle_path(new.name)])
+    if own := _own_prompts(new):
+        _check_prompts(workspace, new.name, {USER_CASE: (new.tokens, own)})
+    return add_pinned(workspace, new, make_pin(workspace, model, revision, trust_remote_code))
+
+
+def add_pinned(workspace: Workspace, new: NewRow, pin: Pin) -> Row:
+    own, path = _own_prompts(new), oracle_path(new.name)
+    with Reference(workspace, pin, backend=new.backend) as reference:
+        cases: Cases = {USER_CASE: (new.tokens, own)} if own else built_in(reference, new.tokens)
+        row = Row(
+            pin, cases=case_table(new.name, cases), targets=DEFAULT_TARGETS, owner=new.owner or workspace.git_user
+        )
+        suite = {case: with_tokens(prompts, tokens) for case, (tokens, prompts) in cases.items()}
+        _check_prompts(workspace, new.name, cases)
+        golden, floats = _earlier_oracle(workspace, path, row, suite) or pack(
+            capture(reference, row, suite, str(new.prompts) if own else None)
+        )
+    write_row(workspace, new.name, row, cases, {path: golden}, floats)
+    return row
+
+
+def _earlier_oracle(workspace: Workspace, path: str, row: Row, suite: Suite) -> tuple[Golden, bytes | None] | None:
+    """Return the oracle that an interrupted `add` captured for this model and these prompts. Refuse any other."""
+    if not workspace.has(path):
+        return None
+    golden = read_golden(workspace, path)
+    if golden.origin != "captured" or outdated(golden, row, suite):
+        raise _would_overwrite(path, "the oracle of another model or other prompts")
+    floats = read_floats(workspace, path, golden)
+    note(f"keeping {path}, which was captured earlier for this model and these prompts")
+    return golden, floats
+
+
+def case_table(name: str, cases: Cases) -> dict[str, Case]:
+    return {case: Case(f"specs/prompts/{name}/{case}.jsonl", tokens) for case, (tokens, _) in cases.items()}
+
+
+def write_row(
+    workspace: Workspace,
+    name: str,
+    row: Row,
+    cases: Cases,
+    goldens: dict[str, Golden],
+    floats: bytes | None = None,
+    dumps: dict[str, bytes] | None = None,
+    spec: bytes | None = None,
+) -> None:
+    """Write a new row with its prompts, its goldens and dumps by path, and its oracle's `floats`.
+
+    Nothing is overwritten. A file that already holds the right content is kept, so an interrupted command is
+    finished by running it again. The row's own file comes last, so that it never names a file that is not there.
+    """
+    dumps = dumps or {}
+    with workspace.locked():
+        check_free(workspace, name)
+        _check_prompts(workspace, name, cases)
+        _check_goldens(workspace, name, goldens)
+        for path, golden in goldens.items():
+            if workspace.has(path) and read_golden(workspace, path) != golden:
+                raise _would_overwrite(path, "another golden")
+        for path, data in dumps.items():
+            if workspace.has(path) and workspace.read(path) != data:
+                raise _would_overwrite(path, "other IDs")
+        scaffold(workspace)
+        prompt_files = {row.cases[case].prompts: render_prompts(prompts) for case, (_, prompts) in cases.items()}
+        for path, data in (prompt_files | dumps).items():
+            if not workspace.has(path):
+                workspace.write(path, data)
+        for path, golden in goldens.items():
+            if not workspace.has(path):
+                write_golden(workspace, path, golden, floats)
+        if spec and not workspace.has(path := f"specs/{name}.md"):
+            workspace.write(path, spec)
+        sizes = {case: (len(prompts), tokens) for case, (tokens, prompts) in cases.items()}
+        write_spec(workspace, name, row.owner, row.model.repo or row.model.path or "A model", sizes)
+        workspace.write(row_path(name), render_row(row))
+
+
+def check_free(workspace: Workspace, name: str) -> None:
+    check_name(name, "row")
+    for other in row_names(workspace):
+        if other.lower() == name.lower():
+            raise BadInput(f"the row '{other}' already exists, in {row_path(other)}. Choose another name.")
+
+
+def _check_prompts(workspace: Workspace, name: str, cases: Cases) -> None:
+    for case, table in case_table(name, cases).items():
+        path = table.prompts
+        if workspace.has(path) and parse_prompts(workspace.read(path), path) != cases[case][1]:
+            raise _would_overwrite(path, "other prompts")
+
+
+def _check_goldens(workspace: Workspace, name: str, own: Collection[str]) -> None:
+    """Refuse an earlier row's anchors and proposals, which the new row would otherwise take for its own."""
+    for path in workspace.list(f"goldens/{name}"):
+        if path.endswith(".json") and path not in own:
+            raise _would_overwrite(path, "a golden of an earlier row")
+
+
+def _would_overwrite(path: str, content: str) -> BadInput:
+    return BadInput(
+        f"{path} exists and holds {content}, so nothing was written. Move it away, or choose another name for the "
+        "row. If the row's file in models/ was deleted by mistake, restore it from git."
+    )
+
+
+def _own_prompts(new: NewRow) -> list[Prompt]:
+    return parse_prompts(read_bytes(new.prompts), str(new.prompts)) if new.prompts else []

@@ -1,0 +1,48 @@
+"""The kind of row that holds an engine to a model's golden token IDs."""
+
+from parity.errors import BadInput, unknown
+from parity.schema.codec import plain
+from parity.schema.job import Measurement
+from parity.schema.keys import Key
+from parity.schema.receipt import Receipt
+from parity.schema.row import Row
+from parity.workspace.items import Items, item
+from parity.workspace.job import JobSpec
+from parity.workspace.row_kind import RowKind
+from parity.workspace.suites import read_suite
+from parity.workspace.tree import Tree
+
+
+class ModelRow(RowKind):
+    has_goldens = True
+
+    def measure(self, job: JobSpec) -> Measurement:
+        from parity.run.measure import LoadedTarget, measure
+
+        return measure(LoadedTarget.load(job))
+
+    def why_receipt_is_invalid(self, job: JobSpec, receipt: Receipt) -> str | None:
+        from parity.run.judge_again import why_receipt_is_invalid
+        from parity.run.measure import LoadedTarget
+
+        return why_receipt_is_invalid(LoadedTarget.load(job), receipt)
+
+    def protected_values(self, tree: Tree, path: str, name: str, row: Row) -> Items:
+        suite = read_suite(tree, row)
+        items: Items = {Key.of("pin", name): item(path, row.model)}
+        for case, settings in row.cases.items():
+            items[Key.of("prompts", name, case)] = item(settings.prompts, {**plain(settings), "lines": suite[case]})
+        return items
+
+    def reads(self, row: Row, path: str) -> bool:
+        return any(case.prompts == path for case in row.cases.values())
+
+    def check_row(self, row: Row, keys: set[str], where: str) -> None:
+        if "model" not in keys:
+            raise BadInput(f"{where} has no [model] table, so it pins nothing. `parity add` writes one.")
+        if not row.cases:
+            raise BadInput(f"{where} has no cases, so there is nothing to check. Add a [cases.NAME] table.")
+        for target_name, target in row.targets.items():
+            for case in target.cases or ():
+                if case not in row.cases:
+                    raise unknown("case", case, row.cases, f"{where}: [targets.{target_name}]")

@@ -1,0 +1,159 @@
+"""Proposing a golden. It waits beside the real one until a second signer approves."""
+
+import dataclasses
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from parity.engines.follow import free_run
+from parity.errors import FAILED, BadInput, EngineFailure
+from parity.judge.verdict import judge
+from parity.ledger.receipts import StoredReceipt, seal
+from parity.review.changes import change_of, golden_at, is_refresh
+from parity.review.edits import objections, uncovered
+from parity.review.log.events import StoredEvent, write_event
+from parity.review.permits import reviewed_causes
+from parity.review.revisions import RevisionRequest, draft, named_findings
+from parity.review.staging import stage
+from parity.review.working_log import WorkingEventLog
+from parity.rows.oracle import capture_row
+from parity.run.build import build
+from parity.run.judge_again import trace_of
+from parity.run.measure import LoadedTarget, measure
+from parity.run.pipeline import make_receipt
+from parity.schema.codec import FORMAT, digest
+from parity.schema.golden import Golden
+from parity.schema.job import RunOptions
+from parity.schema.review import Change, Revision
+from parity.schema.row import Backend
+from parity.workspace.anchors import unchanged_prompts
+from parity.workspace.goldens import anchor_path, oracle_path
+from parity.workspace.items import Item, split_key
+from parity.workspace.protected import row_items
+from parity.workspace.root import Workspace
+from parity.workspace.row_kind import kind_of
+from parity.workspace.rows import read_job, read_row
+from parity.workspace.token_texts import token_texts
+
+
+def propose_oracle(
+    workspace: Workspace, name: str, request: RevisionRequest, weights: Path | None, backend: Backend
+) -> StoredEvent[Revision]:
+    """The revision also covers the edits of the pin and prompts that led to it, and removes outdated anchors."""
+    row = read_row(workspace, name)
+    _check_ready(workspace, request)
+    golden, floats = capture_row(workspace, row, weights, backend)
+    with workspace.locked():
+        log = WorkingEventLog(workspace)
+        edits = uncovered(log, request.base) if workspace.repository else []
+        inputs = [each for each in edits if split_key(each.key)[:2] in (("pin", name), ("prompts", name))]
+        staged = [_change(log, f"oracle:{name}", oracle_path(name), golden), *_outdated_anchors(log, name, golden)]
+        return _file(log, request, inputs, staged, golden, floats, None)
+
+
+def _outdated_anchors(log: WorkingEventLog, row: str, oracle: Golden) -> list[Change]:
+    """The removal of each anchor that was made for another pin, or for none of these prompts."""
+    items, removals = log.items(row), []
+    for key in filter(lambda key: key.startswith("anchor:"), items):
+        anchor = golden_at(log.workspace, items, key)
+        if anchor is None or anchor.pin != oracle.pin or not unchanged_prompts(anchor, oracle):
+            removals.append(change_of(key, items[key], None))
+    return removals
+
+
+def propose_anchor(
+    workspace: Workspace, name: str, target: str, request: RevisionRequest, options: RunOptions
+) -> StoredEvent[Revision]:
+    job = read_job(workspace, name, target, options)
+    if job.target.reported_by or not kind_of(job.row).has_goldens:
+        what = "only reported" if job.target.reported_by else "not held to token IDs, as a kernel is not"
+        raise BadInput(f"{job} is {what}, so it cannot have an anchor.")
+    _check_ready(workspace, request)
+    build(workspace, job.target)
+    loaded = LoadedTarget.load(job)
+    platform, anchor = _capture_anchor(loaded)
+    key, path = f"anchor:{name}/{target}/{platform}", anchor_path(name, target, platform)
+    trial = dataclasses.replace(loaded, proposed_anchor=anchor)
+    evidence = _evidence(trial, key)
+    with workspace.locked():
+        log = WorkingEventLog(workspace)
+        return _file(log, request, [], [_change(log, key, path, anchor)], anchor, None, evidence)
+
+
+def _check_ready(workspace: Workspace, request: RevisionRequest) -> None:
+    """Whatever can be refused before a long capture."""
+    log = WorkingEventLog(workspace)
+    named_findings(log, request)
+    log.need_signers()
+
+
+def _capture_anchor(loaded: LoadedTarget) -> tuple[str, Golden]:
+    job, oracle, engine = loaded.job, loaded.oracle, loaded.engine()
+    try:
+        with engine:
+            trace = free_run(engine, oracle.golden.prompts, loaded.prompts(), "capturing")
+            engine.finish()
+        if trace.problems:
+            raise EngineFailure(trace.problems[0].code, trace.problems[0].message)
+    except EngineFailure as failure:
+        raise EngineFailure(failure.code, f"the engine fails, so it gives no anchor: {failure}") from None
+    ids = {token for output in trace.outputs.values() for token in output.ids}
+    texts = token_texts(job.workspace, job.row.model, ids - oracle.texts.keys(), job.options.weights) | oracle.texts
+    prompts = list(oracle.golden.prompts)
+    for index, output in trace.outputs.items():
+        if output.ids != prompts[index].ids:
+            prompts[index] = replace(prompts[index], output=[(token, texts.get(token)) for token in output.ids])
+    ran, golden = engine.identity(), oracle.golden
+    made_with = {"engine": loaded.target.engine, "dtype": loaded.target.dtype, "platform": ran.platform}
+    anchor = Golden(FORMAT, "anchor", "captured", golden.pin, golden.suite, made_with, prompts)
+    return ran.platform, anchor
+
+
+def _evidence(trial: LoadedTarget, key: str) -> StoredReceipt:
+    """A second run must repeat the anchor. It passes only if it also passes the oracle's gate without one."""
+    receipt = make_receipt(trial.job, lambda _: measure(trial))
+    receipt = replace(receipt, inputs=receipt.inputs | {key: digest(trial.proposed_anchor)})
+    if unstable := next((each for each in receipt.judgement.problems if each.code == "divergence"), None):
+        raise EngineFailure(
+            "unstable",
+            f"a second run left the first at prompt {unstable.prompt}, position {unstable.position}. "
+            "An engine that does not repeat itself cannot have an anchor.",
+        )
+    alone = judge(trial.oracle, trial.target, trace_of(trial, receipt), needs_logprobs=False)
+    if alone.problems:
+        receipt = replace(receipt, judgement=alone, verdict="fail", exit_status=FAILED)
+    return seal(receipt)
+
+
+def _change(log: WorkingEventLog, key: str, path: str, golden: Golden) -> Change:
+    """From the golden on disk or, if that was deleted, from the committed one."""
+    row = split_key(key)[1]
+    tree = log.workspace if key in log.items(row) or not (log.head and log.head.has(path)) else log.head
+    items = row_items(tree, row)
+    if key in items and items[key].digest == digest(golden):
+        raise BadInput(
+            f"the capture gives {path} exactly as {tree.label('it stands')}, so there is nothing to propose."
+        )
+    old = golden_at(tree, items, key)
+    refresh = bool(old and old.pin == golden.pin and is_refresh(old, golden, old.suite == golden.suite))
+    return replace(change_of(key, items.get(key), Item(path, digest(golden))), refresh=refresh)
+
+
+def _file(
+    log: WorkingEventLog,
+    request: RevisionRequest,
+    edits: list[Change],
+    staged: list[Change],
+    golden: Golden,
+    floats: bytes | None,
+    evidence: StoredReceipt | None,
+) -> StoredEvent[Revision]:
+    revision = draft(log, request, edits + staged, [change.key for change in staged], evidence)
+    if evidence:
+        log.hold(revision.folder, evidence)
+    is_product_fault = any("product" in reviewed_causes(log, each) for each in named_findings(log, request))
+    if is_product_fault and (against := objections(log, revision)):
+        raise BadInput(f"cannot propose {against[0].change.key}: {against[0].reason}. Mend the engine instead.")
+    stage(log.workspace, staged[0].key, golden, floats)
+    write_event(log.workspace, revision, [evidence] if evidence else [])
+    return revision

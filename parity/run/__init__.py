@@ -1,0 +1,1 @@
+"""Running targets: plan, measure, judge and record. Start reading at `pipeline`."""

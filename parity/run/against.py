@@ -1,0 +1,96 @@
+"""`--against REF`: the same target in a clean checkout of another commit, to learn whether a failure is older."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from msgspec.structs import replace
+
+from parity.errors import BadInput, CannotRun
+from parity.host.console import note
+from parity.ledger import receipts
+from parity.ledger.receipts import StoredReceipt
+from parity.review.symptoms import symptoms_of
+from parity.run.build import build
+from parity.run.pipeline import make_receipt
+from parity.schema.receipt import Receipt
+from parity.workspace.job import JobSpec
+from parity.workspace.root import Workspace
+from parity.workspace.row_kind import kind_of
+from parity.workspace.rows import read_job
+
+Conclusion = Literal["predates", "differs", "introduced", "fixed", "passes", "unknown"]
+
+
+@dataclass(frozen=True, slots=True)
+class EarlierRun:
+    ref: str
+    commit: str
+    conclusion: Conclusion
+    stored: StoredReceipt | None = None
+    reason: str | None = None
+
+
+def resolve_ref(workspace: Workspace, ref: str) -> str:
+    if not (commit := workspace.need_repository("--against").commit(ref)):
+        raise BadInput(f"unknown commit '{ref}'. Fetch it, or name one that this clone has.")
+    return commit
+
+
+def run_against(job: JobSpec, ref: str, current: Receipt) -> EarlierRun:
+    """Run the job at `ref`. Its receipt bears on no status, since it says nothing of the tree as it is now."""
+    commit, repository = resolve_ref(job.workspace, ref), job.workspace.need_repository("--against")
+    note(f"running {job} at {ref}")
+    try:
+        with repository.worktree(commit) as top:
+            (top / repository.prefix).mkdir(parents=True, exist_ok=True)
+            earlier_job = _job_in(Workspace(top / repository.prefix), job)
+            build(earlier_job.workspace, earlier_job.target)
+            earlier = make_receipt(earlier_job)
+    except (BadInput, CannotRun) as error:
+        return EarlierRun(ref, commit, "unknown", reason=str(error))
+    receipts.store(job.workspace, stored := receipts.seal(earlier), aside=True)
+    return EarlierRun(ref, commit, _conclusion(earlier, current), stored)
+
+
+def _job_in(old: Workspace, job: JobSpec) -> JobSpec:
+    """Return the job with that commit's own row and goldens or, where the commit lacks the target, with today's."""
+    try:
+        then = read_job(old, job.row_name, job.target_name, job.options)
+    except BadInput:
+        if not kind_of(job.row).has_goldens:
+            raise
+        then = dataclasses.replace(job, workspace=old, goldens_from=job.workspace)
+    if then.target.borrows_server:
+        raise CannotRun("the server at its `url` is not that commit's. Give the target a `serve` command.")
+    pin = then.row.model
+    if pin.path and not job.options.weights and not all((old.root / pin.path / name).exists() for name in pin.files):
+        then = then.with_options(weights=job.workspace.root / Path(pin.path).expanduser())
+    commands = {name: getattr(then.target, name, None) for name in ("command", "serve")}
+    commands["build"] = then.target.build or job.target.build
+    target = replace(then.target, **{name: _moved(argv, job.workspace, old) for name, argv in commands.items() if argv})
+    return dataclasses.replace(then, row=replace(then.row, targets=then.row.targets | {job.target_name: target}))
+
+
+def _moved(argv: list[str], workspace: Workspace, old: Workspace) -> list[str]:
+    """An absolute path into the repository must lead to the old commit's file, where it has one."""
+    here, there = (each.need_repository("--against").top for each in (workspace, old))
+
+    def moved(argument: str) -> str:
+        path = Path(argument)
+        if path.is_relative_to(here) and (there / path.relative_to(here)).exists():
+            return str(there / path.relative_to(here))
+        return argument
+
+    return [moved(argument) for argument in argv]
+
+
+def _conclusion(earlier: Receipt, current: Receipt) -> Conclusion:
+    if "not-run" in (earlier.verdict, current.verdict):
+        return "unknown"
+    if current.verdict == "pass":
+        return "passes" if earlier.verdict == "pass" else "fixed"
+    if earlier.verdict == "pass":
+        return "introduced"
+    return "predates" if symptoms_of(earlier) == symptoms_of(current) else "differs"

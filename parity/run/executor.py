@@ -1,0 +1,34 @@
+"""The one interface to every place where a job can run. The executors themselves are in `parity.executors`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import ClassVar
+
+from parity.host import machine
+from parity.schema.receipt import Receipt
+from parity.workspace.job import JobSpec
+
+FinishedJob = tuple[JobSpec, Callable[[], Receipt]]
+"""A job, and a call that returns its receipt or raises the reason why it has none."""
+
+
+class Executor(ABC):
+    is_local: ClassVar[bool] = True
+    """Whether jobs run with this machine's devices, programs and libraries."""
+
+    def __init__(self, argument: str = "") -> None:
+        """`argument` is what follows the colon in `--executor NAME:ARGUMENT`."""
+        self.argument = argument
+
+    @abstractmethod
+    def run(self, job: JobSpec) -> Receipt:
+        """Return the job's receipt, or raise CannotRun or BadInput."""
+
+    def run_all(self, jobs: list[JobSpec]) -> Iterator[FinishedJob]:
+        """Yield each job as it ends. By default they run one after another."""
+        return ((job, partial(self.run, job)) for job in jobs)
+
+    def has_device(self, job: JobSpec) -> bool:
+        """Return whether the job's device is present where this executor would run it."""
+        return machine.has_device(job.target.backend)

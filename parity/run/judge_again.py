@@ -1,0 +1,52 @@
+"""Judging a model row's receipt again from the outputs that it holds."""
+
+from parity.engines.evidence import weights_to_verify
+from parity.judge.verdict import Anchored, judge
+from parity.run.measure import LoadedTarget, labels_of
+from parity.schema.golden import Golden
+from parity.schema.labels import PLACEMENT_LABELS, Label
+from parity.schema.receipt import Receipt
+from parity.schema.trace import Output, Trace
+
+
+def why_receipt_is_invalid(loaded: LoadedTarget, receipt: Receipt) -> str | None:
+    flaw = _why_pass_is_invalid(loaded, receipt) if receipt.verdict == "pass" else None
+    # Whether other platforms have anchors may have changed since the run, and makes no run look better.
+    ignored = (*PLACEMENT_LABELS, Label.NO_ANCHOR)
+    differing = {*labels_of(loaded, receipt.identity, receipt.judgement)} ^ {*receipt.labels}
+    edited = min((label for label in differing if Label.of(label) not in ignored), default=None)
+    return flaw or (edited and f"the label '{edited}' was added or removed")
+
+
+def trace_of(loaded: LoadedTarget, receipt: Receipt) -> Trace:
+    outputs = {stored.index: Output.restored(stored) for stored in receipt.outputs}
+    asked = [index for index in loaded.prompts() if not receipt.partial or index in outputs]
+    return Trace(asked, {index: outputs[index] for index in asked if index in outputs})
+
+
+def _why_pass_is_invalid(loaded: LoadedTarget, receipt: Receipt) -> str | None:
+    needed, shown = weights_to_verify(loaded.job.row.model, loaded.target), receipt.identity.artifacts
+    if receipt.identity.weights == "verified" and not (shown and {*needed.values()} <= {*shown.values()}):
+        return "it calls its weights verified, and lacks their hashes"
+    trace, anchored = trace_of(loaded, receipt), None
+    if anchor := loaded.anchor(receipt.identity.platform):
+        anchored = Anchored(anchor, _along_anchor(anchor, loaded.oracle.golden, trace))
+    again = judge(loaded.oracle, loaded.target, trace, anchored, needs_logprobs=loaded.engine().gives_logprobs)
+    if again.problems or again.inconclusive:
+        return f"judged again, {again.problems[0].message if again.problems else again.inconclusive}"
+    # A receipt from parity's first release states neither what it would have caught nor any caveat.
+    stated = receipt.judgement
+    if (stated.would_catch or stated.caveats) and not anchored and stated.caveats != again.caveats:
+        return "judged again, it has other caveats"
+    return None
+
+
+def _along_anchor(anchor: Golden, oracle: Golden, trace: Trace) -> Trace:
+    """A receipt follows the oracle's prefixes, so it can be held to an anchor only as far as the two agree."""
+    outputs = {}
+    for index, output in trace.outputs.items():
+        ids = anchor.prompts[index].ids
+        pairs = enumerate(zip(ids, oracle.prompts[index].ids, strict=False))
+        shared = next((at + 1 for at, (own, other) in pairs if own != other), len(ids))
+        outputs[index] = Output.of(output.ids[:shared] + ids[shared:])
+    return Trace(trace.asked, outputs)

@@ -1,0 +1,151 @@
+"""Decoding a model row's prompts with one target's engine, and judging what it gives."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from parity.engines.base import Engine, Job
+from parity.engines.follow import follow
+from parity.engines.registry import engine_for, plugin_hashes
+from parity.errors import CannotRun, EngineFailure, unknown
+from parity.judge.limits import gate_of
+from parity.judge.verdict import Anchored, judge
+from parity.schema.golden import Golden
+from parity.schema.job import Measurement
+from parity.schema.judgement import Judgement, Problem
+from parity.schema.labels import Label
+from parity.schema.oracle import Oracle
+from parity.schema.receipt import Identity
+from parity.schema.row import Target
+from parity.schema.trace import Trace
+from parity.workspace.anchors import read_anchor
+from parity.workspace.goldens import anchor_path
+from parity.workspace.job import JobSpec
+from parity.workspace.oracles import read_oracle
+from parity.workspace.root import Workspace
+from parity.workspace.rows import row_path
+from parity.workspace.suites import read_suite
+from parity.workspace.token_texts import with_texts
+
+
+@dataclass(frozen=True, slots=True)
+class LoadedTarget:
+    """A model row's target, with the oracle that it is judged against."""
+
+    job: JobSpec
+    oracle: Oracle
+    proposed_anchor: Golden | None = None
+    """An anchor that is being tried, in place of the committed one."""
+
+    @classmethod
+    def load(cls, job: JobSpec) -> "LoadedTarget":
+        tree = job.goldens_from or job.workspace
+        return cls(job, read_oracle(tree, job.row_name, job.row, read_suite(tree, job.row)))
+
+    @property
+    def target(self) -> Target:
+        return self.job.target
+
+    @property
+    def goldens(self) -> Workspace:
+        return self.job.goldens_from or self.job.workspace
+
+    def prompts(self, cases: list[str] | None = None) -> list[int]:
+        """Return the indices of the target's prompts in the oracle, or only of those in some cases."""
+        row = self.job.row
+        for case in cases or ():
+            if case not in row.cases:
+                raise unknown("case", case, row.cases, row_path(self.job.row_name))
+        own = self.target.cases or list(row.cases)
+        chosen = set(cases or own) & set(own)
+        return [index for index, prompt in enumerate(self.oracle.golden.prompts) if prompt.case in chosen]
+
+    def engine(self) -> Engine:
+        """Return the target's engine, not yet started."""
+        return engine_for(self.target, self.job.table)(self.engine_job())
+
+    def engine_job(self) -> Job:
+        job, golden, count = self.job, self.oracle.golden, len(self.prompts())
+        return Job(
+            job.workspace, job.row.model, self.target, count, golden.eos_ids, golden.vocab_size, job.options.weights
+        )
+
+    def anchor(self, platform: str) -> Golden | None:
+        if self.proposed_anchor:
+            return self.proposed_anchor
+        if not self.goldens.has(path := anchor_path(self.job.row_name, self.job.target_name, platform)):
+            return None
+        exact = gate_of(self.target, self.oracle) == "exact"
+        return read_anchor(self.goldens, path, self.job.row_name, self.oracle.golden, exact=exact)
+
+
+def measure(loaded: LoadedTarget, engine: Engine | None = None) -> Measurement:
+    """Decode and judge as many times as the job asks. `engine` takes the place of the target's own."""
+    job, target, options = loaded.job, loaded.target, loaded.job.options
+    engine, asked = engine or loaded.engine(), loaded.prompts(options.cases)
+    gate_of(target, loaded.oracle)  # a gate that this oracle cannot support is refused before the engine starts
+    if not asked:
+        raise CannotRun(f"this target does not run the case {', '.join(options.cases)}.")
+    tries = [
+        (trace, judge(loaded.oracle, target, trace, anchored, needs_logprobs=engine.gives_logprobs))
+        for trace, anchored in _decode(loaded, engine, asked)
+    ]
+    failures = [each for each in tries if each[1].problems]
+    trace, judgement = (failures or [each for each in tries if each[1].inconclusive] or tries)[0]
+    identity = engine.identity()
+    identity = replace(identity, executables=identity.executables | plugin_hashes(job.workspace, target.engine))
+    return Measurement(
+        identity,
+        with_texts(judgement, job.workspace, job.row.model, options.weights),
+        outputs=[output.stored(index) for index, output in sorted(trace.outputs.items())],
+        labels=labels_of(loaded, identity, judgement),
+        can_pass=not target.reported_by,
+        partial=asked != loaded.prompts(),
+        tries=len(tries),
+        failed_tries=len(failures),
+    )
+
+
+def _decode(loaded: LoadedTarget, engine: Engine, asked: list[int]) -> list[tuple[Trace, Anchored | None]]:
+    """Return each try's trace along the oracle and, where the target has an anchor here, along the anchor."""
+    prompts, label = loaded.oracle.golden.prompts, str(loaded.job)
+    tries: list[tuple[Trace, Anchored | None]] = []
+    problems: list[Problem] = []
+    try:
+        with engine:
+            problems += engine.check_prompts({index: prompts[index] for index in asked})
+            for _ in range(loaded.job.options.repeat):
+                tries.append((trace := follow(engine, prompts, asked, label), None))
+                if anchor := loaded.anchor(engine.identity().platform):
+                    same = all(anchor.prompts[index].ids == prompts[index].ids for index in asked)
+                    tries[-1] = trace, Anchored(anchor, trace if same else follow(engine, anchor.prompts, asked, label))
+            engine.finish()
+    except EngineFailure as failure:
+        problems.append(Problem(failure.code, str(failure)))
+    except CannotRun as error:
+        # Once an engine has answered, "could not run" would hide whatever it has got wrong so far.
+        if not (tries or problems):
+            raise
+        problems.append(Problem("crash", str(error)))
+    tries = tries or [(Trace(asked), None)]
+    for trace, _ in tries:
+        trace.problems[:0] = problems
+    return tries
+
+
+def labels_of(loaded: LoadedTarget, identity: Identity, judgement: Judgement) -> list[str]:
+    """Return what a reader must know before trusting the verdict."""
+    job, origin = loaded.job, loaded.oracle.golden.origin
+    has_drift = any(check.name == "drift" for check in judgement.checks)
+    other_anchors = loaded.goldens.list(anchor_path(job.row_name, job.target_name, "").rpartition("/")[0])
+    applies = {
+        Label.SYNTHETIC_WEIGHTS.text(): job.row.model.seeded,
+        Label.REPORTED.text(): job.target.reported_by,
+        Label.GOLDEN_ORIGIN.text(origin): origin != "captured",
+        Label.IDS_ONLY.text(): not has_drift and any(each.judged for each in judgement.prompts),
+        Label.WEIGHTS_UNVERIFIED.text(): identity.weights == "unverified",
+        Label.DEVICE_UNVERIFIED.text(): job.target.backend != "cpu"
+        and not ("type" in identity.device or identity.dump),
+        Label.NO_ANCHOR.text(identity.platform): judgement.against == "oracle" and other_anchors,
+    }
+    return [label for label in applies if applies[label]] + judgement.caveats

@@ -1,0 +1,85 @@
+"""What the judge concludes from a run."""
+
+from typing import Literal
+
+from parity.schema.codec import Record
+
+Verdict = Literal["pass", "fail", "not-run"]
+Against = Literal["oracle", "anchor", "reference"]
+
+
+class Problem(Record):
+    """One reason for a failure. Without a case it concerns the whole run."""
+
+    code: str
+    message: str
+    case: str | None = None
+    prompt: int | None = None
+    position: int | None = None
+
+
+class Divergence(Record):
+    position: int
+    expected: int | None
+    actual: int | None
+    expected_text: str | None = None
+    actual_text: str | None = None
+    context: str = ""
+    margin: float | None = None
+    """Nats between the two tokens."""
+    margin_from: Literal["oracle", "engine", "bound", "imported"] | None = None
+    closeness: Literal["tie", "near-tie", "clear"] | None = None
+
+
+class PromptResult(Record):
+    index: int
+    case: str
+    positions: int
+    judged: int
+    divergences: list[Divergence] = []
+    drift: float | None = None
+
+    @property
+    def first(self) -> Divergence | None:
+        return self.divergences[0] if self.divergences else None
+
+
+class Check(Record):
+    """A measured value against its limit, at the place where it came closest."""
+
+    name: str
+    value: float
+    limit: float
+    where: str = ""
+
+    @property
+    def used(self) -> float:
+        return self.value / self.limit
+
+
+class CaughtFault(Record):
+    """A planted fault that the gate caught under the conditions of a real run."""
+
+    fault: str
+    text: str
+    """The fault in words, such as "RoPE theta off by 12%"."""
+    size: float | None = None
+    """The smallest relative change that was caught, for a fault that has a size."""
+
+
+class Judgement(Record):
+    gate: Literal["exact", "calibrated", "contract"]
+    against: Against
+    prompts: list[PromptResult]
+    problems: list[Problem] = []
+    checks: list[Check] = []
+    inconclusive: str | None = None
+    """Why a run in which nothing failed is still no pass: it could not have told right from wrong."""
+    would_catch: list[CaughtFault] = []
+    caveats: list[str] = []
+    """What limited the judging, such as fewer log-probabilities than were asked for. Each becomes a label."""
+
+    @property
+    def cases(self) -> dict[str, Verdict]:
+        failed = {problem.case for problem in self.problems}
+        return {result.case: "fail" if {result.case, None} & failed else "pass" for result in self.prompts}

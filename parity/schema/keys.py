@@ -1,0 +1,45 @@
+"""The key that names a protected value in receipts and revisions."""
+
+from typing import Self
+
+
+class Key(str):
+    """A key is its own stored text: `kind`, `kind:row`, `kind:row/name` or `anchor:row/target/platform`."""
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, kind: str, *names: str) -> Self:
+        """Return a key such as `Key.of("anchor", row, target, platform)`."""
+        return cls(f"{kind}:{'/'.join(names)}" if names else kind)
+
+    @property
+    def kind(self) -> str:
+        return self.partition(":")[0]
+
+    @property
+    def row(self) -> str:
+        """The row that the value belongs to. It is empty for a value of the whole workspace, such as the signers."""
+        return self._names[0]
+
+    @property
+    def target(self) -> str:
+        """The target that the value belongs to. It is empty for a value that all of a row's targets share."""
+        return self._names[1] if self.kind in ("target", "anchor") else ""
+
+    @property
+    def platform(self) -> str:
+        """An anchor's platform. It is empty for any other value."""
+        return self.rpartition("/")[2] if self.kind == "anchor" else ""
+
+    @property
+    def is_golden(self) -> bool:
+        return self.kind in ("oracle", "anchor")
+
+    def bears_on(self, row: str, target: str) -> bool:
+        """Return whether a verdict of this target rests on the value."""
+        return self.kind != "row" and self.row == row and self.target in ("", target)
+
+    @property
+    def _names(self) -> list[str]:
+        return [*self.partition(":")[2].split("/"), ""]

@@ -1,0 +1,1 @@
+"""Where each row and target stands, what to do next, and what this machine can run."""

@@ -1,0 +1,168 @@
+"""Where every row and target stands."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from parity.errors import BAD_INPUT, FAILED, OK, BadInput, unknown, worst
+from parity.ledger.index import Ledger, ReceiptSummary
+from parity.ledger.receipts import StoredReceipt
+from parity.review.anchors import lost_anchors
+from parity.review.edits import awaiting_review
+from parity.review.findings import is_same
+from parity.review.log.event_log import Finding
+from parity.review.log.events import StoredEvent
+from parity.review.state import FindingState, state_of
+from parity.review.working_log import WorkingEventLog
+from parity.schema.receipt import Receipt
+from parity.schema.review import Revision
+from parity.schema.row import Row
+from parity.status.next_step import Step, next_step
+from parity.status.staleness import Staleness
+from parity.workspace.job import JobSpec
+from parity.workspace.root import Workspace
+from parity.workspace.row_kind import kind_name, kind_of
+from parity.workspace.rows import read_row, row_names, row_path
+
+Status = Literal["failing", "stale", "passing", "not-run"]
+_PRECEDENCE: tuple[Status, ...] = ("failing", "stale", "passing")
+
+
+@dataclass(frozen=True, slots=True)
+class TargetStatus:
+    target: str
+    status: Status
+    latest: ReceiptSummary | None
+    changed: list[str] = field(default_factory=list)
+    """For a stale target, the kinds of input that differ from its last run's."""
+    edited: list[str] = field(default_factory=list)
+    """Where its sources have changed, the uncommitted files that are newer than the run."""
+
+
+@dataclass(frozen=True, slots=True)
+class OpenFinding:
+    state: FindingState
+    step: Step
+    sealed: StoredReceipt | None
+    """The run that opened it."""
+
+    @property
+    def labels(self) -> list[str]:
+        return self.sealed.receipt.labels if self.sealed else []
+
+    def matches(self, receipt: Receipt) -> bool:
+        return is_same(self.state.finding, receipt)
+
+    @property
+    def id(self) -> str:
+        return self.state.finding.id
+
+
+@dataclass(frozen=True, slots=True)
+class RowStatus:
+    row: str
+    definition: Row | None
+    """None for a row that cannot be read, or that was removed while it had a finding."""
+    targets: list[TargetStatus]
+    findings: list[OpenFinding]
+    closed: list[FindingState]
+    error: str | None = None
+    compiled: dict[str, str] = field(default_factory=dict)
+    """For a kernel, by architecture: `compiles`, `fails` or `stale`. It bears on no status."""
+    lost_anchors: dict[str, list[str]] = field(default_factory=dict)
+    """By target, the platforms that had an anchor and no longer do."""
+
+    @property
+    def status(self) -> Status:
+        present = {target.status for target in self.targets}
+        return next((status for status in _PRECEDENCE if status in present), "not-run")
+
+    @property
+    def passed(self) -> int:
+        return sum(target.status == "passing" for target in self.targets)
+
+    @property
+    def kind(self) -> str | None:
+        return kind_name(self.definition) if self.definition else None
+
+    @property
+    def owner(self) -> str:
+        return self.definition.owner if self.definition else ""
+
+
+@dataclass(frozen=True, slots=True)
+class Overview:
+    rows: list[RowStatus]
+    waiting: list[StoredEvent[Revision]]
+    """Revisions that nobody has decided on."""
+    recoveries: list[StoredEvent[Revision]]
+    self_review: bool
+
+    @property
+    def exit_status(self) -> int:
+        return worst(BAD_INPUT if row.error else FAILED if row.status == "failing" else OK for row in self.rows)
+
+
+def overview(workspace: Workspace, names: Sequence[str] | None = None) -> Overview:
+    desk, latest = WorkingEventLog(workspace), Ledger(workspace).latest()
+    findings: dict[str, list[Finding]] = {}
+    for finding in desk.findings.values():
+        findings.setdefault(finding.row, []).append(finding)
+    known = {*row_names(workspace), *findings}
+    for name in names or ():
+        if name not in known:
+            raise unknown("row", name, known)
+    chosen, staleness = sorted(known) if names is None else names, Staleness(workspace)
+    rows = [_row(desk, staleness, name, findings.get(name, []), latest) for name in chosen]
+    return Overview(
+        rows=[row for row in rows if names or row.definition or row.findings or row.error],
+        waiting=awaiting_review(desk),
+        recoveries=[each for each in desk.revisions if each.event.recovery],
+        self_review=desk.self_review or any(state.self_reviewed for row in rows for state in row.closed),
+    )
+
+
+def _row(
+    desk: WorkingEventLog,
+    staleness: Staleness,
+    name: str,
+    findings: list[Finding],
+    latest: dict[tuple[str, str], ReceiptSummary],
+) -> RowStatus:
+    try:
+        row = read_row(desk.workspace, name) if desk.workspace.has(row_path(name)) else None
+        states = [state_of(desk, finding) for finding in findings]
+        opened = [
+            OpenFinding(state, next_step(desk, state, row), desk.receipt(state.finding.id, state.finding.first.receipt))
+            for state in states
+            if state.is_open
+        ]
+        failing = [each.state.finding.target for each in opened]
+        targets = [
+            _target(desk, staleness, row, target, latest.get((name, target)), target in failing)
+            for target in dict.fromkeys([*(row.targets if row else ()), *failing])
+        ]
+        compiled, lost = kind_of(row).compile_states(desk.workspace, row) if row else {}, lost_anchors(desk, name)
+    except BadInput as error:
+        # Nothing can be called a pass here, and nothing that failed can be shown to be mended.
+        doubtful = [TargetStatus(target, "failing", None) for target in dict.fromkeys(each.target for each in findings)]
+        return RowStatus(name, None, doubtful, [], [], str(error))
+    closed = [state for state in states if not state.is_open]
+    return RowStatus(name, row, targets, opened, closed, None, compiled, lost)
+
+
+def _target(
+    desk: WorkingEventLog,
+    staleness: Staleness,
+    row: Row | None,
+    name: str,
+    entry: ReceiptSummary | None,
+    has_finding: bool,
+) -> TargetStatus:
+    if has_finding or (entry and entry.verdict == "fail"):
+        return TargetStatus(name, "failing", entry)
+    if row is None or entry is None or entry.verdict != "pass":
+        return TargetStatus(name, "not-run", entry)
+    changed = staleness.changes(JobSpec(desk.workspace, entry.row, row, name), desk.items(entry.row), entry)
+    edited = staleness.edited_files(row.targets[name], entry) if "sources" in changed else []
+    return TargetStatus(name, "stale" if changed else "passing", entry, changed, edited)

@@ -1,1 +1,0 @@
-"""The steps behind each command, joining the packages below."""

@@ -1,1 +1,0 @@
-"""Running jobs side by side: in processes here, or on a Ray cluster."""

@@ -1,0 +1,62 @@
+"""Which container image a target is pinned to, and which one a run was made in."""
+
+from typing import Literal
+
+from msgspec.structs import replace
+
+from parity.errors import unknown
+from parity.schema.labels import Label
+from parity.schema.receipt import Identity, Receipt
+from parity.schema.runtime import RuntimeImage
+from parity.workspace.job import JobSpec
+from parity.workspace.root import Workspace
+from parity.workspace.runtimes import RUNTIMES_PATH, read_runtimes, runtime_for
+
+ImageProof = Literal["verified", "declared"]
+"""Whether the container engine confirmed the image's digest, or only PARITY_IMAGE named it."""
+
+
+def pinned_image(job: JobSpec) -> str | None:
+    """Return the image in which a pass counts. A dump, or somebody else's server, has none by default."""
+    target = job.target
+    if target.runtime is None and (target.dump or target.borrows_server):
+        return None
+    runtime = runtime_for(read_runtimes(job.workspace), target.backend, target.runtime, job.table)
+    return runtime.image if runtime else None
+
+
+def named_runtime(workspace: Workspace, name: str) -> RuntimeImage:
+    if name not in (runtimes := read_runtimes(workspace)):
+        raise unknown("runtime", name, runtimes, RUNTIMES_PATH)
+    return runtimes[name]
+
+
+def with_image(receipt: Receipt, pinned: str | None, image: str | None, proof: ImageProof) -> Receipt:
+    """Return the receipt with the image that it ran in, in place of whatever it or its engine said of that."""
+    runtime = {name: value for name, value in receipt.identity.runtime.items() if name != "container"}
+    labels = [label for label in receipt.labels if Label.of(label) not in (Label.IMAGE, Label.OUTSIDE_IMAGE)]
+    if image:
+        runtime["container"] = {"image": image, "digest": proof}
+        labels.append(Label.IMAGE.text(_digest(image)[:23], proof))
+    is_outside = pinned is not None and _digest(image) != _digest(pinned)
+    if is_outside:
+        labels.append(Label.OUTSIDE_IMAGE.text(_digest(pinned)[:23]))
+    identity = replace(receipt.identity, runtime=runtime)
+    return replace(receipt, identity=identity, labels=labels, partial=receipt.partial or is_outside)
+
+
+def image_of(ran: Identity) -> tuple[str | None, ImageProof]:
+    match ran.runtime.get("container"):
+        case {"image": str(image), "digest": proof}:
+            return image, "verified" if proof == "verified" else "declared"
+    return None, "declared"
+
+
+def ran_outside_pinned_image(job: JobSpec, ran: Identity) -> bool:
+    pinned = pinned_image(job)
+    return pinned is not None and _digest(pinned) != _digest(image_of(ran)[0])
+
+
+def _digest(image: str | None) -> str:
+    """The digest alone names an image, since a mirror serves the same one under another repository."""
+    return (image or "").rpartition("@")[2]

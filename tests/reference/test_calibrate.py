@@ -1,0 +1,87 @@
+"""What capture measures of the reference, on real architectures."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from parity.errors import BadInput
+from parity.reference import faults
+from parity.reference import fingerprints as calibration
+from parity.reference.anatomy import blocks
+from parity.reference.model import Reference
+from parity.reference.replay import Replay, passage
+from parity.run.measure import LoadedTarget
+from parity.workspace.oracles import pack, unpack
+from parity.workspace.root import Workspace
+from parity.workspace.rows import read_job
+from testkit.models import ARCHITECTURES, save_tiny
+from tests.support.team import ROW
+
+
+def subject_of(project, row=ROW):
+    workspace = Workspace(project.root)
+    return LoadedTarget.load(read_job(workspace, row, "cpu"))
+
+
+def add(project, model):
+    prompts = project.write("prompts.txt", "The capital of France is\nOne, two,\nA longer line of quite plain words\n")
+    return project.parity("add", ROW, "--model", model, "--prompts", prompts, "--tokens", 12, expect=0)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_each_architecture_gets_noise_and_fingerprints_and_passes_its_own_gate(empty, tmp_path, architecture):
+    assert "warning: calibration" not in add(empty, save_tiny(tmp_path / "model", architecture)).err
+    oracle = subject_of(empty).oracle
+    noise = oracle.golden.noise
+    assert noise["float32"] < 1e-4 < noise["float16"] < noise["bfloat16"] / 3
+    wanted = {"attention-scale", "norm-epsilon", "int8-weights", "layers.0.attention", "layers.1.mlp"}
+    assert wanted <= set(oracle.fingerprints.names)
+    assert ("rope-theta" in oracle.fingerprints.names) == (architecture != "gpt2")
+    for dtype in ("bfloat16", "float16"):
+        empty.set_target(ROW, "narrow", engine="transformers", dtype=dtype, batch_size=2)
+        done = empty.parity("run", ROW, "--target", "narrow", expect=0)
+        assert "calibrated gate" in done.out and "limits used" in done.out
+
+
+def test_a_change_that_starts_at_its_layer_equals_a_whole_pass_and_is_undone(project):
+    subject = subject_of(project)
+    with Reference(subject.job.workspace, subject.job.row.model) as reference:
+        oracle, model = subject.oracle, reference.model
+        replay = Replay(model, oracle.top_ids, [passage(oracle, index) for index in range(3)])
+        change = faults.block_scale(blocks(model)[-1], 1.5)
+        effect = replay.effect(change)
+        assert change.first_layer == 1 and np.abs(effect).max() > 0.1
+        np.testing.assert_allclose(replay.effect(faults.ModelChange(change.edits)), effect, atol=1e-5)
+        for other in (faults.rope_theta(model, 2), faults.rounded_tables(model, lambda weight: 2 * weight)):
+            assert np.abs(replay.effect(other)).max() > 0.1
+        np.testing.assert_allclose(replay.logprobs(), oracle.top_logprobs, atol=1e-4)
+
+
+def test_a_reference_that_overflows_in_float16_leaves_that_dtype_without_limits(empty, tmp_path):
+    import safetensors.torch
+
+    weights = save_tiny(tmp_path / "model") / "model.safetensors"
+    tensors = safetensors.torch.load_file(weights)
+    tensors["model.layers.0.mlp.down_proj.weight"] *= 1e6
+    safetensors.torch.save_file(tensors, weights, {"format": "pt"})
+    assert "the reference overflows in float16" in add(empty, weights.parent).err
+    assert subject_of(empty).oracle.golden.noise.keys() == {"float32", "bfloat16"}
+
+
+def test_a_model_that_cannot_be_calibrated_still_gets_its_oracle(empty, tiny_model, monkeypatch):
+    monkeypatch.setattr(calibration, "errors_along", lambda *_: 1 / 0)
+    assert "calibration stopped early (ZeroDivisionError" in add(empty, tiny_model).err
+    empty.parity("run", ROW, "--target", "cpu", expect=0)
+    assert "limits = {" in empty.parity("run", ROW, "--target", "cpu-bf16", expect=2).err
+
+
+def test_fingerprints_survive_storage_and_arrays_that_do_not_fit_are_refused(project):
+    oracle = subject_of(project).oracle
+    again = unpack(*pack(oracle), "oracle.json")
+    np.testing.assert_allclose(again.fingerprints.slopes, oracle.fingerprints.slopes, rtol=1e-5, atol=1e-9)
+    assert replace(again.golden, floats=None) == replace(oracle.golden, floats=None)
+    cut = dataclasses.replace(oracle, noise={"bfloat16": oracle.noise["bfloat16"][:, :-1]})
+    with pytest.raises(BadInput, match="do not fit together"):
+        unpack(*pack(cut), "oracle.json")
