@@ -32,7 +32,7 @@ _GATE_FIELDS = ("backend", "dtype", "gate", "limits", "cases", "platform", "batc
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Checked:
-    """True only for a pass, so that `assert parity.check(...)` works and shows where the output first differs."""
+    """The result of `check`. It is true only for a pass, so that `assert parity.check(...)` works."""
 
     id: str
     """The receipt's ID, for `parity show` and `parity compare`."""
@@ -85,8 +85,8 @@ def check(
     job = JobSpec(here, row, alone, name, RunOptions(["parity.check", row], cases=list(cases), repeat=repeat))
     loaded = LoadedTarget.load(job)
     engine: Engine = FunctionEngine(loaded.engine_job(), decode) if decode else ModelEngine(loaded.engine_job(), model)
-    receipts.store(here, sealed := receipts.seal(make_receipt(job, lambda _: measure(loaded, engine))), aside=True)
-    return Checked(sealed.id, sealed.receipt)
+    receipts.store(here, stored := receipts.seal(make_receipt(job, lambda _: measure(loaded, engine))), aside=True)
+    return Checked(stored.id, stored.receipt)
 
 
 def _target(row: Row, row_name: str, borrowed: str | None, model: Any, dtype: str | None) -> Target:

@@ -16,7 +16,7 @@ class BadInput(ParityError):
 
 
 class CannotRun(ParityError):
-    """No such device, weights, program or server. Never a pass, and opens no finding."""
+    """A device, weights, a program or a server is missing. It is never a pass, and it opens no finding."""
 
     exit_status = CANNOT_RUN
 
@@ -26,7 +26,7 @@ class Lost(CannotRun):
 
 
 class DidNotStart(CannotRun):
-    """The target's own code is here, but did not build or load. It counts even under --all, given its device."""
+    """The target's own code did not build or load. Where its device is present, that is exit 3 even under --all."""
 
 
 class EngineFailure(ParityError):
@@ -40,12 +40,12 @@ class EngineFailure(ParityError):
 
 
 def worst(statuses: Iterable[int]) -> int:
-    """Where several exit statuses apply, 2 beats 1, which beats 3."""
+    """Return the exit status that wins where several apply: 2 beats 1, which beats 3."""
     return max(statuses, key=[OK, CANNOT_RUN, FAILED, BAD_INPUT].index, default=OK)
 
 
 def unknown(what: str, name: str, known: Iterable[str], where: str = "") -> BadInput:
-    """The error for a name that does not exist, with the nearest one that does."""
+    """Return the error for a name that does not exist, suggesting the nearest one that does."""
     names = sorted(known)
     if close := difflib.get_close_matches(name, names, n=1):
         hint = f"Did you mean '{close[0]}'?"
@@ -57,6 +57,6 @@ def unknown(what: str, name: str, known: Iterable[str], where: str = "") -> BadI
 
 
 def brief(error: BaseException, limit: int = 300) -> str:
-    """A library's exception as one line."""
+    """Return a library's exception as one line."""
     first = next(iter(str(error).strip().splitlines()), "")
     return f"{type(error).__name__}: {first[:limit]}".removesuffix(": ")

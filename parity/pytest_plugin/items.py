@@ -47,11 +47,11 @@ class Collection:
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        """Through the reports, which also arrive from xdist's workers."""
+        """Collect each verdict from its test's report, since reports also arrive from xdist's workers."""
         self._verdicts += [value for name, value in report.user_properties if name == _VERDICT]
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        """pytest calls a run green when every test was skipped."""
+        """Exit with 3 where every target was skipped, which pytest alone would call a success."""
         config = session.config
         if (
             self._nothing_ran

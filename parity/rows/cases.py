@@ -68,7 +68,7 @@ _RECALL = "\n\nAs I wrote on the first page: The key to the storeroom is kept"
 
 
 def built_in(reference: Reference, tokens: int) -> Cases:
-    """`tokens` is for the case `short`. The others generate just enough to show what they are after."""
+    """Return the cases that fit this model. `short` generates `tokens` tokens, and the others as few as they need."""
     excerpt, room = _excerpts(reference), reference.context or 2 * LONG
     cases: Cases = {"short": (tokens, _short(reference, excerpt, tokens))}
     if crossing := [length for length in BOUNDARIES if length + 6 <= room]:
@@ -96,7 +96,7 @@ def _short(reference: Reference, excerpt: Excerpt, tokens: int) -> list[Prompt]:
 
 
 def _usable(reference: Reference, prompts: list[Prompt], tokens: int) -> list[tuple[Prompt, Expected]]:
-    """A tiny context loses the longer prompts, and a chat template may refuse a plain question."""
+    """Return the prompts that fit the model's context and that its chat template accepts, each with its IDs."""
     usable = []
     for prompt in prompts:
         with suppress(BadInput):
@@ -105,7 +105,7 @@ def _usable(reference: Reference, prompts: list[Prompt], tokens: int) -> list[tu
 
 
 def _ending_early(reference: Reference, candidates: list[Prompt], tokens: int) -> list[Prompt]:
-    """A prompt for each end token that this model soon reaches, since an engine may honour only some of them."""
+    """Return a prompt for each end token that the model soon reaches, since an engine may honour only some."""
     usable = _usable(reference, candidates, tokens)
     trace = free_run(reference, [encoded for _, encoded in usable], range(len(usable)), "choosing prompts")
     by_end_token: dict[int, Prompt] = {}
@@ -120,7 +120,7 @@ def _ending_early(reference: Reference, candidates: list[Prompt], tokens: int) -
 
 
 def _long(reference: Reference, excerpt: Excerpt) -> list[int]:
-    """It ends by asking for its own first line, so that the output depends on attention over the whole length."""
+    """Return a long prompt that ends by asking for its first line, so that attention over all of it matters."""
     if reference.tokenizer is None:
         return excerpt(0, LONG)
     clue, recall = _encode(reference, _CLUE + " "), _encode(reference, _RECALL, opening=False)
@@ -128,7 +128,7 @@ def _long(reference: Reference, excerpt: Excerpt) -> list[int]:
 
 
 def _isolation(excerpt: Excerpt) -> list[Prompt]:
-    """One prompt in four settings.
+    """Return one prompt in four settings: alone, in an uneven batch, after another, and sharing a prefix.
 
     It fills two cache blocks of 16, so that a prefix cache can take effect. No decoding here reaches a multiple of 16,
     which keeps a fault at a block boundary from looking like one between requests.

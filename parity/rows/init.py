@@ -34,7 +34,7 @@ def initialize(folder: Path, *, github: bool, hook: bool) -> Initialized:
 
 
 def render_workflow(name: str, prefix: str, requirement: str) -> str:
-    """JSON strings are YAML strings, whatever a folder's name holds."""
+    """Fill in a workflow's template. Values are quoted as JSON, which is valid YAML whatever they hold."""
     values = {"@WORKSPACE@": prefix.removesuffix("/") or ".", "@REQUIREMENT@": requirement}
     text = template(name)
     for mark, value in values.items():
@@ -56,7 +56,7 @@ def _write_workflows(repository: Repository, done: Initialized) -> None:
 
 
 def _requirement() -> str | None:
-    """Where this parity was installed from, if CI can reach it. The bare name could be somebody else's package."""
+    """Return where this parity was installed from, if CI can reach it. The bare name could be another package."""
     try:
         origin = json.loads(metadata.distribution("parity").read_text("direct_url.json") or "{}")
     except metadata.PackageNotFoundError:

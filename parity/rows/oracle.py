@@ -16,7 +16,7 @@ from parity.workspace.suites import read_suite
 
 
 def capture_row(workspace: Workspace, row: Row, weights: Path | None, backend: Backend) -> tuple[Golden, bytes]:
-    """The two files of an oracle for the row as it now stands."""
+    """Capture an oracle for the row as it now stands, and return its JSON and its arrays."""
     if not kind_of(row).has_goldens:
         raise BadInput("only a model row has an oracle. A kernel row has a contract in its place.")
     suite = read_suite(workspace, row)
@@ -25,7 +25,7 @@ def capture_row(workspace: Workspace, row: Row, weights: Path | None, backend: B
 
 
 def capture_first(workspace: Workspace, name: str, weights: Path | None, backend: Backend) -> str:
-    """Write a row's first oracle, and give its path."""
+    """Write a row's first oracle, and return its path."""
     row, path = read_row(workspace, name), oracle_path(name)
     exists = BadInput(
         f"{path} exists, and capture never overwrites. A new one needs review: `parity golden propose {name}`."

@@ -12,7 +12,7 @@ from parity.workspace.rows import read_row, row_path
 
 
 def repin(workspace: Workspace, name: str, model: str | None, revision: str | None) -> list[str]:
-    """Rewrite the row's [model] table and nothing else. Gives the files whose hashes changed."""
+    """Rewrite the row's [model] table and nothing else. Return the files whose hashes changed."""
     old, path = read_row(workspace, name).model, row_path(name)
     if not (source := model or old.repo or (old.path and str(workspace.root / old.path))):
         raise BadInput(f"{path} names no repository or folder. Pass --model.")

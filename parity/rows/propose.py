@@ -6,7 +6,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from parity.engines.follow import free_run
-from parity.errors import FAILED, BadInput, EngineFailure
+from parity.errors import CANNOT_RUN, FAILED, BadInput, EngineFailure
+from parity.host.console import note
 from parity.judge.verdict import judge
 from parity.ledger.receipts import StoredReceipt, seal
 from parity.review.changes import change_of, golden_at, is_refresh
@@ -24,11 +25,12 @@ from parity.run.pipeline import make_receipt
 from parity.schema.codec import FORMAT, digest
 from parity.schema.golden import Golden
 from parity.schema.job import RunOptions
+from parity.schema.keys import Key
 from parity.schema.review import Change, Revision
 from parity.schema.row import Backend
 from parity.workspace.anchors import unchanged_prompts
 from parity.workspace.goldens import anchor_path, oracle_path
-from parity.workspace.items import Item, split_key
+from parity.workspace.items import Item
 from parity.workspace.protected import row_items
 from parity.workspace.root import Workspace
 from parity.workspace.row_kind import kind_of
@@ -39,22 +41,25 @@ from parity.workspace.token_texts import token_texts
 def propose_oracle(
     workspace: Workspace, name: str, request: RevisionRequest, weights: Path | None, backend: Backend
 ) -> StoredEvent[Revision]:
-    """The revision also covers the edits of the pin and prompts that led to it, and removes outdated anchors."""
+    """Propose a new oracle, in a revision that also covers its pin and prompts and removes outdated anchors."""
     row = read_row(workspace, name)
     _check_ready(workspace, request)
     golden, floats = capture_row(workspace, row, weights, backend)
     with workspace.locked():
         log = WorkingEventLog(workspace)
         edits = uncovered(log, request.base) if workspace.repository else []
-        inputs = [each for each in edits if split_key(each.key)[:2] in (("pin", name), ("prompts", name))]
-        staged = [_change(log, f"oracle:{name}", oracle_path(name), golden), *_outdated_anchors(log, name, golden)]
-        return _file(log, request, inputs, staged, golden, floats, None)
+        inputs = [each for each in edits if Key(each.key).row == name and Key(each.key).kind in ("pin", "prompts")]
+        staged = [
+            _change(log, Key.of("oracle", name), oracle_path(name), golden),
+            *_outdated_anchors(log, name, golden),
+        ]
+        return _sign_and_stage(log, request, inputs, staged, golden, floats, None)
 
 
 def _outdated_anchors(log: WorkingEventLog, row: str, oracle: Golden) -> list[Change]:
-    """The removal of each anchor that was made for another pin, or for none of these prompts."""
+    """Return the removal of each anchor that was made for another pin, or for none of these prompts."""
     items, removals = log.items(row), []
-    for key in filter(lambda key: key.startswith("anchor:"), items):
+    for key in [key for key in map(Key, items) if key.kind == "anchor"]:
         anchor = golden_at(log.workspace, items, key)
         if anchor is None or anchor.pin != oracle.pin or not unchanged_prompts(anchor, oracle):
             removals.append(change_of(key, items[key], None))
@@ -66,22 +71,22 @@ def propose_anchor(
 ) -> StoredEvent[Revision]:
     job = read_job(workspace, name, target, options)
     if job.target.reported_by or not kind_of(job.row).has_goldens:
-        what = "only reported" if job.target.reported_by else "not held to token IDs, as a kernel is not"
+        what = "only reported" if job.target.reported_by else "not a model"
         raise BadInput(f"{job} is {what}, so it cannot have an anchor.")
     _check_ready(workspace, request)
     build(workspace, job.target)
     loaded = LoadedTarget.load(job)
     platform, anchor = _capture_anchor(loaded)
-    key, path = f"anchor:{name}/{target}/{platform}", anchor_path(name, target, platform)
-    trial = dataclasses.replace(loaded, proposed_anchor=anchor)
-    evidence = _evidence(trial, key)
+    key, path = Key.of("anchor", name, target, platform), anchor_path(name, target, platform)
+    loaded = dataclasses.replace(loaded, proposed_anchor=anchor)
+    evidence = _evidence(loaded, key)
     with workspace.locked():
         log = WorkingEventLog(workspace)
-        return _file(log, request, [], [_change(log, key, path, anchor)], anchor, None, evidence)
+        return _sign_and_stage(log, request, [], [_change(log, key, path, anchor)], anchor, None, evidence)
 
 
 def _check_ready(workspace: Workspace, request: RevisionRequest) -> None:
-    """Whatever can be refused before a long capture."""
+    """Refuse now whatever would be refused after a long capture."""
     log = WorkingEventLog(workspace)
     named_findings(log, request)
     log.need_signers()
@@ -109,25 +114,28 @@ def _capture_anchor(loaded: LoadedTarget) -> tuple[str, Golden]:
     return ran.platform, anchor
 
 
-def _evidence(trial: LoadedTarget, key: str) -> StoredReceipt:
-    """A second run must repeat the anchor. It passes only if it also passes the oracle's gate without one."""
-    receipt = make_receipt(trial.job, lambda _: measure(trial))
-    receipt = replace(receipt, inputs=receipt.inputs | {key: digest(trial.proposed_anchor)})
+def _evidence(loaded: LoadedTarget, key: str) -> StoredReceipt:
+    """Return a second run, which must repeat the anchor. It passes only if it passes the oracle's gate alone."""
+    receipt = make_receipt(loaded.job, lambda _: measure(loaded))
+    receipt = replace(receipt, inputs=receipt.inputs | {str(key): digest(loaded.proposed_anchor)})
     if unstable := next((each for each in receipt.judgement.problems if each.code == "divergence"), None):
         raise EngineFailure(
             "unstable",
             f"a second run left the first at prompt {unstable.prompt}, position {unstable.position}. "
             "An engine that does not repeat itself cannot have an anchor.",
         )
-    alone = judge(trial.oracle, trial.target, trace_of(trial, receipt), needs_logprobs=False)
+    alone = judge(loaded.oracle, loaded.target, trace_of(loaded, receipt), needs_logprobs=False)
     if alone.problems:
         receipt = replace(receipt, judgement=alone, verdict="fail", exit_status=FAILED)
+    elif alone.inconclusive:
+        note(f"warning: nothing shows that these IDs are right, since {alone.inconclusive}")
+        receipt = replace(receipt, judgement=alone, verdict="not-run", exit_status=CANNOT_RUN)
     return seal(receipt)
 
 
-def _change(log: WorkingEventLog, key: str, path: str, golden: Golden) -> Change:
-    """From the golden on disk or, if that was deleted, from the committed one."""
-    row = split_key(key)[1]
+def _change(log: WorkingEventLog, key: Key, path: str, golden: Golden) -> Change:
+    """Return the change to `golden` from the one on disk or, if that was deleted, from the committed one."""
+    row = key.row
     tree = log.workspace if key in log.items(row) or not (log.head and log.head.has(path)) else log.head
     items = row_items(tree, row)
     if key in items and items[key].digest == digest(golden):
@@ -139,7 +147,7 @@ def _change(log: WorkingEventLog, key: str, path: str, golden: Golden) -> Change
     return replace(change_of(key, items.get(key), Item(path, digest(golden))), refresh=refresh)
 
 
-def _file(
+def _sign_and_stage(
     log: WorkingEventLog,
     request: RevisionRequest,
     edits: list[Change],

@@ -31,7 +31,7 @@ def template(name: str) -> str:
 
 
 def scaffold(workspace: Workspace) -> list[str]:
-    """Write what is missing, keep what is there, and give the paths written."""
+    """Write the git settings that are missing, and return the paths written."""
     written = [path for path, rules in _SETTINGS.items() if _append(workspace, path, rules)]
     if workspace.repository:
         asked = "\n".join(_UNIGNORE).encode()
@@ -51,7 +51,7 @@ def _append(workspace: Workspace, path: str, rules: str) -> bool:
 
 
 def write_spec(workspace: Workspace, name: str, owner: str, model: str, cases: dict[str, tuple[int, int]]) -> None:
-    """`cases` gives each case's number of prompts and of tokens. A spec that somebody has written is kept."""
+    """Write a row's spec unless it has one. `cases` holds each case's number of prompts and of tokens."""
     from string import Template
 
     if not workspace.has(path := f"specs/{name}.md"):

@@ -51,7 +51,7 @@ class GoldenFolder:
 
 
 def read_folder(folder: Path, eos_ids: Collection[int] = ()) -> GoldenFolder:
-    """The files name no end token. Without `eos_ids`, it is taken from the outputs that end early."""
+    """Read a golden folder. It names no end token, so without `eos_ids` that is taken from outputs that end early."""
     if not folder.is_dir():
         raise BadInput(f"{folder} is not a folder.")
     if not (folder / ORACLE).is_file():
@@ -81,7 +81,7 @@ def _array(path: Path) -> Ints:
 
 
 def _checked(row: list[int], path: Path) -> list[int]:
-    """A row without its padding of -1."""
+    """Return a row of IDs without its padding of -1, refusing one that is empty or holds a bad ID."""
     if not (row := without_padding(row)):
         raise BadInput(f"{path} holds an empty sequence.")
     if bad := [token for token in row if not 0 <= token < 2**31]:
@@ -99,7 +99,7 @@ def _prompts(folder: Path, count: int) -> Rows:
 
 
 def _runs(path: Path, shape: tuple[int, ...]) -> list[Rows]:
-    """For each prompt, the output of each repeat."""
+    """Return, for each prompt, the output of each repeat."""
     array = _array(path)
     if array.ndim != 3 or array.shape[:2] != shape or not array.size:
         raise BadInput(
@@ -109,7 +109,7 @@ def _runs(path: Path, shape: tuple[int, ...]) -> list[Rows]:
 
 
 def _as_in_runs(padded: list[int], runs: Rows, folder: Path) -> list[int]:
-    """The oracle is padded with 0, which is also a token, so only the repeat that it came from gives its length."""
+    """Return an output without its padding. That is 0, also a token, so the length comes from the repeats."""
     for run in runs:
         if padded[: len(run)] == run and set(padded[len(run) :]) <= {0, PADDING}:
             return run
@@ -119,7 +119,7 @@ def _as_in_runs(padded: list[int], runs: Rows, folder: Path) -> list[int]:
 
 
 def _cut_at_end(row: list[int], eos_ids: Collection[int]) -> list[int]:
-    """Drops what follows an end token only if it is all zeros: anything else is the engine's own doing."""
+    """Drop what follows an end token, if that is all zeros. Anything else is the engine's own output."""
     end = end_of(row, eos_ids) or len(row)
     return row if any(row[end:]) else row[:end]
 

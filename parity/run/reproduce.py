@@ -34,7 +34,9 @@ def reproduce(
     if first := log.receipt(name, finding.first.receipt):
         cases = [case for case in first.receipt.judgement.cases if case in job.row.cases]
         repeat = max(options.repeat, first.receipt.tries)
-        options = dataclasses.replace(options, cases=cases if first.receipt.partial else [], repeat=repeat)
+        options = dataclasses.replace(
+            options, cases=cases if first.receipt.scope == "some-cases" else [], repeat=repeat
+        )
     [result] = run_jobs(workspace, [dataclasses.replace(job, options=options)], executor, RunPolicy())
     if (stored := result.stored) is None:
         raise result.error or CannotRun(result.reason)

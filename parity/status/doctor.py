@@ -69,15 +69,15 @@ def _device(backend: Backend) -> DoctorCheck:
 
 def _signers(workspace: Workspace) -> DoctorCheck:
     try:
-        desk = WorkingEventLog(workspace)
+        log = WorkingEventLog(workspace)
     except BadInput as error:
         return DoctorCheck("signers", "broken", str(error))
-    names = sorted({signer.name for signer in desk.signers if signer.active})
-    if len(names) < (1 if desk.self_review else 2):
+    names = sorted({signer.name for signer in log.signers if signer.active})
+    if len(names) < (1 if log.self_review else 2):
         return DoctorCheck(
             "signers", "missing", "Closing a finding takes two: `parity signer add WHO PUBLIC_KEY_FILE`."
         )
-    return DoctorCheck("signers", "ok", ", ".join(names) + (" (self-reviewed)" if desk.self_review else ""))
+    return DoctorCheck("signers", "ok", ", ".join(names) + (" (self-reviewed)" if log.self_review else ""))
 
 
 def _row(workspace: Workspace, name: str) -> Iterator[DoctorCheck]:

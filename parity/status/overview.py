@@ -104,45 +104,45 @@ class Overview:
 
 
 def overview(workspace: Workspace, names: Sequence[str] | None = None) -> Overview:
-    desk, latest = WorkingEventLog(workspace), Ledger(workspace).latest()
+    log, latest = WorkingEventLog(workspace), Ledger(workspace).latest()
     findings: dict[str, list[Finding]] = {}
-    for finding in desk.findings.values():
+    for finding in log.findings.values():
         findings.setdefault(finding.row, []).append(finding)
     known = {*row_names(workspace), *findings}
     for name in names or ():
         if name not in known:
             raise unknown("row", name, known)
     chosen, staleness = sorted(known) if names is None else names, Staleness(workspace)
-    rows = [_row(desk, staleness, name, findings.get(name, []), latest) for name in chosen]
+    rows = [_row_status(log, staleness, name, findings.get(name, []), latest) for name in chosen]
     return Overview(
         rows=[row for row in rows if names or row.definition or row.findings or row.error],
-        waiting=awaiting_review(desk),
-        recoveries=[each for each in desk.revisions if each.event.recovery],
-        self_review=desk.self_review or any(state.self_reviewed for row in rows for state in row.closed),
+        waiting=awaiting_review(log),
+        recoveries=[each for each in log.revisions if each.event.recovery],
+        self_review=log.self_review or any(state.self_reviewed for row in rows for state in row.closed),
     )
 
 
-def _row(
-    desk: WorkingEventLog,
+def _row_status(
+    log: WorkingEventLog,
     staleness: Staleness,
     name: str,
     findings: list[Finding],
     latest: dict[tuple[str, str], ReceiptSummary],
 ) -> RowStatus:
     try:
-        row = read_row(desk.workspace, name) if desk.workspace.has(row_path(name)) else None
-        states = [state_of(desk, finding) for finding in findings]
+        row = read_row(log.workspace, name) if log.workspace.has(row_path(name)) else None
+        states = [state_of(log, finding) for finding in findings]
         opened = [
-            OpenFinding(state, next_step(desk, state, row), desk.receipt(state.finding.id, state.finding.first.receipt))
+            OpenFinding(state, next_step(log, state, row), log.receipt(state.finding.id, state.finding.first.receipt))
             for state in states
             if state.is_open
         ]
         failing = [each.state.finding.target for each in opened]
         targets = [
-            _target(desk, staleness, row, target, latest.get((name, target)), target in failing)
+            _target_status(log, staleness, row, target, latest.get((name, target)), target in failing)
             for target in dict.fromkeys([*(row.targets if row else ()), *failing])
         ]
-        compiled, lost = kind_of(row).compile_states(desk.workspace, row) if row else {}, lost_anchors(desk, name)
+        compiled, lost = kind_of(row).compile_states(log.workspace, row) if row else {}, lost_anchors(log, name)
     except BadInput as error:
         # Nothing can be called a pass here, and nothing that failed can be shown to be mended.
         doubtful = [TargetStatus(target, "failing", None) for target in dict.fromkeys(each.target for each in findings)]
@@ -151,8 +151,8 @@ def _row(
     return RowStatus(name, row, targets, opened, closed, None, compiled, lost)
 
 
-def _target(
-    desk: WorkingEventLog,
+def _target_status(
+    log: WorkingEventLog,
     staleness: Staleness,
     row: Row | None,
     name: str,
@@ -163,6 +163,6 @@ def _target(
         return TargetStatus(name, "failing", entry)
     if row is None or entry is None or entry.verdict != "pass":
         return TargetStatus(name, "not-run", entry)
-    changed = staleness.changes(JobSpec(desk.workspace, entry.row, row, name), desk.items(entry.row), entry)
+    changed = staleness.changes(JobSpec(log.workspace, entry.row, row, name), log.items(entry.row), entry)
     edited = staleness.edited_files(row.targets[name], entry) if "sources" in changed else []
     return TargetStatus(name, "stale" if changed else "passing", entry, changed, edited)

@@ -9,10 +9,10 @@ from parity.errors import BadInput
 from parity.host import sdk
 from parity.host.containers import Containers
 
-Line = tuple[str, Literal["ok", "missing", "broken", "warning"], str]
+CheckFields = tuple[str, Literal["ok", "missing", "broken", "warning"], str]
 
 
-def runtime_checks() -> Iterator[Line]:
+def runtime_checks() -> Iterator[CheckFields]:
     program = shutil.which(Containers.find().program)
     yield "containers", "ok" if program else "missing", program or "Only --runtime needs docker or podman."
     try:
@@ -24,7 +24,7 @@ def runtime_checks() -> Iterator[Line]:
         yield "runtime", "broken", str(error)
 
 
-def _rocm(rocm: sdk.Rocm | None) -> Iterator[Line]:
+def _rocm(rocm: sdk.Rocm | None) -> Iterator[CheckFields]:
     if rocm is None:
         yield "rocm tree", "missing", "No ROCm library tree is installed. torch's own wheels may not need one."
         return

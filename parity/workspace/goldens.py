@@ -19,7 +19,7 @@ def anchor_path(row: str, target: str, platform: str) -> str:
 
 
 def floats_path(path: str, golden: Golden) -> str | None:
-    """Named by content, so that replacing the JSON alone switches both files at once."""
+    """Return the path of a golden's arrays. It holds their hash, so replacing the JSON switches both at once."""
     return golden.floats and f"{path.removesuffix('.json')}-{golden.floats[:12]}.safetensors"
 
 
@@ -68,14 +68,14 @@ def pin_digest(row: Row) -> str:
 
 
 def outdated(golden: Golden, row: Row, suite: Suite) -> str | None:
-    """What has changed since this golden was made, if anything has."""
+    """Return `pin` or `prompts` if that has changed since the golden was made."""
     if golden.pin != pin_digest(row):
         return "pin"
     return "prompts" if golden.suite != suite_digest(suite) else None
 
 
 def read_current(tree: Tree, path: str, row_name: str, row: Row, suite: Suite) -> Golden:
-    """A golden that was made for the row's present pin and prompts."""
+    """Read a golden, refusing one that was not made for the row's present pin and prompts."""
     golden = read_golden(tree, path)
     if changed := outdated(golden, row, suite):
         raise BadInput(

@@ -22,7 +22,7 @@ from parity.workspace.tree import Tree
 
 
 def pack(oracle: Oracle) -> tuple[Golden, bytes]:
-    """The two files of a captured oracle."""
+    """Return the two files of a captured oracle: its JSON, and its arrays as safetensors."""
     notes: dict[str, Any] = {"format": FORMAT, "texts": oracle.candidate_texts}
     arrays: dict[str, Any] = {
         "top_ids": oracle.top_ids.astype("<i4"),

@@ -77,7 +77,7 @@ def make_pin(workspace: Workspace, model: str, revision: str | None, trust_remot
 
 
 def _model_files(fetch: Fetch, model: str, trust_remote_code: bool) -> dict[str, Path]:
-    """Asks file by file, because a mirror may not list a repository."""
+    """Return the files that make up a model. Each is asked for by name, since a mirror may list none."""
 
     def present(names: Iterable[str]) -> dict[str, Path]:
         return {name: path for name in names if (path := fetch(name))}
@@ -164,7 +164,7 @@ def _from_hub(workspace: Workspace, pin: Pin, repo: str) -> Weights:
 
 
 def local_file(workspace: Workspace, pin: Pin, name: str, override: Path | None = None) -> Path | None:
-    """One pinned file, if it is already on this machine and has the right hash."""
+    """Return the path of one pinned file, if it is already on this machine and has the right hash."""
     if name not in pin.files:
         return None
     if folder := override or (pin.path and workspace.root / Path(pin.path).expanduser()):

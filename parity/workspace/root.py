@@ -50,7 +50,7 @@ class Workspace(DiskTree):
 
     @cached_property
     def hashes(self) -> HashCache:
-        """Shared by a user's workspaces, as the weights are."""
+        """The cache of file hashes. A user's workspaces share it, as they share the weights."""
         return HashCache(user_cache() / "hashes.json")
 
     @cached_property

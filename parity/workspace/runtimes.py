@@ -9,7 +9,7 @@ RUNTIMES_PATH = "specs/runtimes.toml"
 
 
 def read_runtimes(tree: Tree) -> dict[str, RuntimeImage]:
-    """A workspace need not name any."""
+    """Return the workspace's runtimes by name. It need not have any."""
     if not tree.has(RUNTIMES_PATH):
         return {}
     where = tree.label(RUNTIMES_PATH)
@@ -23,7 +23,7 @@ def read_runtimes(tree: Tree) -> dict[str, RuntimeImage]:
 
 
 def runtime_for(runtimes: dict[str, RuntimeImage], backend: str, name: str | None, where: str) -> RuntimeImage | None:
-    """The runtime called `name`, else the backend's default if it has one. `where` is who asks, for errors."""
+    """Return the runtime called `name`, or else the backend's default. `where` names the asker in errors."""
     if name is None:
         return next((found for found in runtimes.values() if found.default and found.backend == backend), None)
     if name not in runtimes:

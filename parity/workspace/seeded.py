@@ -18,7 +18,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 def materialize(seeded: Seeded) -> Path:
-    """A model folder in the user's cache, made on first use."""
+    """Return the folder of a seeded model in the user's cache, generating it on first use."""
     folder = user_cache() / "seeded" / digest(seeded)[:16]
     if not (folder / "model.safetensors").is_file() or not (folder / "config.json").is_file():
         shapes = _shapes(seeded.config)
@@ -54,7 +54,7 @@ def _shapes(config: dict[str, Any]) -> Shapes:
 
 
 def _file(shapes: Shapes, seed: int) -> Iterator[bytes]:
-    """A safetensors file, streamed. The header is laid out here so that no library's version can move its hash."""
+    """Yield a safetensors file in pieces. Its header is laid out here, so that no library can change its hash."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, shape in shapes.items():

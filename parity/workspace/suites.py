@@ -16,7 +16,7 @@ _JSON_LINE = re.compile(r'\s*\{\s*"(text|ids|messages|tokens|batch)"\s*:')
 
 
 def parse_prompts(data: bytes, where: str) -> list[Prompt]:
-    """Blank lines are skipped. In a text file every other character of a line is part of its prompt."""
+    """Parse a prompt file. Blank lines are skipped, and in a text file all else on a line is part of its prompt."""
     text = decode_text(data, where)
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines:

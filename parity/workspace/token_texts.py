@@ -11,7 +11,7 @@ from parity.workspace.root import Workspace
 
 
 def token_texts(workspace: Workspace, pin: Pin, ids: set[int], weights: Path | None = None) -> dict[int, str]:
-    """From the pinned tokenizer if this machine already has it. Nothing is downloaded for a mere label."""
+    """Return each token's text, if this machine has the pinned tokenizer. Nothing is downloaded for this."""
     if not ids or not (path := local_file(workspace, pin, "tokenizer.json", weights)):
         return {}
     from tokenizers import Tokenizer

@@ -15,7 +15,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 class Tree(ABC):
-    """Paths are relative to the workspace, with forward slashes."""
+    """A workspace's files. Paths are relative to the workspace, with forward slashes."""
 
     def read(self, path: str) -> bytes:
         if not self.has(path):
@@ -39,11 +39,11 @@ class Tree(ABC):
 
     @abstractmethod
     def is_link(self, path: str) -> bool:
-        """Whether the path, or a folder on the way to it, is a symbolic link."""
+        """Return whether the path, or a folder on the way to it, is a symbolic link."""
 
     @abstractmethod
     def list(self, folder: str) -> list[str]:
-        """Every file below a folder, sorted, without those whose names start with a dot."""
+        """Return every file below a folder, sorted, without those whose names start with a dot."""
 
 
 class DiskTree(Tree):

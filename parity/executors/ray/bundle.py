@@ -10,7 +10,7 @@ LIMIT = 256 << 20
 
 
 def bundle(workspace: Workspace) -> tuple[bytes, str]:
-    """A zip of every file that git does not ignore, empty if they are too large, and the workspace's place in it."""
+    """Return a zip of the files that git does not ignore (empty if too large), and the workspace's folder in it."""
     if repository := workspace.repository:
         top, prefix = repository.top, repository.prefix
         names = repository.fields("ls-files", "-z", "--cached", "--others", "--exclude-standard")
