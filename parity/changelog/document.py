@@ -4,7 +4,7 @@ The tree is built from the parser's events: nothing is constructed from a tag, e
 bomb is measured instead of expanded.
 """
 
-import codecs
+import json
 import re
 import unicodedata
 from bisect import bisect_right
@@ -27,14 +27,6 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 _NEWLINE = re.compile(r"\r\n?|\n")
 _CONFLICT = re.compile(r"(?m)^<{7} ")
 _LOOKALIKE = re.compile("[\u00a0\u3000\uff0c\uff1a\u201c\u201d]")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (b"", "utf-8"),
-)
 
 
 @dataclass(slots=True)
@@ -60,12 +52,15 @@ class Document:
     """Offsets count the characters of `text`, which has the file's own line ends and no byte-order mark."""
 
     def __init__(self, data: bytes, name: str) -> None:
-        decode_text(data, name)  # For its messages only: it changes line ends.
+        decode_text(data, name)  # This refuses what is not text. Its result has other line ends.
         self.name = name
-        self._mark, self._encoding = next(pair for pair in _MARKS if data.startswith(pair[0]))
-        self.text = data[len(self._mark) :].decode(self._encoding)
-        while self.text.startswith("\ufeff"):  # The parser would skip a second mark without counting it.
-            self._mark, self.text = self._mark + "\ufeff".encode(self._encoding), self.text[1:]
+        self._encoding: str = json.detect_encoding(data)
+        text = data.decode(self._encoding)
+        self.text = text.lstrip("\ufeff")  # The parser would skip a second mark without counting it.
+        self._marks = text.removesuffix(self.text)
+        if not data.startswith("".encode(self._encoding)):
+            # Python would write this big-endian file back as little-endian, changing every byte.
+            self._encoding, self._marks = f"{self._encoding}-be", f"\ufeff{self._marks}"
         self._line_starts = [0, *(match.end() for match in _NEWLINE.finditer(self.text))]
         self.repeats: list[tuple[int, ChangelogProblem]] = []
         """Every repeated mapping key, with its offset. The later value is the one kept."""
@@ -74,7 +69,7 @@ class Document:
         self.root = self._parse()
 
     def encode(self, text: str) -> bytes:
-        return self._mark + text.encode(self._encoding)
+        return (self._marks + text).encode(self._encoding)
 
     @property
     def newline(self) -> str:

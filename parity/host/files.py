@@ -1,6 +1,5 @@
 """Reading text as people save it, writing atomically, and hashing."""
 
-import codecs
 import hashlib
 import json
 import os
@@ -12,13 +11,7 @@ from pathlib import Path
 from parity.errors import BadInput
 
 MAX_FILE_BYTES = 256 << 20
-_SETTLED_NS = 2_000_000_000
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_MIN_AGE_NS = 2_000_000_000
 
 
 def read_bytes(path: Path) -> bytes:
@@ -35,15 +28,14 @@ def read_bytes(path: Path) -> bytes:
 
 
 def decode_text(data: bytes, where: str) -> str:
-    """UTF-8, or what a byte-order mark names, with CRLF and CR read as LF."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    """Decode UTF-8, UTF-16 or UTF-32 text, and turn CRLF and CR into LF."""
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{where}, line {line}: not valid UTF-8 text. Save it as UTF-8.") from None
     if "\0" in text:
-        raise BadInput(f"{where} holds NUL bytes: it is binary, or UTF-16 without a byte-order mark. Save it as UTF-8.")
+        raise BadInput(f"{where} holds NUL bytes: it is not text. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -52,7 +44,7 @@ def read_text(path: Path) -> str:
 
 
 def write_atomic(path: Path, data: bytes | Iterable[bytes]) -> None:
-    """A reader, or a crash, sees the old file or the new one and never a part."""
+    """Write a file so that it is never seen half written, even after a crash."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{os.urandom(6).hex()}.partial")
     try:
@@ -74,9 +66,9 @@ def user_cache() -> Path:
 
 
 class HashCache:
-    """SHA-256 of files, remembered by file identity so that large weights are read once."""
+    """Remembers the SHA-256 of large files, so that weights are read again only when they change."""
 
-    SMALL = 1 << 20
+    MIN_CACHED_BYTES = 1 << 20
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -87,7 +79,7 @@ class HashCache:
         # The change time is part of the identity because, unlike the modification time, nobody can set it back.
         identity = f"{stat.st_dev}:{stat.st_ino}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
         # A file written within the clock's resolution could change again and keep its times.
-        cacheable = stat.st_size >= self.SMALL and time.time_ns() - stat.st_ctime_ns > _SETTLED_NS
+        cacheable = stat.st_size >= self.MIN_CACHED_BYTES and time.time_ns() - stat.st_ctime_ns > _MIN_AGE_NS
         if cacheable and (entry := self._entries().get(str(path))) and entry[0] == identity:
             return entry[1]
         with path.open("rb") as file:

@@ -26,6 +26,8 @@ ODD = """\
         lambda text: codecs.BOM_UTF8 * 2 + text.encode(),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
         lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+        lambda text: text.encode("utf-32"),
+        lambda text: codecs.BOM_UTF32_BE + text.encode("utf-32-be"),
         lambda text: text.replace("\n", "\r").encode(),
         lambda text: text.rstrip().encode(),
     ],
