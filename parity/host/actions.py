@@ -23,14 +23,14 @@ def in_actions() -> bool:
 def annotation(
     level: Level, message: str, *, file: str | None = None, line: int | None = None, title: str | None = None
 ) -> str:
-    """One workflow command. Print it with plain `print`: `say` and `note` defuse such lines."""
+    """Return the workflow command that shows a message. Print it with `print`, since `say` and `note` escape it."""
     given = {"file": file, "line": line, "title": title}
     properties = ",".join(f"{name}={str(value).translate(_IN_PROPERTY)}" for name, value in given.items() if value)
     return "::" + printable(f"{level}{' ' if properties else ''}{properties}::{message.translate(_IN_MESSAGE)}")
 
 
 def pull_request_number() -> int | None:
-    """The pull request that started this job. A push, a schedule or a merge queue has none."""
+    """Return the pull request that started this job. A push, a schedule or a merge queue has none."""
     if not in_actions():
         return None
     if path := os.environ.get("GITHUB_EVENT_PATH"):
@@ -52,7 +52,7 @@ def repository_url() -> str | None:
 
 
 def checkout_path(path: Path) -> str:
-    """A file's name as an annotation needs it: relative to the top of its checkout, wherever the step runs."""
+    """Return a file's path from the top of its checkout, which is how an annotation must name it."""
     path = path.resolve()
     top = next((folder for folder in path.parents if (folder / ".git").exists()), None)
     top = top or Path(os.environ.get("GITHUB_WORKSPACE") or ".").resolve()

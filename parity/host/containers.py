@@ -24,24 +24,29 @@ class Mount:
     writable: bool = False
 
     def __str__(self) -> str:
-        """The value is a line of CSV, so a comma in a path needs quotes."""
+        """Return the value of `--mount`. It is a line of CSV, so a comma in a path needs quotes."""
         fields = ["type=bind", f"source={self.source}", f"target={self.target}", *["readonly"] * (not self.writable)]
         return ",".join('"' + each.replace('"', '""') + '"' if {",", '"'} & set(each) else each for each in fields)
 
 
 @dataclass(frozen=True, slots=True)
 class Containers:
+    """The container engine's command-line client."""
+
     program: str
 
     @classmethod
     def find(cls) -> Self:
-        """docker even if it is absent, so that a command can be printed for another machine."""
+        """Return the installed engine, or else docker, so that a command can be printed for another machine."""
         return cls(os.environ.get(ENGINE_VARIABLE) or next(filter(shutil.which, ("docker", "podman")), "docker"))
 
     def command(
         self, name: str, backend: str, mounts: Iterable[Mount], variables: Iterable[str], *, host_network: bool
     ) -> list[str]:
-        """All that comes before the image. A variable without `=` is passed by name, which keeps it out of `ps`."""
+        """Return the `run` command up to the image's name.
+
+        A variable without `=` is passed by name, which keeps its value out of `ps`.
+        """
         podman = "podman" in Path(self.program).name
         flags = ["--userns=keep-id"] if podman else [f"--user={os.getuid()}:{os.getgid()}"]
         if backend == "rocm":
@@ -62,8 +67,8 @@ class Containers:
         if (digests := self._digests(image)) is None:
             note(f"pulling {image}")
             if (pulled := process.run([self.program, "pull", image])).returncode:
-                said = pulled.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-                raise CannotRun(f"{self.program} cannot pull {image}: {said[:300]}")
+                reason = pulled.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+                raise CannotRun(f"{self.program} cannot pull {image}: {reason[:300]}")
             digests = self._digests(image)
         if image.rpartition("@")[2] not in (digests or ()):
             raise CannotRun(f"{self.program} does not confirm the digest of {image}. Remove the image and pull again.")
@@ -77,11 +82,11 @@ class Containers:
         return []
 
     def remove(self, name: str) -> None:
-        """Killing the client leaves the container running."""
+        """Remove a container. Killing the client alone would leave it running."""
         process.run([self.program, "rm", "--force", name])
 
 
 def _device_groups() -> list[int]:
-    """By number, since the image may give `render` and `video` other ones."""
+    """Return the numbers of the groups that own the AMD devices. Their names may mean others in the image."""
     nodes = [node for device in AMD_DEVICES for node in (device.glob("*") if device.is_dir() else [device])]
     return sorted({node.stat().st_gid for node in nodes if node.exists() and not node.is_dir()})

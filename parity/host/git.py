@@ -1,4 +1,4 @@
-"""The questions that parity asks git."""
+"""Reading commits, files and history from git."""
 
 import os
 import tempfile
@@ -28,6 +28,7 @@ class Repository:
 
     @classmethod
     def around(cls, folder: Path) -> "Repository | None":
+        """Return the repository that contains a folder, or None if there is none or git is not installed."""
         try:
             done = process.run(["git", "rev-parse", "--show-toplevel", "--show-prefix"], folder)
         except CannotRun:
@@ -38,21 +39,23 @@ class Repository:
         return cls(Path(top), prefix)
 
     def git(self, *args: str, stdin: bytes = b"") -> bytes:
+        """Run git and return its output. Raise BadInput if it fails."""
         done = process.run(["git", "--no-optional-locks", "--literal-pathspecs", *args], self.top, stdin)
         if done.returncode:
             raise BadInput(f"git {args[0]} failed: {done.stderr.decode(errors='replace').strip()[-300:]}")
         return done.stdout
 
     def ask(self, *args: str) -> str | None:
-        """A one-line answer, or None where git says no."""
+        """Run git and return its output as stripped text, or None if it fails."""
         done = process.run(["git", *args], self.top)
         return None if done.returncode else os.fsdecode(done.stdout).strip()
 
     def fields(self, *args: str) -> list[str]:
-        """The output of a command that was given `-z`."""
+        """Run a git command that includes `-z`, and return the fields of its output."""
         return [field for field in os.fsdecode(self.git(*args)).split("\0") if field]
 
     def commit(self, ref: str) -> str | None:
+        """Return the ID of the commit that `ref` names, or None."""
         return self.ask("rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
 
     def matching(self, pattern: str) -> list[str]:
@@ -65,6 +68,7 @@ class Repository:
         return self.ask("rev-parse", "--is-shallow-repository") == "true"
 
     def blobs(self, commit: str, paths: Sequence[str] = ()) -> dict[str, Blob]:
+        """Return a commit's files by path."""
         found = {}
         for entry in self.fields("ls-tree", "-r", "-l", "-z", commit, "--", *paths):
             details, path = entry.split("\t", 1)
@@ -74,6 +78,7 @@ class Repository:
         return found
 
     def contents(self, ids: Sequence[str]) -> dict[str, bytes]:
+        """Return the contents of blobs by their IDs."""
         data, start, found = self.git("cat-file", "--batch", stdin="\n".join(ids).encode()), 0, {}
         for name in ids:
             end = data.index(b"\n", start)
@@ -85,13 +90,13 @@ class Repository:
         return found
 
     def differing(self, commit: str, paths: Sequence[str]) -> set[str]:
-        """Every file that may differ from `commit`: edited, untracked, ignored or hidden from the index."""
+        """Return every file that may differ from `commit`: edited, untracked, ignored or hidden from the index."""
         edited = self.fields("diff", "--name-only", "--no-renames", "--no-ext-diff", "-z", commit, "--", *paths)
         listed = self.fields("ls-files", "-v", "-z", "--cached", "--others", "--", *paths)
         return {*edited, *(entry[2:] for entry in listed if entry[0] != "H")}
 
     def ever_committed(self, revisions: str, paths: Sequence[str]) -> dict[str, str]:
-        """The files that these commits added, each with the oldest commit that did."""
+        """Return the files that these commits added, each with the oldest commit that added it."""
         log = ("log", "-m", "--full-history", "--no-renames", "--diff-filter=A", "--name-only", "-z", "--format=%x01%H")
         found, commit = {}, ""
         for field in self.fields(*log, revisions, "--", *paths):
@@ -103,7 +108,7 @@ class Repository:
 
     @contextmanager
     def worktree(self, commit: str) -> Iterator[Path]:
-        """A clean checkout of `commit`, removed afterwards."""
+        """Check `commit` out in a temporary folder, and remove it afterwards."""
         with tempfile.TemporaryDirectory(prefix="parity-") as scratch:
             folder = Path(scratch) / "tree"
             self.git("worktree", "add", "--quiet", "--detach", str(folder), commit)

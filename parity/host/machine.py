@@ -1,4 +1,4 @@
-"""What this machine is, without importing torch."""
+"""Describing this machine's CPU, GPU drivers and environment, without importing torch."""
 
 import os
 import platform
@@ -39,7 +39,7 @@ DEVICE_NODES = {"cuda": "/dev/nvidiactl", "rocm": "/dev/kfd"}
 
 
 def has_device(backend: str) -> bool:
-    """Whether this machine has a driver for the backend, whatever torch would make of it."""
+    """Return whether this machine has a driver for the backend. torch may still be unable to use it."""
     if backend == "cpu" or Path(DEVICE_NODES[backend]).exists():
         return True
     # Under WSL one node serves both makers, and only NVIDIA's driver brings libcuda.
@@ -47,6 +47,7 @@ def has_device(backend: str) -> bool:
 
 
 def environment() -> dict[str, str]:
+    """Return the environment variables that are set and can change a numerical result."""
     return {name: os.environ[name] for name in RECORDED_VARIABLES if name in os.environ}
 
 
@@ -63,7 +64,10 @@ def cpu_name() -> str:
 
 
 def cpu_platform(capability: str | None = None) -> str:
-    """The instruction set that decides 16-bit rounding. `capability` is torch's, where torch does the work."""
+    """Return a name for the instruction set, which decides how 16-bit results are rounded.
+
+    Pass torch's CPU capability as `capability` if torch does the work.
+    """
     flags = set(_cpu_info().get("flags", "").split())
     level = (capability or ("avx512" if "avx512f" in flags else "avx2" if "avx2" in flags else "default")).lower()
     # oneDNN, which multiplies torch's 16-bit matrices, has a ceiling of its own.
@@ -73,5 +77,5 @@ def cpu_platform(capability: str | None = None) -> str:
 
 
 def slug(text: str) -> str:
-    """Text as a platform's name, which becomes part of a file name."""
+    """Turn text into a platform's name, which must be usable in a file name."""
     return re.sub(r"[^a-z0-9_.]+", "-", text.lower()).strip("-.")[:64] or "unknown"

@@ -4,7 +4,6 @@ import os
 import selectors
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -13,13 +12,16 @@ from pathlib import Path
 from typing import IO, cast
 
 from parity.errors import BadInput, CannotRun
+from parity.host.descendants import SUBREAPER
 
 _TAIL_BYTES = 2000
-_PR_SET_CHILD_SUBREAPER = 36
 
 
-class Flood(Exception):
-    """A child wrote more than any honest reply could hold."""
+class ReplyTooLong(Exception):
+    """A child wrote more than the limit for one reply."""
+
+
+Flood = ReplyTooLong
 
 
 def _cannot_start(argv: Sequence[str], error: OSError) -> CannotRun:
@@ -42,8 +44,12 @@ class Child:
     def __init__(
         self, argv: Sequence[str], cwd: Path, env: Mapping[str, str] | None = None, *, talks: bool = False
     ) -> None:
-        """With `talks`, stdin and stdout carry lines. Otherwise stdout joins stderr in `tail`."""
-        _adopt_orphans()
+        """Start the program.
+
+        With `talks`, its stdin and stdout are for `exchange`. Otherwise its stdout goes to the log that `tail` reads,
+        as its stderr always does.
+        """
+        SUBREAPER.acquire()
         try:
             self._process = subprocess.Popen(
                 argv,
@@ -56,10 +62,12 @@ class Child:
                 start_new_session=True,
             )
         except OSError as error:
+            SUBREAPER.release()
             raise _cannot_start(argv, error) from None
         except ValueError as error:
+            SUBREAPER.release()
             raise BadInput(f"cannot start '{argv[0]}': {error} in its arguments or environment.") from None
-        # Its pipe closes however parity ends, SIGKILL included, and then it takes the group down.
+        # The watchdog's pipe closes however parity ends, even by SIGKILL. It then kills the child's group.
         self._watchdog = subprocess.Popen(
             ["/bin/sh", "-c", 'read -r _; kill -s KILL -- "-$0"', str(self._process.pid)],
             stdin=subprocess.PIPE,
@@ -71,8 +79,8 @@ class Child:
         self._unread = bytearray()
         self._stopped = False
         log = self._process.stderr if talks else self._process.stdout
-        self._drain = threading.Thread(target=self._keep_tail, args=(log,), daemon=True)
-        self._drain.start()
+        self._log_reader = threading.Thread(target=self._keep_tail, args=(log,), daemon=True)
+        self._log_reader.start()
 
     def _keep_tail(self, log: IO[bytes]) -> None:
         with log:
@@ -80,25 +88,28 @@ class Child:
                 self._tail = (self._tail + chunk)[-_TAIL_BYTES:]
 
     def tail(self) -> str:
-        """The last lines of its log."""
+        """Return the last lines of the child's log."""
         return "\n".join(self._tail.decode(errors="replace").strip().splitlines()[-12:])
 
     def wait(self, seconds: float | None) -> int | None:
-        """Its exit status, or None if it is still running after that long."""
+        """Return the child's exit status, or None if it is still running after `seconds`."""
         with suppress(subprocess.TimeoutExpired):
             return self._process.wait(seconds)
         return None
 
     def exchange(self, line: bytes, seconds: float, limit: int) -> bytes | None:
-        """Write a line and read one. None if it exits first; TimeoutError or Flood if it misbehaves."""
-        return self._converse(line + b"\n", seconds, limit)
+        """Write a line and return the reply, or None if the child exits first.
 
-    def last_words(self, seconds: float, limit: int) -> bytes | None:
-        """Close its stdin, and read as `exchange` does: a line that nothing asked for, or None once it has gone."""
+        Raise TimeoutError after `seconds`, and ReplyTooLong after `limit` bytes.
+        """
+        return self._write_and_read(line + b"\n", seconds, limit)
+
+    def close_and_read(self, seconds: float, limit: int) -> bytes | None:
+        """Close the child's stdin. Return a line that it still writes, or None if it exits without one."""
         cast(IO[bytes], self._process.stdin).close()
-        return self._converse(b"", seconds, limit)
+        return self._write_and_read(b"", seconds, limit)
 
-    def _converse(self, data: bytes, seconds: float, limit: int) -> bytes | None:
+    def _write_and_read(self, data: bytes, seconds: float, limit: int) -> bytes | None:
         stdin, stdout = cast(IO[bytes], self._process.stdin), cast(IO[bytes], self._process.stdout)
         unsent, deadline = memoryview(data), time.monotonic() + seconds
         received, chunk = len(self._unread), bytes(self._unread)
@@ -109,7 +120,7 @@ class Child:
             selector.register(stdout, selectors.EVENT_READ)
             while b"\n" not in chunk or (reply := self._take_line()) is None:
                 if received > limit:
-                    raise Flood
+                    raise ReplyTooLong
                 if time.monotonic() > deadline:
                     raise TimeoutError
                 exited = self._process.poll() is not None
@@ -138,10 +149,12 @@ class Child:
         self._unread = rest
         return bytes(line)
 
-    def hang_up(self, seconds: float) -> int | None:
-        """Close its stdin and wait for it to exit."""
+    def close_and_wait(self, seconds: float) -> int | None:
+        """Close the child's stdin, and wait for it as `wait` does."""
         cast(IO[bytes], self._process.stdin).close()
         return self.wait(seconds)
+
+    last_words, hang_up = close_and_read, close_and_wait
 
     def stop(self, grace: float = 0) -> None:
         """Kill and reap the whole group, after `grace` seconds in which it may answer SIGTERM."""
@@ -159,24 +172,17 @@ class Child:
         with suppress(ChildProcessError):
             while True:
                 os.waitpid(-group, 0)
+        SUBREAPER.release()
         self._watchdog.kill()
         self._watchdog.communicate()
-        self._drain.join(1)
+        self._log_reader.join(1)
         if self._process.stdin and self._process.stdout:
             self._process.stdin.close()
             self._process.stdout.close()
 
 
-def _adopt_orphans() -> None:
-    """Inherit a dead child's children, so that they can be reaped even in a container without an init."""
-    if sys.platform == "linux":
-        import ctypes
-
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-
-
 def free_port() -> int:
-    """A loopback port that nothing is listening on."""
+    """Return a loopback port that nothing is listening on."""
     import socket
 
     with socket.socket() as probe:

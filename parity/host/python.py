@@ -15,5 +15,5 @@ _START = (
 def python_command(
     module: str, *arguments: str, python: str = sys.executable, home: Path = PACKAGE.parent
 ) -> list[str]:
-    """What calls a module's `main()`. `home` is the folder that holds the package."""
+    """Return the command that calls a module's `main()`. `home` is the folder that holds the parity package."""
     return [python, "-c", _START.format(module), str(home), *arguments]

@@ -25,7 +25,7 @@ _COMPILERS = ("torch", "triton", "pytorch_triton", "rocm", "aiter", "amd_aiter",
 
 
 def declared_image() -> str | None:
-    """The image that this process is said to run in. Nothing inside a container can prove it."""
+    """Return the image that PARITY_IMAGE says this process runs in. Nothing inside a container can prove it."""
     image = os.environ.get(IMAGE_VARIABLE, "").strip()
     if image and not re.fullmatch(PINNED_IMAGE, image):
         raise BadInput(f"{IMAGE_VARIABLE} is '{image}', and a tag can move. Give REPO@sha256: and 64 hex digits.")
@@ -33,26 +33,28 @@ def declared_image() -> str | None:
 
 
 def installed() -> list[str]:
-    """`name-version` of every Python distribution, read from folder names because importing them takes seconds."""
+    """Return `name-version` for every Python distribution. Folder names are read because imports take seconds."""
     found = (path.stem.lower() for folder in sys.path if folder for path in Path(folder).glob("*.dist-info"))
     return sorted(set(found))
 
 
 @dataclass(frozen=True, slots=True)
 class Rocm:
+    """The ROCm installation that jobs use, and the others on this machine."""
+
     tree: Path
     others: list[Path]
     strays: list[tuple[str, Path]]
-    """Each variable that names another tree's COMGR, with that tree."""
+    """Each environment variable that points into one of the other trees, with that tree."""
 
     def environment(self) -> dict[str, str]:
-        """What points a new process at this tree alone."""
+        """Return the variables that make a new process load this tree's libraries and no other's."""
         changed = dict.fromkeys(("ROCM_PATH", "ROCM_HOME", "HIP_PATH"), str(self.tree))
         # A compiler may exist only in the devel tree. It is a process of its own, so PATH keeps the others.
-        changed["PATH"] = _led_by(self.tree / "bin", _entries("PATH"))
+        changed["PATH"] = _prepend(self.tree / "bin", _entries("PATH"))
         # With a single tree the loader is left alone, since a torch wheel may bring libraries of its own.
         if self.others:
-            changed["LD_LIBRARY_PATH"] = _led_by(self.tree / "lib", self._without_others("LD_LIBRARY_PATH"))
+            changed["LD_LIBRARY_PATH"] = _prepend(self.tree / "lib", self._without_others("LD_LIBRARY_PATH"))
         if self.others and "LD_PRELOAD" in os.environ:
             changed["LD_PRELOAD"] = ":".join(self._without_others("LD_PRELOAD"))
         return changed | {TREE_VARIABLE: str(self.tree)}
@@ -62,7 +64,11 @@ class Rocm:
 
 
 def find_rocm() -> Rocm | None:
-    """Loading COMGR from two trees aborts. torch's wheels load the core package, so that comes first."""
+    """Choose one ROCm tree, or return None if there is none.
+
+    A process aborts if it loads the COMGR library from two trees. torch's wheels load the core package, so that is
+    preferred.
+    """
     packages = [Path(folder) / name for name in ("_rocm_sdk_core", "_rocm_sdk_devel") for folder in sys.path if folder]
     named = [Path(value) for name in ("ROCM_PATH", "ROCM_HOME") if (value := os.environ.get(name))]
     loaded = [Path(entry).parent for entry in _entries("LD_LIBRARY_PATH")]
@@ -74,7 +80,7 @@ def find_rocm() -> Rocm | None:
     if not trees:
         return None
     variables = ("LD_LIBRARY_PATH", "LD_PRELOAD", "ROCM_PATH", "ROCM_HOME", "HIP_PATH")
-    strays = [(name, other) for name in variables for other in trees[1:] if _names(name, other)]
+    strays = [(name, other) for name in variables for other in trees[1:] if _points_into(name, other)]
     return Rocm(trees[0], trees[1:], strays)
 
 
@@ -92,16 +98,19 @@ def _inside(entry: str, tree: Path) -> bool:
     return (path.parent if path.is_file() else path).resolve().is_relative_to(tree)
 
 
-def _names(variable: str, tree: Path) -> bool:
+def _points_into(variable: str, tree: Path) -> bool:
     return any(_inside(entry, tree) for entry in _entries(variable))
 
 
-def _led_by(first: Path, entries: list[str]) -> str:
+def _prepend(first: Path, entries: list[str]) -> str:
     return ":".join(dict.fromkeys([str(first), *entries]))
 
 
 def cache_environment(rocm: Rocm | None = None) -> dict[str, str]:
-    """These caches hold Python extensions and device code, and not all of their keys say what they were built for."""
+    """Return the variables that give each compiler a cache folder for this Python, image and set of libraries.
+
+    The caches hold extensions and device code, and their own keys do not always say what those were built for.
+    """
     compilers = [name for name in installed() if name.startswith(_COMPILERS)]
     runtime = sha256(repr([declared_image(), compilers, rocm and str(rocm.tree)]).encode())[:12]
     key = f"{sysconfig.get_config_var('SOABI')}-{runtime}"
@@ -113,6 +122,6 @@ def cache_environment(rocm: Rocm | None = None) -> dict[str, str]:
 
 
 def job_environment(backend: str) -> dict[str, str]:
-    """What to add to the environment of a process that will use this backend."""
+    """Return what to add to the environment of a process that will use this backend."""
     rocm = find_rocm() if backend == "rocm" else None
     return cache_environment(rocm) | (rocm.environment() if rocm else {})

@@ -1,11 +1,8 @@
 """Running one role in a fresh process, with a deadline for each step."""
 
-import os
 import re
-import signal
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,8 +11,9 @@ from msgspec.structs import replace
 
 from parity.errors import BadInput, CannotRun, DidNotStart
 from parity.host.console import progress
+from parity.host.descendants import SUBREAPER, descendants, kill_and_reap, still_running
 from parity.host.machine import cpu_platform
-from parity.host.process import Child, Flood, describe_exit
+from parity.host.process import Child, ReplyTooLong, describe_exit
 from parity.host.python import python_command
 from parity.host.sdk import job_environment
 from parity.kernels.card import Card, expect_card
@@ -49,21 +47,21 @@ def run_role(job: RoleJob, cases: Sequence[str], seconds: float, env: dict[str, 
     child = Child(command, Path(job.root), environment_for(job.backend, env), talks=True)
     hello = RoleReply()
     runs: dict[str, CaseRun] = {}
-    with Card(job.backend) as card:
+    with SUBREAPER, Card(job.backend) as card:
         try:
             hello = _ask(child, msgspec.json.encode(job), _STARTUP_SECONDS)
             if hello.machine is None:
                 return _died_starting(job, hello.fault or Fault("crash", "did not say where it runs"))
             card.share()
-            return hello.machine, _converse(child, hello.pid, card, job, cases, seconds, runs)
+            return hello.machine, _run_cases(child, hello.pid, card, job, cases, seconds, runs)
         except CannotRun as error:
             if hello.machine is None:
                 raise
             raise StoppedEarly(error, hello.machine, RoleRun(runs, cannot_run=str(error))) from None
         finally:
-            strays = _family(hello.pid)
+            strays = descendants(hello.pid) if hello.pid else set()
             child.stop()
-            _kill(strays)
+            kill_and_reap(strays)
 
 
 def _died_starting(job: RoleJob, fault: Fault) -> tuple[Machine, RoleRun]:
@@ -74,7 +72,7 @@ def _died_starting(job: RoleJob, fault: Fault) -> tuple[Machine, RoleRun]:
     return machine, RoleRun(faults=[Fault(fault.code, f"while opening the device and the task, it {fault.message}")])
 
 
-def _converse(
+def _run_cases(
     child: Child, pid: int, card: Card, job: RoleJob, cases: Sequence[str], seconds: float, runs: dict[str, CaseRun]
 ) -> RoleRun:
     """Each case is put in `runs` as it ends, so that the caller has it even if a later one cannot run."""
@@ -94,12 +92,12 @@ def _converse(
             return RoleRun(runs)
     reply = _ask(child, FINISH, seconds)
     run = RoleRun(runs, [reply.fault] if reply.fault else [], imported=reply.imported)
-    children = _family(pid)
-    child.hang_up(min(seconds, 30))
+    children = descendants(pid)
+    child.close_and_wait(min(seconds, 30))
     deadline = time.monotonic() + _EXIT_SECONDS
-    while (left := children & _processes().keys()) and time.monotonic() < deadline:
+    while (left := still_running(children)) and time.monotonic() < deadline:
         time.sleep(0.05)
-    _kill(left)
+    kill_and_reap(left)
     if left:
         return replace(run, faults=[*run.faults, Fault("children", f"left {len(left)} of its processes running")])
     return run
@@ -121,39 +119,10 @@ def ask(child: Child, line: bytes, seconds: float, kind: type[S]) -> S | Fault:
         reply = msgspec.json.decode(answer, type=kind)
     except TimeoutError:
         return Fault("timeout", f"did not finish within {seconds:g} s")
-    except (Flood, msgspec.DecodeError):
+    except (ReplyTooLong, msgspec.DecodeError):
         return Fault("crash", "wrote into the harness's pipe")
     if reply.bad_input:
         raise BadInput(reply.bad_input)
     if reply.cannot_run:
         raise (DidNotStart if reply.did_not_start else CannotRun)(reply.cannot_run)
     return reply
-
-
-def _processes() -> dict[int, tuple[int, int]]:
-    """The parent and the session of every process that is still running."""
-    found = {}
-    for path in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError, ValueError):
-            state, parent, _, session = (path / "stat").read_bytes().rpartition(b")")[2].split()[:4]
-            if state != b"Z":
-                found[int(path.name)] = int(parent), int(session)
-    return found
-
-
-def _family(pid: int) -> set[int]:
-    """What a role's process started, including those that have left its process group."""
-    processes = _processes() if pid else {}
-    family = {other for other, (_, session) in processes.items() if session == pid}
-    while more := {other for other, (parent, _) in processes.items() if parent in family} - family:
-        family |= more
-    return family - {pid}
-
-
-def _kill(pids: set[int]) -> None:
-    for pid in pids:
-        with suppress(ProcessLookupError, PermissionError):
-            os.kill(pid, signal.SIGKILL)
-    for pid in pids:
-        with suppress(ChildProcessError):
-            os.waitpid(pid, 0)
