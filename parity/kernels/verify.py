@@ -32,13 +32,13 @@ def verify(workspace: Workspace, name: str) -> tuple[StoredReceipt, list[str]]:
         if not (entries := Ledger(workspace).history(name)):
             raise CannotRun(f"{name} has not run here, so there is no report to verify.")
         name = entries[-1].id
-    sealed = receipts.find(workspace, name)
-    report = report_of(sealed.receipt)
+    stored = receipts.find(workspace, name)
+    report = report_of(stored.receipt)
     found = mismatches(workspace, report)
     if not report.planted:
         # It comes from parity's first release, whose harness is not this one. That alone does not outdate it.
         found = [reason for reason in found if reason != "harness has changed"]
-    return sealed, found or ["its verdict is not its report's"] * (report.verdict != sealed.receipt.verdict)
+    return stored, found or ["its verdict is not its report's"] * (report.verdict != stored.receipt.verdict)
 
 
 def why_pass_is_invalid(job: JobSpec, receipt: Receipt) -> str | None:

@@ -20,7 +20,7 @@ class Difference:
 
 
 def differences(first: Receipt, second: Receipt) -> list[Difference]:
-    """By section: run, inputs, artifacts, executables, source, runtime, device and environment."""
+    """Return how two runs' settings, inputs, files, software and devices differ, in the order of `sections`."""
     old, new = sections(first), sections(second)
     return [
         Difference(section, name, old[section].get(name), new[section].get(name))
@@ -30,15 +30,16 @@ def differences(first: Receipt, second: Receipt) -> list[Difference]:
 
 
 def sections(receipt: Receipt) -> dict[str, dict[str, Any]]:
-    ran = receipt.identity
+    """Return what a receipt says about its run, as named values grouped by topic."""
+    identity = receipt.identity
     return {
         "run": {name: getattr(receipt, name) for name in ("row", "target", "engine", "backend", "dtype", "verdict")},
         "inputs": {key.replace(f"{receipt.row}/{receipt.target}", "*"): value for key, value in receipt.inputs.items()},
-        "artifacts": {**ran.artifacts, "weights": ran.weights},
-        "executables": {**ran.executables, "dump": ran.dump},
+        "artifacts": {**identity.artifacts, "weights": identity.weights},
+        "executables": {**identity.executables, "dump": identity.dump},
         "source": plain(receipt.source) or {},
-        "runtime": ran.runtime,
-        "device": {"platform": ran.platform, **ran.device},
+        "runtime": identity.runtime,
+        "device": {"platform": identity.platform, **identity.device},
         "environment": receipt.environment,
     }
 
@@ -47,7 +48,7 @@ def sections(receipt: Receipt) -> dict[str, dict[str, Any]]:
 class OutputDifference:
     prompt: int
     position: int | None
-    """Where the IDs first differ, if they do."""
+    """The position at which the token IDs first differ, or None if only log-probabilities do."""
     first: int | None
     second: int | None
     largest_shift: float | None
@@ -66,7 +67,7 @@ class OutputComparison:
     not_comparable: str | None = None
     """Why nothing could be compared."""
     ids_only: bool = False
-    """Some compared output has no log-probabilities."""
+    """Whether some compared output has no log-probabilities."""
 
 
 def compare_outputs(first: Receipt, second: Receipt) -> OutputComparison:
@@ -75,14 +76,14 @@ def compare_outputs(first: Receipt, second: Receipt) -> OutputComparison:
         return OutputComparison(not_comparable="a kernel's run stores no outputs")
     if first.inputs.get(f"oracle:{first.row}") != second.inputs.get(f"oracle:{second.row}"):
         return OutputComparison(not_comparable="the two runs followed different oracles")
-    ones, others = ({stored.index: stored for stored in run.outputs} for run in (first, second))
-    shared = sorted(ones.keys() & others.keys())
-    only_first, only_second = sorted(ones.keys() - shared), sorted(others.keys() - shared)
-    if not any(ones[index].ids or others[index].ids for index in shared):
+    old, new = ({stored.index: stored for stored in run.outputs} for run in (first, second))
+    shared = sorted(old.keys() & new.keys())
+    only_first, only_second = sorted(old.keys() - shared), sorted(new.keys() - shared)
+    if not any(old[index].ids or new[index].ids for index in shared):
         answered = (any(stored.ids for stored in run.outputs) for run in (first, second))
         return OutputComparison([], only_first, only_second, not_comparable=_why_none_shared(*answered))
-    found = [_difference(ones[index], others[index]) for index in shared if ones[index] != others[index]]
-    ids_only = not all(_has_logprobs(outputs[index]) for outputs in (ones, others) for index in shared)
+    found = [_difference(old[index], new[index]) for index in shared if old[index] != new[index]]
+    ids_only = not all(_has_logprobs(outputs[index]) for outputs in (old, new) for index in shared)
     return OutputComparison(shared, only_first, only_second, found, ids_only=ids_only)
 
 

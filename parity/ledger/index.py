@@ -3,11 +3,12 @@
 import json
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, fields
 from datetime import datetime
-from typing import Any
+from itertools import islice
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -18,7 +19,12 @@ from parity.schema.judgement import Verdict
 from parity.schema.receipt import Identity, Receipt
 from parity.workspace.root import Workspace
 
+if TYPE_CHECKING:
+    from sqlite_utils import Database
+
 _VERSION = 2
+_BATCH = 1000
+_JSON_COLUMNS = ("labels", "inputs", "identity")
 _RECEIPTS = {
     **dict.fromkeys(("id", "row", "target", "created", "verdict", "platform", "revision", "labels", "inputs"), str),
     **dict.fromkeys(("engine", "backend", "dtype", "gate", "against", "problem", "tree", "identity"), str),
@@ -32,7 +38,7 @@ _DIVERGENCES = {"receipt": str, "case": str, "margin": float} | dict.fromkeys(
 
 @dataclass(frozen=True, slots=True)
 class ReceiptSummary:
-    """A receipt in brief."""
+    """The parts of a receipt that the index keeps, so that `status` and `history` need not read its file."""
 
     id: str
     row: str
@@ -73,14 +79,11 @@ class ReceiptSummary:
         )
 
 
-_ENTRY = [each.name for each in fields(ReceiptSummary)]
-
-
 class Ledger:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._path = workspace.state / "ledger.db"
-        self._in_memory: sqlite3.Connection | None = None
+        self._in_memory: Database | None = None
 
     def latest(self) -> dict[tuple[str, str], ReceiptSummary]:
         """Return each target's last run that speaks for the whole target, which a pass of some cases does not.
@@ -88,96 +91,106 @@ class Ledger:
         A run without a verdict takes the place of a pass, and never that of a failure.
         """
         latest = self._newest("counts")
-        if undecided := [key for key, entry in latest.items() if entry.verdict == "not-run"]:
+        if undecided := [key for key, summary in latest.items() if summary.verdict == "not-run"]:
             decided = self._newest("counts AND verdict != 'not-run'")
             latest |= {key: decided[key] for key in undecided if key in decided and decided[key].verdict == "fail"}
         return latest
 
-    def _newest(self, condition: str) -> dict[tuple[str, str], ReceiptSummary]:
-        newest = f'SELECT rowid FROM (SELECT rowid, max(time) FROM receipts WHERE {condition} GROUP BY "row", target)'
-        return {(entry.row, entry.target): entry for entry in self._entries(f"rowid IN ({newest})")}
-
     def history(self, row: str, target: str | None = None) -> list[ReceiptSummary]:
-        """Oldest first."""
-        return self._entries('"row" = ? AND target = coalesce(?, target) ORDER BY time', row, target)
+        """Return the runs of a row, or of one of its targets, oldest first."""
+        return self._summaries('"row" = ? AND target = coalesce(?, target)', [row, target])
 
     def first_divergences(self, row: str) -> dict[str, dict[int, int]]:
-        """By receipt, the position at which each diverging prompt first differs."""
-        found: dict[str, dict[int, int]] = {}
-        sql = 'SELECT id, prompt, position FROM receipts JOIN divergences ON receipt = id WHERE "row" = ?'
-        for receipt, prompt, position in self._query(sql, row):
-            found.setdefault(receipt, {})[prompt] = position
-        return found
+        """Return, for each of a row's receipts, the position at which each diverging prompt first differs."""
+        positions: dict[str, dict[int, int]] = {}
+        for record in self._rows("divergences", 'receipt IN (SELECT id FROM receipts WHERE "row" = ?)', [row]):
+            positions.setdefault(record["receipt"], {})[record["prompt"]] = record["position"]
+        return positions
 
-    def _entries(self, condition: str, *values: object) -> list[ReceiptSummary]:
-        columns = ", ".join(f'"{name}"' for name in _ENTRY)
-        entries = []
-        for row in self._query(f"SELECT {columns} FROM receipts WHERE {condition}", *values):
-            stored = dict(zip(_ENTRY, row, strict=True))
-            stored |= {name: json.loads(stored[name]) for name in ("labels", "inputs")}
-            stored |= {name: bool(stored[name]) for name in ("dirty", "partial")}
-            stored["identity"] = msgspec.json.decode(stored["identity"], type=Identity)
-            entries.append(ReceiptSummary(**stored))
-        return entries
+    def _newest(self, condition: str) -> dict[tuple[str, str], ReceiptSummary]:
+        newest = f'SELECT rowid FROM (SELECT rowid, max(time) FROM receipts WHERE {condition} GROUP BY "row", target)'
+        return {(summary.row, summary.target): summary for summary in self._summaries(f"rowid IN ({newest})", [])}
 
-    def _query(self, sql: str, *values: object) -> list[Any]:
+    def _summaries(self, where: str, values: list[str | None]) -> list[ReceiptSummary]:
+        return [_summary(record) for record in self._rows("receipts", where, values, order_by="time")]
+
+    def _rows(
+        self, table: str, where: str, values: list[str | None], order_by: str | None = None
+    ) -> list[dict[str, Any]]:
+        """Bring the index up to date with the receipts, and return the matching rows of one table."""
+        if not (self._path.exists() or receipts.folder(self._workspace).exists()):
+            return []
+
+        def select(database: "Database") -> list[dict[str, Any]]:
+            return list(database.table(table).rows_where(where, values, order_by))
+
         with suppress(OSError, sqlite3.OperationalError):
             try:
-                return self._fresh(sql, values)
-            except sqlite3.DatabaseError:
+                return self._read_file(select)
+            except sqlite3.DatabaseError:  # The file is damaged, so it is built again.
                 with self._workspace.locked():
                     self._path.unlink(missing_ok=True)
-            return self._fresh(sql, values)
+            return self._read_file(select)
         # The index cannot be written, as in a read-only clone or on a full disk. The receipts give the same answer.
-        self._in_memory = self._in_memory or sqlite3.connect(":memory:")
+        self._in_memory = self._in_memory or _open(sqlite3.connect(":memory:"))
         self._update(self._in_memory)
-        return self._in_memory.execute(sql, values).fetchall()
+        return select(self._in_memory)
 
-    def _fresh(self, sql: str, values: tuple[object, ...]) -> list[Any]:
-        with closing(sqlite3.connect(self._path, timeout=60)) as database:
-            if any(self._differences(database)) or _version(database) != _VERSION:
+    def _read_file(self, select: Callable[["Database"], list[dict[str, Any]]]) -> list[dict[str, Any]]:
+        with closing(sqlite3.connect(self._path, timeout=60)) as connection:
+            database = _open(connection)
+            if _version(database) != _VERSION or any(self._added_and_removed(database)):
                 with self._workspace.locked():
                     self._update(database)
-            return database.execute(sql, values).fetchall()
+            return select(database)
 
-    def _differences(self, database: sqlite3.Connection) -> tuple[set[str], set[str]]:
-        """The receipts that are new, and those that are gone."""
-        indexed = set()
-        if _version(database) == _VERSION:
-            indexed = {name for (name,) in database.execute("SELECT id FROM receipts")}
+    def _added_and_removed(self, database: "Database") -> tuple[set[str], set[str]]:
+        """Return the IDs of the receipts that the index lacks, and of those that only the index still has."""
+        indexed = {receipt_id for (receipt_id,) in database.execute("SELECT id FROM receipts")}
         names: list[str] = []
         with suppress(FileNotFoundError, NotADirectoryError):
             names = os.listdir(receipts.folder(self._workspace))  # noqa: PTH208 (a Path each is too slow for 100,000)
         present = {name[:-5] for name in names if len(name) == 69 and name.endswith(".json")}
         return present - indexed, indexed - present
 
-    def _update(self, connection: sqlite3.Connection) -> None:
-        if _version(connection) != _VERSION:
-            _create(connection)
-        new, gone = self._differences(connection)
-        with connection:
-            connection.executemany("DELETE FROM divergences WHERE receipt = ?", zip(gone, strict=True))
-            connection.executemany("DELETE FROM receipts WHERE id = ?", zip(gone, strict=True))
-            for name in progress(sorted(new), "indexing receipts"):
-                path = receipts.folder(self._workspace) / f"{name}.json"
-                try:
-                    receipt = receipts.read(path).receipt
-                except BadInput as error:
-                    note(f"skipped: {error}")
-                    continue
-                for table, record in _records(name, receipt, path.stat().st_mtime):
-                    columns, marks = ", ".join(f'"{column}"' for column in record), ", ".join("?" * len(record))
-                    connection.execute(f"INSERT INTO {table} ({columns}) VALUES ({marks})", [*record.values()])
+    def _update(self, database: "Database") -> None:
+        if _version(database) != _VERSION:
+            _create_tables(database)
+        added, removed = self._added_and_removed(database)
+        runs, divergences = database.table("receipts"), database.table("divergences")
+        with database.atomic():
+            for receipt_id in removed:
+                divergences.delete_where("receipt = ?", [receipt_id])
+                runs.delete_where("id = ?", [receipt_id])
+            loaded = self._load(sorted(added))
+            while batch := list(islice(loaded, _BATCH)):
+                runs.insert_all(run for run, _ in batch)
+                divergences.insert_all(record for _, records in batch for record in records)
+
+    def _load(self, ids: list[str]) -> Iterator[tuple[dict[str, Any], list[dict[str, Any]]]]:
+        """Yield each readable receipt's records for the two tables."""
+        for receipt_id in progress(ids, "indexing receipts"):
+            path = receipts.folder(self._workspace) / f"{receipt_id}.json"
+            try:
+                receipt = receipts.read(path).receipt
+            except BadInput as error:
+                note(f"skipped: {error}")
+                continue
+            yield _receipt_record(receipt_id, receipt, path.stat().st_mtime), _divergence_records(receipt_id, receipt)
 
 
-def _version(database: sqlite3.Connection) -> int:
+def _open(connection: sqlite3.Connection) -> "Database":
+    # This import is slow, and the guard runs where the library is not installed.
+    from sqlite_utils import Database
+
+    return Database(connection, execute_plugins=False)
+
+
+def _version(database: "Database") -> int:
     return int(database.execute("PRAGMA user_version").fetchone()[0])
 
 
-def _create(connection: sqlite3.Connection) -> None:
-    from sqlite_utils import Database
-
-    database = Database(connection, execute_plugins=False)
+def _create_tables(database: "Database") -> None:
     table = database.create_table("receipts", _RECEIPTS, pk="id", replace=True)
     table.create_index(["counts", "row", "target", "time"])
     table.create_index(["row", "time"])
@@ -185,27 +198,32 @@ def _create(connection: sqlite3.Connection) -> None:
         "divergences", _DIVERGENCES, foreign_keys=[("receipt", "receipts", "id")], replace=True
     )
     table.create_index(["receipt"])
-    connection.execute(f"PRAGMA user_version = {_VERSION}")
-    connection.commit()
+    database.execute(f"PRAGMA user_version = {_VERSION}")
 
 
-def _records(name: str, receipt: Receipt, arrived: float) -> Iterator[tuple[str, dict[str, object]]]:
-    judgement = receipt.judgement
-    entry = ReceiptSummary.of(name, receipt)
-    yield (
-        "receipts",
-        {column: getattr(entry, column) for column in _ENTRY}
-        | {column: msgspec.json.encode(getattr(entry, column)).decode() for column in ("labels", "inputs", "identity")}
-        | {column: getattr(receipt, column) for column in ("engine", "backend", "dtype", "seconds")}
-        | {
-            # Another machine's clock may run ahead, which must not let its receipt outrank every later run.
-            "time": min(datetime.fromisoformat(receipt.created).timestamp(), arrived + 1),
-            "counts": receipt.verdict == "fail" or not receipt.partial,
-            "gate": judgement.gate,
-            "against": judgement.against,
-        },
-    )
-    for result in judgement.prompts:
-        if first := result.first:
-            place = {"receipt": name, "case": result.case, "prompt": result.index, "position": first.position}
-            yield "divergences", {**place, "expected": first.expected, "actual": first.actual, "margin": first.margin}
+def _summary(record: dict[str, Any]) -> ReceiptSummary:
+    decoded = {column: json.loads(record[column]) for column in _JSON_COLUMNS}
+    return msgspec.convert(record | decoded, ReceiptSummary, strict=False)
+
+
+def _receipt_record(receipt_id: str, receipt: Receipt, arrived: float) -> dict[str, Any]:
+    summary = ReceiptSummary.of(receipt_id, receipt)
+    return {
+        **{column.name: getattr(summary, column.name) for column in fields(summary)},
+        **{column: msgspec.json.encode(getattr(summary, column)).decode() for column in _JSON_COLUMNS},
+        **{column: getattr(receipt, column) for column in ("engine", "backend", "dtype", "seconds")},
+        # Another machine's clock may run ahead, which must not let its receipt outrank every later run.
+        "time": min(datetime.fromisoformat(receipt.created).timestamp(), arrived + 1),
+        "counts": receipt.verdict == "fail" or not receipt.partial,
+        "gate": receipt.judgement.gate,
+        "against": receipt.judgement.against,
+    }
+
+
+def _divergence_records(receipt_id: str, receipt: Receipt) -> list[dict[str, Any]]:
+    return [
+        {"receipt": receipt_id, "case": result.case, "prompt": result.index}
+        | {column: getattr(result.first, column) for column in ("position", "expected", "actual", "margin")}
+        for result in receipt.judgement.prompts
+        if result.first
+    ]

@@ -11,10 +11,10 @@ from parity.schema.codec import convert, digest, parse_json, plain, readable
 from parity.schema.receipt import Receipt
 from parity.workspace.root import Workspace
 
-_NAME = re.compile(r"[0-9a-f]{64}")
+_ID = re.compile(r"[0-9a-f]{64}")
 
 Origin = Literal["here", "elsewhere", "unjudged"]
-"""Where a receipt was made. One from elsewhere is `unjudged` if it was for other goldens when it was taken in."""
+"""Where a receipt was made. An ingested one is `unjudged` if it was made against other goldens than those here."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,12 +30,14 @@ class StoredReceipt:
         return readable(self.content)
 
 
-def seal(receipt: Receipt) -> StoredReceipt:
+def to_stored(receipt: Receipt) -> StoredReceipt:
+    """Return a receipt with the ID that its content gives it."""
     content = plain(receipt)
     return StoredReceipt(digest(content), receipt, content)
 
 
-def unseal(data: bytes, path: str) -> StoredReceipt:
+def parse_stored(data: bytes, path: str) -> StoredReceipt:
+    """Parse a receipt's file. Raise BadInput if its content does not have the ID that it claims."""
     content = parse_json(data, path)
     claimed = content.pop("id", None) if isinstance(content, dict) else None  # as `parity show --json` prints it
     if not isinstance(content, dict) or "judgement" not in content:
@@ -43,48 +45,53 @@ def unseal(data: bytes, path: str) -> StoredReceipt:
             f"{path} is not a receipt. Receipts are in .parity/receipts/, or come from `parity run --export`."
         )
     name, found = str(claimed or PurePath(path).stem), digest(content)
-    if _NAME.fullmatch(name) and name != found:
+    if _ID.fullmatch(name) and name != found:
         raise BadInput(f"{path} was edited: its content no longer has the hash that names it.")
     return StoredReceipt(found, convert(content, Receipt, path), content)
+
+
+seal, unseal = to_stored, parse_stored
 
 
 def folder(workspace: Workspace) -> Path:
     return workspace.state / "receipts"
 
 
-def store(workspace: Workspace, sealed: StoredReceipt, *, aside: bool = False, origin: Origin = "here") -> None:
-    """One that is put `aside` can be shown and compared, but bears on no status."""
-    path, mark = folder(workspace) / ("aside" if aside else "") / f"{sealed.id}.json", _mark(workspace, sealed.id)
-    if origin != "here" and (not path.exists() or (mark.exists() and origin == "elsewhere")):
-        write_atomic(mark, origin.encode())
+def store(workspace: Workspace, stored: StoredReceipt, *, aside: bool = False, origin: Origin = "here") -> None:
+    """Write a receipt to the workspace. One that is put `aside` can be shown and compared, but changes no status."""
+    path = folder(workspace) / ("aside" if aside else "") / f"{stored.id}.json"
+    origin_path = _origin_path(workspace, stored.id)
+    if origin != "here" and (not path.exists() or (origin_path.exists() and origin == "elsewhere")):
+        write_atomic(origin_path, origin.encode())
     if not path.exists():
-        write_atomic(path, sealed.data)
+        write_atomic(path, stored.data)
 
 
 def origin(workspace: Workspace, name: str) -> Origin:
-    if not (mark := _mark(workspace, name)).exists():
+    """Return where the receipt with this ID was made."""
+    if not (origin_path := _origin_path(workspace, name)).exists():
         return "here"
-    return "elsewhere" if mark.read_bytes() == b"elsewhere" else "unjudged"
+    return "elsewhere" if origin_path.read_bytes() == b"elsewhere" else "unjudged"
 
 
-def _mark(workspace: Workspace, name: str) -> Path:
+def _origin_path(workspace: Workspace, name: str) -> Path:
     return workspace.state / "origins" / name
 
 
 def read(path: Path) -> StoredReceipt:
-    return unseal(read_bytes(path), str(path))
+    return parse_stored(read_bytes(path), str(path))
 
 
 def find(workspace: Workspace, prefix: str) -> StoredReceipt:
-    """A receipt by its file, or by the start of its ID: one made or ingested here, or one that a finding holds."""
+    """Return the receipt that a file name or the start of an ID names, searching the ledger and the findings."""
     if prefix.endswith(".json"):
         return read(Path(prefix))
     if not re.fullmatch(r"[0-9a-f]{4,64}", prefix):
         raise BadInput(f"'{prefix}' is not a receipt's ID: give at least four of its hexadecimal digits.")
-    if (whole := folder(workspace) / f"{prefix}.json").exists():
-        return read(whole)
-    held = (workspace.root / "findings").glob(f"*/receipts/{prefix}*.json")
-    paths = {path.name: path for path in (*held, *folder(workspace).rglob(f"{prefix}*.json"))}
+    if (exact := folder(workspace) / f"{prefix}.json").exists():
+        return read(exact)
+    in_findings = (workspace.root / "findings").glob(f"*/receipts/{prefix}*.json")
+    paths = {path.name: path for path in (*in_findings, *folder(workspace).rglob(f"{prefix}*.json"))}
     if len(paths) > 1:
         raise BadInput(f"{len(paths)} receipts start with {prefix}. Give more of the ID.")
     if not paths:
