@@ -6,7 +6,8 @@ from parity.errors import BadInput, unknown
 from parity.host.files import sha256
 from parity.schema.codec import check_name, convert, parse_toml
 from parity.schema.kernel import Contract, Tool, Tools
-from parity.workspace.items import Item, item, without_prose
+from parity.schema.keys import Key
+from parity.workspace.items import Item, Items, item, without_prose
 from parity.workspace.tree import Tree
 
 TASKS = "specs/kernels"
@@ -76,13 +77,14 @@ def is_protected(name: str) -> bool:
     return _bears_on_verdicts(name) and not is_product(name)
 
 
-def kernel_items(tree: Tree, row_name: str, task: str) -> dict[str, Item]:
+def kernel_items(tree: Tree, row_name: str, task: str) -> Items:
     """Any other file in the folder counts as part of the reference, which could import it."""
-    items = {f"contract:{row_name}": item(task_path(task, CONTRACT), without_prose(read_contract(tree, task)))}
+    contract = without_prose(read_contract(tree, task))
+    items: Items = {Key.of("contract", row_name): item(task_path(task, CONTRACT), contract)}
     for name in task_files(tree, task):
         if name != CONTRACT and not is_product(name):
-            key = f"{_KINDS[name]}:{row_name}" if name in _KINDS else f"reference:{row_name}/{name}"
+            key = Key.of(_KINDS[name], row_name) if name in _KINDS else Key.of("reference", row_name, name)
             items[key] = Item(path := task_path(task, name), source_hash(tree.read(path)))
     if tools := read_tools(tree):
-        items[f"tools:{row_name}"] = item(TOOLS, tools)
+        items[Key.of("tools", row_name)] = item(TOOLS, tools)
     return items

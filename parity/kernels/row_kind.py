@@ -3,10 +3,13 @@
 The guard loads this module without NumPy or torch, so whatever runs or shows a kernel is imported where it is used.
 """
 
+import re
+from collections.abc import Callable
 from typing import Any
 
-from parity.kernels.files import TOOLS, kernel_items, task_path
+from parity.kernels.files import CANDIDATE, TOOLS, is_product, kernel_items, task_path
 from parity.schema.job import Measurement
+from parity.schema.judgement import Problem
 from parity.schema.kernel import CaseTiming
 from parity.schema.keys import Key
 from parity.schema.receipt import Identity, Receipt
@@ -16,6 +19,9 @@ from parity.workspace.job import JobSpec
 from parity.workspace.root import Workspace
 from parity.workspace.row_kind import RowKind
 from parity.workspace.tree import Tree
+
+_MEASURED = ("error", "inexact", "slow", "unseen-cost", "flaky")
+"""The codes of problems whose messages hold measured values, which vary between runs."""
 
 
 class KernelRow(RowKind):
@@ -43,6 +49,22 @@ class KernelRow(RowKind):
 
         changed = changed_candidate(job.workspace, str(job.row.kernel), ran.executables, job.options.trial.candidate)
         return ["candidate"] if changed else []
+
+    def tested_sources(self, tree: Tree, pin: dict[str, Any], ran: Identity) -> dict[str, str]:
+        def path_of(name: str) -> str:
+            # A receipt names the candidate's helpers from the task's folder, and its imports from the workspace.
+            if name == "candidate":
+                return task_path(pin["kernel"], CANDIDATE)
+            return task_path(pin["kernel"], name) if is_product(name) and not tree.has(name) else name
+
+        in_workspace = {name: digest for name, digest in ran.executables.items() if not name.startswith("/")}
+        return {path_of(name): digest for name, digest in in_workspace.items()} if "kernel" in pin else {}
+
+    def problem_detail(self, receipt: Receipt, problem: Problem, normalize: Callable[[str], str]) -> str | None:
+        if problem.code in _MEASURED:
+            return problem.message.partition(":")[0]  # the role, such as "candidate"
+        # A fault's message ends with the checks that happened to meet it, in brackets.
+        return normalize(re.sub(r" \([^()]*\)$", "", problem.message))
 
     def receipt_lines(self, receipt: Receipt) -> list[str]:
         from parity.kernels.text import kernel_lines
