@@ -3,9 +3,9 @@
 import re
 
 import pytest
+from tests.support.reference import PAGE, reference
 
 from testkit.project import CHECKOUT
-from tests.support.reference import PAGE, reference
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 

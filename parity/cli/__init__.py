@@ -3,9 +3,11 @@
 Commands import what they need when they run, so that `--help` and `status` start at once.
 """
 
+import atexit
 import os
 import signal
 import sys
+import threading
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -15,10 +17,11 @@ import typer
 from parity import __version__
 from parity.cli import changelog, explain, golden, importing, kernel, ledger, report, review, rows, run, signer
 from parity.cli.common import say, say_json, stdout_kept_for_json
+from parity.cli.help import CommandsByTask
 from parity.errors import BAD_INPUT, BadInput, ParityError, brief
-from parity.host.console import note
+from parity.host.console import heartbeat, note, step
 
-app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+app = typer.Typer(cls=CommandsByTask, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.add_typer(rows.app)
 app.add_typer(run.app)
 app.add_typer(ledger.app)
@@ -32,25 +35,27 @@ app.add_typer(signer.app, name="signer")
 app.add_typer(changelog.app, name="changelog")
 
 
-def _version(asked: bool) -> None:
+def _print_version(asked: bool) -> None:
     if asked:
         say(f"parity {__version__}")
         raise typer.Exit
 
 
 @app.callback()
-def _everywhere(
+def _common_options(
+    context: typer.Context,
     folders: Annotated[
         list[Path] | None, typer.Option("-C", metavar="DIR", help="Run as if parity were started in DIR.")
     ] = None,
     version: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
     """Track whether greedy decoding still gives the committed golden token IDs.
 
-    Exit status: 0 holds, 1 failed or blocked, 2 bad usage or file, 3 could not run.
+    Exit status: 0 passed, 1 failed or blocked, 2 bad usage or file, 3 could not run.
     """
+    context.with_resource(step(f"still working on `parity {context.invoked_subcommand}`"))
     for folder in folders or ():
         try:
             os.chdir(folder)
@@ -59,7 +64,7 @@ def _everywhere(
 
 
 def execute(argv: list[str]) -> int:
-    """Run one command and give its exit status. This is the one place where an error becomes a message."""
+    """Run one command and return its exit status. This is the one place where an error becomes a message."""
     try:
         with stdout_kept_for_json() if "--json" in argv and "--help" not in argv else nullcontext():
             app(argv, prog_name="parity", obj=argv)
@@ -80,14 +85,21 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        status = execute(sys.argv[1:])
+        with heartbeat("starting"):
+            status = execute(sys.argv[1:])
     except Exception as error:  # Python's own exit status, 1, would read as a failed gate
         if os.environ.get("PARITY_TRACEBACK"):
             raise
         note(f"parity: internal error ({brief(error)}). Please report it, with the output under PARITY_TRACEBACK=1.")
         status = BAD_INPUT
-    if "torch" in sys.modules and "coverage" not in sys.modules:
-        # Tearing torch down takes most of a second, and every file is already closed.
+    _exit(status)
+
+
+def _exit(status: int) -> NoReturn:
+    """Exit without tearing torch down, which takes most of a second. Exit handlers and threads still finish."""
+    has_workers = any(not thread.daemon for thread in threading.enumerate() if thread is not threading.main_thread())
+    if "torch" in sys.modules and not has_workers:
+        atexit._run_exitfuncs()
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)

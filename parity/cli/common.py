@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from contextvars import ContextVar
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, TextIO
 
 import typer
 
-from parity.host.console import printable
+from parity.host.console import paused, write
 
 if TYPE_CHECKING:
     from parity.workspace.root import Workspace
@@ -24,7 +24,7 @@ WeightsFolder = Annotated[
     typer.Option("--weights", metavar="DIR", help="A folder with the pinned files. They are still checked by hash."),
 ]
 Row = Annotated[str, typer.Argument(metavar="ROW", help="The row's name.")]
-Owner = Annotated[str, typer.Option(metavar="WHO", help="Who answers for the row. Default: git's user.email.")]
+Owner = Annotated[str, typer.Option(metavar="WHO", help="Who is responsible for the row. Default: git's user.email.")]
 Finding = Annotated[str, typer.Argument(metavar="FINDING", help="The finding's ID, as `parity status` shows it.")]
 ReferenceBackend = Annotated[Literal["cpu", "cuda", "rocm"], typer.Option(help="Where the reference runs.")]
 _json_stream: ContextVar[TextIO] = ContextVar("json_stream")
@@ -37,7 +37,7 @@ def workspace() -> "Workspace":
 
 
 def command_line(context: typer.Context) -> list[str]:
-    """How parity was called, for a receipt. Where the workspace lies is left out."""
+    """Return how parity was called, for a receipt, without the `-C` that says where the workspace is."""
     argv = list(context.obj or ())
     while argv and argv[0].startswith("-C"):
         del argv[: 2 if argv[0] == "-C" else 1]
@@ -45,24 +45,26 @@ def command_line(context: typer.Context) -> list[str]:
 
 
 def group(help: str | None = None) -> typer.Typer:
-    """Plain help text, because drawing it with rich would double the time that `--help` takes."""
+    """Return a group of commands. Its help is plain, since rich would double the time that `--help` takes."""
     return typer.Typer(help=help, no_args_is_help=True, rich_markup_mode=None, add_completion=False)
 
 
 def say(text: str) -> None:
-    print(printable(text), flush=True)
+    write(text, sys.stdout)
 
 
-def say_lines(lines: Iterable[str]) -> None:
+def say_lines(lines: Iterable[str], styles: Mapping[str, str] | None = None) -> None:
     if text := "\n".join(lines):
-        say(text)
+        write(text, sys.stdout, styles)
 
 
 def say_json(value: object) -> None:
-    """Records may stand anywhere in `value`."""
+    """Print `value`, which may hold records at any depth, as one line of JSON on the real stdout."""
     from parity.schema.codec import plain
 
-    print(json.dumps(plain(value)), file=_json_stream.get(sys.stdout), flush=True)
+    text = json.dumps(plain(value))
+    with paused():
+        print(text, file=_json_stream.get(sys.stdout), flush=True)
 
 
 @contextmanager

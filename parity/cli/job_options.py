@@ -18,6 +18,7 @@ AllowKnown = Annotated[
 Only = Annotated[
     bool, typer.Option("--only", help="Exit with these targets' status alone, whatever the rest of their rows do.")
 ]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Also print every check and every diverging prompt.")]
 Require = Annotated[
     list[str] | None,
     typer.Option(metavar="BACKEND", help="Exit 3 unless every target on this backend really runs. Repeatable."),
@@ -40,6 +41,6 @@ Profile = Annotated[
 
 def print_commands(jobs: "list[tuple[JobSpec, list[str]]]", as_json: bool) -> None:
     if as_json:
-        say_json({"commands": [{"row": one.row_name, "target": one.target_name, "argv": argv} for one, argv in jobs]})
+        say_json({"commands": [{"row": job.row_name, "target": job.target_name, "argv": argv} for job, argv in jobs]})
     else:
-        say_lines(f"# {task}\n{shlex.join(argv)}" for task, argv in jobs)
+        say_lines(f"# {job}\n{shlex.join(argv)}" for job, argv in jobs)

@@ -6,7 +6,19 @@ from typing import Annotated, Literal
 import typer
 
 from parity.cli.common import Json, Owner, command_line, group, say, say_json, say_lines, workspace
-from parity.cli.job_options import AllowKnown, DryRun, Export, NoRecord, Only, Profile, Repeat, Require, Resume, Runtime
+from parity.cli.job_options import (
+    AllowKnown,
+    DryRun,
+    Export,
+    NoRecord,
+    Only,
+    Profile,
+    Repeat,
+    Require,
+    Resume,
+    Runtime,
+    Verbose,
+)
 from parity.cli.run import run_and_show
 from parity.errors import CANNOT_RUN, FAILED, OK, BadInput, worst
 
@@ -44,6 +56,7 @@ def run(
     only: Only = False,
     require: Require = None,
     folder: Export = None,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Check a task's baseline and candidate, and on a GPU time them.
@@ -71,6 +84,7 @@ def run(
         allow_known=allow_known,
         only=only or choices.is_trial,  # a trial answers for itself, whatever findings its row has
         dry_run=dry_run,
+        verbose=verbose,
         as_json=as_json,
     )
 

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from parity.cli.common import Json, Row, group, say, say_json, say_lines, workspace
+from parity.report.styles import STATUS_STYLES
 
 app = group()
 
@@ -24,7 +25,7 @@ def status(
     if as_json:
         say_json(overview_json(seen))
     else:
-        say_lines(overview_lines(seen))
+        say_lines(overview_lines(seen), STATUS_STYLES)
     raise typer.Exit(seen.exit_status)
 
 

@@ -43,11 +43,15 @@ def show_revision(here: "Workspace", filed: "StoredEvent[Revision]", as_json: bo
 def discard(finding: Finding, as_json: Json = False) -> None:
     """Drop a finding that is not yet committed."""
     from parity.review.findings import discard
+    from parity.review.working_log import WorkingEventLog
 
-    discard(workspace(), finding)
+    here = workspace()
+    found = WorkingEventLog(here).finding(finding)
+    discard(here, finding)
     if as_json:
         return say_json({"discarded": finding})
     say(f"discarded {finding}. Its target shows as failing until it passes a run.")
+    say(f"to take its failing runs out of the status too: parity forget {found.row} --target {found.target}")
 
 
 @app.command(context_settings={"allow_extra_args": True})

@@ -1,12 +1,25 @@
-"""Making and taking in receipts: `run`, `reproduce` and `ingest`."""
+"""Making and taking in receipts: `run`, `reproduce`, `ingest` and `forget`."""
 
+import sys
+from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from parity.cli.common import Finding, Json, WeightsFolder, command_line, group, say, say_json, say_lines, workspace
+from parity.cli.common import (
+    Finding,
+    Json,
+    Row,
+    WeightsFolder,
+    command_line,
+    group,
+    say,
+    say_json,
+    say_lines,
+    workspace,
+)
 from parity.cli.job_options import (
     AllowKnown,
     DryRun,
@@ -18,11 +31,13 @@ from parity.cli.job_options import (
     Require,
     Resume,
     Runtime,
+    Verbose,
     print_commands,
 )
-from parity.errors import BadInput
+from parity.errors import FAILED, OK, BadInput
 from parity.host import actions
-from parity.host.console import note
+from parity.host.console import note, write
+from parity.report.styles import RUN_STYLES
 
 if TYPE_CHECKING:
     from parity.run.plan import Selection
@@ -33,14 +48,14 @@ if TYPE_CHECKING:
 app = group()
 
 
-def show_result(result: "RunResult", as_json: bool) -> None:
-    """As each run ends. Why a target did not run goes to stderr, like any other error."""
+def show_result(result: "RunResult", verbose: bool, as_json: bool) -> None:
+    """Print one run's result. The reason that a target did not run goes to stderr, like any other error."""
     from parity.report.runs import result_lines
 
     if result.stored is None:
-        note("\n".join(result_lines(result)))
+        write("\n".join(result_lines(result)), sys.stderr, RUN_STYLES)
     elif not as_json:
-        say_lines(result_lines(result))
+        say_lines(result_lines(result, verbose=verbose), RUN_STYLES)
 
 
 @app.command()
@@ -76,6 +91,7 @@ def run(
     executor: Annotated[
         str | None, typer.Option(metavar="NAME[:ARG]", help="Run the jobs with this executor, such as process:4.")
     ] = None,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Check targets against their goldens."""
@@ -97,6 +113,7 @@ def run(
         allow_known=allow_known,
         only=only,
         dry_run=dry_run,
+        verbose=verbose,
         as_json=as_json,
     )
 
@@ -111,6 +128,7 @@ def run_and_show(
     allow_known: bool,
     only: bool,
     dry_run: bool,
+    verbose: bool,
     as_json: bool,
 ) -> None:
     """Plan the jobs, run them, print each result as it comes, and exit with the status of the whole."""
@@ -132,7 +150,7 @@ def run_and_show(
     results, earlier_runs, jobs = [], {}, {(job.row_name, job.target_name): job for job in planned.jobs}
     for result in chain(planned.unreadable, run_jobs(here, planned.jobs, executor, policy)):
         results.append(result)
-        show_result(result, as_json)
+        show_result(result, verbose, as_json)
         if against and result.stored:
             earlier_runs[result] = run_against(jobs[result.row, str(result.target)], against, result.stored.receipt)
             say_lines(() if as_json else baseline_lines(earlier_runs[result]))
@@ -140,7 +158,7 @@ def run_and_show(
     if as_json:
         say_json(summary_json(summary, earlier_runs))
     else:
-        say_lines(summary_lines(summary))
+        say_lines(() if policy.set_aside else summary_lines(summary, offers_only=True), RUN_STYLES)
     for warning in missing_warnings(summary) if selection.must_run != "each target" else ():
         note(f"WARNING: {warning}")
         if actions.in_actions():
@@ -165,6 +183,7 @@ def reproduce(
     repeat: Repeat = 1,
     weights: WeightsFolder = None,
     runtime: Runtime = None,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Run a finding again, and record whether it is the same failure."""
@@ -178,14 +197,41 @@ def reproduce(
     options = RunOptions(command_line(context), weights, repeat=repeat, runtime=runtime)
     result, event = reproduce(here, finding, options, executor_here(runtime))
     summary = RunSummary.of(here, [result], "each target")
-    show_result(result, as_json)
+    show_result(result, verbose, as_json)
     if as_json:
-        told = {"finding": finding, "outcome": event.outcome, "who": event.who, "where": event.where}
-        say_json(summary_json(summary) | told)
+        extra = {"finding": finding, "outcome": event.outcome, "who": event.who, "where": event.where}
+        say_json(summary_json(summary) | extra)
     else:
-        seen = {"same": "the same failure", "different": "a different failure", "passed": "not reproduced: it passed"}
-        say(f"{finding}: {seen[event.outcome]}, for {event.who} on {event.where}")
+        outcomes = {
+            "same": "the same failure",
+            "different": "a different failure",
+            "passed": "not reproduced: it passed",
+        }
+        say(f"{finding}: {outcomes[event.outcome]}, for {event.who} on {event.where}")
     raise typer.Exit(summary.exit_status)
+
+
+@app.command()
+def forget(
+    row: Row,
+    target: Annotated[str, typer.Option(metavar="T", help="The target whose failures to forget.")],
+    as_json: Json = False,
+) -> None:
+    """Take a failed experiment out of the status.
+
+    The target's uncommitted findings are discarded and its failing runs are set aside. Nothing is deleted. A committed
+    finding stays, and the exit status is then 1. An earlier pass counts again only if the failures were of other
+    sources, programs or inputs.
+    """
+    from parity.report.runs import forget_lines
+    from parity.run.forget import forget
+
+    result = forget(workspace(), row, target)
+    if as_json:
+        say_json({"row": row, "target": target, **asdict(result)})
+    else:
+        say_lines(forget_lines(row, target, result))
+    raise typer.Exit(FAILED if result.status == "failing" else OK)
 
 
 @app.command()
@@ -193,6 +239,7 @@ def ingest(
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Receipts, or folders of them.")],
     no_record: NoRecord = False,
     allow_known: AllowKnown = False,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Take in receipts made elsewhere. Failures open findings, and passes are judged again."""
@@ -204,9 +251,9 @@ def ingest(
     here = workspace()
     summary = RunSummary.of(here, ingest(here, files, RunPolicy(not no_record)), "any target", allow_known=allow_known)
     for result in summary.results:
-        show_result(result, as_json)
+        show_result(result, verbose, as_json)
     if as_json:
         say_json(summary_json(summary))
     else:
-        say_lines(summary_lines(summary))
+        say_lines(summary_lines(summary), RUN_STYLES)
     raise typer.Exit(summary.exit_status)

@@ -1,4 +1,4 @@
-"""A receipt's verdict and its reasons, for the terminal."""
+"""A receipt's verdict with all its reasons, as `--verbose`, `show` and the reports print it."""
 
 from collections.abc import Iterator
 
@@ -14,15 +14,15 @@ _MARGIN_SOURCES = {
     "bound": "or more",
     "imported": "as imported",
 }
-_SHOWN = 24
+_MOST_PROMPTS = 24
 
 
 def receipt_lines(receipt: Receipt, *, everything: bool = False) -> Iterator[str]:
+    """Describe a run. Without `everything`, long lists of similar problems are cut short."""
     judgement = receipt.judgement
-    yield f"{receipt.verdict.upper():<7} {receipt.row} {receipt.target}: {headline(receipt)}"
+    yield verdict_line(receipt, headline(receipt))
     yield f"  ran: {ran(receipt)}"
-    if notes := caveats(receipt):
-        yield f"  note: {'; '.join(notes)}"
+    yield from caveat_lines(receipt)
     if len(judgement.cases) > 1:
         yield "  cases: " + ", ".join(f"{case} {verdict}" for case, verdict in judgement.cases.items())
     yield from kind_of(receipt).receipt_lines(receipt)
@@ -32,11 +32,25 @@ def receipt_lines(receipt: Receipt, *, everything: bool = False) -> Iterator[str
     for problem in shown:
         yield from indented(problem_text(problem))
     if len(shown) < len(others):
-        yield f"  and {len(others) - len(shown)} more like these"
+        yield f"  and {len(others) - len(shown)} more like these: `parity show` lists them all"
     if judgement.checks:
         yield "  limits used: " + "; ".join(map(check_text, judgement.checks))
-    if judgement.inconclusive:
-        yield from indented(f"inconclusive: {judgement.inconclusive}")
+    yield from conclusion_lines(receipt)
+
+
+def verdict_line(receipt: Receipt, text: str) -> str:
+    return f"{receipt.verdict.upper():<7} {receipt.row} {receipt.target}: {text}"
+
+
+def caveat_lines(receipt: Receipt) -> Iterator[str]:
+    if notes := caveats(receipt):
+        yield f"  note: {'; '.join(notes)}"
+
+
+def conclusion_lines(receipt: Receipt) -> Iterator[str]:
+    """Say why a run was inconclusive, or what a pass would have caught."""
+    if receipt.judgement.inconclusive:
+        yield from indented(f"inconclusive: {receipt.judgement.inconclusive}")
     elif caught := would_catch(receipt):
         yield f"  {caught}"
 
@@ -61,6 +75,7 @@ def headline(receipt: Receipt) -> str:
 
 
 def ran(receipt: Receipt) -> str:
+    """Return the engine, dtype and device of a run, and how long it took."""
     identity, runtime = receipt.identity, receipt.identity.runtime
     device = f"{identity.device['name']} ({identity.platform})" if "name" in identity.device else identity.platform
     parts = [receipt.engine, receipt.dtype, device]
@@ -79,19 +94,25 @@ def caveats(receipt: Receipt) -> list[str]:
     return notes
 
 
+def tolerated_divergence_lines(receipt: Receipt) -> Iterator[str]:
+    diverging = sum(1 for result in receipt.judgement.prompts if result.first)
+    if receipt.verdict == "pass" and diverging:
+        yield f"  {count(diverging, 'prompt')} chose other tokens, within the reference's own noise"
+
+
 def _divergence_lines(receipt: Receipt, everything: bool) -> Iterator[str]:
     diverging = [result for result in receipt.judgement.prompts if result.first]
-    if receipt.verdict == "pass" and diverging and not everything:
-        yield f"  {count(len(diverging), 'prompt')} chose other tokens, within the reference's own noise"
+    if receipt.verdict == "pass" and not everything:
+        yield from tolerated_divergence_lines(receipt)
         return
-    for result in diverging if everything else diverging[:_SHOWN]:
+    for result in diverging if everything else diverging[:_MOST_PROMPTS]:
         for divergence in result.divergences if everything else result.divergences[:1]:
             yield from divergence_lines(result, divergence)
         if not everything and (later := [str(each.position) for each in result.divergences[1:]]):
             positions = ", ".join(later[:12]) + (", ..." if len(later) > 12 else "")
             yield f"    back on the golden's prefix, it also differs at {positions}"
-    if not everything and len(diverging) > _SHOWN:
-        yield f"  and {count(len(diverging) - _SHOWN, 'more prompt')}: `parity show` lists them all"
+    if not everything and len(diverging) > _MOST_PROMPTS:
+        yield f"  and {count(len(diverging) - _MOST_PROMPTS, 'more prompt')}: `parity show` lists them all"
 
 
 def divergence_lines(result: PromptResult, divergence: Divergence) -> Iterator[str]:
@@ -122,7 +143,7 @@ def check_text(check: Check) -> str:
 
 
 def first_failure(judgement: Judgement) -> str:
-    """The failure in one line."""
+    """Return the first problem of a failed run, in one line."""
     problem = judgement.problems[0]
     first = next((each.first for each in judgement.prompts if each.index == problem.prompt), None)
     if problem.code != "divergence" or first is None:

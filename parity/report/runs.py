@@ -4,10 +4,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from parity.errors import OK
-from parity.host.words import age, indented
+from parity.errors import FAILED, OK
+from parity.host.words import age, count, indented
+from parity.ledger.receipts import StoredReceipt
+from parity.report.brief import brief_lines
 from parity.report.judgement import receipt_lines
 from parity.run.against import EarlierRun
+from parity.run.forget import ForgetResult
 from parity.run.result import RunResult
 from parity.run.summary import RunSummary
 from parity.schema.codec import plain
@@ -19,19 +22,20 @@ _CONCLUSIONS = {
     "predates": "the same failure: it predates the change",
     "differs": "it failed there too, but differently",
     "introduced": "it passed there: the failure came with the change",
-    "fixed": "it failed there: the change mends it",
+    "fixed": "it failed there: the change fixes it",
     "passes": "it passed there too",
     "unknown": "could not run there, so it is unknown whether a failure is older than the change",
 }
 
 
-def result_lines(result: RunResult) -> Iterator[str]:
+def result_lines(result: RunResult, *, verbose: bool = False) -> Iterator[str]:
+    """Describe one run: its verdict, its receipt, what it did to the findings, and what to do next."""
     if result.stored is None:
         name = " ".join(filter(None, (result.row, result.target)))
         first, *rest = indented(str(result.reason))
         yield from (f"{'ERROR' if result.bad_input else 'NOT-RUN':<7} {name}: {first.strip()}", *rest)
         return
-    first, *rest = receipt_lines(result.stored.receipt)
+    first, *rest = (receipt_lines if verbose else brief_lines)(result.stored.receipt)
     if result.stale:
         yield f"{'STALE':<7} {result.row} {result.target}: it passed, but not on what is here now"
         yield f"  changed since: {', '.join(result.stale)}"
@@ -48,6 +52,8 @@ def result_lines(result: RunResult) -> Iterator[str]:
     else:
         yield f"  receipt {result.stored.id[:12]}, of {_tested(result.stored.receipt.source)}"
     yield from (f"  {line}" for line in _finding_lines(result))
+    if result.verdict == "fail":
+        yield from (f"  {line}" for line in _advice_lines(result, result.stored))
 
 
 def _finding_lines(result: RunResult) -> Iterator[str]:
@@ -60,14 +66,26 @@ def _finding_lines(result: RunResult) -> Iterator[str]:
     elif outcome.failure:
         kind = "new failure" if outcome.failure == "new" else "changed failure, not that of an open finding"
         yield f"{kind}: {f'opened finding {outcome.finding}' if outcome.finding else 'no finding was recorded'}"
-        if result.stored and kind_of(result.stored.receipt).has_goldens:
-            yield f"why: parity explain {result.row} --target {result.target}"
-        if outcome.finding:
-            yield f"only experimenting? `parity discard {outcome.finding}`, and run with --no-record"
     for name in outcome.closed:
         yield f"closed finding {name} as fixed. Commit findings/{name}/."
     for name, reason in outcome.not_closed.items():
         yield f"finding {name} stays open: {reason}"
+
+
+def _advice_lines(result: RunResult, stored: StoredReceipt) -> Iterator[str]:
+    """Give the next command after a failure. `explain` needs some output to work from."""
+    receipt, outcome, target = stored.receipt, result.outcome, f"{result.row} --target {result.target}"
+    if outcome.failure == "known" or outcome.returned:
+        yield f"next: parity status {result.row}"
+        return
+    if result.unsaved:
+        return
+    if kind_of(receipt).has_goldens and receipt.outputs:
+        yield f"next: parity explain {target}"
+    else:
+        yield f"next: parity show {stored.id[:12]}"
+    if outcome.failure:
+        yield f"only experimenting? `parity forget {target}` takes this failure out of the status"
 
 
 def baseline_lines(baseline: EarlierRun) -> Iterator[str]:
@@ -77,15 +95,18 @@ def baseline_lines(baseline: EarlierRun) -> Iterator[str]:
         yield from indented(baseline.reason, "    ")
 
 
-def summary_lines(summary: RunSummary) -> Iterator[str]:
+def summary_lines(summary: RunSummary, *, offers_only: bool = False) -> Iterator[str]:
+    """Sum up a whole command. `offers_only` says that the command has the flag `--only`."""
     if len(summary.results) != 1:
         counts = Counter(result.verdict for result in summary.results)
         yield f"{counts['pass']} passed, {counts['fail']} failed, {counts['not-run']} not run"
     if any(result.historical or result.not_reused for result in summary.results):
         yield ", ".join(f"{number} {kind.replace('_', ' ')}" for kind, number in _freshness(summary).items())
+    failed_now = {result.row for result in summary.results if result.verdict == "fail"}
     for row, status in summary.rows.items():
-        if status == "failing":
+        if status == "failing" and (row not in failed_now or len(summary.results) > 1):
             yield f"row {row} is failing. Next step: parity status {row}"
+    yield from _exit_status_lines(summary, offers_only)
     for result in summary.results:
         if result.missing == "required":
             yield f"{result.row} {result.target} had to run here, and gave no verdict that counts"
@@ -98,7 +119,35 @@ def summary_lines(summary: RunSummary) -> Iterator[str]:
         yield "self-reviewed: this workspace lets an author approve their own work"
 
 
+def _exit_status_lines(summary: RunSummary, offers_only: bool) -> Iterator[str]:
+    """Explain an exit status of 1 that no run of this command has caused."""
+    if summary.exit_status != FAILED or summary.allow_known or any(each.verdict == "fail" for each in summary.results):
+        return
+    ran = {(result.row, result.target) for result in summary.results}
+    failing = [(row, target) for row, targets in summary.failing_targets.items() for target in targets]
+    if own := [" ".join(each) for each in failing if each in ran]:
+        advice = "If it was only an experiment, `parity forget` drops it"
+        yield f"exit status 1: an earlier failure of {', '.join(own)} still stands. {advice}"
+    elif others := [" ".join(each) for each in failing]:
+        which = "another target is" if len(others) == 1 else "other targets are"
+        advice = ". To count only what ran here, pass --only" if offers_only else ""
+        yield f"exit status 1: nothing failed here, but {which} failing: {', '.join(others)}{advice}"
+
+
+def forget_lines(row: str, target: str, result: ForgetResult) -> Iterator[str]:
+    yield from (f"discarded {finding}, which is now in .parity/discarded/" for finding in result.discarded)
+    if result.failures:
+        yield f"set aside {count(len(result.failures), 'failing run')}. Latest: parity show {result.failures[-1][:12]}"
+    if result.contradicted_pass:
+        yield f"the pass {result.contradicted_pass[:12]} no longer counts, since the same build failed after it"
+    yield from result.kept.values()
+    if not (result.discarded or result.failures or result.kept):
+        yield "there was no failure to forget"
+    yield f"{row} {target} is {'not run' if result.status == 'not-run' else result.status}"
+
+
 def missing_warnings(summary: RunSummary) -> Iterator[str]:
+    """Warn of each target that could be expected to run, did not, and still leaves the exit status 0."""
     for result in summary.results:
         if result.missing == "expected" and result.exit_status(allow_known=False) == OK:
             yield (
