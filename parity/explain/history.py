@@ -64,7 +64,7 @@ def contradictions(scene: RecordedRun, path: str) -> Iterator[Cause]:
             return
     if scene.judgement.against == "anchor" and oracle.has_floats and not scene.breaches:
         for result in scene.judgement.prompts:
-            if clear := next((each for each in result.divergences if each.closeness == "clear"), None):
+            if clear := next((each for each in result.divergences if scene.rounding_explains(each) is False), None):
                 where = f"prompt {result.index}, position {clear.position}"
                 evidence = f"the engine passes every check against the oracle, yet its token at {where} is no near-tie"
                 yield Cause("artifact", "the anchor differs by more than rounding", evidence, where, "anchor")

@@ -10,7 +10,7 @@ from parity.judge.drift import Errors, Mask, errors_of
 from parity.judge.limits import Bounds, bounds_of, ratio_limit
 from parity.judge.noise import Noise, any_noise, drift_of
 from parity.judge.verdict import judge
-from parity.schema.judgement import Judgement, Problem
+from parity.schema.judgement import Divergence, Judgement, Problem
 from parity.schema.oracle import Floats, Oracle
 from parity.schema.receipt import Receipt
 from parity.schema.row import Target
@@ -67,12 +67,20 @@ class RecordedRun:
     def is_clean(self, where: Mask | slice = slice(None)) -> bool:
         return self.ratio(where) <= ratio_limit(self.noise, int(np.isfinite(self.ratios[where]).sum()))
 
+    def rounding_explains(self, divergence: Divergence) -> bool | None:
+        """Return whether a divergence is a near-tie or within the target's limit on gaps. None if that is unknown."""
+        if divergence.closeness != "clear":
+            return True if divergence.closeness else None
+        if divergence.margin is None or not self.bounds or divergence.margin > self.bounds.gap:
+            return False
+        return None if divergence.margin_from == "bound" else True
+
     @cached_property
     def breaches(self) -> list[Problem]:
         """What is beyond rounding, whichever gate the target has."""
         if not (self.bounds and self.oracle.has_floats):
             found = (each for result in self.judgement.prompts for each in result.divergences)
-            return [] if all(each.closeness in ("tie", "near-tie") for each in found) else self.problems
+            return [] if all(self.rounding_explains(each) for each in found) else self.problems
         trace = Trace(sorted(self.outputs), self.outputs)
         return judge(self.oracle, replace(self.target, gate="calibrated"), trace, needs_logprobs=False).problems
 

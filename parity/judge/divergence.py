@@ -10,7 +10,8 @@ from parity.schema.oracle import Floats, Ints, Oracle
 from parity.schema.trace import NO_TOKEN, Output
 
 TIE = 1e-6
-NEAR_TIE = 0.1
+NEAR_TIE, WIDEST_NEAR_TIE = 0.1, 0.5
+"""A near-tie reaches up to the target's limit on gaps, kept between these two margins in nats."""
 _CONTEXT = 60
 _OUTSIDE_TOP_20 = 99_999_000
 
@@ -18,10 +19,10 @@ Source = Literal["oracle", "engine", "bound", "imported"]
 
 
 def divergences(
-    oracle: Oracle, index: int, golden: Expected, output: Output, near_tie: float = NEAR_TIE
+    oracle: Oracle, index: int, golden: Expected, output: Output, gap_limit: float = 0
 ) -> Iterator[Divergence]:
     """`output` follows the prefixes of `golden`, which is the oracle's prompt `index` or an anchor's."""
-    expected = golden.ids
+    expected, near_tie = golden.ids, min(max(NEAR_TIE, gap_limit), WIDEST_NEAR_TIE)
     if expected == output.ids:
         return
     for position, (wanted, actual) in enumerate(zip_longest(expected, output.ids)):

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from parity.errors import BadInput
 from parity.judge.controls import Controls
 from parity.judge.coverage import logprob_caveats, too_little_judged
-from parity.judge.divergence import NEAR_TIE, divergences
+from parity.judge.divergence import divergences
 from parity.judge.drift import Errors, errors_of
 from parity.judge.limits import Bounds, bounds_of, gate_of
 from parity.judge.suggest import suggestion
@@ -101,13 +101,12 @@ def _result(
     expected, output = golden.prompts[index], trace.outputs.get(index)
     if output is None:
         return PromptResult(index, expected.case, len(expected.output), 0)
-    near_tie = max(NEAR_TIE, bounds.gap if bounds else 0)
     return PromptResult(
         index,
         expected.case,
         positions=len(expected.output),
         judged=min(len(output.ids), len(expected.output)),
-        divergences=list(divergences(oracle, index, expected, output, near_tie)),
+        divergences=list(divergences(oracle, index, expected, output, bounds.gap if bounds else 0)),
         drift=errors.drift(errors.spans[index]) if index in errors.spans else None,
     )
 

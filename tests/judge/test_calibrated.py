@@ -6,8 +6,12 @@ import numpy as np
 import pytest
 
 from parity.errors import BadInput
+from parity.judge.divergence import divergences
 from parity.judge.verdict import judge
+from parity.schema.golden import Expected, Golden
+from parity.schema.oracle import Oracle
 from parity.schema.row import Limits, Target
+from parity.schema.trace import Output
 from testkit.rounding import LEVELS, TOKENS, World, codes
 
 
@@ -197,3 +201,12 @@ def test_a_quantized_engine_without_log_probabilities_is_offered_a_gap(world):
     limits, _ = suggested(world, 3 * world.noise(), top_k=0, logprobs=False)
     assert limits == Limits(gap=limits.gap)
     assert codes(world.judge(20 * world.noise(), "q4", top_k=0, logprobs=False, limits=limits)) == {"gap"}
+
+
+@pytest.mark.parametrize(("margin", "closeness"), [(0.3, "near-tie"), (5.7, "clear")])
+def test_a_wide_limit_on_gaps_does_not_make_a_large_margin_a_near_tie(margin, closeness):
+    expected = Expected("case", [1], 1, [(5, None)])
+    golden = Golden(1, "oracle", "captured", "0" * 64, "0" * 64, {}, [expected])
+    oracle = Oracle(golden, np.array([[5, 6]]), np.array([[-0.1, -0.1 - margin]]))
+    [found] = divergences(oracle, 0, expected, Output.of([6]), gap_limit=8)
+    assert (found.margin, found.closeness) == (margin, closeness)
