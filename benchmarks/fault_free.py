@@ -20,7 +20,8 @@ from parity.ledger import receipts
 from parity.ledger.index import Ledger
 from parity.run.measure import LoadedTarget
 from parity.schema.golden import TOP_K
-from parity.schema.row import Seeded, Target
+from parity.schema.row import Seeded
+from parity.schema.target_table import make_target
 from parity.workspace.pins import resolve
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_job, read_row, row_names, row_path
@@ -79,7 +80,7 @@ def run_transformers(folder, row, backend, count):
     # Another instruction set is another run.
     level = environment().get("ATEN_CPU_CAPABILITY", "native")
     for attention, batch_size, dtype in SETTINGS[:count]:
-        target = Target("transformers", backend, dtype, attention=attention, batch_size=batch_size)
+        target = make_target("transformers", backend, dtype, attention=attention, batch_size=batch_size)
         subject = subject_for(folder, row, f"{backend}-{level}-{dtype}-{attention or 'sdpa'}-{batch_size}", target)
         # Where the reference's own eager attention overflows, such a run is not a correct one.
         if attention is None or dtype == "float32" or len(subject.oracle.noise[dtype]) > 1:
@@ -99,7 +100,7 @@ def run_llama(folder, row):
         gguf = llama.convert(model, folder / f"model-{dtype}.gguf", dtype=dtype)
         for name, (batch_size, *flags) in variants.items():
             serve = llama.serve_command(gguf, *flags)
-            target = Target("llama-cpp", "cpu", dtype, serve=serve, batch_size=batch_size, timeout=3600)
+            target = make_target("llama-cpp", "cpu", dtype, serve=serve, batch_size=batch_size, timeout=3600)
             receipt_of(subject_for(folder, row, f"llama-{dtype}-{name}", target))
         gguf.unlink()
 

@@ -14,7 +14,7 @@ from benchmarks.fault_runs import add_row, judged_again, receipt_of, subject_for
 from parity.explain.select import ExplainOptions, explain
 from parity.judge.drift import errors_of
 from parity.schema.golden import TOP_K
-from parity.schema.row import Target
+from parity.schema.target_table import make_target
 from parity.schema.trace import Output
 from parity.workspace.pins import resolve
 from parity.workspace.root import Workspace
@@ -63,7 +63,9 @@ SETS = {
 def planted_subject(folder, fault, dtype, cases):
     workspace = Workspace(folder)
     model = resolve(workspace, read_row(workspace, ROW).model).paths["config.json"].parent
-    target = Target("command", "cpu", dtype, command=planted.command(model, dtype, fault), cases=cases, timeout=3600)
+    target = make_target(
+        "command", "cpu", dtype, command=planted.command(model, dtype, fault), cases=cases, timeout=3600
+    )
     return subject_for(folder, ROW, f"{dtype}-{fault.replace(':', '_') or 'correct'}", target)
 
 

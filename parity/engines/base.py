@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 from parity.errors import CannotRun, DidNotStart, ParityError, brief
+from parity.schema.codec import Record, convert, plain
 from parity.schema.golden import TOP_K, Expected
 from parity.schema.judgement import Problem
 from parity.schema.receipt import Identity
@@ -33,7 +35,21 @@ class Job:
         return replace(self, **changes)
 
 
+class EngineSettings(Record):
+    """Subclass this to declare the keys that a target may set for an engine, with their types and defaults."""
+
+
+S = TypeVar("S", bound=EngineSettings)
+
+
+def read_settings(target: Target, settings_type: type[S], where: str = "the target") -> S:
+    """Return the target's values for the keys that `settings_type` declares."""
+    declared = settings_type.__struct_encode_fields__
+    return convert({key: value for key, value in plain(target).items() if key in declared}, settings_type, where)
+
+
 def with_log(message: str, log: str) -> str:
+    """Return the message followed by the end of an engine's log, if there is one."""
     quoted = "".join(f"\n  | {line}" for line in log.splitlines())
     return f"{message.rstrip('.')}. Its log ends:{quoted}" if log else message
 
@@ -41,16 +57,28 @@ def with_log(message: str, log: str) -> str:
 class Engine(ABC):
     """Raise CannotRun where the engine never started, and EngineFailure for whatever goes wrong once it has."""
 
+    settings_type: ClassVar[type[EngineSettings]] = EngineSettings
+    """The record of the keys that a target may set for this engine. Their values are in `self.config`."""
     settings: ClassVar[frozenset[str]] = frozenset({"options"})
-    """The keys that a target may set for this engine, beside those of every target."""
+    """The names of those keys. An engine without a `settings_type` takes a free-form `options` table."""
     steers: ClassVar[bool] = False
     """It can be fed a request's `path`, so one pass judges every position."""
     resumable: ClassVar[bool] = True
     """It answers any prompt, so it can be prompted again from the golden's prefix."""
     gives_logprobs: ClassVar[bool] = True
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "settings_type" in vars(cls):
+            cls.settings = frozenset(cls.settings_type.__struct_encode_fields__)
+
     def __init__(self, job: Job) -> None:
         self.job = job
+
+    @cached_property
+    def config(self) -> Any:
+        """The target's settings for this engine, as an instance of `settings_type`."""
+        return read_settings(self.job.target, self.settings_type)
 
     def __enter__(self) -> Self:
         try:

@@ -8,13 +8,14 @@ from typing import Annotated, Any
 
 import msgspec
 
-from parity.engines.base import Engine, Job, with_log
+from parity.engines.base import Engine, EngineSettings, Job, with_log
 from parity.engines.evidence import Evidence
 from parity.engines.program import Program
 from parity.engines.replies import excerpt, output_of, parse_reply, size_limit, storable
 from parity.errors import BadInput, CannotRun, EngineFailure
 from parity.host.process import Child, Flood, describe_exit
 from parity.schema.receipt import Identity
+from parity.schema.row import Argv
 from parity.schema.trace import Output, Request
 
 _EXIT_SECONDS = 60.0
@@ -34,8 +35,14 @@ class _Reply(msgspec.Struct):
     unavailable: str | None = None
 
 
+class CommandSettings(EngineSettings):
+    command: Argv | None = None
+    env: dict[str, str] = {}
+
+
 class CommandEngine(Engine):
-    settings = frozenset({"command", "env"})
+    settings_type = CommandSettings
+    config: CommandSettings
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -45,7 +52,7 @@ class CommandEngine(Engine):
         self._has_run = False
 
     def start(self) -> None:
-        if not (argv := self.job.target.command):
+        if not (argv := self.config.command):
             raise BadInput('the command engine needs a `command`, such as ["./build/engine", "--parity"].')
         self._program = Program(self.job, argv)
         self._evidence.executables = self._program.executables

@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from parity.engines.base import Engine, Job
+from parity.engines.base import Engine, EngineSettings, Job
 from parity.engines.dumps import parse_dump
 from parity.errors import BadInput, CannotRun, EngineFailure
 from parity.host.files import read_bytes, sha256
 from parity.judge.sanity import end_of
 from parity.schema.receipt import Identity
+from parity.schema.row import Reported
 from parity.schema.trace import Output, Request
 
 
@@ -19,8 +20,16 @@ def _hash(name: str, data: bytes) -> str:
     return sha256(data.replace(b"\r\n", b"\n") if name.endswith(".json") else data)
 
 
+class FileSettings(EngineSettings):
+    path: str | None = None
+    ignore_eos: bool = False
+    """The engine that wrote the dump went on after its end token, so what follows that token is dropped."""
+    reported: Reported | None = None
+
+
 class FileEngine(Engine):
-    settings = frozenset({"path", "ignore_eos", "reported"})
+    settings_type = FileSettings
+    config: FileSettings
     resumable = False
     gives_logprobs = False
 
@@ -30,7 +39,7 @@ class FileEngine(Engine):
         self._hash: str | None = None
 
     def start(self) -> None:
-        if not (name := self.job.target.path):
+        if not (name := self.config.path):
             raise BadInput("the file engine needs a `path`: the dump to judge.")
         if not (path := self.job.workspace.root / name).is_file():
             raise CannotRun(f"no dump at {name}. Have the engine write it first.")
@@ -45,13 +54,13 @@ class FileEngine(Engine):
 
     def _ids(self, request: Request) -> list[int]:
         ids = self._rows[request.index] if request.index < len(self._rows) else []
-        if self.job.target.ignore_eos:
+        if self.config.ignore_eos:
             return ids[: end_of(ids, self.job.eos_ids)]
         return ids
 
     def identity(self) -> Identity:
         target = self.job.target
-        executable = target.reported and target.reported.executable_sha256
+        executable = self.config.reported and self.config.reported.executable_sha256
         executables = {"reported": executable} if executable else {}
         # A dump says nothing of where it was made, so only the target can name its platform.
         return Identity(target.platform or target.backend, executables=executables, dump=self._hash)

@@ -13,6 +13,8 @@ class Gpu:
     """With AMD's feature flags, as in `gfx950:sramecc+:xnack-`."""
     memory_mib: int
     toolkit: str
+    processors: int
+    """The number of streaming multiprocessors, or of compute units."""
 
     @property
     def arch(self) -> str:
@@ -35,4 +37,4 @@ def find_gpu(backend: str) -> Gpu:
     card = torch.cuda.get_device_properties(index)
     architecture = card.gcnArchName if backend == "rocm" else f"sm_{card.major}{card.minor}"
     toolkit = str(torch.version.hip or torch.version.cuda)
-    return Gpu(f"cuda:{index}", card.name, architecture, card.total_memory >> 20, toolkit)
+    return Gpu(f"cuda:{index}", card.name, architecture, card.total_memory >> 20, toolkit, card.multi_processor_count)

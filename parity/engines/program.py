@@ -20,7 +20,7 @@ class Program:
         self._check_executable(argv[0])
         self.argv = argv
         if any(WEIGHTS in argument for argument in argv):
-            folder = self._weights_folder()
+            folder = str(weights_folder(job))
             self.argv = [argument.replace(WEIGHTS, folder) for argument in argv]
         code = program_files(self._root, argv, job.target.env.get("PATH"))
         self.executables = {name: job.workspace.hashes.sha256(path) for name, path in code.items()}
@@ -43,9 +43,10 @@ class Program:
                 hint = " No shell splits it: give each argument as a string of its own."
             raise CannotRun(f"cannot start '{name}': it is not on PATH.{hint}")
 
-    def _weights_folder(self) -> str:
-        job = self._job
-        weights = resolve(job.workspace, job.pin, job.weights)
-        if mismatch := weights.mismatch(job.pin):
-            raise EngineFailure("wrong-weights", mismatch)
-        return str(min(weights.paths.values(), key=lambda path: len(path.parts)).parent.absolute())
+
+def weights_folder(job: Job) -> Path:
+    """Return the folder that holds the row's model, after checking its files against the pinned hashes."""
+    weights = resolve(job.workspace, job.pin, job.weights)
+    if mismatch := weights.mismatch(job.pin):
+        raise EngineFailure("wrong-weights", mismatch)
+    return min(weights.paths.values(), key=lambda path: len(path.parts)).parent.absolute()

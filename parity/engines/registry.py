@@ -2,14 +2,16 @@
 
 from importlib.metadata import EntryPoint, entry_points
 
-from parity.engines.base import Engine
+from parity.engines.base import Engine, read_settings
 from parity.engines.code import PLUGIN_GROUP, plugin_file
 from parity.errors import BadInput, CannotRun, DidNotStart, brief, unknown
 from parity.schema.codec import plain
 from parity.schema.row import Target
+from parity.schema.target_table import Format1Target
 from parity.workspace.root import Workspace
 
-# Entry points like any other, listed here so that a checkout works without being installed.
+# A new built-in engine is one module and one line here. These are entry points like any plug-in's, listed in the code
+# so that a checkout works without being installed.
 _BUILT_IN = {
     "transformers": "parity.engines.hf.engine:TransformersEngine",
     "command": "parity.engines.command:CommandEngine",
@@ -18,10 +20,7 @@ _BUILT_IN = {
     "sglang": "parity.engines.servers.sglang:SglangEngine",
     "file": "parity.engines.file:FileEngine",
 }
-_COMMON_SETTINGS = frozenset(
-    {"engine", "backend", "dtype", "description", "gate", "limits", "batch_size", "timeout", "artifacts"}
-    | {"logprobs", "cases", "platform", "runtime", "reprompts", "build", "required", "sources"}
-)
+_COMMON_KEYS = frozenset(Target.__struct_fields__) - {"env", "options"}
 _SHORT_DTYPES = {
     "float32": ("f32", "fp32", "float"),
     "bfloat16": ("bf16",),
@@ -42,7 +41,7 @@ def engine_class(name: str, where: str = "") -> type[Engine]:
         kind = CannotRun if isinstance(error, ModuleNotFoundError) else DidNotStart
         raise kind(f"cannot load the engine '{name}' ({brief(error)}).") from None
     if not (isinstance(found, type) and issubclass(found, Engine)):
-        raise BadInput(f"the entry point '{name}' ({point.value}) is not a subclass of parity.engines.base.Engine.")
+        raise BadInput(f"the entry point '{name}' ({point.value}) is not a subclass of parity.engines.Engine.")
     if missing := sorted(found.__abstractmethods__):
         raise BadInput(f"the engine '{name}' ({point.value}) does not define {' or '.join(missing)}.")
     return found
@@ -57,8 +56,11 @@ def plugin_hashes(workspace: Workspace, engine: str) -> dict[str, str]:
 def engine_for(target: Target, where: str) -> type[Engine]:
     """The target's engine, once every setting is known to mean something to it."""
     kind = engine_class(target.engine, where)
-    if stray := sorted(plain(target).keys() - _COMMON_SETTINGS - kind.settings):
+    if stray := sorted(plain(target).keys() - _COMMON_KEYS - kind.settings):
+        if stray[0] not in Format1Target.__struct_fields__:
+            raise unknown("key", stray[0], _COMMON_KEYS | kind.settings, where)
         raise BadInput(f"{where}: the {target.engine} engine has no setting '{stray[0]}'.")
+    read_settings(target, kind.settings_type, where)
     for dtype, spellings in _SHORT_DTYPES.items():
         if target.dtype != dtype and target.dtype.lower() in (dtype, *spellings):
             raise BadInput(f"{where}: write dtype = '{dtype}', not '{target.dtype}'.")

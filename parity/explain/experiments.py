@@ -53,7 +53,7 @@ def experiment(scene: RecordedRun, engine: Engine) -> ExperimentResult | None:
             None, f"Asked again, prompt {index} was within its limit: the fault is slight, unsteady or gone."
         )
     # A server that was already running has had other requests.
-    is_fresh = not scene.target.url
+    is_fresh = not scene.target.server_url
     return ExperimentResult(
         None, f"Asked again, prompt {index} also goes wrong alone{', in a fresh engine' * is_fresh}.", is_fresh
     )

@@ -11,7 +11,8 @@ from parity.engines.hf.engine import TransformersEngine
 from parity.engines.hf.loading import context_length, end_tokens, load_tokenizer
 from parity.errors import BadInput, EngineFailure, brief
 from parity.schema.golden import Expected
-from parity.schema.row import Backend, Pin, Prompt, Target
+from parity.schema.row import Backend, Pin, Prompt
+from parity.schema.target_table import make_target
 from parity.workspace.root import Workspace
 
 _SHOWN_TOKENS = 48
@@ -21,7 +22,9 @@ class Reference(TransformersEngine):
     """The transformers engine in float32, knowing its own vocabulary and end tokens once it has started."""
 
     def __init__(self, workspace: Workspace, pin: Pin, weights: Path | None = None, backend: Backend = "cpu") -> None:
-        super().__init__(Job(workspace, pin, Target("transformers", backend, "float32", tf32=False), weights=weights))
+        super().__init__(
+            Job(workspace, pin, make_target("transformers", backend, "float32", tf32=False), weights=weights)
+        )
 
     def start(self) -> None:
         try:

@@ -18,12 +18,14 @@ from parity.judge.sanity import badly_ended, malformed
 from parity.rows.add import USER_CASE, case_table, check_free, write_row
 from parity.rows.scaffold import template
 from parity.rows.vllm_cpp import Dump, GoldenFolder, read_folder
-from parity.schema.codec import FORMAT, check_name, convert, plain
+from parity.schema.codec import FORMAT, check_name, plain
 from parity.schema.golden import Expected, Golden, ImportedGaps
 from parity.schema.row import Backend, Pin, Prompt, Row, Target
+from parity.schema.target_table import make_target
 from parity.schema.trace import Output
 from parity.workspace.goldens import anchor_path, oracle_path, pin_digest
 from parity.workspace.root import Workspace
+from parity.workspace.rows import parse_row
 from parity.workspace.suites import suite_digest, with_tokens
 
 
@@ -60,7 +62,7 @@ def import_vllm_cpp(workspace: Workspace, asked: Import) -> tuple[Row, GoldenFol
         owner=asked.owner or workspace.git_user,
         description=f"vLLM's greedy IDs, imported from vllm.cpp's {asked.folder.resolve().name}",
     )
-    row = convert(plain(row), Row, f"the row for {asked.folder}")
+    row = parse_row(plain(row), f"the row for {asked.folder}")
     oracle = _oracle(row, found, with_tokens(prompts, found.tokens))
     goldens = {oracle_path(asked.row): oracle}
     for dump in found.dumps if asked.anchor else ():
@@ -103,7 +105,7 @@ def _target(asked: Import, dump: Dump, path: str) -> Target:
     """A lane is a platform: an anchor made on it holds for no other."""
     backend = next((each for each in get_args(Backend) if each in dump.lane.split("_")), asked.backend)
     platform = slug(dump.lane).lstrip("_.-") if dump.lane else None
-    return Target("file", backend, asked.dtype, path=path, platform=platform or None)
+    return make_target("file", backend, asked.dtype, path=path, platform=platform or None)
 
 
 def _oracle(row: Row, found: GoldenFolder, prompts: list[Prompt]) -> Golden:

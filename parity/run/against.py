@@ -67,9 +67,11 @@ def _job_in(old: Workspace, job: JobSpec) -> JobSpec:
     pin = then.row.model
     if pin.path and not job.options.weights and not all((old.root / pin.path / name).exists() for name in pin.files):
         then = then.with_options(weights=job.workspace.root / Path(pin.path).expanduser())
-    commands = {name: getattr(then.target, name, None) for name in ("command", "serve")}
-    commands["build"] = then.target.build or job.target.build
-    target = replace(then.target, **{name: _moved(argv, job.workspace, old) for name, argv in commands.items() if argv})
+    target = then.target
+    if target.program:
+        target = target.with_program(_moved(target.program, job.workspace, old))
+    if command := target.build or job.target.build:
+        target = replace(target, build=_moved(command, job.workspace, old))
     return dataclasses.replace(then, row=replace(then.row, targets=then.row.targets | {job.target_name: target}))
 
 

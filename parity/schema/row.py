@@ -2,9 +2,9 @@
 
 import json
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from parity.schema.codec import FORMAT, Name, Record, Sha256, TokenId
 
@@ -88,6 +88,8 @@ class Reported(Record):
 
 
 class Target(Record):
+    """The keys that every target has. Each engine declares its own, in an `EngineSettings` record."""
+
     engine: str
     backend: Backend
     dtype: Name
@@ -108,52 +110,44 @@ class Target(Record):
     sources: Annotated[list[Annotated[str, Meta(pattern=r"^[^\x00]+\Z")]], Meta(min_length=1)] | None = None
     """Globs for the files whose change makes a pass stale. The default is the repository, less parity's folders."""
     env: dict[str, str] = {}
-    # transformers
-    attention: Literal["sdpa", "eager"] | None = None
-    tf32: bool | None = None
-    graph: bool = True
-    # command
-    command: Argv | None = None
-    # llama-cpp, vllm, sglang
-    url: str | None = None
-    serve: Argv | None = None
-    model: str | None = None
-    api_key_env: str | None = None
-    tokenize: bool = True
-    # file
-    path: str | None = None
-    ignore_eos: bool = False
-    reported: Reported | None = None
-    # engines from other packages
     options: dict[str, Any] = {}
+    """Free-form settings, for an engine or a kind of row that declares none of its own."""
+
+    # These keys mean the same to every engine that declares them, so parity can act on them without loading it.
 
     @property
     def program(self) -> list[str] | None:
         """The command that parity starts for this target, if it starts one."""
-        return self.command or self.serve
+        return getattr(self, "command", None) or getattr(self, "serve", None)
 
     @property
     def dump(self) -> str | None:
         """The file of token IDs that this target reads, if it reads one."""
-        return self.path
+        return getattr(self, "path", None)
 
     @property
     def reported_by(self) -> Reported | None:
-        return self.reported
+        """Who ran the engine, if this target only reads what somebody else reported."""
+        return getattr(self, "reported", None)
 
     @property
     def server_url(self) -> str | None:
-        return self.url
+        """The address of this target's server, if the row gives one."""
+        return getattr(self, "url", None)
 
     @property
     def secret_variables(self) -> list[str]:
         """The environment variables that hold this target's secrets."""
-        return [self.api_key_env] if self.api_key_env else []
+        return [name] if (name := getattr(self, "api_key_env", None)) else []
 
     @property
     def borrows_server(self) -> bool:
-        """Its server is already running, so parity neither built nor started it."""
-        return bool(self.url and not self.serve)
+        """Whether its server is already running, so that parity neither built nor started it."""
+        return bool(self.server_url and not self.program)
+
+    def with_program(self, argv: list[str]) -> Self:
+        """Return this target with another command line in place of `program`."""
+        return structs.replace(self, **{"command" if getattr(self, "command", None) else "serve": argv})
 
 
 class Row(Record):

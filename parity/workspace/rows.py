@@ -2,10 +2,13 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from parity.errors import BadInput, unknown
 from parity.schema.codec import FORMAT, check_name, convert, parse_toml, plain
 from parity.schema.job import RunOptions
 from parity.schema.row import Case, Row, Target
+from parity.schema.target_table import parse_target
 from parity.workspace.job import JobSpec
 from parity.workspace.root import Workspace
 from parity.workspace.row_kind import kind_of
@@ -30,21 +33,32 @@ def read_row(tree: Tree, name: str) -> Row:
     check_name(name, "row")
     where = tree.label(path)
     data = parse_toml(tree.read(path), where)
-    try:
-        row = convert(data, Row, where)
-    except BadInput:
-        _blame_table(data, where)
-        raise
+    row = parse_row(data, where)
     kind_of(row, where).check_row(row, set(data), where)
     return row
 
 
-def _blame_table(data: dict[str, Any], where: str) -> None:
-    """Raise the error of the one case or target that is at fault, under its own name."""
-    for section, kind in (("cases", Case), ("targets", Target)):
-        if isinstance(tables := data.get(section), dict):
-            for name, table in tables.items():
-                convert(table, kind, f"{where}: [{section}.{check_name(name, section[:-1])}]")
+def parse_row(data: dict[str, Any], where: str) -> Row:
+    """Return the row that a parsed file describes. An error in a case or target is reported under its table's name."""
+    tables = data.get("targets")
+    try:
+        row = convert(data | {"targets": {}} if isinstance(tables, dict) else data, Row, where)
+    except BadInput:
+        _blame_case(data, where)
+        raise
+    has_engine = kind_of(row, where).has_goldens
+    targets = {
+        name: parse_target(table, f"{where}: [targets.{check_name(name, 'target')}]", has_engine=has_engine)
+        for name, table in (tables or {}).items()
+    }
+    return replace(row, targets=targets)
+
+
+def _blame_case(data: dict[str, Any], where: str) -> None:
+    """Raise the error of the one case that is at fault, under its own name."""
+    if isinstance(tables := data.get("cases"), dict):
+        for name, table in tables.items():
+            convert(table, Case, f"{where}: [cases.{check_name(name, 'case')}]")
 
 
 def target_of(row: Row, row_name: str, name: str) -> Target:

@@ -4,15 +4,15 @@ import inspect
 import platform
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from parity.engines.base import Engine, Job
+from parity.engines.base import Engine, EngineSettings, Job
 from parity.engines.devices import Device, find_device, rounds_float32
-from parity.engines.hf.loading import collector_paused, context_length, load_model
+from parity.engines.hf.loading import collector_paused, context_length, load_model, quiet_transformers
 from parity.errors import BadInput, CannotRun, EngineFailure, brief
 from parity.schema.receipt import Identity
 from parity.schema.row import REFERENCE_DTYPES
@@ -20,8 +20,16 @@ from parity.schema.trace import Output, Request
 from parity.workspace.pins import Weights, resolve
 
 
+class TransformersSettings(EngineSettings):
+    attention: Literal["sdpa", "eager"] | None = None
+    tf32: bool | None = None
+    graph: bool = True
+    """Whether a GPU replays a captured graph for each decode step."""
+
+
 class TransformersEngine(Engine):
-    settings = frozenset({"attention", "tf32", "graph"})
+    settings_type = TransformersSettings
+    config: TransformersSettings
     steers = True
     device: Device
 
@@ -35,6 +43,7 @@ class TransformersEngine(Engine):
         self._stream: Any = None
         self._chunks = False
         self._paths: set[str] = set()
+        self._until_stopped = ExitStack()
 
     def start(self) -> None:
         job, target = self.job, self.job.target
@@ -46,6 +55,7 @@ class TransformersEngine(Engine):
             if mismatch := self.weights.mismatch(job.pin):
                 raise EngineFailure("wrong-weights", mismatch)
             self._load()
+        self._until_stopped.enter_context(quiet_transformers())
 
     def _load(self) -> None:
         import torch
@@ -53,12 +63,12 @@ class TransformersEngine(Engine):
         from parity.engines.hf.steppers import graph_obstacle
 
         target = self.job.target
-        model = load_model(self.weights, target.dtype, target.attention, self.job.pin.trust_remote_code)
+        model = load_model(self.weights, target.dtype, self.config.attention, self.job.pin.trust_remote_code)
         try:
             model = model.to(self.device.torch_name)
         except torch.OutOfMemoryError:
             raise CannotRun(f"the model does not fit in the memory of {self.device.details['name']}.") from None
-        self.adopt(model, no_graph=None if target.graph else "the target turns it off")
+        self.adopt(model, no_graph=None if self.config.graph else "the target turns it off")
         # Only a CPU pays for padding, and only in float32 does the shape of a batch leave the IDs alone.
         self._chunks = (target.backend, target.dtype) == ("cpu", "float32") and not graph_obstacle(model)
 
@@ -86,6 +96,7 @@ class TransformersEngine(Engine):
             self._no_graph = no_graph or graph_obstacle(model)
 
     def stop(self) -> None:
+        self._until_stopped.close()
         self.model = None
         if self._paths and self.job.target.backend != "cpu":
             import torch
@@ -128,7 +139,7 @@ class TransformersEngine(Engine):
         """Apply the target's TF32 setting for this call alone, and record what is really in force."""
         import torch
 
-        matmul, wanted = torch.backends.cuda.matmul, self.job.target.tf32
+        matmul, wanted = torch.backends.cuda.matmul, self.config.tf32
         before = matmul.fp32_precision
         if wanted is not None:
             matmul.fp32_precision = "tf32" if wanted else "ieee"

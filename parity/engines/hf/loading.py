@@ -26,13 +26,25 @@ def collector_paused() -> Iterator[None]:
 
 
 @contextmanager
-def _pinned_folder(weights: Weights, trust_remote_code: bool, what: str) -> Iterator[str]:
-    """A folder of links, so that an unpinned adapter or tokenizer file cannot be picked up."""
+def quiet_transformers() -> Iterator[None]:
+    """Silence transformers' warnings and progress bars, and put both back as they were."""
     from transformers.utils import logging
 
+    verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory(prefix="parity-") as scratch:
+    # disable_progress_bar() would also overwrite the caller's settings in huggingface_hub.
+    hook = logging.set_tqdm_hook(lambda factory, arguments, named: factory(*arguments, **named | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(hook)
+        logging.set_verbosity(verbosity)
+
+
+@contextmanager
+def _pinned_folder(weights: Weights, trust_remote_code: bool, what: str) -> Iterator[str]:
+    """A folder of links, so that an unpinned adapter or tokenizer file cannot be picked up."""
+    with quiet_transformers(), tempfile.TemporaryDirectory(prefix="parity-") as scratch:
         for name, path in weights.paths.items():
             link = Path(scratch, name)
             link.parent.mkdir(parents=True, exist_ok=True)

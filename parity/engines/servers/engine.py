@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
-from parity.engines.base import Engine, Job, with_log
+from parity.engines.base import Engine, EngineSettings, Job, read_settings, with_log
 from parity.engines.evidence import Evidence
 from parity.engines.replies import parse_reply, size_limit, storable
 from parity.engines.servers.http import Connection, HttpReply
@@ -20,6 +20,7 @@ from parity.schema.changes import first_difference
 from parity.schema.golden import Expected
 from parity.schema.judgement import Problem
 from parity.schema.receipt import Identity
+from parity.schema.row import Argv
 from parity.schema.trace import Output, Request
 
 T = TypeVar("T")
@@ -31,12 +32,29 @@ class _Tokens(msgspec.Struct):
     tokens: list[int]
 
 
+class ServerSettings(EngineSettings):
+    """The keys of every server engine. One that needs more subclasses this."""
+
+    url: str | None = None
+    serve: Argv | None = None
+    """The command that starts the server."""
+    env: dict[str, str] = {}
+    model: str | None = None
+    """The name under which the server knows the model."""
+    api_key_env: str | None = None
+    tokenize: bool = True
+    """Whether the server's tokenizer is compared with the golden's prompt IDs."""
+
+
 class ServerEngine(Engine):
-    settings = frozenset({"url", "serve", "env", "model", "api_key_env", "tokenize"})
+    settings_type: ClassVar[type[EngineSettings]] = ServerSettings
+    config: ServerSettings
     route: ClassVar[str]
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
+        # A subclass is free to put something else in `config`.
+        self._server = read_settings(job.target, ServerSettings)
         self._evidence = Evidence(job, local=False)
         self._launcher: Launcher | None = None
         self._has_run = False
@@ -57,14 +75,14 @@ class ServerEngine(Engine):
     def tokenize_body(self, text: str) -> dict[str, Any]: ...
 
     def start(self) -> None:
-        target = self.job.target
-        if target.serve:
-            self._launcher = Launcher(self.job, target.serve)
+        target, server = self.job.target, self._server
+        if server.serve:
+            self._launcher = Launcher(self.job, server.serve, server.url, server.api_key_env)
             self._connection = self._launcher.connection
-        elif target.env:
+        elif server.env:
             raise BadInput("`env` is for a server that parity starts with `serve`. It cannot reach one at a `url`.")
-        elif target.url:
-            self._connection = Connection(target.url, target.api_key_env)
+        elif server.url:
+            self._connection = Connection(server.url, server.api_key_env)
         else:
             raise BadInput(f"the {target.engine} engine needs a `url`, or a `serve` command that starts the server.")
         self._evidence = Evidence(self.job, local=self._connection.is_local)
@@ -121,7 +139,7 @@ class ServerEngine(Engine):
     def check_prompts(self, prompts: dict[int, Expected]) -> list[Problem]:
         target = self.job.target
         problems: list[Problem] = []
-        texts = [(index, each) for index, each in prompts.items() if each.tokenized and target.tokenize]
+        texts = [(index, each) for index, each in prompts.items() if each.tokenized and self._server.tokenize]
         for start in range(0, len(texts), target.batch_size):
             batch = texts[start : start + target.batch_size]
             try:
@@ -184,7 +202,7 @@ class ServerEngine(Engine):
         if served.source and self._connection.is_local and (self._launcher or Path(served.source).is_absolute()):
             # A server that was already running may have loaded an older file of that name.
             evidence.named(job.workspace.root / served.source, proven=self._launcher is not None)
-        if reason := served.contradiction(job, verified=evidence.identity().weights == "verified"):
+        if reason := served.contradiction(job, self._server.model, verified=evidence.identity().weights == "verified"):
             evidence.wrong(reason)
 
 

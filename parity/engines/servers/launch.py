@@ -19,8 +19,8 @@ _NOTE_SECONDS = 15.0
 
 
 class Launcher:
-    def __init__(self, job: Job, argv: list[str]) -> None:
-        self._seconds, self._backend, url = job.target.timeout, job.target.backend, job.target.url
+    def __init__(self, job: Job, argv: list[str], url: str | None, key_variable: str | None) -> None:
+        self._seconds, self._backend = job.target.timeout, job.target.backend
         if any(PORT in argument for argument in argv):
             port = str(free_port())
             argv = [argument.replace(PORT, port) for argument in argv]
@@ -29,7 +29,7 @@ class Launcher:
             url = f"http://127.0.0.1:{given[1]}"
         if not url:
             raise BadInput(f"parity cannot tell where `serve` will listen. Put {PORT} in it, or give a `url` too.")
-        self.connection = Connection(url, job.target.api_key_env)
+        self.connection = Connection(url, key_variable)
         self.program = Program(job, argv)
         self._child: Child | None = None
         self._log = ""

@@ -102,7 +102,7 @@ class LlamaCppEngine(ServerEngine):
 
     def _model(self) -> dict[str, Any]:
         """A server in router mode holds several."""
-        return {"model": self.job.target.model} if self.job.target.model else {}
+        return {"model": self.config.model} if self.config.model else {}
 
 
 def _underflowed(logprob: float | None) -> bool:

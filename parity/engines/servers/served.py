@@ -32,9 +32,9 @@ class Served:
             return "/".join(cached.groups())
         return self.source if _HUB_NAME.fullmatch(self.source) else None
 
-    def contradiction(self, job: Job, *, verified: bool) -> str | None:
+    def contradiction(self, job: Job, wanted: str | None, *, verified: bool) -> str | None:
         """Why this cannot be the row's model. Weights that were `verified` by hash may come from any repository."""
-        wanted, pinned = job.target.model, job.pin.repo
+        pinned = job.pin.repo
         names = [*self.names, *([self.source, PurePath(self.source).name, self.repo] if self.source else [])]
         if wanted and names and wanted not in names:
             return f"the server holds {', '.join(self.names) or self.source}, and the target names {wanted}"

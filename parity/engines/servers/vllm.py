@@ -51,18 +51,18 @@ class VllmEngine(ServerEngine):
         models = (self.ask(_Models, "/v1/models") or _Models([])).data
         version = (self.ask(_Version, "/version") or _Version()).version
         model = self._choose(models)
-        self._name = model.id if model else self.job.target.model or self.job.pin.repo
+        self._name = model.id if model else self.config.model or self.job.pin.repo
         source = (model.root or model.id) if model else None
         runtime = {"version": version, "model": source, "context": model and model.max_model_len}
         return Served(runtime, [each.id for each in models], source)
 
     def _choose(self, models: list[_Model]) -> _Model | None:
         """A server lists an entry for each of its aliases and adapters."""
-        wanted = self.job.target.model or self.job.pin.repo
+        wanted = self.config.model or self.job.pin.repo
         named = [each for each in models if each.id == wanted] or [
             each for each in models if wanted and each.root == wanted
         ]
-        if not named and not self.job.target.model and len({each.root or each.id for each in models}) > 1:
+        if not named and not self.config.model and len({each.root or each.id for each in models}) > 1:
             raise BadInput(
                 f"the server holds {', '.join(each.id for each in models)}. Name one in the target's `model`."
             )
