@@ -6,7 +6,14 @@ import torch
 
 
 def pretend_gpu(monkeypatch, *, hip=None, cuda=None, available=True):
-    card = SimpleNamespace(name="Card", gcnArchName="gfx950:sramecc+:xnack-", major=9, minor=0, total_memory=1 << 30)
+    card = SimpleNamespace(
+        name="Card",
+        gcnArchName="gfx950:sramecc+:xnack-",
+        major=9,
+        minor=0,
+        total_memory=1 << 30,
+        multi_processor_count=256,
+    )
     card.multi_processor_count = 256
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.version, "cuda", cuda)
