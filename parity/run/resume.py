@@ -28,7 +28,11 @@ _GPU_FACTS = {
     "cuda": ("proc/driver/nvidia/version", "proc/driver/nvidia/gpus/*/information"),
     "rocm": ("sys/module/amdgpu/version", "sys/class/kfd/kfd/topology/nodes/*/properties"),
 }
-_CHANGE_WORDS = {"sources": "the source tree changed", "engine": "its executable changed"}
+_CHANGE_WORDS = {
+    "candidate": "candidate has changed",
+    "sources": "the source tree changed",
+    "engine": "its executable changed",
+}
 
 
 class JournalEntry(Record):

@@ -6,12 +6,14 @@ installed, so it imports them only inside the methods that run a job.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cache
 from pkgutil import resolve_name
 from typing import Any, ClassVar
 
 from parity.errors import unknown
 from parity.schema.job import Measurement
+from parity.schema.judgement import Problem
 from parity.schema.kernel import CaseTiming
 from parity.schema.keys import Key
 from parity.schema.receipt import Identity, Receipt
@@ -54,6 +56,15 @@ class RowKind(ABC):
     def changed_files(self, job: JobSpec, ran: Identity) -> list[str]:
         """Return what has changed since a run among the files under test that only this kind knows of."""
         return []
+
+    def tested_sources(self, tree: Tree, pin: dict[str, Any], ran: Identity) -> dict[str, str]:
+        """Return the SHA-256 of each source file that a run is known to have tested, by its path in the workspace."""
+        return {}
+
+    def problem_detail(self, receipt: Receipt, problem: Problem, normalize: Callable[[str], str]) -> str | None:
+        """Return what tells a problem from others with the same code. `normalize` drops what varies between runs."""
+        is_broken_limit = problem.code in {check.name for check in receipt.judgement.checks}
+        return None if is_broken_limit else normalize(problem.message)
 
     def check_row(self, row: Row, keys: set[str], where: str) -> None:  # noqa: B027
         """Raise BadInput if a row lacks something that this kind needs. `keys` are those that its file spells out."""
