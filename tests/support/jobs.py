@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.team import ROW
 
+FIRST_PATH = tuple(sys.path)
+
 # It knows the answers, so a job costs no torch. It waits while the file `hold-NAME` exists.
 ENGINE = """
 import json, os, sys, time
@@ -27,6 +29,8 @@ def jobs(project, tmp_path, monkeypatch):
     """The row `tiny` with only the targets one, two and three, all on the command engine."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.delenv("PARITY_IMAGE", raising=False)
+    # Importing Ray in another test adds its bundled packages, which a job in a new process would not list.
+    monkeypatch.setattr(sys, "path", list(FIRST_PATH))
     pairs = zip(project.oracle(ROW)["prompts"], project.oracle_ids(ROW), strict=True)
     project.write("engine/answers.json", json.dumps({str(prompt["prompt_ids"]): ids for prompt, ids in pairs}))
     project.write("engine/main.py", ENGINE)
