@@ -32,10 +32,10 @@ def config(number: int) -> str:
     )
 
 
-def entry(number: int, key: int, said: str) -> str:
+def entry(number: int, key: int, described: str) -> str:
     return (
         f"- config-keys:\n    - model{key}-fp8-sglang\n  description:\n"
-        f'    - "Update the SGLang image from {image(number + 1)} to {said}"\n'
+        f'    - "Update the SGLang image from {image(number + 1)} to {described}"\n'
         f'    - "Set --chunked-prefill-size {number} and widen the sweep, as in sgl-project/sglang#{number}"\n'
         f'    - "The assertion at sglang/srt/layers/moe.py:{number} no longer fires, so the workaround is gone"\n'
         f"  pr-link: https://github.com/acme/bench/pull/{number}\n\n"

@@ -1,4 +1,4 @@
-"""The timing table of docs/kernel-results.md, from the receipts that `parity kernel run --export DIR` wrote.
+"""The timing table of docs/measurements/kernels.md, from the receipts that `parity kernel run --export DIR` wrote.
 
     python benchmarks/kernels_table.py DIR [--terabytes 3.35] [--teraflops 989]
 

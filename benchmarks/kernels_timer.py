@@ -23,12 +23,12 @@ from kernels_tune import BACKEND, WORKSPACE, module, opened, replay_of, slots_of
 from torch.profiler import ProfilerActivity, profile
 
 from parity.engines.gpu import find_gpu
-from parity.kernels.card import Card
 from parity.kernels.compare import compare
 from parity.kernels.files import task_names
-from parity.kernels.gate import KernelPlan
+from parity.kernels.gpu_lock import GpuLock
 from parity.kernels.harness import timing
 from parity.kernels.harness.loading import launching
+from parity.kernels.plan import KernelPlan
 from parity.kernels.sources import RoleFile
 
 SAMPLES = 30
@@ -167,19 +167,19 @@ def main():
     parser.add_argument("--json", type=Path, help="Add each comparison to this file, as a line.")
     asked, met = parser.parse_args(), []
     if "steady" in asked.parts:
-        with Card(BACKEND) as card, card.alone():
+        with GpuLock(BACKEND) as gpu_lock, gpu_lock.alone():
             met.append(steady())
     if "alarms" in asked.parts:
         met.append(compared("against itself", None, "pass", asked))
     if "planted" in asked.parts:
         with tempfile.TemporaryDirectory() as folder:
             slowed = Path(folder) / "slowed.py"
-            with Card(BACKEND) as card, card.alone():
+            with GpuLock(BACKEND) as gpu_lock, gpu_lock.alone():
                 slowed.write_text(slowed_by(0.05))
             met.append(compared("5% planted", RoleFile(slowed), "slower", asked))
     # Last, since the profiler stays attached to this process.
     if "profiler" in asked.parts:
-        with Card(BACKEND) as card:
+        with GpuLock(BACKEND) as card:
             card.share()
             met.append(profiler(card))
     return not all(met)

@@ -1,1 +1,6 @@
-"""Kernel tasks: running each role in a process of its own, judging it, and comparing timings."""
+"""Checking GPU kernels against a float32 reference, and timing them.
+
+A task is a folder with a contract, a reference and two roles: the baseline and the candidate. Start at `run.measure`:
+it makes a `plan`, `gate` runs each role in a process of its own (`roles`, `harness/`), `judge` gives the verdict, and
+`measurement` turns the report into what a receipt holds.
+"""

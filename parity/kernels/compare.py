@@ -1,4 +1,4 @@
-"""Which of two kernels is faster, and how sure that is."""
+"""Comparing the speed of two kernels, with a confidence interval."""
 
 import math
 import statistics
@@ -8,20 +8,20 @@ from msgspec.structs import replace
 
 from parity.errors import BadInput, CannotRun
 from parity.kernels.evidence import role_gap
-from parity.kernels.gate import KernelPlan, cases_for, contract_for
-from parity.kernels.judge import role_problems
+from parity.kernels.judge import role_problems, why_report_is_invalid
+from parity.kernels.plan import KernelPlan, cases_for, contract_for
 from parity.kernels.roles import StoppedEarly, run_role
-from parity.kernels.sources import RoleFile, flaws, hash_sources
+from parity.kernels.sources import RoleFile, hash_sources
 from parity.schema.changes import changed_keys
 from parity.schema.codec import FORMAT, Record, digest
 from parity.schema.judgement import Problem, Verdict
 from parity.schema.kernel import KernelReport, Machine, Samples
 from parity.workspace.root import Workspace
 
-MOST_ROUNDS = 6
+MAX_ROUNDS = 6
 # Student's t for 95%, by degrees of freedom. A round of four processes adds four, less two for the means.
-_T = {2: 4.303, 6: 2.447, 10: 2.228, 14: 2.145, 18: 2.101, 22: 2.074}
-_NORMAL = 1.96
+_STUDENT_T = {2: 4.303, 6: 2.447, 10: 2.228, 14: 2.145, 18: 2.101, 22: 2.074}
+_NORMAL_95 = 1.96
 
 
 class Ratio(Record):
@@ -35,6 +35,7 @@ class Ratio(Record):
     high: float
 
     def against(self, limit: float) -> Literal["slower", "within", "undecided"]:
+        """Return whether the whole interval lies above the allowed slowdown, within it, or on both sides."""
         return "slower" if self.low > 1 + limit else "within" if self.high <= 1 + limit else "undecided"
 
 
@@ -50,32 +51,36 @@ class Comparison(Record):
     problems: list[Problem]
     verdict: Verdict
     samples: dict[str, list[dict[str, Samples]]]
-    """For `first` and `second`, what each process measured."""
+    """The timings of each process, under the keys `first` and `second`."""
     inconclusive: str | None = None
     """What a process failed to report, so that nothing could be compared."""
 
 
 def ratio_of(case: str, first: list[Samples], second: list[Samples]) -> Ratio:
-    """A process is the unit. Its samples share addresses and clocks, so they agree better than two processes do."""
+    """Return the ratio of two kernels' times on one case, from one set of samples for each process.
+
+    Each process counts as one observation. Its samples share addresses and clock speeds, so they agree more closely
+    than two processes do.
+    """
     sides = [[math.log(one.median) for one in side] for side in (first, second)]
     within = sum(_median_variance(one) / len(side) ** 2 for side in (first, second) for one in side)
-    margin = _NORMAL * math.sqrt(within)
+    margin = _NORMAL_95 * math.sqrt(within)
     if freedom := len(first) + len(second) - 2:
         between = sum(statistics.variance(side) / len(side) for side in sides)
-        margin = max(margin, _T[freedom] * math.sqrt(between))
+        margin = max(margin, _STUDENT_T[freedom] * math.sqrt(between))
     old, new = map(statistics.fmean, sides)
     return Ratio(case, *(round(math.exp(x), 4) for x in (old, new, new - old, new - old - margin, new - old + margin)))
 
 
 def _median_variance(time: Samples) -> float:
-    """Of the median's logarithm, from the ranks that bound it, which assumes no shape for the noise."""
+    """Estimate the variance of the median's logarithm from ranks, which assumes no distribution of the noise."""
     ordered, count = sorted(time.samples), len(time.samples)
-    rank = max(0, math.floor((count - _NORMAL * math.sqrt(count)) / 2))
-    return (math.log(ordered[-1 - rank] / ordered[rank]) / (2 * _NORMAL)) ** 2
+    rank = max(0, math.floor((count - _NORMAL_95 * math.sqrt(count)) / 2))
+    return (math.log(ordered[-1 - rank] / ordered[rank]) / (2 * _NORMAL_95)) ** 2
 
 
 def compare(workspace: Workspace, plan: KernelPlan, first: RoleFile, second: RoleFile) -> Comparison:
-    """Rounds of A, B, B, A, in which a steady drift cancels, until every case is decided."""
+    """Time two kernels in rounds of A, B, B, A until every case is decided. That order cancels a steady drift."""
     if plan.backend == "cpu":
         raise BadInput("the CPU only interprets kernels, so it times nothing. Use --backend cuda or rocm.")
     task, contract, files = plan.task, contract_for(workspace, plan), {"first": first, "second": second}
@@ -86,7 +91,7 @@ def compare(workspace: Workspace, plan: KernelPlan, first: RoleFile, second: Rol
     problems: list[Problem] = []
     ratios: list[Ratio] = []
     gap = None
-    for side in ("first", "second", "second", "first") * MOST_ROUNDS:
+    for side in ("first", "second", "second", "first") * MAX_ROUNDS:
         job = files[side].job(workspace, task, contract, plan.backend, contract.seed)
         try:
             machine, run = run_role(job, cases, plan.seconds, plan.env)
@@ -107,13 +112,9 @@ def compare(workspace: Workspace, plan: KernelPlan, first: RoleFile, second: Rol
         if lack := role_gap(contract, run, cases, timed=True):
             gap = f"{files[side].shown(workspace)} {lack}"
             break
-        _refuse(_machine_differences(machines[0], machine))
-        _refuse(
-            [
-                f"{name} (it changed meanwhile)"
-                for name in changed_keys(sources[side], hash_sources(workspace, task, files[side]))
-            ]
-        )
+        _require_comparable(_machine_differences(machines[0], machine))
+        edited = changed_keys(sources[side], hash_sources(workspace, task, files[side]))
+        _require_comparable([f"{name} (it changed meanwhile)" for name in edited])
         times[side].append({case: result.time for case, result in run.cases.items() if result.time})
         if len(machines) % 4 == 0:
             ratios = [ratio_of(case, *([each[case] for each in times[name]] for name in files)) for case in cases]
@@ -136,13 +137,16 @@ def _slowdowns(ratios: list[Ratio], limit: float | None) -> list[Problem]:
 
 
 def compare_reports(first: KernelReport, second: KernelReport) -> Comparison:
-    """Two stored runs are one process each, so their interval is too narrow to hold to a limit."""
+    """Compare two stored runs. Each is a single process, so the interval is too narrow to apply a limit to."""
     for name, report in (("first", first), ("second", second)):
-        if found := flaws(report):
-            raise BadInput(f"the {name} report cannot be used: {found[0]}.")
+        if reason := why_report_is_invalid(report):
+            raise BadInput(f"the {name} report cannot be used: {reason}.")
         if report.verdict != "pass" or report.backend == "cpu":
             raise BadInput(f"the {name} report has no timings to compare: only a pass on a GPU has.")
-    _refuse(changed_keys(_basis(first), _basis(second)) + _machine_differences(first.machine, second.machine))
+    _require_comparable(
+        changed_keys(_timing_conditions(first), _timing_conditions(second))
+        + _machine_differences(first.machine, second.machine)
+    )
     times = [{case: time for case in one.cases if (time := one.time("candidate", case))} for one in (first, second)]
     ratios = [ratio_of(case, [times[0][case]], [times[1][case]]) for case in times[0]]
     samples = {"first": [times[0]], "second": [times[1]]}
@@ -151,8 +155,8 @@ def compare_reports(first: KernelReport, second: KernelReport) -> Comparison:
     )
 
 
-def _basis(report: KernelReport) -> dict[str, str]:
-    """What a time depends on, beside the kernel and the machine."""
+def _timing_conditions(report: KernelReport) -> dict[str, str]:
+    """Return what a time depends on, apart from the kernel and the machine."""
     contract, hashed = report.contract, ("harness", "reference")
     basis = {"task": report.task, "timing method": contract.timing.method, "cases": " ".join(report.cases)}
     basis["contract"] = digest(replace(contract, description=""))
@@ -164,7 +168,7 @@ def _machine_differences(first: Machine, second: Machine) -> list[str]:
     return [f"{name} ({old.get(name)} and {new.get(name)})" for name in changed_keys(old, new)]
 
 
-def _refuse(differences: list[str]) -> None:
+def _require_comparable(differences: list[str]) -> None:
     if differences:
         raise BadInput(
             f"these timings are not comparable. They differ in: {'; '.join(differences)}. Time both in one run."

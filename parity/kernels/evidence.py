@@ -1,4 +1,4 @@
-"""Whether a run in which nothing failed showed enough to pass, and which faults it could have caught."""
+"""Deciding whether a run in which nothing failed showed enough to pass, and which faults it could have caught."""
 
 from parity.kernels.harness.protocol import REPEATS
 from parity.schema.judgement import CaughtFault
@@ -22,12 +22,18 @@ def inconclusive(report: KernelReport) -> list[str]:
 
 
 def missing_evidence(report: KernelReport) -> str | None:
-    """Name the first case, check or timing that a role owes. Both roles meet the same draws, so the same checks."""
+    """Return the first case, check or timing that a role lacks, or None.
+
+    Both roles get the same inputs, so both must have the same checks.
+    """
     for role, run in report.roles.items():
         if gap := role_gap(report.contract, run, report.cases, timed=report.backend != "cpu", repeat=report.repeat):
             return f"the {role} {gap}"
     for case in report.cases:
-        checks = {role: {seen.check for seen in run.cases[case].observations} for role, run in report.roles.items()}
+        checks = {
+            role: {observation.check for observation in run.cases[case].observations}
+            for role, run in report.roles.items()
+        }
         for role, own in checks.items():
             if lacking := set().union(*checks.values()) - own:
                 return f"the {role} has no reading for '{min(lacking)}' on case {case}"
@@ -35,7 +41,7 @@ def missing_evidence(report: KernelReport) -> str | None:
 
 
 def role_gap(contract: Contract, run: RoleRun, cases: list[str], *, timed: bool, repeat: int = 0) -> str | None:
-    """Say what one role's run lacks, in words that follow the role's name."""
+    """Return what one role's run lacks, as words that follow the role's name, or None."""
     if not cases:
         return "ran no case"
     for case in cases:
@@ -47,9 +53,9 @@ def role_gap(contract: Contract, run: RoleRun, cases: list[str], *, timed: bool,
 
 
 def _case_gap(contract: Contract, result: CaseRun, timed: bool, repeat: int) -> str | None:
-    readings = {seen.check: len(seen.readings) for seen in result.observations}
-    owed = [*_ALWAYS, *(f"replay {name}" for name in contract.replays), *(_TIMED if timed else ()), *readings]
-    if lacking := [check for check in owed if not readings.get(check)]:
+    readings = {observation.check: len(observation.readings) for observation in result.observations}
+    required = [*_ALWAYS, *(f"replay {name}" for name in contract.replays), *(_TIMED if timed else ()), *readings]
+    if lacking := [check for check in required if not readings.get(check)]:
         return f"no reading for '{lacking[0]}'"
     if readings.get(REPEATS, 0) < repeat:
         return f"only {readings.get(REPEATS, 0)} of {repeat} repeats"
@@ -59,6 +65,7 @@ def _case_gap(contract: Contract, result: CaseRun, timed: bool, repeat: int) -> 
 
 
 def _missed_fault(report: KernelReport) -> str | None:
+    """Return a message about the first planted fault that the gate should have caught and did not."""
     for case in report.cases:
         caught = report.roles["candidate"].cases[case].planted
         for fault, required in _MUST_CATCH.items():
@@ -66,7 +73,7 @@ def _missed_fault(report: KernelReport) -> str | None:
                 continue
             if (size := caught.get(fault)) is None or size > required:
                 return (
-                    f"on case {case} the gate would also accept {_described(fault, required)}. "
+                    f"on case {case} the gate would also accept {_describe_fault(fault, required)}. "
                     "Tighten [gate] in contract.toml, or draw inputs that show such a fault"
                 )
     return None
@@ -81,11 +88,11 @@ def would_catch(report: KernelReport) -> list[CaughtFault]:
         sizes = [report.roles["candidate"].cases[case].planted.get(fault) for case in report.cases]
         if None not in sizes:
             size = max(filter(None, sizes), default=0.0)
-            found.append(CaughtFault(fault, _described(fault, size), None if fault == "shift" else size))
+            found.append(CaughtFault(fault, _describe_fault(fault, size), None if fault == "shift" else size))
     return found
 
 
-def _described(fault: PlantedFault, size: float) -> str:
+def _describe_fault(fault: PlantedFault, size: float) -> str:
     share = f"{size * 100:g}%"
     return {
         "zeros": "an output of zeros",

@@ -13,7 +13,7 @@ from parity.workspace.tree import Tree
 TASKS = "specs/kernels"
 CONTRACT, CANDIDATE = "contract.toml", "candidate.py"
 TOOLS = "specs/kernels/tools.toml"
-_KINDS = {"reference.py": "reference", "checks.py": "checks", "baseline.py": "baseline"}
+_KEY_KINDS = {"reference.py": "reference", "checks.py": "checks", "baseline.py": "baseline"}
 
 
 def task_path(task: str, name: str = "") -> str:
@@ -34,6 +34,7 @@ def read_contract(tree: Tree, task: str) -> Contract:
 
 
 def parse_tools(data: bytes, where: str) -> dict[str, Tool]:
+    """Parse a tools.toml file."""
     parsed = parse_toml(data, where)
     # One table at a time first, so that an error names it.
     if isinstance(tables := parsed.get("tools"), dict):
@@ -43,47 +44,54 @@ def parse_tools(data: bytes, where: str) -> dict[str, Tool]:
 
 
 def read_tools(tree: Tree) -> dict[str, Tool]:
-    """The workspace's own. parity ships others."""
+    """Return the tools that the workspace declares, without those that parity ships."""
     return parse_tools(tree.read(TOOLS), tree.label(TOOLS)) if tree.has(TOOLS) else {}
 
 
 def source_hash(data: bytes) -> str:
-    """The same in a checkout with Windows line ends."""
+    """Return a source file's hash, which is the same in a checkout with Windows line ends."""
     return sha256(data.replace(b"\r\n", b"\n"))
 
 
 def shown_path(root: Path, path: Path) -> str:
+    """Return a path relative to the workspace if it lies inside, and otherwise in full."""
     return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
 
 
 def task_files(tree: Tree, task: str) -> list[str]:
-    """By path from the task's folder."""
+    """Return the files that can affect a task's verdict, by their paths from the task's folder."""
     names = (path.removeprefix(task_path(task) + "/") for path in tree.list(task_path(task)))
     return [name for name in names if _bears_on_verdicts(name)]
 
 
 def _bears_on_verdicts(name: str) -> bool:
-    """Prose, editors' backups and Python's caches do not."""
+    """Return False for prose, editors' backups and Python's caches."""
     return "__pycache__" not in name.split("/") and not name.endswith((".md", "~"))
 
 
-def is_product(name: str) -> bool:
-    """The candidate and its helpers, such as `candidate_tiles.py` or `candidate/gemm.hip`, change without review."""
+def is_candidate_file(name: str) -> bool:
+    """Return whether a file is the candidate or one of its helpers, which may change without review.
+
+    A helper's name starts with `candidate`, as in `candidate_tiles.py` or `candidate/gemm.hip`.
+    """
     return name.startswith("candidate")
+
+
+is_product = is_candidate_file
 
 
 def is_protected(name: str) -> bool:
     """Return whether a change to this file, named from the task's folder, needs review."""
-    return _bears_on_verdicts(name) and not is_product(name)
+    return _bears_on_verdicts(name) and not is_candidate_file(name)
 
 
 def kernel_items(tree: Tree, row_name: str, task: str) -> Items:
-    """Any other file in the folder counts as part of the reference, which could import it."""
+    """Return a task's protected values. Any unknown file counts as part of the reference, which could import it."""
     contract = without_prose(read_contract(tree, task))
     items: Items = {Key.of("contract", row_name): item(task_path(task, CONTRACT), contract)}
     for name in task_files(tree, task):
-        if name != CONTRACT and not is_product(name):
-            key = Key.of(_KINDS[name], row_name) if name in _KINDS else Key.of("reference", row_name, name)
+        if name != CONTRACT and not is_candidate_file(name):
+            key = Key.of(_KEY_KINDS[name], row_name) if name in _KEY_KINDS else Key.of("reference", row_name, name)
             items[key] = Item(path := task_path(task, name), source_hash(tree.read(path)))
     if tools := read_tools(tree):
         items[Key.of("tools", row_name)] = item(TOOLS, tools)

@@ -1,80 +1,45 @@
-"""One run of a task: both roles, then the tools, and a report that is bound to its sources."""
+"""Running a task once: the baseline, the candidate and then the tools, such as sanitizers."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from parity.errors import BadInput, CannotRun, unknown
+from parity.errors import BadInput, CannotRun
 from parity.kernels import tools
-from parity.kernels.files import CANDIDATE, CONTRACT, read_contract, task_path
+from parity.kernels.files import CANDIDATE, task_path
 from parity.kernels.harness.protocol import RoleJob
 from parity.kernels.history import had_candidate
-from parity.kernels.judge import judge, role_problems, tool_problems, verdict_of
+from parity.kernels.judge import SOURCES_CHANGED, judge, role_problems, tool_problems, verdict_of
+from parity.kernels.plan import KernelPlan as KernelPlan
+from parity.kernels.plan import cases_for, contract_for
 from parity.kernels.roles import StoppedEarly, run_role
-from parity.kernels.sources import TAMPERED, RoleFile, hash_sources
+from parity.kernels.sources import RoleFile, hash_sources
 from parity.schema.changes import changed_keys
 from parity.schema.codec import FORMAT, now
 from parity.schema.judgement import Problem
-from parity.schema.kernel import Contract, Fault, KernelReport, Machine, Role, RoleRun, ToolRun, TrialOptions
-from parity.schema.row import Backend
+from parity.schema.kernel import Fault, KernelReport, Machine, Role, RoleRun, ToolRun
 from parity.workspace.root import Workspace
 
 
-@dataclass(frozen=True, slots=True)
-class KernelPlan:
-    task: str
-    backend: Backend
-    cases: list[str] = field(default_factory=list)
-    """Empty for all that the backend runs."""
-    repeat: int = 0
-    seconds: float = 600.0
-    env: dict[str, str] = field(default_factory=dict)
-    choices: TrialOptions = field(default_factory=TrialOptions)
-    row: str | None = None
-
-
-def contract_for(workspace: Workspace, plan: KernelPlan) -> Contract:
-    contract, version = read_contract(workspace, plan.task), plan.choices.contract
-    for name in ("reference.py", "baseline.py"):
-        if not workspace.has(path := task_path(plan.task, name)):
-            raise BadInput(f"{path} is missing.")
-    if version is not None and version not in contract.gates:
-        raise unknown("contract version", str(version), map(str, contract.gates), task_path(plan.task, CONTRACT))
-    return contract.at(version or contract.version)
-
-
-def cases_for(contract: Contract, task: str, backend: Backend, asked: list[str]) -> list[str]:
-    """The CPU takes the small cases, and a GPU the full ones. Either may be asked for any by name."""
-    every = contract.cases | contract.small
-    for case in asked:
-        if case not in every:
-            raise unknown("case", case, every, task_path(task, CONTRACT))
-    if cases := [case for case in every if case in asked] or list(
-        contract.small if backend == "cpu" else contract.cases
-    ):
-        return cases
-    raise CannotRun(f"{task} has no cases for the CPU. Add a [small] table to its contract.")
-
-
 def run_task(workspace: Workspace, plan: KernelPlan) -> KernelReport:
+    """Run and judge a task. The report holds the hashes of the files that it was made from."""
     task, contract = plan.task, contract_for(workspace, plan)
     cases = cases_for(contract, task, plan.backend, plan.cases)
-    chosen = tools.chosen(workspace, plan.choices.tools, plan.backend)
-    seed = contract.seed if plan.choices.seed is None else plan.choices.seed
-    candidate = RoleFile.candidate(workspace, task, plan.choices.candidate)
-    before = hash_sources(workspace, task, candidate)
+    chosen = tools.chosen(workspace, plan.trial.tools, plan.backend)
+    seed = contract.seed if plan.trial.seed is None else plan.trial.seed
+    candidate = RoleFile.candidate(workspace, task, plan.trial.candidate)
+    sources = hash_sources(workspace, task, candidate)
 
     baseline = RoleFile(workspace.root / task_path(task, "baseline.py"))
     job = baseline.job(workspace, task, contract, plan.backend, seed, plan.repeat)
-    machine, first = _run_baseline(plan, job, cases)
+    machine, baseline_run = _run_baseline(plan, job, cases)
     job = candidate.job(workspace, task, contract, plan.backend, seed, plan.repeat)
-    second, stop = _run_candidate(workspace, plan, job, cases)
-    roles: dict[Role, RoleRun] = {"baseline": first, "candidate": second}
+    candidate_run, stop = _run_candidate(workspace, plan, job, cases)
+    roles: dict[Role, RoleRun] = {"baseline": baseline_run, "candidate": candidate_run}
     problems, checks = judge(contract, roles)
 
     tool_runs: list[ToolRun] = []
-    if second.implemented and not stop and not any(problem.code == "timeout" for problem in problems):
+    if candidate_run.implemented and not stop and not any(problem.code == "timeout" for problem in problems):
         for name, tool in chosen.items():
             # Overhanging tiles are where addresses go wrong, and only the small cases have them.
             watched = [*contract.small, *(cases if tool.cases == "all" or not contract.small else ())]
@@ -83,7 +48,7 @@ def run_task(workspace: Workspace, plan: KernelPlan) -> KernelReport:
                 tool_runs.append(tools.watch(workspace, name, tool, job, watched, plan.seconds, plan.env))
             except CannotRun as error:
                 tool_runs.append(ToolRun(name, tool.required, False, False, False, reason=str(error)))
-    problems += tool_problems(tool_runs) + _tampering(workspace, task, candidate, before)
+    problems += tool_problems(tool_runs) + _changed_during_run(workspace, task, candidate, sources)
     report = KernelReport(
         format=FORMAT,
         task=task,
@@ -91,7 +56,7 @@ def run_task(workspace: Workspace, plan: KernelPlan) -> KernelReport:
         backend=plan.backend,
         contract=contract,
         candidate=candidate.shown(workspace),
-        sources=before,
+        sources=sources,
         machine=machine,
         seed=seed,
         repeat=plan.repeat,
@@ -105,11 +70,11 @@ def run_task(workspace: Workspace, plan: KernelPlan) -> KernelReport:
     )
     if stop and not problems:
         raise stop
-    return replace(report, verdict=verdict_of(problems, report)).sealed()
+    return replace(report, verdict=verdict_of(problems, report)).finalized()
 
 
 def _run_baseline(plan: KernelPlan, job: RoleJob, cases: list[str]) -> tuple[Machine, RoleRun]:
-    """A baseline that cannot go on raises CannotRun, unless it has already failed."""
+    """Return the baseline's run. Raise CannotRun if it stopped early without having failed."""
     try:
         return run_role(job, cases, plan.seconds, plan.env)
     except StoppedEarly as stopped:
@@ -128,15 +93,15 @@ def _run_candidate(
         return stopped.run, stopped.cause
     except CannotRun as error:
         return RoleRun(cannot_run=str(error)), error
-    if not run.implemented and not plan.choices.candidate and had_candidate(workspace, plan.task, plan.row):
+    if not run.implemented and not plan.trial.candidate and had_candidate(workspace, plan.task, plan.row):
         message = f"is missing or raises NotImplementedError, and this row has tracked a real one. Restore {CANDIDATE}"
         return replace(run, faults=[Fault("unimplemented", message)]), None
     return run, None
 
 
-def _tampering(workspace: Workspace, task: str, candidate: RoleFile, before: dict[str, str]) -> list[Problem]:
+def _changed_during_run(workspace: Workspace, task: str, candidate: RoleFile, sources: dict[str, str]) -> list[Problem]:
     try:
-        names = changed_keys(before, hash_sources(workspace, task, candidate))
+        names = changed_keys(sources, hash_sources(workspace, task, candidate))
     except BadInput:
         names = ["contract"]
-    return [Problem(TAMPERED, f"these changed while the task ran: {', '.join(names)}")] if names else []
+    return [Problem(SOURCES_CHANGED, f"these changed while the task ran: {', '.join(names)}")] if names else []

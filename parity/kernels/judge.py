@@ -1,35 +1,60 @@
-"""Holding what a role did to its contract. Pure, so that a stored report can be judged again anywhere."""
+"""Judging each role's readings by the contract. It reads no files, so a stored report can be judged again anywhere."""
+
+from collections.abc import Iterator
 
 from parity.kernels.evidence import inconclusive
 from parity.kernels.harness.protocol import REPEATS
 from parity.schema.judgement import Check, Problem, Verdict
 from parity.schema.kernel import CaseRun, Contract, Fault, KernelReport, Observation, Reading, Role, RoleRun, ToolRun
 
+SOURCES_CHANGED = "sources-changed"
+
 
 def judge(contract: Contract, roles: dict[Role, RoleRun]) -> tuple[list[Problem], list[Check]]:
+    """Return the roles' problems, and how close each role came to the contract's limits."""
     problems, checks = [], []
     for role, run in roles.items():
         problems += role_problems(contract, role, run)
-        checks += _closest(contract, role, run)
+        checks += _worst_readings(contract, role, run)
     if (least := contract.timing.min_speedup) and len(roles) == 2:
-        for case, ours in roles["candidate"].cases.items():
-            theirs = roles["baseline"].cases.get(case)
-            if ours.time and theirs and theirs.time and (speedup := theirs.time.median / ours.time.median) < least:
-                message = (
-                    f"candidate: runs at {speedup:.2f}x the baseline's speed, and the contract asks for {least:g}x"
-                )
-                problems.append(Problem("slow", message, case))
+        problems += _too_slow(roles["baseline"], roles["candidate"], least)
     return problems, checks
 
 
+def _too_slow(baseline: RoleRun, candidate: RoleRun, least: float) -> Iterator[Problem]:
+    for case, result in candidate.cases.items():
+        baseline_time = baseline.cases[case].time if case in baseline.cases else None
+        if result.time and baseline_time and (speedup := baseline_time.median / result.time.median) < least:
+            message = f"candidate: runs at {speedup:.2f}x the baseline's speed, and the contract asks for {least:g}x"
+            yield Problem("slow", message, case)
+
+
 def tool_problems(tools: list[ToolRun]) -> list[Problem]:
-    """Only a tool that is both required and qualified can fail a run."""
+    """Return the tools' findings as problems. Only a tool that is both required and qualified can fail a run."""
     found = [tool for tool in tools if tool.required and tool.qualified and tool.findings]
     return [Problem("tool", f"candidate: {tool.name} reports: {tool.findings[0]}") for tool in found]
 
 
 def verdict_of(problems: list[Problem], report: KernelReport) -> Verdict:
     return "fail" if problems else "not-run" if inconclusive(report) else "pass"
+
+
+def why_report_is_invalid(report: KernelReport) -> str | None:
+    """Judge a stored report again by its own contract, and return why it cannot be trusted, or None."""
+    if report.seal is None:
+        return "it was never finalized"
+    if report.finalized().seal != report.seal:
+        return "it was edited after it was finalized"
+    if set(report.roles) != {"baseline", "candidate"}:
+        return "it lacks a role"
+    problems = judge(report.contract, report.roles)[0] + tool_problems(report.tools)
+    problems += [problem for problem in report.problems if problem.code == SOURCES_CHANGED]
+    if report.verdict == "pass" and any(list(run.cases) != report.cases for run in report.roles.values()):
+        return "it lacks some of its cases"
+    if (verdict := verdict_of(problems, report)) != report.verdict:
+        reason = f": {inconclusive(report)[0]}" if verdict == "not-run" else ""
+        return f"its verdict does not follow from its readings{reason}"
+    return None
 
 
 def role_problems(contract: Contract, role: str, run: RoleRun) -> list[Problem]:
@@ -42,30 +67,38 @@ def role_problems(contract: Contract, role: str, run: RoleRun) -> list[Problem]:
 
 
 def failed_tries(contract: Contract, roles: dict[Role, RoleRun]) -> int:
-    """How many of the repeats failed, for either role on any case."""
-    observations = (seen for run in roles.values() for case in run.cases.values() for seen in case.observations)
-    repeats = [seen for seen in observations if seen.check.startswith(REPEATS)]
+    """Return how many of the repeats failed, for either role on any case."""
+    observations = (
+        observation for run in roles.values() for case in run.cases.values() for observation in case.observations
+    )
+    repeats = [observation for observation in observations if observation.check.startswith(REPEATS)]
     return len(
-        {index for seen in repeats for index, reading in enumerate(seen.readings) if _fault(contract, seen, reading)}
+        {
+            index
+            for observation in repeats
+            for index, reading in enumerate(observation.readings)
+            if _fault(contract, observation, reading)
+        }
     )
 
 
 def _case_faults(contract: Contract, result: CaseRun) -> list[Fault]:
-    """One for each kind of fault, naming the checks that met it."""
+    """Return one fault for each code that occurred on a case, naming the checks that found it."""
     by_code: dict[str, list[tuple[str, Fault]]] = {}
-    for seen in result.observations:
-        failed = [fault for reading in seen.readings if (fault := _fault(contract, seen, reading))]
+    for observation in result.observations:
+        failed = [fault for reading in observation.readings if (fault := _fault(contract, observation, reading))]
         if not failed:
             continue
-        where, fault = seen.check, failed[0]
-        if seen.check.startswith(REPEATS):
-            code = fault.code if len(failed) == len(seen.readings) else "flaky"
+        where, fault = observation.check, failed[0]
+        if observation.check.startswith(REPEATS):
+            code = fault.code if len(failed) == len(observation.readings) else "flaky"
             fault = Fault(
-                code, f"failed {len(failed)} of {len(seen.readings)} tries, the first time so: {fault.message}"
+                code, f"failed {len(failed)} of {len(observation.readings)} tries, the first time so: {fault.message}"
             )
         by_code.setdefault(fault.code, []).append((where, fault))
     faults = [
-        Fault(code, f"{met[0][1].message} ({_listed([where for where, _ in met])})") for code, met in by_code.items()
+        Fault(code, f"{occurrences[0][1].message} ({_listed([where for where, _ in occurrences])})")
+        for code, occurrences in by_code.items()
     ]
     if result.time and (cost := _unseen_cost(result)) > contract.timing.max_unseen:
         message = (
@@ -79,10 +112,10 @@ def _listed(checks: list[str]) -> str:
     return "; ".join(checks[:3]) + (f"; {len(checks) - 3} more checks" if len(checks) > 3 else "")
 
 
-def _fault(contract: Contract, seen: Observation, reading: Reading) -> Fault | None:
+def _fault(contract: Contract, observation: Observation, reading: Reading) -> Fault | None:
     if isinstance(reading, Fault):
         return reading
-    if seen.exact:
+    if observation.exact:
         return Fault("inexact", f"{reading:.2%} of the elements differ from an exact answer") if reading else None
     gate = contract.gate
     if reading <= gate.limit:
@@ -93,17 +126,22 @@ def _fault(contract: Contract, seen: Observation, reading: Reading) -> Fault | N
 
 
 def _unseen_cost(result: CaseRun) -> float:
-    """A cache makes every unseen draw dear, and noise only some."""
+    """Return the time on new inputs over the usual time.
+
+    It takes the fastest of the new inputs, because a kernel that caches results is slow on all of them, and noise slows
+    only some.
+    """
     return min(result.time.unseen) / result.time.median if result.time and result.time.unseen else 0.0
 
 
-def _closest(contract: Contract, role: Role, run: RoleRun) -> list[Check]:
+def _worst_readings(contract: Contract, role: Role, run: RoleRun) -> list[Check]:
+    """Return a role's largest error and its largest slowdown on new inputs, each with its limit."""
     readings = [
-        (reading, f"{case}, {seen.check}")
+        (reading, f"{case}, {observation.check}")
         for case, result in run.cases.items()
-        for seen in result.observations
-        for reading in seen.readings
-        if not seen.exact and not isinstance(reading, Fault)
+        for observation in result.observations
+        for reading in observation.readings
+        if not observation.exact and not isinstance(reading, Fault)
     ]
     costs = [(_unseen_cost(result), case) for case, result in run.cases.items() if result.time]
     limits = (contract.gate.measure, readings, contract.gate.limit), ("unseen cost", costs, contract.timing.max_unseen)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from parity.kernels.files import CANDIDATE, TOOLS, is_product, kernel_items, task_path
+from parity.kernels.files import CANDIDATE, TOOLS, is_candidate_file, kernel_items, task_path
 from parity.schema.job import Measurement
 from parity.schema.judgement import Problem
 from parity.schema.kernel import CaseTiming
@@ -29,7 +29,7 @@ class KernelRow(RowKind):
     starts_own_processes = True
 
     def measure(self, job: JobSpec) -> Measurement:
-        from parity.kernels.measure import measure
+        from parity.kernels.run import measure
 
         return measure(job)
 
@@ -55,7 +55,7 @@ class KernelRow(RowKind):
             # A receipt names the candidate's helpers from the task's folder, and its imports from the workspace.
             if name == "candidate":
                 return task_path(pin["kernel"], CANDIDATE)
-            return task_path(pin["kernel"], name) if is_product(name) and not tree.has(name) else name
+            return task_path(pin["kernel"], name) if is_candidate_file(name) and not tree.has(name) else name
 
         in_workspace = {name: digest for name, digest in ran.executables.items() if not name.startswith("/")}
         return {path_of(name): digest for name, digest in in_workspace.items()} if "kernel" in pin else {}
@@ -77,7 +77,7 @@ class KernelRow(RowKind):
         return kernel_json(receipt)
 
     def timings(self, receipt: Receipt) -> list[CaseTiming]:
-        """A kernel that is wrong has no time worth showing."""
+        """Return the timings of a pass. A wrong kernel's speed is not worth showing."""
         if (report := receipt.kernel) is None or receipt.verdict != "pass":
             return []
         times = {
@@ -87,6 +87,6 @@ class KernelRow(RowKind):
         return [CaseTiming(case, roles, report.speedup(case)) for case, roles in times.items() if roles]
 
     def compile_states(self, workspace: Workspace, row: Row) -> dict[str, str]:
-        from parity.kernels.compiling.gate import compile_states
+        from parity.kernels.compiling.states import compile_states
 
         return compile_states(workspace, str(row.kernel))

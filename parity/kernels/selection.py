@@ -8,7 +8,7 @@ from parity.workspace.rows import read_row, row_names, row_path
 
 
 def kernel_rows(workspace: Workspace, names: list[str], every: bool) -> dict[str, str]:
-    """The task of each row that is asked for, by its own name or by its task's."""
+    """Return the task of each selected row. A name may be a row's or a task's, and `every` selects all rows."""
     if every == bool(names):
         raise BadInput("name the tasks, or pass --all, but not both.")
     # Another row that cannot be read stops only a search through all of them.
@@ -20,16 +20,14 @@ def kernel_rows(workspace: Workspace, names: list[str], every: bool) -> dict[str
         raise BadInput("there are no kernel rows here. `parity kernel copy --all` adds the five that parity ships.")
     chosen = dict(rows) if every else {}
     for name in names:
-        if not (
-            some := {name: rows[name]} if name in rows else {row: task for row, task in rows.items() if task == name}
-        ):
+        matching = {name: rows[name]} if name in rows else {row: task for row, task in rows.items() if task == name}
+        if not matching:
             raise _no_such_task(workspace, name, [*rows, *rows.values()])
-        chosen |= some
+        chosen |= matching
     return chosen
 
 
 def _no_such_task(workspace: Workspace, name: str, known: list[str]) -> BadInput:
-
     if name in task_names(workspace):
         return BadInput(f"no row tracks the task {name}. `parity kernel new {name}` writes one, and keeps its files.")
     if workspace.has(row_path(name)):

@@ -1,4 +1,4 @@
-"""Which files a kernel report rests on, and whether they are still the same."""
+"""Hashing the files that a kernel report was made from, and finding those that have changed since."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,10 +6,16 @@ from typing import Self
 
 from parity.errors import BadInput
 from parity.host.files import read_bytes
-from parity.kernels.evidence import inconclusive
-from parity.kernels.files import CANDIDATE, is_product, kernel_items, shown_path, source_hash, task_files, task_path
+from parity.kernels.files import (
+    CANDIDATE,
+    is_candidate_file,
+    kernel_items,
+    shown_path,
+    source_hash,
+    task_files,
+    task_path,
+)
 from parity.kernels.harness.protocol import RoleJob
-from parity.kernels.judge import judge, tool_problems, verdict_of
 from parity.schema.changes import changed_keys
 from parity.schema.codec import digest
 from parity.schema.kernel import Contract, KernelReport
@@ -17,17 +23,21 @@ from parity.schema.row import Backend
 from parity.workspace.root import Workspace
 
 HARNESS = Path(__file__).parent / "harness"
-TAMPERED = "sources-changed"
 
 
 @dataclass(frozen=True, slots=True)
 class RoleFile:
+    """The file that holds a baseline or a candidate, and the function to call if it is not the default."""
+
     path: Path
     function: str | None = None
 
     @classmethod
     def candidate(cls, workspace: Workspace, task: str, given: str | None, start: Path | None = None) -> Self:
-        """`given` is FILE or FILE:FUNCTION, from `start` or the working folder. Without it, the task's own."""
+        """Return the kernel that `given` names, or the task's own candidate if it is None.
+
+        `given` is FILE or FILE:FUNCTION, relative to `start` or else to the working folder.
+        """
         if given is None:
             return cls(workspace.root / task_path(task, CANDIDATE))
         file, colon, function = given.rpartition(":")
@@ -55,7 +65,7 @@ def harness_hash() -> str:
 
 
 def hash_sources(workspace: Workspace, task: str, candidate: RoleFile) -> dict[str, str]:
-    """The added checks have a hash of their own, so adding one moves neither the harness's nor the contract's."""
+    """Return the hashes of the harness, the task's protected files and the candidate, by name."""
     return (
         {"harness": harness_hash()} | _protected_hashes(workspace, task) | _candidate_hashes(workspace, task, candidate)
     )
@@ -68,12 +78,13 @@ def _protected_hashes(workspace: Workspace, task: str) -> dict[str, str]:
 def _candidate_hashes(workspace: Workspace, task: str, candidate: RoleFile) -> dict[str, str]:
     sources = {"candidate": source_hash(read_bytes(candidate.path))} if candidate.path.is_file() else {}
     if candidate.path == workspace.root / task_path(task, CANDIDATE):
-        helpers = (name for name in task_files(workspace, task) if is_product(name) and name != CANDIDATE)
+        helpers = (name for name in task_files(workspace, task) if is_candidate_file(name) and name != CANDIDATE)
         sources |= {name: source_hash(workspace.read(task_path(task, name))) for name in helpers}
     return sources
 
 
 def changed_imports(workspace: Workspace, imported: dict[str, str]) -> list[str]:
+    """Return the paths among `imported` whose files no longer have the given hashes."""
     paths = {name: workspace.root / name for name in imported}
     return changed_keys(
         imported, {name: source_hash(read_bytes(path)) for name, path in paths.items() if path.is_file()}
@@ -82,7 +93,7 @@ def changed_imports(workspace: Workspace, imported: dict[str, str]) -> list[str]
 
 def changed_task(workspace: Workspace, report: KernelReport) -> list[str]:
     """Return the names of the task's protected sources that differ from those that a report was made with."""
-    then = {name: found for name, found in report.sources.items() if name != "harness" and not is_product(name)}
+    then = {name: found for name, found in report.sources.items() if name != "harness" and not is_candidate_file(name)}
     return changed_keys(then, _protected_hashes(workspace, report.task))
 
 
@@ -102,38 +113,8 @@ def changed_candidate(
 
 
 def _was_in_task(workspace: Workspace, name: str) -> bool:
-    """A helper is named from the task's folder and an import from the workspace. Both may start with `candidate`."""
-    return is_product(name) and not (workspace.root / name).is_file()
+    """Return whether a name in a receipt is one of the candidate's helpers, and not a file that it imported.
 
-
-def flaws(report: KernelReport) -> list[str]:
-    """What is wrong with a report in itself, whatever the files are now."""
-    if report.seal is None:
-        return ["it was never finalized"]
-    if report.sealed().seal != report.seal:
-        return ["it was edited after it was finalized"]
-    if set(report.roles) != {"baseline", "candidate"}:
-        return ["it lacks a role"]
-    problems = judge(report.contract, report.roles)[0] + tool_problems(report.tools)
-    problems += [problem for problem in report.problems if problem.code == TAMPERED]
-    if report.verdict == "pass" and any(list(run.cases) != report.cases for run in report.roles.values()):
-        return ["it lacks some of its cases"]
-    if (verdict := verdict_of(problems, report)) != report.verdict:
-        reason = f": {inconclusive(report)[0]}" if verdict == "not-run" else ""
-        return [f"its verdict does not follow from its readings{reason}"]
-    return []
-
-
-def mismatches(workspace: Workspace, report: KernelReport) -> list[str]:
-    """Why a report no longer speaks for the files. It is judged by the contract that it carries, never a later one."""
-    if found := flaws(report):
-        return found
-    try:
-        own = report.candidate == task_path(report.task, CANDIDATE)
-        candidate = RoleFile.candidate(workspace, report.task, None if own else report.candidate, workspace.root)
-        names = changed_keys(report.sources, hash_sources(workspace, report.task, candidate))
-    except BadInput as error:
-        return [str(error).partition(". ")[0].rstrip(".")]
-    for run in report.roles.values():
-        names += changed_imports(workspace, run.imported)
-    return [f"{name} has changed" for name in dict.fromkeys(names)]
+    Helpers are named from the task's folder and imports from the workspace. Both may start with `candidate`.
+    """
+    return is_candidate_file(name) and not (workspace.root / name).is_file()

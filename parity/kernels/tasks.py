@@ -7,7 +7,7 @@ import tomlkit
 from parity.errors import BadInput, unknown
 from parity.host.python import PACKAGE
 from parity.kernels.files import CONTRACT, read_contract, source_hash, task_path
-from parity.kernels.measure import ENGINE
+from parity.kernels.plan import ENGINE
 from parity.schema.codec import FORMAT, check_name
 from parity.schema.kernel import Contract
 from parity.workspace.root import Workspace
@@ -17,11 +17,12 @@ _SHIPPED, _STARTER = PACKAGE / "kernels/shipped-tasks", PACKAGE / "kernels/start
 
 
 def shipped() -> list[str]:
+    """Return the names of the tasks that come with parity."""
     return sorted(path.parent.name for path in _SHIPPED.glob(f"*/{CONTRACT}"))
 
 
 def new_task(workspace: Workspace, name: str, owner: str) -> list[str]:
-    """A folder that already has a contract only gets its row."""
+    """Write a starter task and its row, and return the paths. A folder that has a contract gets only the row."""
     if workspace.has(row_path(check_name(name, "task"))):
         raise BadInput(f"{row_path(name)} already exists. Choose another name.")
     files = {} if workspace.has(task_path(name, CONTRACT)) else _files(_STARTER, name)
@@ -29,7 +30,10 @@ def new_task(workspace: Workspace, name: str, owner: str) -> list[str]:
 
 
 def copy_tasks(workspace: Workspace, names: list[str], owner: str) -> list[str]:
-    """Nothing is overwritten, and nothing is written unless all of it can be."""
+    """Copy shipped tasks into the workspace, and return the paths.
+
+    If any file would be overwritten, none is written.
+    """
     for name in names:
         if name not in shipped():
             raise unknown("shipped task", name, shipped())
@@ -48,7 +52,7 @@ def _files(folder: Path, name: str) -> dict[str, bytes]:
 
 
 def _write(workspace: Workspace, name: str, files: dict[str, bytes], owner: str) -> list[str]:
-    """The row comes last, so an interruption leaves no row without its task."""
+    """Write a task's missing files. The row comes last, so that an interruption leaves no row without its task."""
     owner = owner or workspace.git_user
     written = _write_missing(workspace, files)
     contract = read_contract(workspace, name)

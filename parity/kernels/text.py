@@ -23,10 +23,10 @@ def kernel_lines(receipt: Receipt) -> Iterator[str]:
     timed = any(report.time(role, case) for role in _ROLES for case in report.cases)
     rows[0] += ["time: baseline", "candidate", "speed-up"] * timed
     for case in _cases(report):
-        errors = [_shown(case[role]["error"], "{:.3%}") for role in _ROLES]
+        errors = [_format(case[role]["error"], "{:.3%}") for role in _ROLES]
         times = [
-            *(_shown(case[role]["microseconds"], "{:.2f} us") for role in _ROLES),
-            _shown(case["speedup"], "{:.2f}x"),
+            *(_format(case[role]["microseconds"], "{:.2f} us") for role in _ROLES),
+            _format(case["speedup"], "{:.2f}x"),
         ]
         rows.append([case["case"], case["verdict"], *errors, *times * timed])
     yield from table(rows, "  ")
@@ -57,7 +57,12 @@ def _cases(report: KernelReport) -> list[dict[str, Any]]:
 
 def _role(report: KernelReport, role: Role, case: str) -> dict[str, float | None]:
     run, time = report.roles[role].cases.get(case), report.time(role, case)
-    readings = [reading for seen in (run.observations if run else ()) if not seen.exact for reading in seen.readings]
+    readings = [
+        reading
+        for observation in (run.observations if run else ())
+        if not observation.exact
+        for reading in observation.readings
+    ]
     numbers = [reading for reading in readings if not isinstance(reading, Fault)]
     return {"error": max(numbers, default=None), "microseconds": time.median if time else None}
 
@@ -67,7 +72,7 @@ def _mean_speedup(report: KernelReport) -> float | None:
     return statistics.geometric_mean(filter(None, speedups)) if all(speedups) else None
 
 
-def _shown(value: float | None, form: str) -> str:
+def _format(value: float | None, form: str) -> str:
     return "-" if value is None else form.format(value)
 
 

@@ -1,4 +1,8 @@
-"""Sanitizers and other checkers. One counts only where its safe control is clean and its known bug is caught."""
+"""Running sanitizers and other checkers on a candidate.
+
+A tool's result counts only if the tool is qualified: it finds nothing in a correct control program, and finds the bug
+in a faulty one.
+"""
 
 import os
 import re
@@ -14,25 +18,25 @@ from msgspec.structs import replace
 from parity.errors import BadInput, unknown
 from parity.host.process import Child, describe_exit
 from parity.host.python import python_command
-from parity.kernels.card import Card
 from parity.kernels.files import parse_tools, read_tools
+from parity.kernels.gpu_lock import GpuLock
 from parity.kernels.harness.protocol import FINISHED, RoleJob
-from parity.kernels.roles import environment_for
+from parity.kernels.workers import environment_for
 from parity.schema.kernel import Tool, ToolRun
 from parity.workspace.root import Workspace
 
 CONTROLS = Path(__file__).parent / "controls"
-_MOST_FINDINGS = 20
+_MAX_FINDINGS = 20
 
 
 def declared(workspace: Workspace) -> dict[str, Tool]:
-    """The workspace's declaration of a name wins over parity's."""
+    """Return all tools by name. A workspace's own declaration replaces a shipped one of the same name."""
     shipped = CONTROLS / "tools.toml"
     return parse_tools(shipped.read_bytes(), str(shipped)) | read_tools(workspace)
 
 
 def chosen(workspace: Workspace, names: list[str], backend: str | None = None) -> dict[str, Tool]:
-    """A name also stands for every tool that is called NAME.something."""
+    """Return the tools with these names. NAME also selects every tool that is called NAME.something."""
     known = declared(workspace) if names else {}
     found: dict[str, Tool] = {}
     for name in names:
@@ -46,20 +50,22 @@ def chosen(workspace: Workspace, names: list[str], backend: str | None = None) -
 
 
 @dataclass(frozen=True, slots=True)
-class Watched:
+class ToolOutput:
     findings: list[str]
     unfinished: str | None
-    """Why the tool cannot be said to have seen the whole program."""
+    """Why the tool may not have seen the whole program, or None if it did."""
 
     def __str__(self) -> str:
         return f"found: {self.findings[0]}" if self.findings else self.unfinished or "clean"
 
 
 def once_command(job: RoleJob, cases: list[str]) -> list[str]:
+    """Return the command that calls a role once on each case, for a tool or a profiler to watch."""
     return python_command("parity.kernels.harness.once", msgspec.json.encode(job).decode(), *cases)
 
 
 def qualify(workspace: Workspace, name: str, tool: Tool, seconds: float, env: dict[str, str]) -> ToolRun:
+    """Run a tool on its two control programs, and return whether it can be trusted here."""
     run = ToolRun(name, tool.required, available=False, qualified=False, ran=False)
     env = environment_for(tool.backend, env)
     try:
@@ -72,7 +78,7 @@ def qualify(workspace: Workspace, name: str, tool: Tool, seconds: float, env: di
         if not (program := shutil.which(local, path=env.get("PATH"))):
             return replace(run, reason=f"{command[0]} is not installed")
         run = replace(run, executable=workspace.hashes.sha256(Path(program)))
-    safe, bug = (_watch(workspace, tool, [*command, *control], env, seconds) for control in controls)
+    safe, bug = (_run_tool(workspace, tool, [*command, *control], env, seconds) for control in controls)
     run = replace(run, controls={"safe": str(safe), "bug": str(bug)})
     if safe.findings:
         return replace(run, available=True, reason=f"it reports its safe control: {safe.findings[0]}")
@@ -86,19 +92,22 @@ def qualify(workspace: Workspace, name: str, tool: Tool, seconds: float, env: di
 def watch(
     workspace: Workspace, name: str, tool: Tool, job: RoleJob, cases: list[str], seconds: float, env: dict[str, str]
 ) -> ToolRun:
-    """It is qualified anew each time, since a driver or a virtual machine can silence a tool without changing it."""
+    """Qualify a tool and then run the candidate under it.
+
+    It is qualified every time, since a driver or a virtual machine can silence a tool without changing it.
+    """
     run = qualify(workspace, name, tool, seconds, env)
     if not run.qualified:
         return run
     env = environment_for(tool.backend, env)
     command = [*_expanded(tool.command, env), *once_command(job, cases)]
-    seen = _watch(workspace, tool, command, _tool_environment(tool, env), seconds, FINISHED)
-    reason = f"the candidate {seen.unfinished}" if seen.unfinished else ""
-    return replace(run, ran=not seen.unfinished, findings=seen.findings, reason=reason)
+    output = _run_tool(workspace, tool, command, _tool_environment(tool, env), seconds, FINISHED)
+    reason = f"the candidate {output.unfinished}" if output.unfinished else ""
+    return replace(run, ran=not output.unfinished, findings=output.findings, reason=reason)
 
 
 def _expanded(words: list[str], env: dict[str, str]) -> list[str]:
-    """Only the form ${NAME}, so that a shell's own $@ passes through."""
+    """Replace each ${NAME} with its value. Other forms stay, so that a shell's own $@ passes through."""
     values = {**os.environ, **env, "python": sys.executable, "controls": str(CONTROLS)}
     return [re.sub(r"\$\{(\w+)}", lambda match: values[match[1]], word) for word in words]
 
@@ -111,8 +120,8 @@ def run_logged(
     command: list[str], cwd: Path, env: dict[str, str], backend: str, seconds: float, log: Path
 ) -> str | None:
     """Run a program with all of its output in `log`, and say what went wrong, if anything."""
-    with Card(backend) as card:
-        card.share()
+    with GpuLock(backend) as gpu_lock:
+        gpu_lock.share()
         child = Child(["/bin/sh", "-c", 'exec "$@" >"$0" 2>&1', str(log), *command], cwd, env)
         try:
             status = child.wait(seconds)
@@ -122,21 +131,21 @@ def run_logged(
         return f"did not finish within {seconds:g} s"
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - 2000))
-        said = [line for line in file.read().decode(errors="replace").splitlines() if line.strip("= ")]
-    return f"{describe_exit(status)}: {' '.join(said[-2:])[-300:]}".removesuffix(": ") if status else None
+        lines = [line for line in file.read().decode(errors="replace").splitlines() if line.strip("= ")]
+    return f"{describe_exit(status)}: {' '.join(lines[-2:])[-300:]}".removesuffix(": ") if status else None
 
 
-def _watch(
-    workspace: Workspace, tool: Tool, command: list[str], env: dict[str, str], seconds: float, last_words: str = ""
-) -> Watched:
+def _run_tool(
+    workspace: Workspace, tool: Tool, command: list[str], env: dict[str, str], seconds: float, final_line: str = ""
+) -> ToolOutput:
     findings: dict[str, None] = {}
-    awaited = {"the tool never said that it had finished": tool.finished, "was never called": re.escape(last_words)}
+    awaited = {"the tool never said that it had finished": tool.finished, "was never called": re.escape(final_line)}
     with tempfile.TemporaryDirectory(prefix="parity-tool-") as folder:
         failure = run_logged(command, workspace.root, env, tool.backend, seconds, log := Path(folder) / "log")
         with log.open(errors="replace") as lines:
             for line in lines:
-                if len(findings) < _MOST_FINDINGS and re.search(tool.finding, line):
+                if len(findings) < _MAX_FINDINGS and re.search(tool.finding, line):
                     findings[line.strip("= \n")[:300]] = None
                 awaited = {why: words for why, words in awaited.items() if words and not re.search(words, line)}
     silent = next((f"ended, but {why}" for why, words in awaited.items() if words), None)
-    return Watched(list(findings), failure or silent)
+    return ToolOutput(list(findings), failure or silent)

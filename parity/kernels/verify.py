@@ -5,13 +5,14 @@ from msgspec.structs import replace
 from parity.errors import BadInput, CannotRun
 from parity.kernels import tools
 from parity.kernels.files import CANDIDATE, read_contract, task_path
-from parity.kernels.gate import cases_for
-from parity.kernels.labels import executables_of, judgement_of, kernel_labels
-from parity.kernels.measure import plan_for
-from parity.kernels.sources import changed_task, flaws, mismatches
+from parity.kernels.judge import why_report_is_invalid
+from parity.kernels.measurement import measurement_of
+from parity.kernels.plan import cases_for, plan_for
+from parity.kernels.sources import RoleFile, changed_imports, changed_task, hash_sources
 from parity.ledger import receipts
 from parity.ledger.index import Ledger
 from parity.ledger.receipts import StoredReceipt
+from parity.schema.changes import changed_keys
 from parity.schema.kernel import KernelReport
 from parity.schema.labels import PLACEMENT_LABELS, Label
 from parity.schema.receipt import Receipt
@@ -21,33 +22,54 @@ from parity.workspace.rows import row_path
 
 
 def report_of(receipt: Receipt) -> KernelReport:
+    """Return a receipt's kernel report. Raise BadInput if it has none."""
     if receipt.kernel is None:
         raise BadInput(f"that receipt is of {receipt.row}, which is no kernel row.")
     return receipt.kernel
 
 
 def verify(workspace: Workspace, name: str) -> tuple[StoredReceipt, list[str]]:
-    """A receipt, or a row's last one, with the reasons why it no longer speaks for the files."""
+    """Return the named receipt, or a row's last one, with the ways in which it no longer matches the files."""
     if "/" not in name and workspace.has(row_path(name)):
         if not (entries := Ledger(workspace).history(name)):
             raise CannotRun(f"{name} has not run here, so there is no report to verify.")
         name = entries[-1].id
     stored = receipts.find(workspace, name)
     report = report_of(stored.receipt)
-    found = mismatches(workspace, report)
+    reasons = _mismatches(workspace, report)
     if not report.planted:
         # It comes from parity's first release, whose harness is not this one. That alone does not outdate it.
-        found = [reason for reason in found if reason != "harness has changed"]
-    return stored, found or ["its verdict is not its report's"] * (report.verdict != stored.receipt.verdict)
+        reasons = [reason for reason in reasons if reason != "harness has changed"]
+    if not reasons and report.verdict != stored.receipt.verdict:
+        reasons = ["its verdict is not its report's"]
+    return stored, reasons
+
+
+def _mismatches(workspace: Workspace, report: KernelReport) -> list[str]:
+    """Return how a report differs from today's files. It is judged by its own contract, never by a later one."""
+    if reason := why_report_is_invalid(report):
+        return [reason]
+    try:
+        own = report.candidate == task_path(report.task, CANDIDATE)
+        candidate = RoleFile.candidate(workspace, report.task, None if own else report.candidate, workspace.root)
+        names = changed_keys(report.sources, hash_sources(workspace, report.task, candidate))
+    except BadInput as error:
+        return [str(error).partition(". ")[0].rstrip(".")]
+    for run in report.roles.values():
+        names += changed_imports(workspace, run.imported)
+    return [f"{name} has changed" for name in dict.fromkeys(names)]
 
 
 def why_pass_is_invalid(job: JobSpec, receipt: Receipt) -> str | None:
-    """Why a pass from elsewhere does not stand. Its readings are judged again, under the contract that is here."""
+    """Return why a pass from another machine does not count here, or None.
+
+    Its readings are judged again, and its contract must be this workspace's.
+    """
     if receipt.kernel is None:
         return "it holds no kernel report"
     workspace, report, plan = job.workspace, receipt.kernel, plan_for(job)
-    if found := flaws(report):
-        return f"its kernel report is no evidence, since {found[0]}"
+    if reason := why_report_is_invalid(report):
+        return f"its kernel report is no evidence, since {reason}"
     if (report.task, report.backend, report.verdict) != (plan.task, plan.backend, "pass"):
         return f"its kernel report is no pass of {plan.task} on {plan.backend}"
     if misstated := _misstated(receipt, report):
@@ -61,7 +83,7 @@ def why_pass_is_invalid(job: JobSpec, receipt: Receipt) -> str | None:
         return "it is a trial of another candidate or seed"
     if changed := changed_task(workspace, report):
         return f"it was made with another {changed[0]}"
-    required = [name for name, tool in tools.chosen(workspace, plan.choices.tools).items() if tool.required]
+    required = [name for name, tool in tools.chosen(workspace, plan.trial.tools).items() if tool.required]
     done = {*report.cases, *(tool.name for tool in report.tools if tool.clean)}
     missing = [
         name for name in (*cases_for(contract, plan.task, plan.backend, plan.cases), *required) if name not in done
@@ -70,19 +92,19 @@ def why_pass_is_invalid(job: JobSpec, receipt: Receipt) -> str | None:
 
 
 def _misstated(receipt: Receipt, report: KernelReport) -> str | None:
-    """Name the part of a pass's receipt that does not follow from its report, with its verb."""
-    trial, some_cases = receipt.has_label(Label.TRIAL), receipt.has_label(Label.SOME_CASES)
-    own = [label for label in receipt.labels if Label.of(label) not in PLACEMENT_LABELS]
-    diagnostic = receipt.has_label(Label.OUTSIDE_IMAGE)
-    identity, machine = receipt.identity, report.machine
+    """Return the part of a receipt that does not follow from its report, as words such as "labels are", or None."""
+    expected = measurement_of(
+        report, trial=receipt.has_label(Label.TRIAL), some_cases=receipt.has_label(Label.SOME_CASES)
+    )
+    labels = [label for label in receipt.labels if Label.of(label) not in PLACEMENT_LABELS]
+    claimed, actual = receipt.identity, expected.identity
     agrees = {
-        "labels are": own == kernel_labels(report, trial=trial, some_cases=some_cases),
-        "`partial` is": receipt.partial == (trial or some_cases or diagnostic),
-        "executables are": identity.executables == executables_of(report),
-        "machine is": identity.platform == machine.platform
-        and identity.device == {"type": report.backend, **machine.device}
-        and machine.runtime.items() <= identity.runtime.items(),
-        "judgement is": receipt.judgement == judgement_of(report),
-        "number of tries is": receipt.tries == max(report.repeat, 1),
+        "labels are": labels == expected.labels,
+        "`partial` is": receipt.partial == (expected.partial or receipt.has_label(Label.OUTSIDE_IMAGE)),
+        "executables are": claimed.executables == actual.executables,
+        "machine is": (claimed.platform, claimed.device) == (actual.platform, actual.device)
+        and actual.runtime.items() <= claimed.runtime.items(),
+        "judgement is": receipt.judgement == expected.judgement,
+        "number of tries is": receipt.tries == expected.tries,
     }
     return next((part for part, same in agrees.items() if not same), None)

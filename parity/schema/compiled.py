@@ -1,4 +1,4 @@
-"""Compiling kernels without their card: what to compile, and what the code turned out to need."""
+"""Records for compiling kernels without their GPU: what to compile, and the resources that the code needs."""
 
 from typing import Annotated, Any
 
@@ -35,12 +35,12 @@ class Compiled(Record):
     shared: int
     """Bytes of LDS, or of NVIDIA's shared memory."""
     matrix: dict[str, int]
-    """How often each matrix instruction stands in the code."""
+    """How often each matrix instruction occurs in the code."""
     has_dot: bool
 
 
 class CompileReport(Record):
-    """Never a receipt: compiling proves no result."""
+    """The result of compiling one task. It never becomes a receipt, since compiling shows nothing about outputs."""
 
     format: int
     task: str

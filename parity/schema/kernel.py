@@ -20,7 +20,11 @@ PlantedFault = Literal["zeros", "constant", "shift", "scale", "tail"]
 
 
 class ErrorGate(Record):
-    """Either the largest error as a share of the largest reference value, or a share of elements that are close."""
+    """How far an output may be from the reference.
+
+    Either `max_error` limits the largest error, as a share of the largest reference value, or `within` is the share of
+    elements that must be within `atol` and `rtol`.
+    """
 
     max_error: Annotated[float, Meta(gt=0, lt=1)] | None = None
     atol: Tolerance | None = None
@@ -47,11 +51,11 @@ class Timing(Record):
     warmups: Annotated[int, Meta(ge=1, le=10_000)] = 10
     samples: Annotated[int, Meta(ge=10, le=10_000)] = 100
     max_unseen: Annotated[float, Meta(gt=1, le=100)] = 1.5
-    """How much dearer inputs that a role has never met may be."""
+    """The most that a kernel may slow down on new inputs, as a ratio. It catches kernels that cache results."""
     min_speedup: Limit | None = None
-    """A run fails where the baseline's time over the candidate's is less."""
+    """The least speed-up over the baseline that the candidate must reach."""
     max_slowdown: Limit | None = None
-    """A comparison fails where the second kernel is surely slower, by more than this share."""
+    """The most that the second kernel of a comparison may be slower than the first, as a share."""
 
 
 class EarlierContract(Record):
@@ -70,11 +74,11 @@ class Contract(Record):
     dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
     seed: Annotated[int, Meta(ge=0)] = 0
     reset_output: bool = False
-    """The output is zeroed inside every measured call."""
+    """Whether the output is zeroed inside every timed call."""
     matrix: bool = False
-    """It is a matrix product, so each case must compile to matrix instructions."""
+    """Whether the task is a matrix product, so that each case must compile to matrix instructions."""
     replays: dict[Name, Annotated[list[str], Meta(min_length=1)]] = {}
-    """Groups of operands that are drawn again together."""
+    """Named groups of operands. Each adds a check in which just those operands get new values."""
     timing: Timing = Timing()
     earlier: list[EarlierContract] = []
 
@@ -90,12 +94,13 @@ class Contract(Record):
         return {old.version: old.gate for old in self.earlier} | {self.version: self.gate}
 
     def at(self, version: int) -> "Contract":
+        """Return the contract as it was at an earlier version."""
         earlier = [old for old in self.earlier if old.version < version]
         return replace(self, version=version, gate=self.gates[version], earlier=earlier)
 
 
 class Fault(Record):
-    """Something wrong whatever the limit."""
+    """A failure that no tolerance excuses, such as a crash or a write out of bounds."""
 
     code: str
     message: str
@@ -110,11 +115,11 @@ class Observation(Record):
     check: str
     readings: list[Reading]
     exact: bool = False
-    """The readings are shares of elements that differ from an exact answer."""
+    """Whether the answer must be exact. Each reading is then the share of elements that differ."""
 
 
 class Samples(Record):
-    """Microseconds a call. Each sample is the mean of `calls` calls, each on inputs of its own."""
+    """Times in microseconds for one call. Each sample is the mean of `calls` calls, each on inputs of its own."""
 
     calls: int
     warmups: list[float]
@@ -139,7 +144,7 @@ class CaseRun(Record):
     observations: list[Observation]
     time: Samples | None = None
     fatal: Fault | None = None
-    """It ended the role's process, so later cases did not run."""
+    """The fault that ended the role's process, so that later cases did not run."""
     planted: dict[PlantedFault, float | None] = {}
     """For each fault planted in the role's outputs, the smallest size that the gate caught, or None."""
 
@@ -155,7 +160,7 @@ class RoleRun(Record):
 
 
 class Machine(Record):
-    """Two timings are comparable only where this is the same."""
+    """Where a role ran. Two timings are comparable only if their machines are equal."""
 
     platform: Name
     device: dict[str, Any]
@@ -167,14 +172,14 @@ class Tool(Record):
 
     backend: Backend
     finding: Pattern
-    """What a line of its output holds when it has found something."""
+    """A pattern that matches a line of the tool's output when it has found something."""
     safe: Argv
     bug: Argv
     """The controls: a program that is correct, and one with a bug of the kind that the tool is there to find."""
     command: list[str] = []
     env: dict[str, str] = {}
     finished: Pattern | None = None
-    """What its output holds only if it watched the program to the end."""
+    """A pattern that matches the tool's output only if it watched the program to the end."""
     required: bool = True
     cases: Literal["all", "small"] = "all"
     """A slow tool may watch only the small cases, unless a run names others."""
@@ -194,7 +199,7 @@ class Tools(Record):
 
 
 class ToolRun(Record):
-    """Whether a tool can run, whether it deserves trust, whether it ran and what it found are separate facts."""
+    """A tool's result: whether it can run here, passed its controls and ran to the end, and what it found."""
 
     name: Name
     required: bool
@@ -213,7 +218,7 @@ class ToolRun(Record):
 
 
 class TrialOptions(Record):
-    """How one run departs from its row."""
+    """The options that make one run differ from what its row tracks."""
 
     candidate: str | None = None
     """FILE or FILE:FUNCTION."""
@@ -224,7 +229,7 @@ class TrialOptions(Record):
 
     @property
     def is_trial(self) -> bool:
-        """Such a run is not of what the row tracks, so it neither passes nor fails the row."""
+        """Whether any option is set. Such a run neither passes nor fails the row."""
         return self != TrialOptions()
 
 
@@ -235,7 +240,7 @@ class KernelReport(Record):
     backend: Backend
     contract: Contract
     candidate: str
-    """Its file, by path from the workspace where it lies inside, with `:function` if that was given."""
+    """The candidate's file, relative to the workspace if it lies inside, with `:function` if one was given."""
     sources: dict[str, Sha256]
     """The hashes of harness, contract, reference, checks, baseline and candidate before the run."""
     machine: Machine
@@ -250,9 +255,9 @@ class KernelReport(Record):
     planted: bool = False
     """Whether the run tested its gate with planted faults. Reports from parity's first release did not."""
     seal: Sha256 | None = None
-    """The digest of all the rest. A report without it was never finished."""
+    """The digest of all other fields, which `finalized` sets. A report without it was never finished."""
 
-    def sealed(self) -> "KernelReport":
+    def finalized(self) -> "KernelReport":
         return replace(self, seal=digest(replace(self, seal=None)))
 
     def time(self, role: Role, case: str) -> Samples | None:
@@ -260,6 +265,6 @@ class KernelReport(Record):
         return run.time if run else None
 
     def speedup(self, case: str) -> float | None:
-        """Only a run that passed has one."""
+        """Return the baseline's time over the candidate's, or None unless the run passed and was timed."""
         baseline, candidate = self.time("baseline", case), self.time("candidate", case)
         return baseline.median / candidate.median if baseline and candidate and self.verdict == "pass" else None

@@ -3,8 +3,9 @@
 import pytest
 
 from parity.kernels.files import read_contract, task_path
-from parity.kernels.gate import KernelPlan, run_task
+from parity.kernels.gate import run_task
 from parity.kernels.judge import role_problems
+from parity.kernels.plan import KernelPlan
 from parity.kernels.roles import run_role
 from parity.kernels.sources import RoleFile
 from parity.kernels.tasks import shipped

@@ -23,7 +23,7 @@ def samples(draw, time, between=0.003):
     return Samples(32, [time] * 10, [time * draw.gauss(1, 0.01) for _ in range(100)], [time] * 3)
 
 
-class Card:
+class FakeGpu:
     """A kernel's file holds its time in microseconds."""
 
     def __init__(self, project, monkeypatch):
@@ -54,7 +54,7 @@ class Card:
 
 @pytest.fixture
 def card(hgemm, monkeypatch):
-    return Card(hgemm, monkeypatch)
+    return FakeGpu(hgemm, monkeypatch)
 
 
 def test_the_interval_covers_the_true_ratio_although_processes_differ_more_than_their_samples_suggest():

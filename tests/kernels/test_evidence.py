@@ -10,7 +10,7 @@ from parity.kernels import gate
 from parity.kernels.evidence import missing_evidence
 from parity.schema.codec import convert, plain
 from parity.schema.kernel import CaseRun, KernelReport, RoleRun, Samples
-from tests.kernels.test_rows import FOLDER, receipt_file, resealed, run
+from tests.kernels.test_rows import FOLDER, receipt_file, refinalized, run
 from tests.support.kernels import checked_case, run_here
 
 SOFTMAX = "specs/kernels/softmax"
@@ -69,7 +69,7 @@ def test_a_gpu_run_owes_its_cases_and_their_timing(hgemm):
 def test_a_stored_pass_without_observations_is_not_ingested(hgemm):
     receipt = receipt_file(hgemm, run(hgemm))
     empty = RoleRun({case: CaseRun([]) for case in receipt["kernel"]["cases"]})
-    report = resealed(receipt["kernel"], roles={"baseline": empty, "candidate": empty}, planted=False)
+    report = refinalized(receipt["kernel"], roles={"baseline": empty, "candidate": empty}, planted=False)
     hgemm.write("empty.json", json.dumps({**receipt, "kernel": report}))
     assert "no reading for 'first call'" in hgemm.parity("ingest", "empty.json", expect=2).err
 
@@ -132,10 +132,10 @@ def test_a_report_from_before_planted_faults_still_verifies_and_is_ingested(hgem
     }
     old = replace(report, roles=roles, planted=False, sources=report.sources | {"harness": "0" * 64})
     del receipt["judgement"]["would_catch"]
-    hgemm.write("old.json", json.dumps({**receipt, "kernel": plain(old.sealed())}))
+    hgemm.write("old.json", json.dumps({**receipt, "kernel": plain(old.finalized())}))
     assert hgemm.parity("kernel", "verify", "old.json", "--json", expect=0).json["verdict"] == "pass"
     hgemm.parity("ingest", "old.json", expect=0)
-    hgemm.write("new.json", json.dumps({**receipt, "kernel": plain(replace(old, planted=True).sealed())}))
+    hgemm.write("new.json", json.dumps({**receipt, "kernel": plain(replace(old, planted=True).finalized())}))
     assert "would also accept" in hgemm.parity("kernel", "verify", "new.json", expect=1).out
 
 

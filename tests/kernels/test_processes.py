@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from parity.errors import CannotRun
-from parity.kernels.card import Card
+from parity.kernels.gpu_lock import GpuLock
 from parity.kernels.harness.worker import open_device
 from tests.support.gpu import pretend_gpu
 from tests.support.kernels import FAULTY
@@ -71,12 +71,12 @@ def test_a_job_is_timed_only_once_the_others_have_left_the_card(tmp_path, monkey
     timed = threading.Event()
 
     def wait_for_the_card():
-        with Card("cuda") as card:
+        with GpuLock("cuda") as card:
             card.share()
             with card.alone():
                 timed.set()
 
-    with Card("cuda") as checking:
+    with GpuLock("cuda") as checking:
         checking.share()
         (thread := threading.Thread(target=wait_for_the_card)).start()
         assert not timed.wait(0.2)
@@ -89,7 +89,7 @@ def test_many_jobs_all_get_their_turn_and_none_is_timed_beside_another(tmp_path,
     busy, company = set(), []
 
     def job(number):
-        with Card("cuda") as card:
+        with GpuLock("cuda") as card:
             card.share()
             for _ in range(10):
                 busy.add(number)

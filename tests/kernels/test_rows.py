@@ -133,8 +133,8 @@ def test_each_source_has_its_own_hash_and_only_the_candidate_is_unprotected(hgem
     assert [key for key in before if before[key] != after[key]] == [name]
 
 
-def resealed(content, **changes):
-    return plain(replace(convert(content, KernelReport, ""), **changes).sealed())
+def refinalized(content, **changes):
+    return plain(replace(convert(content, KernelReport, ""), **changes).finalized())
 
 
 @pytest.mark.parametrize(
@@ -142,8 +142,8 @@ def resealed(content, **changes):
     [
         (lambda report: {**report, "seal": None}, "never finalized"),
         (lambda report: {**report, "seed": 5}, "edited after"),
-        (lambda report: resealed(report, cases=[*report["cases"], "64x256x5120"]), "lacks some of its cases"),
-        (lambda report: resealed(report, roles={"baseline": RoleRun()}), "lacks a role"),
+        (lambda report: refinalized(report, cases=[*report["cases"], "64x256x5120"]), "lacks some of its cases"),
+        (lambda report: refinalized(report, roles={"baseline": RoleRun()}), "lacks a role"),
     ],
 )
 def test_a_partial_or_edited_report_is_neither_verified_nor_ingested(hgemm, edit, words):
@@ -159,7 +159,7 @@ def test_a_failure_that_is_relabelled_as_a_pass_is_judged_again(hgemm):
     good = receipt_file(hgemm, run(hgemm))
     hgemm.write(f"{FOLDER}/candidate.py", DROPS_TERMS)
     bad = receipt_file(hgemm, run(hgemm, "--no-record", expect=1))
-    hgemm.write("forged.json", json.dumps({**good, "kernel": resealed(bad["kernel"], problems=[], verdict="pass")}))
+    hgemm.write("forged.json", json.dumps({**good, "kernel": refinalized(bad["kernel"], problems=[], verdict="pass")}))
     assert "does not follow from its readings" in hgemm.parity("ingest", "forged.json", expect=2).err
 
 

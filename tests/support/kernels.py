@@ -7,8 +7,8 @@ import torch
 from msgspec.structs import replace
 
 from parity.kernels import gate, roles
-from parity.kernels.card import Card
 from parity.kernels.files import read_contract, task_path
+from parity.kernels.gpu_lock import GpuLock
 from parity.kernels.harness.loading import RoleFailed, load_kernel
 from parity.kernels.harness.task import KernelTask
 from parity.kernels.harness.trial import Trial
@@ -30,7 +30,7 @@ def trial(function, task="hgemm", *, case=None, device="cpu", repeat=0, folder=N
     opened = KernelTask(folder or PROJECT.root / task_path(task), contract, torch.device(device), contract.seed)
     kernel = load_kernel(file, function, "cpu")
     tried = Trial(opened, case, kernel, file, timed=device != "cpu" if timed is None else timed)
-    with Card(device) as card:
+    with GpuLock(device) as card:
         card.share()
         run = tried.check(repeat)
         if tried.timeable:

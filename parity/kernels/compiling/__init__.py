@@ -1,1 +1,1 @@
-"""Compiling Triton kernels for a card that is not here, and holding the code to that card's limits."""
+"""Compiling Triton kernels for a GPU that is not here, and checking the code against that GPU's limits."""

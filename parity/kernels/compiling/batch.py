@@ -17,7 +17,10 @@ def compile_all(
     candidate: str | None,
     seconds: float,
 ) -> Iterator[tuple[CompileReport, int]]:
-    """Each report, with the spills of the control that showed the gate to work, or 0 if it did not."""
+    """Yield a report for each task and architecture, with the number of registers that the control spilled.
+
+    The control is a kernel that must spill. The number is 0 if it could not be checked.
+    """
     failed = False
     for arch in [*map(gate.check_arch, dict.fromkeys(arches))]:
         try:
@@ -52,7 +55,10 @@ def _compile_for(
 
 
 def exit_status(reports: list[CompileReport], *, each_must_run: bool) -> int:
-    """With --all, a task that an architecture has no format for is only listed."""
+    """Return the command's exit status.
+
+    Without `each_must_run`, a task may be skipped on an architecture that lacks its number format.
+    """
     verdicts = [report.verdict for report in reports]
     lacking = [report for report in reports if report.verdict == "not-run" and (each_must_run or not report.triton)]
     missing = lacking or set(verdicts) == {"not-run"}

@@ -1,8 +1,7 @@
-"""Holding compiled kernels to an architecture's limits, and remembering how each task fared."""
+"""Compiling a task or a list of kernels, and checking the code against an architecture's limits."""
 
 import importlib.util
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -10,15 +9,16 @@ from msgspec.structs import replace
 
 from parity.errors import BadInput, CannotRun, unknown
 from parity.host.console import progress
-from parity.host.files import read_bytes, write_atomic
+from parity.host.files import read_bytes
 from parity.host.process import Child
 from parity.host.python import python_command
-from parity.kernels.compiling.protocol import ARCHITECTURES, Answer, CompileRequest
+from parity.kernels.compiling.protocol import ARCHITECTURES, CompileReply, CompileRequest
+from parity.kernels.compiling.states import save_report
 from parity.kernels.files import read_contract
-from parity.kernels.roles import ask, environment_for
-from parity.kernels.sources import RoleFile, changed_imports, hash_sources
+from parity.kernels.sources import RoleFile, hash_sources
 from parity.kernels.tools import CONTROLS
-from parity.schema.codec import FORMAT, convert, now, parse_json, parse_toml, readable
+from parity.kernels.workers import ask, environment_for
+from parity.schema.codec import FORMAT, convert, now, parse_toml
 from parity.schema.compiled import Compiled, CompileReport, KernelSpecs
 from parity.schema.judgement import Problem, Verdict
 from parity.schema.kernel import Fault
@@ -34,21 +34,22 @@ def check_arch(arch: str) -> str:
 
 
 def compile_task(workspace: Workspace, task: str, arch: str, given: str | None, seconds: float) -> CompileReport:
-    """Every launch of every full case. Only the task's own candidate is remembered for `status`."""
+    """Compile every launch of every full case. Only the result for the task's own candidate is saved."""
     contract, candidate = read_contract(workspace, task), RoleFile.candidate(workspace, task, given)
     if not candidate.path.exists():
         raise CannotRun("the candidate is not implemented.")
     sources = hash_sources(workspace, task, candidate)
     job = candidate.job(workspace, task, contract, "cpu", contract.seed)
-    answers = dict(_answers([CompileRequest(arch, case, job) for case in contract.cases], workspace.root, seconds))
+    answers = dict(_compile([CompileRequest(arch, case, job) for case in contract.cases], workspace.root, seconds))
     report = _report(task, arch, answers, set(contract.cases if contract.matrix else ()))
     report = replace(report, candidate=candidate.shown(workspace), sources=sources)
     if given is None:
-        write_atomic(_path(workspace, task, arch), readable(report))
+        save_report(workspace, report)
     return report
 
 
 def compile_specs(path: Path, arch: str, seconds: float) -> CompileReport:
+    """Compile the kernels that a specification file lists."""
     specs = convert(parse_toml(read_bytes(path), str(path)), KernelSpecs, str(path)).kernels
     requests = []
     for number, spec in enumerate(specs):
@@ -57,11 +58,14 @@ def compile_specs(path: Path, arch: str, seconds: float) -> CompileReport:
             raise BadInput(f"{case}: there is no file {file}.")
         requests.append(CompileRequest(arch, case, spec=replace(spec, file=str(file.resolve()))))
     products = {request.case for request in requests if request.spec and request.spec.matrix}
-    return _report(path.name, arch, dict(_answers(requests, Path.cwd(), seconds)), products)
+    return _report(path.name, arch, dict(_compile(requests, Path.cwd(), seconds)), products)
 
 
 def check_control(arch: str) -> int:
-    """How many registers the oversized tile spills. A gate that lets it pass would let anything pass."""
+    """Compile a kernel that must spill registers, and return how many it does.
+
+    Raise CannotRun if no spill is seen, since any kernel would then pass.
+    """
     report = compile_specs(CONTROLS / f"oversized-{ARCHITECTURES[arch].target[0]}.toml", arch, _CONTROL_SECONDS)
     if "spill" not in {problem.code for problem in report.problems}:
         raise CannotRun(f"with Triton {report.triton} the oversized control shows no spill, so no result would count.")
@@ -69,10 +73,10 @@ def check_control(arch: str) -> int:
 
 
 def not_compiled(task: str, arch: str, reason: str) -> CompileReport:
-    return _report(task, arch, {"every case": Answer(skipped=reason.rstrip("."))}, set())
+    return _report(task, arch, {"every case": CompileReply(skipped=reason.rstrip("."))}, set())
 
 
-def _answers(requests: Sequence[CompileRequest], cwd: Path, seconds: float) -> Iterator[tuple[str, Answer]]:
+def _compile(requests: Sequence[CompileRequest], cwd: Path, seconds: float) -> Iterator[tuple[str, CompileReply]]:
     if not importlib.util.find_spec("triton"):
         raise CannotRun("compiling needs Triton. Install parity's extra `kernels`.")
     env = environment_for("cpu", {}) | {"TRITON_INTERPRET": "0"}
@@ -80,24 +84,24 @@ def _answers(requests: Sequence[CompileRequest], cwd: Path, seconds: float) -> I
     try:
         for request in progress(requests, f"compiling for {requests[0].arch}"):
             try:
-                answer = ask(child, msgspec.json.encode(request), seconds, Answer)
+                answer = ask(child, msgspec.json.encode(request), seconds, CompileReply)
             except CannotRun as error:
-                yield request.case, Answer(cannot_run=str(error))
+                yield request.case, CompileReply(cannot_run=str(error))
                 return
             if isinstance(answer, Fault):
-                yield request.case, Answer(errors=[f"the compiler {answer.message}"])
+                yield request.case, CompileReply(errors=[f"the compiler {answer.message}"])
                 return
             yield request.case, answer
     finally:
         child.stop()
 
 
-def _report(name: str, arch: str, answers: dict[str, Answer], products: set[str]) -> CompileReport:
+def _report(name: str, arch: str, answers: dict[str, CompileReply], products: set[str]) -> CompileReport:
     problems = []
     stops = {case: answer.cannot_run for case, answer in answers.items() if answer.cannot_run}
     for case, answer in answers.items():
         problems += [Problem("compile", error, case) for error in answer.errors]
-        problems += [problem for kernel in answer.kernels for problem in _breaches(kernel, arch)]
+        problems += [problem for kernel in answer.kernels for problem in _exceeded_limits(kernel, arch)]
         if not (answer.kernels or answer.errors or answer.skipped or answer.cannot_run):
             stops[case] = f"it launches no Triton kernel on case {case}, and only those compile without a card."
         if case in products and answer.kernels and not any(one.matrix or one.has_dot for one in answer.kernels):
@@ -112,7 +116,7 @@ def _report(name: str, arch: str, answers: dict[str, Answer], products: set[str]
     return CompileReport(FORMAT, name, arch, now(), triton, "", {}, imported, kernels, skipped, problems, verdict)
 
 
-def _breaches(kernel: Compiled, arch: str) -> Iterator[Problem]:
+def _exceeded_limits(kernel: Compiled, arch: str) -> Iterator[Problem]:
     if kernel.spills:
         yield Problem("spill", f"{kernel.kernel} spills {kernel.spills:,} registers", kernel.case)
     if kernel.shared > (limit := ARCHITECTURES[arch].shared):
@@ -121,21 +125,3 @@ def _breaches(kernel: Compiled, arch: str) -> Iterator[Problem]:
         )
     if kernel.has_dot and not kernel.matrix:
         yield Problem("no-matrix", f"{kernel.kernel} multiplies without a matrix instruction", kernel.case)
-
-
-def _path(workspace: Workspace, task: str, arch: str) -> Path:
-    return workspace.state / "compiled" / f"{task}.{arch}.json"
-
-
-def compile_states(workspace: Workspace, task: str) -> dict[str, str]:
-    """For each architecture that the task was compiled for here: `compiles`, `fails` or `stale`."""
-    states, current = {}, hash_sources(workspace, task, RoleFile.candidate(workspace, task, None))
-    for arch in ARCHITECTURES:
-        with suppress(BadInput):
-            path = _path(workspace, task, arch)
-            report = convert(parse_json(read_bytes(path), str(path)), CompileReport, str(path))
-            if report.sources != current or changed_imports(workspace, report.imported):
-                states[arch] = "stale"
-            elif report.verdict != "not-run":
-                states[arch] = "compiles" if report.verdict == "pass" else "fails"
-    return states

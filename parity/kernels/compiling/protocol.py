@@ -1,4 +1,4 @@
-"""The architectures, and what parity and the compiling process say to each other."""
+"""The supported architectures, and the messages between parity and the compiling process."""
 
 from dataclasses import dataclass
 
@@ -10,10 +10,10 @@ from parity.schema.compiled import Compiled, KernelSpec
 @dataclass(frozen=True, slots=True)
 class Architecture:
     target: tuple[str, str | int, int]
-    """As Triton's GPUTarget takes it."""
+    """The arguments of Triton's GPUTarget."""
     shared: int
     """The most bytes of LDS or shared memory that one program may have."""
-    foreign: tuple[str, ...]
+    unsupported_formats: tuple[str, ...]
     """The FP8 formats that its matrix units do not read."""
 
 
@@ -26,7 +26,7 @@ ARCHITECTURES = {
 
 
 class CompileRequest(Record):
-    """Either one case of a job, or one specification."""
+    """A request to compile either one case of a job or one specification."""
 
     arch: str
     case: str
@@ -34,7 +34,7 @@ class CompileRequest(Record):
     spec: KernelSpec | None = None
 
 
-class Answer(WorkerReply):
+class CompileReply(WorkerReply):
     triton: str = ""
     kernels: list[Compiled] = []
     errors: list[str] = []

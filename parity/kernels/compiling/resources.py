@@ -1,4 +1,4 @@
-"""Reading a compiled kernel's needs out of its code. A figure that cannot be found is an error, never a zero."""
+"""Reading a kernel's use of registers and memory from its compiled code. A missing figure is an error, never a zero."""
 
 import re
 import tempfile
@@ -16,12 +16,14 @@ def describe(case: str, kernel: Any) -> Compiled:
     code, metadata = kernel.asm, kernel.metadata
     if "amdgcn" in code:
         text = code["amdgcn"]
-        registers = _figure(r"\.vgpr_count:\s*(\d+)", text)
-        spills = _figure(r"\.vgpr_spill_count:\s*(\d+)", text) + _figure(r"\.sgpr_spill_count:\s*(\d+)", text)
+        registers = _largest_match(r"\.vgpr_count:\s*(\d+)", text)
+        spills = _largest_match(r"\.vgpr_spill_count:\s*(\d+)", text) + _largest_match(
+            r"\.sgpr_spill_count:\s*(\d+)", text
+        )
         matrix = re.findall(r"^\s*(v_s?mfmac?_\w+)", text, re.MULTILINE)
     else:
         usage = _usage(code["cubin"])
-        registers, spills = _figure(r"\bREG:(\d+)", usage), _figure(r"\bSTACK:(\d+)", usage) // 4
+        registers, spills = _largest_match(r"\bREG:(\d+)", usage), _largest_match(r"\bSTACK:(\d+)", usage) // 4
         matrix = re.findall(r"\b(wgmma\.mma_async|mma\.sync)(?:\.\w+)*?(\.m\d+n\d+k\d+)", code["ptx"])
         matrix = [name.partition(".")[0] + shape for name, shape in matrix]
     names = kernel.src.fn.arg_names
@@ -43,7 +45,7 @@ def _usage(cubin: bytes) -> str:
         return process.run([triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]).stdout.decode()
 
 
-def _figure(pattern: str, text: str) -> int:
+def _largest_match(pattern: str, text: str) -> int:
     if not (found := re.findall(pattern, text)):
         raise CannotRun(f"parity cannot read the register counts in the code of Triton {triton.__version__}.")
     return max(map(int, found))

@@ -1,4 +1,4 @@
-"""Matching a specification to a kernel's arguments. Triton would compile some other kernel without a word."""
+"""Matching a specification to a kernel's arguments. Given a mismatch, Triton silently compiles a different kernel."""
 
 import re
 from dataclasses import dataclass
@@ -15,14 +15,17 @@ _TYPE = re.compile(r"(\*?(?:[iu](?:1|8|16|32|64)|bf16|fp(?:16|32|64)|fp8e(?:4nv|
 @dataclass(frozen=True, slots=True)
 class Arguments:
     types: dict[str, str]
-    """In the kernel's order."""
+    """Each argument's type, in the kernel's order."""
     constants: dict[str, Constant]
     aligned: list[int]
     """The positions that are known to be multiples of 16."""
 
 
 def resolve(spec: KernelSpec, names: list[str], declared: list[str], where: str) -> Arguments:
-    """`declared` are the arguments that the kernel annotates as tl.constexpr."""
+    """Return the arguments that a specification gives a kernel.
+
+    `declared` are those that the kernel annotates as tl.constexpr.
+    """
     types = _by_name(spec.signature, names, f"{where}: signature")
     if isinstance(spec.constexprs, dict):
         constants = _by_name(spec.constexprs, names, f"{where}: constexprs")

@@ -13,7 +13,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime import Autotuner, JITFunction, KernelInterface
 
 from parity.errors import BadInput, CannotRun, unknown
-from parity.kernels.compiling.protocol import ARCHITECTURES, Answer, CompileRequest
+from parity.kernels.compiling.protocol import ARCHITECTURES, CompileReply, CompileRequest
 from parity.kernels.compiling.resources import describe
 from parity.kernels.compiling.signature import resolve
 from parity.kernels.harness.loading import RoleFailed, as_role, described, load_kernel, load_module
@@ -23,8 +23,8 @@ from parity.kernels.harness.worker import imported, open_task, serve
 from parity.schema.compiled import KernelSpec
 
 
-class Tracer:
-    """Triton's own launch path specializes each kernel, so the code is what the card would be given."""
+class LaunchCompiler:
+    """Compiles a candidate's launches through Triton's own launch path, so that the code is what a GPU would get."""
 
     def __init__(self, job: RoleJob, arch: str) -> None:
         self._job, self._arch, self._file = job, arch, Path(job.file)
@@ -35,11 +35,11 @@ class Tracer:
         self._modules = set(sys.modules)
         self._kernel = load_kernel(self._file, job.function, arch)
 
-    def case(self, case: str) -> Answer:
+    def case(self, case: str) -> CompileReply:
         inputs = self._shapes(case)
         formats = {str(tensor.dtype).removeprefix("torch.") for tensor in inputs.values()}
-        if foreign := formats.intersection(ARCHITECTURES[self._arch].foreign):
-            return Answer(skipped=f"{self._arch} has no {min(foreign)}")
+        if unsupported_formats := formats.intersection(ARCHITECTURES[self._arch].unsupported_formats):
+            return CompileReply(skipped=f"{self._arch} has no {min(unsupported_formats)}")
         out = torch.empty(self._task.output_shape(case), dtype=getattr(torch, self._job.contract.dtype), device="meta")
         self._compiled, self._errors = {}, []
         try:
@@ -50,7 +50,7 @@ class Tracer:
             if not self._errors:
                 raise
         kernels = [describe(case, kernel) for kernel in self._compiled.values()]
-        return Answer(kernels=kernels, errors=self._errors, imported=imported(self._job, self._modules))
+        return CompileReply(kernels=kernels, errors=self._errors, imported=imported(self._job, self._modules))
 
     def _shapes(self, case: str) -> Tensors:
         try:
@@ -86,7 +86,7 @@ class Tracer:
         JITFunction.run, Autotuner.run = compile_only, every_choice
 
 
-def compile_spec(spec: KernelSpec, arch: str, where: str) -> Answer:
+def compile_spec(spec: KernelSpec, arch: str, where: str) -> CompileReply:
     file = Path(spec.file)
     sys.path.append(str(file.parent))
     with as_role(file):
@@ -101,33 +101,33 @@ def compile_spec(spec: KernelSpec, arch: str, where: str) -> Answer:
     arguments = resolve(spec, function.arg_names, declared, where)
     target = GPUTarget(*ARCHITECTURES[arch].target)
     known = vars(make_backend(target).parse_options({}))
-    if strange := spec.options.keys() - known.keys():
-        raise unknown("option", min(strange), known, where)
+    if unknown_options := spec.options.keys() - known.keys():
+        raise unknown("option", min(unknown_options), known, where)
     hints = {(index,): [["tt.divisibility", 16]] for index in arguments.aligned}
     try:
         kernel = triton.compile(ASTSource(function, arguments.types, arguments.constants, hints), target, spec.options)
     except Exception as error:
-        return Answer(errors=[f"{spec.function} does not compile: {described(error, file)}"])
-    return Answer(kernels=[describe(where, kernel)])
+        return CompileReply(errors=[f"{spec.function} does not compile: {described(error, file)}"])
+    return CompileReply(kernels=[describe(where, kernel)])
 
 
 def main() -> NoReturn:
-    tracer: Tracer | None = None
+    compiler: LaunchCompiler | None = None
 
-    def answer(line: bytes) -> Answer:
-        nonlocal tracer
+    def answer(line: bytes) -> CompileReply:
+        nonlocal compiler
         request = msgspec.json.decode(line, type=CompileRequest)
         try:
             if request.spec:
                 found = compile_spec(request.spec, request.arch, request.case)
             else:
                 assert request.job
-                tracer = tracer or Tracer(request.job, request.arch)
-                found = tracer.case(request.case)
+                compiler = compiler or LaunchCompiler(request.job, request.arch)
+                found = compiler.case(request.case)
         except RoleFailed as failure:
             if failure.stub:
                 raise CannotRun("the candidate is not implemented.") from None
             raise CannotRun(f"it cannot be called without a GPU ({failure}). Name its kernels with --spec.") from None
         return msgspec.structs.replace(found, triton=triton.__version__)
 
-    serve(answer, Answer)
+    serve(answer, CompileReply)

@@ -1,28 +1,22 @@
-"""Taking turns on a GPU. One user's jobs may check and compile side by side, but each is timed alone."""
+"""Sharing a GPU among one user's jobs. They may be checked side by side, but each is timed alone."""
 
 import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Self
 
-from parity.errors import CannotRun
 from parity.host.files import user_cache
 from parity.schema.codec import digest
 
 _SELECTORS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-_NODES = {"cuda": "/dev/nvidiactl", "rocm": "/dev/kfd"}
 
 
-def expect_card(backend: str) -> None:
-    """Says at once what starting torch would take seconds to find out. /dev/dxg serves both makers under WSL."""
-    if backend != "cpu" and not any(Path(node).exists() for node in (_NODES[backend], "/dev/dxg")):
-        raise CannotRun(f"no {backend} device: {_NODES[backend]} does not exist.")
+class GpuLock:
+    """A shared or exclusive lock on the GPU that this process would use. On the CPU it does nothing.
 
-
-class Card:
-    """Jobs that wait to be timed go before those that wait to share, or a stream of checks could starve them."""
+    Jobs that wait to be timed go first, since a stream of checks could otherwise keep them waiting forever.
+    """
 
     def __init__(self, backend: str) -> None:
         self._files: dict[str, int] = {}
@@ -41,13 +35,15 @@ class Card:
             os.close(file)
 
     def share(self) -> None:
+        """Wait until no job is being timed, and then hold the GPU together with other jobs."""
         self._lock("queue", fcntl.LOCK_EX)
         self._lock("card", fcntl.LOCK_SH)
         self._lock("queue", fcntl.LOCK_UN)
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        # Letting go first keeps two jobs that both want the card from waiting for each other.
+        """Hold the GPU exclusively, and share it again afterwards."""
+        # Unlocking first keeps two jobs that both want the GPU from waiting for each other.
         self._lock("card", fcntl.LOCK_UN)
         self._lock("queue", fcntl.LOCK_SH)
         self._lock("card", fcntl.LOCK_EX)

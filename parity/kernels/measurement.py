@@ -1,0 +1,51 @@
+"""Turning a kernel report into what its receipt says: the identity, the judgement and the labels."""
+
+from parity.kernels.evidence import inconclusive, would_catch
+from parity.kernels.files import is_candidate_file
+from parity.kernels.judge import failed_tries
+from parity.schema.job import Measurement
+from parity.schema.judgement import Judgement
+from parity.schema.kernel import KernelReport
+from parity.schema.labels import Label
+from parity.schema.receipt import Identity
+
+INTERPRETED = "interpreted on the CPU: small cases, correctness only"
+
+
+def measurement_of(report: KernelReport, *, trial: bool, some_cases: bool) -> Measurement:
+    """Return all that a receipt says about a report. A receipt from another machine must agree with it."""
+    machine = report.machine
+    return Measurement(
+        Identity(machine.platform, {"type": report.backend, **machine.device}, machine.runtime, _executables(report)),
+        _judgement(report),
+        labels=_labels(report, trial=trial, some_cases=some_cases),
+        can_pass=report.verdict == "pass",
+        partial=some_cases or trial,
+        tries=max(report.repeat, 1),
+        failed_tries=failed_tries(report.contract, report.roles),
+        report=report,
+    )
+
+
+def _labels(report: KernelReport, *, trial: bool, some_cases: bool) -> list[str]:
+    """Return the labels that follow from a report. The image and the profiler add their own."""
+    labels = {
+        INTERPRETED: report.backend == "cpu",
+        Label.TRIAL.text(): trial,
+        Label.SOME_CASES.text(): some_cases and not trial,
+    }
+    stops = [f"the {role} stopped early: {run.cannot_run}" for role, run in report.roles.items() if run.cannot_run]
+    # A failure needs no more evidence, and the checks that follow a wrong first answer are skipped on purpose.
+    reasons = inconclusive(report) if report.verdict != "fail" else []
+    return [*(label for label, holds in labels.items() if holds), *stops, *reasons]
+
+
+def _executables(report: KernelReport) -> dict[str, str]:
+    """Return the hashes of the software under test: the candidate, its helpers and what it imported."""
+    own = {name: found for name, found in report.sources.items() if is_candidate_file(name)}
+    return own | report.roles["candidate"].imported
+
+
+def _judgement(report: KernelReport) -> Judgement:
+    reason = "; ".join(inconclusive(report)) if report.verdict == "not-run" else None
+    return Judgement("contract", "reference", [], report.problems, report.checks, reason, would_catch(report))
