@@ -1,1 +1,1 @@
-"""Checks a performance changelog against the configs that it describes."""
+"""Checking a performance changelog against the configs that it describes. Start at `check.ChangelogCheck`."""

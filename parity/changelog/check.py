@@ -1,12 +1,12 @@
-"""The check itself: a changelog's new entries against the configs, and its old ones against the base."""
+"""Checking a changelog's new entries against the configs, and its old entries against the base commit."""
 
 from collections.abc import Iterator
 
 from parity.changelog.configs import Catalog, Config
-from parity.changelog.described import ImageCheck
 from parity.changelog.document import Document
 from parity.changelog.entries import ChangelogEntry, read_entries
 from parity.changelog.history import History
+from parity.changelog.image_check import ImageCheck
 from parity.changelog.links import LinkCheck, PullRequest
 from parity.changelog.problems import ChangelogProblem, listed, quoted
 from parity.changelog.sources import Base
@@ -18,38 +18,39 @@ _RECIPES = {
 
 
 class ChangelogCheck:
-    """Without a base, every entry counts as new."""
+    """All checks of one changelog. Without a base, every entry counts as new."""
 
     def __init__(self, document: Document, catalog: Catalog, base: Base | None, pull: PullRequest) -> None:
         self.document, self.catalog, self.base, self.pull = document, catalog, base, pull
         self.entries = read_entries(document)
-        self.history = History(base.entries, self.entries, base.unread) if base else History([], self.entries)
+        self.history = History(base.entries, self.entries, base.unparsed) if base else History([], self.entries)
         self.new = self.history.new
         self.links = LinkCheck(document, pull, self.history.old, self.new)
         self.logged = catalog.covered(key.value for entry in self.new for key in entry.keys)
 
     def problems(self) -> list[ChangelogProblem]:
-        found = [*self.catalog.flaws, *self.history.problems(self.document.name), *self._unlogged()]
+        found = [*self.catalog.problems, *self.history.problems(self.document.name), *self._unlogged()]
         images = ImageCheck(self.document, self.catalog)
         for entry in self.new:
             keys = list(self._keys(entry))
-            found += [*entry.flaws, *keys, *self.links.own(entry), *self.links.cited(entry)]
+            found += [*entry.problems, *keys, *self.links.check_link(entry), *self.links.check_citations(entry)]
             if self.catalog.covered(names := [key.value for key in entry.keys]):
                 # A misspelt key is one mistake, so the image of the config that it meant is not a second.
                 meant = [problem.expected for problem in keys if problem.code == "unknown-key" and problem.expected]
                 found += images.problems(entry, list(self.catalog.covered(names + meant).values()))
         for entry in self.history.relinked:
-            found += self.links.corrected(entry)
+            found += self.links.check_changed_link(entry)
         return sorted(dict.fromkeys(found), key=lambda p: (p.file != self.document.name, p.file, p.line))
 
     def changed(self) -> list[tuple[Config | None, Config]]:
-        """Every config that is new or differs from the base, as it was and as it is."""
+        """Return the old and new version of every config that differs from the base. A new one has no old version."""
         if self.base is None:
             return []
         pairs = ((self.base.catalog.configs.get(name), config) for name, config in self.catalog.configs.items())
         return [(was, now) for was, now in pairs if was is None or (was.image, was.fields) != (now.image, now.fields)]
 
     def reminder(self) -> str | None:
+        """Return a reminder to compare the affected vLLM and SGLang configs with those projects' recipes."""
         touched = self.logged | {now.name: now for _, now in self.changed()}
         engines = {name: [key for key in _RECIPES if key in config.engine.lower()] for name, config in touched.items()}
         if not (names := [name for name, found in engines.items() if found]):
@@ -58,7 +59,7 @@ class ChangelogCheck:
         return f"Compare {listed(names)} with the project's published recipe: {whose}."
 
     def notes(self) -> list[str]:
-        """What was left unchecked, so that a pass is not taken for more than it is."""
+        """Return what was left unchecked, so that a pass is not taken for more than it is."""
         notes = list(self.base.notes) if self.base else []
         if self.new and self.pull.number is None:
             notes.append("Links were not compared with this pull request's number. Give it with --pr.")
@@ -70,22 +71,23 @@ class ChangelogCheck:
         lines: dict[str, int] = {}
         named_by: dict[str, str] = {}
         for key in entry.keys:
-            file, said = self.document.name, quoted(key.value)
+            file, shown = self.document.name, quoted(key.value)
             if key.value in lines:
-                message = f"{said} is already listed on line {lines[key.value]}. Remove it here."
+                message = f"{shown} is already listed on line {lines[key.value]}. Remove it here."
                 yield ChangelogProblem("duplicate-key", file, key.line, message)
                 continue
             lines[key.value] = key.line
             if not (configs := self.catalog.select(key.value)):
                 nearest = self.catalog.nearest(key.value)
                 hint = f"The nearest name is '{nearest}'." if nearest else "Is its file among those given to --config?"
-                yield ChangelogProblem("unknown-key", file, key.line, f"{said} matches no config. {hint}", nearest)
+                yield ChangelogProblem("unknown-key", file, key.line, f"{shown} matches no config. {hint}", nearest)
             elif all(config.name in named_by for config in configs):
-                message = f"{said} adds nothing: {quoted(named_by[configs[0].name])} already covers it."
+                message = f"{shown} adds nothing: {quoted(named_by[configs[0].name])} already covers it."
                 yield ChangelogProblem("overlapping-keys", file, key.line, message)
             named_by = {config.name: key.value for config in configs} | named_by
 
     def _unlogged(self) -> Iterator[ChangelogProblem]:
+        """Yield a problem for each config whose image changed without a new entry."""
         for was, now in self.changed():
             if was and not was.same_image(now) and now.name not in self.logged:
                 before, after = (quoted(config.image) if config.image else "none" for config in (was, now))

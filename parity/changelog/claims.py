@@ -9,11 +9,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
-from parity.changelog import wording
+from parity.changelog import phrases
 from parity.changelog.images import Image
 
 
-class Force(IntEnum):
+class Certainty(IntEnum):
+    """How sure it is that some text names the image that the entry's configs now use."""
+
     HINT = 0
     """It may not be about the image at all, so a difference is only ever a warning."""
     MENTION = 1
@@ -24,13 +26,15 @@ class Force(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class Claim:
+    """A piece of a description that seems to name the configs' image."""
+
     text: str
     image: Image
-    force: Force
+    certainty: Certainty
 
 
 _WINDOW = 24
-_LONGEST = 400
+_MAX_TOKEN_LENGTH = 400
 _TAG = r"[A-Za-z0-9_][A-Za-z0-9_.*…{},-]*"
 _REFERENCE = re.compile(
     rf"(?:[a-z0-9.-]+:\d+/)?[a-z0-9][a-z0-9._/#-]*(?::{_TAG}(?:@sha256\S*)?|@sha256:[0-9a-f]{{6}}\S*)"
@@ -47,31 +51,36 @@ _RELEASE = re.compile(r"v?\d[\w.]*")
 _BRANCHES = ("main", "master")
 
 
-class Reader:
+class ClaimFinder:
     def __init__(self, configured: Iterable[str]) -> None:
-        """The images of all configs, which show what an image looks like here."""
+        """Learn what an image looks like in this project from the images of all its configs."""
         images = {Image.parse(text) for text in configured}
         self._owners = {image.repository.split("/")[0] for image in images if "/" in image.repository}
         self._short_names = {image.repository.rpartition("/")[2] for image in images}
-        self._shapes = {_shape(image.tag) for image in images if re.search(r"[A-Za-z]", image.tag)}
+        self._tag_patterns = {_tag_pattern(image.tag) for image in images if re.search(r"[A-Za-z]", image.tag)}
 
     def claims(self, text: str) -> Iterator[Claim]:
-        tokens = wording.tokens(text)
+        tokens = phrases.tokens(text)
         images = [self._candidate(token) for token in tokens]
         words = ["§" if image else token.lower() for token, image in zip(tokens, images, strict=True)]
         for index, image in enumerate(images):
             if image is None:
                 continue
-            before = wording.context(words[max(index - _WINDOW, 0) : index], backwards=True)
-            after = wording.context(words[index + 1 : index + _WINDOW], backwards=False)
-            if wording.is_not_current(before, after) or wording.is_helper(image.repository, before, after):
+            before = phrases.context(words[max(index - _WINDOW, 0) : index], backwards=True)
+            after = phrases.context(words[index + 1 : index + _WINDOW], backwards=False)
+            if phrases.is_not_current(before, after) or phrases.is_helper(image.repository, before, after):
                 continue
-            force = self._full(image, before, after) if image.repository else self._bare(image, before, after)
-            if force is not None:
-                yield Claim(tokens[index], image, force)
+            certainty = (
+                self._certainty_with_repository(image, before, after)
+                if image.repository
+                else self._certainty_without_repository(image, before, after)
+            )
+            if certainty is not None:
+                yield Claim(tokens[index], image, certainty)
 
     def _candidate(self, token: str) -> Image | None:
-        if len(token) > _LONGEST:
+        """Return the image that a token could be, judging by its form alone."""
+        if len(token) > _MAX_TOKEN_LENGTH:
             return None
         if _DIGEST.fullmatch(token):
             return Image.parse(f"@{token}")
@@ -80,7 +89,7 @@ class Reader:
             if _SOURCE_FILE.search(image.repository) or re.search(r"#\d+:", token):
                 return None
             # A metric such as `sglang:num_running_reqs` also starts with an image's name.
-            tagged = _shape(image.tag) in self._shapes or re.search(r"[-.]", image.tag) or image.digest
+            tagged = _tag_pattern(image.tag) in self._tag_patterns or re.search(r"[-.]", image.tag) or image.digest
             short = image.repository in self._short_names and tagged
             return image if "/" in token or "#" in token or short or _VERSION.match(image.tag) else None
         tag = token.partition("@sha256")[0]
@@ -89,54 +98,59 @@ class Reader:
         return None
 
     def _is_tag(self, text: str) -> bool:
-        return bool(_VERSION.match(text) or (re.search(r"\d", text) and _shape(text) in self._shapes))
+        return bool(_VERSION.match(text) or (re.search(r"\d", text) and _tag_pattern(text) in self._tag_patterns))
 
-    def _full(self, image: Image, before: str, after: str) -> Force | None:
-        if wording.NOT_AN_IMAGE.search(before):
+    def _certainty_with_repository(self, image: Image, before: str, after: str) -> Certainty | None:
+        if phrases.NOT_AN_IMAGE.search(before):
             return None
-        if introduced := wording.INTRODUCED.search(before):
-            return _stated(introduced)
+        if introduced := phrases.INTRODUCED.search(before):
+            return _certainty_of(introduced)
         if image.tag in _BRANCHES or after.startswith("branch "):
             return None
         owner, slash, _ = image.repository.partition("/")
         familiar = (owner in self._owners or _ENGINE.search(image.repository)) and not image.tag.isdigit()
-        if (familiar or wording.NAMED_AFTER.match(after)) if slash else owner in self._short_names:
-            return Force.STATEMENT if wording.ORDERED.match(before) else Force.MENTION
+        if (familiar or phrases.NAMED_AFTER.match(after)) if slash else owner in self._short_names:
+            return Certainty.STATEMENT if phrases.ORDERED.match(before) else Certainty.MENTION
         if slash and (image.digest or _VERSION.match(image.tag) or _REGISTRY.fullmatch(owner)):
-            # A stranger's image is more often a cache's or a store's than the engine's.
-            return Force.MENTION if wording.ORDERED.match(before) and not after else Force.HINT
+            # An unknown owner's image is more often a supporting service, such as a cache, than the engine.
+            return Certainty.MENTION if phrases.ORDERED.match(before) and not after else Certainty.HINT
         return None
 
-    def _bare(self, image: Image, before: str, after: str) -> Force | None:
-        introduced = wording.INTRODUCED.search(before)
+    def _certainty_without_repository(self, image: Image, before: str, after: str) -> Certainty | None:
+        introduced = phrases.INTRODUCED.search(before)
         if not image.tag:
-            return Force.STATEMENT if introduced else Force.MENTION if before.endswith("digest ") else None
-        if re.match(r"[1-9]", image.tag) and wording.PLATFORM_VERSION.search(before):
+            return Certainty.STATEMENT if introduced else Certainty.MENTION if before.endswith("digest ") else None
+        if re.match(r"[1-9]", image.tag) and phrases.PLATFORM_VERSION.search(before):
             return None
         if self._is_tag(image.tag):
             if introduced:
-                return _stated(introduced)
-            adopted = wording.ADOPTED.match(before)
-            if wording.NAMED_AFTER.match(after):
-                return Force.MENTION if adopted or wording.USED.search(before) else None
+                return _certainty_of(introduced)
+            adopted = phrases.ADOPTED.match(before)
+            if phrases.NAMED_AFTER.match(after):
+                return Certainty.MENTION if adopted or phrases.USED.search(before) else None
             if adopted and _BUILD.match(image.tag):
-                return Force.MENTION if wording.OF_ENGINE.search(before) else Force.HINT
-            if not wording.ENGINE_VERSION.search(before):
+                return Certainty.MENTION if phrases.OF_ENGINE.search(before) else Certainty.HINT
+            if not phrases.ENGINE_VERSION.search(before):
                 return None
             # "vLLM v0.21.0" may be installed on top of the image, but "SGLang v0.5.8-cu130" is a tag.
-            return Force.MENTION if wording.ORDERED.match(before) and not _RELEASE.fullmatch(image.tag) else Force.HINT
+            return (
+                Certainty.MENTION
+                if phrases.ORDERED.match(before) and not _RELEASE.fullmatch(image.tag)
+                else Certainty.HINT
+            )
         if introduced and introduced["change"]:
             # Any hyphenated word has this shape, as in "to MI355X-specific builds". A tag ends its phrase, and is in
             # lower case or dated.
             tag_like = image.tag.islower() or re.search(r"\d{6}", image.tag)
-            return Force.STATEMENT if tag_like and wording.PHRASE_ENDS.match(after) else Force.HINT
+            return Certainty.STATEMENT if tag_like and phrases.PHRASE_ENDS.match(after) else Certainty.HINT
         return None
 
 
-def _shape(tag: str) -> str:
+def _tag_pattern(tag: str) -> str:
+    """Return a tag with every number replaced by 0, so that tags of the same form compare equal."""
     return re.sub(r"\d+", "0", tag)
 
 
-def _stated(introduced: re.Match[str]) -> Force:
-    """A phrase such as "the image was bumped to X" may tell of an earlier change."""
-    return Force.MENTION if " was " in introduced[0] else Force.STATEMENT
+def _certainty_of(introduced: re.Match[str]) -> Certainty:
+    """Return the certainty of an introducing phrase. "The image was bumped to X" may be about an earlier change."""
+    return Certainty.MENTION if " was " in introduced[0] else Certainty.STATEMENT

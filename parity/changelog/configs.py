@@ -26,11 +26,11 @@ class Config:
     image: str
     file: str
     line: int
-    """Where the image is set."""
+    """The line on which the image is set."""
     fields: dict[str, Any]
     engine: str = ""
     other_images: tuple[str, ...] = ()
-    """Those of single roles, such as a prefill worker or a client."""
+    """The images of single roles, such as a prefill worker or a client."""
     row: str = ""
 
     def same_image(self, other: "Config") -> bool:
@@ -39,10 +39,12 @@ class Config:
 
 @dataclass(slots=True)
 class Catalog:
+    """All configs, with the problems that were found while reading them."""
+
     configs: dict[str, Config] = field(default_factory=dict)
     names: dict[str, list[Config]] = field(default_factory=dict)
     """What each key stands for: one config, or a row's targets."""
-    flaws: list[ChangelogProblem] = field(default_factory=list)
+    problems: list[ChangelogProblem] = field(default_factory=list)
 
     def add(self, config: Config) -> None:
         self.configs[config.name] = config
@@ -51,15 +53,18 @@ class Catalog:
             self.names.setdefault(config.row, []).append(config)
 
     def select(self, key: str) -> list[Config]:
+        """Return the configs that a key names. A `*` in it matches any text."""
         if "*" not in key:
             return self.names.get(key, [])
         pattern = re.compile(translate(re.sub(r"[?\[]", r"[\g<0>]", key)))
         return list({c.name: c for name, found in self.names.items() if pattern.match(name) for c in found}.values())
 
     def covered(self, keys: Iterable[str]) -> dict[str, Config]:
+        """Return the configs that any of the keys name."""
         return {config.name: config for key in keys for config in self.select(key)}
 
     def nearest(self, key: str) -> str | None:
+        """Return the known name that is most like a key, or None."""
         key = key.lower().replace("*", "")[:200]
         by_lower = {name.lower(): name for name in self.names}
         # Pieces in common pick a few candidates, because difflib is slow over hundreds of similar names.
@@ -73,21 +78,22 @@ def _trigrams(text: str) -> frozenset[str]:
 
 
 def read_masters(documents: Iterable[Document]) -> Catalog:
+    """Read YAML files that map each config's name to its settings."""
     catalog, defined = Catalog(), dict[str, str]()
     for document in documents:
         root = document.root
-        catalog.flaws += [flaw for _, flaw in document.repeats]
+        catalog.problems += [problem for _, problem in document.repeats]
         if root.value is None:
             continue
         if not isinstance(root.value, dict):
-            raise document.refuse(root.start, "a config file maps each name to its settings, such as 'image'.")
+            raise document.error_at(root.start, "a config file maps each name to its settings, such as 'image'.")
         for name, node in root.value.items():
             if not isinstance(node.value, dict):
                 continue  # A value that is only there to carry an anchor.
             line = document.line(root.keys[name])
             if name in defined:
                 message = f"{quoted(name)} is also defined in {defined[name]}. Keep one."
-                catalog.flaws.append(ChangelogProblem("duplicate-config", document.name, line, message))
+                catalog.problems.append(ChangelogProblem("duplicate-config", document.name, line, message))
             defined[name] = f"{document.name}, line {line}"
             catalog.add(_master_config(document, name, node.value, line))
     return catalog
@@ -98,7 +104,7 @@ def _master_config(document: Document, name: str, settings: dict[str, Node], lin
     if "image" in settings:
         line = document.line(settings["image"].start)
     if not isinstance(image := fields.get("image") or "", str):
-        raise document.refuse(settings["image"].start, f"the image of {quoted(name)} must be one line of text.")
+        raise document.error_at(settings["image"].start, f"the image of {quoted(name)} must be one line of text.")
     others = tuple(dict.fromkeys(found for found in _images_in(fields, "") if found != image))
     return Config(name, image.strip(), document.name, line, fields, str(fields.get("framework") or name), others)
 
@@ -117,7 +123,10 @@ def _images_in(value: Any, key: str) -> Iterator[str]:
 
 
 def read_workspace(tree: Tree, folder: str) -> Catalog:
-    """`folder` leads from the current folder to the workspace: empty, or ending in a slash."""
+    """Read a workspace's targets as configs.
+
+    `folder` leads from the current folder to the workspace, and is empty or ends in a slash.
+    """
     catalog, runtimes = Catalog(), read_runtimes(tree)
     lines = decode_text(tree.read(RUNTIMES_PATH), RUNTIMES_PATH).split("\n") if runtimes else []
     for row_name in row_names(tree):

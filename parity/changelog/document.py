@@ -36,7 +36,7 @@ class Node:
     end: int
     flow: bool = False
     shared: bool = False
-    """It has an anchor or lies below one, so an edit here would show elsewhere too."""
+    """Whether the node has an anchor or lies below one, so that editing it would change other places too."""
     keys: dict[str, int] = field(default_factory=dict)
     """Where each key of a mapping starts."""
 
@@ -49,7 +49,10 @@ class Node:
 
 
 class Document:
-    """Offsets count the characters of `text`, which has the file's own line ends and no byte-order mark."""
+    """A parsed YAML file.
+
+    Offsets count the characters of `text`, which has the file's own line ends and no byte-order mark.
+    """
 
     def __init__(self, data: bytes, name: str) -> None:
         decode_text(data, name)  # This refuses what is not text. Its result has other line ends.
@@ -69,6 +72,7 @@ class Document:
         self.root = self._parse()
 
     def encode(self, text: str) -> bytes:
+        """Encode text as the file was encoded, with its byte-order mark."""
         return (self._marks + text).encode(self._encoding)
 
     @property
@@ -80,15 +84,15 @@ class Document:
         return bisect_right(self._line_starts, offset)
 
     def line_span(self, offset: int) -> tuple[int, int]:
-        """The line around an offset, with its line end."""
+        """Return the start and end of the line around an offset, including its line end."""
         line = self.line(offset)
         return self._line_starts[line - 1], self._line_starts[line] if line < len(self._line_starts) else len(self.text)
 
     def line_of(self, node: Node, words: str) -> int:
-        """The line on which some words of a scalar stand. A scalar can cover many."""
+        """Return the line on which some words of a scalar are, since a scalar can span many lines."""
         return self.line(max(self.text.find(words, node.start, node.end), node.start))
 
-    def refuse(self, offset: int, message: str) -> BadInput:
+    def error_at(self, offset: int, message: str) -> BadInput:
         return Unreadable(self.name, self.line(offset), message)
 
     def _parse(self) -> Node:
@@ -97,44 +101,46 @@ class Document:
             roots = (self._node(event, events, 0, False) for event in events if isinstance(event, yaml.NodeEvent))
             root = next(roots, Node(None, 0, 0))
             if second := next((other for other in roots if other.value is not None), None):
-                raise self.refuse(second.start, "a second YAML document starts here. Remove the '---' above it.")
+                raise self.error_at(second.start, "a second YAML document starts here. Remove the '---' above it.")
             return root
         except yaml.MarkedYAMLError as error:
-            raise self._explained(error) from None
+            raise self._explain(error) from None
         except yaml.reader.ReaderError:
             found = yaml.reader.Reader.NON_PRINTABLE.search(self.text)
             offset = found.start() if found else 0
-            raise self.refuse(
+            raise self.error_at(
                 offset, f"YAML forbids the character U+{ord(self.text[offset]):04X}. Remove it."
             ) from None
 
-    def _explained(self, error: yaml.MarkedYAMLError) -> BadInput:
+    def _explain(self, error: yaml.MarkedYAMLError) -> BadInput:
         if conflict := _CONFLICT.search(self.text):
-            return self.refuse(conflict.start(), "a merge conflict is still marked here. Resolve it.")
+            return self.error_at(conflict.start(), "a merge conflict is still marked here. Resolve it.")
         offset = min(error.problem_mark.index if error.problem_mark else 0, len(self.text))
         if self.text.startswith("```", offset):
-            return self.refuse(offset, "this is a Markdown code fence, not YAML. Remove it.")
+            return self.error_at(offset, "this is a Markdown code fence, not YAML. Remove it.")
         if re.match(r" *(- *)?\t", self.text[slice(*self.line_span(offset))]):
-            return self.refuse(offset, "YAML forbids indenting with a tab. Use spaces.")
+            return self.error_at(offset, "YAML forbids indenting with a tab. Use spaces.")
         # The parser often stumbles one line after the cause.
         start, end = self.line_span(offset)
         if alike := _LOOKALIKE.search(self.text, self.line_span(max(start - 1, 0))[0], end):
             name = unicodedata.name(alike[0]).lower()
             hint = f"Is the {name} on line {self.line(alike.start())} the cause?"
-            return self.refuse(offset, f"not valid YAML: {error.problem}. {hint}")
+            return self.error_at(offset, f"not valid YAML: {error.problem}. {hint}")
         if "Unicode character escape" in (error.problem or ""):
-            return self.refuse(offset, "this escape is no character in YAML. Write the character itself.")
+            return self.error_at(offset, "this escape is no character in YAML. Write the character itself.")
         if error.context == "while scanning an alias":
-            return self.refuse(offset, "text that starts with '*' is read as an alias. If it is a wildcard, quote it.")
+            return self.error_at(
+                offset, "text that starts with '*' is read as an alias. If it is a wildcard, quote it."
+            )
         began = f" ({error.context} from line {self.line(error.context_mark.index)})" if error.context_mark else ""
-        return self.refuse(offset, f"not valid YAML: {error.problem}{began}. Check the quotes and the indentation.")
+        return self.error_at(offset, f"not valid YAML: {error.problem}{began}. Check the quotes and the indentation.")
 
     def _node(self, event: Any, events: Iterator[Any], depth: int, shared: bool) -> Node:
         start, end = event.start_mark.index, event.end_mark.index
         if isinstance(event, yaml.AliasEvent):
             return replace(self._alias(event.anchor or "", start, depth), start=start, end=end, shared=shared)
         size, deepest, self._deepest = self._size, self._deepest, 0
-        self._reach(depth, start)
+        self._check_depth(depth, start)
         node = Node(None, start, end, shared=shared or event.anchor is not None)
         self._size += 8  # So that empty values count too.
         if isinstance(event, yaml.ScalarEvent):
@@ -151,28 +157,28 @@ class Document:
         self._deepest = max(self._deepest, deepest)
         return node
 
-    def _reach(self, depth: int, offset: int) -> None:
+    def _check_depth(self, depth: int, offset: int) -> None:
         if depth > MAX_DEPTH:
-            raise self.refuse(offset, f"values are nested more than {MAX_DEPTH} deep. Flatten them.")
+            raise self.error_at(offset, f"values are nested more than {MAX_DEPTH} deep. Flatten them.")
         self._deepest = max(self._deepest, depth)
 
     def _alias(self, name: str, offset: int, depth: int) -> Node:
         if name not in self._anchors:
-            raise self.refuse(offset, f"the alias *{name} names no finished anchor. If it is a wildcard, quote it.")
+            raise self.error_at(offset, f"the alias *{name} names no finished anchor. If it is a wildcard, quote it.")
         node, size, height = self._anchors[name]
         self._size += size
         self._aliased += size
         if self._aliased > MAX_ALIASED:
             message = f"aliases expand this file by more than {MAX_ALIASED // 10**6} MB (an alias bomb). Remove them."
-            raise self.refuse(offset, message)
-        self._reach(depth + height, offset)
+            raise self.error_at(offset, message)
+        self._check_depth(depth + height, offset)
         return node
 
     def _mapping(self, node: Node, items: list[Node]) -> dict[str, Node]:
         own: dict[str, Node] = {}
         for key, value in zip(items[::2], items[1::2], strict=True):
             if isinstance(key.value, list | dict):
-                raise self.refuse(key.start, "a mapping key must be text. Quote it.")
+                raise self.error_at(key.start, "a mapping key must be text. Quote it.")
             if (name := key.value or "") in own:
                 message = (
                     f"{quoted(name)} is already set on line {self.line(node.keys[name])}, which this hides. Keep one."
@@ -184,13 +190,13 @@ class Document:
         if merged := own.pop("<<", None):
             for source in merged.value if isinstance(merged.value, list) else [merged]:
                 if not isinstance(source.value, dict):
-                    raise self.refuse(source.start, "'<<' merges only mappings.")
+                    raise self.error_at(source.start, "'<<' merges only mappings.")
                 own, node.keys = source.value | own, source.keys | node.keys
         return own
 
 
 class Unreadable(BadInput):
-    """A file that cannot be checked at all. It keeps its place, for an annotation."""
+    """A file cannot be checked at all. The error keeps the file and line for an annotation."""
 
     def __init__(self, file: str, line: int, message: str) -> None:
         super().__init__(f"{file}, line {line}: {message}")

@@ -10,8 +10,8 @@ from parity.errors import BadInput
 
 
 def draft_entry(check: ChangelogCheck, keys: list[str], messages: list[str]) -> Draft:
-    """For `keys`, or else for every changed config that no new entry lists yet."""
-    if check.base and not check.base.whole:
+    """Draft an entry for `keys`, or else for every changed config that no new entry lists yet."""
+    if check.base and not check.base.complete:
         raise BadInput(f"what changed is not known. {check.base.notes[-1]} Give another --base.")
     catalog, changed = check.catalog, check.changed()
     for key in keys:
@@ -55,15 +55,15 @@ def _sentences(was: Config | None, now: Config) -> list[str]:
 
 
 def _shortest(catalog: Catalog, names: list[str]) -> list[str]:
-    """A row's name, in place of all of its targets."""
+    """Return config names, with a row's name in place of its targets where all of them are included."""
     configs, chosen = [catalog.configs[name] for name in names], set(names)
     whole = {c.row for c in configs if c.row and all(target.name in chosen for target in catalog.names[c.row])}
     return list(dict.fromkeys(config.row if config.row in whole else config.name for config in configs))
 
 
 def _link(check: ChangelogCheck) -> str:
-    if check.links.home:
-        return f"{check.links.home}/pull/{check.pull.number or PLACEHOLDER}"
+    if check.links.repository:
+        return f"{check.links.repository}/pull/{check.pull.number or PLACEHOLDER}"
     if check.pull.number:
         raise BadInput("no old entry or git remote shows which repository to link to. Give --repo OWNER/NAME.")
     return PLACEHOLDER

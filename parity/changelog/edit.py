@@ -8,7 +8,7 @@ from pathlib import Path
 
 from parity.changelog.check import ChangelogCheck
 from parity.changelog.document import Document, Node
-from parity.changelog.entries import KEYS, ChangelogEntry, Text, read_entries
+from parity.changelog.entries import KEYS, ChangelogEntry, TextValue, read_entries
 from parity.changelog.problems import WARNINGS, ChangelogProblem
 from parity.errors import BadInput
 from parity.host.files import write_atomic
@@ -17,7 +17,7 @@ _PLAIN_KEY = re.compile(r"(?!(?i:null|true|false|yes|no|on|off)\Z)[A-Za-z][A-Za-
 
 
 @dataclass(frozen=True, slots=True)
-class Splice:
+class TextEdit:
     start: int
     end: int
     text: str = ""
@@ -30,32 +30,35 @@ class Draft:
     link: str
 
 
-def mend(check: ChangelogCheck, problems: list[ChangelogProblem]) -> tuple[bytes, list[ChangelogProblem]]:
-    """The file without its duplicate keys and wrong links, and the problems that this mends."""
-    document, splices, mended = check.document, list[Splice](), list[ChangelogProblem]()
+def apply_fixes(check: ChangelogCheck, problems: list[ChangelogProblem]) -> tuple[bytes, list[ChangelogProblem]]:
+    """Return the file with duplicate keys removed and wrong links corrected, and the problems that this fixes."""
+    document, edits, fixed = check.document, list[TextEdit](), list[ChangelogProblem]()
     expected = {entry: _summary(entry) for entry in check.entries}
     for entry in check.new:
         keys, description, url = expected[entry]
         if (items := entry.fields.get(KEYS)) and (removals := _removals(document, entry, items)):
-            splices += removals
+            edits += removals
             keys = list(dict.fromkeys(keys))
             lines = {key.line for key in entry.keys}
-            mended += [problem for problem in problems if problem.code == "duplicate-key" and problem.line in lines]
+            fixed += [problem for problem in problems if problem.code == "duplicate-key" and problem.line in lines]
         # Without a base, an earlier entry's link to another pull request is most likely right.
         if entry.link and (check.base or entry is check.entries[-1]):
-            for problem in check.links.own(entry):
+            for problem in check.links.check_link(entry):
                 if problem.code not in WARNINGS and problem.expected and not entry.link.node.shared:
-                    splices.append(_relink(document, entry.link, url := problem.expected))
-                    mended.append(problem)
+                    edits.append(_relink(document, entry.link, url := problem.expected))
+                    fixed.append(problem)
         expected[entry] = keys, description, url
-    return _apply(document, splices, list(expected.values())), list(dict.fromkeys(mended))
+    return _apply(document, edits, list(expected.values())), list(dict.fromkeys(fixed))
 
 
-def _removals(document: Document, entry: ChangelogEntry, items: Node) -> list[Splice]:
-    """Nothing, where one of the duplicates cannot be taken out safely."""
+mend = apply_fixes
+
+
+def _removals(document: Document, entry: ChangelogEntry, items: Node) -> list[TextEdit]:
+    """Return the edits that remove an entry's duplicate keys, or none if any of them cannot be removed safely."""
     if not isinstance(items.value, list):
         return []
-    seen, splices = set(), list[Splice]()
+    seen, edits = set(), list[TextEdit]()
     ends = {item.start: before.end for before, item in zip(items.value, items.value[1:], strict=False)}
     for key in entry.keys:
         if key.value not in seen:
@@ -68,27 +71,27 @@ def _removals(document: Document, entry: ChangelogEntry, items: Node) -> list[Sp
             gap = document.text[ends[key.node.start] : key.node.start]
             comma = ends[key.node.start] + re.sub(r"#[^\r\n]*", lambda found: " " * len(found[0]), gap).index(",")
             parts = [(comma, comma + 1), (key.node.start, key.node.end)] if "#" in gap else [(comma, key.node.end)]
-            splices += [Splice(*part) for part in parts]
+            edits += [TextEdit(*part) for part in parts]
             continue
         start, end = document.line_span(key.node.start)[0], document.line_span(key.node.end - 1)[1]
         if not (dash := _dash(document, key.node)):
             return []
         if (comment := document.text.find("#", key.node.end, end)) >= 0:
             start, end = start + dash.index("-"), comment
-        splices.append(Splice(start, end))
-    return splices
+        edits.append(TextEdit(start, end))
+    return edits
 
 
-def _relink(document: Document, link: Text, right: str) -> Splice:
+def _relink(document: Document, link: TextValue, url: str) -> TextEdit:
     node = link.node
     written = document.text[node.start : node.end]
     if link.value and (offset := written.find(link.value)) >= 0:
-        return Splice(node.start + offset, node.start + offset + len(link.value), right)
-    return Splice(node.start, node.end, right if written else f" {right}")
+        return TextEdit(node.start + offset, node.start + offset + len(link.value), url)
+    return TextEdit(node.start, node.end, url if written else f" {url}")
 
 
 def render(document: Document, draft: Draft) -> str:
-    """An entry, indented as the last one is."""
+    """Return a draft as YAML, indented like the file's last entry."""
     entries = read_entries(document)
     dash, item = "- ", None
     if entries:
@@ -107,41 +110,43 @@ def render(document: Document, draft: Draft) -> str:
 
 
 def _dash(document: Document, node: Node) -> str | None:
-    """What stands before a list's item on its line, if that is only its dash."""
+    """Return what precedes a list item on its line, or None if that is more than its dash."""
     before = document.text[document.line_span(node.start)[0] : node.start]
     return before if re.fullmatch(r" *-[ \t]+", before) else None
 
 
 def _quote(text: str) -> str:
-    """JSON's strings are YAML's too, once the characters that YAML forbids or takes for line ends are escaped."""
+    """Return text as a YAML string: a JSON string in which YAML's forbidden characters and line ends are escaped."""
     special = "[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]"
     return re.sub(special, lambda found: f"\\u{ord(found[0]):04x}", json.dumps(text, ensure_ascii=False))
 
 
 def append(document: Document, draft: Draft) -> bytes:
+    """Return the file with a drafted entry at its end."""
     root, text, newline = document.root, document.text, document.newline
     entry = render(document, draft).replace("\n", newline)
     if root.flow and root.value:
         raise BadInput(f"{document.name} is one [...] list, so nothing can be appended. Use --dry-run, and paste.")
-    splices = [Splice(root.start, root.end)] if root.flow else []
+    edits = [TextEdit(root.start, root.end)] if root.flow else []
     # A block list ends where the next token starts: at a document marker, or the end of the file.
     end = root.end if root.value and text.startswith(("...", "---"), root.end) else len(text)
     ended = end == 0 or text[end - 1] in "\r\n"
     spaced = not root.value or (ended and not text[slice(*document.line_span(end - 1))].strip())
-    splices.append(Splice(end, end, newline * (not ended) + newline * (not spaced) + entry))
+    edits.append(TextEdit(end, end, newline * (not ended) + newline * (not spaced) + entry))
     expected = [*map(_summary, read_entries(document)), (draft.keys, draft.description, draft.link)]
-    return _apply(document, splices, expected)
+    return _apply(document, edits, expected)
 
 
 def _summary(entry: ChangelogEntry) -> tuple[list[str], list[str], str]:
     return [key.value for key in entry.keys], [text.value for text in entry.description], entry.url
 
 
-def _apply(document: Document, splices: list[Splice], expected: list[tuple[list[str], list[str], str]]) -> bytes:
+def _apply(document: Document, edits: list[TextEdit], expected: list[tuple[list[str], list[str], str]]) -> bytes:
+    """Return the edited file. Raise BadInput unless it parses to the `expected` entries."""
     pieces, done = [], 0
-    for splice in sorted(splices, key=lambda splice: splice.start):
-        pieces += [document.text[done : splice.start], splice.text]
-        done = splice.end
+    for edit in sorted(edits, key=lambda edit: edit.start):
+        pieces += [document.text[done : edit.start], edit.text]
+        done = edit.end
     try:
         data = document.encode("".join(pieces) + document.text[done:])
         if [_summary(entry) for entry in read_entries(Document(data, document.name))] == expected:
@@ -154,7 +159,7 @@ def _apply(document: Document, splices: list[Splice], expected: list[tuple[list[
 
 
 def save(path: Path, data: bytes) -> None:
-    """Through a symbolic link, and with the file's permissions."""
+    """Write the file, following a symbolic link and keeping its permissions."""
     path = path.resolve()
     mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else None
     write_atomic(path, data)

@@ -15,7 +15,9 @@ _BOOLEANS = ("true", "false", "yes", "no", "on", "off")
 
 
 @dataclass(frozen=True, slots=True)
-class Text:
+class TextValue:
+    """A string from an entry, with its place in the file."""
+
     value: str
     line: int
     node: Node
@@ -26,10 +28,10 @@ class ChangelogEntry:
     node: Node
     line: int
     source: str
-    keys: list[Text] = field(default_factory=list)
-    description: list[Text] = field(default_factory=list)
-    link: Text | None = None
-    flaws: list[ChangelogProblem] = field(default_factory=list)
+    keys: list[TextValue] = field(default_factory=list)
+    description: list[TextValue] = field(default_factory=list)
+    link: TextValue | None = None
+    problems: list[ChangelogProblem] = field(default_factory=list)
 
     @property
     def fields(self) -> dict[str, Node]:
@@ -41,10 +43,10 @@ class ChangelogEntry:
 
     @property
     def malformed(self) -> bool:
-        return any(flaw.code not in WARNINGS for flaw in self.flaws)
+        return any(problem.code not in WARNINGS for problem in self.problems)
 
     def content(self) -> dict[str, Any]:
-        """What the entry says apart from its link, however it is laid out or quoted."""
+        """Return what the entry says apart from its link, however it is laid out or quoted."""
         fields = self.fields or {"entry": self.node}
         return {name: _normal(node) for name, node in fields.items() if name != LINK}
 
@@ -62,24 +64,26 @@ def read_entries(document: Document) -> list[ChangelogEntry]:
     if root.value is None:
         return []
     if not isinstance(root.value, list):
-        raise document.refuse(root.start, "a changelog is a list of entries, each starting with '- config-keys:'.")
-    return [_Reader(document, node).read() for node in root.value]
+        raise document.error_at(root.start, "a changelog is a list of entries, each starting with '- config-keys:'.")
+    return [_EntryParser(document, node).read() for node in root.value]
 
 
-class _Reader:
+class _EntryParser:
     def __init__(self, document: Document, node: Node) -> None:
         self._document = document
         self._entry = ChangelogEntry(node, document.line(node.start), document.text[node.start : node.end])
 
     def read(self) -> ChangelogEntry:
         entry = self._entry
-        entry.flaws += [flaw for offset, flaw in self._document.repeats if entry.node.start <= offset < entry.node.end]
+        entry.problems += [
+            problem for offset, problem in self._document.repeats if entry.node.start <= offset < entry.node.end
+        ]
         if not entry.fields:
-            self._flaw(entry.node.start, f"an entry is a mapping with {', '.join(REQUIRED)}.")
+            self._report(entry.node.start, f"an entry is a mapping with {', '.join(REQUIRED)}.")
             return entry
         for name in REQUIRED:
             if name not in entry.fields:
-                self._flaw(entry.node.start, f"the entry has no '{name}'. Add it.")
+                self._report(entry.node.start, f"the entry has no '{name}'. Add it.")
         for name, node in entry.fields.items():
             self._field(name, node, entry.node.keys[name])
         return entry
@@ -94,35 +98,35 @@ class _Reader:
             self._texts(name, node, at)
         elif name == LINK:
             if isinstance(node.value, list | dict):
-                self._flaw(at, f"'{name}' must be one link.")
+                self._report(at, f"'{name}' must be one link.")
             else:
-                self._entry.link = Text(scalar, self._document.line_of(node, scalar), node)
+                self._entry.link = TextValue(scalar, self._document.line_of(node, scalar), node)
         elif name in _FLAGS:
             if scalar.lower() not in _BOOLEANS:
-                self._flaw(at, f"'{name}' must be true or false.")
+                self._report(at, f"'{name}' must be true or false.")
         elif name == "eval-min-prefill-ep":
             if node.value is not None and not (scalar.isdecimal() and scalar.strip("0")):
-                self._flaw(at, f"'{name}' must be a whole number above zero.")
+                self._report(at, f"'{name}' must be a whole number above zero.")
         else:
             # The format gains fields over time, so a new one must not block a merge.
             hint = "".join(f" Did you mean '{near}'?" for near in difflib.get_close_matches(name, _FIELDS, n=1))
-            self._flaw(at, f"{quoted(name)} is not a known field.{hint}", "odd-field")
+            self._report(at, f"{quoted(name)} is not a known field.{hint}", "odd-field")
 
-    def _texts(self, name: str, node: Node, at: int) -> list[Text]:
+    def _texts(self, name: str, node: Node, at: int) -> list[TextValue]:
         if not node.value:
-            self._flaw(at, f"'{name}' is empty. Give it at least one item.")
+            self._report(at, f"'{name}' is empty. Give it at least one item.")
             return []
         if isinstance(node.value, str) and name != DESCRIPTION:
-            self._flaw(at, f"'{name}' should be a list. It is read as a list of one.", "odd-field")
+            self._report(at, f"'{name}' should be a list. It is read as a list of one.", "odd-field")
         texts = []
         for item in node.value if isinstance(node.value, list) else [node]:
             if isinstance(item.value, str) and item.value.strip():
-                texts.append(Text(item.value.strip(), self._document.line(item.start), item))
+                texts.append(TextValue(item.value.strip(), self._document.line(item.start), item))
             elif isinstance(item.value, dict):
-                self._flaw(item.start, f"an item of '{name}' is a mapping. Text with ': ' in it needs quotes.")
+                self._report(item.start, f"an item of '{name}' is a mapping. Text with ': ' in it needs quotes.")
             else:
-                self._flaw(item.start, f"an item of '{name}' is not text. Fill it in or remove it.")
+                self._report(item.start, f"an item of '{name}' is not text. Fill it in or remove it.")
         return texts
 
-    def _flaw(self, offset: int, message: str, code: Code = "malformed-entry") -> None:
-        self._entry.flaws.append(ChangelogProblem(code, self._document.name, self._document.line(offset), message))
+    def _report(self, offset: int, message: str, code: Code = "malformed-entry") -> None:
+        self._entry.problems.append(ChangelogProblem(code, self._document.name, self._document.line(offset), message))

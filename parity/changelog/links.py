@@ -15,24 +15,24 @@ _NAME = r"[A-Za-z0-9_.-]+"
 _REPOSITORY = rf"https?://[A-Za-z0-9.-]+(?::\d+)?/{_NAME}/{_NAME}"
 _NUMBER = r"[1-9][0-9]{0,8}"
 _LINK = re.compile(rf"({_REPOSITORY})/pull/({_NUMBER})(?:[/?#]\S*|\.diff|\.patch)?")
-_STAND_IN = r"(?i:\d*x+|n{3,}|tb[ad]|todo|pending|placeholder\w*|pr_?num\w*|0+|\?+|<[^<>]*>|\$?\{[^{}]*\})"
-_UNFILLED = re.compile(rf"(?:\S*/pull/|#)?(?:{_STAND_IN})?/?")
+_PLACEHOLDER_PATTERN = r"(?i:\d*x+|n{3,}|tb[ad]|todo|pending|placeholder\w*|pr_?num\w*|0+|\?+|<[^<>]*>|\$?\{[^{}]*\})"
+_UNFILLED = re.compile(rf"(?:\S*/pull/|#)?(?:{_PLACEHOLDER_PATTERN})?/?")
 _ADDRESS = re.compile(r"(?:(?!https?:/)[A-Za-z0-9_.:/#?=&%~+@${}<-]|\Ahttps?:/)+|https?:/[A-Za-z0-9_.:/#?=&%~+@${}<-]*")
 _MEANT_AS_PULL = re.compile(
     r"(?i)(?:https?:?/+[^/]+|github\.com)/(?:[^/?#]*/){0,2}(?:pull(?![a-z-])|(?:pulls|prs?)/\d)"
 )
-_SHORTHAND = re.compile(rf"{_NAME}/{_NAME}#{_STAND_IN}")
+_SHORTHAND = re.compile(rf"{_NAME}/{_NAME}#{_PLACEHOLDER_PATTERN}")
 _ENGINES = ("vllm-project", "sgl-project")
 
 
 @dataclass(frozen=True, slots=True)
 class PullRequest:
-    """The one being checked, as far as it is known."""
+    """The pull request that is being checked, as far as it is known."""
 
     number: int | None = None
     repository: str | None = None
     remote: str | None = None
-    """A guess at the repository: good enough to write a link with, but not to fault one."""
+    """The repository that git's remote suggests. It is used to write a link, but never to reject one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,14 +47,14 @@ def parse_link(text: str) -> Link | None:
 
 
 def repository_url(name: str) -> str:
-    """From `OWNER/NAME`, a web address, or a git remote's address, whose credentials are left behind."""
+    """Return a repository's web address from OWNER/NAME, a URL or a git remote, without any credentials."""
     host = r"(?:(?:\w+://)?(?:[^/]*@)?(?P<host>[A-Za-z0-9.-]+)(?::\d+/|[:/]))?"
     if not (match := re.fullmatch(rf"{host}(?P<path>{_NAME}/{_NAME}?)(?:\.git)?/?", name)):
         raise BadInput("the repository must be given as OWNER/NAME, or by its address.")
     return f"https://{match['host'] or 'github.com'}/{match['path']}"
 
 
-def _same(repository: str) -> str:
+def _normalized(repository: str) -> str:
     return repository.lower().partition("://")[2].removeprefix("www.")
 
 
@@ -66,22 +66,25 @@ class LinkCheck:
         self._old = [link for entry in old if (link := parse_link(entry.url))]
         # What the file already says goes before the remote, which is often a fork.
         latest = self._old or [link for entry in new if (link := parse_link(entry.url))]
-        self.home = pull.repository or (latest[-1].repository if latest else pull.remote)
+        self.repository = pull.repository or (latest[-1].repository if latest else pull.remote)
         """The repository to write links to."""
         # A repository can be renamed, and old entries show the names that it has had.
-        self._homes = {_same(name) for name in (*(link.repository for link in self._old), pull.repository) if name}
+        self._own_repositories = {
+            _normalized(name) for name in (*(link.repository for link in self._old), pull.repository) if name
+        }
 
-    def right(self, entry: ChangelogEntry) -> str | None:
-        """The link that a new entry should have."""
-        own = re.match(rf"({_REPOSITORY})/(?:pulls?|issues)\b", entry.url)
-        repository = own[1] if own and not self._is_foreign(own[1]) else self.home
+    def expected_link(self, entry: ChangelogEntry) -> str | None:
+        """Return the link that a new entry should have, if it is known."""
+        linked = re.match(rf"({_REPOSITORY})/(?:pulls?|issues)\b", entry.url)
+        repository = linked[1] if linked and not self._is_foreign(linked[1]) else self.repository
         return f"{repository}/pull/{self._number}" if repository and self._number else None
 
-    def own(self, entry: ChangelogEntry) -> Iterator[ChangelogProblem]:
+    def check_link(self, entry: ChangelogEntry) -> Iterator[ChangelogProblem]:
+        """Yield the problem with a new entry's `pr-link`, if it has one."""
         if entry.link is None:
             return
-        link, right = parse_link(entry.url), self.right(entry)
-        advice = f"It should be {right}." if right else "It should be https://github.com/OWNER/REPO/pull/NUMBER."
+        link, expected = parse_link(entry.url), self.expected_link(entry)
+        advice = f"It should be {expected}." if expected else "It should be https://github.com/OWNER/REPO/pull/NUMBER."
         code: Code
         if link is None:
             code, message = self._unusable(entry.url)
@@ -97,10 +100,10 @@ class LinkCheck:
             advice = "Was this one copied from it?"
         else:
             return
-        yield ChangelogProblem(code, self._document.name, entry.link.line, f"{message} {advice}", right)
+        yield ChangelogProblem(code, self._document.name, entry.link.line, f"{message} {advice}", expected)
 
-    def corrected(self, entry: ChangelogEntry) -> Iterator[ChangelogProblem]:
-        """An old entry's new link. Which pull request added the entry is not known, so any will do."""
+    def check_changed_link(self, entry: ChangelogEntry) -> Iterator[ChangelogProblem]:
+        """Check an old entry's changed link. Any pull request will do, since the one that added it is unknown."""
         if parse_link(entry.url) is None:
             code, message = self._unusable(entry.url)
             line = entry.link.line if entry.link else entry.line
@@ -108,7 +111,8 @@ class LinkCheck:
                 code, self._document.name, line, f"{message} Link to the pull request that added the entry."
             )
 
-    def cited(self, entry: ChangelogEntry) -> Iterator[ChangelogProblem]:
+    def check_citations(self, entry: ChangelogEntry) -> Iterator[ChangelogProblem]:
+        """Yield a problem for each malformed link to a pull request in an entry's description."""
         for text in entry.description:
             for found in _ADDRESS.findall(text.value):
                 address = found.rstrip(".:?<").lstrip("<")
@@ -118,7 +122,7 @@ class LinkCheck:
                     yield ChangelogProblem("malformed-upstream-link", self._document.name, line, message)
 
     def _is_foreign(self, repository: str) -> bool:
-        return bool(self._homes) and _same(repository) not in self._homes
+        return bool(self._own_repositories) and _normalized(repository) not in self._own_repositories
 
     @staticmethod
     def _unusable(url: str) -> tuple[Code, str]:
@@ -133,4 +137,4 @@ def _is_malformed(address: str) -> bool:
     if not re.search(r"(?i)git\w{2,4}\.co|vllm-project/|sgl-project/", address) or not _MEANT_AS_PULL.search(address):
         return False
     link = parse_link(address if re.match("(?i)http", address) else f"https://{address}")
-    return link is None or not _same(link.repository).startswith("github.com/")
+    return link is None or not _normalized(link.repository).startswith("github.com/")

@@ -1,4 +1,4 @@
-"""What a check can report."""
+"""The problems that checking a changelog can find."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args

@@ -20,11 +20,13 @@ from parity.workspace.tree import CommitTree
 
 @dataclass(slots=True)
 class Base:
+    """The changelog and the configs as they were in the base commit."""
+
     entries: list[ChangelogEntry] = field(default_factory=list)
-    unread: str = ""
-    """The entries that are not valid YAML. A pull request must be able to mend a broken base."""
+    unparsed: str = ""
+    """The text of the entries that are not valid YAML. A pull request must be able to repair them."""
     catalog: Catalog = field(default_factory=Catalog)
-    whole: bool = True
+    complete: bool = True
     """Whether every config could be read."""
     notes: list[str] = field(default_factory=list)
 
@@ -54,7 +56,7 @@ class Sources:
         return Repository.around(self.changelog.resolve().parent)
 
     def remote(self) -> str | None:
-        """The last resort for a link's repository, because `origin` is often a fork."""
+        """Return the repository of git's remote. It is only a guess, because `origin` is often a fork."""
         for name in ("upstream", "origin"):
             if self._repository and (address := self._repository.ask("config", f"remote.{name}.url")):
                 with suppress(BadInput):
@@ -64,7 +66,7 @@ class Sources:
     def base(self, ref: str) -> Base:
         if self._repository is None:
             raise BadInput(f"comparing with {ref} needs git, and {self.changelog} is not in a git repository.")
-        commit, base = _Commit(self._repository, ref), Base()
+        commit, base = _ForkPoint(self._repository, ref), Base()
         if (data := commit.read(self.changelog)) is not None:
             _read_changelog(data, f"{self.changelog} (in {ref})", base)
         if self._workspace:
@@ -73,7 +75,7 @@ class Sources:
                 tree.prefetch(tree.list("models"))
                 base.catalog = read_workspace(tree, self._folder(self._workspace))
             except BadInput as error:
-                base.whole = False
+                base.complete = False
                 base.notes.append(f"Images were not compared with the base: {error}")
             return base
         for path in self._masters:
@@ -82,7 +84,7 @@ class Sources:
                     for config in read_masters([Document(data, f"{path} (in {ref})")]).configs.values():
                         base.catalog.add(config)
             except BadInput as error:
-                base.whole = False
+                base.complete = False
                 base.notes.append(f"The images of {path} were not compared with the base: {error}")
         return base
 
@@ -108,12 +110,12 @@ def _read_changelog(data: bytes, name: str, base: Base) -> None:
                     entry.line += lines
                     base.entries.append(entry)
             except BadInput:
-                base.unread += piece.decode(errors="replace")
+                base.unparsed += piece.decode(errors="replace")
             lines += piece.count(b"\n")
 
 
-class _Commit:
-    """Where this branch left `ref`, so that what has landed there since does not look removed here."""
+class _ForkPoint:
+    """The commit at which this branch left `ref`. What was added to `ref` since must not look removed here."""
 
     def __init__(self, repository: Repository, ref: str) -> None:
         if (tip := repository.commit(ref)) is None:

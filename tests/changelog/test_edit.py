@@ -185,7 +185,7 @@ def test_fix_leaves_every_other_byte_alone(files):
     faulty, right = files
     catalog = read_masters([Document(b"{a: {}, b: {}, c: {}}", "configs")])
     check = ChangelogCheck(Document(faulty, "log"), catalog, Base(), PullRequest(7))
-    assert edit.mend(check, check.problems())[0] == right
+    assert edit.apply_fixes(check, check.problems())[0] == right
 
 
 LINES = st.lists(st.text(min_size=1, max_size=8).map(str.strip).filter(bool), min_size=1, max_size=2)

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parity.changelog.check import ChangelogCheck
-from parity.changelog.claims import Reader
+from parity.changelog.claims import ClaimFinder
 from parity.changelog.configs import read_masters
 from parity.changelog.document import Document
 from parity.changelog.images import Image, compare
@@ -186,6 +186,6 @@ WORDS = ["image", "from", "to", "(", ")", "->", ":", ".", "镜像", RIGHT, "v1.2
 @settings(derandomize=True, database=None, deadline=None, max_examples=200)
 @given(st.lists(st.sampled_from(WORDS) | st.text(max_size=4), max_size=30).map("".join))
 def test_any_text_gives_claims_that_stand_in_it(text):
-    for claim in Reader([RIGHT]).claims(text):
+    for claim in ClaimFinder([RIGHT]).claims(text):
         assert claim.text in text
         assert set(compare(claim.image, Image.parse(RIGHT)).parts) <= {"repository", "tag", "digest"}

@@ -90,8 +90,8 @@ def test_any_text_as_a_link_is_mended_or_left(text):
     check = ChangelogCheck(document, catalog({"a": ""}), None, PULL)
     with suppress(BadInput):
         assert "@" not in repository_url(text)
-    (mended,) = read_entries(Document(edit.mend(check, check.problems())[0], "log"))
-    assert mended.url == f"{HOME}/pull/99"
+    (fixed,) = read_entries(Document(edit.apply_fixes(check, check.problems())[0], "log"))
+    assert fixed.url == f"{HOME}/pull/99"
 
 
 @SEEDED

@@ -46,23 +46,23 @@ INTRODUCED = re.compile(
     r"|: |(?<=image )|(?<=tag )|(?<=is )|(?<=now ))"
     rf"{_FILLER}\Z"
 )
-"""`Image: X`, `bump the image from § to X`."""
+"""Matches `Image: X` and `bump the image from § to X`."""
 USED = re.compile(rf"\b(?:{_USE}|to|{_CHANGE}) {_FILLER}\Z")
-"""`... using the new X`."""
+"""Matches `... using the new X`."""
 ORDERED = re.compile(rf"\A(?:{_USE} |{_CHANGE} (?:{_OTHER_WORDS}*to )?){_FILLER}\Z")
-"""The clause is no more than `use X` or `move the configs to X`."""
+"""Matches a clause that is no more than `use X` or `move the configs to X`."""
 ADOPTED = re.compile(
     rf"\A(?:add|{_USE}|run|re-?run|re-?sweep|serve|{_CHANGE}) (?:(?!{_ASIDE} )[^ ()]+ )*?"
     rf"(?:(?:on|with|via|using|to) {_FILLER}|(?:{_IMAGE}|nightly) \( )\Z"
 )
-"""`Add a sweep on X`, but not `add a patch for the crash on X`."""
+"""Matches `Add a sweep on X`, but not `add a patch for the crash on X`."""
 OF_ENGINE = re.compile(rf"\b(?:{_PRODUCT}|{_IMAGE})\b")
 ENGINE_VERSION = re.compile(r"\b(?:vllm|sglang) (?:rocm )?(?:version )?(?:(?:from § )?to )?\Z")
-"""`vLLM X`, `SGLang from § to X`."""
+"""Matches `vLLM X` and `SGLang from § to X`."""
 PLATFORM_VERSION = re.compile(r"\b(?:rocm|cuda) (?:§ (?:to|→) )?\Z")
-"""`ROCm X`, `from CUDA § to X`."""
+"""Matches `ROCm X` and `from CUDA § to X`."""
 NAMED_AFTER = re.compile(rf"{_FILLER}{_IMAGE} ")
-"""`X image`."""
+"""Matches `X image`."""
 PHRASE_ENDS = re.compile(r"\Z|(?:,|for|and|to|on|with|which) ")
 NOT_AN_IMAGE = re.compile(r"\b(?:model|checkpoint|weights|branch|dataset|commit|fork) (?:: )?\Z")
 
@@ -91,6 +91,7 @@ _HELPER_AFTER = re.compile(rf"(?:(?:for|as|in) (?:the )?(?:\S+ )?)?\S*{_HELPER} 
 
 
 def tokens(text: str) -> list[str]:
+    """Split a description into words and punctuation, leaving out URLs."""
     found: list[str] = []
     for token in _TOKEN.findall(_ARROW.sub(" → ", _URL.sub(" ", text))):
         if token in _READ_AS:
@@ -111,7 +112,7 @@ def tokens(text: str) -> list[str]:
 
 
 def context(words: list[str], *, backwards: bool) -> str:
-    """The rest of the clause on one side, without what it holds in brackets."""
+    """Return the rest of the clause on one side of an image, without what it has in brackets."""
     enter, leave = ")(" if backwards else "()"
     kept, depth = [], 0
     for word in reversed(words) if backwards else words:
@@ -127,11 +128,11 @@ def context(words: list[str], *, backwards: bool) -> str:
 
 
 def is_not_current(before: str, after: str) -> bool:
-    """It is the old image, one that was turned down, or only the least that would do."""
+    """Return whether the words around an image make it an old one, a rejected one or only a minimum."""
     markers = list(_MARKER.finditer(before))
     return bool((markers and markers[-1]["old"]) or _LEFT_BEHIND.match(after))
 
 
 def is_helper(repository: str, before: str, after: str) -> bool:
-    """It is a router's or a client's, say."""
+    """Return whether an image belongs to a supporting service, such as a router or a client."""
     return bool(_HELPER_NAME.search(repository) or _HELPER_BEFORE.search(before) or _HELPER_AFTER.match(after))

@@ -1,10 +1,10 @@
-"""Holding the images that an entry describes against those of its configs."""
+"""Checking that the images which an entry describes are those of its configs."""
 
 import difflib
 import re
 from collections.abc import Iterator
 
-from parity.changelog.claims import Claim, Force, Reader
+from parity.changelog.claims import Certainty, Claim, ClaimFinder
 from parity.changelog.configs import Catalog, Config
 from parity.changelog.document import Document
 from parity.changelog.entries import ChangelogEntry
@@ -22,13 +22,13 @@ class ImageCheck:
             for text in (config.image, *config.other_images)
             if text
         }
-        self._reader = Reader(self._images)
+        self._finder = ClaimFinder(self._images)
 
     def problems(self, entry: ChangelogEntry, configs: list[Config]) -> Iterator[ChangelogProblem]:
         found = {
             (self._document.line_of(text.node, claim.text), claim): None
             for text in entry.description
-            for claim in self._reader.claims(text.value)
+            for claim in self._finder.claims(text.value)
         }
         serving = list(dict.fromkeys(config.image for config in configs if config.image))
         others = [text for config in configs for text in config.other_images]
@@ -41,7 +41,7 @@ class ImageCheck:
                 yield ChangelogProblem("doubtful-image", self._document.name, line, message)
                 continue
             nearest = min(serving, key=lambda text: self._distance(claim, text))
-            if claim.force is Force.HINT and not self._contradicts(claim, nearest):
+            if claim.certainty is Certainty.HINT and not self._contradicts(claim, nearest):
                 continue
             code, message = self._verdict(claim, nearest, all_named, configs)
             yield ChangelogProblem(code, self._document.name, line, message, nearest)
@@ -50,7 +50,11 @@ class ImageCheck:
         return compare(claim.image, self._images[configured])
 
     def _contradicts(self, claim: Claim, configured: str) -> bool:
-        """A nightly build, or an image with version numbers of its own, can hold any release of an engine."""
+        """Return whether a weak claim really differs from a configured image.
+
+        A version does not contradict a nightly build, or an image with version numbers of its own, since those can hold
+        any release of an engine.
+        """
         comparable = not re.match(r"v?\d", claim.image.tag) or re.match(r"v\d", self._images[configured].tag)
         return bool(comparable and self._compare(claim, configured).parts)
 
@@ -60,16 +64,16 @@ class ImageCheck:
         ).ratio()
 
     def _verdict(self, claim: Claim, nearest: str, all_named: bool, configs: list[Config]) -> tuple[Code, str]:
-        difference, said = self._compare(claim, nearest), quoted(claim.text)
+        difference, shown = self._compare(claim, nearest), quoted(claim.text)
         configured = f"{quoted(nearest)} is configured for {_names([c for c in configs if c.image == nearest])}"
         if not difference.parts:
-            return "doubtful-image", f"{said} {difference.doubt}: {configured}."
+            return "doubtful-image", f"{shown} {difference.doubt}: {configured}."
         *first, last = difference.parts
         verb = f"{', '.join(first)} and {last} differ" if first else f"{last} differs"
-        message = f"the description says {said}, but {configured}: the {verb}."
-        if claim.force is Force.HINT:
+        message = f"the description says {shown}, but {configured}: the {verb}."
+        if claim.certainty is Certainty.HINT:
             return "doubtful-image", f"{message} Ignore this if it does not mean the image."
-        if claim.force is Force.MENTION and all_named:
+        if claim.certainty is Certainty.MENTION and all_named:
             return "doubtful-image", f"{message} The entry also names the right image."
         alike = {text for text in self._images if claim.image.repository and not self._compare(claim, text)}
         if owners := [config for config in self._catalog.configs.values() if config.image in alike]:
