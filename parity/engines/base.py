@@ -1,4 +1,4 @@
-"""The seam between parity and an engine. Other packages subclass `Engine` and register an entry point."""
+"""The base class of every engine. Other packages subclass `Engine` and register it as an entry point."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,7 @@ from parity.workspace.root import Workspace
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """What an engine may know. The expected tokens are not part of it."""
+    """What an engine is told about its run. The expected tokens are never part of it."""
 
     workspace: Workspace
     pin: Pin
@@ -32,6 +32,7 @@ class Job:
     top_k: int = TOP_K
 
     def but(self, **changes: Any) -> "Job":
+        """Return a copy of this job with some fields changed."""
         return replace(self, **changes)
 
 
@@ -55,7 +56,7 @@ def with_log(message: str, log: str) -> str:
 
 
 class Engine(ABC):
-    """Raise CannotRun where the engine never started, and EngineFailure for whatever goes wrong once it has."""
+    """One way to run a model. Raise CannotRun if it cannot start here, and EngineFailure for a later fault."""
 
     settings_type: ClassVar[type[EngineSettings]] = EngineSettings
     """The record of the keys that a target may set for this engine. Their values are in `self.config`."""
@@ -95,26 +96,26 @@ class Engine(ABC):
         self.stop()
 
     def start(self) -> None:  # noqa: B027
-        """Load, launch or connect."""
+        """Load the model, or start or connect to the server."""
 
     def stop(self) -> None:  # noqa: B027
-        """Release everything. Also called after a `start` that failed."""
+        """Release everything. This is also called after a `start` that failed."""
 
     def finish(self) -> None:  # noqa: B027
-        """Called after the last `decode`, for a failure that only shows at the end."""
+        """Raise EngineFailure for a fault that shows only after the last `decode`, such as a crash on exit."""
 
     def check_prompts(self, prompts: dict[int, Expected]) -> list[Problem]:
         """Compare the engine's own tokenizer, if it has one, with the golden's prompt IDs."""
         return []
 
     def log(self) -> str:
-        """The end of the engine's own log, which is shown with a malformed output."""
+        """Return the end of the engine's own log, which is shown beside a failure."""
         return ""
 
     @abstractmethod
     def decode(self, requests: list[Request]) -> list[Output]:
-        """Decode one batch greedily, with an output for each request, in order."""
+        """Decode one batch greedily, and return an output for each request, in order."""
 
     @abstractmethod
     def identity(self) -> Identity:
-        """What ran. Asked after decoding, and also after a failure or after `stop`."""
+        """Return the platform, versions and hashes of what ran. This is also called after a failure or `stop`."""

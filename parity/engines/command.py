@@ -82,7 +82,7 @@ class CommandEngine(Engine):
         return outputs
 
     def finish(self) -> None:
-        """An engine that corrupts its memory often shows it only as it exits."""
+        """Close the program's stdin and check that it exits cleanly, since corrupt memory often shows only then."""
         if not self._child:
             return
         seconds = min(self.job.target.timeout, _EXIT_SECONDS)
@@ -127,7 +127,7 @@ class CommandEngine(Engine):
 
     @contextmanager
     def _supervised(self, lateness: str) -> Iterator[None]:
-        """After a failure the stream cannot be trusted, so the process goes and the next batch starts another."""
+        """Stop the program after any failure, since its output is then out of step. The next batch restarts it."""
         try:
             yield
             return

@@ -1,4 +1,4 @@
-"""Proving which device torch would use. There is no fallback."""
+"""Finding the device that torch would use for a backend. A missing GPU never falls back to the CPU."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -34,7 +34,7 @@ def find_device(backend: Backend) -> Device:
 
 
 def rounds_float32(device: Device) -> bool:
-    """Whether float32 products lose bits now, as with TF32. It is tried, since variables can override torch's flag."""
+    """Return whether float32 products lose bits, as with TF32. It is measured, since torch's flag can be overridden."""
     import torch
 
     fine = torch.full((256, 256), 1 + 2**-15, device=device.torch_name)

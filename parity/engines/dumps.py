@@ -14,7 +14,7 @@ PADDING = -1
 
 
 def parse_dump(data: bytes, where: str, prompt_count: int) -> list[list[int]]:
-    """A list of IDs for each prompt, without the padding."""
+    """Return a list of IDs for each prompt, without the padding."""
     suffix = PurePath(where).suffix.lower()
     if suffix == ".json":
         rows = _json_rows(parse_json(data, where), where)
@@ -47,7 +47,7 @@ def parse_i32(data: bytes, where: str) -> Ints:
 
 
 def _json_rows(value: Any, where: str) -> list[list[int]]:
-    """A list for each prompt, one flat list, or a reply of the command engine."""
+    """Return the IDs from a list for each prompt, from one flat list, or from a reply of the command engine."""
     if isinstance(value, dict) and isinstance(value.get("outputs"), list):
         value = value["outputs"]
     if isinstance(value, list) and value:

@@ -1,4 +1,4 @@
-"""What an outside engine shows of its weights and device, held against what the row says they must be."""
+"""Checking what an external engine reports of its weights and device against what the row requires."""
 
 import os
 from pathlib import Path, PurePosixPath
@@ -20,7 +20,7 @@ def weights_to_verify(pin: Pin, target: Target) -> dict[str, str]:
 
 
 class Evidence:
-    """Each method that takes in a fact raises EngineFailure if the fact contradicts the row."""
+    """The facts that make up an engine's Identity. Adding one that contradicts the row raises EngineFailure."""
 
     def __init__(self, job: Job, *, local: bool = True) -> None:
         self._job, self._local = job, local
@@ -32,7 +32,7 @@ class Evidence:
         self._needed = weights_to_verify(job.pin, job.target)
 
     def loaded(self, hashes: dict[str, str]) -> None:
-        """Files that the engine is known to have loaded."""
+        """Record the hashes of files that the engine is known to have loaded."""
         self._loaded |= hashes
         self._compare(hashes)
         # Converted weights are declared on the target, so another file of their kind has taken their place.
@@ -43,7 +43,7 @@ class Evidence:
                     self.wrong(f"the engine loaded {name} ({hashes[name][:12]}), not {wanted} ({digest[:12]})")
 
     def named(self, path: Path, *, proven: bool) -> None:
-        """A file or folder that the engine points to. Unless it is `proven` to be what was loaded, it only fails."""
+        """Hash a file or folder that the engine names. A match verifies it only if it is `proven` to be loaded."""
         if "\0" in str(path) or not os.access(path, os.R_OK):
             return
         if path.is_dir():
@@ -58,11 +58,12 @@ class Evidence:
             self._compare(hashes)
 
     def wrong(self, reason: str) -> None:
+        """Fail the run because the engine has the wrong weights."""
         self._wrong = True
         raise EngineFailure("wrong-weights", f"wrong weights: {reason}.")
 
     def ran_on(self, device: object) -> None:
-        """`device` is the engine's own word for it, such as "cpu" or "cuda:0". An unknown word proves nothing."""
+        """Record the device that the engine reports, such as "cpu" or "cuda:0". An unknown name is ignored."""
         kind, backend = str(device).partition(":")[0].lower(), self._job.target.backend
         if kind not in _DEVICE_BACKENDS:
             return
@@ -93,7 +94,7 @@ class Evidence:
         return self._job.pin.files | self._job.target.artifacts
 
     def _expected(self, name: str) -> list[str]:
-        """The hashes that a file of this name may have. An engine may give a path where the row gives a name."""
+        """Return the hashes that the row allows for a file of this name, in whichever folder it lies."""
         for files in (self._job.target.artifacts, self._job.pin.files):
             if same := [files[other] for other in files if PurePosixPath(other).name == PurePosixPath(name).name]:
                 return [files[name]] if name in files else same

@@ -1,4 +1,4 @@
-"""The one loop that takes any engine along a golden's prefixes."""
+"""The decoding loop, which takes any engine along the prefixes of a golden."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,17 +20,17 @@ _FAILURES_PER_CASE = 3
 
 
 def follow(engine: Engine, prompts: Sequence[Expected], asked: Iterable[int], label: str = "decoding") -> Trace:
-    """Judge as many positions as the engine allows. A batch that fails does not stop the others."""
+    """Decode along the golden, prompting again after each divergence. A batch that fails does not stop the others."""
     return _Walk(engine, prompts, list(asked), on_path=True).run(label)
 
 
 def free_run(engine: Engine, prompts: Sequence[Expected], asked: Iterable[int], label: str = "decoding") -> Trace:
-    """Let the engine follow its own choices, as a new golden needs."""
+    """Decode without a golden, so that the engine continues from its own tokens."""
     return _Walk(engine, prompts, list(asked), on_path=False).run(label)
 
 
 def batches(prompts: Sequence[Expected], asked: Iterable[int], size: int) -> Iterator[list[int]]:
-    """Cases never share a batch, so that each decodes the same alone as among the others."""
+    """Yield batches of prompt indices. Cases never share a batch, so each decodes the same alone as with others."""
     for _, group in groupby(asked, key=lambda index: (prompts[index].case, prompts[index].batch)):
         indices = list(group)
         for start in range(0, len(indices), size):
@@ -57,7 +57,7 @@ class _Walk:
         return self.trace
 
     def _ask(self, batch: list[int]) -> list[int]:
-        """Decode a batch from where each prompt stands, and give the prompts that have positions left."""
+        """Decode a batch from where each prompt stands, and return the prompts that have positions left."""
         case = self.prompts[batch[0]].case
         if "timeout" in self.failures[case] or len(self.failures[case]) >= _FAILURES_PER_CASE:
             return []
@@ -104,6 +104,7 @@ class _Walk:
         return len(self.trace.outputs[index].ids) if index in self.trace.outputs else 0
 
     def _take(self, index: int, request: Request, output: Output) -> bool:
+        """Add an output to the trace, and return whether its prompt has positions left."""
         prompt, done = self.prompts[index], self._done(index)
         defects = list(self._defects(request, output))
         for code, message, position in defects:

@@ -1,4 +1,4 @@
-"""Proving which GPU torch would use, for kernels and engines alike."""
+"""Finding the GPU that torch would use, for kernels and engines alike."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ class Gpu:
 
     @property
     def arch(self) -> str:
-        """As Triton names it."""
+        """The architecture without feature flags, as Triton names it."""
         return self.architecture.partition(":")[0]
 
 

@@ -15,7 +15,7 @@ WEIGHTS = "{weights}"
 
 class Program:
     def __init__(self, job: Job, argv: list[str]) -> None:
-        """Raises CannotRun if there is no such program, or no weights for a `{weights}` in `argv`."""
+        """Raise CannotRun if there is no such program, or no weights for a `{weights}` in `argv`."""
         self._job, self._root = job, job.workspace.root
         self._check_executable(argv[0])
         self.argv = argv

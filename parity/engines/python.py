@@ -52,7 +52,7 @@ class FunctionEngine(Engine):
 
 
 class ModelEngine(TransformersEngine):
-    """A transformers model as it stands, patches and hooks included. Nothing shows where its weights came from."""
+    """Runs the caller's transformers model with its patches and hooks. Its weights cannot be verified."""
 
     def __init__(self, job: Job, model: Any) -> None:
         super().__init__(job)

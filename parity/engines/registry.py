@@ -29,6 +29,7 @@ _SHORT_DTYPES = {
 
 
 def engine_class(name: str, where: str = "") -> type[Engine]:
+    """Return the built-in or installed engine of this name."""
     if name in _BUILT_IN:
         point = EntryPoint(name, _BUILT_IN[name], PLUGIN_GROUP)
     elif name in (installed := entry_points(group=PLUGIN_GROUP)).names:
@@ -54,7 +55,7 @@ def plugin_hashes(workspace: Workspace, engine: str) -> dict[str, str]:
 
 
 def engine_for(target: Target, where: str) -> type[Engine]:
-    """The target's engine, once every setting is known to mean something to it."""
+    """Return the target's engine class, after checking the target's keys against that engine's settings."""
     kind = engine_class(target.engine, where)
     if stray := sorted(plain(target).keys() - _COMMON_KEYS - kind.settings):
         if stray[0] not in Format1Target.__struct_fields__:

@@ -1,4 +1,4 @@
-"""Reading an outside engine's JSON. Whatever is wrong with it is a failure of that engine."""
+"""Reading an external engine's JSON. A malformed reply is a failure of that engine."""
 
 import json
 import math
@@ -19,18 +19,19 @@ _PRINTF_NON_FINITE = re.compile(rb"[\[,:]\s*[-+]?(nan|inf)(\(ind\))?\s*[\],}]", 
 
 
 def size_limit(requests: list[Request], top_k: int) -> int:
-    """Bytes beyond which a reply is a flood: many times what the wordiest honest one takes."""
+    """Return the most bytes that a reply to these requests may have, which is many times what a valid one needs."""
     return (8 << 20) + sum(32 * len(each.ids) + 1024 * (top_k + 1) * each.max_new_tokens for each in requests)
 
 
 def excerpt(data: bytes | str, length: int = 120) -> str:
+    """Return the start of some text as one printable line."""
     text = data if isinstance(data, str) else data[: 8 * length].decode(errors="replace")
     text = " ".join(text[: 8 * length].split()).encode(errors="replace").decode()
     return text if len(text) <= length else text[:length] + "..."
 
 
 def parse_reply(data: bytes, kind: type[T], hint: str = "") -> T:
-    """Python's own parser, since it reads NaN and Infinity, which must be reported as what they are."""
+    """Parse JSON into the type `kind`. Python's own parser is used, since it reads NaN and Infinity."""
     try:
         value = json.loads(data.decode("utf-8-sig", errors="replace"))
     except (ValueError, RecursionError):
@@ -44,6 +45,7 @@ def parse_reply(data: bytes, kind: type[T], hint: str = "") -> T:
 
 
 def output_of(ids: list[int], logprobs: Sequence[Scored] | None, top_k: int) -> Output:
+    """Return an Output from a reply's IDs and log-probabilities, or raise EngineFailure if they do not fit one."""
     if logprobs and len(logprobs) != len(ids):
         raise EngineFailure("malformed", f"an output has {len(ids)} IDs, but log-probabilities for {len(logprobs)}")
     listed = [token for candidates in logprobs or () for token, _ in candidates]
@@ -57,7 +59,7 @@ def output_of(ids: list[int], logprobs: Sequence[Scored] | None, top_k: int) -> 
 
 
 def storable(facts: dict[str, Any]) -> dict[str, Any]:
-    """An engine's account of itself, as small and strict JSON that a receipt can hold."""
+    """Return an engine's runtime facts as small, strict JSON that a receipt can hold."""
     try:
         data = msgspec.json.encode(facts)
         if len(data) <= 16 << 10 and data.count(b"[") + data.count(b"{") <= 128:

@@ -1,4 +1,4 @@
-"""The in-process engine block by block. Each is fed the reference's input, so no error carries over."""
+"""Comparing the in-process engine with the reference block by block, feeding both the same input."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _parts(model: Any) -> Iterator[tuple[str, Any]]:
-    """Every block and norm of every layer."""
+    """Yield the name and module of every block and norm of every layer."""
     names = {block.module: block.name for block in anatomy.blocks(model)}
     for number, layer in enumerate(anatomy.layers(model)):
         for name, module in layer.named_children():
@@ -58,7 +58,7 @@ def _parts(model: Any) -> Iterator[tuple[str, Any]]:
 
 @torch.no_grad()
 def compare(reference: Any, model: Any, ids: list[int]) -> list[BlockComparison]:
-    """In the order in which the parts run. `model` may have another dtype, device and attention."""
+    """Compare each part, in the order in which they run. `model` may have another dtype, device and attention."""
     inputs: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {}
 
     def kept(name: str, forward: Any, *arguments: Any, **named: Any) -> Any:
@@ -89,11 +89,12 @@ def compare(reference: Any, model: Any, ids: list[int]) -> list[BlockComparison]
 
 
 def _error(found: Tensor, right: Tensor) -> float:
-    """Token by token, so that the first token's huge activations do not drown the rest."""
+    """Return the mean relative error by token, so that the first token's huge activations do not dominate."""
     return float(((found - right).norm(dim=-1) / right.norm(dim=-1).clamp(min=1e-20)).mean().nan_to_num(nan=1e9))
 
 
 def first_wrong(comparisons: list[BlockComparison]) -> Cause | None:
+    """Return the first part whose error is over its limit, as a cause."""
     if not (wrong := [each for each in comparisons if each.error > each.limit]):
         return None
     first = wrong[0]

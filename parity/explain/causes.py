@@ -1,4 +1,4 @@
-"""What an explanation is made of."""
+"""The records that an explanation is made of."""
 
 from dataclasses import dataclass, field
 from typing import Literal

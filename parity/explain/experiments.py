@@ -1,4 +1,4 @@
-"""Asking the engine itself for one wrong prompt again: alone, after another request, and in its batch."""
+"""Sending one failing prompt to the engine again: alone, after another request, and in its batch."""
 
 from dataclasses import dataclass, replace
 
@@ -25,7 +25,7 @@ class ExperimentResult:
 
 
 def experiment(scene: RecordedRun, engine: Engine) -> ExperimentResult | None:
-    """None where no prompt is fit for it. The engine must not have been started."""
+    """Start the engine and repeat the worst short prompt. Return None if no short prompt is over its limit."""
     prompts = scene.oracle.golden.prompts
     short = [index for index in scene.errors.spans if len(prompts[index].prompt_ids) <= _LONGEST]
     index = max(short, key=lambda index: _wrongness(scene, index), default=None)
@@ -60,12 +60,13 @@ def experiment(scene: RecordedRun, engine: Engine) -> ExperimentResult | None:
 
 
 def _asked(scene: RecordedRun, engine: Engine, batch: list[int], index: int) -> float:
+    """Decode a batch, and return the share of its limit that prompt `index` uses."""
     trace = follow(engine, scene.oracle.golden.prompts, batch, "asking the engine again")
     return _wrongness(replace(scene, outputs=trace.outputs), index) if not trace.problems else np.inf
 
 
 def _wrongness(scene: RecordedRun, index: int) -> float:
-    """The error of a prompt's first answer, as a share of its limit."""
+    """Return the error of a prompt's first answer, as a share of its limit."""
     span, restarts = scene.errors.spans[index], scene.outputs[index].restarts
     first = slice(span.start, span.start + restarts[0] if restarts else span.stop)
     return scene.ratio(first) / ratio_limit(scene.noise, first.stop - first.start)

@@ -1,4 +1,4 @@
-"""Weighing all the evidence on one run, from the cheapest to the dearest."""
+"""Weighing the evidence on one run, starting with what is cheapest to obtain."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,7 +26,7 @@ _BETWEEN_REQUESTS = ("batching", "request-state")
 
 @dataclass(frozen=True, slots=True)
 class Runners:
-    """What may be run beside reading the receipt. Neither has been started."""
+    """The reference and the engine, where they may be run. Neither has been started."""
 
     reference: Reference | None = None
     engine: Callable[[], Engine] | None = None
@@ -39,6 +39,7 @@ class Explainer:
         self.leads: list[str] = []
 
     def conclude(self) -> None:
+        """Fill in the result's causes, likeliest first."""
         try:
             causes = self._causes()
         finally:
@@ -72,7 +73,7 @@ class Explainer:
 
     @contextmanager
     def _optional(self, what: str) -> Iterator[None]:
-        """Evidence that cannot be had here is noted, and the rest still stands."""
+        """Turn an error in one source of evidence into a note in the result, so that the others still count."""
         try:
             yield
         except ParityError as error:
@@ -81,6 +82,7 @@ class Explainer:
             self.result.notes.append(f"Could not {what} ({brief(error)}).")
 
     def _recheck(self) -> list[Cause]:
+        """Start the reference, and return a cause if it no longer gives the golden."""
         if reference := self.means.reference:
             with self._optional("check the golden against the reference"):
                 note("checking the golden against the reference")
@@ -93,6 +95,7 @@ class Explainer:
         return []
 
     def _rounding(self) -> Cause | None:
+        """Return rounding as the cause, if nothing in the run goes beyond it."""
         scene = self.scene
         if any(problem.code != "divergence" for problem in scene.problems) or scene.breaches or not scene.outputs:
             return None
@@ -107,6 +110,7 @@ class Explainer:
         return Cause("rounding", "all is within the reference's own noise", evidence, None, "anchor")
 
     def _faults(self, *, trust_reference: bool) -> list[Cause]:
+        """Return the numerical faults that best account for the error."""
         scene, likes = self.scene, likenesses(self.scene)
         reference = self.reference if trust_reference else None
         blockwise = self._blockwise(reference) if reference else []
@@ -126,6 +130,7 @@ class Explainer:
         return blockwise + found
 
     def _sized(self, likeness: FingerprintMatch, reference: Reference | None) -> Cause:
+        """Return a matched fingerprint's cause, with its size measured on the reference if possible."""
         if reference:
             from parity.explain.fault_search import resized
 
@@ -135,6 +140,7 @@ class Explainer:
         return likeness.cause
 
     def _searched(self, likes: list[FingerprintMatch], reference: Reference | None) -> list[Cause]:
+        """Simulate faults on the reference, and fall back on the positions at which the error occurs."""
         seen = pattern(self.scene)
         if reference and not (seen and seen.stark):
             from parity.explain.fault_search import search
@@ -147,7 +153,7 @@ class Explainer:
         return self._tested([seen.cause] if seen else [])
 
     def _tested(self, patterns: list[Cause]) -> list[Cause]:
-        """A pattern can be a coincidence of the suite, so an experiment outranks it."""
+        """Test the causes that the error's positions suggest on the engine, since they can be a coincidence."""
         if self.means.engine:
             with self._optional("ask the engine again"):
                 if (engine := self.means.engine()).resumable and (trial := experiment(self.scene, engine)):

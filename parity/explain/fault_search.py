@@ -1,4 +1,4 @@
-"""The search for a fault that makes the reference err as the engine does."""
+"""Searching for a fault that gives the reference the same error as the engine."""
 
 from collections.abc import Callable, Iterable
 
@@ -21,6 +21,7 @@ _SIZED = ("rope-theta", "norm-epsilon")
 
 
 def resized(scene: RecordedRun, reference: Reference, likeness: FingerprintMatch) -> Fit | None:
+    """Measure the size of a matched fault whose effect is not linear. Return None for any other fault."""
     if likeness.match.name not in _SIZED:
         return None
     stage = FaultSimulator(scene, reference.model, _STAGE_TOKENS)
@@ -28,7 +29,7 @@ def resized(scene: RecordedRun, reference: Reference, likeness: FingerprintMatch
 
 
 def search(scene: RecordedRun, reference: Reference, likenesses: list[FingerprintMatch]) -> list[Fit]:
-    """Best first. It stops as soon as a fault leaves next to nothing to explain."""
+    """Return the faults that were tried, best first. The search stops once one accounts for nearly all the error."""
     stage, fits = FaultSimulator(scene, reference.model, _STAGE_TOKENS), list[Fit]()
     rounds: dict[str, Callable[[], list[SimulatedFault]]] = {
         "trying the nearest fingerprints": lambda: _seeds(reference, likenesses),
@@ -48,13 +49,14 @@ def search(scene: RecordedRun, reference: Reference, likenesses: list[Fingerprin
 
 
 def _seeds(reference: Reference, likenesses: list[FingerprintMatch]) -> list[SimulatedFault]:
+    """Return the faults whose fingerprints are nearest to the error."""
     sized = {*_SIZED, "attention-scale", *(block.name for block in anatomy.blocks(reference.model))}
     near = [each.match for each in likenesses[:_REFINED] if each.share >= _NEAR and each.match.name in sized]
     return [scaled(reference.model, match.name, match.change) for match in near]
 
 
 def _screened(scene: RecordedRun, reference: Reference) -> list[SimulatedFault]:
-    """A few tokens are enough to set most faults aside. Of a fault with a size, only the best start goes on."""
+    """Try each whole-model fault on a few tokens, and return the most promising ones."""
     best: dict[str, SimulatedFault] = {}
     for fit in _tried(
         FaultSimulator(scene, reference.model, _SCREEN_TOKENS), whole_model(reference), "screening faults"

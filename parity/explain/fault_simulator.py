@@ -1,4 +1,4 @@
-"""Acting a fault out on the reference, to see how much of an engine's error it accounts for."""
+"""Applying a fault to the reference, to measure how much of an engine's error it accounts for."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,6 +34,7 @@ class SimulatedFault:
 
 @dataclass(frozen=True, slots=True)
 class Fit:
+    """How well a simulated fault of one size matches the engine's error."""
     fault: SimulatedFault
     size: float
     before: float
@@ -45,6 +46,7 @@ class Fit:
 
     @property
     def share(self) -> float:
+        """The share of the error that the fault accounts for."""
         if self.is_gross:
             # Merely making every token equally likely can remove half of such an error.
             return 1 - (self.after / self.before) ** 2 if self.after < self.before / 3 else 0
@@ -52,7 +54,7 @@ class Fit:
 
     @property
     def is_convincing(self) -> bool:
-        """No other fault could do much better. A grossly wrong model is itself noisy."""
+        """Whether no other fault could do much better, allowing for the noise of a grossly wrong model."""
         if self.is_gross:
             return self.after < self.before / 5
         return self.share >= 0.9 and self.after <= max(1.1, self.before / 20)
@@ -67,7 +69,7 @@ class Fit:
 
 
 class FaultSimulator:
-    """It compares on the engine's own candidates, so a large fault loses none from the list."""
+    """Compares faults with a run on the engine's own candidates, so that a large fault drops none of them."""
 
     def __init__(self, scene: RecordedRun, model: Any, tokens: int) -> None:
         self.model, self._oracle = model, scene.oracle
@@ -100,16 +102,17 @@ class FaultSimulator:
             self.observed = self.weighed(logprobs[lines] - self._base)
 
     def weighed(self, nats: Floats) -> Floats:
-        """In units of the noise."""
+        """Return errors in nats as multiples of the noise."""
         nats = np.where(self._listed, np.nan_to_num(nats, nan=1e3, posinf=1e3, neginf=-1e3), 0)
         return np.asarray((nats if self._is_gross else self.centred(nats)) / self.spread)
 
     def centred(self, values: Floats) -> Floats:
-        """Over the candidates that the engine listed."""
+        """Subtract each position's mean over the candidates that the engine listed."""
         total = np.where(self._listed, values, 0).sum(axis=1, keepdims=True)
         return np.where(self._listed, values - total / np.maximum(self._listed.sum(axis=1, keepdims=True), 1), 0)
 
     def attempt(self, fault: SimulatedFault, size: float | None = None) -> Fit:
+        """Simulate a fault at one size, and return how well it fits."""
         size = (fault.size or 0) if size is None else size
         effect = self.weighed(self._effect(fault, size))
         before, after = (self.observed**2).sum(axis=1), ((self.observed - effect) ** 2).sum(axis=1)
@@ -120,7 +123,7 @@ class FaultSimulator:
         )
 
     def promise(self, fit: Fit) -> float:
-        """How much of the error the fault could account for at another size, were its effect linear."""
+        """Return the share of the error that the fault could account for at its best size, if it were linear."""
         left = ((self.observed - fit.effect) ** 2).sum()
         if fit.fault.size is not None:
             left = (self.observed**2).sum() - (self.observed * fit.effect).sum() ** 2 / max(
@@ -129,7 +132,7 @@ class FaultSimulator:
         return float(1 - left / max((self.observed**2).sum(), 1e-30))
 
     def refined(self, fit: Fit) -> Fit:
-        """The secant method on the fault's size."""
+        """Return the best fit that the secant method finds for the fault's size."""
         best, last_size, last_effect = fit, 0.0, np.zeros_like(fit.effect)
         for _ in range(_STEPS if fit.fault.size is not None else 0):
             slope = (fit.effect - last_effect) / (fit.size - last_size or 1)

@@ -1,4 +1,4 @@
-"""Causes that the stored fingerprints and noise can name, with no model at hand."""
+"""Matching a run's error against the oracle's stored fingerprints. This needs no model."""
 
 import dataclasses
 import math
@@ -60,7 +60,7 @@ class FingerprintMatch:
 
 
 def likenesses(scene: RecordedRun) -> list[FingerprintMatch]:
-    """Best first, however poor."""
+    """Return how well the error matches each fingerprint, best first."""
     if not scene.has_logprobs:
         return []
     found = _matches(scene, scene.oracle.fingerprints)
@@ -91,7 +91,7 @@ def _matches(scene: RecordedRun, prints: Fingerprints | None) -> list[Match]:
 
 
 def _penalties(scene: RecordedRun) -> Fingerprints:
-    """A penalty lowers the candidates that have occurred: anywhere, in the output, or by how often there."""
+    """Return fingerprints of sampling penalties, which lower the candidates that have already occurred."""
     oracle = scene.oracle
     lines = oracle.fingerprints.positions if oracle.fingerprints else np.arange(len(oracle.top_ids))
     slopes = np.zeros((len(_PENALTIES), *oracle.top_ids.shape))
@@ -104,7 +104,7 @@ def _penalties(scene: RecordedRun) -> Fingerprints:
 
 
 def lower_precision(scene: RecordedRun, *, on_size_alone: bool) -> Iterator[Cause]:
-    """The error is within a narrower dtype's noise. `on_size_alone` admits weak signs, once no fault has fitted."""
+    """Yield a cause if the error is a narrower dtype's noise. `on_size_alone` also accepts weak evidence."""
     claimed = scene.target.dtype
     for dtype in {"float32": SIXTEEN_BIT[::-1], "float16": SIXTEEN_BIT[:1]}.get(claimed, ()):
         if not scene.has_logprobs or not (noise := noise_of(scene.oracle, dtype)):
@@ -129,19 +129,21 @@ def lower_precision(scene: RecordedRun, *, on_size_alone: bool) -> Iterator[Caus
 
 
 def _on_grid(scene: RecordedRun, step: float) -> bool:
+    """Return whether most differences between the top logits are multiples of `step`."""
     rows = np.concatenate([output.top_logprobs[:, :3] for output in scene.outputs.values()]).astype(np.float64)
     steps = (rows[:, :1] - rows[:, 1:])[np.isfinite(rows).all(axis=1) & (rows[:, -1] < 0)] / step
     return steps.size >= 16 and bool((np.abs(steps - np.rint(steps)) < 0.02).mean() > 0.5)
 
 
 def _rounds_alike(scene: RecordedRun, dtype: str) -> bool:
+    """Return whether the error follows the reference's own rounding error in `dtype`."""
     runs = np.nan_to_num(scene.oracle.noise[dtype].astype(np.float64))
     prints = Fingerprints([dtype] * len(runs), np.arange(runs.shape[1]), runs)
     return any(match.name == dtype and match.z > SURE and match.r > 0.15 for match in _matches(scene, prints))
 
 
 def _is_even(ratios: Floats, own: Floats) -> bool:
-    """Rounding reaches every position. A fault often spares most of them."""
+    """Return whether the error is spread over the positions as evenly as rounding is."""
 
     def unevenness(values: Floats) -> float:
         return drift_of(values) / max(float(np.nanmedian(values)), 1e-12)

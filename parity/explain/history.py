@@ -34,7 +34,7 @@ def listed(differences: list[Difference]) -> str:
 
 
 def changed(differences: list[Difference]) -> Iterator[Cause]:
-    """A change is only a suspect, so these rank below any fault that the outputs show."""
+    """Yield the files and runtime that changed since the last pass. These rank below a fault that the output shows."""
     files = [each for each in differences if each.section == "artifacts" and each.name != "weights"]
     # A run that failed early has not yet shown its files or its runtime.
     if files := [each for each in files if each.second is not None]:
@@ -47,12 +47,13 @@ def changed(differences: list[Difference]) -> Iterator[Cause]:
 
 
 def rebuilt(differences: list[Difference]) -> Iterator[Cause]:
+    """Yield a cause if the engine's executables changed since the last pass."""
     if programs := [each for each in differences if each.section == "executables" and each.name != "dump"]:
         yield Cause("runtime", "the engine has been rebuilt since the last pass", listed(programs), programs[0].name)
 
 
 def contradictions(scene: RecordedRun, path: str) -> Iterator[Cause]:
-    """A golden that the oracle's own log-probabilities speak against. This needs no model."""
+    """Yield a cause if the oracle's own log-probabilities contradict the golden or the anchor."""
     oracle = scene.oracle
     for index, prompt in enumerate(oracle.golden.prompts if oracle.has_floats else ()):
         span = oracle.spans[index]

@@ -1,4 +1,4 @@
-"""Which block is wrong: one backward pass of the error scores thousands of places at once."""
+"""Finding the block that is wrong. One backward pass of the error scores thousands of regions at once."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ class _Place(NamedTuple):
 
 
 def places(stage: FaultSimulator) -> list[SimulatedFault]:
-    """The few faults within one block that are most worth acting out, likeliest first."""
+    """Return the few faults within a single block that are most worth simulating, likeliest first."""
     draw = np.random.default_rng(0)
     errors = [stage.observed, *(draw.standard_normal(stage.observed.shape) for _ in range(_PROBES))]
     errors = [stage.centred(each) / stage.spread for each in errors]
@@ -71,7 +71,7 @@ def _within(change: ModelChange, block: Block) -> ModelChange:
 
 
 class _Tap:
-    """Keeps what flows through one block, and how each swap would change its output."""
+    """Records one block's inputs and outputs, and how each substitute computation would change its output."""
 
     def __init__(self, block: Block, swaps: dict[str, ModelChange]) -> None:
         self.block, self._forward = block, block.module.forward

@@ -1,4 +1,4 @@
-"""Where the error is and is not: only in decoding, at a block boundary, in a batch, or after another request."""
+"""Finding the positions that the error is confined to: decoding, block boundaries, batches or later requests."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -52,7 +52,7 @@ class _Settings:
 
 
 def pattern(scene: RecordedRun) -> Pattern | None:
-    """The split of the positions that sets the wrong ones most clearly apart from the rest."""
+    """Return the split of the positions that best separates the wrong ones from the rest, if one does."""
     known = np.isfinite(scene.ratios)
     if not known.any():
         return None
@@ -80,7 +80,7 @@ def pattern(scene: RecordedRun) -> Pattern | None:
 
 
 def _contrast(suspect: Floats, rest: Floats) -> float:
-    """The sum of squares that lies between the two groups."""
+    """Return the between-group sum of squares."""
     return float(max(suspect.mean() - rest.mean(), 0) ** 2 / (1 / len(suspect) + 1 / len(rest)))
 
 
@@ -116,7 +116,7 @@ def _narrower(asked: _Settings, lengths: Ints) -> Iterator[_Split]:
 
 
 def _settings(scene: RecordedRun) -> _Settings:
-    """Retraces the requests that `follow` made."""
+    """Reconstruct the requests that `follow` made."""
     prompts, outputs = scene.oracle.golden.prompts, scene.outputs
     planned = list(batches(prompts, sorted(outputs), scene.target.batch_size))
     starts = {index: [0, *output.restarts] for index, output in outputs.items()}

@@ -1,4 +1,4 @@
-"""One recorded run, laid against its oracle and the noise."""
+"""A recorded run, with its errors against the oracle and the noise to expect."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -62,9 +62,11 @@ class RecordedRun:
         return bool(np.isfinite(self.ratios).any())
 
     def ratio(self, where: Mask | slice = slice(None)) -> float:
+        """Return the error at some positions as a multiple of the noise."""
         return drift_of(self.ratios[where])
 
     def is_clean(self, where: Mask | slice = slice(None)) -> bool:
+        """Return whether rounding can explain the error at some positions."""
         return self.ratio(where) <= ratio_limit(self.noise, int(np.isfinite(self.ratios[where]).sum()))
 
     def rounding_explains(self, divergence: Divergence) -> bool | None:
@@ -77,7 +79,7 @@ class RecordedRun:
 
     @cached_property
     def breaches(self) -> list[Problem]:
-        """What is beyond rounding, whichever gate the target has."""
+        """The problems that rounding cannot explain, whichever gate the target has."""
         if not (self.bounds and self.oracle.has_floats):
             found = (each for result in self.judgement.prompts for each in result.divergences)
             return [] if all(self.rounding_explains(each) for each in found) else self.problems
@@ -86,7 +88,7 @@ class RecordedRun:
 
 
 def explained(before: float, after: float) -> float:
-    """The share of the error beyond the noise that a fault accounts for. Both are multiples of the noise."""
+    """Return the share of the error beyond the noise that a fault removes. Both are multiples of the noise."""
     gain = before**2 - after**2
     if gain < _LEAST_GAIN * min(before, 1) ** 2 or gain <= 0:
         return 0
@@ -94,5 +96,5 @@ def explained(before: float, after: float) -> float:
 
 
 def is_enough(share: float) -> bool:
-    """A wrong fault of a related kind seldom accounts for a quarter."""
+    """Return whether a share is enough to name a fault. A related but wrong fault seldom reaches a quarter."""
     return share >= _ENOUGH

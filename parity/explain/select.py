@@ -1,4 +1,4 @@
-"""Finding the run to explain, and what to compare it with."""
+"""The entry point of `parity explain`: it finds the run to explain and the last pass to compare it with."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -37,7 +37,7 @@ class ExplainOptions:
 def explain(
     workspace: Workspace, row_name: str, target: str | None, options: ExplainOptions, receipt: str | None = None
 ) -> Explanation:
-    """The target's latest failure, or its latest run if it never failed. Nothing is recorded."""
+    """Explain the target's latest failure, or its latest run if it never failed. Nothing is recorded."""
     if not kind_of(row := read_row(workspace, row_name)).has_goldens:
         raise BadInput(f"'{row_name}' has no token IDs to explain. A kernel's receipt names the check that failed.")
     desk, given = WorkingEventLog(workspace), receipts.find(workspace, receipt) if receipt else None
@@ -81,7 +81,7 @@ def _only_failing(desk: WorkingEventLog, row: str) -> str:
 
 
 def _latest(desk: WorkingEventLog, row: str, target: str) -> StoredReceipt:
-    """A fresh clone has no ledger, but its open findings hold their receipts."""
+    """Return the latest failure, or else the latest run. A fresh clone has receipts only in its findings."""
     history = Ledger(desk.workspace).history(row, target)
     failed = [
         receipts.find(desk.workspace, entry.id) for entry in [each for each in history if each.verdict == "fail"][-1:]
@@ -116,5 +116,5 @@ def _compare_with_last_pass(workspace: Workspace, run: Receipt, result: Explanat
 
 
 def _is_commit(difference: Difference) -> bool:
-    """The tree's digest says whether the source has changed. Committing it changes nothing."""
+    """Return whether a difference only says that the same source has since been committed."""
     return difference.section == "source" and difference.name == "dirty"

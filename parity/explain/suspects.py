@@ -1,4 +1,4 @@
-"""The faults that are tried on the whole reference."""
+"""The faults that are simulated on the whole reference model."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ _ROUNDINGS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 def scaled(model: Any, name: str, change: float) -> SimulatedFault:
-    """The fault that a stored fingerprint stands for, beginning at a relative change."""
+    """Return the fault that a stored fingerprint stands for, starting at a relative `change`."""
     words = partial(describe, name)
     if name == "rope-theta":
 
@@ -60,7 +60,7 @@ def _values(right: float | None, factor: float) -> str:
 
 
 def whole_model(reference: Reference) -> Iterator[SimulatedFault]:
-    """Each fault with a size starts from several, since a large fault looks little like a small one."""
+    """Yield every whole-model fault. One with a size comes at several, since a large one looks unlike a small one."""
     model = reference.model
     starts: dict[str, tuple[float, ...]] = {}
     if anatomy.frequencies(model):
@@ -75,11 +75,12 @@ def whole_model(reference: Reference) -> Iterator[SimulatedFault]:
 
 
 def fixed(name: Name, words: str, change: ModelChange, where: str | None = None) -> SimulatedFault:
+    """Return a fault that has no size."""
     return SimulatedFault(name, lambda _: words, lambda _: change, where=where)
 
 
 def replacements(model: Any) -> Iterator[tuple[Name, str, ModelChange]]:
-    """Faults that put another computation in place of the right one."""
+    """Return the faults that replace a computation with another."""
     tried: list[tuple[Name, str, ModelChange]] = [
         ("head-mapping", "the KV heads are tiled, where they should be grouped", faults.tiled_heads(model)),
         ("head-mapping", "Q and K have RoPE's other layout within a head", faults.rope_layout(model)),

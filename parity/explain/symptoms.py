@@ -1,4 +1,4 @@
-"""Causes that an output shows by itself."""
+"""Causes that an output shows directly, such as NaN, a wrong ending or a token that is not the argmax."""
 
 from collections.abc import Iterator
 
@@ -20,6 +20,7 @@ _FEWEST_REPEATS = 6
 
 
 def symptoms(scene: RecordedRun) -> Iterator[Cause]:
+    """Yield the causes that can be read from the run's problems and tokens."""
     for code, (name, summary, blame) in _BY_CODE.items():
         if found := [problem for problem in scene.problems if problem.code == code]:
             yield Cause(name, summary, _first_of(found), _place(found[0]), blame)
@@ -48,7 +49,7 @@ def _nan_id(scene: RecordedRun) -> Iterator[Cause]:
 
 
 def _choices(scene: RecordedRun) -> Iterator[Cause]:
-    """Tokens that the engine's own log-probabilities, or the oracle's, rank below another."""
+    """Yield a cause for chosen tokens that the engine's or the oracle's log-probabilities rank below another."""
     prompts, ends = scene.oracle.golden.prompts, scene.oracle.golden.eos_ids
     passed_over = [
         (index, position, int(output.top_ids[position, 0]))

@@ -21,7 +21,7 @@ Source = Literal["oracle", "engine", "bound", "imported"]
 def divergences(
     oracle: Oracle, index: int, golden: Expected, output: Output, gap_limit: float = 0
 ) -> Iterator[Divergence]:
-    """`output` follows the prefixes of `golden`, which is the oracle's prompt `index` or an anchor's."""
+    """Yield each position at which `output` differs from `golden`, which is the oracle's prompt or an anchor's."""
     expected, near_tie = golden.ids, min(max(NEAR_TIE, gap_limit), WIDEST_NEAR_TIE)
     if expected == output.ids:
         return
@@ -50,20 +50,20 @@ def divergences(
 
 
 def context(golden: Expected, position: int) -> str:
-    """The end of the text that comes before a position."""
+    """Return the end of the text that comes before a position."""
     prompt = golden.text or "".join(f"<{token}>" for token in golden.prompt_ids[-8:])
     text = prompt + "".join(f"<{token}>" if text is None else text for token, text in golden.output[:position])
     return text if len(text) <= _CONTEXT else "..." + text[-_CONTEXT:]
 
 
 def candidates(ids: Ints, logprobs: Floats) -> dict[int, float]:
-    """One position's finite log-probabilities by ID."""
+    """Return one position's finite log-probabilities by ID."""
     pairs = zip(ids.tolist(), logprobs.tolist(), strict=True)
     return {token: value for token, value in pairs if token != NO_TOKEN and abs(value) < float("inf")}
 
 
 def oracle_candidates(oracle: Oracle, index: int, prefix: list[int]) -> dict[int, float]:
-    """What the oracle expects after `prefix`. It knows nothing off its own path."""
+    """Return the oracle's log-probabilities after `prefix`, or none if the prefix leaves the oracle's output."""
     ids = oracle.golden.prompts[index].ids
     if not oracle.has_floats or len(prefix) >= len(ids) or ids[: len(prefix)] != prefix:
         return {}

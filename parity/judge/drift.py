@@ -16,7 +16,7 @@ _SOFTMAX_LANES = 8
 
 @dataclass(frozen=True)
 class Errors:
-    """A line for each judged position, and a column for each of the oracle's candidates there."""
+    """An engine's errors, with a row for each judged position and a column for each of the oracle's candidates."""
 
     prompts: Ints
     positions: Ints
@@ -73,12 +73,13 @@ class Errors:
         return {int(prompt): slice(start, start + n) for prompt, start, n in zip(prompts, starts, counts, strict=True)}
 
     def drift(self, where: slice | Mask = slice(None)) -> float | None:
-        """The root mean square error in nats, or None where the engine gave no log-probabilities."""
+        """Return the root mean square error in nats, or None if the engine gave no log-probabilities."""
         count = self.counts[where].sum()
         return float(np.sqrt(self.squares[where].sum() / count)) if count else None
 
 
 def errors_of(oracle: Oracle, outputs: dict[int, Output]) -> Errors:
+    """Compare each prompt's output with the oracle."""
     indices = sorted(outputs) if oracle.has_floats else []
     judged = [outputs[index].head(len(oracle.golden.prompts[index].output)) for index in indices]
     prompts = np.repeat(np.array(indices, np.int64), [len(output.ids) for output in judged])

@@ -1,4 +1,4 @@
-"""Finding an error that is smaller than the noise by its direction."""
+"""Detecting an error that is smaller than the noise, by projecting it on the fingerprints of known faults."""
 
 import math
 from dataclasses import dataclass
@@ -37,11 +37,12 @@ class Match:
     """The size that the reference's own rounding can reach along this fingerprint."""
 
     def limit(self, allowed: float | None = None) -> float:
-        """A match must be both larger than is allowed, and sure."""
+        """Return the size at which this match fails: it must exceed what is allowed and be significant."""
         return max(allowed or self.chance, SURE * self.size / max(abs(self.z), 1e-9), 1e-12)
 
 
 def describe(name: str, change: float) -> str:
+    """Return a fault and its size in words."""
     if name == INT8:
         return "the weights are rounded to 8-bit integers"
     what = _WHAT.get(name, f"the output of {name}")
@@ -53,7 +54,7 @@ def describe(name: str, change: float) -> str:
 
 
 def matches(oracle: Oracle, errors: Errors, noise: Noise, where: Mask) -> list[Match]:
-    """Best first. Each position counts by the inverse of its noise."""
+    """Match the error against each fingerprint, best first. Each position is weighted by the inverse of its noise."""
     names, slopes, covered = slopes_at(oracle, errors, where & (errors.seen.sum(axis=1) > 1))
     if not covered.any():
         return []
@@ -89,7 +90,7 @@ def projected(
 
 
 def slopes_at(oracle: Oracle, errors: Errors, where: Mask) -> tuple[list[str], Floats, Mask]:
-    """The stored fingerprints at the judged positions, and that of the logits' scale, which is the oracle itself."""
+    """Return the fingerprints' names, their slopes, and the positions that they cover. The logit scale is added."""
     if stored := oracle.fingerprints:
         where = where & np.isin(errors.lines, stored.positions)
     lines = errors.lines[where]

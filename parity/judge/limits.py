@@ -21,7 +21,7 @@ _SMALL_GROUP = 64
 
 @dataclass(frozen=True, slots=True)
 class Bounds:
-    """In nats. Where they are `measured` from the reference, the checks scale them by the noise at each position."""
+    """A target's limits in nats. If they are `measured` from the reference, checks scale them by the local noise."""
 
     drift: float
     prompt_drift: float
@@ -48,7 +48,7 @@ def gate_of(target: Target, oracle: Oracle) -> Gate:
 
 
 def bounds_of(target: Target, oracle: Oracle) -> Bounds | None:
-    """None for a quantized target that has no limits of its own."""
+    """Return the target's limits, or None for a quantized target that sets none of its own."""
     own = target.limits
     if not own.drift and (noise := noise_of(oracle, target.dtype)):
         drift = _MEAN_ERROR * oracle.golden.noise.get(target.dtype, noise.level)
@@ -67,17 +67,17 @@ def bounds_of(target: Target, oracle: Oracle) -> Bounds | None:
 
 
 def ratio_limit(noise: Noise, positions: int) -> float:
-    """How many times the noise an engine's error may be. Few positions scatter more than many."""
+    """Return the limit on an error as a multiple of the noise. It is wider for few positions than for many."""
     return _LEAST_RATIO + _SAMPLING * max(noise.burstiness, 1) / math.sqrt(max(positions, 1))
 
 
 def gate_ratio_limit(noise: Noise, positions: int) -> float:
-    """The gate holds hundreds of small groups to this, so it also clears the reference's own worst group."""
+    """Return `ratio_limit`, raised for a small group to clear the reference's own worst group of that size."""
     own = _OWN_WORST * noise.worst(positions) if 0 < positions <= _SMALL_GROUP else 0
     return max(ratio_limit(noise, positions), own)
 
 
 def float32_floor(oracle: Oracle, lines: Ints) -> float:
-    """A few positions can be far noisier than the rest, and then decide a short case's drift."""
+    """Return the least limit on float32 drift at these positions, since a few can be far noisier than the rest."""
     runs = oracle.noise.get("float32")
     return 0 if runs is None else FLOAT32_HEADROOM * drift_of(runs[:, lines])

@@ -19,7 +19,7 @@ def centre(values: Floats) -> Floats:
 
 
 def drift_of(errors: Floats) -> float:
-    """The root mean square of those that are not NaN."""
+    """Return the root mean square of the finite values."""
     known = errors[np.isfinite(errors)].astype(np.float64)
     return float(np.sqrt((known**2).mean())) if known.size else 0.0
 
@@ -46,12 +46,12 @@ class Noise:
         return float(squares.std() / squares.mean()) if squares.any() else 0.0
 
     def worst(self, positions: int) -> float:
-        """The largest error of the reference's own over so many positions in a row, as a multiple of the noise."""
+        """Return the reference's own largest error over so many consecutive positions, as a multiple of the noise."""
         totals = np.pad(np.nan_to_num(self.held_out) ** 2, [(0, 0), (1, 0)]).cumsum(axis=1)
         return float(np.sqrt((totals[:, positions:] - totals[:, :-positions]).max(initial=0) / positions))
 
     def at(self, level: float) -> "Noise":
-        """The same shape for an engine whose drift is `level`."""
+        """Return this noise, scaled to an engine whose drift is `level`."""
         return Noise(self.spread * level / self.level, level, self.runs, self.held_out, self.offsets)
 
 
@@ -88,7 +88,7 @@ def _long_sums(oracle: Oracle) -> Floats:
 
 
 def any_noise(oracle: Oracle) -> Noise:
-    """The shape of rounding noise, for a dtype whose level is given some other way."""
+    """Return the shape of the rounding noise, for a dtype whose level is set in some other way."""
     positions, width = oracle.top_ids.shape
     none = np.zeros((0, positions))
     flat = Noise(np.ones(positions), 1.0, np.zeros((0, positions, width)), none, none)
@@ -96,7 +96,7 @@ def any_noise(oracle: Oracle) -> Noise:
 
 
 def _levels(variances: Floats) -> Floats:
-    """Each run's mean variance, over the positions that all of them have where there are such."""
+    """Return each run's mean variance, over the positions that all runs share if there are any."""
     common = np.isfinite(variances).all(axis=0)
     compared = variances[:, common] if common.any() else variances
     return np.maximum([drift_of(np.sqrt(run)) ** 2 for run in compared], _TINY**2)

@@ -1,4 +1,4 @@
-"""What fails under every gate, whatever the golden says."""
+"""Defects of an output that fail under every gate, whatever the golden says."""
 
 from collections.abc import Collection, Iterator
 
@@ -11,6 +11,7 @@ Defect = tuple[str, str, int]
 
 
 def malformed(output: Output, vocab_size: int | None) -> Iterator[Defect]:
+    """Yield each non-finite log-probability and each ID outside the vocabulary."""
     broken = (~np.isfinite(output.top_logprobs) & (output.top_ids != NO_TOKEN)).any(axis=1)
     if broken.any():
         yield "non-finite", "a log-probability is NaN or infinite", int(broken.argmax())
@@ -24,12 +25,12 @@ def malformed(output: Output, vocab_size: int | None) -> Iterator[Defect]:
 
 
 def end_of(ids: list[int], eos_ids: Collection[int]) -> int | None:
-    """The length up to and with the first end token, if there is one."""
+    """Return the length up to and including the first end token, or None if there is none."""
     return next((position + 1 for position, token in enumerate(ids) if token in eos_ids), None)
 
 
 def badly_ended(ids: list[int], max_new_tokens: int, eos_ids: Collection[int]) -> Iterator[Defect]:
-    """An output ends with its first end-of-sequence token, or else at `max_new_tokens`."""
+    """Yield a defect unless the output ends at its first end token, or else at `max_new_tokens`."""
     end = end_of(ids[:max_new_tokens], eos_ids)
     if end and len(ids) > end:
         yield "long-output", f"the output goes on after the end-of-sequence token {ids[end - 1]}", end

@@ -17,7 +17,7 @@ _SUSPECT_R = 0.5
 
 
 def suggest(oracle: Oracle, errors: Errors) -> tuple[Limits, list[str]]:
-    """Limits that this run would use about two thirds of, and reasons to doubt that it was a good run."""
+    """Return limits that this run would use about two thirds of, and any reasons to doubt the run."""
     cases = by_case(oracle, errors).values()
     gap = float(errors.gaps.max(initial=0))
     if (whole := errors.drift()) is None:
@@ -53,7 +53,7 @@ def suggestion(oracle: Oracle, errors: Errors, dtype: str) -> str:
 
 
 def _rounded_up(measured: float) -> float:
-    """With headroom, to two digits."""
+    """Return the value with headroom, rounded up to two digits."""
     value = min(max(_HEADROOM * measured, _LEAST), 1e6)
     step = 10.0 ** (math.floor(math.log10(value)) - 1)
     return float(f"{math.ceil(value / step) * step:.2g}")

@@ -1,4 +1,4 @@
-"""The checks that hold an engine to the oracle's log-probabilities rather than to its IDs."""
+"""The checks of an engine's output against the oracle's log-probabilities."""
 
 import math
 from collections.abc import Iterator
@@ -47,7 +47,7 @@ class Scorecard:
     problems: list[Problem] = field(default_factory=list)
 
     def hold(self, name: str, value: float | None, limit: float, place: Place, message: str = "drift is {}") -> None:
-        """`message` has a slot for the value."""
+        """Record a value against its limit, and add a problem if it is over. `message` has a slot for the value."""
         if value is None or limit == float("inf"):
             return
         check = Check(name, float(value), float(limit), str(place))
@@ -62,19 +62,19 @@ class Scorecard:
 
 
 def by_case(oracle: Oracle, errors: Errors) -> dict[str, Mask]:
-    """No check spans cases, so that a case has the same verdict alone as among the others."""
+    """Return each case's positions. No check spans cases, so a case has the same verdict alone as with others."""
     cases = np.array([prompt.case for prompt in oracle.golden.prompts])[errors.prompts]
     return {case: cases == case for case in dict.fromkeys(cases.tolist())}
 
 
 def lengths_of(oracle: Oracle, errors: Errors) -> Ints:
-    """How many tokens the engine attended to at each judged position."""
+    """Return how many tokens the engine attended to at each judged position."""
     prompts = np.array([len(prompt.prompt_ids) for prompt in oracle.golden.prompts])
     return np.asarray(prompts[errors.prompts] + errors.positions)
 
 
 def hold_drift(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
-    """Plain drift in nats: of each case, of each prompt, and of each prompt's worst stretch."""
+    """Check the drift in nats of each case, of each prompt, and of each prompt's worst stretch."""
     oracle, noise = card.oracle, bounds.noise
 
     def floor(where: slice | Mask) -> float:
@@ -96,7 +96,7 @@ def hold_drift(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
 
 
 def worst_stretch(squares: Floats, counts: Ints | Mask) -> tuple[int, float | None]:
-    """Where the root mean square over STRETCH positions is largest, and what it is there."""
+    """Return the start and the root mean square of the worst STRETCH consecutive positions."""
     size = min(STRETCH, len(squares))
     totals, known = (sliding_window_view(each, size).sum(axis=1) for each in (squares, counts))
     # A stretch with gaps must not count for more than a whole one.
@@ -105,7 +105,7 @@ def worst_stretch(squares: Floats, counts: Ints | Mask) -> tuple[int, float | No
 
 
 def hold_noise(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
-    """The error at each position as a multiple of the reference's own there, so that a calm position counts fully."""
+    """Check the error as a multiple of the reference's own at each position, so that quiet positions count fully."""
     oracle, noise = card.oracle, bounds.noise
     ratios = np.where(errors.listed > 1, errors.spread / noise.spread[errors.lines], np.nan)
     known = np.isfinite(ratios)
@@ -141,7 +141,7 @@ def hold_noise(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
 
 
 def hold_gaps(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
-    """A token may differ from the oracle's only where rounding can explain it."""
+    """Check that each chosen token is no further below the oracle's best than rounding can explain."""
     limits = np.full(len(errors.lines), bounds.gap)
     if bounds.measured and not bounds.own.gap:
         limits *= bounds.noise.spread[errors.lines] / bounds.noise.level
@@ -173,6 +173,7 @@ def hold_choices(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
 
 
 def hold_argmax(card: Scorecard, errors: Errors, outputs: dict[int, Output]) -> None:
+    """Check that each chosen token is the best of the engine's own log-probabilities."""
     for prompt in errors.spans:
         for position in not_argmax(outputs[prompt]):
             message = "the chosen token is not the best of the engine's own log-probabilities"
@@ -189,6 +190,7 @@ def not_argmax(output: Output) -> Iterator[int]:
 
 
 def hold_fingerprints(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
+    """Check that no case's error matches the fingerprint of a known fault."""
     for case, where in by_case(card.oracle, errors).items():
         if found := judged_matches(card.oracle, errors, bounds.noise, where, quantized=not bounds.measured):
             breaches = [match for match in found if match.size > match.limit(bounds.fingerprint)]
@@ -199,7 +201,7 @@ def hold_fingerprints(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
 
 
 def judged_matches(oracle: Oracle, errors: Errors, noise: Noise, where: Mask, *, quantized: bool) -> list[Match]:
-    """A quantized target is meant to have rounded weights."""
+    """Return the fingerprint matches that count. A quantized target is expected to have rounded weights."""
     found = matches(oracle, errors, noise, where) + confidence_matches(oracle, errors, noise, where & has_few(errors))
     return [match for match in found if not (quantized and match.name == INT8)]
 

@@ -1,4 +1,4 @@
-"""From traces to a judgement."""
+"""Judging a trace against the oracle and the anchor."""
 
 from dataclasses import dataclass
 
@@ -88,7 +88,7 @@ def judge(
 
 
 def _exact_pass(judgement: Judgement, controls: Controls, target: Target) -> Judgement:
-    """An exact comparison can always fail, so the controls only say what the limits add to it."""
+    """Return an exact pass with the faults that it would have caught. An exact comparison can always fail."""
     if judgement.against == "anchor" and controls.missed([], target):
         caveat = "held to the anchor alone: the checks against the oracle could not have failed"
         return replace(judgement, would_catch=[_CHANGED_TOKEN], caveats=[*judgement.caveats, caveat])
@@ -112,7 +112,7 @@ def _result(
 
 
 def _without_logprobs(oracle: Oracle, trace: Trace) -> list[Problem]:
-    """A server may skip a token that ends inside a character, but never most of an output."""
+    """Return a problem for each case that mostly lacks log-probabilities. A server may skip a few."""
     message = "the engine gave no log-probabilities. If it cannot, declare `logprobs = false` on the target"
     bare: dict[str, int] = {}
     # An output may also end three tokens into a character.
@@ -125,7 +125,7 @@ def _without_logprobs(oracle: Oracle, trace: Trace) -> list[Problem]:
 
 
 def _unanswered(golden: Golden, trace: Trace) -> list[Problem]:
-    """The last defence of a pass: whatever made the trace, something was judged for every prompt."""
+    """Return a problem for each prompt without an output, so that an empty trace can never pass."""
     missing = [index for index in trace.asked if index not in trace.outputs or not trace.outputs[index].ids]
     if not trace.asked:
         return [Problem("missing-output", "no prompt was run")]
@@ -133,7 +133,7 @@ def _unanswered(golden: Golden, trace: Trace) -> list[Problem]:
 
 
 def _cut_short(results: list[PromptResult]) -> list[Problem]:
-    """Only a divergence leaves the rest of a prompt unjudged. An output that simply stops is wrong."""
+    """Return a problem for each output that stops before the golden does without having diverged."""
     return [
         Problem("short-output", "the output stops before the golden does", result.case, result.index, each.position)
         for result in results

@@ -36,13 +36,14 @@ def _child(module: Any, names: tuple[str, ...]) -> Any:
 
 
 def layers(model: Any) -> list[Any]:
+    """Return the model's decoder layers."""
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
     stacks = (each for each in model.get_decoder().modules() if isinstance(each, nn.ModuleList))
     return next((list(stack) for stack in stacks if len(stack) == depth), [])
 
 
 def blocks(model: Any) -> list[Block]:
-    """In the order in which they run."""
+    """Return every attention and MLP block, in the order in which they run."""
     return [
         Block(number, kind, module)
         for number, layer in enumerate(layers(model))
@@ -52,13 +53,13 @@ def blocks(model: Any) -> list[Block]:
 
 
 def epsilons(model: Any) -> list[tuple[Any, str]]:
-    """Each norm, with the name of its epsilon."""
+    """Return each norm, with the name of its epsilon attribute."""
     norms = [module for module in model.modules() if "Norm" in type(module).__name__]
     return [(norm, name) for norm in norms for name in ("variance_epsilon", "eps") if getattr(norm, name, None)]
 
 
 def frequencies(model: Any) -> list[tuple[Any, str]]:
-    """Each table of RoPE frequencies, as its module and its name there."""
+    """Return each table of RoPE frequencies, as its module and its attribute name."""
     return [
         (module, name)
         for module in model.modules()
@@ -78,27 +79,28 @@ def activations(model: Any) -> list[Any]:
 
 
 def products(model: Any) -> list[Any]:
-    """The matrix products inside the layers."""
+    """Return the linear modules inside the layers."""
     modules = [module for layer in layers(model) for module in layer.modules()]
     return [module for module in modules if isinstance(module, nn.Linear) or is_transposed(module)]
 
 
 def is_transposed(product: Any) -> bool:
-    """GPT-2 stores a weight as [inputs, outputs]."""
+    """Return whether a linear module stores its weight as [inputs, outputs], as GPT-2's do."""
     return type(product).__name__ == "Conv1D"
 
 
 def head_counts(model: Any) -> tuple[int, int]:
-    """Query heads, and key-value heads."""
+    """Return the numbers of query heads and of key-value heads."""
     config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", None) or 1
     return heads, getattr(config, "num_key_value_heads", None) or heads
 
 
 def first_tensor(output: Any) -> Any:
-    """A module returns its hidden states alone, or first in a tuple."""
+    """Return a module's hidden states, which it gives either alone or first in a tuple."""
     return output[0] if isinstance(output, tuple) else output
 
 
 def with_tensor(output: Any, tensor: Any) -> Any:
+    """Return a module's output with other hidden states."""
     return (tensor, *output[1:]) if isinstance(output, tuple) else tensor

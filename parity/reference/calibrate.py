@@ -36,7 +36,7 @@ def calibrate(reference: Reference, oracle: Oracle) -> Oracle:
 
 
 def _runs(reference: Reference, oracle: Oracle, dtype: str) -> list[Floats]:
-    """With the model's usual attention and with eager attention, which rounds its scores and so is often noisier."""
+    """Return the errors with the default attention and with eager attention, which is often noisier."""
     from parity.reference.fingerprints import errors_along
 
     lengths = [len(prompt.prompt_ids) + len(prompt.output) for prompt in oracle.golden.prompts]

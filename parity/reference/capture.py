@@ -18,7 +18,7 @@ from parity.workspace.suites import suite_digest
 
 
 def capture(reference: Reference, row: Row, suite: Suite, source: str | None = None) -> Oracle:
-    """`source` names the file that the prompts came from, where it is not yet the row's."""
+    """Decode the suite and return its oracle. `source` names the prompts' file, if that is not yet the row's."""
     prompts = [
         reference.encode(case, prompt, f"{source or row.cases[case].prompts}, prompt {number}")
         for case, lines in suite.items()

@@ -18,7 +18,7 @@ Edit = tuple[Any, str, Any]
 
 @dataclass(frozen=True, slots=True)
 class ModelChange:
-    """It has no edits where the model lacks the part."""
+    """The edits that make one fault. It is empty, and false, if the model lacks that part."""
 
     edits: list[Edit] = field(default_factory=list)
     first_layer: int = 0
@@ -30,6 +30,7 @@ class ModelChange:
 
 @contextmanager
 def applied(edits: Iterable[Edit]) -> Iterator[None]:
+    """Make the edits for the length of a `with` block."""
     with ExitStack() as undo:
         for module, name, value in edits:
             if name == "forward" and name not in vars(module):
@@ -41,6 +42,7 @@ def applied(edits: Iterable[Edit]) -> Iterator[None]:
 
 
 def on_output(module: Any, alter: Callable[[Tensor], Tensor]) -> Edit:
+    """Return an edit that passes a module's output through `alter`."""
     forward = module.forward
 
     def altered(*arguments: Any, **named: Any) -> Any:
@@ -51,12 +53,13 @@ def on_output(module: Any, alter: Callable[[Tensor], Tensor]) -> Edit:
 
 
 def on_input(module: Any, alter: Callable[[Tensor], Tensor]) -> Edit:
+    """Return an edit that passes a module's input through `alter`."""
     forward = module.forward
     return module, "forward", lambda states: forward(alter(states))
 
 
 def rope_theta(model: Any, factor: float) -> ModelChange:
-    """Frequency i of n is theta to the power of -i/n."""
+    """Multiply RoPE's theta by `factor`. Frequency i of n is theta to the power of -i/n."""
     edits = []
     for module, name in anatomy.frequencies(model):
         table = getattr(module, name)
@@ -99,7 +102,7 @@ def activation(model: Any, name: str) -> ModelChange:
 
 
 def tiled_heads(model: Any) -> ModelChange:
-    """Query head h reads key-value head h modulo their number, where it should read that of its own group."""
+    """Make query head h read key-value head h modulo their number, in place of that of its own group."""
     heads, groups = anatomy.head_counts(model)
     if groups in (1, heads):
         return ModelChange()
@@ -118,7 +121,7 @@ def tiled_heads(model: Any) -> ModelChange:
 
 
 def rope_layout(model: Any) -> ModelChange:
-    """RoPE pairs each dimension with its neighbour, where it should pair the two halves of a head."""
+    """Make RoPE pair each dimension with its neighbour, in place of pairing the two halves of a head."""
     heads, groups = anatomy.head_counts(model)
 
     def paired(count: int, states: Tensor) -> Tensor:
@@ -133,7 +136,7 @@ def rope_layout(model: Any) -> ModelChange:
 
 
 def rounded_weights(model: Any, rounding: Callable[[Tensor], Tensor]) -> ModelChange:
-    """`rounding` takes a weight as [outputs, inputs]. Each is rounded as it is used, so no second model is held."""
+    """Round each linear weight as it is used, so that no copy is held. `rounding` takes [outputs, inputs]."""
 
     def multiply(product: Any, states: Tensor) -> Tensor:
         weight = product.weight.T if anatomy.is_transposed(product) else product.weight
@@ -143,20 +146,20 @@ def rounded_weights(model: Any, rounding: Callable[[Tensor], Tensor]) -> ModelCh
 
 
 def rounded_tables(model: Any, rounding: Callable[[Tensor], Tensor]) -> ModelChange:
-    """The embeddings and the head."""
+    """Round the weights of the embeddings and of the output head."""
     modules = (model.get_input_embeddings(), model.get_output_embeddings())
     rounded = {each: torch.nn.Parameter(rounding(each), requires_grad=False) for each in {m.weight for m in modules}}
     return ModelChange([(module, "weight", rounded[module.weight]) for module in modules])
 
 
 def to_integers(bits: int, weight: Tensor, block: int | None = 32) -> Tensor:
-    """Symmetric, with a scale for each block of inputs, or for each row."""
+    """Round a weight to symmetric integers and back, with a scale for each block of inputs or for each row."""
     groups = weight.reshape(-1, block if block and weight.shape[1] % block == 0 else weight.shape[1])
     scales = groups.abs().amax(1, keepdim=True).clamp(min=1e-30) / (2 ** (bits - 1) - 1)
     return torch.round(groups / scales).mul_(scales).reshape(weight.shape)
 
 
 def to_float8(weight: Tensor) -> Tensor:
-    """E4M3, with one scale for the whole weight."""
+    """Round a weight to float8 E4M3 and back, with one scale for the whole weight."""
     scale = weight.abs().max().clamp(min=1e-30) / torch.finfo(torch.float8_e4m3fn).max
     return (weight / scale).to(torch.float8_e4m3fn).float() * scale

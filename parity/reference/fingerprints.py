@@ -1,4 +1,4 @@
-"""The passes of the reference that measure its noise and take its fingerprints."""
+"""Taking fingerprints: how the oracle's log-probabilities move under each of several known faults."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _CLEAR_OF_NOISE = 10
 
 
 def errors_along(model: Any, oracle: Oracle, indices: Sequence[int]) -> Floats:
-    """[position, candidate] for the whole oracle, with NaN outside these prompts."""
+    """Return the model's error against the oracle as [position, candidate], with NaN outside these prompts."""
     errors = np.full(oracle.top_logprobs.shape, np.nan)
     if indices:
         replay = Replay(model, oracle.top_ids, [passage(oracle, index) for index in indices])
@@ -31,6 +31,7 @@ def errors_along(model: Any, oracle: Oracle, indices: Sequence[int]) -> Floats:
 
 
 def take_fingerprints(model: Any, oracle: Oracle) -> Fingerprints | None:
+    """Return the effect of each known fault, or None if no fault moves this model beyond rounding."""
     steps = _steps(model)
     tokens = _MOST_TOKENS
     if model.device.type == "cpu":
@@ -49,7 +50,7 @@ def take_fingerprints(model: Any, oracle: Oracle) -> Fingerprints | None:
 
 
 def _steps(model: Any) -> dict[str, tuple[ModelChange, float]]:
-    """Each change with its size: small enough for a linear effect, and far above float32's rounding."""
+    """Return each fault with a size that is small enough for a linear effect and far above float32's rounding."""
     steps = {
         "rope-theta": (faults.rope_theta(model, 1.1), math.log(1.1)),
         "norm-epsilon": (faults.norm_epsilon(model, 10), 9.0),

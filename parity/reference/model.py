@@ -1,4 +1,4 @@
-"""The reference model with its tokenizer: from a suite's prompts to a golden's."""
+"""The reference model and its tokenizer."""
 
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +19,7 @@ _SHOWN_TOKENS = 48
 
 
 class Reference(TransformersEngine):
-    """The transformers engine in float32, knowing its own vocabulary and end tokens once it has started."""
+    """The transformers engine in float32. Once started, it knows its vocabulary and its end tokens."""
 
     def __init__(self, workspace: Workspace, pin: Pin, weights: Path | None = None, backend: Backend = "cpu") -> None:
         super().__init__(
@@ -36,7 +36,7 @@ class Reference(TransformersEngine):
         self.job = self.job.but(eos_ids=end_tokens(self.weights, self.model), vocab_size=self.vocab_size)
 
     def variant(self, **settings: Any) -> TransformersEngine:
-        """The same model under other target settings, not yet started."""
+        """Return an engine for the same model with other target settings, not yet started."""
         return TransformersEngine(self.job.but(target=replace(self.job.target, **settings)))
 
     @cached_property
@@ -44,7 +44,7 @@ class Reference(TransformersEngine):
         return load_tokenizer(self.weights, self.job.pin.trust_remote_code)
 
     def encode(self, case: str, prompt: Prompt, where: str) -> Expected:
-        """A prompt that is known to fit the model, with no output yet."""
+        """Tokenize a prompt and check that it fits the model. The result has no output yet."""
         ids, text = self._ids_and_text(prompt, where)
         tokens = prompt.tokens or 1
         if not ids:
@@ -79,7 +79,7 @@ class Reference(TransformersEngine):
         return str(self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def token_texts(self, ids: set[int]) -> dict[int, str]:
-        """Each token as it reads in the middle of a text, where a leading space is kept."""
+        """Return each token's text as it reads in the middle of a text, with its leading space."""
         if self.tokenizer is None:
             return {}
         lead = self.tokenizer("a", add_special_tokens=False)["input_ids"]
@@ -87,7 +87,7 @@ class Reference(TransformersEngine):
         return {token: self._text([*lead, token]).removeprefix(before) for token in sorted(ids)}
 
     def spell(self, ids: list[int]) -> list[tuple[int, str | None]]:
-        """Texts that join to the whole output: a character that takes several tokens stands at its last."""
+        """Return each ID with its text. A character that spans several tokens is given to the last of them."""
         if self.tokenizer is None:
             return [(token, None) for token in ids]
         lead = self.tokenizer("a", add_special_tokens=False)["input_ids"]

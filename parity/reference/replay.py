@@ -24,21 +24,21 @@ _NO_CHANGE = ModelChange()
 
 @dataclass(frozen=True, slots=True)
 class Passage:
-    """A prompt and its output, less the last token. Its last positions stand for `lines` of the oracle."""
+    """A prompt and its output, without the last token. Its last positions predict the oracle's `lines`."""
 
     ids: list[int]
     lines: range
 
 
 def passage(oracle: Oracle, index: int, tokens: int | None = None, prompt_ids: list[int] | None = None) -> Passage:
-    """Optionally cut to its first `tokens` positions, or with another prompt before the same output."""
+    """Return one prompt's sequence, optionally cut to `tokens` positions or with other `prompt_ids`."""
     prompt = oracle.golden.prompts[index]
     output, start = prompt.ids[:tokens], oracle.spans[index].start
     return Passage((prompt_ids or prompt.prompt_ids) + output[:-1], range(start, start + len(output)))
 
 
 def within(passages: Iterable[Passage], tokens: int, worth: Floats | None = None) -> list[Passage]:
-    """Those that give the most for about so many tokens, and at least one. `worth` is by line, and else 1 for each."""
+    """Choose at least one sequence, for the most value within `tokens`. `worth` is each line's value, or else 1."""
 
     def rank(each: Passage) -> tuple[bool, float]:
         gain = len(each.lines) if worth is None else worth[each.lines].sum()
@@ -53,7 +53,7 @@ def within(passages: Iterable[Passage], tokens: int, worth: Floats | None = None
 
 @dataclass(slots=True)
 class Batch:
-    """Padded on the right, which a causal model never looks at, so it needs no mask."""
+    """Sequences that are padded on the right, where a causal model needs no mask."""
 
     ids: Tensor
     judged: Tensor
@@ -63,7 +63,7 @@ class Batch:
 
 
 class Replay:
-    """Results have a row for each of `lines`, and a column for each candidate in that line of `candidates`."""
+    """Runs a model over fixed sequences. Results have a row for each of `lines`, and a column for each candidate."""
 
     def __init__(self, model: Any, candidates: Ints, passages: Sequence[Passage]) -> None:
         self.model, self._layers = model, anatomy.layers(model)
@@ -85,6 +85,7 @@ class Replay:
 
     @torch.no_grad()
     def logprobs(self, change: ModelChange = _NO_CHANGE) -> Floats:
+        """Return the candidates' log-probabilities with a change applied."""
         parts = []
         for batch in self.batches:
             judged_only = on_input(self.model.get_output_embeddings(), partial(_judged, batch))
@@ -95,7 +96,7 @@ class Replay:
 
     @torch.no_grad()
     def logits(self, change: ModelChange = _NO_CHANGE) -> Floats:
-        """They differ from log-probabilities by a constant at each position, and spare the rest of the vocabulary."""
+        """Return the candidates' logits with a change applied. This skips the rest of the vocabulary."""
         return self._joined([self.batch_logits(batch, self._edits(batch, change)) for batch in self.batches])
 
     def _edits(self, batch: Batch, change: ModelChange) -> list[Edit]:
@@ -104,7 +105,7 @@ class Replay:
 
     @torch.no_grad()
     def unchanged(self) -> Floats:
-        """The logits without a change. Each layer's output is kept, so that a later change starts at its layer."""
+        """Return the logits without a change, and keep each layer's output so that a change can start there."""
         if self._unchanged is None:
             parts = []
             for batch in self.batches:
@@ -114,6 +115,7 @@ class Replay:
         return self._unchanged
 
     def effect(self, change: ModelChange) -> Floats:
+        """Return how far a change moves the candidates' logits."""
         before = self.unchanged()
         return self.logits(change) - before
 

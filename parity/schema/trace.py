@@ -16,6 +16,7 @@ Candidates = Sequence[tuple[int, float]]
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """One prompt for an engine to decode."""
     ids: list[int]
     max_new_tokens: int
     index: int = 0
@@ -38,7 +39,7 @@ class Output:
 
     @classmethod
     def of(cls, ids: Sequence[int], logprobs: Sequence[Candidates] = (), top_k: int = 0) -> Self:
-        """From lists of (ID, log-probability), which may be ragged or missing."""
+        """Return an output from its IDs and, for each position, a list of (ID, log-probability) of any length."""
         top_ids = np.full((len(ids), top_k), NO_TOKEN, np.int32)
         top_logprobs = np.zeros((len(ids), top_k), np.float32)
         for position, candidates in enumerate(logprobs[: len(ids)]):
@@ -50,9 +51,11 @@ class Output:
         return cls(list(ids), top_ids, top_logprobs)
 
     def head(self, length: int) -> "Output":
+        """Return the first `length` positions."""
         return Output(self.ids[:length], self.top_ids[:length], self.top_logprobs[:length], self.restarts)
 
     def then(self, more: "Output") -> "Output":
+        """Return this output followed by the answer to a further prompt."""
         return Output(
             self.ids + more.ids,
             np.concatenate([self.top_ids, more.top_ids]),

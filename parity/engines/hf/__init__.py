@@ -1,1 +1,1 @@
-"""The in-process engine on transformers, which is also the reference that captures oracles."""
+"""The in-process engine on Hugging Face transformers. The reference model is built on it."""

@@ -16,7 +16,7 @@ _GPU_STEPS_HELD = 8
 
 
 class _Candidates:
-    """The best log-probabilities of each step. A GPU ranks a few steps' logits about as fast as one step's."""
+    """Collects each step's top log-probabilities. A GPU ranks several steps at once about as fast as one."""
 
     def __init__(self, top_k: int, steps_held: int) -> None:
         self._top_k, self._steps_held = top_k, steps_held
@@ -35,14 +35,14 @@ class _Candidates:
         self._held.clear()
 
     def arrays(self) -> tuple[Ints, Floats]:
-        """IDs and log-probabilities, as [prompt, step, candidate]."""
+        """Return the IDs and the log-probabilities, each as [prompt, step, candidate]."""
         self._rank()
         ids = torch.cat([each.indices for each in self._ranked], 1)
         return ids.int().cpu().numpy(), torch.cat([each.values for each in self._ranked], 1).cpu().numpy()
 
 
 def split(requests: list[Request], context: int | None) -> Iterator[list[Request]]:
-    """Batches that stay within the token budget and, once padded, within the model's context."""
+    """Yield batches that stay within the token budget and, once padded, within the model's context."""
     batch: list[Request] = []
     for request in requests:
         grown = [*batch, request]
@@ -58,7 +58,7 @@ def split(requests: list[Request], context: int | None) -> Iterator[list[Request
 def decode_batch(
     model: Any, requests: list[Request], eos_ids: list[int], top_k: int, kind: type[Stepper] = Stepper
 ) -> list[Output]:
-    """Records the argmax at every step, and feeds the path's token where a request has one."""
+    """Record the argmax at every step, and feed the path's token instead where a request has a path."""
 
     def tensor(rows: list[Any]) -> torch.Tensor:
         return torch.tensor(rows, dtype=torch.long, device=model.device)

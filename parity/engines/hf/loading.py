@@ -15,7 +15,7 @@ from parity.workspace.pins import Weights
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """torch and transformers make a million lasting objects, and scanning them again and again costs seconds."""
+    """Pause the garbage collector, which would spend seconds scanning the objects of torch and transformers."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -43,7 +43,7 @@ def quiet_transformers() -> Iterator[None]:
 
 @contextmanager
 def _pinned_folder(weights: Weights, trust_remote_code: bool, what: str) -> Iterator[str]:
-    """A folder of links, so that an unpinned adapter or tokenizer file cannot be picked up."""
+    """Yield a folder of links to the pinned files, so that no unpinned adapter or tokenizer file is loaded."""
     with quiet_transformers(), tempfile.TemporaryDirectory(prefix="parity-") as scratch:
         for name, path in weights.paths.items():
             link = Path(scratch, name)
@@ -83,7 +83,7 @@ def load_model(weights: Weights, dtype: str, attention: str | None, trust_remote
 
 
 def load_tokenizer(weights: Weights, trust_remote_code: bool) -> Any:
-    """None for a model that comes without one."""
+    """Return the model's tokenizer, or None if it comes without one."""
     if not weights.paths.keys() & {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"}:
         return None
     from transformers import AutoTokenizer
@@ -93,7 +93,7 @@ def load_tokenizer(weights: Weights, trust_remote_code: bool) -> Any:
 
 
 def end_tokens(weights: Weights, model: Any) -> list[int]:
-    """All that parity keeps of generation_config.json: its sampling settings are no part of greedy decoding."""
+    """Return the end-of-sequence IDs. The sampling settings in generation_config.json are ignored."""
     found = None
     if path := weights.paths.get("generation_config.json"):
         found = parse_json(read_bytes(path), path.name).get("eos_token_id")

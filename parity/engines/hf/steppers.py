@@ -1,4 +1,4 @@
-"""Ways through a model's own cached forward pass: call by call, or by replaying a captured graph."""
+"""Running a model's cached forward pass a step at a time, by plain calls or by replaying a captured graph."""
 
 import inspect
 from contextlib import suppress
@@ -98,7 +98,7 @@ class GraphStepper(Stepper):
 
 
 def graph_obstacle(model: Any) -> str | None:
-    """Why a graph would freeze something that changes from step to step."""
+    """Return why this model's decode step cannot be captured as a graph, or None if it can."""
     config = model.config.get_text_config()
     if not getattr(model, "_can_compile_fullgraph", False):
         return "the model does not declare a static forward pass"

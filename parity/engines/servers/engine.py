@@ -1,4 +1,4 @@
-"""What every server engine does. A subclass knows only its own wire format."""
+"""The base class of engines behind HTTP. A subclass defines only its wire format."""
 
 import os
 from abc import abstractmethod
@@ -62,11 +62,11 @@ class ServerEngine(Engine):
 
     @abstractmethod
     def describe(self) -> Served:
-        """Ask the server what it is, through `ask`."""
+        """Ask the server for its version and model, using `ask`."""
 
     @abstractmethod
     def body(self, request: Request, salt: str) -> dict[str, Any]:
-        """What to post to `route`. Only requests with the same `salt` may share a cached prefix."""
+        """Return the JSON to post to `route`. Only requests with the same `salt` may share a cached prefix."""
 
     @abstractmethod
     def output(self, request: Request, reply: bytes) -> Output: ...
@@ -112,7 +112,7 @@ class ServerEngine(Engine):
         return self._evidence.identity()
 
     def ask(self, kind: type[T], *routes: str) -> T | None:
-        """The answer to the first of these routes that the server has. No decoding has begun, so nothing can fail."""
+        """GET the first of these routes that the server has, and parse the reply. Return None if it has none."""
         try:
             for route in routes:
                 reply = self._connection.get(route, min(self.job.target.timeout, _QUESTION_SECONDS))
@@ -176,7 +176,7 @@ class ServerEngine(Engine):
 
     @contextmanager
     def _supervised(self) -> Iterator[None]:
-        """A server of ours that has died or hung is stopped, and the next batch starts another."""
+        """Stop a server that parity started if it has died or hung. The next batch starts another."""
         try:
             yield
             return
@@ -207,7 +207,7 @@ class ServerEngine(Engine):
 
 
 def check_prompt_length(request: Request, read: int | None) -> None:
-    """`read` is the server's own count, where it gives one."""
+    """Raise EngineFailure if the server's count of prompt tokens, `read`, is not the number that was sent."""
     if read not in (None, len(request.ids)):
         raise EngineFailure("prompt-tokens", f"the server read {read} prompt tokens, and {len(request.ids)} were sent")
 

@@ -38,7 +38,7 @@ class HttpReply:
 
     @property
     def busy(self) -> bool:
-        """It turned the request away without beginning it."""
+        """Whether the server refused the request before starting on it."""
         return self.status in (429, 503) and not _UNDER_WAY.search(self.body)
 
     @property
@@ -46,7 +46,7 @@ class HttpReply:
         return self.busy or self.no_such_route or self.status in (401, 403)
 
     def complaint(self) -> str:
-        """The servers nest their message in different ways."""
+        """Return an error reply as a message. Servers nest their own text in different ways."""
         said: Any = self.body
         with suppress(ValueError, RecursionError):
             said = json.loads(self.body)
@@ -74,7 +74,7 @@ class Connection:
         return self.url.host == "localhost"
 
     def hide(self, text: str) -> str:
-        """Servers echo their key in settings, errors and logs."""
+        """Return the text without the API key, which servers echo in settings, errors and logs."""
         if not self._key:
             return text
         for spelling in (json.dumps(self._key)[1:-1], self._key):
@@ -86,7 +86,7 @@ class Connection:
         return asyncio.run(self._all(route, [None], seconds, 8 << 20, RETRY_PAUSES if patient else ()))[0]
 
     def post(self, route: str, bodies: list[dict[str, Any]], seconds: float, limit: int) -> list[HttpReply]:
-        """All at once, so that the server can batch them."""
+        """Post all the bodies at once, so that the server can batch them."""
         return asyncio.run(self._all(route, bodies, seconds, limit, RETRY_PAUSES))
 
     @cached_property
@@ -116,7 +116,7 @@ class Connection:
     async def _one(
         self, client: httpx.AsyncClient, route: str, body: Any, seconds: float, limit: int, pauses: tuple[float, ...]
     ) -> HttpReply:
-        """Only a request that never started is sent again."""
+        """Send a request, and retry it only if the server never started on it."""
         for pause in pauses:
             with suppress(_Refused):
                 if not (reply := await self._send(client, route, body, seconds, limit)).busy:
@@ -152,7 +152,7 @@ class _Refused(CannotRun):
 
 
 def _checked(text: str) -> httpx.URL:
-    """The text is never echoed, in case it holds a secret."""
+    """Return the server's base URL. No error quotes the text, in case it holds a secret."""
     try:
         url = httpx.URL(text)
     except (httpx.InvalidURL, UnicodeError):

@@ -56,13 +56,13 @@ class Launcher:
                 noted = time.monotonic()
 
     def stop(self) -> None:
-        """The grace lets `docker run` and the like take down what lies outside the process group."""
+        """Stop the server, leaving `docker run` and the like time to stop what is outside the process group."""
         if self._child:
             self._child.stop(_GRACE_SECONDS)
             self._log, self._child = self._child.tail(), None
 
     def death(self, seconds: float = 0) -> str | None:
-        """How it ended, if it has."""
+        """Return how the server exited, or None if it is still running after `seconds`."""
         status = self._child.wait(seconds) if self._child else None
         return None if status is None else describe_exit(status)
 
@@ -76,7 +76,7 @@ class Launcher:
             return False
 
     def _never_ready(self, code: str, message: str) -> CannotRun | EngineFailure:
-        """A server that started and never served has failed, unless this machine lacks the device that it needs."""
+        """Return the error for a server that never became ready: a failure, unless its device is missing."""
         self.stop()
         if not has_device(self._backend):
             return CannotRun(with_log(f"no {self._backend} device, and {message}.", self.log()))

@@ -101,7 +101,7 @@ class LlamaCppEngine(ServerEngine):
         return output_of(completion.tokens, logprobs, self.job.top_k)
 
     def _model(self) -> dict[str, Any]:
-        """A server in router mode holds several."""
+        """Return the field that selects a model, which a server in router mode needs."""
         return {"model": self.config.model} if self.config.model else {}
 
 

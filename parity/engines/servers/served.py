@@ -1,4 +1,4 @@
-"""What a server says of itself, and whether that is the row's model."""
+"""What a server reports about itself, and whether that fits the row's model."""
 
 import re
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ _HUB_CACHE = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/")
 
 @dataclass(frozen=True, slots=True)
 class Served:
-    """Whatever the server does not say is None."""
+    """A server's report of its version, model and device. Whatever it does not report is None."""
 
     runtime: dict[str, Any]
     names: list[str] = field(default_factory=list)
@@ -33,7 +33,7 @@ class Served:
         return self.source if _HUB_NAME.fullmatch(self.source) else None
 
     def contradiction(self, job: Job, wanted: str | None, *, verified: bool) -> str | None:
-        """Why this cannot be the row's model. Weights that were `verified` by hash may come from any repository."""
+        """Return why this cannot be the row's model. Weights `verified` by hash may come from any repository."""
         pinned = job.pin.repo
         names = [*self.names, *([self.source, PurePath(self.source).name, self.repo] if self.source else [])]
         if wanted and names and wanted not in names:

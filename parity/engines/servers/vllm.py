@@ -57,7 +57,7 @@ class VllmEngine(ServerEngine):
         return Served(runtime, [each.id for each in models], source)
 
     def _choose(self, models: list[_Model]) -> _Model | None:
-        """A server lists an entry for each of its aliases and adapters."""
+        """Return the target's model from the server's list, which has an entry for each alias and adapter."""
         wanted = self.config.model or self.job.pin.repo
         named = [each for each in models if each.id == wanted] or [
             each for each in models if wanted and each.root == wanted
