@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from benchmarks.fault_runs import add_row, judged_again, receipt_of, subject_for, tightest
-from parity.explain.select import ExplainOptions, explain
+from parity.explain.entry import ExplainOptions, explain
 from parity.judge.drift import errors_of
 from parity.schema.golden import TOP_K
 from parity.schema.target_table import make_target

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
 from parity.errors import CannotRun, DidNotStart, ParityError, brief
+from parity.host.console import step
 from parity.schema.codec import Record, convert, plain
 from parity.schema.golden import TOP_K, Expected
 from parity.schema.judgement import Problem
@@ -83,7 +84,8 @@ class Engine(ABC):
 
     def __enter__(self) -> Self:
         try:
-            self.start()
+            with step(f"starting the {self.job.target.engine} engine"):
+                self.start()
         except BaseException as error:
             self.stop()
             if isinstance(error, Exception) and not isinstance(error, ParityError):

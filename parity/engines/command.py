@@ -13,6 +13,7 @@ from parity.engines.evidence import Evidence
 from parity.engines.program import Program
 from parity.engines.replies import excerpt, output_of, parse_reply, size_limit, storable
 from parity.errors import BadInput, CannotRun, EngineFailure
+from parity.host.console import step
 from parity.host.process import Child, Flood, describe_exit
 from parity.schema.receipt import Identity
 from parity.schema.row import Argv
@@ -22,13 +23,13 @@ _EXIT_SECONDS = 60.0
 _Hash = Annotated[str, msgspec.Meta(pattern=r"^(sha256:)?[0-9a-fA-F]{64}\Z")]
 
 
-class _Output(msgspec.Struct):
+class _CommandOutput(msgspec.Struct):
     ids: list[int]
     logprobs: list[list[tuple[int, float | None]]] | None = None
 
 
-class _Reply(msgspec.Struct):
-    outputs: list[_Output] | None = None
+class _CommandReply(msgspec.Struct):
+    outputs: list[_CommandOutput] | None = None
     runtime: dict[str, Any] | None = None
     artifacts: dict[str, _Hash] | None = None
     error: Any = None
@@ -71,7 +72,7 @@ class CommandEngine(Engine):
         try:
             with self._supervised(f"gave no reply in {job.target.timeout:g} s. It must flush stdout after each line"):
                 answer = self._ask(line, size_limit(requests, job.top_k))
-                reply = parse_reply(answer, _Reply, ". Stdout is for replies, and logs belong on stderr")
+                reply = parse_reply(answer, _CommandReply, ". Stdout is for replies, and logs belong on stderr")
                 outputs = [output_of(each.ids, each.logprobs, job.top_k) for each in self._outputs(reply)]
                 self._evidence.runtime |= storable(reply.runtime or {})
         finally:
@@ -86,7 +87,8 @@ class CommandEngine(Engine):
         if not self._child:
             return
         seconds = min(self.job.target.timeout, _EXIT_SECONDS)
-        with self._supervised(f"was still running {seconds:g} s after its stdin was closed"):
+        too_late = f"was still running {seconds:g} s after its stdin was closed"
+        with step("waiting for the engine to exit"), self._supervised(too_late):
             if stray := self._child.last_words(seconds, size_limit([], 0)):
                 raise EngineFailure("malformed", f"the engine wrote a line that answers no request: '{excerpt(stray)}'")
             if (status := self._child.wait(seconds)) is None:
@@ -116,7 +118,7 @@ class CommandEngine(Engine):
         ending = "closed its stdout" if status is None else describe_exit(status)
         raise EngineFailure("crash", f"the engine {ending} without replying")
 
-    def _outputs(self, reply: _Reply) -> list[_Output]:
+    def _outputs(self, reply: _CommandReply) -> list[_CommandOutput]:
         if reply.unavailable and not self._has_run:
             raise CannotRun(f"the engine cannot run here: {excerpt(reply.unavailable, 300)}")
         if error := reply.error or reply.unavailable:
@@ -126,13 +128,13 @@ class CommandEngine(Engine):
         return reply.outputs
 
     @contextmanager
-    def _supervised(self, lateness: str) -> Iterator[None]:
+    def _supervised(self, timeout_message: str) -> Iterator[None]:
         """Stop the program after any failure, since its output is then out of step. The next batch restarts it."""
         try:
             yield
             return
         except TimeoutError:
-            code, message = "timeout", f"timeout: the engine {lateness}"
+            code, message = "timeout", f"timeout: the engine {timeout_message}"
         except Flood:
             code, message = "flood", "the engine flooded stdout with more output than any reply could hold"
         except EngineFailure as failure:

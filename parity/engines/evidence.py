@@ -37,8 +37,8 @@ class Evidence:
         self._compare(hashes)
         # Converted weights are declared on the target, so another file of their kind has taken their place.
         for wanted, digest in self._job.target.artifacts.items():
-            strangers = [name for name, found in hashes.items() if found not in self._known().values()]
-            for name in strangers if digest not in self._loaded.values() else ():
+            unknown_files = [name for name, found in hashes.items() if found not in self._known().values()]
+            for name in unknown_files if digest not in self._loaded.values() else ():
                 if PurePosixPath(name).suffix == PurePosixPath(wanted).suffix:
                     self.wrong(f"the engine loaded {name} ({hashes[name][:12]}), not {wanted} ({digest[:12]})")
 
@@ -76,8 +76,8 @@ class Evidence:
     def identity(self) -> Identity:
         target = self._job.target
         on_this_cpu = self._local and target.backend == "cpu"
-        if isinstance(said := self.runtime.get("platform"), str):
-            platform = slug(said).lstrip("_.-") or target.backend
+        if isinstance(reported := self.runtime.get("platform"), str):
+            platform = slug(reported).lstrip("_.-") or target.backend
         else:
             platform = cpu_platform() if on_this_cpu else target.backend
         device = self._device | ({"name": cpu_name()} if on_this_cpu else {})

@@ -21,12 +21,12 @@ _FAILURES_PER_CASE = 3
 
 def follow(engine: Engine, prompts: Sequence[Expected], asked: Iterable[int], label: str = "decoding") -> Trace:
     """Decode along the golden, prompting again after each divergence. A batch that fails does not stop the others."""
-    return _Walk(engine, prompts, list(asked), on_path=True).run(label)
+    return _DecodeLoop(engine, prompts, list(asked), on_path=True).run(label)
 
 
 def free_run(engine: Engine, prompts: Sequence[Expected], asked: Iterable[int], label: str = "decoding") -> Trace:
     """Decode without a golden, so that the engine continues from its own tokens."""
-    return _Walk(engine, prompts, list(asked), on_path=False).run(label)
+    return _DecodeLoop(engine, prompts, list(asked), on_path=False).run(label)
 
 
 def batches(prompts: Sequence[Expected], asked: Iterable[int], size: int) -> Iterator[list[int]]:
@@ -37,26 +37,26 @@ def batches(prompts: Sequence[Expected], asked: Iterable[int], size: int) -> Ite
             yield indices[start : start + size]
 
 
-class _Walk:
+class _DecodeLoop:
     def __init__(self, engine: Engine, prompts: Sequence[Expected], asked: list[int], *, on_path: bool) -> None:
         self.engine, self.job, self.prompts, self.on_path = engine, engine.job, prompts, on_path
         self.trace = Trace(asked)
         self.failures: dict[str, list[str]] = defaultdict(list)
         cases = self.job.target.cases
         own = (index for index, prompt in enumerate(prompts) if not cases or prompt.case in cases)
-        self.places = {index: place for place, index in enumerate(own)}
+        self.request_indices = {index: place for place, index in enumerate(own)}
 
     def run(self, label: str) -> Trace:
         planned = list(batches(self.prompts, self.trace.asked, self.job.target.batch_size))
         # Every first answer comes before any second prompt, so that requests arrive in the order of the suite.
-        unfinished = [self._ask(batch) for batch in progress(planned, f"{label}: batch")]
+        unfinished = [self._decode_batch(batch) for batch in progress(planned, f"{label}: batch")]
         if self.on_path and self.engine.resumable:
             for pending in progress(unfinished, f"{label}: prompting again, batch"):
                 for _ in range(self.job.target.reprompts):
-                    pending = pending and self._ask(pending)
+                    pending = pending and self._decode_batch(pending)
         return self.trace
 
-    def _ask(self, batch: list[int]) -> list[int]:
+    def _decode_batch(self, batch: list[int]) -> list[int]:
         """Decode a batch from where each prompt stands, and return the prompts that have positions left."""
         case = self.prompts[batch[0]].case
         if "timeout" in self.failures[case] or len(self.failures[case]) >= _FAILURES_PER_CASE:
@@ -69,7 +69,7 @@ class _Walk:
                 self.trace.problems.append(Problem(failure.code, str(failure), case))
             self.failures[case].append(failure.code)
             return []
-        return [reply[0] for reply in zip(batch, requests, outputs, strict=True) if self._take(*reply)]
+        return [reply[0] for reply in zip(batch, requests, outputs, strict=True) if self._record(*reply)]
 
     def _decode(self, requests: list[Request]) -> list[Output]:
         try:
@@ -95,7 +95,7 @@ class _Walk:
         return Request(
             prompt.prompt_ids + prompt.ids[:done],
             prompt.tokens - done,
-            index=self.places[index],
+            index=self.request_indices[index],
             path=prompt.ids if self.on_path and self.engine.steers else None,
             shares_prefix=not done and (prompt.batch or "").startswith(SHARED_PREFIX),
         )
@@ -103,7 +103,7 @@ class _Walk:
     def _done(self, index: int) -> int:
         return len(self.trace.outputs[index].ids) if index in self.trace.outputs else 0
 
-    def _take(self, index: int, request: Request, output: Output) -> bool:
+    def _record(self, index: int, request: Request, output: Output) -> bool:
         """Add an output to the trace, and return whether its prompt has positions left."""
         prompt, done = self.prompts[index], self._done(index)
         defects = list(self._defects(request, output))

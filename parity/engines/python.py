@@ -18,7 +18,7 @@ Decode = Callable[[list[int], int], Any]
 """From a prompt's IDs and `max_new_tokens` to the new IDs, or to `{"ids": ..., "logprobs": ...}`."""
 
 
-class _Reply(msgspec.Struct):
+class _FunctionReply(msgspec.Struct):
     ids: list[int]
     logprobs: list[list[tuple[int, float]]] = []
 
@@ -40,7 +40,7 @@ class FunctionEngine(Engine):
             raise EngineFailure("crash", f"the function raised {brief(error)}") from None
         try:
             fields = dict(given) if isinstance(given, Mapping) else {"ids": given}
-            reply = msgspec.convert(msgspec.to_builtins(fields, enc_hook=lambda array: array.tolist()), _Reply)
+            reply = msgspec.convert(msgspec.to_builtins(fields, enc_hook=lambda array: array.tolist()), _FunctionReply)
             return Output.of(reply.ids, reply.logprobs, self.job.top_k)
         except (msgspec.ValidationError, AttributeError, TypeError, OverflowError) as error:
             raise EngineFailure("malformed", f"the function gave no list of new token IDs ({brief(error)})") from None

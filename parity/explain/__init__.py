@@ -1,1 +1,1 @@
-"""Names the likely cause of a failure, with evidence. It never changes a verdict."""
+"""Finding the cause of a failure. Start at entry.py. explainer.py weighs what the three subpackages find."""

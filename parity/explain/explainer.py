@@ -7,20 +7,23 @@ from dataclasses import dataclass, replace
 from parity.engines.base import Engine
 from parity.engines.hf.engine import TransformersEngine
 from parity.errors import ParityError, brief
-from parity.explain import history
 from parity.explain.causes import Cause, Explanation, counted
-from parity.explain.experiments import experiment
-from parity.explain.fingerprint_match import FingerprintMatch, by_best_logprob, likenesses, lower_precision
-from parity.explain.patterns import pattern
+from parity.explain.evidence import last_pass
+from parity.explain.evidence.error_positions import error_pattern
+from parity.explain.evidence.fingerprint_match import FingerprintMatch, by_best_logprob, fingerprint_matches
+from parity.explain.evidence.golden_consistency import contradictions
+from parity.explain.evidence.output_defects import output_defects
+from parity.explain.evidence.precision import lower_precision
+from parity.explain.experiments.golden_recheck import recheck
+from parity.explain.experiments.repeat_requests import repeat_requests
 from parity.explain.recorded_run import RecordedRun, is_enough
-from parity.explain.symptoms import symptoms
-from parity.host.console import note
+from parity.host.console import note, step
 from parity.reference.model import Reference
 from parity.workspace.goldens import oracle_path
 
-_LEAD = 0.2
+_NEAR_MISS_SHARE = 0.2
 _BLOCKWISE_TOKENS = 96
-_OF_TOKENS = ("gap", "choices", "not-argmax", "missing-output")
+_TOKEN_PROBLEMS = ("gap", "choices", "not-argmax", "missing-output")
 _BETWEEN_REQUESTS = ("batching", "request-state")
 
 
@@ -33,10 +36,10 @@ class Runners:
 
 
 class Explainer:
-    def __init__(self, scene: RecordedRun, means: Runners, result: Explanation) -> None:
-        self.scene, self.means, self.result = scene, means, result
+    def __init__(self, run: RecordedRun, runners: Runners, result: Explanation) -> None:
+        self.run, self.runners, self.result = run, runners, result
         self.reference: Reference | None = None
-        self.leads: list[str] = []
+        self.near_misses: list[str] = []
 
     def conclude(self) -> None:
         """Fill in the result's causes, likeliest first."""
@@ -51,20 +54,20 @@ class Explainer:
         self.result.causes = list(seen.values())
 
     def _causes(self) -> list[Cause]:
-        scene, differences = self.scene, self.result.differences
-        shown = list(symptoms(scene))
-        doubt = list(history.contradictions(scene, oracle_path(self.result.row))) or self._recheck()
-        changed, rebuilt = list(history.changed(differences)), list(history.rebuilt(differences))
-        if not shown and not doubt and (rounding := self._rounding()):
+        run, differences = self.run, self.result.differences
+        shown = list(output_defects(run))
+        golden_faults = list(contradictions(run, oracle_path(self.result.row))) or self._recheck()
+        changed, rebuilt = list(last_pass.changed(differences)), list(last_pass.rebuilt(differences))
+        if not shown and not golden_faults and (rounding := self._rounding()):
             return [rounding, *changed, *rebuilt]
-        numeric = [each for each in scene.breaches if each.code not in _OF_TOKENS]
+        numeric = [each for each in run.beyond_rounding if each.code not in _TOKEN_PROBLEMS]
         # After NaN or with the wrong files, the numbers say nothing more.
-        is_spoilt = any(each.cause in ("non-finite", "artifact") for each in shown)
-        if numeric and not is_spoilt:
-            shown += by_best_logprob(scene)
-        if scene.has_logprobs and not is_spoilt and (numeric or not shown):
-            shown += self._faults(trust_reference=not doubt)
-        named = shown + doubt
+        numbers_are_useless = any(each.cause in ("non-finite", "artifact") for each in shown)
+        if numeric and not numbers_are_useless:
+            shown += by_best_logprob(run)
+        if run.has_logprobs and not numbers_are_useless and (numeric or not shown):
+            shown += self._faults(trust_reference=not golden_faults)
+        named = shown + golden_faults
         if swapped := [each for each in changed if each.cause == "artifact"]:
             # Other files are the likelier reason for whatever the numbers show.
             certain = [each for each in named if each.cause == "artifact"]
@@ -75,7 +78,8 @@ class Explainer:
     def _optional(self, what: str) -> Iterator[None]:
         """Turn an error in one source of evidence into a note in the result, so that the others still count."""
         try:
-            yield
+            with step(f"trying to {what}"):
+                yield
         except ParityError as error:
             self.result.notes.append(f"Could not {what}: {str(error).splitlines()[0]}")
         except Exception as error:  # an unusual architecture fails in its own way
@@ -83,12 +87,12 @@ class Explainer:
 
     def _recheck(self) -> list[Cause]:
         """Start the reference, and return a cause if it no longer gives the golden."""
-        if reference := self.means.reference:
+        if reference := self.runners.reference:
             with self._optional("check the golden against the reference"):
                 note("checking the golden against the reference")
                 reference.start()
                 self.reference = reference
-                found = history.recheck(self.scene, reference, oracle_path(self.result.row))
+                found = recheck(self.run, reference, oracle_path(self.result.row))
                 self.result.reference_reproduces = not found.cause
                 self.result.notes += [found.note] if found.note else []
                 return [found.cause] if found.cause else []
@@ -96,32 +100,32 @@ class Explainer:
 
     def _rounding(self) -> Cause | None:
         """Return rounding as the cause, if nothing in the run goes beyond it."""
-        scene = self.scene
-        if any(problem.code != "divergence" for problem in scene.problems) or scene.breaches or not scene.outputs:
+        run = self.run
+        if any(problem.code != "divergence" for problem in run.problems) or run.beyond_rounding or not run.outputs:
             return None
-        if scene.has_logprobs:
-            evidence = f"the error is {scene.ratio():.2f} times the noise of {scene.target.dtype} and breaks no limit"
+        if run.has_logprobs:
+            evidence = f"the error is {run.ratio():.2f} times the noise of {run.target.dtype} and breaks no limit"
         else:
             evidence = "without log-probabilities a small fault would not show"
-        if differing := sum(len(result.divergences) for result in scene.judgement.prompts):
-            evidence = f"the engine leaves the {scene.judgement.against} at {counted(differing)}, but {evidence}"
+        if differing := sum(len(result.divergences) for result in run.judgement.prompts):
+            evidence = f"the engine leaves the {run.judgement.against} at {counted(differing)}, but {evidence}"
         if self.result.differences:
-            evidence += f". Since the last pass: {history.listed(self.result.differences)}"
+            evidence += f". Since the last pass: {last_pass.listed(self.result.differences)}"
         return Cause("rounding", "all is within the reference's own noise", evidence, None, "anchor")
 
     def _faults(self, *, trust_reference: bool) -> list[Cause]:
         """Return the numerical faults that best account for the error."""
-        scene, likes = self.scene, likenesses(self.scene)
+        run, matches = self.run, fingerprint_matches(self.run)
         reference = self.reference if trust_reference else None
         blockwise = self._blockwise(reference) if reference else []
-        if narrower := list(lower_precision(scene, on_size_alone=False)):
+        if narrower := list(lower_precision(run, on_size_alone=False)):
             found = narrower
-        elif likes and likes[0].complete:
-            found = [self._sized(likes[0], reference)]
+        elif matches and matches[0].complete:
+            found = [self._sized(matches[0], reference)]
         else:
-            found = self._searched(likes, reference) if trust_reference else []
-            found = found or [each.cause for each in likes[:1] if each.is_enough]
-            found = found or list(lower_precision(scene, on_size_alone=trust_reference and not blockwise))
+            found = self._searched(matches, reference) if trust_reference else []
+            found = found or [each.cause for each in matches[:1] if each.is_enough]
+            found = found or list(lower_precision(run, on_size_alone=trust_reference and not blockwise))
         # A fault of the whole model also spoils the first block, which is then not the news.
         if found and found[0].cause != "layer":
             return found + blockwise
@@ -129,34 +133,36 @@ class Explainer:
             return [replace(found[0], evidence=f"{found[0].evidence}; {blockwise[0].evidence}")]
         return blockwise + found
 
-    def _sized(self, likeness: FingerprintMatch, reference: Reference | None) -> Cause:
+    def _sized(self, matched: FingerprintMatch, reference: Reference | None) -> Cause:
         """Return a matched fingerprint's cause, with its size measured on the reference if possible."""
         if reference:
-            from parity.explain.fault_search import resized
+            from parity.explain.simulation.search import measure_size
 
             with self._optional("measure the fault's size on the reference"):
-                if (fit := resized(self.scene, reference, likeness)) and fit.after < fit.before:
-                    return replace(fit.cause, evidence=f"{likeness.cause.evidence}; {fit.cause.evidence}")
-        return likeness.cause
+                if (fit := measure_size(self.run, reference, matched)) and fit.after < fit.before:
+                    return replace(fit.cause, evidence=f"{matched.cause.evidence}; {fit.cause.evidence}")
+        return matched.cause
 
-    def _searched(self, likes: list[FingerprintMatch], reference: Reference | None) -> list[Cause]:
+    def _searched(self, matches: list[FingerprintMatch], reference: Reference | None) -> list[Cause]:
         """Simulate faults on the reference, and fall back on the positions at which the error occurs."""
-        seen = pattern(self.scene)
-        if reference and not (seen and seen.stark):
-            from parity.explain.fault_search import search
+        seen = error_pattern(self.run)
+        if reference and not (seen and seen.is_decisive):
+            from parity.explain.simulation.search import search
 
             with self._optional("try faults on the reference"):
-                fits = search(self.scene, reference, likes)
+                fits = search(self.run, reference, matches)
                 if fits and is_enough(fits[0].share):
                     return [fits[0].cause]
-                self.leads += [f"{fit.cause.summary} ({fit.share:.0%})" for fit in fits[:1] if fit.share >= _LEAD]
+                self.near_misses += [
+                    f"{fit.cause.summary} ({fit.share:.0%})" for fit in fits[:1] if fit.share >= _NEAR_MISS_SHARE
+                ]
         return self._tested([seen.cause] if seen else [])
 
     def _tested(self, patterns: list[Cause]) -> list[Cause]:
         """Test the causes that the error's positions suggest on the engine, since they can be a coincidence."""
-        if self.means.engine:
+        if self.runners.engine:
             with self._optional("ask the engine again"):
-                if (engine := self.means.engine()).resumable and (trial := experiment(self.scene, engine)):
+                if (engine := self.runners.engine()).resumable and (trial := repeat_requests(self.run, engine)):
                     if trial.cause:
                         same = [each.evidence for each in patterns if each.cause == trial.cause.cause]
                         return [replace(trial.cause, evidence="; ".join([trial.cause.evidence, *same]))]
@@ -166,13 +172,13 @@ class Explainer:
 
     def _blockwise(self, reference: Reference) -> list[Cause]:
         with self._optional("compare the engine block by block"):
-            if self.means.engine and isinstance(engine := self.means.engine(), TransformersEngine):
-                from parity.explain.blockwise import compare, first_wrong
+            if self.runners.engine and isinstance(engine := self.runners.engine(), TransformersEngine):
+                from parity.explain.experiments.blockwise import compare, first_wrong
 
                 note("comparing block by block")
-                prompts = self.scene.oracle.golden.prompts
-                spans = self.scene.errors.spans
-                worst = prompts[max(spans, key=lambda index: self.scene.ratio(spans[index]))]
+                prompts = self.run.oracle.golden.prompts
+                spans = self.run.errors.spans
+                worst = prompts[max(spans, key=lambda index: self.run.ratio(spans[index]))]
                 with engine, engine.numerics():
                     parts = compare(reference.model, engine.model, (worst.prompt_ids + worst.ids)[:_BLOCKWISE_TOKENS])
                 if wrong := first_wrong(parts):
@@ -181,15 +187,17 @@ class Explainer:
         return []
 
     def _unknown(self) -> Cause:
-        scene = self.scene
-        if broken := [each for each in scene.problems if each.prompt is None and each not in scene.breaches]:
+        run = self.run
+        if broken := [each for each in run.problems if each.prompt is None and each not in run.beyond_rounding]:
             evidence = f"{broken[0].code}: {broken[0].message.splitlines()[0].removesuffix(' Its log ends:')}"
-            if not scene.has_logprobs or not scene.breaches:
+            if not run.has_logprobs or not run.beyond_rounding:
                 return Cause("unknown", "the engine failed without a wrong number to go by", evidence)
-        if not scene.has_logprobs:
-            side = "engine" if scene.oracle.has_floats else "oracle"
+        if not run.has_logprobs:
+            side = "engine" if run.oracle.has_floats else "oracle"
             evidence = f"the {side} has no log-probabilities, and the IDs alone fit no pattern"
         else:
-            evidence = f"the error is {scene.ratio():.3g} times the noise, and fits no known fault or pattern"
-            evidence += "".join(f". The nearest, by the share that it accounts for: {lead}" for lead in self.leads)
+            evidence = f"the error is {run.ratio():.3g} times the noise, and fits no known fault or pattern"
+            evidence += "".join(
+                f". The nearest, by the share that it accounts for: {near_miss}" for near_miss in self.near_misses
+            )
         return Cause("unknown", "the cause is not known", evidence)

@@ -78,7 +78,7 @@ class RecordedRun:
         return None if divergence.margin_from == "bound" else True
 
     @cached_property
-    def breaches(self) -> list[Problem]:
+    def beyond_rounding(self) -> list[Problem]:
         """The problems that rounding cannot explain, whichever gate the target has."""
         if not (self.bounds and self.oracle.has_floats):
             found = (each for result in self.judgement.prompts for each in result.divergences)

@@ -40,10 +40,10 @@ def confidence_matches(oracle: Oracle, errors: Errors, noise: Noise, where: Mask
     logprobs, spread = oracle.top_logprobs[lines], best_spread(oracle, noise, lines)
     # An engine may also scale its log-probabilities after the softmax, which moves the best one the other way.
     effects = np.concatenate([normalized(names, slopes, logprobs)[:, :, 0], logprobs[None, :, 0]])
-    found, prints, runs = (
+    found, directions, runs = (
         (values / spread)[..., None] for values in (errors.best[covered], effects, _own_errors(oracle, noise, lines))
     )
-    return projected([*names, LOGIT_SCALE], found, prints, runs, math.sqrt(len(lines)), drift_of(spread), _QUIETEST)
+    return projected([*names, LOGIT_SCALE], found, directions, runs, math.sqrt(len(lines)), drift_of(spread), _QUIETEST)
 
 
 def normalized(names: list[str], slopes: Floats, logprobs: Floats) -> Floats:

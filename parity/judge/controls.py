@@ -10,12 +10,13 @@ from functools import cached_property
 
 import numpy as np
 
+from parity.judge.checks import check_drift, check_fingerprints, check_limits, judged_matches
 from parity.judge.confidence import best_spread, has_few, normalized
 from parity.judge.coverage import LEAST_OF_RUN, how_to_judge_more
 from parity.judge.drift import Errors, Mask, errors_at
 from parity.judge.fingerprints import INT8, LOGIT_SCALE, ROPE_THETA, slopes_at
 from parity.judge.limits import Bounds
-from parity.judge.tolerance import Scorecard, by_case, hold_drift, hold_fingerprints, hold_limits, judged_matches
+from parity.judge.scorecard import Scorecard, by_case
 from parity.schema.judgement import CaughtFault, Problem, PromptResult
 from parity.schema.oracle import Floats, Ints, Oracle
 from parity.schema.row import Limits, Target
@@ -104,7 +105,7 @@ class Controls:
 
     def _problems(self, output: Output) -> list[Problem]:
         """Limits that were set by hand must catch a control themselves, without the count of other tokens."""
-        card = hold_limits(self.oracle, self._judged(output), self.bounds, tokens_may_differ=True)
+        card = check_limits(self.oracle, self._judged(output), self.bounds, tokens_may_differ=True)
         by_hand = self.bounds.own.drift or self.bounds.own.gap
         return [problem for problem in card.problems if not (by_hand and problem.code == "choices")]
 
@@ -164,9 +165,9 @@ class Controls:
         logprobs[covered] += change * np.where(known, np.take_along_axis(slope, columns, 1), slope.mean(1)[:, None])
         errors, card = self._judged(Output(output.ids, output.top_ids, logprobs)), Scorecard(self.oracle)
         if not (self.bounds.measured and self._by_direction):
-            hold_drift(card, errors, self.bounds)
+            check_drift(card, errors, self.bounds)
         if self._by_direction and not card.problems:
-            hold_fingerprints(card, errors, self.bounds)
+            check_fingerprints(card, errors, self.bounds)
         return bool(card.problems)
 
 

@@ -10,11 +10,11 @@ from parity.judge.noise import Noise, centre, drift_of
 from parity.schema.oracle import Floats, Oracle
 
 INT8, LOGIT_SCALE, ROPE_THETA = "int8-weights", "logit-scale", "rope-theta"
-SURE = 5
+MIN_Z = 5
 """Standard errors. A run is held to about a hundred fingerprints, so chance alone gets there once in 10,000 runs."""
 _LEAST_SIZE = 0.2
 _OWN_BIAS = 2
-_WHAT = {
+_DESCRIPTIONS = {
     "rope-theta": "RoPE theta",
     "norm-epsilon": "the norms' epsilon",
     "attention-scale": "the attention scale",
@@ -38,14 +38,14 @@ class Match:
 
     def limit(self, allowed: float | None = None) -> float:
         """Return the size at which this match fails: it must exceed what is allowed and be significant."""
-        return max(allowed or self.chance, SURE * self.size / max(abs(self.z), 1e-9), 1e-12)
+        return max(allowed or self.chance, MIN_Z * self.size / max(abs(self.z), 1e-9), 1e-12)
 
 
 def describe(name: str, change: float) -> str:
     """Return a fault and its size in words."""
     if name == INT8:
         return "the weights are rounded to 8-bit integers"
-    what = _WHAT.get(name, f"the output of {name}")
+    what = _DESCRIPTIONS.get(name, f"the output of {name}")
     if change >= 1:
         return f"{what} is about {float(f'{1 + change:.2g}'):g} times too high"
     if change <= -0.95:
@@ -60,27 +60,27 @@ def matches(oracle: Oracle, errors: Errors, noise: Noise, where: Mask) -> list[M
         return []
     lines = errors.lines[covered]
     spread = noise.spread[lines, None]
-    found, prints = _completed(errors, covered, spread) / spread, slopes / spread
+    found, directions = _completed(errors, covered, spread) / spread, slopes / spread
     whole = math.sqrt(len(lines) * (found.shape[1] - 1))
-    return projected(names, found, prints, noise.runs[:, lines], whole, drift_of(spread), noise.quietest)
+    return projected(names, found, directions, noise.runs[:, lines], whole, drift_of(spread), noise.quietest)
 
 
 def projected(
-    names: list[str], found: Floats, prints: Floats, runs: Floats, whole: float, nats: float, quietest: float
+    names: list[str], found: Floats, directions: Floats, runs: Floats, whole: float, nats: float, quietest: float
 ) -> list[Match]:
-    """Project the error `found` on each of `prints`, and return the matches, best first.
+    """Project the error `found` on each of `directions`, and return the matches, best first.
 
     These and the reference's `runs` are in multiples of the noise, which is `nats` and has a length of `whole`.
     """
-    lengths = np.maximum(np.sqrt(np.einsum("fpc,fpc->f", prints, prints)), 1e-30)
-    products = np.einsum("pc,fpc->fp", found, prints)
+    lengths = np.maximum(np.sqrt(np.einsum("fpc,fpc->f", directions, directions)), 1e-30)
+    products = np.einsum("pc,fpc->fp", found, directions)
     along = products.sum(axis=1) / lengths
     z = products.sum(axis=1) / np.maximum(np.sqrt((products**2).sum(axis=1)), 1e-30)
     r = along / max(np.linalg.norm(found), 1e-30)
 
-    own = np.abs(np.einsum("dpc,fpc->df", runs, prints)) / lengths / whole
+    own = np.abs(np.einsum("dpc,fpc->df", runs, directions)) / lengths / whole
     # A value that is rounded once and used at every position, such as a weight, gives noise a slight direction.
-    chance = np.maximum(_OWN_BIAS * own.max(axis=0, initial=0), max(_LEAST_SIZE, SURE * drift_of(own)))
+    chance = np.maximum(_OWN_BIAS * own.max(axis=0, initial=0), max(_LEAST_SIZE, MIN_Z * drift_of(own)))
     # An engine as quiet as the reference's quieter run has as little of that direction.
     chance *= np.clip(np.linalg.norm(found) / whole, quietest, 1)
     changes = np.where(np.array(names) == ROPE_THETA, np.expm1(np.clip(along / lengths, -9, 9)), along / lengths)

@@ -2,10 +2,11 @@
 
 import math
 
+from parity.judge.checks import judged_matches, worst_stretch
 from parity.judge.drift import Errors
-from parity.judge.fingerprints import SURE, describe
+from parity.judge.fingerprints import MIN_Z, describe
 from parity.judge.noise import any_noise
-from parity.judge.tolerance import by_case, judged_matches, worst_stretch
+from parity.judge.scorecard import by_case
 from parity.schema.codec import plain
 from parity.schema.oracle import Oracle
 from parity.schema.row import Limits
@@ -25,7 +26,7 @@ def suggest(oracle: Oracle, errors: Errors) -> tuple[Limits, list[str]]:
     drift = max(errors.drift(where) or 0 for where in cases)
     noise = any_noise(oracle).at(max(drift, _LEAST))
     found = [match for where in cases for match in judged_matches(oracle, errors, noise, where, quantized=True)]
-    sure = [match for match in found if abs(match.z) >= SURE / _HEADROOM]
+    sure = [match for match in found if abs(match.z) >= MIN_Z / _HEADROOM]
     spans = errors.spans.values()
     limits = Limits(
         drift=_rounded_up(drift),
@@ -36,8 +37,8 @@ def suggest(oracle: Oracle, errors: Errors) -> tuple[Limits, list[str]]:
         fingerprint=_rounded_up(max([0.2 * whole, *(match.size for match in sure)])),
     )
     doubts = [f"a drift of {whole:.2g} nats is more than quantization usually costs"] if whole > _BROKEN_DRIFT else []
-    if suspect := next((match for match in sure if abs(match.r) > _SUSPECT_R and abs(match.z) > SURE), None):
-        doubts.append(f"its error looks as if {describe(suspect.name, suspect.change)}")
+    if fault := next((match for match in sure if abs(match.r) > _SUSPECT_R and abs(match.z) > MIN_Z), None):
+        doubts.append(f"its error looks as if {describe(fault.name, fault.change)}")
     return limits, doubts
 
 

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from parity.errors import BadInput
+from parity.judge.checks import check_argmax, check_limits
 from parity.judge.controls import Controls
 from parity.judge.coverage import logprob_caveats, too_little_judged
 from parity.judge.divergence import divergences
 from parity.judge.drift import Errors, errors_of
 from parity.judge.limits import Bounds, bounds_of, gate_of
+from parity.judge.scorecard import Scorecard
 from parity.judge.suggest import suggestion
-from parity.judge.tolerance import Scorecard, hold_argmax, hold_limits
 from parity.schema.golden import Golden
 from parity.schema.judgement import Against, CaughtFault, Judgement, Problem, PromptResult
 from parity.schema.oracle import Oracle
@@ -54,9 +55,9 @@ def judge(
     if needs_logprobs and target.logprobs:
         problems += _without_logprobs(oracle, trace)
     if bounds and oracle.has_floats:
-        card = hold_limits(oracle, errors, bounds, tokens_may_differ=tokens_may_differ)
+        card = check_limits(oracle, errors, bounds, tokens_may_differ=tokens_may_differ)
         if tokens_may_differ:
-            hold_argmax(card, errors, trace.outputs)
+            check_argmax(card, errors, trace.outputs)
     elif gate == "calibrated" and not problems and not _unanswered(golden, trace):
         raise BadInput(suggestion(oracle, errors, target.dtype))
     problems += card.problems
@@ -64,18 +65,20 @@ def judge(
         problems = _unanswered(golden, trace) or _unanswered(golden, followed) or _cut_short(results)
     checks, caveats = list(card.checks.values()), logprob_caveats(oracle, errors)
     # An anchor does not hold the tokens that were asked for after it was made, so only the limits hold those.
-    unheld = [index for index in trace.asked if not exact or index in golden.held]
-    if anchored and unheld:
-        caveats.append(f"the anchor does not hold {len(unheld)} of the prompts, which are judged against the oracle")
+    outside_anchor = [index for index in trace.asked if not exact or index in golden.held]
+    if anchored and outside_anchor:
+        caveats.append(
+            f"the anchor does not hold {len(outside_anchor)} of the prompts, which are judged against the oracle"
+        )
     judgement = Judgement("exact" if anchored else gate, against, results, problems, checks, caveats=caveats)
     if problems:
         return judgement
     if not (bounds and oracle.has_floats):
-        if unheld:
-            return replace(judgement, inconclusive=_NOTHING_HOLDS.format(unheld[0]))
+        if outside_anchor:
+            return replace(judgement, inconclusive=_NOTHING_HOLDS.format(outside_anchor[0]))
         return replace(judgement, would_catch=[_CHANGED_TOKEN])
     controls = Controls(oracle, errors, bounds, tokens_may_differ)
-    if not unheld:
+    if not outside_anchor:
         return _exact_pass(judgement, controls, target)
     # The limits see a prompt only as far as the engine followed the oracle.
     judged = [
@@ -114,14 +117,14 @@ def _result(
 def _without_logprobs(oracle: Oracle, trace: Trace) -> list[Problem]:
     """Return a problem for each case that mostly lacks log-probabilities. A server may skip a few."""
     message = "the engine gave no log-probabilities. If it cannot, declare `logprobs = false` on the target"
-    bare: dict[str, int] = {}
+    first_without: dict[str, int] = {}
     # An output may also end three tokens into a character.
     unfinished = 3 * any((output.top_ids != NO_TOKEN).any() for output in trace.outputs.values())
     for index, output in trace.outputs.items():
         given = (output.top_ids != NO_TOKEN).any(axis=1).sum()
         if 4 * given + unfinished < len(output.ids):
-            bare.setdefault(oracle.golden.prompts[index].case, index)
-    return [Problem("no-logprobs", message, case, index) for case, index in bare.items()]
+            first_without.setdefault(oracle.golden.prompts[index].case, index)
+    return [Problem("no-logprobs", message, case, index) for case, index in first_without.items()]
 
 
 def _unanswered(golden: Golden, trace: Trace) -> list[Problem]:

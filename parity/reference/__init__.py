@@ -1,1 +1,1 @@
-"""The float32 reference model: capturing an oracle, its noise and its fingerprints, and planting faults in it."""
+"""The float32 reference model: capturing an oracle, its noise and its fingerprints, and injecting faults into it."""

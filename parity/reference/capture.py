@@ -1,18 +1,19 @@
 """Capturing an oracle from the reference."""
 
+import dataclasses
+
 import numpy as np
 from msgspec.structs import replace
 
 from parity.engines.follow import free_run
-from parity.errors import BadInput
-from parity.host.console import note
+from parity.errors import BadInput, brief
+from parity.host.console import note, step
 from parity.judge.limits import bounds_of
-from parity.reference.calibrate import calibrate
 from parity.reference.model import Reference
 from parity.schema.codec import FORMAT
 from parity.schema.golden import Golden
 from parity.schema.oracle import Oracle
-from parity.schema.row import Row, Suite
+from parity.schema.row import REFERENCE_DTYPES, Row, Suite
 from parity.workspace.goldens import pin_digest
 from parity.workspace.suites import suite_digest
 
@@ -38,7 +39,10 @@ def capture(reference: Reference, row: Row, suite: Suite, source: str | None = N
         pin_digest(row),
         suite_digest(suite),
         {"engine": "transformers", "dtype": "float32", "platform": ran.platform, **ran.runtime},
-        [replace(prompt, output=reference.spell(output.ids)) for prompt, output in zip(prompts, outputs, strict=True)],
+        [
+            replace(prompt, output=reference.with_texts(output.ids))
+            for prompt, output in zip(prompts, outputs, strict=True)
+        ],
         reference.vocab_size,
         reference.job.eos_ids,
     )
@@ -48,6 +52,27 @@ def capture(reference: Reference, row: Row, suite: Suite, source: str | None = N
     )
     _warn_of_small_margins(oracle, reference)
     return oracle
+
+
+def calibrate(reference: Reference, oracle: Oracle) -> Oracle:
+    """Return the oracle with the reference's noise in each dtype, and with its fingerprints."""
+    from parity.reference.fingerprints import take_fingerprints
+    from parity.reference.noise import measure_noise
+
+    noise, drifts, fingerprints = {}, {}, None
+    try:
+        for dtype in REFERENCE_DTYPES:
+            note(label := f"measuring the reference's noise in {dtype}")
+            with step(label):
+                if measured := measure_noise(reference, oracle, dtype):
+                    noise[dtype], drifts[dtype] = measured
+        note(label := "taking fingerprints")
+        with step(label):
+            fingerprints = take_fingerprints(reference.model, oracle)
+    except Exception as error:  # an unusual architecture fails in its own way, and still has a good oracle
+        note(f"warning: calibration stopped early ({brief(error)}). A dtype without noise needs limits of its own.")
+    golden = replace(oracle.golden, noise=drifts)
+    return dataclasses.replace(oracle, golden=golden, noise=noise, fingerprints=fingerprints)
 
 
 def _warn_of_small_margins(oracle: Oracle, reference: Reference) -> None:

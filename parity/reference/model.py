@@ -86,17 +86,17 @@ class Reference(TransformersEngine):
         before = self._text(lead)
         return {token: self._text([*lead, token]).removeprefix(before) for token in sorted(ids)}
 
-    def spell(self, ids: list[int]) -> list[tuple[int, str | None]]:
+    def with_texts(self, ids: list[int]) -> list[tuple[int, str | None]]:
         """Return each ID with its text. A character that spans several tokens is given to the last of them."""
         if self.tokenizer is None:
             return [(token, None) for token in ids]
         lead = self.tokenizer("a", add_special_tokens=False)["input_ids"]
-        spelt: list[tuple[int, str | None]] = []
+        pairs: list[tuple[int, str | None]] = []
         pending: list[int] = []
         for token in ids:
             pending.append(token)
             text = self._text(lead + pending).removeprefix(self._text(lead))
-            unfinished = text.endswith("\ufffd") and len(pending) < 4 and len(spelt) + 1 < len(ids)
-            spelt.append((token, "" if unfinished else text))
+            unfinished = text.endswith("\ufffd") and len(pending) < 4 and len(pairs) + 1 < len(ids)
+            pairs.append((token, "" if unfinished else text))
             pending = pending if unfinished else []
-        return spelt
+        return pairs

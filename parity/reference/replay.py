@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from parity.reference import anatomy
-from parity.reference.faults import Edit, ModelChange, applied, on_input
-from parity.reference.wide_products import WideProducts
+from parity.reference import architecture
+from parity.reference.accumulation import Float32Accumulation
+from parity.reference.patching import Edit, ModelChange, applied, on_input
 from parity.schema.oracle import Floats, Ints, Oracle
 
 _BATCH_TOKENS = 1024
@@ -23,36 +23,40 @@ _NO_CHANGE = ModelChange()
 
 
 @dataclass(frozen=True, slots=True)
-class Passage:
+class ForcedSequence:
     """A prompt and its output, without the last token. Its last positions predict the oracle's `lines`."""
 
     ids: list[int]
     lines: range
 
 
-def passage(oracle: Oracle, index: int, tokens: int | None = None, prompt_ids: list[int] | None = None) -> Passage:
+def sequence_of(
+    oracle: Oracle, index: int, tokens: int | None = None, prompt_ids: list[int] | None = None
+) -> ForcedSequence:
     """Return one prompt's sequence, optionally cut to `tokens` positions or with other `prompt_ids`."""
     prompt = oracle.golden.prompts[index]
     output, start = prompt.ids[:tokens], oracle.spans[index].start
-    return Passage((prompt_ids or prompt.prompt_ids) + output[:-1], range(start, start + len(output)))
+    return ForcedSequence((prompt_ids or prompt.prompt_ids) + output[:-1], range(start, start + len(output)))
 
 
-def within(passages: Iterable[Passage], tokens: int, worth: Floats | None = None) -> list[Passage]:
+def select_sequences(
+    sequences: Iterable[ForcedSequence], tokens: int, worth: Floats | None = None
+) -> list[ForcedSequence]:
     """Choose at least one sequence, for the most value within `tokens`. `worth` is each line's value, or else 1."""
 
-    def rank(each: Passage) -> tuple[bool, float]:
+    def rank(each: ForcedSequence) -> tuple[bool, float]:
         gain = len(each.lines) if worth is None else worth[each.lines].sum()
         return len(each.ids) > 2 * tokens, -gain / len(each.ids)
 
-    chosen: list[Passage] = []
-    for each in sorted(passages, key=rank):
+    chosen: list[ForcedSequence] = []
+    for each in sorted(sequences, key=rank):
         if not chosen or sum(len(other.ids) for other in [*chosen, each]) <= tokens:
             chosen.append(each)
     return chosen
 
 
 @dataclass(slots=True)
-class Batch:
+class ReplayBatch:
     """Sequences that are padded on the right, where a causal model needs no mask."""
 
     ids: Tensor
@@ -65,15 +69,15 @@ class Batch:
 class Replay:
     """Runs a model over fixed sequences. Results have a row for each of `lines`, and a column for each candidate."""
 
-    def __init__(self, model: Any, candidates: Ints, passages: Sequence[Passage]) -> None:
-        self.model, self._layers = model, anatomy.layers(model)
-        self.batches = [self._batch(candidates, group) for group in _groups(passages)]
+    def __init__(self, model: Any, candidates: Ints, sequences: Sequence[ForcedSequence]) -> None:
+        self.model, self._layers = model, architecture.layers(model)
+        self.batches = [self._batch(candidates, group) for group in _groups(sequences)]
         lines = np.concatenate([batch.lines for batch in self.batches])
         self._order = np.argsort(lines)
         self.lines: Ints = lines[self._order]
         self._unchanged: Floats | None = None
 
-    def _batch(self, candidates: Ints, group: list[Passage]) -> Batch:
+    def _batch(self, candidates: Ints, group: list[ForcedSequence]) -> ReplayBatch:
         width = max(len(each.ids) for each in group)
         ids = torch.tensor([each.ids + each.ids[-1:] * (width - len(each.ids)) for each in group])
         judged = torch.zeros_like(ids, dtype=torch.bool)
@@ -81,7 +85,9 @@ class Replay:
             judged[row, len(each.ids) - len(each.lines) : len(each.ids)] = True
         lines = np.array([line for each in group for line in each.lines])
         device = self.model.device
-        return Batch(ids.to(device), judged.to(device), lines, torch.tensor(candidates[lines], device=device).long())
+        return ReplayBatch(
+            ids.to(device), judged.to(device), lines, torch.tensor(candidates[lines], device=device).long()
+        )
 
     @torch.no_grad()
     def logprobs(self, change: ModelChange = _NO_CHANGE) -> Floats:
@@ -89,7 +95,7 @@ class Replay:
         parts = []
         for batch in self.batches:
             judged_only = on_input(self.model.get_output_embeddings(), partial(_judged, batch))
-            with WideProducts():
+            with Float32Accumulation():
                 logits = self._forward(batch, [*self._edits(batch, change), judged_only]).float()
             parts.append(logits.gather(1, batch.candidates) - logits.logsumexp(1, keepdim=True))
         return self._joined(parts)
@@ -99,7 +105,7 @@ class Replay:
         """Return the candidates' logits with a change applied. This skips the rest of the vocabulary."""
         return self._joined([self.batch_logits(batch, self._edits(batch, change)) for batch in self.batches])
 
-    def _edits(self, batch: Batch, change: ModelChange) -> list[Edit]:
+    def _edits(self, batch: ReplayBatch, change: ModelChange) -> list[Edit]:
         done = zip(self._layers[: change.first_layer], batch.layer_outputs, strict=False)
         return [*change.edits, *((layer, "forward", partial(_known, output)) for layer, output in done)]
 
@@ -119,11 +125,11 @@ class Replay:
         before = self.unchanged()
         return self.logits(change) - before
 
-    def batch_logits(self, batch: Batch, edits: list[Edit]) -> Tensor:
+    def batch_logits(self, batch: ReplayBatch, edits: list[Edit]) -> Tensor:
         head = self.model.get_output_embeddings()
         return self._forward(batch, [*edits, (head, "forward", partial(_candidates_only, batch, head))])
 
-    def _forward(self, batch: Batch, edits: list[Edit]) -> Tensor:
+    def _forward(self, batch: ReplayBatch, edits: list[Edit]) -> Tensor:
         with applied(edits):
             logits: Tensor = self.model(input_ids=batch.ids, use_cache=False).logits[0]
         return logits
@@ -132,9 +138,9 @@ class Replay:
         return torch.cat(parts).cpu().numpy().astype(np.float64)[self._order]
 
 
-def _groups(passages: Sequence[Passage]) -> Iterator[list[Passage]]:
-    group: list[Passage] = []
-    for each in sorted(passages, key=lambda each: len(each.ids)):
+def _groups(sequences: Sequence[ForcedSequence]) -> Iterator[list[ForcedSequence]]:
+    group: list[ForcedSequence] = []
+    for each in sorted(sequences, key=lambda each: len(each.ids)):
         padded, real = len(each.ids) * (len(group) + 1), len(each.ids) + sum(len(other.ids) for other in group)
         if group and (padded > _BATCH_TOKENS or padded > _PADDING * real):
             yield group
@@ -143,16 +149,16 @@ def _groups(passages: Sequence[Passage]) -> Iterator[list[Passage]]:
     yield group
 
 
-def _judged(batch: Batch, states: Tensor) -> Tensor:
+def _judged(batch: ReplayBatch, states: Tensor) -> Tensor:
     return states[batch.judged][None]
 
 
-def _candidates_only(batch: Batch, head: Any, states: Tensor) -> Tensor:
+def _candidates_only(batch: ReplayBatch, head: Any, states: Tensor) -> Tensor:
     logits: Tensor = torch.einsum("ph,pch->pc", states[batch.judged], head.weight[batch.candidates])
     return (logits if head.bias is None else logits + head.bias[batch.candidates])[None]
 
 
-def _kept(batch: Batch, forward: Any, *arguments: Any, **named: Any) -> Any:
+def _kept(batch: ReplayBatch, forward: Any, *arguments: Any, **named: Any) -> Any:
     batch.layer_outputs.append(forward(*arguments, **named))
     return batch.layer_outputs[-1]
 

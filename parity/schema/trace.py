@@ -17,6 +17,7 @@ Candidates = Sequence[tuple[int, float]]
 @dataclass(frozen=True, slots=True)
 class Request:
     """One prompt for an engine to decode."""
+
     ids: list[int]
     max_new_tokens: int
     index: int = 0

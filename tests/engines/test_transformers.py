@@ -173,9 +173,9 @@ def test_no_other_device_stands_in(project, monkeypatch, backend, machine, cause
 def test_a_graph_is_used_only_where_steps_are_alike(tmp_path, config, obstacle):
     from transformers import AutoModelForCausalLM
 
-    from parity.engines.hf.steppers import graph_obstacle
+    from parity.engines.hf.steppers import why_no_graph
 
-    found = graph_obstacle(AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path, "qwen3", **config)))
+    found = why_no_graph(AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path, "qwen3", **config)))
     assert obstacle in found if obstacle else found is None
 
 

@@ -6,9 +6,9 @@ import sys
 import pytest
 from msgspec.structs import replace
 
+from parity.judge.checks import check_limits
 from parity.judge.drift import errors_of
 from parity.judge.limits import bounds_of
-from parity.judge.tolerance import hold_limits
 from parity.judge.verdict import Anchored, judge
 from parity.schema.oracle import Oracle
 from parity.schema.row import Limits, Target
@@ -80,7 +80,7 @@ def test_two_log_probabilities_scatter_more_than_ten_and_still_pass():
     target = Target("command", "cpu", "bfloat16")
     for _ in range(40):
         errors = errors_of(world.oracle, world.trace(1.15 * world.noise(), top_k=2).outputs)
-        assert not hold_limits(world.oracle, errors, bounds_of(target, world.oracle), tokens_may_differ=True).problems
+        assert not check_limits(world.oracle, errors, bounds_of(target, world.oracle), tokens_may_differ=True).problems
 
 
 def test_fewer_log_probabilities_give_a_weaker_statement(smollm2):

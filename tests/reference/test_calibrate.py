@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from parity.errors import BadInput
 from parity.reference import faults
-from parity.reference import fingerprints as calibration
-from parity.reference.anatomy import blocks
+from parity.reference import noise as calibration
+from parity.reference.architecture import blocks
 from parity.reference.model import Reference
-from parity.reference.replay import Replay, passage
+from parity.reference.replay import Replay, sequence_of
 from parity.run.measure import LoadedTarget
 from parity.workspace.oracles import pack, unpack
 from parity.workspace.root import Workspace
@@ -49,7 +49,7 @@ def test_a_change_that_starts_at_its_layer_equals_a_whole_pass_and_is_undone(pro
     subject = subject_of(project)
     with Reference(subject.job.workspace, subject.job.row.model) as reference:
         oracle, model = subject.oracle, reference.model
-        replay = Replay(model, oracle.top_ids, [passage(oracle, index) for index in range(3)])
+        replay = Replay(model, oracle.top_ids, [sequence_of(oracle, index) for index in range(3)])
         change = faults.block_scale(blocks(model)[-1], 1.5)
         effect = replay.effect(change)
         assert change.first_layer == 1 and np.abs(effect).max() > 0.1

@@ -14,6 +14,7 @@ from parity.engines.base import Engine, EngineSettings, Job
 from parity.engines.devices import Device, find_device, rounds_float32
 from parity.engines.hf.loading import collector_paused, context_length, load_model, quiet_transformers
 from parity.errors import BadInput, CannotRun, EngineFailure, brief
+from parity.host.console import step
 from parity.schema.receipt import Identity
 from parity.schema.row import REFERENCE_DTYPES
 from parity.schema.trace import Output, Request
@@ -49,7 +50,7 @@ class TransformersEngine(Engine):
         job, target = self.job, self.job.target
         if target.dtype not in REFERENCE_DTYPES:
             raise BadInput(f"the transformers engine runs {', '.join(REFERENCE_DTYPES)}, not dtype '{target.dtype}'.")
-        with collector_paused():
+        with step(f"loading the model in {target.dtype}"), collector_paused():
             self.device = find_device(target.backend)
             self.weights = resolve(job.workspace, job.pin, job.weights)
             if mismatch := self.weights.mismatch(job.pin):
@@ -60,7 +61,7 @@ class TransformersEngine(Engine):
     def _load(self) -> None:
         import torch
 
-        from parity.engines.hf.steppers import graph_obstacle
+        from parity.engines.hf.steppers import why_no_graph
 
         target = self.job.target
         model = load_model(self.weights, target.dtype, self.config.attention, self.job.pin.trust_remote_code)
@@ -70,14 +71,14 @@ class TransformersEngine(Engine):
             raise CannotRun(f"the model does not fit in the memory of {self.device.details['name']}.") from None
         self.adopt(model, no_graph=None if self.config.graph else "the target turns it off")
         # Only a CPU pays for padding, and only in float32 does the shape of a batch leave the IDs alone.
-        self._chunks = (target.backend, target.dtype) == ("cpu", "float32") and not graph_obstacle(model)
+        self._chunks = (target.backend, target.dtype) == ("cpu", "float32") and not why_no_graph(model)
 
     def adopt(self, model: Any, no_graph: str | None) -> None:
         """Decode with this model, once it is shown to lie on the target's device."""
         import torch
         import transformers
 
-        from parity.engines.hf.steppers import graph_obstacle
+        from parity.engines.hf.steppers import why_no_graph
 
         target = self.job.target
         if (found := {str(tensor.device) for tensor in model.parameters()}) != {self.device.torch_name}:
@@ -93,7 +94,7 @@ class TransformersEngine(Engine):
             "batch_size": target.batch_size,
         }
         if target.backend != "cpu":
-            self._no_graph = no_graph or graph_obstacle(model)
+            self._no_graph = no_graph or why_no_graph(model)
 
     def stop(self) -> None:
         self._until_stopped.close()

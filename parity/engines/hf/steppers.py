@@ -97,7 +97,7 @@ class GraphStepper(Stepper):
         return logits
 
 
-def graph_obstacle(model: Any) -> str | None:
+def why_no_graph(model: Any) -> str | None:
     """Return why this model's decode step cannot be captured as a graph, or None if it can."""
     config = model.config.get_text_config()
     if not getattr(model, "_can_compile_fullgraph", False):

@@ -16,6 +16,7 @@ from parity.engines.servers.http import Connection, HttpReply
 from parity.engines.servers.launch import Launcher
 from parity.engines.servers.served import Served
 from parity.errors import BadInput, CannotRun, EngineFailure
+from parity.host.console import progress
 from parity.schema.changes import first_difference
 from parity.schema.golden import Expected
 from parity.schema.judgement import Problem
@@ -25,10 +26,10 @@ from parity.schema.trace import Output, Request
 
 T = TypeVar("T")
 
-_QUESTION_SECONDS = 60.0
+_DESCRIBE_SECONDS = 60.0
 
 
-class _Tokens(msgspec.Struct):
+class _TokenizeReply(msgspec.Struct):
     tokens: list[int]
 
 
@@ -92,8 +93,8 @@ class ServerEngine(Engine):
         try:
             served = self.describe()
         except CannotRun:
-            if self._launcher and (death := self._launcher.death(1)):
-                raise EngineFailure("crash", with_log(f"the server {death} before it served", self.log())) from None
+            if self._launcher and (ending := self._launcher.exit_reason(1)):
+                raise EngineFailure("crash", with_log(f"the server {ending} before it served", self.log())) from None
             raise
         self._check(served)
 
@@ -102,8 +103,8 @@ class ServerEngine(Engine):
             self._launcher.stop()
 
     def finish(self) -> None:
-        if self._launcher and (death := self._launcher.death()):
-            raise EngineFailure("crash", with_log(f"the server {death} after its last reply", self.log()))
+        if self._launcher and (ending := self._launcher.exit_reason()):
+            raise EngineFailure("crash", with_log(f"the server {ending} after its last reply", self.log()))
 
     def log(self) -> str:
         return self._launcher.log() if self._launcher else ""
@@ -115,11 +116,11 @@ class ServerEngine(Engine):
         """GET the first of these routes that the server has, and parse the reply. Return None if it has none."""
         try:
             for route in routes:
-                reply = self._connection.get(route, min(self.job.target.timeout, _QUESTION_SECONDS))
+                reply = self._connection.get(route, min(self.job.target.timeout, _DESCRIBE_SECONDS))
                 if reply.ok:
                     return parse_reply(reply.body, kind)
                 if not reply.no_such_route:
-                    raise CannotRun(f"{reply.complaint()}.")
+                    raise CannotRun(f"{reply.error_message()}.")
         except EngineFailure as failure:
             raise CannotRun(
                 f"no {self.job.target.engine} server answers at {self._connection.url}: {failure}."
@@ -140,7 +141,7 @@ class ServerEngine(Engine):
         target = self.job.target
         problems: list[Problem] = []
         texts = [(index, each) for index, each in prompts.items() if each.tokenized and self._server.tokenize]
-        for start in range(0, len(texts), target.batch_size):
+        for start in progress(range(0, len(texts), target.batch_size), "checking the tokenizer: batch"):
             batch = texts[start : start + target.batch_size]
             try:
                 tokenized = self._tokenize([prompt.text or "" for _, prompt in batch])
@@ -160,7 +161,7 @@ class ServerEngine(Engine):
         if all(reply.no_such_route for reply in replies):
             return None
         self._raise_for(replies)
-        return [parse_reply(reply.body, _Tokens).tokens for reply in replies]
+        return [parse_reply(reply.body, _TokenizeReply).tokens for reply in replies]
 
     def _post(self, route: str, bodies: list[dict[str, Any]], limit: int) -> list[HttpReply]:
         if self._launcher and not self._launcher.running:
@@ -171,8 +172,8 @@ class ServerEngine(Engine):
         if failed := [reply for reply in replies if not reply.ok]:
             if not self._has_run and all(reply.never_started for reply in replies):
                 hint = f" Is it a {self.job.target.engine} server?" if failed[0].no_such_route else ""
-                raise CannotRun(f"{failed[0].complaint()}.{hint}")
-            raise EngineFailure("server-error", failed[0].complaint())
+                raise CannotRun(f"{failed[0].error_message()}.{hint}")
+            raise EngineFailure("server-error", failed[0].error_message())
 
     @contextmanager
     def _supervised(self) -> Iterator[None]:
@@ -181,15 +182,15 @@ class ServerEngine(Engine):
             yield
             return
         except CannotRun as error:
-            if not self._has_run and not (self._launcher and self._launcher.death()):
+            if not self._has_run and not (self._launcher and self._launcher.exit_reason()):
                 raise
             code, message = "crash", f"the server stopped serving during the run: {error}"
         except EngineFailure as failure:
             code, message = failure.code, str(failure)
         self._has_run = True
         if self._launcher:
-            if death := self._launcher.death(1 if code == "crash" else 0):
-                code, message = "crash", f"the server {death}"
+            if ending := self._launcher.exit_reason(1 if code == "crash" else 0):
+                code, message = "crash", f"the server {ending}"
             if code in ("crash", "timeout"):
                 self._launcher.stop()
         raise EngineFailure(code, with_log(self._connection.hide(message), self.log()))

@@ -45,14 +45,14 @@ class HttpReply:
     def never_started(self) -> bool:
         return self.busy or self.no_such_route or self.status in (401, 403)
 
-    def complaint(self) -> str:
+    def error_message(self) -> str:
         """Return an error reply as a message. Servers nest their own text in different ways."""
-        said: Any = self.body
+        message: Any = self.body
         with suppress(ValueError, RecursionError):
-            said = json.loads(self.body)
+            message = json.loads(self.body)
             for key in ("error", "message", "detail"):
-                said = said.get(key, said) if isinstance(said, dict) else said
-        text = excerpt(said if isinstance(said, bytes) else str(said), 300).rstrip(".")
+                message = message.get(key, message) if isinstance(message, dict) else message
+        text = excerpt(message if isinstance(message, bytes) else str(message), 300).rstrip(".")
         hint = ". Name the variable that holds its key in `api_key_env`" if self.status in (401, 403) else ""
         return f"the server answered {self.route} with HTTP {self.status}{': ' if text else ''}{text}{hint}"
 
@@ -61,7 +61,7 @@ class Connection:
     """Raises CannotRun if the server cannot be reached, and EngineFailure if it fails in the middle of a request."""
 
     def __init__(self, url: str, key_variable: str | None) -> None:
-        self.url = _checked(url)
+        self.url = _base_url(url)
         self._key = _read_key(key_variable) if key_variable else ""
         # A key such as "1" or "id" also occurs by chance, so it cannot be taken out of a reply that is to be parsed.
         self._key_is_distinct = len(self._key) >= 12 and not self._key.isdigit()
@@ -82,8 +82,8 @@ class Connection:
             text = re.sub(pattern, "[API key]", text)
         return text
 
-    def get(self, route: str, seconds: float, *, patient: bool = True) -> HttpReply:
-        return asyncio.run(self._all(route, [None], seconds, 8 << 20, RETRY_PAUSES if patient else ()))[0]
+    def get(self, route: str, seconds: float, *, retry: bool = True) -> HttpReply:
+        return asyncio.run(self._all(route, [None], seconds, 8 << 20, RETRY_PAUSES if retry else ()))[0]
 
     def post(self, route: str, bodies: list[dict[str, Any]], seconds: float, limit: int) -> list[HttpReply]:
         """Post all the bodies at once, so that the server can batch them."""
@@ -151,7 +151,7 @@ class _Refused(CannotRun):
     """Nothing accepted the connection."""
 
 
-def _checked(text: str) -> httpx.URL:
+def _base_url(text: str) -> httpx.URL:
     """Return the server's base URL. No error quotes the text, in case it holds a secret."""
     try:
         url = httpx.URL(text)

@@ -61,7 +61,7 @@ class Launcher:
             self._child.stop(_GRACE_SECONDS)
             self._log, self._child = self._child.tail(), None
 
-    def death(self, seconds: float = 0) -> str | None:
+    def exit_reason(self, seconds: float = 0) -> str | None:
         """Return how the server exited, or None if it is still running after `seconds`."""
         status = self._child.wait(seconds) if self._child else None
         return None if status is None else describe_exit(status)
@@ -71,7 +71,7 @@ class Launcher:
 
     def _is_ready(self) -> bool:
         try:
-            return self.connection.get("/health", min(self._seconds, 30), patient=False).status < 500
+            return self.connection.get("/health", min(self._seconds, 30), retry=False).status < 500
         except (CannotRun, EngineFailure):
             return False
 

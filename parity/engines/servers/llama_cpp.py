@@ -19,7 +19,7 @@ _UNDERFLOW = -1e38
 _NO_PARSING = '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'
 
 
-class _Props(msgspec.Struct):
+class _LlamaProps(msgspec.Struct):
     build_info: str | None = None
     model_path: str | None = None
     total_slots: int | None = None
@@ -27,29 +27,29 @@ class _Props(msgspec.Struct):
     role: str | None = None
 
 
-class _Model(msgspec.Struct):
+class _LlamaModel(msgspec.Struct):
     id: str
     aliases: list[str] = []
     meta: dict[str, Any] | None = None
 
 
-class _Models(msgspec.Struct):
-    data: list[_Model] = []
+class _LlamaModelList(msgspec.Struct):
+    data: list[_LlamaModel] = []
 
 
-class _Candidate(msgspec.Struct):
+class _LlamaCandidate(msgspec.Struct):
     id: int
     logprob: float | None
 
 
-class _Step(msgspec.Struct):
+class _LlamaStep(msgspec.Struct):
     id: int
-    top_logprobs: list[_Candidate] = []
+    top_logprobs: list[_LlamaCandidate] = []
 
 
-class _Completion(msgspec.Struct):
+class _LlamaCompletion(msgspec.Struct):
     tokens: list[int]
-    completion_probabilities: list[_Step] = []
+    completion_probabilities: list[_LlamaStep] = []
     tokens_evaluated: int | None = None
 
 
@@ -57,8 +57,8 @@ class LlamaCppEngine(ServerEngine):
     route = "/completion"
 
     def describe(self) -> Served:
-        props = self.ask(_Props, "/props") or _Props()
-        models = (self.ask(_Models, "/v1/models") or _Models()).data
+        props = self.ask(_LlamaProps, "/props") or _LlamaProps()
+        models = (self.ask(_LlamaModelList, "/v1/models") or _LlamaModelList()).data
         meta = (models[0].meta if len(models) == 1 else None) or {}
         source = None if props.role == "router" else props.model_path
         runtime = {
@@ -90,7 +90,7 @@ class LlamaCppEngine(ServerEngine):
         return self._model() | {"content": text, "add_special": True, "parse_special": True}
 
     def output(self, request: Request, reply: bytes) -> Output:
-        completion = parse_reply(reply, _Completion)
+        completion = parse_reply(reply, _LlamaCompletion)
         check_prompt_length(request, completion.tokens_evaluated)
         logprobs: list[Scored] = [[] for _ in completion.tokens]
         steps = completion.completion_probabilities

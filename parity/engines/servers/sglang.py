@@ -32,21 +32,21 @@ _Entry = tuple[float | None, int, Any]
 """A log-probability, its token's ID, and its text or null."""
 
 
-class _ModelInfo(msgspec.Struct):
+class _SglangModelInfo(msgspec.Struct):
     model_path: str | None = None
     served_model_name: str | None = None
     weight_version: str | None = None
 
 
-class _Meta(msgspec.Struct):
+class _SglangMetaInfo(msgspec.Struct):
     prompt_tokens: int | None = None
     finish_reason: dict[str, Any] | None = None
     output_top_logprobs: list[list[_Entry] | None] | None = None
 
 
-class _Generation(msgspec.Struct):
+class _SglangGeneration(msgspec.Struct):
     output_ids: list[int] | None = None
-    meta_info: _Meta = msgspec.field(default_factory=_Meta)
+    meta_info: _SglangMetaInfo = msgspec.field(default_factory=_SglangMetaInfo)
 
 
 class SglangEngine(ServerEngine):
@@ -54,7 +54,7 @@ class SglangEngine(ServerEngine):
 
     def describe(self) -> Served:
         server = self.ask(dict[str, Any], "/server_info", "/get_server_info") or {}
-        model = self.ask(_ModelInfo, "/model_info", "/get_model_info") or _ModelInfo()
+        model = self.ask(_SglangModelInfo, "/model_info", "/get_model_info") or _SglangModelInfo()
         runtime = {name: server.get(name) for name in _RECORDED}
         runtime |= {"model": model.model_path, "weight_version": model.weight_version}
         name = model.served_model_name or server.get("served_model_name")
@@ -75,7 +75,7 @@ class SglangEngine(ServerEngine):
         return {"prompt": text, "add_special_tokens": True}
 
     def output(self, request: Request, reply: bytes) -> Output:
-        generation = parse_reply(reply, _Generation)
+        generation = parse_reply(reply, _SglangGeneration)
         meta = generation.meta_info
         if meta.finish_reason and meta.finish_reason.get("type") == "abort":
             why = excerpt(str(meta.finish_reason.get("message")), 300)

@@ -15,32 +15,32 @@ from parity.schema.trace import Output, Request
 _MINUS_INFINITY = -9999.0
 
 
-class _Model(msgspec.Struct):
+class _VllmModel(msgspec.Struct):
     id: str
     root: str | None = None
     max_model_len: int | None = None
 
 
-class _Models(msgspec.Struct):
-    data: list[_Model]
+class _VllmModelList(msgspec.Struct):
+    data: list[_VllmModel]
 
 
-class _Version(msgspec.Struct):
+class _VllmVersion(msgspec.Struct):
     version: str | None = None
 
 
-class _Logprobs(msgspec.Struct):
+class _VllmLogprobs(msgspec.Struct):
     top_logprobs: list[dict[str, float | None] | None] = []
 
 
-class _Choice(msgspec.Struct):
+class _VllmChoice(msgspec.Struct):
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
-    logprobs: _Logprobs | None = None
+    logprobs: _VllmLogprobs | None = None
 
 
-class _Completion(msgspec.Struct):
-    choices: Annotated[list[_Choice], msgspec.Meta(min_length=1, max_length=1)]
+class _VllmCompletion(msgspec.Struct):
+    choices: Annotated[list[_VllmChoice], msgspec.Meta(min_length=1, max_length=1)]
 
 
 class VllmEngine(ServerEngine):
@@ -48,15 +48,15 @@ class VllmEngine(ServerEngine):
     _name: str | None = None
 
     def describe(self) -> Served:
-        models = (self.ask(_Models, "/v1/models") or _Models([])).data
-        version = (self.ask(_Version, "/version") or _Version()).version
+        models = (self.ask(_VllmModelList, "/v1/models") or _VllmModelList([])).data
+        version = (self.ask(_VllmVersion, "/version") or _VllmVersion()).version
         model = self._choose(models)
         self._name = model.id if model else self.config.model or self.job.pin.repo
         source = (model.root or model.id) if model else None
         runtime = {"version": version, "model": source, "context": model and model.max_model_len}
         return Served(runtime, [each.id for each in models], source)
 
-    def _choose(self, models: list[_Model]) -> _Model | None:
+    def _choose(self, models: list[_VllmModel]) -> _VllmModel | None:
         """Return the target's model from the server's list, which has an entry for each alias and adapter."""
         wanted = self.config.model or self.job.pin.repo
         named = [each for each in models if each.id == wanted] or [
@@ -90,7 +90,7 @@ class VllmEngine(ServerEngine):
         return {"model": self._name, "prompt": text, "add_special_tokens": True}
 
     def output(self, request: Request, reply: bytes) -> Output:
-        choice = parse_reply(reply, _Completion).choices[0]
+        choice = parse_reply(reply, _VllmCompletion).choices[0]
         # The server ignores a field that it does not know, so what was asked for must be looked for.
         if choice.token_ids is None:
             raise EngineFailure("malformed", "the reply has no `token_ids`, which need vLLM 0.10.2 or later")

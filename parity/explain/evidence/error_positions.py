@@ -9,23 +9,23 @@ from parity.engines.follow import batches
 from parity.explain.causes import Cause, Name
 from parity.explain.recorded_run import RecordedRun
 from parity.judge.drift import Mask
-from parity.judge.tolerance import lengths_of
+from parity.judge.scorecard import lengths_of
 from parity.schema.oracle import Floats, Ints
 
 _PAGES = (8, 16, 32, 64, 128, 256)
 _WINDOWS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
-_SURE = 5
+_MIN_Z = 5
 _FEWEST = 2
 _QUIET = 0.8
 """Errors below this share of the noise are all alike."""
-_STARK = 3
+_DECISIVE_RATIO = 3
 _MORE_SPECIFIC = 1.1
 
 
 @dataclass(frozen=True, slots=True)
-class Pattern:
+class ErrorPattern:
     cause: Cause
-    stark: bool
+    is_decisive: bool
     """The contrast is so large that no fault of arithmetic needs to be tried."""
 
 
@@ -33,12 +33,12 @@ class Pattern:
 class _Split:
     name: Name
     words: str
-    suspect: Mask
+    inside: Mask
     where: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class _Settings:
+class _RequestLayout:
     """How each judged position was asked for."""
 
     request: Ints
@@ -51,49 +51,49 @@ class _Settings:
     """How long the last sequence in the same place of a batch had grown."""
 
 
-def pattern(scene: RecordedRun) -> Pattern | None:
+def error_pattern(run: RecordedRun) -> ErrorPattern | None:
     """Return the split of the positions that best separates the wrong ones from the rest, if one does."""
-    known = np.isfinite(scene.ratios)
+    known = np.isfinite(run.ratios)
     if not known.any():
         return None
-    levels = np.log(np.maximum(np.nan_to_num(scene.ratios), _QUIET))
+    levels = np.log(np.maximum(np.nan_to_num(run.ratios), _QUIET))
     best, best_score = None, 0.0
     # The splits come plainest first, and a later one must do clearly better.
-    for split in _splits(scene):
-        suspect, rest = split.suspect & known, ~split.suspect & known
-        if suspect.any() and rest.sum() >= _FEWEST and scene.is_clean(rest) and not scene.is_clean(suspect):
-            score = _contrast(levels[suspect], levels[rest])
+    for split in _splits(run):
+        inside, rest = split.inside & known, ~split.inside & known
+        if inside.any() and rest.sum() >= _FEWEST and run.is_clean(rest) and not run.is_clean(inside):
+            score = _contrast(levels[inside], levels[rest])
             if score > best_score * (1 if best and best.name == split.name else _MORE_SPECIFIC):
                 best, best_score = split, score
     if best is None:
         return None
-    suspect, rest = best.suspect & known, ~best.suspect & known
-    scatter = max(levels[rest].std(), 0.3) * np.sqrt(1 / suspect.sum() + 1 / rest.sum())
-    if levels[suspect].mean() - levels[rest].mean() < _SURE * scatter:
+    inside, rest = best.inside & known, ~best.inside & known
+    scatter = max(levels[rest].std(), 0.3) * np.sqrt(1 / inside.sum() + 1 / rest.sum())
+    if levels[inside].mean() - levels[rest].mean() < _MIN_Z * scatter:
         return None
     evidence = (
-        f"the error is {scene.ratio(suspect):.3g} times the noise at the {suspect.sum()} positions {best.words}, "
-        f"and {scene.ratio(rest):.2g} times at the other {rest.sum()}"
+        f"the error is {run.ratio(inside):.3g} times the noise at the {inside.sum()} positions {best.words}, "
+        f"and {run.ratio(rest):.2g} times at the other {rest.sum()}"
     )
-    stark = scene.ratio(suspect) > _STARK and not (best.where or "").startswith("beyond")
-    return Pattern(Cause(best.name, f"the engine goes wrong only {best.words}", evidence, best.where), stark)
+    is_decisive = run.ratio(inside) > _DECISIVE_RATIO and not (best.where or "").startswith("beyond")
+    return ErrorPattern(Cause(best.name, f"the engine goes wrong only {best.words}", evidence, best.where), is_decisive)
 
 
-def _contrast(suspect: Floats, rest: Floats) -> float:
+def _contrast(inside: Floats, rest: Floats) -> float:
     """Return the between-group sum of squares."""
-    return float(max(suspect.mean() - rest.mean(), 0) ** 2 / (1 / len(suspect) + 1 / len(rest)))
+    return float(max(inside.mean() - rest.mean(), 0) ** 2 / (1 / len(inside) + 1 / len(rest)))
 
 
-def _splits(scene: RecordedRun) -> Iterator[_Split]:
-    asked, lengths = _settings(scene), lengths_of(scene.oracle, scene.errors)
+def _splits(run: RecordedRun) -> Iterator[_Split]:
+    asked, lengths = _request_layout(run), lengths_of(run.oracle, run.errors)
     decoding = lengths > asked.start
     yield _Split("decode-path", "after a request's first token", decoding)
     for split in _narrower(asked, lengths):
         yield split
-        yield _Split(split.name, f"{split.words}, in decoding", split.suspect & decoding, split.where)
+        yield _Split(split.name, f"{split.words}, in decoding", split.inside & decoding, split.where)
 
 
-def _narrower(asked: _Settings, lengths: Ints) -> Iterator[_Split]:
+def _narrower(asked: _RequestLayout, lengths: Ints) -> Iterator[_Split]:
     yield _Split("request-state", "after another request", asked.request > 0)
     yield _Split("request-state", "after another prompt", (asked.request > 0) | (asked.place > 0))
     yield _Split("request-state", "after a longer request", asked.before > lengths)
@@ -115,20 +115,20 @@ def _narrower(asked: _Settings, lengths: Ints) -> Iterator[_Split]:
         yield _Split("kv-boundary", f"beyond {window} tokens", lengths > window, f"beyond {window} tokens")
 
 
-def _settings(scene: RecordedRun) -> _Settings:
+def _request_layout(run: RecordedRun) -> _RequestLayout:
     """Reconstruct the requests that `follow` made."""
-    prompts, outputs = scene.oracle.golden.prompts, scene.outputs
-    planned = list(batches(prompts, sorted(outputs), scene.target.batch_size))
+    prompts, outputs = run.oracle.golden.prompts, run.outputs
+    planned = list(batches(prompts, sorted(outputs), run.target.batch_size))
     starts = {index: [0, *output.restarts] for index, output in outputs.items()}
     again = [(batch, turn) for batch in planned for turn in range(1, max(len(starts[index]) for index in batch))]
-    table = np.zeros((6, len(scene.errors.lines)), np.int64)
+    table = np.zeros((6, len(run.errors.lines)), np.int64)
     grown: dict[int, int] = {}
     for request, (batch, turn) in enumerate([*((batch, 0) for batch in planned), *again]):
         sent = {index: starts[index][turn] for index in batch if turn < len(starts[index])}
         lengths = {index: len(prompts[index].prompt_ids) + done for index, done in sent.items()}
         for place, (index, done) in enumerate(sent.items()):
             facts = (request, place, len(sent), max(lengths.values()) - lengths[index], lengths[index])
-            if span := scene.errors.spans.get(index):
+            if span := run.errors.spans.get(index):
                 table[:, span.start + done : span.stop] = np.array([*facts, grown.get(place, 0)])[:, None]
             grown[place] = len(prompts[index].prompt_ids) + prompts[index].tokens - 1
-    return _Settings(*table)
+    return _RequestLayout(*table)

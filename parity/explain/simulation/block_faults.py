@@ -9,58 +9,60 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from parity.explain.fault_simulator import FaultSimulator, SimulatedFault
-from parity.explain.suspects import fixed, scaled
+from parity.explain.simulation.model_faults import fixed_fault, scaled_fault
+from parity.explain.simulation.simulator import FaultSimulator, SimulatedFault
+from parity.host.console import progress
 from parity.judge.fingerprints import describe
-from parity.reference import anatomy, faults
-from parity.reference.anatomy import Block
-from parity.reference.faults import Edit, ModelChange
-from parity.reference.replay import Batch
+from parity.reference import architecture, faults
+from parity.reference.architecture import Block
+from parity.reference.patching import Edit, ModelChange, applied, on_input, on_output
+from parity.reference.quantize import to_integers
+from parity.reference.replay import ReplayBatch
 from parity.schema.oracle import Floats
 
 _PROBES = 3
-"""Backward passes of random errors, which measure how large each place's score gets by chance."""
+"""Backward passes of random errors, which measure how large each region's score gets by chance."""
 _WIDTHS = (16, 32, 64, 128, 256)
 _TAILS = (1, 2, 4, 8, 16, 32, 64, 128)
 _BEST = {"whole": 2, "heads": 3, "tail": 3, "inputs": 3, "outputs": 1, "scores": 2, "int4": 1, "activation": 1}
 
 
-class _Place(NamedTuple):
+class _Region(NamedTuple):
     block: Block
     family: str
     start: int = 0
     stop: int = 0
 
 
-def places(stage: FaultSimulator) -> list[SimulatedFault]:
+def block_faults(simulator: FaultSimulator) -> list[SimulatedFault]:
     """Return the few faults within a single block that are most worth simulating, likeliest first."""
     draw = np.random.default_rng(0)
-    errors = [stage.observed, *(draw.standard_normal(stage.observed.shape) for _ in range(_PROBES))]
-    errors = [stage.centred(each) / stage.spread for each in errors]
-    totals: dict[_Place, float] = defaultdict(float)
-    chance: dict[_Place, float] = defaultdict(float)
-    swaps = _swaps(stage.model)
-    for batch in stage.replay.batches:
-        rows = np.searchsorted(stage.replay.lines, batch.lines)
-        for probe, scores in enumerate(_scores(stage, batch, swaps, [each[rows] for each in errors])):
+    errors = [simulator.observed, *(draw.standard_normal(simulator.observed.shape) for _ in range(_PROBES))]
+    errors = [simulator.centred(each) / simulator.spread for each in errors]
+    totals: dict[_Region, float] = defaultdict(float)
+    chance: dict[_Region, float] = defaultdict(float)
+    swaps = _swaps(simulator.model)
+    for batch in progress(simulator.replay.batches, "scoring each block: batch"):
+        rows = np.searchsorted(simulator.replay.lines, batch.lines)
+        for probe, scores in enumerate(_scores(simulator, batch, swaps, [each[rows] for each in errors])):
             for found, by_token in scores:
                 sums = (by_token**2).sum(0) if probe else by_token.sum(0)
-                for place, value in zip(found, sums.tolist(), strict=True):
-                    (chance if probe else totals)[place] += value / (_PROBES if probe else 1)
+                for region, value in zip(found, sums.tolist(), strict=True):
+                    (chance if probe else totals)[region] += value / (_PROBES if probe else 1)
     ranked = sorted((each for each in totals if chance[each] > 0), key=lambda each: -(totals[each] ** 2) / chance[each])
-    room, faults = dict(_BEST), []
-    for place in ranked:
-        if room[place.family]:
-            room[place.family] -= 1
-            faults.append(_fault(stage.model, place, totals[place] / chance[place], swaps))
-    return faults
+    room, chosen = dict(_BEST), []
+    for region in ranked:
+        if room[region.family]:
+            room[region.family] -= 1
+            chosen.append(_fault(simulator.model, region, totals[region] / chance[region], swaps))
+    return chosen
 
 
 def _swaps(model: Any) -> dict[str, ModelChange]:
-    is_gelu = "gelu" in "".join(type(each).__name__ for each in anatomy.activations(model)).lower()
+    is_gelu = "gelu" in "".join(type(each).__name__ for each in architecture.activations(model)).lower()
     return {
         "scores": faults.attention_scale(model, 1.1),
-        "int4": faults.rounded_weights(model, partial(faults.to_integers, 4)),
+        "int4": faults.rounded_weights(model, partial(to_integers, 4)),
         "activation": faults.activation(model, "silu" if is_gelu else "gelu"),
     }
 
@@ -70,7 +72,7 @@ def _within(change: ModelChange, block: Block) -> ModelChange:
     return ModelChange([edit for edit in change.edits if edit[0] in inside], block.layer)
 
 
-class _Tap:
+class _BlockRecorder:
     """Records one block's inputs and outputs, and how each substitute computation would change its output."""
 
     def __init__(self, block: Block, swaps: dict[str, ModelChange]) -> None:
@@ -80,7 +82,7 @@ class _Tap:
         self.shifts: dict[str, Tensor] = {}
 
     def edits(self) -> list[Edit]:
-        inner = [] if self.block.projection is None else [faults.on_input(self.block.projection, self._keep)]
+        inner = [] if self.block.projection is None else [on_input(self.block.projection, self._keep)]
         return [*inner, (self.block.module, "forward", self._run)]
 
     def _keep(self, states: Tensor) -> Tensor:
@@ -88,55 +90,57 @@ class _Tap:
 
     def _run(self, *arguments: Any, **named: Any) -> Any:
         output = self._forward(*arguments, **named)
-        states = self.kept["outputs"] = anatomy.first_tensor(output)
+        states = self.kept["outputs"] = architecture.first_tensor(output)
         for name, swap in self._swaps.items():
-            with torch.no_grad(), faults.applied(swap.edits):
-                self.shifts[name] = anatomy.first_tensor(self._forward(*arguments, **named)) - states
+            with torch.no_grad(), applied(swap.edits):
+                self.shifts[name] = architecture.first_tensor(self._forward(*arguments, **named)) - states
         return output
 
 
-_Scores = list[tuple[list[_Place], Tensor]]
+_Scores = list[tuple[list[_Region], Tensor]]
 """Places, with a column for each and a row for each token."""
 
 
 def _scores(
-    stage: FaultSimulator, batch: Batch, swaps: dict[str, ModelChange], errors: list[Floats]
+    simulator: FaultSimulator, batch: ReplayBatch, swaps: dict[str, ModelChange], errors: list[Floats]
 ) -> Iterator[_Scores]:
-    model = stage.model
-    taps = [_Tap(block, swaps) for block in anatomy.blocks(model)]
-    tracked = faults.on_output(model.get_input_embeddings(), lambda states: states.detach().requires_grad_())
+    model = simulator.model
+    recorders = [_BlockRecorder(block, swaps) for block in architecture.blocks(model)]
+    tracked = on_output(model.get_input_embeddings(), lambda states: states.detach().requires_grad_())
     with torch.enable_grad():
-        logits = stage.replay.batch_logits(batch, [tracked, *(edit for tap in taps for edit in tap.edits())])
-    kept = [(tap, side, states) for tap in taps for side, states in tap.kept.items()]
+        logits = simulator.replay.batch_logits(
+            batch, [tracked, *(edit for recorder in recorders for edit in recorder.edits())]
+        )
+    kept = [(recorder, side, states) for recorder in recorders for side, states in recorder.kept.items()]
     for error in errors:
         weights = torch.tensor(error, dtype=logits.dtype, device=logits.device)
         gradients = torch.autograd.grad(logits, [states for *_, states in kept], weights, retain_graph=True)
         scores: _Scores = []
-        for (tap, side, states), gradient in zip(kept, gradients, strict=True):
-            found = list(_windows(model, tap.block, side, states.shape[-1]))
+        for (recorder, side, states), gradient in zip(kept, gradients, strict=True):
+            found = list(_windows(model, recorder.block, side, states.shape[-1]))
             sums = torch.nn.functional.pad((states.detach() * gradient).flatten(0, -2).double().cumsum(1), (1, 0))
             scores.append((found, sums[:, [each.stop for each in found]] - sums[:, [each.start for each in found]]))
-            for name, shift in tap.shifts.items() if side == "outputs" else ():
-                scores.append(([_Place(tap.block, name)], (shift * gradient).sum(-1).reshape(-1, 1)))
+            for name, shift in recorder.shifts.items() if side == "outputs" else ():
+                scores.append(([_Region(recorder.block, name)], (shift * gradient).sum(-1).reshape(-1, 1)))
         yield scores
 
 
-def _windows(model: Any, block: Block, side: str, width: int) -> Iterator[_Place]:
+def _windows(model: Any, block: Block, side: str, width: int) -> Iterator[_Region]:
     if side == "outputs":
-        yield _Place(block, "whole", 0, width)
-        yield from (_Place(block, "outputs", width - tail, width) for tail in _TAILS if tail < width)
+        yield _Region(block, "whole", 0, width)
+        yield from (_Region(block, "outputs", width - tail, width) for tail in _TAILS if tail < width)
         return
-    yield from (_Place(block, "tail", width - tail, width) for tail in _TAILS if tail < width)
+    yield from (_Region(block, "tail", width - tail, width) for tail in _TAILS if tail < width)
     sizes, family = [size for size in (*_WIDTHS, width // 2) if 0 < size < width], "inputs"
     if block.kind == "attention":
-        sizes, family = sorted({width // count for count in anatomy.head_counts(model)} - {0, width}), "heads"
-    yield from (_Place(block, family, at, at + size) for size in sizes for at in range(0, width - size + 1, size))
+        sizes, family = sorted({width // count for count in architecture.head_counts(model)} - {0, width}), "heads"
+    yield from (_Region(block, family, at, at + size) for size in sizes for at in range(0, width - size + 1, size))
 
 
-def _fault(model: Any, place: _Place, slope: float, swaps: dict[str, ModelChange]) -> SimulatedFault:
-    block, family, start, stop = place
+def _fault(model: Any, region: _Region, slope: float, swaps: dict[str, ModelChange]) -> SimulatedFault:
+    block, family, start, stop = region
     if family == "whole":
-        return scaled(model, block.name, max(slope, -1))
+        return scaled_fault(model, block.name, max(slope, -1))
     if family == "scores":
 
         def scores(size: float) -> ModelChange:
@@ -148,7 +152,7 @@ def _fault(model: Any, place: _Place, slope: float, swaps: dict[str, ModelChange
         return SimulatedFault("layer", words, scores, size=max(slope / 10, -0.9), where=block.name)
     if family in swaps:
         wrong = "has its weights rounded to about 4 bits" if family == "int4" else "has the wrong activation"
-        return fixed("layer", f"{block.name} {wrong}", _within(swaps[family], block), block.name)
+        return fixed_fault("layer", f"{block.name} {wrong}", _within(swaps[family], block), block.name)
     part = f"{'outputs' if family == 'outputs' else 'inputs'} {start} to {stop - 1} of the last product of {block.name}"
     if block.kind == "attention" and family != "outputs" and stop - start == (size := _head_size(model, block)):
         part = f"the values of head {start // size} of {block.name}"
@@ -165,4 +169,7 @@ def _fault(model: Any, place: _Place, slope: float, swaps: dict[str, ModelChange
 
 def _head_size(model: Any, block: Block) -> int:
     weight = block.projection.weight
-    return int(weight.shape[0 if anatomy.is_transposed(block.projection) else 1]) // anatomy.head_counts(model)[0]
+    return (
+        int(weight.shape[0 if architecture.is_transposed(block.projection) else 1])
+        // architecture.head_counts(model)[0]
+    )

@@ -12,7 +12,7 @@ _PRODUCTS = {functional.linear, functional.scaled_dot_product_attention, torch.a
 _NARROW = (torch.bfloat16, torch.float16)
 
 
-class WideProducts(TorchFunctionMode):
+class Float32Accumulation(TorchFunctionMode):
     """Sums a product of 16-bit operands in float32 and rounds the result once, as 16-bit hardware does."""
 
     def __torch_function__(

@@ -78,7 +78,7 @@ def activations(model: Any) -> list[Any]:
     return [act for layer in layers(model) for each in layer.modules() if (act := _child(each, names)) is not None]
 
 
-def products(model: Any) -> list[Any]:
+def linear_modules(model: Any) -> list[Any]:
     """Return the linear modules inside the layers."""
     modules = [module for layer in layers(model) for module in layer.modules()]
     return [module for module in modules if isinstance(module, nn.Linear) or is_transposed(module)]

@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -16,7 +14,8 @@ from parity.judge.drift import Errors, Mask
 from parity.judge.fingerprints import INT8, Match, describe, matches
 from parity.judge.limits import Bounds, float32_floor, gate_ratio_limit
 from parity.judge.noise import Noise, drift_of
-from parity.schema.judgement import Check, Problem
+from parity.judge.scorecard import Place, Scorecard, by_case, lengths_of
+from parity.schema.judgement import Problem
 from parity.schema.oracle import Floats, Ints, Oracle
 from parity.schema.trace import Output
 
@@ -27,53 +26,7 @@ _CONFIDENCE_ROOM = 1.5
 _TIMES_NOISE = "is {} times the reference's own noise"
 
 
-class Place(NamedTuple):
-    case: str
-    prompt: int | None = None
-    position: int | None = None
-
-    def __str__(self) -> str:
-        if self.prompt is None:
-            return f"case {self.case}"
-        return f"prompt {self.prompt}" + ("" if self.position is None else f", position {self.position}")
-
-
-@dataclass(slots=True)
-class Scorecard:
-    """Every breach of a limit, and for each limit the value that came closest to it."""
-
-    oracle: Oracle
-    checks: dict[str, Check] = field(default_factory=dict)
-    problems: list[Problem] = field(default_factory=list)
-
-    def hold(self, name: str, value: float | None, limit: float, place: Place, message: str = "drift is {}") -> None:
-        """Record a value against its limit, and add a problem if it is over. `message` has a slot for the value."""
-        if value is None or limit == float("inf"):
-            return
-        check = Check(name, float(value), float(limit), str(place))
-        if name not in self.checks or check.used > self.checks[name].used:
-            self.checks[name] = check
-        if value > limit:
-            text = f"{message.format(f'{value:.3g}')}, over the limit of {limit:.3g}"
-            self.problems.append(Problem(name, text, *place))
-
-    def place(self, prompt: int, position: int | None = None) -> Place:
-        return Place(self.oracle.golden.prompts[prompt].case, prompt, position)
-
-
-def by_case(oracle: Oracle, errors: Errors) -> dict[str, Mask]:
-    """Return each case's positions. No check spans cases, so a case has the same verdict alone as with others."""
-    cases = np.array([prompt.case for prompt in oracle.golden.prompts])[errors.prompts]
-    return {case: cases == case for case in dict.fromkeys(cases.tolist())}
-
-
-def lengths_of(oracle: Oracle, errors: Errors) -> Ints:
-    """Return how many tokens the engine attended to at each judged position."""
-    prompts = np.array([len(prompt.prompt_ids) for prompt in oracle.golden.prompts])
-    return np.asarray(prompts[errors.prompts] + errors.positions)
-
-
-def hold_drift(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
+def check_drift(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
     """Check the drift in nats of each case, of each prompt, and of each prompt's worst stretch."""
     oracle, noise = card.oracle, bounds.noise
 
@@ -86,13 +39,13 @@ def hold_drift(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
             # The noise checks are the sharp ones. This one adds what they leave out: each position's mean error.
             local = drift_of(noise.spread[errors.lines[where]]) / noise.level
             limit *= local * gate_ratio_limit(noise, int(where.sum()))
-        card.hold("drift", errors.drift(where), limit, Place(case))
+        card.check("drift", errors.drift(where), limit, Place(case))
     for prompt, span in errors.spans.items():
         limit = bounds.own.prompt_drift or max(bounds.prompt_drift, floor(span))
-        card.hold("prompt-drift", errors.drift(span), limit, card.place(prompt))
+        card.check("prompt-drift", errors.drift(span), limit, card.place(prompt))
         start, value = worst_stretch(errors.squares[span], errors.counts[span])
         limit = bounds.own.stretch_drift or max(bounds.stretch_drift, floor(slice(span.start + start, span.stop)))
-        card.hold("stretch-drift", value, limit, card.place(prompt, start), f"drift over {STRETCH} positions is {{}}")
+        card.check("stretch-drift", value, limit, card.place(prompt, start), f"drift over {STRETCH} positions is {{}}")
 
 
 def worst_stretch(squares: Floats, counts: Ints | Mask) -> tuple[int, float | None]:
@@ -104,7 +57,7 @@ def worst_stretch(squares: Floats, counts: Ints | Mask) -> tuple[int, float | No
     return int(means.argmax()), float(np.sqrt(means.max())) if known.any() else None
 
 
-def hold_noise(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
+def check_noise(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
     """Check the error as a multiple of the reference's own at each position, so that quiet positions count fully."""
     oracle, noise = card.oracle, bounds.noise
     ratios = np.where(errors.listed > 1, errors.spread / noise.spread[errors.lines], np.nan)
@@ -114,9 +67,9 @@ def hold_noise(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
     worth = known * np.sqrt(np.clip((errors.listed - 1) / max(width - 1, 1), 0, 1))
     limit_for = cache(partial(gate_ratio_limit, noise))
 
-    def hold(name: str, where: slice | Mask, place: Place, what: str = "the error") -> None:
+    def check_group(name: str, where: slice | Mask, place: Place, what: str = "the error") -> None:
         if count := math.ceil(worth[where].sum()):
-            card.hold(name, drift_of(ratios[where]), limit_for(count), place, f"{what} {_TIMES_NOISE}")
+            card.check(name, drift_of(ratios[where]), limit_for(count), place, f"{what} {_TIMES_NOISE}")
 
     # A fault in prefill, or at the edge of a cache block, touches too few positions to show in the whole case.
     groups = {
@@ -124,23 +77,23 @@ def hold_noise(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
         f"at the edges of blocks of {PAGE}": lengths_of(oracle, errors) % PAGE <= 1,
     }
     for case, where in by_case(oracle, errors).items():
-        hold("noise", where, Place(case))
+        check_group("noise", where, Place(case))
         if (few := where & has_few(errors)).any():
             value, limit = confidence_noise(oracle, errors, noise, few), _CONFIDENCE_ROOM * limit_for(int(few.sum()))
-            card.hold("best-noise", value, limit, Place(case), f"the error of the best log-probability {_TIMES_NOISE}")
+            card.check("best-noise", value, limit, Place(case), f"the error of the best log-probability {_TIMES_NOISE}")
         for name, group in groups.items() if not bounds.own.stretch_drift else ():
             if (where & group & known).sum() >= STRETCH:
-                hold("stretch-noise", where & group, Place(case), f"the error {name}")
+                check_group("stretch-noise", where & group, Place(case), f"the error {name}")
     for prompt, span in errors.spans.items():
         if not bounds.own.prompt_drift:
-            hold("prompt-noise", span, card.place(prompt))
+            check_group("prompt-noise", span, card.place(prompt))
         if not bounds.own.stretch_drift:
             start, _ = worst_stretch(np.nan_to_num(ratios[span]) ** 2, known[span])
             stretch = slice(span.start + start, min(span.start + start + STRETCH, span.stop))
-            hold("stretch-noise", stretch, card.place(prompt, start), f"the error over {STRETCH} positions")
+            check_group("stretch-noise", stretch, card.place(prompt, start), f"the error over {STRETCH} positions")
 
 
-def hold_gaps(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
+def check_gaps(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
     """Check that each chosen token is no further below the oracle's best than rounding can explain."""
     limits = np.full(len(errors.lines), bounds.gap)
     if bounds.measured and not bounds.own.gap:
@@ -151,10 +104,10 @@ def hold_gaps(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
         gap, limit = errors.gaps[span][position], limits[span][position]
         unlisted = errors.ranks[span][position] == errors.seen.shape[1]
         message = f"the chosen token is {'at least ' * bool(unlisted)}{{}} below the oracle's best"
-        card.hold("gap", gap, limit, card.place(prompt, position), message)
+        card.check("gap", gap, limit, card.place(prompt, position), message)
 
 
-def hold_choices(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
+def check_choices(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
     """Rounding may explain each of many other tokens, and still not explain how many there are.
 
     A gap is only a lower bound for a token outside the oracle's list, so such tokens are also counted by themselves.
@@ -169,10 +122,10 @@ def hold_choices(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
             limit = most_by_rounding(chances[where])
             # With log-probabilities the other checks are far sharper, so this one is shown only if it fails.
             if count > limit or errors.listed[where].max() <= FEW:
-                card.hold("choices", count, limit, place, f"{{}} of {len(chosen[where])} tokens are {what}")
+                card.check("choices", count, limit, place, f"{{}} of {len(chosen[where])} tokens are {what}")
 
 
-def hold_argmax(card: Scorecard, errors: Errors, outputs: dict[int, Output]) -> None:
+def check_argmax(card: Scorecard, errors: Errors, outputs: dict[int, Output]) -> None:
     """Check that each chosen token is the best of the engine's own log-probabilities."""
     for prompt in errors.spans:
         for position in not_argmax(outputs[prompt]):
@@ -189,15 +142,15 @@ def not_argmax(output: Output) -> Iterator[int]:
                 yield position
 
 
-def hold_fingerprints(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
+def check_fingerprints(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
     """Check that no case's error matches the fingerprint of a known fault."""
     for case, where in by_case(card.oracle, errors).items():
         if found := judged_matches(card.oracle, errors, bounds.noise, where, quantized=not bounds.measured):
             breaches = [match for match in found if match.size > match.limit(bounds.fingerprint)]
             match = breaches[0] if breaches else max(found, key=lambda each: each.size / each.limit(bounds.fingerprint))
-            likeness = f"{describe(match.name, match.change)} (r = {match.r:.2f}, z = {match.z:.1f})"
-            message = f"the error looks as if {likeness}. That part of it is {{}}"
-            card.hold("fingerprint", match.size, match.limit(bounds.fingerprint), Place(case), message)
+            resemblance = f"{describe(match.name, match.change)} (r = {match.r:.2f}, z = {match.z:.1f})"
+            message = f"the error looks as if {resemblance}. That part of it is {{}}"
+            card.check("fingerprint", match.size, match.limit(bounds.fingerprint), Place(case), message)
 
 
 def judged_matches(oracle: Oracle, errors: Errors, noise: Noise, where: Mask, *, quantized: bool) -> list[Match]:
@@ -206,15 +159,15 @@ def judged_matches(oracle: Oracle, errors: Errors, noise: Noise, where: Mask, *,
     return [match for match in found if not (quantized and match.name == INT8)]
 
 
-def hold_limits(oracle: Oracle, errors: Errors, bounds: Bounds, *, tokens_may_differ: bool) -> Scorecard:
+def check_limits(oracle: Oracle, errors: Errors, bounds: Bounds, *, tokens_may_differ: bool) -> Scorecard:
     """Make every check of an output against the oracle's log-probabilities."""
     card = Scorecard(oracle)
-    hold_drift(card, errors, bounds)
+    check_drift(card, errors, bounds)
     if bounds.measured:
-        hold_noise(card, errors, bounds)
+        check_noise(card, errors, bounds)
     if tokens_may_differ:
-        hold_gaps(card, errors, bounds)
+        check_gaps(card, errors, bounds)
         if bounds.uses_fingerprints:
-            hold_fingerprints(card, errors, bounds)
-        hold_choices(card, errors, bounds)
+            check_fingerprints(card, errors, bounds)
+        check_choices(card, errors, bounds)
     return card

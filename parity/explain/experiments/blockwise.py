@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from parity.explain.causes import Cause
-from parity.reference import anatomy
-from parity.reference.faults import applied
+from parity.reference import architecture
+from parity.reference.patching import applied
 
 _HEADROOM = 3
 _FINEST = 2.0**-9
@@ -49,8 +49,8 @@ def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
 
 def _parts(model: Any) -> Iterator[tuple[str, Any]]:
     """Yield the name and module of every block and norm of every layer."""
-    names = {block.module: block.name for block in anatomy.blocks(model)}
-    for number, layer in enumerate(anatomy.layers(model)):
+    names = {block.module: block.name for block in architecture.blocks(model)}
+    for number, layer in enumerate(architecture.layers(model)):
         for name, module in layer.named_children():
             if module in names or "Norm" in type(module).__name__:
                 yield names.get(module, f"layers.{number}.{name}"), module
@@ -74,13 +74,13 @@ def compare(reference: Any, model: Any, ids: list[int]) -> list[BlockComparison]
     def compared(name: str, forward: Any, *arguments: Any, **named: Any) -> Any:
         # Only the hidden states are replaced: masks and tables keep the form that this model gives them.
         given, given_by_name = wanted[name]
-        right = anatomy.first_tensor(ours[name](*given, **given_by_name))
+        right = architecture.first_tensor(ours[name](*given, **given_by_name))
         with _Rounding():
-            rough = anatomy.first_tensor(ours[name](*given, **given_by_name))
+            rough = architecture.first_tensor(ours[name](*given, **given_by_name))
         states = (given[0] if given else given_by_name["hidden_states"]).to(model.device, model.dtype)
         output = forward(states, *arguments[1:], **named) if arguments else forward(**named | {"hidden_states": states})
         limit = _HEADROOM * coarseness * _error(rough, right)
-        comparisons.append(BlockComparison(name, _error(anatomy.first_tensor(output).float().cpu(), right), limit))
+        comparisons.append(BlockComparison(name, _error(architecture.first_tensor(output).float().cpu(), right), limit))
         return output
 
     with applied([(module, "forward", partial(compared, name, module.forward)) for name, module in theirs.items()]):

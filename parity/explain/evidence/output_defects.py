@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from parity.explain.causes import Cause, Name, counted
 from parity.explain.recorded_run import RecordedRun
-from parity.judge.tolerance import not_argmax
+from parity.judge.checks import not_argmax
 from parity.schema.judgement import Problem
 from parity.schema.review import Cause as Blame
 
@@ -19,13 +19,13 @@ _BY_CODE: dict[str, tuple[Name, str, Blame]] = {
 _FEWEST_REPEATS = 6
 
 
-def symptoms(scene: RecordedRun) -> Iterator[Cause]:
+def output_defects(run: RecordedRun) -> Iterator[Cause]:
     """Yield the causes that can be read from the run's problems and tokens."""
     for code, (name, summary, blame) in _BY_CODE.items():
-        if found := [problem for problem in scene.problems if problem.code == code]:
+        if found := [problem for problem in run.problems if problem.code == code]:
             yield Cause(name, summary, _first_of(found), _place(found[0]), blame)
-    yield from _nan_id(scene)
-    yield from _choices(scene)
+    yield from _nan_id(run)
+    yield from _choices(run)
 
 
 def _place(problem: Problem) -> str | None:
@@ -39,26 +39,26 @@ def _first_of(problems: list[Problem]) -> str:
     return problems[0].message.split("\n")[0].removesuffix(" Its log ends:").rstrip(".") + more
 
 
-def _nan_id(scene: RecordedRun) -> Iterator[Cause]:
-    size = scene.oracle.golden.vocab_size
-    for index, output in scene.outputs.items():
+def _nan_id(run: RecordedRun) -> Iterator[Cause]:
+    size = run.oracle.golden.vocab_size
+    for index, output in run.outputs.items():
         if size in output.ids:
             evidence = f"it chose ID {size}, the size of the vocabulary, which some argmax kernels give for all NaN"
             yield Cause("non-finite", "the logits are probably NaN", evidence, f"prompt {index}")
             return
 
 
-def _choices(scene: RecordedRun) -> Iterator[Cause]:
+def _choices(run: RecordedRun) -> Iterator[Cause]:
     """Yield a cause for chosen tokens that the engine's or the oracle's log-probabilities rank below another."""
-    prompts, ends = scene.oracle.golden.prompts, scene.oracle.golden.eos_ids
+    prompts, ends = run.oracle.golden.prompts, run.oracle.golden.eos_ids
     passed_over = [
         (index, position, int(output.top_ids[position, 0]))
-        for index, output in scene.outputs.items()
+        for index, output in run.outputs.items()
         for position in not_argmax(output)
     ]
     source = "its own best"
     if not passed_over:
-        gaps = (problem for problem in scene.breaches if problem.code == "gap")
+        gaps = (problem for problem in run.beyond_rounding if problem.code == "gap")
         places = [
             (each.prompt, each.position) for each in gaps if each.prompt is not None and each.position is not None
         ]
@@ -68,7 +68,7 @@ def _choices(scene: RecordedRun) -> Iterator[Cause]:
     where = "prompt {}, position {}".format(*passed_over[0])
     evidence = f"at {counted(len(passed_over))} it chose another token than {source}"
     repeats = all(token in prompts[index].prompt_ids + prompts[index].ids[:at] for index, at, token in passed_over)
-    others_fine = not scene.has_logprobs or source == "its own best" or scene.is_clean(scene.errors.gaps == 0)
+    others_fine = not run.has_logprobs or source == "its own best" or run.is_clean(run.errors.gaps == 0)
     if others_fine and all(token in ends for _, _, token in passed_over):
         yield Cause("stopping", "the end token is suppressed", f"{evidence}, which was always an end token", where)
     elif others_fine and repeats and len(passed_over) >= _FEWEST_REPEATS:

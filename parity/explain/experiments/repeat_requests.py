@@ -24,23 +24,23 @@ class ExperimentResult:
     """It goes wrong as the only request of a fresh engine, so neither a batch nor an earlier request is needed."""
 
 
-def experiment(scene: RecordedRun, engine: Engine) -> ExperimentResult | None:
+def repeat_requests(run: RecordedRun, engine: Engine) -> ExperimentResult | None:
     """Start the engine and repeat the worst short prompt. Return None if no short prompt is over its limit."""
-    prompts = scene.oracle.golden.prompts
-    short = [index for index in scene.errors.spans if len(prompts[index].prompt_ids) <= _LONGEST]
-    index = max(short, key=lambda index: _wrongness(scene, index), default=None)
-    if index is None or _wrongness(scene, index) <= 1:
+    prompts = run.oracle.golden.prompts
+    short = [index for index in run.errors.spans if len(prompts[index].prompt_ids) <= _LONGEST]
+    index = max(short, key=lambda index: _share_of_limit(run, index), default=None)
+    if index is None or _share_of_limit(run, index) <= 1:
         return None
     others = [other for other in short if other != index]
     longest = max(others, key=lambda other: len(prompts[other].prompt_ids), default=index)
-    batch = next(each for each in batches(prompts, short, scene.target.batch_size) if index in each)
+    batch = next(each for each in batches(prompts, short, run.target.batch_size) if index in each)
     # A second prompt after a divergence would itself come after another request.
     engine.job = engine.job.but(target=structs.replace(engine.job.target, reprompts=0))
     with engine:
-        alone = _asked(scene, engine, [index], index)
-        _asked(scene, engine, [longest], longest)
-        later = _asked(scene, engine, [index], index)
-        batched = _asked(scene, engine, batch, index) if max(alone, later) <= 1 < len(batch) else None
+        alone = _decode_and_score(run, engine, [index], index)
+        _decode_and_score(run, engine, [longest], longest)
+        later = _decode_and_score(run, engine, [index], index)
+        batched = _decode_and_score(run, engine, batch, index) if max(alone, later) <= 1 < len(batch) else None
     used = f"prompt {index} uses {alone:.0%} of its limit as the first request"
     if alone <= 1 and later > max(1, _CONTRAST * alone):
         evidence = f"asked again, {used}, and {later:.0%} after prompt {longest}"
@@ -53,20 +53,20 @@ def experiment(scene: RecordedRun, engine: Engine) -> ExperimentResult | None:
             None, f"Asked again, prompt {index} was within its limit: the fault is slight, unsteady or gone."
         )
     # A server that was already running has had other requests.
-    is_fresh = not scene.target.server_url
+    is_fresh = not run.target.server_url
     return ExperimentResult(
         None, f"Asked again, prompt {index} also goes wrong alone{', in a fresh engine' * is_fresh}.", is_fresh
     )
 
 
-def _asked(scene: RecordedRun, engine: Engine, batch: list[int], index: int) -> float:
+def _decode_and_score(run: RecordedRun, engine: Engine, batch: list[int], index: int) -> float:
     """Decode a batch, and return the share of its limit that prompt `index` uses."""
-    trace = follow(engine, scene.oracle.golden.prompts, batch, "asking the engine again")
-    return _wrongness(replace(scene, outputs=trace.outputs), index) if not trace.problems else np.inf
+    trace = follow(engine, run.oracle.golden.prompts, batch, "asking the engine again")
+    return _share_of_limit(replace(run, outputs=trace.outputs), index) if not trace.problems else np.inf
 
 
-def _wrongness(scene: RecordedRun, index: int) -> float:
+def _share_of_limit(run: RecordedRun, index: int) -> float:
     """Return the error of a prompt's first answer, as a share of its limit."""
-    span, restarts = scene.errors.spans[index], scene.outputs[index].restarts
+    span, restarts = run.errors.spans[index], run.outputs[index].restarts
     first = slice(span.start, span.start + restarts[0] if restarts else span.stop)
-    return scene.ratio(first) / ratio_limit(scene.noise, first.stop - first.start)
+    return run.ratio(first) / ratio_limit(run.noise, first.stop - first.start)

@@ -1,0 +1,121 @@
+"""The entry point of `parity explain`: it finds the run to explain and the last pass to compare it with."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from parity.errors import BadInput
+from parity.explain.causes import Explanation
+from parity.explain.explainer import Explainer, Runners
+from parity.explain.recorded_run import RecordedRun
+from parity.ledger import receipts
+from parity.ledger.compare import Difference, differences
+from parity.ledger.index import Ledger
+from parity.ledger.receipts import StoredReceipt
+from parity.reference.model import Reference
+from parity.review.findings import is_same
+from parity.review.state import open_findings
+from parity.review.working_log import WorkingEventLog
+from parity.run.measure import LoadedTarget
+from parity.schema.job import RunOptions
+from parity.schema.keys import Key
+from parity.schema.receipt import Receipt
+from parity.workspace.protected import row_items
+from parity.workspace.root import Workspace
+from parity.workspace.row_kind import kind_of
+from parity.workspace.rows import read_job, read_row
+
+
+@dataclass(frozen=True, slots=True)
+class ExplainOptions:
+    """What an explanation may run."""
+
+    reference: bool = True
+    engine: bool = True
+    weights: Path | None = None
+
+
+def explain(
+    workspace: Workspace, row_name: str, target: str | None, options: ExplainOptions, receipt: str | None = None
+) -> Explanation:
+    """Explain the target's latest failure, or its latest run if it never failed. Nothing is recorded."""
+    if not kind_of(row := read_row(workspace, row_name)).has_goldens:
+        raise BadInput(f"'{row_name}' has no token IDs to explain. A kernel's receipt names the check that failed.")
+    log, given = WorkingEventLog(workspace), receipts.find(workspace, receipt) if receipt else None
+    target = target or (given.receipt.target if given else _only_failing(log, row_name))
+    loaded = LoadedTarget.load(read_job(workspace, row_name, target, RunOptions(weights=options.weights)))
+    items = row_items(workspace, row_name, row)
+    stored = given or _latest(log, row_name, target)
+    run = stored.receipt
+    if (run.row, run.target) != (row_name, target):
+        raise BadInput(f"receipt {stored.id[:12]} is a run of {run.row} {run.target}, not of {row_name} {target}.")
+    if run.inputs.get(key := Key.of("oracle", row_name)) != items[key].digest:
+        raise BadInput(f"the oracle has changed since run {stored.id[:12]}. Run it again: {_run(row_name, target)}.")
+
+    result = Explanation(row_name, target, stored.id, run.verdict, _finding(log, stored))
+    _compare_with_last_pass(workspace, run, result)
+    # A receipt from another kind of machine, or for another target by this name, cannot be repeated here.
+    is_repeatable = run.inputs.get(key := Key.of("target", row_name, target)) == items[key].digest
+    has_weights = options.reference and row.model.files
+    runners = Runners(
+        Reference(workspace, row.model, options.weights) if has_weights else None,
+        loaded.engine if options.engine and is_repeatable else None,
+    )
+    if not has_weights:
+        result.notes.append("The reference was not run, so only the receipt and the stored fingerprints were used.")
+    Explainer(RecordedRun.of(loaded.oracle, loaded.target, run), runners, result).conclude()
+    return result
+
+
+def _run(row: str, target: str) -> str:
+    return f"`parity run {row} --target {target}`"
+
+
+def _only_failing(log: WorkingEventLog, row: str) -> str:
+    latest = Ledger(log.workspace).latest().values()
+    failing = {entry.target for entry in latest if entry.row == row and entry.verdict == "fail"}
+    failing |= {state.finding.target for state in open_findings(log, row)}
+    if len(failing) != 1:
+        which = f"{', '.join(sorted(failing))} are all failing" if failing else f"no target of {row} is failing"
+        raise BadInput(f"{which}. Name one with --target.")
+    return failing.pop()
+
+
+def _latest(log: WorkingEventLog, row: str, target: str) -> StoredReceipt:
+    """Return the latest failure, or else the latest run. A fresh clone has receipts only in its findings."""
+    history = Ledger(log.workspace).history(row, target)
+    failed = [
+        receipts.find(log.workspace, entry.id) for entry in [each for each in history if each.verdict == "fail"][-1:]
+    ]
+    for state in open_findings(log, row, target):
+        held = (log.receipt(state.finding.id, failure.receipt) for failure in state.finding.failures)
+        failed += filter(None, held)
+    if failed:
+        return max(failed, key=lambda stored: datetime.fromisoformat(stored.receipt.created).timestamp())
+    if not history:
+        raise BadInput(f"{row} {target} has no run to explain. Make one: {_run(row, target)}.")
+    return receipts.find(log.workspace, history[-1].id)
+
+
+def _finding(log: WorkingEventLog, stored: StoredReceipt) -> str | None:
+    findings = [state.finding for state in open_findings(log, stored.receipt.row, stored.receipt.target)]
+    holding = [each for each in findings if any(failure.receipt == stored.id for failure in each.failures)]
+    alike = [each for each in findings if stored.receipt.verdict == "fail" and is_same(each, stored.receipt)]
+    return next((each.id for each in holding + alike), None)
+
+
+def _compare_with_last_pass(workspace: Workspace, run: Receipt, result: Explanation) -> None:
+    history = Ledger(workspace).history(run.row, run.target)
+    at = next((number for number, entry in enumerate(history) if entry.id == result.receipt), len(history))
+    earlier, later = ([each for each in part if each.verdict == "pass"] for part in (history[:at], history[at + 1 :]))
+    if later and run.verdict == "fail":
+        result.notes.append(f"The target has passed since, in run {later[-1].id[:12]}.")
+    if passes := earlier[-1:] or later[:1]:
+        result.last_pass = passes[0].id
+        found = differences(receipts.find(workspace, passes[0].id).receipt, run)
+        result.differences = [each for each in found if each.name != "verdict" and not _is_commit(each)]
+
+
+def _is_commit(difference: Difference) -> bool:
+    """Return whether a difference only says that the same source has since been committed."""
+    return difference.section == "source" and difference.name == "dirty"

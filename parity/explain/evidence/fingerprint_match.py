@@ -1,0 +1,98 @@
+"""Matching a run's error against the oracle's stored fingerprints. This needs no model."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from parity.explain.causes import Cause, Name
+from parity.explain.recorded_run import RecordedRun, explained, is_enough
+from parity.judge.confidence import confidence_matches, has_few
+from parity.judge.fingerprints import INT8, MIN_Z, Match, describe, matches
+from parity.schema.oracle import Fingerprints
+
+_NAMES: dict[str, Name] = {
+    "rope-theta": "rope-theta",
+    "norm-epsilon": "norm-epsilon",
+    "attention-scale": "attention-scale",
+    "logit-scale": "logit-scale",
+    INT8: "precision",
+}
+_PENALTIES = ("repetition", "presence", "frequency")
+_WEAK_Z = MIN_Z - 1
+_LEAST_R = 0.985
+_PART_OF_INT8 = 0.2
+_LEAST_R_OF_BEST = 0.7
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class FingerprintMatch:
+    match: Match
+    share: float
+    """Of the error beyond the noise."""
+    complete: bool
+    """Nothing worth a search is left once it is taken away."""
+
+    @property
+    def is_enough(self) -> bool:
+        match = self.match
+        if match.name == INT8 and match.z > MIN_Z and match.r > _PART_OF_INT8:
+            return True  # nothing else resembles how each weight happens to round
+        # Any gross fault pushes the oracle's favourites down, as a smaller logit scale does.
+        return self.complete if match.name == "logit-scale" and match.change < 0 else is_enough(self.share)
+
+    @property
+    def cause(self) -> Cause:
+        match = self.match
+        evidence = (
+            f"the error matches that fingerprint (r = {match.r:.2f}, z = {match.z:.1f}), "
+            f"which accounts for {self.share:.0%} of what is beyond the noise"
+        )
+        if match.name in _PENALTIES:
+            return Cause("sampler", f"a {match.name} penalty is applied to the log-probabilities", evidence)
+        name = _NAMES.get(match.name, "layer")
+        return Cause(name, describe(match.name, match.change), evidence, match.name if name == "layer" else None)
+
+
+def fingerprint_matches(run: RecordedRun) -> list[FingerprintMatch]:
+    """Return how well the error matches each fingerprint, best first."""
+    if not run.has_logprobs:
+        return []
+    found = matches_with(run, run.oracle.fingerprints)
+    lines = run.oracle.fingerprints.positions if run.oracle.fingerprints else run.errors.lines
+    found += [each for each in matches_with(run, _penalties(run)) if each.name in _PENALTIES and each.change > 0]
+    before = run.ratio(np.isin(run.errors.lines, lines))
+    results = []
+    for match in sorted(found, key=lambda match: -abs(match.r)):
+        after = before * math.sqrt(max(1 - match.r**2, 0))
+        share = explained(before, after) if abs(match.z) >= _WEAK_Z or abs(match.r) > _LEAST_R else 0
+        complete = is_enough(share) and (after <= 1.05 or abs(match.r) > _LEAST_R)
+        results.append(FingerprintMatch(match, share, complete))
+    return results
+
+
+def by_best_logprob(run: RecordedRun) -> list[Cause]:
+    """Name the fingerprint that the best log-probability follows, for an engine that lists only one."""
+    if not run.oracle.has_floats or run.errors.listed.max(initial=0) != 1:
+        return []
+    found = confidence_matches(run.oracle, run.errors, run.noise, has_few(run.errors))
+    sure = [match for match in found[:1] if abs(match.z) > MIN_Z and abs(match.r) > _LEAST_R_OF_BEST]
+    return [FingerprintMatch(match, match.r**2, complete=False).cause for match in sure]
+
+
+def matches_with(run: RecordedRun, fingerprints: Fingerprints | None) -> list[Match]:
+    oracle = dataclasses.replace(run.oracle, fingerprints=fingerprints)
+    return matches(oracle, run.errors, run.noise, np.ones(len(run.errors.lines), bool))
+
+
+def _penalties(run: RecordedRun) -> Fingerprints:
+    """Return fingerprints of sampling penalties, which lower the candidates that have already occurred."""
+    oracle = run.oracle
+    lines = oracle.fingerprints.positions if oracle.fingerprints else np.arange(len(oracle.top_ids))
+    slopes = np.zeros((len(_PENALTIES), *oracle.top_ids.shape))
+    for prompt, span in zip(oracle.golden.prompts, oracle.spans, strict=True):
+        ids = np.array(prompt.ids)
+        for position, line in enumerate(range(span.start, span.stop)):
+            counts = (oracle.top_ids[line, :, None] == ids[:position]).sum(axis=1)
+            slopes[:, line] = np.isin(oracle.top_ids[line], prompt.prompt_ids) | (counts > 0), counts > 0, counts
+    return Fingerprints(list(_PENALTIES), lines, -slopes[:, lines])

@@ -1,0 +1,1 @@
+"""Causes that are found by running the engine or the reference again."""

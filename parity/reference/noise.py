@@ -1,0 +1,54 @@
+"""Measuring how far rounding alone moves the reference in each dtype, so that judging needs no model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from parity.host.console import note
+from parity.judge.noise import drift_of
+from parity.reference.model import Reference
+from parity.reference.replay import Replay, sequence_of
+from parity.schema.oracle import Floats, Oracle
+
+_EAGER_TOKENS = 512
+"""Eager attention needs time and memory by the square of the length, so it skips longer prompts."""
+_LARGE_DRIFT = {"float32": 0.005, "bfloat16": 0.3, "float16": 0.3}
+
+
+def measure_noise(reference: Reference, oracle: Oracle, dtype: str) -> tuple[Floats, float] | None:
+    """Return the reference's errors in a dtype as [run, position, candidate], and their drift. None if it overflows."""
+    if not (runs := [run for run in _runs(reference, oracle, dtype) if np.isfinite(run).any()]):
+        note(f"warning: the reference overflows in {dtype}, so a {dtype} target needs limits of its own.")
+        return None
+    if (drift := float(f"{max(map(drift_of, runs)):.3g}")) > _LARGE_DRIFT[dtype]:
+        note(f"warning: this model drifts {drift:.2g} nats in {dtype} with no fault, which can hide a real one.")
+    return np.stack(runs), drift
+
+
+def errors_along(model: Any, oracle: Oracle, indices: Sequence[int]) -> Floats:
+    """Return the model's error against the oracle as [position, candidate], with NaN outside these prompts."""
+    errors = np.full(oracle.top_logprobs.shape, np.nan)
+    if indices:
+        replay = Replay(model, oracle.top_ids, [sequence_of(oracle, index) for index in indices])
+        errors[replay.lines] = replay.logprobs() - oracle.top_logprobs[replay.lines]
+    return np.where(np.isfinite(errors).all(axis=1, keepdims=True), errors, np.nan)
+
+
+def _runs(reference: Reference, oracle: Oracle, dtype: str) -> list[Floats]:
+    """Return the errors with the default attention and with eager attention, which is often noisier."""
+    lengths = [len(prompt.prompt_ids) + len(prompt.output) for prompt in oracle.golden.prompts]
+    short = [index for index, length in enumerate(lengths) if length <= _EAGER_TOKENS]
+    with reference.variant(dtype=dtype, attention="eager") as engine:
+        eager = errors_along(engine.model, oracle, short)
+    if dtype == "float32":
+        # The oracle itself came from the usual attention, so one run that differs from it is enough.
+        usual = errors_along(reference.model, oracle, sorted(set(range(len(lengths))) - set(short)))
+        return [np.where(np.isnan(eager), usual, eager)]
+    with reference.variant(dtype=dtype) as engine:
+        usual = errors_along(engine.model, oracle, range(len(lengths)))
+    # A run that overflows would itself fail, so it must not widen the limits.
+    if not all(np.isfinite(eager[oracle.spans[index]]).all() for index in short):
+        note(f"warning: eager attention overflows in {dtype} with this model.")
+        return [usual]
+    return [usual, eager]
