@@ -89,7 +89,7 @@ class CommandEngine(Engine):
         seconds = min(self.job.target.timeout, _EXIT_SECONDS)
         too_late = f"was still running {seconds:g} s after its stdin was closed"
         with step("waiting for the engine to exit"), self._supervised(too_late):
-            if stray := self._child.last_words(seconds, size_limit([], 0)):
+            if stray := self._child.close_and_read(seconds, size_limit([], 0)):
                 raise EngineFailure("malformed", f"the engine wrote a line that answers no request: '{excerpt(stray)}'")
             if (status := self._child.wait(seconds)) is None:
                 raise TimeoutError
@@ -110,7 +110,7 @@ class CommandEngine(Engine):
         child = self._child = self._child or self._program.start(talks=True)
         if (answer := child.exchange(line, seconds, limit)) is not None:
             return answer
-        status = child.hang_up(min(seconds, _EXIT_SECONDS))
+        status = child.close_and_wait(min(seconds, _EXIT_SECONDS))
         if status == 0 and has_answered:
             # It serves one request and exits. A fresh process gets no second try.
             self.stop()

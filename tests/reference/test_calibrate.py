@@ -41,7 +41,7 @@ def test_each_architecture_gets_noise_and_fingerprints_and_passes_its_own_gate(e
     assert ("rope-theta" in oracle.fingerprints.names) == (architecture != "gpt2")
     for dtype in ("bfloat16", "float16"):
         empty.set_target(ROW, "narrow", engine="transformers", dtype=dtype, batch_size=2)
-        done = empty.parity("run", ROW, "--target", "narrow", expect=0)
+        done = empty.parity("run", ROW, "--target", "narrow", "--verbose", expect=0)
         assert "calibrated gate" in done.out and "limits used" in done.out
 
 
