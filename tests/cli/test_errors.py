@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from parity.engines.file import FileEngine
 
 BROKEN = "import parity.cli, parity.status.overview as s; s.overview = lambda *_: 1 / 0; parity.cli.main()"
@@ -21,3 +23,14 @@ def test_nothing_but_json_reaches_stdout(team, monkeypatch):
 
 def test_an_error_is_json_too(project):
     assert "unknown row" in project.parity("status", "absent", "--json", expect=2).json["error"]
+
+
+@pytest.mark.parametrize(
+    "plugin",
+    ["atexit.register(print, 'cleaned up')", "threading.Timer(0.5, print, ['cleaned up']).start()"],
+    ids=["exit handler", "thread"],
+)
+def test_the_quick_exit_lets_a_plug_in_finish(plugin):
+    code = f"import atexit, sys, threading, parity.cli; sys.modules['torch'] = sys; {plugin}; parity.cli.main()"
+    done = subprocess.run([sys.executable, "-c", code, "status", "--bad"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "cleaned up\n")
