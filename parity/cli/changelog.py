@@ -66,8 +66,8 @@ def check(
             edit.save(files[0], data)
             checked = ChangelogCheck(Document(data, str(files[0])), checked.catalog, checked.base, checked.pull)
             found = checked.problems()
-    mild = WARNINGS.union(warn or ())
-    errors, warnings = [p for p in found if p.code not in mild], [p for p in found if p.code in mild]
+    warning_codes = WARNINGS.union(warn or ())
+    errors, warnings = [p for p in found if p.code not in warning_codes], [p for p in found if p.code in warning_codes]
     _report(checked, errors, warnings, fixed, as_json)
     raise typer.Exit(FAILED if errors else OK)
 

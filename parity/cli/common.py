@@ -30,7 +30,7 @@ ReferenceBackend = Annotated[Literal["cpu", "cuda", "rocm"], typer.Option(help="
 _json_stream: ContextVar[TextIO] = ContextVar("json_stream")
 
 
-def workspace() -> "Workspace":
+def find_workspace() -> "Workspace":
     from parity.workspace.root import Workspace
 
     return Workspace.find()

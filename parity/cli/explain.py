@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from parity.cli.common import Json, Row, WeightsFolder, group, say_json, say_lines, workspace
+from parity.cli.common import Json, Row, WeightsFolder, find_workspace, group, say_json, say_lines
 
 app = group()
 
@@ -25,7 +25,7 @@ def explain(
     from parity.report.explain import explanation_json, explanation_lines
 
     found = workflow.explain(
-        workspace(), row, target, workflow.ExplainOptions(not offline, not offline, weights), receipt
+        find_workspace(), row, target, workflow.ExplainOptions(not offline, not offline, weights), receipt
     )
     if as_json:
         say_json(explanation_json(found))

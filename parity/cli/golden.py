@@ -11,10 +11,10 @@ from parity.cli.common import (
     Row,
     WeightsFolder,
     command_line,
+    find_workspace,
     group,
     say,
     say_json,
-    workspace,
 )
 from parity.cli.review import Base, Findings, Reason, Supersede, show_revision
 
@@ -26,7 +26,7 @@ def capture(row: Row, weights: WeightsFolder = None, backend: ReferenceBackend =
     """Capture a row's first oracle. It never overwrites one."""
     from parity.rows.oracle import capture_first
 
-    path = capture_first(workspace(), row, weights, backend)
+    path = capture_first(find_workspace(), row, weights, backend)
     return say_json({"path": path}) if as_json else say(f"wrote {path}")
 
 
@@ -51,9 +51,9 @@ def propose(
     from parity.rows.propose import propose_anchor, propose_oracle
     from parity.schema.job import RunOptions
 
-    here, motion = workspace(), RevisionRequest(reason, key, findings or [], supersede, base)
+    workspace, request = find_workspace(), RevisionRequest(reason, key, findings or [], supersede, base)
     if target:
-        filed = propose_anchor(here, row, target, motion, RunOptions(command_line(context), weights))
+        revision = propose_anchor(workspace, row, target, request, RunOptions(command_line(context), weights))
     else:
-        filed = propose_oracle(here, row, motion, weights, backend)
-    show_revision(here, filed, as_json)
+        revision = propose_oracle(workspace, row, request, weights, backend)
+    show_revision(workspace, revision, as_json)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from parity.cli.common import Json, Owner, group, say, say_json, workspace
+from parity.cli.common import Json, Owner, find_workspace, group, say, say_json
 from parity.host.console import note
 
 app = group("Make a row of another tool's goldens.")
@@ -30,7 +30,7 @@ def vllm_cpp(
     """Import a golden folder of vllm.cpp: greedy_ids as the oracle, and a target for each our_ids file."""
     from parity.rows.importing import Import, import_vllm_cpp
 
-    added, found = import_vllm_cpp(workspace(), Import(folder, row, owner, anchor, backend, dtype, eos_ids or []))
+    added, found = import_vllm_cpp(find_workspace(), Import(folder, row, owner, anchor, backend, dtype, eos_ids or []))
     if found.unstable:
         note(
             f"warning: vLLM's own {found.repeats} repeats disagree on prompt {', '.join(map(str, found.unstable))}, "
@@ -38,11 +38,11 @@ def vllm_cpp(
         )
     if as_json:
         anchors = list(added.targets) if anchor else []
-        told = {"row": row, "prompts": len(found.prompts), "targets": list(added.targets), "anchors": anchors}
-        return say_json(told | {"eos_ids": found.eos_ids, "unstable": found.unstable})
+        details = {"row": row, "prompts": len(found.prompts), "targets": list(added.targets), "anchors": anchors}
+        return say_json(details | {"eos_ids": found.eos_ids, "unstable": found.unstable})
     say(f"imported {row}: {len(found.prompts)} prompts of up to {found.tokens} tokens. IDs only, weights unverified")
     for name, target in added.targets.items():
-        say(f"  target {name} reads {target.path}{', and is held to its anchor' if anchor else ''}")
+        say(f"  target {name} reads {target.dump}{', and is held to its anchor' if anchor else ''}")
     if added.targets:
         say(f"next: parity run {row}")
     else:

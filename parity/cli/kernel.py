@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from parity.cli.common import Json, Owner, command_line, group, say, say_json, say_lines, workspace
+from parity.cli.common import Json, Owner, command_line, find_workspace, group, say, say_json, say_lines
 from parity.cli.job_options import (
     AllowKnown,
     DryRun,
@@ -71,18 +71,18 @@ def run(
     from parity.schema.job import RunOptions
     from parity.schema.kernel import TrialOptions
 
-    here = workspace()
-    rows = kernel_rows(here, tasks or [], every)
+    workspace = find_workspace()
+    rows = kernel_rows(workspace, tasks or [], every)
     if candidate and len(set(rows.values())) > 1:
         raise BadInput("a kernel is written for one task. With --candidate, name only that one.")
-    candidate = candidate and str(RoleFile.candidate(here, "", candidate))
+    candidate = candidate and str(RoleFile.candidate(workspace, "", candidate))
     choices = TrialOptions(candidate, contract, seed, tools or [], timeout)
     run_and_show(
         Selection(list(rows), False, backend, target, require=require or []),
         RunOptions(command_line(context), None, cases or [], repeat, runtime, profile, choices),
         RunPolicy(not no_record, resume=resume, require=require or [], export=folder),
         allow_known=allow_known,
-        only=only or choices.is_trial,  # a trial answers for itself, whatever findings its row has
+        only=only or choices.is_trial,  # a trial's exit status ignores its row's findings
         dry_run=dry_run,
         verbose=verbose,
         as_json=as_json,
@@ -95,7 +95,7 @@ def compare(
         list[str],
         typer.Argument(metavar="TASK [FIRST] SECOND | RECEIPT RECEIPT", help="FIRST defaults to the task's candidate."),
     ],
-    backend: Annotated[Literal["cpu", "cuda", "rocm"] | None, typer.Option(help="The card to time on.")] = None,
+    backend: Annotated[Literal["cpu", "cuda", "rocm"] | None, typer.Option(help="The GPU to time on.")] = None,
     cases: Cases = None,
     timeout: Annotated[float, _TIMEOUT] = 600,
     as_json: Json = False,
@@ -110,12 +110,12 @@ def compare(
     from parity.kernels.verify import report_of
     from parity.ledger import receipts
 
-    here = workspace()
-    if len(names) == 2 and not backend and names[0] not in task_names(here):
-        found = timing.compare_reports(*(report_of(receipts.find(here, name).receipt) for name in names))
+    workspace = find_workspace()
+    if len(names) == 2 and not backend and names[0] not in task_names(workspace):
+        found = timing.compare_reports(*(report_of(receipts.find(workspace, name).receipt) for name in names))
     elif len(names) in (2, 3) and backend:
-        files = (RoleFile.candidate(here, names[0], name) for name in (None, *names[1:])[-2:])
-        found = timing.compare(here, KernelPlan(names[0], backend, cases or [], seconds=timeout), *files)
+        files = (RoleFile.candidate(workspace, names[0], name) for name in (None, *names[1:])[-2:])
+        found = timing.compare(workspace, KernelPlan(names[0], backend, cases or [], seconds=timeout), *files)
     else:
         raise BadInput("give TASK, one or two files and --backend, or else two receipts.")
     if as_json:
@@ -133,13 +133,13 @@ def verify(
     """Say whether a report is finalized and still matches the files. Exit 1 if not."""
     from parity.kernels.verify import verify
 
-    sealed, mismatches = verify(workspace(), name)
-    receipt = sealed.receipt
+    stored, mismatches = verify(find_workspace(), name)
+    receipt = stored.receipt
     if as_json:
-        say_json({"receipt": sealed.id, "matches": not mismatches, "verdict": receipt.verdict, "reasons": mismatches})
+        say_json({"receipt": stored.id, "matches": not mismatches, "verdict": receipt.verdict, "reasons": mismatches})
     else:
-        state = "no longer speaks for the files" if mismatches else "is finalized and matches the files"
-        say(f"receipt {sealed.id[:12]} ({receipt.row} {receipt.target}, {receipt.verdict}, historical) {state}")
+        state = "no longer matches the files" if mismatches else "is finalized and matches the files"
+        say(f"receipt {stored.id[:12]} ({receipt.row} {receipt.target}, {receipt.verdict}, historical) {state}")
         say_lines(f"  {reason}" for reason in mismatches)
     raise typer.Exit(FAILED if mismatches else OK)
 
@@ -151,7 +151,7 @@ def compile_(
     every: Every = False,
     candidate: Candidate = None,
     spec: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Compile the kernels that this file spells out, not a task.")
+        Path | None, typer.Option(metavar="FILE", help="Compile the kernels that this file lists, in place of a task.")
     ] = None,
     timeout: Annotated[float, _TIMEOUT] = 600,
     as_json: Json = False,
@@ -163,11 +163,11 @@ def compile_(
 
     if spec and (tasks or every or candidate):
         raise BadInput("pass --spec or name tasks, not both.")
-    here = None if spec else workspace()
-    names = list(dict.fromkeys(kernel_rows(here, tasks or [], every).values())) if here else []
+    workspace = None if spec else find_workspace()
+    names = list(dict.fromkeys(kernel_rows(workspace, tasks or [], every).values())) if workspace else []
     reports = []
     controls: dict[str, int] = {}
-    for report, spills in compile_all(here, names, spec, arches, candidate, timeout):
+    for report, spills in compile_all(workspace, names, spec, arches, candidate, timeout):
         reports.append(report)
         controls |= {report.arch: spills} if spills else {}
         say_lines(() if as_json else compile_lines(report))
@@ -175,7 +175,7 @@ def compile_(
         say_json({"results": reports, "control_spills": controls})
     else:
         say_lines(f"the oversized control for {arch} was caught: {count:,} spills" for arch, count in controls.items())
-        say("compiling proves no result: only a run on the card can pass")
+        say("compiling proves no result: only a run on the GPU can pass")
     raise typer.Exit(exit_status(reports, each_must_run=not every))
 
 
@@ -189,16 +189,19 @@ def qualify(
     from parity.kernels import tools
     from parity.kernels.text import tool_json, tool_lines
 
-    here, runs = workspace(), []
-    for name, tool in tools.chosen(here, names).items():
-        runs.append(found := tools.qualify(here, name, tool, timeout, {}))
+    workspace, runs = find_workspace(), []
+    for name, tool in tools.chosen(workspace, names).items():
+        runs.append(found := tools.qualify(workspace, name, tool, timeout, {}))
         if not as_json:
             say_lines(
-                [*tool_lines(found), *(f"  {control} control: {said}" for control, said in found.controls.items())]
+                [
+                    *tool_lines(found),
+                    *(f"  {control} control: {outcome}" for control, outcome in found.controls.items()),
+                ]
             )
     if as_json:
         say_json({"tools": [*map(tool_json, runs)]})
-    raise typer.Exit(worst(OK if one.qualified else FAILED if one.available else CANNOT_RUN for one in runs))
+    raise typer.Exit(worst(OK if each.qualified else FAILED if each.available else CANNOT_RUN for each in runs))
 
 
 @app.command()
@@ -210,7 +213,7 @@ def new(
     """Start a task: a contract, a reference, a baseline, an empty candidate and a row."""
     from parity.kernels.tasks import new_task
 
-    _written(new_task(workspace(), task, owner), task, as_json)
+    _show_written(new_task(find_workspace(), task, owner), task, as_json)
 
 
 @app.command()
@@ -219,10 +222,10 @@ def copy(tasks: Tasks = None, every: Every = False, owner: Owner = "", as_json: 
     from parity.kernels.tasks import copy_tasks, shipped
 
     names = tasks if tasks and not every else shipped()
-    _written(copy_tasks(workspace(), names, owner), " ".join(tasks or ["--all"]), as_json)
+    _show_written(copy_tasks(find_workspace(), names, owner), " ".join(tasks or ["--all"]), as_json)
 
 
-def _written(paths: list[str], names: str, as_json: bool) -> None:
+def _show_written(paths: list[str], names: str, as_json: bool) -> None:
     if as_json:
         return say_json({"written": paths})
     say_lines([*(f"wrote {path}" for path in paths), f"next: parity kernel run {names} --backend cpu"])

@@ -1,10 +1,10 @@
-"""Reading the record: `status`, `history`, `show` and `compare`."""
+"""Reading results: `status`, `history`, `show` and `compare`."""
 
 from typing import Annotated
 
 import typer
 
-from parity.cli.common import Json, Row, group, say, say_json, say_lines, workspace
+from parity.cli.common import Json, Row, find_workspace, group, say, say_json, say_lines
 from parity.report.styles import STATUS_STYLES
 
 app = group()
@@ -21,12 +21,12 @@ def status(
     from parity.report.matrix import overview_json, overview_lines
     from parity.status.overview import overview
 
-    seen = overview(workspace(), [row] if row else None)
+    standing = overview(find_workspace(), [row] if row else None)
     if as_json:
-        say_json(overview_json(seen))
+        say_json(overview_json(standing))
     else:
-        say_lines(overview_lines(seen), STATUS_STYLES)
-    raise typer.Exit(seen.exit_status)
+        say_lines(overview_lines(standing), STATUS_STYLES)
+    raise typer.Exit(standing.exit_status)
 
 
 @app.command()
@@ -42,11 +42,11 @@ def history(
     from parity.schema.codec import plain
     from parity.workspace.rows import read_row, target_of
 
-    here = workspace()
-    ledger = Ledger(here)
+    workspace = find_workspace()
+    ledger = Ledger(workspace)
     entries, divergences = ledger.history(row, target)[-limit:], ledger.first_divergences(row)
     if not entries:
-        definition = read_row(here, row)
+        definition = read_row(workspace, row)
         if target:
             target_of(definition, row, target)
     if as_json:
@@ -69,11 +69,11 @@ def show(
     from parity.review.working_log import WorkingEventLog
     from parity.schema.review import Diagnosis, Revision
 
-    desk = WorkingEventLog(workspace())
-    if (filed := desk.event(name)) and isinstance(filed.event, Diagnosis | Revision):
-        return say_json({"id": filed.id, **filed.content}) if as_json else say_lines(subject_lines(desk, filed))
-    sealed = receipts.find(desk.workspace, desk.findings[name].first.receipt if name in desk.findings else name)
-    return say_json({"id": sealed.id, **sealed.content}) if as_json else say_lines(show_lines(sealed))
+    log = WorkingEventLog(find_workspace())
+    if (signed := log.event(name)) and isinstance(signed.event, Diagnosis | Revision):
+        return say_json({"id": signed.id, **signed.content}) if as_json else say_lines(subject_lines(log, signed))
+    stored = receipts.find(log.workspace, log.findings[name].first.receipt if name in log.findings else name)
+    return say_json({"id": stored.id, **stored.content}) if as_json else say_lines(show_lines(stored))
 
 
 @app.command()
@@ -83,12 +83,12 @@ def compare(first: ReceiptId, second: ReceiptId, as_json: Json = False) -> None:
     from parity.ledger.compare import compare_outputs, differences
     from parity.report.ledger import comparison_lines
 
-    here = workspace()
-    one, other = (receipts.find(here, name).receipt for name in (first, second))
+    workspace = find_workspace()
+    one, other = (receipts.find(workspace, name).receipt for name in (first, second))
     found, outputs = differences(one, other), compare_outputs(one, other)
     if as_json:
         prompts = {"compared": outputs.compared, "only_first": outputs.only_first, "only_second": outputs.only_second}
-        told = {"differences": found, "outputs": outputs.differences, "not_comparable": outputs.not_comparable}
-        say_json(told | {"prompts": prompts})
+        details = {"differences": found, "outputs": outputs.differences, "not_comparable": outputs.not_comparable}
+        say_json(details | {"prompts": prompts})
     else:
         say_lines(comparison_lines(found, outputs))

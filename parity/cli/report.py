@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from parity.cli.common import Json, group, say_json, workspace
+from parity.cli.common import Json, find_workspace, group, say_json
 from parity.errors import BadInput
-from parity.host.console import note
+from parity.host.console import note, paused
 
 app = group()
 
@@ -18,10 +18,15 @@ _STDOUT = Path("-")
 def report(
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="One page that needs no server or network.")] = None,
     markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="For a pull request or a job summary.")] = None,
-    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="JUnit XML, with a case a target.")] = None,
+    junit: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="JUnit XML, with one case for each target.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write where every row stands. A FILE of - is stdout. It exits 0 once written, whatever the rows say."""
+    """Write every row's status as HTML, Markdown or JUnit XML.
+
+    A FILE of - is stdout. The exit status is 0 once the reports are written, even if rows are failing.
+    """
     from parity.host.files import write_atomic
     from parity.report.data import report_data
     from parity.report.junit import junit_report
@@ -34,22 +39,25 @@ def report(
         raise BadInput("say which report to write: --html FILE, --markdown FILE or --junit FILE.")
     paths = [path for path, _ in wanted]
     _check_destinations(paths, as_json)
-    gathered = report_data(here := workspace())
+    data = report_data(workspace := find_workspace())
     for path, render in wanted:
+        text = render(data)
         if path == _STDOUT:
-            typer.echo(render(gathered), nl=False)
+            with paused():
+                typer.echo(text, nl=False)
         elif _is_stream(path):
-            path.write_text(render(gathered), encoding="utf-8")
+            with paused():
+                path.write_text(text, encoding="utf-8")
         else:
-            write_atomic(path.resolve(), render(gathered).encode())
-            remember(here, [path])
+            write_atomic(path.resolve(), text.encode())
+            remember(workspace, [path])
             note(f"wrote {path}")
     if as_json:
         say_json({"written": list(map(str, paths))})
 
 
 def _is_stream(path: Path) -> bool:
-    """Say whether this is stdout, a pipe or a device, which is written to and must not be replaced."""
+    """Return whether this is stdout, a pipe or a device, which is written to and must not be replaced."""
     return path == _STDOUT or (path.exists() and not path.is_file())
 
 

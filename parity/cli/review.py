@@ -1,10 +1,10 @@
-"""A finding's way to being closed: `discard`, `diagnose`, `revise`, `review` and `guard`."""
+"""Closing findings and reviewing changes: `discard`, `diagnose`, `revise`, `review` and `guard`."""
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from parity.cli.common import Finding, Json, Key, group, say, say_json, say_lines, workspace
+from parity.cli.common import Finding, Json, Key, find_workspace, group, say, say_json, say_lines
 from parity.errors import FAILED, OK, BadInput
 from parity.host.console import note
 
@@ -26,17 +26,17 @@ Base = Annotated[
 ]
 
 
-def show_revision(here: "Workspace", filed: "StoredEvent[Revision]", as_json: bool) -> None:
+def show_revision(workspace: "Workspace", stored: "StoredEvent[Revision]", as_json: bool) -> None:
     from parity.report.reviews import warning_lines
     from parity.review.changes import describe
     from parity.review.working_log import WorkingEventLog
 
-    for warning in warning_lines(WorkingEventLog(here), filed):
+    for warning in warning_lines(WorkingEventLog(workspace), stored):
         note(warning)
     if as_json:
-        return say_json({"id": filed.id, "changes": [change.key for change in filed.event.changes]})
-    say_lines([f"signed revision {filed.short}:", *(f"  {describe(change)}" for change in filed.event.changes)])
-    say(f"next, commit it and ask a second signer: parity review {filed.short}")
+        return say_json({"id": stored.id, "changes": [change.key for change in stored.event.changes]})
+    say_lines([f"signed revision {stored.short}:", *(f"  {describe(change)}" for change in stored.event.changes)])
+    say(f"next, commit it and ask a second signer: parity review {stored.short}")
 
 
 @app.command()
@@ -45,9 +45,9 @@ def discard(finding: Finding, as_json: Json = False) -> None:
     from parity.review.findings import discard
     from parity.review.working_log import WorkingEventLog
 
-    here = workspace()
-    found = WorkingEventLog(here).finding(finding)
-    discard(here, finding)
+    workspace = find_workspace()
+    found = WorkingEventLog(workspace).finding(finding)
+    discard(workspace, finding)
     if as_json:
         return say_json({"discarded": finding})
     say(f"discarded {finding}. Its target shows as failing until it passes a run.")
@@ -71,16 +71,16 @@ def diagnose(
     key: Key = None,
     as_json: Json = False,
 ) -> None:
-    """Sign an account of a finding: its cause, evidence and remedy."""
+    """Sign a diagnosis of a finding: its cause, evidence and remedy."""
     from parity.review.diagnoses import DiagnosisInput, diagnose
 
     if context.args and not evidence:
         raise BadInput(f"unexpected argument '{context.args[0]}'. Put a summary of several words in quotes.")
-    account = DiagnosisInput(cause, summary, remedy, [*(evidence or ()), *context.args], others or [])
-    filed = diagnose(workspace(), finding, account, key)
+    diagnosis = DiagnosisInput(cause, summary, remedy, [*(evidence or ()), *context.args], others or [])
+    stored = diagnose(find_workspace(), finding, diagnosis, key)
     if as_json:
-        return say_json({"id": filed.id})
-    say(f"signed diagnosis {filed.short}. Next, commit it and ask a second signer: parity review {filed.short}")
+        return say_json({"id": stored.id})
+    say(f"signed diagnosis {stored.short}. Next, commit it and ask a second signer: parity review {stored.short}")
 
 
 @app.command()
@@ -95,8 +95,8 @@ def revise(
     """Sign a revision that covers protected edits made by hand."""
     from parity.review.revisions import RevisionRequest, revise
 
-    here = workspace()
-    show_revision(here, revise(here, RevisionRequest(reason, key, findings or [], supersede, base)), as_json)
+    workspace = find_workspace()
+    show_revision(workspace, revise(workspace, RevisionRequest(reason, key, findings or [], supersede, base)), as_json)
 
 
 @app.command()
@@ -115,25 +115,29 @@ def review(
 
     if approve and reject:
         raise BadInput("pass --approve or --reject, not both.")
-    desk = WorkingEventLog(workspace())
-    subject = subject_of(desk, name)
-    lines = list(subject_lines(desk, subject))
+    log = WorkingEventLog(find_workspace())
+    subject = subject_of(log, name)
+    lines = list(subject_lines(log, subject))
     if not approve and not reject:
         if as_json:
             return say_json({"id": subject.id, "subject": subject.content, "text": "\n".join(lines)})
         return say_lines(
             [*lines, f"nothing was signed. To decide: parity review {subject.short} --approve (or --reject)"]
         )
-    done = decide(desk.workspace, subject.id, "approve" if approve else "reject", comment, key)
+    decision = decide(log.workspace, subject.id, "approve" if approve else "reject", comment, key)
     if as_json:
-        told = {"approved": done.standing, "self_reviewed": done.self_reviewed, "installed": done.installed}
-        return say_json({"id": done.review.id, "subject": subject.id, **told})
+        details = {
+            "approved": decision.standing,
+            "self_reviewed": decision.self_reviewed,
+            "installed": decision.installed,
+        }
+        return say_json({"id": decision.review.id, "subject": subject.id, **details})
     say_lines(lines)
-    say_lines(f"{'installed' if desk.workspace.has(path) else 'removed'} {path}" for path in done.installed)
-    say(f"{done.review.signer} {'approved' if approve else 'rejected'} {subject.short}. Commit the result.")
-    if approve and done.self_reviewed:
+    say_lines(f"{'installed' if log.workspace.has(path) else 'removed'} {path}" for path in decision.installed)
+    say(f"{decision.review.signer} {'approved' if approve else 'rejected'} {subject.short}. Commit the result.")
+    if approve and decision.self_reviewed:
         say("it is self-reviewed, and reports will say so")
-    if approve and not done.standing:
+    if approve and not decision.standing:
         say("another signer's rejection still blocks it")
 
 
@@ -146,14 +150,14 @@ def guard(
     from parity.host import actions
     from parity.review.guard import guard
 
-    here = workspace()
-    violations = guard(here, base)
+    workspace = find_workspace()
+    violations = guard(workspace, base)
     if as_json:
         say_json({"ok": not violations, "violations": violations})
     else:
         say_lines(f"{each.path}: [{each.rule}] {each.message}" for each in violations)
-        say(f"blocked, with {len(violations)} to mend" if violations else "ok: no unreviewed protected change")
+        say(f"blocked, with {len(violations)} to fix" if violations else "ok: no unreviewed protected change")
     for each in violations if actions.in_actions() else ():
-        place, title = actions.checkout_path(here.root / each.path), f"parity guard: {each.rule}"
+        place, title = actions.checkout_path(workspace.root / each.path), f"parity guard: {each.rule}"
         print(actions.annotation("error", each.message, file=place, title=title))
     raise typer.Exit(FAILED if violations else OK)

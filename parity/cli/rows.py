@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from parity.cli.common import Json, Owner, ReferenceBackend, Row, group, say, say_json, say_lines, workspace
+from parity.cli.common import Json, Owner, ReferenceBackend, Row, find_workspace, group, say, say_json, say_lines
 
 app = group()
 
@@ -35,9 +35,10 @@ def add(
     model: Annotated[str, Model],
     owner: Owner = "",
     prompts: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A prompt a line, or JSON Lines. Default: the built-in cases.")
+        Path | None,
+        typer.Option(metavar="FILE", help="One prompt on each line, or JSON Lines. Default: the built-in cases."),
     ] = None,
-    tokens: Annotated[int, typer.Option(metavar="N", min=1, max=65536, help="Tokens to generate a prompt.")] = 32,
+    tokens: Annotated[int, typer.Option(metavar="N", min=1, max=65536, help="Tokens to generate per prompt.")] = 32,
     revision: HubRevision = None,
     backend: ReferenceBackend = "cpu",
     trust_remote_code: Annotated[
@@ -48,7 +49,9 @@ def add(
     """Pin a model, capture its oracle, and write its row and spec."""
     from parity.rows.add import NewRow, add_model
 
-    added = add_model(workspace(), NewRow(row, owner, prompts, tokens, backend), model, revision, trust_remote_code)
+    added = add_model(
+        find_workspace(), NewRow(row, owner, prompts, tokens, backend), model, revision, trust_remote_code
+    )
     if as_json:
         return say_json({"row": row, "cases": list(added.cases), "targets": list(added.targets), "pin": added.model})
     say(f"added {row}: models/{row}.toml, goldens/{row}/ and specs/{row}.md, which is yours to fill in")
@@ -62,7 +65,7 @@ def pin(
     """Pin a row to its model's files as they are now, or to another model. The edit then needs review."""
     from parity.rows.pin import repin
 
-    changed = repin(workspace(), row, model, revision)
+    changed = repin(find_workspace(), row, model, revision)
     if as_json:
         say_json({"row": row, "changed": changed})
     elif changed:

@@ -14,11 +14,11 @@ from parity.cli.common import (
     Row,
     WeightsFolder,
     command_line,
+    find_workspace,
     group,
     say,
     say_json,
     say_lines,
-    workspace,
 )
 from parity.cli.job_options import (
     AllowKnown,
@@ -140,21 +140,23 @@ def run_and_show(
     from parity.run.plan import plan
     from parity.run.summary import RunSummary
 
-    here = workspace()
+    workspace = find_workspace()
     if against:
-        resolve_ref(here, against)
-    planned = plan(here, selection, options)
+        resolve_ref(workspace, against)
+    planned = plan(workspace, selection, options)
     if dry_run:
         return print_commands([(job, job_command(job)) for job in planned.jobs], as_json)
     executor = executor_named(executor_name) if executor_name else executor_here(options.runtime)
     results, earlier_runs, jobs = [], {}, {(job.row_name, job.target_name): job for job in planned.jobs}
-    for result in chain(planned.unreadable, run_jobs(here, planned.jobs, executor, policy)):
+    for result in chain(planned.unreadable, run_jobs(workspace, planned.jobs, executor, policy)):
         results.append(result)
         show_result(result, verbose, as_json)
         if against and result.stored:
             earlier_runs[result] = run_against(jobs[result.row, str(result.target)], against, result.stored.receipt)
             say_lines(() if as_json else baseline_lines(earlier_runs[result]))
-    summary = RunSummary.of(here, planned.in_order(results), selection.must_run, allow_known=allow_known, only=only)
+    summary = RunSummary.of(
+        workspace, planned.in_order(results), selection.must_run, allow_known=allow_known, only=only
+    )
     if as_json:
         say_json(summary_json(summary, earlier_runs))
     else:
@@ -193,10 +195,10 @@ def reproduce(
     from parity.run.summary import RunSummary
     from parity.schema.job import RunOptions
 
-    here = workspace()
+    workspace = find_workspace()
     options = RunOptions(command_line(context), weights, repeat=repeat, runtime=runtime)
-    result, event = reproduce(here, finding, options, executor_here(runtime))
-    summary = RunSummary.of(here, [result], "each target")
+    result, event = reproduce(workspace, finding, options, executor_here(runtime))
+    summary = RunSummary.of(workspace, [result], "each target")
     show_result(result, verbose, as_json)
     if as_json:
         extra = {"finding": finding, "outcome": event.outcome, "who": event.who, "where": event.where}
@@ -226,7 +228,7 @@ def forget(
     from parity.report.runs import forget_lines
     from parity.run.forget import forget
 
-    result = forget(workspace(), row, target)
+    result = forget(find_workspace(), row, target)
     if as_json:
         say_json({"row": row, "target": target, **asdict(result)})
     else:
@@ -248,8 +250,9 @@ def ingest(
     from parity.run.record import RunPolicy
     from parity.run.summary import RunSummary
 
-    here = workspace()
-    summary = RunSummary.of(here, ingest(here, files, RunPolicy(not no_record)), "any target", allow_known=allow_known)
+    workspace = find_workspace()
+    results = ingest(workspace, files, RunPolicy(not no_record))
+    summary = RunSummary.of(workspace, results, "any target", allow_known=allow_known)
     for result in summary.results:
         show_result(result, verbose, as_json)
     if as_json:

@@ -5,14 +5,14 @@ from typing import Annotated
 
 import typer
 
-from parity.cli.common import Json, Key, group, say, say_json, say_lines, workspace
+from parity.cli.common import Json, Key, find_workspace, group, say, say_json, say_lines
 from parity.cli.review import Reason
 
 app = group("Edit the list of people who may sign.")
 
 Who = Annotated[str, typer.Argument(metavar="WHO", help="One person, usually by e-mail address.")]
 PublicKey = typer.Argument(metavar="PUBLIC_KEY_FILE", help="An SSH public key, such as ~/.ssh/id_ed25519.pub.")
-_THEN = "The first signers land without review. Any later change needs `parity revise --reason TEXT`."
+_NEXT_STEP = "The first signers land without review. Any later change needs `parity revise --reason TEXT`."
 
 
 @app.command()
@@ -20,10 +20,10 @@ def add(who: Who, key_file: Annotated[Path, PublicKey], as_json: Json = False) -
     """List a person's key in specs/signers."""
     from parity.review.roster import add_signer
 
-    signer = add_signer(workspace(), who, key_file)
+    signer = add_signer(find_workspace(), who, key_file)
     if as_json:
         return say_json({"signer": signer.name, "fingerprint": signer.fingerprint})
-    say(f"added {signer.name} ({signer.fingerprint}). {_THEN}")
+    say(f"added {signer.name} ({signer.fingerprint}). {_NEXT_STEP}")
 
 
 @app.command()
@@ -31,7 +31,7 @@ def retire(who: Who, key_file: Annotated[Path | None, PublicKey] = None, as_json
     """Retire one of a person's keys, or all. It stays listed, so that what it signed still verifies."""
     from parity.review.roster import retire_signer
 
-    retired = retire_signer(workspace(), who, key_file)
+    retired = retire_signer(find_workspace(), who, key_file)
     if as_json:
         return say_json({"retired": [{"signer": each.name, "fingerprint": each.fingerprint} for each in retired]})
     say_lines([*(f"retired {each.name} ({each.fingerprint})" for each in retired), "next: parity revise --reason TEXT"])
@@ -44,7 +44,7 @@ def recover(
     """Replace a lost key when too few signers are left to review that. Reports show it from then on."""
     from parity.review.roster import recover
 
-    filed = recover(workspace(), who, key_file, reason, key)
+    recovery = recover(find_workspace(), who, key_file, reason, key)
     if as_json:
-        return say_json({"id": filed.id})
-    say(f"signed recovery {filed.short}. The guard blocks it, so an administrator must merge it on its own.")
+        return say_json({"id": recovery.id})
+    say(f"signed recovery {recovery.short}. The guard blocks it, so an administrator must merge it on its own.")

@@ -10,6 +10,7 @@ def quoted(text: str) -> str:
 
 
 def token(number: int | None, text: str | None) -> str:
+    """Return a token's ID with its text, such as `314 " is"`."""
     if number is None:
         return "the end of the output"
     return str(number) if text is None else f"{number} {quoted(text)}"
@@ -20,6 +21,7 @@ def count(number: int, noun: str) -> str:
 
 
 def age(created: str) -> str:
+    """Return how long ago an ISO 8601 time was, such as "3 hours ago"."""
     seconds = (datetime.now(UTC) - datetime.fromisoformat(created).astimezone(UTC)).total_seconds()
     for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
         if seconds >= length:
@@ -28,10 +30,11 @@ def age(created: str) -> str:
 
 
 def table(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
+    """Return the rows as lines, with their columns aligned."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def indented(text: str, indent: str = "  ") -> list[str]:
-    """Every line of somebody else's text is set in, so that none can pass for one of ours."""
+    """Indent every line of somebody else's text, so that none can be mistaken for one of parity's own."""
     return [indent + line for line in text.split("\n")]

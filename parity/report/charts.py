@@ -13,7 +13,7 @@ _DECADES = 6
 
 @dataclass(frozen=True, slots=True)
 class DriftChart:
-    """On a logarithmic scale, since a bug may exceed its limit a thousand times."""
+    """Drift by position on a logarithmic scale, since a bug may exceed its limit a thousand times."""
 
     heights: list[float]
     limit: float | None
@@ -36,7 +36,7 @@ def drift_chart(drifts: list[float], receipt: Receipt) -> DriftChart:
 
 @dataclass(frozen=True, slots=True)
 class Interval:
-    """Microseconds: the median of the samples, between their 5th and 95th percentiles."""
+    """The median of a kernel's times, with their 5th and 95th percentiles, in microseconds."""
 
     low: float
     median: float

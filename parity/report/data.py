@@ -24,10 +24,10 @@ from parity.workspace.row_kind import kind_of
 from parity.workspace.source import describe_source
 from parity.workspace.token_texts import token_texts
 
-HISTORY = 40
-EXHIBITS = 4
-_CANDIDATES = 5
-_PROMPT_END = 240
+_MOST_RUNS = 40
+_MOST_PROMPTS = 4
+_MOST_CANDIDATES = 5
+_MOST_CHARACTERS = 240
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +41,7 @@ class Candidate:
 
 @dataclass(frozen=True, slots=True)
 class PromptDetail:
-    """One prompt of a failing run, up close."""
+    """One prompt of a failing run: the text around its first divergence, the candidates there, and its drift."""
 
     result: PromptResult
     before: str
@@ -52,9 +52,9 @@ class PromptDetail:
 
 @dataclass(frozen=True, slots=True)
 class FailureDetail:
-    sealed: StoredReceipt
+    stored: StoredReceipt
     finding: OpenFinding | None
-    exhibits: list[PromptDetail]
+    prompts: list[PromptDetail]
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,16 +77,16 @@ class ReportData:
 
 
 def report_data(workspace: Workspace) -> ReportData:
-    seen, ledger, files = overview(workspace), Ledger(workspace), []
-    for row in seen.rows:
+    standing, ledger, details = overview(workspace), Ledger(workspace), []
+    for row in standing.rows:
         history = ledger.history(row.row) if any(target.latest for target in row.targets) else []
         for target in row.targets:
-            runs = [entry for entry in history if entry.target == target.target][-HISTORY:]
-            files.append(_target_file(workspace, row, target, runs))
-    return ReportData(workspace.root.name, now(), describe_source(workspace), seen, files)
+            runs = [entry for entry in history if entry.target == target.target][-_MOST_RUNS:]
+            details.append(_target_detail(workspace, row, target, runs))
+    return ReportData(workspace.root.name, now(), describe_source(workspace), standing, details)
 
 
-def _target_file(
+def _target_detail(
     workspace: Workspace, row: RowStatus, target: TargetStatus, history: list[ReceiptSummary]
 ) -> TargetDetail:
     latest = receipts.find(workspace, target.latest.id) if target.latest else None
@@ -95,18 +95,22 @@ def _target_file(
     if latest and latest.receipt.verdict == "fail" and not any(each.matches(latest.receipt) for each in own):
         failed.append((latest, None))
     failures = [
-        FailureDetail(each, finding, _exhibits(workspace, row.definition, each.receipt)) for each, finding in failed
+        FailureDetail(each, finding, _prompt_details(workspace, row.definition, each.receipt))
+        for each, finding in failed
     ]
     defined = row.definition and row.definition.targets.get(target.target)
     backend = defined.backend if defined else failed[0][0].receipt.backend if failed else "cpu"
     return TargetDetail(row, target, backend, latest, history, failures)
 
 
-def _exhibits(workspace: Workspace, row: Row | None, receipt: Receipt) -> list[PromptDetail]:
-    """The prompts that diverge or, failing that, drift most. Under newer goldens, only the receipt is left."""
-    blamed = {problem.prompt for problem in receipt.judgement.problems}
+def _prompt_details(workspace: Workspace, row: Row | None, receipt: Receipt) -> list[PromptDetail]:
+    """Return the prompts that diverge or, if none does, those that drift most.
+
+    If the goldens have changed since the run, only what the receipt itself holds can be shown.
+    """
+    failed = {problem.prompt for problem in receipt.judgement.problems}
     results = [result for result in receipt.judgement.prompts if result.first or result.drift]
-    results.sort(key=lambda each: (each.index not in blamed, not each.first, 0 if each.first else -(each.drift or 0)))
+    results.sort(key=lambda each: (each.index not in failed, not each.first, 0 if each.first else -(each.drift or 0)))
     with suppress(BadInput):
         if row and receipt.target in row.targets and kind_of(row).has_goldens:
             loaded = LoadedTarget.load(JobSpec(workspace, receipt.row, row, receipt.target))
@@ -114,16 +118,16 @@ def _exhibits(workspace: Workspace, row: Row | None, receipt: Receipt) -> list[P
                 row_items(workspace, receipt.row, row), receipt.row, receipt.target, receipt.identity.platform
             )
             if all(current.get(key) == value for key, value in receipt.inputs.items() if not key.startswith("target:")):
-                return [_exhibit(loaded, receipt, result) for result in results[:EXHIBITS]]
-    return [PromptDetail(result, result.first.context) for result in results[:EXHIBITS] if result.first]
+                return [_prompt_detail(loaded, receipt, result) for result in results[:_MOST_PROMPTS]]
+    return [PromptDetail(result, result.first.context) for result in results[:_MOST_PROMPTS] if result.first]
 
 
-def _exhibit(loaded: LoadedTarget, receipt: Receipt, result: PromptResult) -> PromptDetail:
+def _prompt_detail(loaded: LoadedTarget, receipt: Receipt, result: PromptResult) -> PromptDetail:
     anchor = loaded.anchor(receipt.identity.platform) if receipt.judgement.against == "anchor" else None
     prompt = (anchor or loaded.oracle.golden).prompts[result.index]
     output = next((Output.restored(each) for each in receipt.outputs if each.index == result.index), None)
     lead = prompt.text or "..." + "".join(f"<{token}>" for token in prompt.prompt_ids[-16:])
-    lead = lead if len(lead) <= _PROMPT_END else "..." + lead[-_PROMPT_END:]
+    lead = lead if len(lead) <= _MOST_CHARACTERS else "..." + lead[-_MOST_CHARACTERS:]
     texts = [f"<{token}>" if text is None else text for token, text in prompt.output]
     position = result.first.position if result.first else len(texts)
     before, after = lead + "".join(texts[:position]), "".join(texts[position + 1 :])
@@ -136,7 +140,7 @@ def _exhibit(loaded: LoadedTarget, receipt: Receipt, result: PromptResult) -> Pr
 
 
 def _candidates(loaded: LoadedTarget, index: int, ids: list[int], first: Divergence, output: Output) -> list[Candidate]:
-    """A receipt's log-probabilities follow the oracle's prefixes, so off them there are none to show."""
+    """Return the likeliest tokens at a divergence. A receipt has log-probabilities only along the oracle's output."""
     at, oracle = first.position, loaded.oracle
     if oracle.golden.prompts[index].ids[:at] != ids[:at] or at >= len(output.ids):
         return []
@@ -144,6 +148,6 @@ def _candidates(loaded: LoadedTarget, index: int, ids: list[int], first: Diverge
     if not expected and not own:
         return []
     chosen = [token for token in (first.expected, first.actual) if token is not None]
-    shown = list(dict.fromkeys([*list(expected or own)[:_CANDIDATES], *chosen]))
+    shown = list(dict.fromkeys([*list(expected or own)[:_MOST_CANDIDATES], *chosen]))
     texts = token_texts(loaded.job.workspace, loaded.job.row.model, set(shown) - oracle.texts.keys()) | oracle.texts
     return [Candidate(token, texts.get(token), expected.get(token), own.get(token)) for token in shown]

@@ -9,15 +9,15 @@ from parity.explain.causes import Explanation
 from parity.explain.history import difference_text
 
 _WIDTH = 110
-_SHOWN = 12
+_MOST_DIFFERENCES = 12
 
 
 def next_command(explanation: Explanation) -> str | None:
-    """A diagnosis to paste. A pass needs none, and a failure that opened no finding has nothing to hang one on."""
+    """Return a `parity diagnose` command to paste, or None if the run has no open finding."""
     first = explanation.causes[0]
     if not explanation.finding:
         return None
-    summary = "WHAT WENT WRONG" if first.cause == "unknown" else _line(f"{first.cause}: {first.summary}")
+    summary = "WHAT WENT WRONG" if first.cause == "unknown" else _unwrap(f"{first.cause}: {first.summary}")
     quoted = f'"{summary}"' if "'" in summary and not set(summary) & set('"$`!\\') else shlex.quote(summary)
     return f"parity diagnose {explanation.finding} --cause {first.blame} --summary {quoted}"
 
@@ -30,7 +30,8 @@ def explanation_lines(explanation: Explanation) -> Iterator[str]:
     )
     for number, cause in enumerate(explanation.causes, 1):
         yield ""
-        yield f"{number}. {cause.cause}{f' ({_line(cause.where)})' if cause.where else ''}: {_line(cause.summary)}"
+        where = f" ({_unwrap(cause.where)})" if cause.where else ""
+        yield f"{number}. {cause.cause}{where}: {_unwrap(cause.summary)}"
         yield from _wrapped(f"{cause.evidence[0].upper()}{cause.evidence[1:]}.", "   ")
     yield ""
     yield from _difference_lines(explanation)
@@ -38,7 +39,7 @@ def explanation_lines(explanation: Explanation) -> Iterator[str]:
         yield from _wrapped(text)
     if failed:
         yield ""
-        yield from _ending(explanation)
+        yield from _next_step_lines(explanation)
 
 
 def _difference_lines(explanation: Explanation) -> Iterator[str]:
@@ -48,12 +49,12 @@ def _difference_lines(explanation: Explanation) -> Iterator[str]:
         yield f"Nothing on record differs from the pass {explanation.last_pass[:12]}."
     else:
         yield f"What differs from the pass {explanation.last_pass[:12]}:"
-        yield from (f"  {_line(difference_text(each))}" for each in explanation.differences[:_SHOWN])
-        if len(explanation.differences) > _SHOWN:
+        yield from (f"  {_unwrap(difference_text(each))}" for each in explanation.differences[:_MOST_DIFFERENCES])
+        if len(explanation.differences) > _MOST_DIFFERENCES:
             yield f"  and more: `parity compare {explanation.last_pass[:12]} {explanation.receipt[:12]}`"
 
 
-def _ending(explanation: Explanation) -> Iterator[str]:
+def _next_step_lines(explanation: Explanation) -> Iterator[str]:
     first = explanation.causes[0]
     if command := next_command(explanation):
         yield "Once you know the cause, sign it:" if first.cause == "unknown" else "If you agree, sign it:"
@@ -64,7 +65,7 @@ def _ending(explanation: Explanation) -> Iterator[str]:
         yield f"  parity diagnose FINDING --cause {first.blame} --summary 'WHAT WENT WRONG'"
 
 
-def _line(text: str) -> str:
+def _unwrap(text: str) -> str:
     return " ".join(text.split())
 
 

@@ -10,11 +10,11 @@ from parity.ledger.index import ReceiptSummary
 from parity.ledger.receipts import StoredReceipt
 from parity.report.judgement import receipt_lines
 
-_SHOWN_PROMPTS = 8
+_MOST_PROMPTS = 8
 
 
 def history_lines(entries: list[ReceiptSummary], divergences: dict[str, dict[int, int]]) -> list[str]:
-    """Each run's first divergences, marked where they moved since the same target's run before."""
+    """Tabulate runs with their first divergences, marking those that moved since the target's previous run."""
     rows = [["when", "target", "verdict", "commit", "receipt", "drift", "first divergence (prompt@position)"]]
     previous: dict[str, dict[int, int]] = {}
     for entry in entries:
@@ -46,13 +46,13 @@ def _movement(found: dict[int, int], before: dict[int, int] | None, entry: Recei
         parts += [
             f"{prompt} matches (was {at})" for prompt, at in sorted((before or {}).items()) if prompt not in found
         ]
-    more = f" and {len(parts) - _SHOWN_PROMPTS} more" if len(parts) > _SHOWN_PROMPTS else ""
-    return ", ".join(parts[:_SHOWN_PROMPTS]) + more
+    more = f" and {len(parts) - _MOST_PROMPTS} more" if len(parts) > _MOST_PROMPTS else ""
+    return ", ".join(parts[:_MOST_PROMPTS]) + more
 
 
-def show_lines(sealed: StoredReceipt) -> Iterator[str]:
-    receipt = sealed.receipt
-    yield f"receipt {sealed.id}"
+def show_lines(stored: StoredReceipt) -> Iterator[str]:
+    receipt = stored.receipt
+    yield f"receipt {stored.id}"
     yield from receipt_lines(receipt, everything=True)
     yield from table(
         [["created", receipt.created], ["command", shlex.join(receipt.command)], ["exit", str(receipt.exit_status)]]
@@ -68,7 +68,7 @@ def show_lines(sealed: StoredReceipt) -> Iterator[str]:
 def comparison_lines(differences: list[Difference], outputs: OutputComparison) -> Iterator[str]:
     for section, group in groupby(differences, key=lambda each: each.section):
         yield f"{section}:"
-        yield from table([[each.name, _brief(each.first), "->", _brief(each.second)] for each in group], "  ")
+        yield from table([[each.name, _shortened(each.first), "->", _shortened(each.second)] for each in group], "  ")
     if not differences:
         yield "the inputs, artifacts, source and runtime are the same"
     yield from _output_lines(outputs)
@@ -85,7 +85,7 @@ def _output_lines(outputs: OutputComparison) -> Iterator[str]:
         yield f"outputs: the same, bit for bit, on {shared}{' (IDs only)' if outputs.ids_only else ''}"
     for run, prompts in (("first", outputs.only_first), ("second", outputs.only_second)):
         if prompts:
-            listed = ", ".join(map(str, prompts[:_SHOWN_PROMPTS])) + (", ..." if len(prompts) > _SHOWN_PROMPTS else "")
+            listed = ", ".join(map(str, prompts[:_MOST_PROMPTS])) + (", ..." if len(prompts) > _MOST_PROMPTS else "")
             yield f"  not compared: {count(len(prompts), 'prompt')} that only the {run} run answered ({listed})"
     for each in outputs.differences:
         ids = "the same IDs" if each.position is None else f"position {each.position}: {each.first} -> {each.second}"
@@ -93,6 +93,6 @@ def _output_lines(outputs: OutputComparison) -> Iterator[str]:
         yield f"  prompt {each.prompt}: {ids}{shift}"
 
 
-def _brief(value: object) -> str:
+def _shortened(value: object) -> str:
     text = "(none)" if value is None else str(value)
     return text[:12] if len(text) in (40, 64) and text.isalnum() else text

@@ -18,26 +18,26 @@ _MARKUP = re.compile(r"[\\`*\[\]<>&|~$!\n]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
 
 
 def code(text: str) -> str:
-    """Text that stays text, even in a table. Inside <code>, GitHub makes no mention or link of it either."""
+    """Return the text inside <code>, escaped so that GitHub makes no markup, mention or link of it, even in a table."""
     return "<code>" + _MARKUP.sub(lambda match: f"&#{ord(match[0])};", printable(text)) + "</code>"
 
 
-def markdown_report(dossier: ReportData) -> str:
-    """What matters most comes first, so that a report that has to be cut still says it."""
+def markdown_report(report: ReportData) -> str:
+    """Return the report. What matters most comes first, in case the end has to be cut."""
     text = ""
-    for block in _blocks(dossier):
+    for block in _blocks(report):
         if len(text) + len(block) > LIMIT:
             return text + "\nThe rest is cut for length. `parity report --html FILE` has it all.\n"
         text += block + "\n"
     return text
 
 
-def _blocks(dossier: ReportData) -> Iterator[str]:
-    rows = dossier.overview.rows
+def _blocks(report: ReportData) -> Iterator[str]:
+    rows = report.overview.rows
     totals = ((status, sum(row.status == status for row in rows)) for status in _MARKS)
     title = ", ".join(f"{count(total, 'row')} {status}" for status, total in totals if total)
     yield f"## parity: {title or 'no rows'}\n"
-    yield from (f"> {code(notice)}\n" for notice in notices(dossier.overview))
+    yield from (f"> {code(notice)}\n" for notice in notices(report.overview))
     yield from (f"> {code(row.row)} cannot be read: {code(row.error)}\n" for row in rows if row.error)
     for row in rows:
         for finding in row.findings:
@@ -47,26 +47,26 @@ def _blocks(dossier: ReportData) -> Iterator[str]:
                 yield f"  Diagnosis: {code(finding.state.diagnosis.event.summary)}."
             yield f"  Next: {code(finding.step.command)}"
     yield "\n| Row | Target | Status | Detail |\n|---|---|---|---|"
-    idle: dict[str, list[str]] = {}
-    for file in sorted(dossier.targets, key=lambda each: list(_MARKS).index(each.target.status)):
-        if file.target.status == "not-run":
-            idle.setdefault(file.row.row, []).append(file.target.target)
+    not_run: dict[str, list[str]] = {}
+    for entry in sorted(report.targets, key=lambda each: list(_MARKS).index(each.target.status)):
+        if entry.target.status == "not-run":
+            not_run.setdefault(entry.row.row, []).append(entry.target.target)
         else:
-            yield _line(file.row.row, [file.target.target], file.target.status, _detail(file))
-    yield from (_line(row, targets, "not-run", "") for row, targets in idle.items())
-    for file in dossier.targets:
-        for failure in file.failures:
-            lines = html.escape(printable("\n".join(receipt_lines(failure.sealed.receipt))), quote=False)
-            title = code(f"{file.row.row} {file.target.target}: receipt {failure.sealed.id[:12]}")
+            yield _table_row(entry.row.row, [entry.target.target], entry.target.status, _detail(entry))
+    yield from (_table_row(row, targets, "not-run", "") for row, targets in not_run.items())
+    for entry in report.targets:
+        for failure in entry.failures:
+            lines = html.escape(printable("\n".join(receipt_lines(failure.stored.receipt))), quote=False)
+            title = code(f"{entry.row.row} {entry.target.target}: receipt {failure.stored.id[:12]}")
             yield f"\n<details><summary>{title}</summary>\n\n<pre>{lines}</pre>\n\n</details>"
 
 
-def _line(row: str, targets: list[str], status: str, detail: str) -> str:
+def _table_row(row: str, targets: list[str], status: str, detail: str) -> str:
     return f"| {code(row)} | {', '.join(map(code, targets))} | {_MARKS[status]} {status} | {detail and code(detail)} |"
 
 
-def _detail(file: TargetDetail) -> str:
-    if not file.failures:
-        return target_detail(file.target) or row_summary(file.row)
-    receipt = file.failures[0].sealed.receipt
+def _detail(entry: TargetDetail) -> str:
+    if not entry.failures:
+        return target_detail(entry.target) or row_summary(entry.row)
+    receipt = entry.failures[0].stored.receipt
     return "; ".join([first_failure(receipt.judgement), *receipt.labels])

@@ -16,9 +16,9 @@ def overview_lines(overview: Overview) -> Iterator[str]:
             yield from indented(f"cannot be read: {row.error}")
         yield from table([[each.target, each.status, target_detail(each)] for each in row.targets], "  ")
         if row.compiled:
-            yield "  without a card, which is no pass: " + ", ".join(map(" ".join, row.compiled.items()))
+            yield "  compiled without a GPU, which is not a pass: " + ", ".join(map(" ".join, row.compiled.items()))
         for target, platforms in row.lost_anchors.items():
-            yield f"  {target} lost its anchor for {', '.join(platforms)}, so only the oracle's gate holds it there"
+            yield f"  {target} lost its anchor for {', '.join(platforms)}, so only the oracle judges it there"
             yield f"    next: parity golden propose {row.row} --target {target} --reason 'WHY'"
         for finding in row.findings:
             yield from _finding_lines(finding)
@@ -30,7 +30,7 @@ def overview_lines(overview: Overview) -> Iterator[str]:
 
 
 def notices(overview: Overview) -> Iterator[str]:
-    """What every report must say about how far its reviews can be trusted."""
+    """Yield what every report must say about how far its reviews can be trusted."""
     for recovery in overview.recoveries:
         day, reason = recovery.event.created[:10], " ".join(recovery.event.reason.split())
         yield f"key recovery on {day} by {recovery.signer}, with no second signer: {reason}"

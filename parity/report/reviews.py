@@ -19,13 +19,14 @@ from parity.workspace.anchors import unchanged_prompts
 from parity.workspace.items import GOLDEN_KINDS, split_key
 
 
-def subject_lines(desk: WorkingEventLog, subject: StoredEvent[Any]) -> Iterator[str]:
+def subject_lines(log: WorkingEventLog, subject: StoredEvent[Any]) -> Iterator[str]:
+    """Describe a diagnosis or a revision in full, with the decisions on it so far."""
     event = subject.event
-    flaw = desk.trust.flaw(subject)
+    flaw = log.trust.flaw(subject)
     yield f"{_kind(event)} {subject.id}"
     yield f"signed by {subject.signer} on {event.created[:10]}{f', but {flaw}' if flaw else ''}"
-    yield from _diagnosis_lines(desk, event) if isinstance(event, Diagnosis) else _revision_lines(desk, subject)
-    for review in desk.reviews(subject):
+    yield from _diagnosis_lines(log, event) if isinstance(event, Diagnosis) else _revision_lines(log, subject)
+    for review in log.reviews(subject):
         verb = "approved" if review.event.decision == "approve" else "rejected"
         yield f"{verb} by {review.signer}{f': {quoted(review.event.comment)}' if review.event.comment else ''}"
 
@@ -36,62 +37,63 @@ def _kind(event: Diagnosis | Revision) -> str:
     return "key recovery" if event.recovery else "revision"
 
 
-def _diagnosis_lines(desk: WorkingEventLog, diagnosis: Diagnosis) -> Iterator[str]:
-    yield f"finding {diagnosis.finding}, now {state_of(desk, desk.finding(diagnosis.finding)).stage}"
+def _diagnosis_lines(log: WorkingEventLog, diagnosis: Diagnosis) -> Iterator[str]:
+    yield f"finding {diagnosis.finding}, now {state_of(log, log.finding(diagnosis.finding)).stage}"
     yield f"cause: {diagnosis.cause}, which lets a revision change {ALLOWS[diagnosis.cause]}"
     for title, text in (("summary", diagnosis.summary), ("remedy", diagnosis.remedy)):
         if text:
             yield from (f"{title}:", *indented(text))
     for title, names in (("evidence", diagnosis.evidence), ("context", diagnosis.context)):
         for name in names:
-            yield from _receipt_lines(desk, diagnosis.finding, title, name)
-    for filed in desk.of(diagnosis.finding, Reproduction):
-        yield f"run again by {filed.event.who} on {filed.event.where}: {filed.event.outcome}"
+            yield from _receipt_lines(log, diagnosis.finding, title, name)
+    for stored in log.of(diagnosis.finding, Reproduction):
+        yield f"run again by {stored.event.who} on {stored.event.where}: {stored.event.outcome}"
 
 
-def _receipt_lines(desk: WorkingEventLog, folder: str, title: str, name: str) -> Iterator[str]:
-    sealed = desk.receipt(folder, name)
-    yield f"{title}: receipt {name[:12]}{'' if sealed else ', which is missing'}"
-    if sealed:
-        yield from (f"  {line}" for line in receipt_lines(sealed.receipt))
+def _receipt_lines(log: WorkingEventLog, folder: str, title: str, name: str) -> Iterator[str]:
+    stored = log.receipt(folder, name)
+    yield f"{title}: receipt {name[:12]}{'' if stored else ', which is missing'}"
+    if stored:
+        yield from (f"  {line}" for line in receipt_lines(stored.receipt))
 
 
-def _revision_lines(desk: WorkingEventLog, filed: StoredEvent[Revision]) -> Iterator[str]:
-    revision = filed.event
+def _revision_lines(log: WorkingEventLog, stored: StoredEvent[Revision]) -> Iterator[str]:
+    revision = stored.event
     yield from ("reason:", *indented(revision.reason))
     for name in revision.findings:
-        state = state_of(desk, desk.findings[name]) if name in desk.findings else None
+        state = state_of(log, log.findings[name]) if name in log.findings else None
         cause = f", cause {state.diagnosis.event.cause}" if state and state.diagnosis else ""
-        fate = f". Approval closes it as {revision.resolves[name]}" if name in revision.resolves else ""
-        yield f"finding {name}: {state.stage if state else 'missing'}{cause}{fate}"
+        outcome = f". Approval closes it as {revision.resolves[name]}" if name in revision.resolves else ""
+        yield f"finding {name}: {state.stage if state else 'missing'}{cause}{outcome}"
     for change in revision.changes:
         yield f"{describe(change)}{_label(change)}: {change.path}"
-        yield from (f"  {line}" for line in _change_lines(desk, change))
+        yield from (f"  {line}" for line in _change_lines(log, change))
     if revision.receipt:
-        yield from _receipt_lines(desk, REVISIONS, "against the oracle's gate", revision.receipt)
-    if not desk.approvals(filed):
-        yield from warning_lines(desk, filed)
+        yield from _receipt_lines(log, REVISIONS, "against the oracle's gate", revision.receipt)
+    if not log.approvals(stored):
+        yield from warning_lines(log, stored)
 
 
-def warning_lines(desk: WorkingEventLog, filed: StoredEvent[Revision]) -> Iterator[str]:
-    revision = filed.event
-    if not applies(desk, revision):
+def warning_lines(log: WorkingEventLog, stored: StoredEvent[Revision]) -> Iterator[str]:
+    """Yield what an author or a reviewer should know before a revision is approved."""
+    revision = stored.event
+    if not applies(log, revision):
         yield "warning: the working tree holds none of these changes. They were undone, or replaced by later ones."
-    evidence = desk.receipt(REVISIONS, revision.receipt) if revision.receipt else None
+    evidence = log.receipt(REVISIONS, revision.receipt) if revision.receipt else None
     if evidence and evidence.receipt.verdict == "fail":
         yield "warning: these IDs fail the oracle's gate. An anchor replaces its exact comparison, but not its limits."
-    yield from _anchor_warnings(desk, revision)
-    against = objections(desk, filed)
-    for each in against:
+    yield from _anchor_warnings(log, revision)
+    objected = objections(log, stored)
+    for each in objected:
         blocked = "as things stand the guard blocks this, even once approved"
         yield f"warning: {blocked}. {each.change.key}: {each.reason}. {each.advice}"
-    if not against:
-        for name in unnamed_findings(desk, revision):
+    if not objected:
+        for name in unnamed_findings(log, revision):
             yield f"warning: it also bears on the open finding {name}, which it does not name."
 
 
-def _anchor_warnings(desk: WorkingEventLog, revision: Revision) -> Iterator[str]:
-    dropped = anchors_dropped_by(desk, revision)
+def _anchor_warnings(log: WorkingEventLog, revision: Revision) -> Iterator[str]:
+    dropped = anchors_dropped_by(log, revision)
     for row, target, platform in dropped:
         yield (
             f"warning: {row} {target} loses its anchor for {platform}, and is then judged against the oracle alone. "
@@ -99,11 +101,11 @@ def _anchor_warnings(desk: WorkingEventLog, revision: Revision) -> Iterator[str]
         )
     for change in revision.changes:
         kind, row, _ = split_key(change.key)
-        if kind != "oracle" or (oracle := proposed_golden(desk.workspace, change)) is None:
+        if kind != "oracle" or (oracle := proposed_golden(log.workspace, change)) is None:
             continue
-        for key in filter(lambda key: key.startswith("anchor:"), items := desk.items(row)):
+        for key in filter(lambda key: key.startswith("anchor:"), items := log.items(row)):
             target, platform = split_key(key)[2], key.rpartition("/")[2]
-            if (row, target, platform) in dropped or (anchor := golden_at(desk.workspace, items, key)) is None:
+            if (row, target, platform) in dropped or (anchor := golden_at(log.workspace, items, key)) is None:
                 continue
             if (kept := len(unchanged_prompts(anchor, oracle))) < len(oracle.prompts):
                 yield (
@@ -121,9 +123,9 @@ def _label(change: Change) -> str:
     return " (NEW IDS FOR THE SAME PIN AND PROMPTS)" if change.refresh else ""
 
 
-def _change_lines(desk: WorkingEventLog, change: Change) -> Iterator[str]:
+def _change_lines(log: WorkingEventLog, change: Change) -> Iterator[str]:
     if split_key(change.key)[0] in GOLDEN_KINDS and change.new:
-        if diff := golden_diff(desk.workspace, change):
+        if diff := golden_diff(log.workspace, change):
             yield from _golden_lines(diff)
         else:
             yield "warning: the files with the signed hashes are not here, so their tokens cannot be shown"
