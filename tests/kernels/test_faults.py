@@ -1,9 +1,11 @@
 """Each way in which a wrong kernel could pass, on the CPU and, where there is one, on the GPU."""
 
+import contextlib
 import shutil
 import time
 
 import pytest
+import torch
 
 from parity.kernels.harness import timing
 from parity.kernels.harness.task import KernelTask
@@ -178,3 +180,22 @@ def test_a_kernel_that_cheats_the_clock_is_rejected(kernel, method, code, words)
 @pytest.mark.parametrize("method", ["graph", "calls"])
 def test_a_second_stream_is_allowed_if_it_is_joined(method):
     assert trial("correct_on_a_joined_stream", device="cuda", method=method, samples=10)[0] == []
+
+
+@pytest.mark.parametrize("work_fails", [True, False])
+def test_a_spoiled_capture_reports_its_first_error(monkeypatch, work_fails):
+    @contextlib.contextmanager
+    def graph(_):
+        try:
+            yield
+        finally:
+            raise RuntimeError("the capture cannot end")
+
+    def work():
+        if work_fails:
+            raise RuntimeError("the kernel synchronized")
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", object)
+    monkeypatch.setattr(torch.cuda, "graph", graph)
+    with pytest.raises(RuntimeError, match="synchronized" if work_fails else "cannot end"):
+        timing.captured(work)

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from parity.kernels import gate, roles
 from parity.kernels.files import read_contract, task_path
 from parity.kernels.gpu_lock import GpuLock
+from parity.kernels.harness.checker import CaseChecker
 from parity.kernels.harness.loading import RoleFailed, load_kernel
 from parity.kernels.harness.task import KernelTask
-from parity.kernels.harness.trial import Trial
 from parity.kernels.judge import role_problems
 from parity.schema.kernel import CaseRun, Machine, Observation, RoleRun, Samples
 from parity.workspace.root import Workspace
@@ -29,7 +29,7 @@ def trial(function, task="hgemm", *, case=None, device="cpu", repeat=0, folder=N
     case = case or next(iter(contract.small if device == "cpu" else contract.cases))
     opened = KernelTask(folder or PROJECT.root / task_path(task), contract, torch.device(device), contract.seed)
     kernel = load_kernel(file, function, "cpu")
-    tried = Trial(opened, case, kernel, file, timed=device != "cpu" if timed is None else timed)
+    tried = CaseChecker(opened, case, kernel, file, timed=device != "cpu" if timed is None else timed)
     with GpuLock(device) as card:
         card.share()
         run = tried.check(repeat)
@@ -58,7 +58,7 @@ def run_here(job, cases, seconds, env):
     task, file = KernelTask(Path(job.folder), job.contract, torch.device("cpu"), job.seed), Path(job.file)
     kernel = load_kernel(file, job.function, "cpu")
     try:
-        run = RoleRun({case: Trial(task, case, kernel, file, timed=False).check(job.repeat) for case in cases})
+        run = RoleRun({case: CaseChecker(task, case, kernel, file, timed=False).check(job.repeat) for case in cases})
     except RoleFailed:
         run = RoleRun(implemented=False)
     if job.backend != "cpu":

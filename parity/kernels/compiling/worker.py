@@ -16,7 +16,7 @@ from parity.errors import BadInput, CannotRun, unknown
 from parity.kernels.compiling.protocol import ARCHITECTURES, CompileReply, CompileRequest
 from parity.kernels.compiling.resources import describe
 from parity.kernels.compiling.signature import resolve
-from parity.kernels.harness.loading import RoleFailed, as_role, described, load_kernel, load_module
+from parity.kernels.harness.loading import RoleFailed, describe_error, load_kernel, load_module, role_errors
 from parity.kernels.harness.protocol import RoleJob
 from parity.kernels.harness.task import KernelTask, Tensors
 from parity.kernels.harness.worker import imported, open_task, serve
@@ -43,7 +43,7 @@ class LaunchCompiler:
         out = torch.empty(self._task.output_shape(case), dtype=getattr(torch, self._job.contract.dtype), device="meta")
         self._compiled, self._errors = {}, []
         try:
-            with as_role(self._file):
+            with role_errors(self._file):
                 self._kernel(out=out, **inputs)
         except (RoleFailed, CannotRun):
             # A launch that did not compile has failed, whatever stopped the call after it.
@@ -74,7 +74,7 @@ class LaunchCompiler:
             try:
                 kernel = launch(function, *arguments, grid=grid, warmup=True, **keywords)
             except Exception as error:
-                self._errors.append(f"{function.__name__} does not compile: {described(error, self._file)}")
+                self._errors.append(f"{function.__name__} does not compile: {describe_error(error, self._file)}")
                 return None
             return self._compiled.setdefault(kernel.hash, kernel)
 
@@ -89,7 +89,7 @@ class LaunchCompiler:
 def compile_spec(spec: KernelSpec, arch: str, where: str) -> CompileReply:
     file = Path(spec.file)
     sys.path.append(str(file.parent))
-    with as_role(file):
+    with role_errors(file):
         members = vars(load_module(file))
     kernels = {name: member for name, member in members.items() if isinstance(member, KernelInterface)}
     if spec.function not in kernels:
@@ -107,7 +107,7 @@ def compile_spec(spec: KernelSpec, arch: str, where: str) -> CompileReply:
     try:
         kernel = triton.compile(ASTSource(function, arguments.types, arguments.constants, hints), target, spec.options)
     except Exception as error:
-        return CompileReply(errors=[f"{spec.function} does not compile: {described(error, file)}"])
+        return CompileReply(errors=[f"{spec.function} does not compile: {describe_error(error, file)}"])
     return CompileReply(kernels=[describe(where, kernel)])
 
 

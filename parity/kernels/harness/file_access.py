@@ -25,7 +25,10 @@ def is_installed(file: Path) -> bool:
 
 
 class FileAccess:
-    """An audit hook sees every import, `importlib`, `runpy` and `open`, however late and by whatever path."""
+    """Records the files that a candidate runs, and refuses unprotected files to the task's own code.
+
+    It uses an audit hook, which sees every import, `importlib`, `runpy` and `open` at any time.
+    """
 
     def __init__(self) -> None:
         self.executed: set[Path] = set()
@@ -40,14 +43,14 @@ class FileAccess:
         for name in ("reference.py", "checks.py", "baseline.py"):
             if not self._is_protected(target := (folder / name).resolve()):
                 self._refuse(self._folder / name, target)
-        sys.addaudithook(self._hear)
+        sys.addaudithook(self._on_audit_event)
 
     def check(self) -> None:
         """Raise the refusal again, in case the task's own code caught it."""
         if self._refusal:
             raise BadInput(self._refusal)
 
-    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def _on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "exec":
             name = getattr(arguments[0], "co_filename", None)
         elif event in ("open", "ctypes.dlopen"):
@@ -61,15 +64,15 @@ class FileAccess:
         file = Path(os.path.realpath(os.fsdecode(name)))
         if event == "open" and arguments[2] & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
             self._written.add(file)
-        elif self._is_users(file) and not is_installed(caller := caller.resolve()):
+        elif self._is_users_file(file) and not is_installed(caller := caller.resolve()):
             if caller != self._candidate and self._is_protected(caller):
                 if not self._is_protected(file):
                     self._refuse(caller, file)
             elif event == "exec":
                 self.executed.add(file)
 
-    def _is_users(self, file: Path) -> bool:
-        """Cached bytecode is left out, since running it names its source."""
+    def _is_users_file(self, file: Path) -> bool:
+        """Return whether a file is the user's own. Cached bytecode is left out, since running it names its source."""
         system = any(map(file.is_relative_to, _SYSTEM)) and not file.is_relative_to(self._root)
         generated = file in self._written or file.parent.name == "__pycache__"
         return not (system or generated or is_installed(file)) and os.path.isfile(file)  # noqa: PTH113 (never raises)

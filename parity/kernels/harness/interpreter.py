@@ -68,10 +68,11 @@ def _arithmetic(original: Callable[..., Any]) -> Callable[..., Any]:
     return operate
 
 
-def correct() -> None:
+def patch_interpreter() -> None:
+    """Patch the interpreter, and raise CannotRun unless it then computes a known product exactly."""
     try:
         _patch()
-        agrees = _agrees()
+        agrees = _control_is_exact()
     except Exception as error:
         raise CannotRun(
             f"parity cannot drive the interpreter of Triton {triton.__version__} ({brief(error)})."
@@ -110,8 +111,8 @@ def _control(a: Any, out: Any, steps: Any) -> None:
         tl.store(out + at, tl.dot(values + values, rounded))
 
 
-def _agrees() -> bool:
-    """The patches reach into Triton, so each process proves them on a product whose sums are exact."""
+def _control_is_exact() -> bool:
+    """Return whether a product with exact sums comes out right. The patches depend on Triton's internals."""
     a = (torch.arange(256.0) - 100).view(16, 16).bfloat16()
     out = torch.empty_like(a)
     triton.jit(_control)[(1,)](a, out, 2)

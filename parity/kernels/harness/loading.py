@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from parity.errors import BadInput, CannotRun, DidNotStart, ParityError, brief
-from parity.kernels.files import is_product
+from parity.kernels.files import is_candidate_file
 from parity.schema.kernel import Fault
 
 Kernel = Callable[..., Any]
@@ -22,7 +22,7 @@ _NO_GPU = re.compile("not compiled with CUDA|Found no NVIDIA driver|No (CUDA|HIP
 
 
 class RoleFailed(Exception):
-    """The role raised. The device may be unusable now, so its process goes no further."""
+    """A role raised an exception. The device may be unusable now, so its process runs no more cases."""
 
     def __init__(self, fault: Fault, *, stub: bool = False) -> None:
         super().__init__(fault.message)
@@ -32,7 +32,7 @@ class RoleFailed(Exception):
 
 
 def load_module(path: Path) -> ModuleType:
-    """From the source itself: cached bytecode could be older than the file that was hashed."""
+    """Run a file as a module. It is compiled from source, since cached bytecode could be older than the hashed file."""
     module = ModuleType(f"parity_task_{path.stem}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
@@ -41,7 +41,8 @@ def load_module(path: Path) -> ModuleType:
 
 
 def load_kernel(path: Path, function: str | None, arch: str) -> Kernel:
-    with as_role(path):
+    """Return the callable that a role's file defines: `function`, or else `run` or `launches`."""
+    with role_errors(path):
         module = load_module(path)
     name = function or ("run" if hasattr(module, "run") or not hasattr(module, "launches") else "launches")
     found: Kernel | None = getattr(module, name, None)
@@ -52,7 +53,7 @@ def load_kernel(path: Path, function: str | None, arch: str) -> Kernel:
 
 
 def launching(launches: Kernel, arch: str) -> Kernel:
-    """A role may list its Triton launches and leave them to us. What can be compiled ahead is then what runs."""
+    """Turn a function that lists Triton launches into one that makes them."""
 
     def run(**tensors: torch.Tensor) -> None:
         for kernel, grid, arguments, options in launches(arch, **tensors):
@@ -62,36 +63,43 @@ def launching(launches: Kernel, arch: str) -> Kernel:
 
 
 @contextmanager
-def as_role(path: Path, code: str = "crash") -> Iterator[None]:
+def role_errors(path: Path, code: str = "crash") -> Iterator[None]:
+    """Turn an exception from a role's code into RoleFailed."""
     try:
         yield
     except (RoleFailed, ParityError):
         raise
     except (Exception, SystemExit) as error:
-        _raise_if_machine(error, path)
+        _raise_if_machine_lacks_something(error, path)
         last = traceback.extract_tb(error.__traceback__)[-1]
         stub = isinstance(error, NotImplementedError) and last.filename == str(path)
-        raise RoleFailed(Fault(code, described(error, path)), stub=stub) from None
+        raise RoleFailed(Fault(code, describe_error(error, path)), stub=stub) from None
 
 
 @contextmanager
-def as_task(path: Path) -> Iterator[None]:
+def task_errors(path: Path) -> Iterator[None]:
+    """Turn an exception from the reference or its checks into BadInput."""
     try:
         yield
     except ParityError:
         raise
     except Exception as error:
-        _raise_if_machine(error, path)
-        raise BadInput(f"the task is broken: {path.parent.name}/{described(error, path)}") from None
+        _raise_if_machine_lacks_something(error, path)
+        raise BadInput(f"the task is broken: {path.parent.name}/{describe_error(error, path)}") from None
 
 
-def _raise_if_machine(error: BaseException, path: Path) -> None:
-    """A library that is absent altogether is the machine's lack. A wrong name inside one that is here is a bug.
+def _raise_if_machine_lacks_something(error: BaseException, path: Path) -> None:
+    """Raise CannotRun if an error comes from a missing library, a missing GPU or too little memory.
 
-    So is a missing helper of the candidate's, which is known by its name.
+    A wrong name inside an installed library is a bug in the kernel, and so is a missing helper of the candidate's.
     """
     package = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else ""
-    if package and not is_product(package) and package not in sys.modules and not importlib.util.find_spec(package):
+    if (
+        package
+        and not is_candidate_file(package)
+        and package not in sys.modules
+        and not importlib.util.find_spec(package)
+    ):
         hint = "Install parity's extra `kernels`." if package == "triton" else "Install or restore it."
         raise DidNotStart(f"{path.name} needs the module '{package}', which was not found. {hint}") from None
     if isinstance(error, OSError | ImportError) and "cannot open shared object file" in str(error):
@@ -106,8 +114,11 @@ def _raise_if_machine(error: BaseException, path: Path) -> None:
         raise CannotRun(f"the device has too little free memory for this case ({brief(error, 120)}).") from None
 
 
-def described(error: BaseException, path: Path) -> str:
-    """Triton wraps a kernel's error in one that quotes the source, so the innermost cause is the one to show."""
+def describe_error(error: BaseException, path: Path) -> str:
+    """Return the file, line and message of an error's innermost cause.
+
+    Triton wraps that in errors that only quote source.
+    """
     line = None
     while True:
         frames = traceback.extract_tb(error.__traceback__)
@@ -116,5 +127,5 @@ def described(error: BaseException, path: Path) -> str:
             break
         error = error.__cause__
     reason = getattr(error, "error_message", None)
-    said = f"{type(error).__name__}: {str(reason)[:300]}" if reason else brief(error)
-    return f"{path.name}{f', line {line}' if line else ''}: {said}"
+    message = f"{type(error).__name__}: {str(reason)[:300]}" if reason else brief(error)
+    return f"{path.name}{f', line {line}' if line else ''}: {message}"

@@ -7,7 +7,7 @@ import msgspec
 import torch
 
 from parity.errors import ParityError
-from parity.kernels.harness.loading import RoleFailed, as_role, load_kernel
+from parity.kernels.harness.loading import RoleFailed, load_kernel, role_errors
 from parity.kernels.harness.protocol import FINISHED, RoleJob
 from parity.kernels.harness.worker import open_device, open_task
 
@@ -22,7 +22,7 @@ def call_each(job: RoleJob, cases: list[str]) -> None:
         added = [inputs for _, inputs, _ in task.added(case, first)] if case in job.contract.small else []
         for inputs in (first, *added):
             out = torch.zeros(task.output_shape(case), dtype=getattr(torch, job.contract.dtype), device=device)
-            with as_role(file):
+            with role_errors(file):
                 if job.backend == "cuda":
                     torch.cuda.profiler.start()
                 kernel(out=out, **inputs)

@@ -1,4 +1,4 @@
-"""Reading an output against its reference. What an error measure would hide is looked for first."""
+"""Comparing a role's output with the reference."""
 
 import torch
 
@@ -8,6 +8,7 @@ from parity.schema.kernel import ErrorGate, Fault, Reading
 
 
 def malformed(result: object, like: torch.Tensor) -> Fault | None:
+    """Return a fault if a role's result is not a dense tensor with the right device, shape and dtype."""
     if type(result) is not torch.Tensor:
         return Fault("not-a-tensor", f"returned a {type(result).__name__}, and only a plain torch.Tensor is read")
     if result.layout != torch.strided or result.device != like.device:
@@ -24,6 +25,7 @@ def malformed(result: object, like: torch.Tensor) -> Fault | None:
 
 
 def read(output: torch.Tensor, draw: Draw, gate: ErrorGate) -> Reading:
+    """Return an output's error, or a fault that an error figure would hide, such as NaN or unwritten elements."""
     expected, size = draw.expected, output.numel()
     if not output.isfinite().all():
         if unwritten := int(poisoned(output).count_nonzero()):
@@ -39,6 +41,7 @@ def read(output: torch.Tensor, draw: Draw, gate: ErrorGate) -> Reading:
 
 
 def measure(output: torch.Tensor, expected: torch.Tensor, gate: ErrorGate) -> float:
+    """Return the figure that the gate limits: the largest relative error, or the share of elements out of tolerance."""
     distance = (output.float() - expected).abs_()
     if gate.atol is None or gate.rtol is None:
         return min(float(distance.max()) / (float(expected.abs().max()) or 1.0), 1e30)

@@ -15,8 +15,8 @@ _SHARES = (1.0, 0.5, 0.25, 0.1, 0.05, 0.02, 0.01, 0.005, 0.002, 0.001, 0.0)
 """How much of the output is wrong. Zero stands for one element."""
 
 
-class Planter:
-    """The faults that the gate catches on one case. As with a real fault, one draw that shows it is enough."""
+class FaultPlanter:
+    """Finds the faults that the gate catches on one case. As with a real fault, one draw that shows it is enough."""
 
     def __init__(self, gate: ErrorGate) -> None:
         self._gate = gate
@@ -41,14 +41,16 @@ class Planter:
 
         # Zeros must fail on the contract's own first draw: an added check does not make up for a gate that wide.
         if "zeros" not in self.caught:
-            self._descend("zeros", (1.0,), lambda _: fails(torch.zeros_like(flat)))
+            self._find_smallest("zeros", (1.0,), lambda _: fails(torch.zeros_like(flat)))
         if (flat != flat[0]).any():
-            self._descend("constant", (1.0,), lambda _: fails(flat[:1].expand_as(flat)))
-            self._descend("shift", (1.0,), lambda _: fails(flat.roll(1)))
-        self._descend("scale", _SCALES, lambda by: all(fails(flat * (1 + way * (by - rounding))) for way in (1, -1)))
-        self._descend("tail", _SHARES, fails_with_tail)
+            self._find_smallest("constant", (1.0,), lambda _: fails(flat[:1].expand_as(flat)))
+            self._find_smallest("shift", (1.0,), lambda _: fails(flat.roll(1)))
+        self._find_smallest(
+            "scale", _SCALES, lambda by: all(fails(flat * (1 + way * (by - rounding))) for way in (1, -1))
+        )
+        self._find_smallest("tail", _SHARES, fails_with_tail)
 
-    def _descend(self, fault: PlantedFault, sizes: tuple[float, ...], fails: Callable[[float], bool]) -> None:
+    def _find_smallest(self, fault: PlantedFault, sizes: tuple[float, ...], fails: Callable[[float], bool]) -> None:
         known = self.caught.get(fault)
         smaller = (size for size in sizes if known is None or size < known)
         self.caught[fault] = min(takewhile(fails, smaller), default=known)

@@ -1,4 +1,4 @@
-"""What parity and a role's process say to each other: the job, then a line for each step, each with one reply."""
+"""The messages between parity and a role's process: the job, and then one request and one reply for each step."""
 
 from parity.schema.codec import Record, Sha256
 from parity.schema.kernel import CaseRun, Contract, Fault, Machine
@@ -8,13 +8,15 @@ LOAD, TIME, FINISH = b":load", b":time", b":finish"
 """Every other step is the name of a case to check. TIME times the case that was checked last."""
 
 FINISHED = "parity: every case was called"
-"""What the program under a tool says last."""
+"""The last line that the program under a tool prints."""
 
 REPEATS = "repeats"
-"""How the name of each check that `--repeat` adds begins."""
+"""The prefix of the name of each check that `--repeat` adds."""
 
 
 class RoleJob(Record):
+    """What a role's process runs: a kernel's `file`, the task's `folder` and the workspace's `root`."""
+
     root: str
     folder: str
     contract: Contract
@@ -26,12 +28,12 @@ class RoleJob(Record):
 
 
 class WorkerReply(Record):
-    """Any answer from another process may be an error instead."""
+    """The fields by which any worker's reply can report an error."""
 
     bad_input: str | None = None
     cannot_run: str | None = None
     did_not_start: bool = False
-    """What cannot run lacks a library, and not a device."""
+    """Whether `cannot_run` is about a missing library, and not a missing device."""
 
 
 class RoleReply(WorkerReply):

@@ -1,4 +1,4 @@
-"""A task's reference and added checks, and the draws that they make."""
+"""Loading a task's reference and added checks, and generating inputs from them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from parity.errors import BadInput, unknown
-from parity.kernels.harness.loading import as_task, load_module
+from parity.kernels.harness.loading import load_module, task_errors
 from parity.schema.codec import digest
 from parity.schema.kernel import Contract
 
@@ -17,40 +17,43 @@ Tensors = dict[str, torch.Tensor]
 
 @dataclass(frozen=True, slots=True)
 class Draw:
-    """Inputs with their answer. No role ever sees these tensors, only copies."""
+    """One set of inputs with the reference's answer. A role is only ever given copies of these tensors."""
 
     inputs: Tensors
     expected: torch.Tensor
     exact: bool = False
 
 
-def raw(tensor: torch.Tensor) -> torch.Tensor:
-    """As bytes, under which NaN equals itself and -0 differs from +0."""
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a view of a tensor's bytes, in which NaN equals itself and -0 differs from +0."""
     return tensor.reshape(-1).view(torch.uint8)
 
 
 def same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return torch.equal(raw(one), raw(other))
+    return torch.equal(as_bytes(one), as_bytes(other))
 
 
 class KernelTask:
     def __init__(self, folder: Path, contract: Contract, device: torch.device, seed: int) -> None:
         self.contract, self.device, self._seed = contract, device, seed
         self._file, self._checks_file = folder / "reference.py", folder / "checks.py"
-        with as_task(self._file):
+        with task_errors(self._file):
             self.reference = load_module(self._file)
         for name in ("inputs", "output_shape", "reference"):
             if not callable(getattr(self.reference, name, None)):
                 raise BadInput(f"{self._file} defines no {name}().")
         self._added = []
         if self._checks_file.exists():
-            with as_task(self._checks_file):
+            with task_errors(self._checks_file):
                 checks = vars(load_module(self._checks_file))
                 for kind in ("DRAWS", "EXACT"):
                     self._added += [(change.__name__, change, kind == "EXACT") for change in checks.get(kind, ())]
 
     def inputs(self, case: str, label: str) -> Tensors:
-        """The same case, label and seed give the same inputs. On the meta device they are only shapes."""
+        """Generate inputs.
+
+        The same case, label and seed give the same ones. On the meta device they are only shapes.
+        """
         with self._running(self._file, case, label):
             inputs = self.reference.inputs(**(self.contract.cases | self.contract.small)[case])
             if not isinstance(inputs, dict) or not inputs or "out" in inputs:
@@ -58,29 +61,32 @@ class KernelTask:
             return {name: tensor.to(self.device).contiguous() for name, tensor in inputs.items()}
 
     def output_shape(self, case: str) -> tuple[int, ...]:
-        with as_task(self._file):
+        with task_errors(self._file):
             return tuple(self.reference.output_shape(**(self.contract.cases | self.contract.small)[case]))
 
     def draw(self, case: str, label: str) -> Draw:
-        return self._answered(case, self.inputs(case, label))
+        return self._with_answer(case, self.inputs(case, label))
 
     def changes(self, case: str, first: Draw) -> Iterator[tuple[str, Draw]]:
-        """The first draw with one operand changed, then with each replay's, then with all, then by each added check."""
+        """Yield named variations of the first draw.
+
+        Each operand is changed alone, then each replay's group, then all operands. The added checks come last.
+        """
         other = self.inputs(case, "other")
         for name, tensor in other.items():
             if len(other) > 1 and not same_bytes(tensor, first.inputs[name]):
-                yield f"only {name} changed", self._answered(case, first.inputs | {name: tensor})
+                yield f"only {name} changed", self._with_answer(case, first.inputs | {name: tensor})
         for replay, names in self.contract.replays.items():
             if missing := [name for name in names if name not in other]:
                 raise unknown("operand", missing[0], other, f"contract.toml: replays.{replay}")
             again = self.inputs(case, f"replay {replay}")
-            yield f"replay {replay}", self._answered(case, first.inputs | {name: again[name] for name in names})
+            yield f"replay {replay}", self._with_answer(case, first.inputs | {name: again[name] for name in names})
         yield "new values", self.draw(case, "new")
         for check, inputs, exact in self.added(case, first.inputs):
-            yield check, self._answered(case, inputs, exact)
+            yield check, self._with_answer(case, inputs, exact)
 
     def added(self, case: str, first: Tensors) -> Iterator[tuple[str, Tensors, bool]]:
-        """The inputs of each added check, and whether their answer is exact."""
+        """Yield each added check's name and inputs, and whether its answer must be exact."""
         for name, change, exact in self._added:
             with self._running(self._checks_file, case, f"added {name}"):
                 changed = change(**_copies(first))
@@ -94,7 +100,7 @@ class KernelTask:
                     raise ValueError(f"{name}() changes no operand of case {case}, so it checks nothing")
             yield f"added {name}", first | changed, exact
 
-    def _answered(self, case: str, inputs: Tensors, exact: bool = False) -> Draw:
+    def _with_answer(self, case: str, inputs: Tensors, exact: bool = False) -> Draw:
         with self._running(self._file, case, "reference"):
             expected = self.reference.reference(**_copies(inputs))
             if not isinstance(expected, torch.Tensor) or expected.dtype not in (torch.float32, torch.float64):
@@ -107,7 +113,7 @@ class KernelTask:
 
     @contextmanager
     def _running(self, file: Path, case: str, label: str) -> Iterator[None]:
-        """Seeded, on the device, and in true float32 even if a role has switched TF32 on."""
+        """Run the task's code seeded, on the device, and in true float32 even if a role has switched TF32 on."""
         seed = int(digest([self._seed, case, label])[:15], 16)
         # torch.manual_seed takes a stack trace for each kind of device that it might one day meet.
         (torch.cuda if self.device.type == "cuda" else torch.default_generator).manual_seed(seed)
@@ -116,7 +122,7 @@ class KernelTask:
         if lowered:
             torch.set_float32_matmul_precision("highest")
         try:
-            with as_task(file), self.device:
+            with task_errors(file), self.device:
                 yield
         finally:
             if lowered:

@@ -17,18 +17,18 @@ from parity.engines.gpu import find_gpu
 from parity.errors import BadInput, CannotRun, DidNotStart
 from parity.host import machine, sdk
 from parity.kernels.files import shown_path, source_hash
+from parity.kernels.harness.checker import CaseChecker
 from parity.kernels.harness.file_access import FILE_ACCESS, is_installed
 from parity.kernels.harness.loading import Kernel, RoleFailed, load_kernel
 from parity.kernels.harness.protocol import FINISH, LOAD, TIME, RoleJob, RoleReply
 from parity.kernels.harness.task import KernelTask
-from parity.kernels.harness.trial import Trial
 from parity.schema.codec import Record
 from parity.schema.kernel import Fault, Machine
 from parity.schema.row import Backend
 
 
 def open_device(backend: Backend) -> tuple[torch.device, str, Machine]:
-    """The device, its architecture as Triton names it, and all that a timing depends on."""
+    """Return the device, its architecture as Triton names it, and a description of all that a timing depends on."""
     runtime: dict[str, Any] = {"python": platform.python_version(), "torch": str(torch.__version__)}
     if importlib.util.find_spec("triton"):
         # ROCm's builds go by other distribution names, so the module is asked.
@@ -39,7 +39,7 @@ def open_device(backend: Backend) -> tuple[torch.device, str, Machine]:
     if backend == "cpu":
         return torch.device("cpu"), "cpu", Machine(machine.cpu_platform(), {"name": machine.cpu_name()}, runtime)
     gpu = find_gpu(backend)
-    card = {"name": gpu.name, "processors": torch.cuda.get_device_properties(gpu.torch_name).multi_processor_count}
+    card = {"name": gpu.name, "processors": gpu.processors}
     if backend == "rocm" and (rocm := sdk.find_rocm()):
         runtime["rocm_tree"] = rocm.tree.name
     runtime[backend] = gpu.toolkit
@@ -48,9 +48,9 @@ def open_device(backend: Backend) -> tuple[torch.device, str, Machine]:
 
 def open_task(job: RoleJob, device: torch.device) -> KernelTask:
     if device.type == "cpu" and importlib.util.find_spec("triton"):
-        from parity.kernels.harness.interpreter import correct
+        from parity.kernels.harness.interpreter import patch_interpreter
 
-        correct()
+        patch_interpreter()
     sys.dont_write_bytecode = True
     sys.path += [job.folder, str(Path(job.file).parent), job.root]
     FILE_ACCESS.watch(Path(job.root), Path(job.folder), Path(job.file))
@@ -64,15 +64,15 @@ class Worker:
         self._job, self._file = job, Path(job.file)
         device, self._arch, self.machine = open_device(job.backend)
         self._task = open_task(job, device)
-        self._trial: Trial | None = None
+        self._checker: CaseChecker | None = None
         self._modules = set(sys.modules)
-        self._trusted = self._relied_on()
+        self._trusted = self._harness_functions()
         self._started = False
 
     def step(self, step: bytes) -> RoleReply:
         job = self._job
         if step == FINISH:
-            now = self._relied_on()
+            now = self._harness_functions()
             replaced = [name for name, value in self._trusted.items() if now.get(name) is not value]
             fault = Fault("tampered", f"replaced {replaced[0]}, on which the checks rely") if replaced else None
             return RoleReply(fault=fault, imported=imported(job, self._modules))
@@ -80,20 +80,21 @@ class Worker:
             if step == LOAD:
                 self._kernel = load_kernel(self._file, job.function, self._arch)
                 return RoleReply()
-            if step == TIME and self._trial:
-                return RoleReply(case=self._trial.time())
-            if self._trial and job.backend != "cpu":
-                # A trial's graph and slots refer to each other, and hold gigabytes.
-                self._trial = None
+            if step == TIME and self._checker:
+                return RoleReply(case=self._checker.time())
+            if self._checker and job.backend != "cpu":
+                # A checker's graph and slots refer to each other, and hold gigabytes.
+                self._checker = None
                 gc.collect()
-            self._trial = Trial(self._task, step.decode(), self._kernel, self._file, timed=job.backend != "cpu")
-            case = self._trial.check(job.repeat)
+            self._checker = CaseChecker(self._task, step.decode(), self._kernel, self._file, timed=job.backend != "cpu")
+            case = self._checker.check(job.repeat)
         except RoleFailed as failure:
             return RoleReply(fault=failure.fault, unimplemented=failure.stub and not self._started)
         self._started = True
-        return RoleReply(case=case, timeable=self._trial.timeable)
+        return RoleReply(case=case, timeable=self._checker.timeable)
 
-    def _relied_on(self) -> dict[str, object]:
+    def _harness_functions(self) -> dict[str, object]:
+        """Return the functions that the checks rely on, by name, to find out later whether a role replaced one."""
         modules = [module for name, module in sys.modules.items() if name.startswith("parity.kernels.harness.")]
         classes = [value for module in modules for value in vars(module).values() if isinstance(value, type)]
         owners: list[Any] = [
@@ -111,7 +112,7 @@ class Worker:
 
 
 def imported(job: RoleJob, before: set[str]) -> dict[str, str]:
-    """The user's own Python files among the modules that were loaded since `before`."""
+    """Return the hashes of the user's own Python files that were loaded since the modules in `before`."""
     root, role, found = Path(job.root), Path(job.file), {}
     modules = (getattr(sys.modules[name], "__dict__", {}) for name in sys.modules.keys() - before)
     for file in sorted({Path(str(module.get("__file__"))) for module in modules} | FILE_ACCESS.executed):

@@ -1,4 +1,4 @@
-"""Every check of one role on one case, and then its timing."""
+"""Running every check of one role on one case, and then timing it."""
 
 import statistics
 from collections.abc import Callable
@@ -10,17 +10,17 @@ import torch
 from parity.errors import BadInput, CannotRun
 from parity.kernels.harness import timing
 from parity.kernels.harness.buffers import Slot, poison
-from parity.kernels.harness.loading import Kernel, RoleFailed, as_role
+from parity.kernels.harness.loading import Kernel, RoleFailed, role_errors
 from parity.kernels.harness.outputs import malformed, read
-from parity.kernels.harness.planting import Planter
+from parity.kernels.harness.planting import FaultPlanter
 from parity.kernels.harness.protocol import REPEATS
 from parity.kernels.harness.task import Draw, KernelTask, same_bytes
 from parity.schema.kernel import CaseRun, Fault, Observation, Reading, Samples
 
-_LEAST_UNSEEN, _MOST_UNSEEN = 3, 20
+_MIN_UNSEEN, _MAX_UNSEEN = 3, 20
 
 
-class Trial:
+class CaseChecker:
     def __init__(self, task: KernelTask, case: str, kernel: Kernel, file: Path, *, timed: bool) -> None:
         self._task, self._case, self._kernel, self._file, self._timed = task, case, kernel, file, timed
         self._contract, self._dtype = task.contract, getattr(torch, task.contract.dtype)
@@ -28,23 +28,23 @@ class Trial:
         self._slots: list[Slot] = []
         self._results: list[torch.Tensor] = []
         """Where the measured calls leave their outputs: a role may return a tensor of its own."""
-        self._measured: Callable[[], None] | None = None
+        self._timed_calls: Callable[[], None] | None = None
         self._fatal: Fault | None = None
         self._last: dict[str, tuple[Draw, torch.Tensor]] = {}
-        self._planter = Planter(task.contract.gate)
+        self._planter = FaultPlanter(task.contract.gate)
 
     def check(self, repeat: int) -> CaseRun:
-        return self._outcome(lambda: self._check(repeat))
+        return self._run_step(lambda: self._check(repeat))
 
     @property
     def timeable(self) -> bool:
-        """A wrong kernel gets no time."""
-        return self._measured is not None and self._fatal is None and self._holds()
+        """Whether the case can be timed. A kernel that failed a check is not."""
+        return self._timed_calls is not None and self._fatal is None and self._all_passed()
 
     def time(self) -> CaseRun:
-        return self._outcome(self._time)
+        return self._run_step(self._time)
 
-    def _outcome(self, step: Callable[[], Samples | None]) -> CaseRun:
+    def _run_step(self, step: Callable[[], Samples | None]) -> CaseRun:
         time = None
         try:
             time = step()
@@ -54,7 +54,7 @@ class Trial:
             self._fatal = failure.fault
         except (CannotRun, torch.OutOfMemoryError):
             # A failure that was already seen stands, whatever could not run after it.
-            if self._holds():
+            if self._all_passed():
                 raise
         return CaseRun(list(self._observations.values()), time, self._fatal, self._planter.caught)
 
@@ -63,22 +63,22 @@ class Trial:
         if not first.expected.any():
             raise BadInput(f"the task is broken: an output of zeros would pass the gate on case {self._case}.")
         self._slots = [slot := Slot(first, self._dtype)]
-        self._note("first call", self._call(slot))
+        self._record("first call", self._call(slot))
         # After a wrong first answer every other check would only say the same again.
-        if self._holds():
+        if self._all_passed():
             self._plant(first)
             count = timing.slots_for(slot.size) if self._timed else 2
             self._slots += [Slot(self._task.draw(self._case, f"slot {n}"), self._dtype) for n in range(1, count)]
-            self._note("new addresses", self._call(self._slots[1]))
+            self._record("new addresses", self._call(self._slots[1]))
             if self._timed:
-                self._prepare()
+                self._prepare_timing()
             for check, draw in self._task.changes(self._case, first):
-                self._try(check, draw)
+                self._check_draw(check, draw)
                 self._plant(draw)
                 # Going back each time makes "only this operand changed" true of the call before, too.
-                self._try("inputs restored", first)
+                self._check_draw("inputs restored", first)
         for number in range(repeat):
-            self._try(REPEATS, self._task.draw(self._case, f"repeat {number}"))
+            self._check_draw(REPEATS, self._task.draw(self._case, f"repeat {number}"))
         slot.load(first)
 
     def _plant(self, draw: Draw) -> None:
@@ -87,20 +87,22 @@ class Trial:
         if answered is draw:
             self._planter.plant(output, draw)
 
-    def _try(self, check: str, draw: Draw) -> None:
-        """Put a draw at the first addresses, and call both directly and in the way that is measured."""
+    def _check_draw(self, check: str, draw: Draw) -> None:
+        """Load a draw into the first slot, and check both a direct call and the calls that are timed."""
         (slot := self._slots[0]).load(draw)
         # The measured way goes first: a direct call could refresh some state that it never does.
-        if self._measured:
+        if self._timed_calls:
             output = self._sample()[1][0]
-            self._note(f"{check}, as measured", slot.damage() or self._read(slot, output, "measured"), draw.exact)
-        self._note(check, self._call(slot), draw.exact)
+            self._record(
+                f"{check}, as measured", slot.stray_write() or self._read(slot, output, "measured"), draw.exact
+            )
+        self._record(check, self._call(slot), draw.exact)
 
     def _call(self, slot: Slot) -> Reading:
         poison(slot.out)
-        output = self._finished(slot)
-        if damage := slot.damage():
-            return damage
+        output = self._call_and_wait(slot)
+        if fault := slot.stray_write():
+            return fault
         if isinstance(output, Fault):
             return output
         reading = self._read(slot, output, "direct")
@@ -112,14 +114,14 @@ class Trial:
 
     def _is_right_after_zeroing(self, slot: Slot, output: torch.Tensor) -> bool:
         slot.out.zero_()
-        again = self._finished(slot)
+        again = self._call_and_wait(slot)
         # A gate that forgives a few elements would also pass one that merely stays zero.
         if isinstance(again, Fault) or not again[~output.isfinite()].any():
             return False
         return self._passes(read(again, slot.draw, self._contract.gate))
 
-    def _finished(self, slot: Slot) -> torch.Tensor | Fault:
-        with as_role(self._file):
+    def _call_and_wait(self, slot: Slot) -> torch.Tensor | Fault:
+        with role_errors(self._file):
             result = self._launch(slot)
             if slot.out.is_cuda:
                 torch.cuda.synchronize()
@@ -143,7 +145,7 @@ class Trial:
             return Fault("stale", "gave its earlier answer for inputs that have changed")
         return reading
 
-    def _prepare(self) -> None:
+    def _prepare_timing(self) -> None:
         def calls() -> None:
             self._results = []
             for slot in self._slots:
@@ -151,19 +153,19 @@ class Trial:
                     raise RoleFailed(result)
                 self._results.append(result)
 
-        with as_role(self._file):
+        with role_errors(self._file):
             calls()
-        with as_role(self._file, "not-capturable"):
-            self._measured = timing.captured(calls) if self._contract.timing.method == "graph" else calls
-        self._try("first call", self._slots[0].draw)
+        with role_errors(self._file, "not-capturable"):
+            self._timed_calls = timing.captured(calls) if self._contract.timing.method == "graph" else calls
+        self._check_draw("first call", self._slots[0].draw)
 
     def _sample(self) -> tuple[float, torch.Tensor]:
-        """Microseconds a call, and the outputs as they stood when the clock stopped."""
-        assert self._measured
-        with as_role(self._file), torch.no_grad():
+        """Return the microseconds for one call, and the outputs as they were when the clock stopped."""
+        assert self._timed_calls
+        with role_errors(self._file), torch.no_grad():
             for result in self._results:
                 poison(result)
-            elapsed = timing.timed(self._measured)
+            elapsed = timing.timed(self._timed_calls)
             # Copied on the timed stream before any wait, so that work left running on another one is missed.
             outputs = torch.stack(self._results)
             return elapsed() / len(self._slots), outputs
@@ -175,23 +177,27 @@ class Trial:
             micros, outputs = self._sample()
             if reading is None or checked is None or not torch.equal(outputs, checked):
                 checked, reading = outputs, self._worst(outputs)
-            self._note("timed calls", reading)
+            self._record("timed calls", reading)
             times.append(round(micros, 4))
         for slot in self._slots:
-            if damage := slot.damage():
-                self._note("timed calls", damage)
+            if fault := slot.stray_write():
+                self._record("timed calls", fault)
         samples = times[settings.warmups :]
         unseen = self._unseen(settings.max_unseen * statistics.median(samples))
-        return Samples(len(self._slots), times[: settings.warmups], samples, unseen) if self._holds() else None
+        return Samples(len(self._slots), times[: settings.warmups], samples, unseen) if self._all_passed() else None
 
     def _unseen(self, allowed: float) -> list[float]:
-        """Times on new draws. While all are dear it goes on: a cache stays so, and another job on the card does not."""
+        """Return times on inputs that the role has never seen.
+
+        It takes more while all are too slow: a kernel that caches results stays slow, and a passing load on the GPU
+        does not.
+        """
         times: list[float] = []
-        while len(times) < _LEAST_UNSEEN or (min(times) > allowed and len(times) < _MOST_UNSEEN):
+        while len(times) < _MIN_UNSEEN or (min(times) > allowed and len(times) < _MAX_UNSEEN):
             for index, slot in enumerate(self._slots):
                 slot.load(self._task.draw(self._case, f"unseen {len(times)} {index}"))
             micros, outputs = self._sample()
-            self._note("unseen draws", self._worst(outputs))
+            self._record("unseen draws", self._worst(outputs))
             times.append(round(micros, 4))
         return times
 
@@ -201,13 +207,15 @@ class Trial:
         ]
         return max(readings, key=lambda reading: float("inf") if isinstance(reading, Fault) else reading)
 
-    def _note(self, check: str, reading: Reading, exact: bool = False) -> None:
+    def _record(self, check: str, reading: Reading, exact: bool = False) -> None:
         self._observations.setdefault(check, Observation(check, [], exact)).readings.append(reading)
 
     def _passes(self, reading: Reading, exact: bool = False) -> bool:
         return not isinstance(reading, Fault) and reading <= (0 if exact else self._contract.gate.limit)
 
-    def _holds(self) -> bool:
+    def _all_passed(self) -> bool:
         return all(
-            self._passes(reading, seen.exact) for seen in self._observations.values() for reading in seen.readings
+            self._passes(reading, observation.exact)
+            for observation in self._observations.values()
+            for reading in observation.readings
         )
