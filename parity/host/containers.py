@@ -11,7 +11,7 @@ from typing import Self
 
 from parity.errors import CannotRun
 from parity.host import process
-from parity.host.console import note
+from parity.host.console import note, step
 
 ENGINE_VARIABLE = "PARITY_CONTAINER_ENGINE"
 AMD_DEVICES = (Path("/dev/kfd"), Path("/dev/dri"))
@@ -66,7 +66,9 @@ class Containers:
             raise CannotRun(f"no rocm device: {absent[0]} does not exist.")
         if (digests := self._digests(image)) is None:
             note(f"pulling {image}")
-            if (pulled := process.run([self.program, "pull", image])).returncode:
+            with step("pulling the image"):
+                pulled = process.run([self.program, "pull", image])
+            if pulled.returncode:
                 reason = pulled.stderr.decode(errors="replace").strip().rpartition("\n")[2]
                 raise CannotRun(f"{self.program} cannot pull {image}: {reason[:300]}")
             digests = self._digests(image)

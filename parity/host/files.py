@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from parity.errors import BadInput
+from parity.host.console import step
 
 MAX_FILE_BYTES = 256 << 20
 _MIN_AGE_NS = 2_000_000_000
@@ -82,7 +83,7 @@ class HashCache:
         cacheable = stat.st_size >= self.MIN_CACHED_BYTES and time.time_ns() - stat.st_ctime_ns > _MIN_AGE_NS
         if cacheable and (entry := self._entries().get(str(path))) and entry[0] == identity:
             return entry[1]
-        with path.open("rb") as file:
+        with step(f"hashing {path.name}"), path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         if cacheable:
             self._entries()[str(path)] = [identity, digest]

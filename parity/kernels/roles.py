@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from parity.errors import CannotRun, DidNotStart
-from parity.host.console import progress
+from parity.host.console import progress, step
 from parity.host.descendants import SUBREAPER, descendants, kill_and_reap, still_running
 from parity.host.machine import DEVICE_NODES, cpu_platform, has_device
 from parity.host.process import Child
@@ -40,7 +40,7 @@ def run_role(job: RoleJob, cases: Sequence[str], seconds: float, env: dict[str, 
     child = Child(command, Path(job.root), environment_for(job.backend, env), talks=True)
     greeting = RoleReply()
     runs: dict[str, CaseRun] = {}
-    with SUBREAPER, GpuLock(job.backend) as gpu_lock:
+    with step(f"running {Path(job.file).name}"), SUBREAPER, GpuLock(job.backend) as gpu_lock:
         try:
             greeting = _ask(child, msgspec.json.encode(job), _STARTUP_SECONDS)
             if greeting.machine is None:

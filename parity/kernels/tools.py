@@ -16,6 +16,7 @@ import msgspec
 from msgspec.structs import replace
 
 from parity.errors import BadInput, unknown
+from parity.host.console import step
 from parity.host.process import Child, describe_exit
 from parity.host.python import python_command
 from parity.kernels.files import parse_tools, read_tools
@@ -120,7 +121,7 @@ def run_logged(
     command: list[str], cwd: Path, env: dict[str, str], backend: str, seconds: float, log: Path
 ) -> str | None:
     """Run a program with all of its output in `log`, and say what went wrong, if anything."""
-    with GpuLock(backend) as gpu_lock:
+    with step(f"running {Path(command[0]).name}"), GpuLock(backend) as gpu_lock:
         gpu_lock.share()
         child = Child(["/bin/sh", "-c", 'exec "$@" >"$0" 2>&1', str(log), *command], cwd, env)
         try:
