@@ -111,7 +111,7 @@ def test_the_shipped_tools_and_their_controls():
 
 
 def test_the_manuals_advisory_tools_can_be_declared(hgemm):
-    blocks = (PROJECT.root / "docs/kernel-tools.md").read_text().split("```toml\n")
+    blocks = (PROJECT.root / "docs/guides/kernel-tools.md").read_text().split("```toml\n")
     hgemm.write(
         "specs/kernels/tools.toml", next(each for each in blocks if "[tools.waitcheck]" in each).split("```")[0]
     )
