@@ -1,18 +1,20 @@
-"""The guard: compares the working tree with a base, and gathers what breaks the rules."""
+"""The guard, which compares the working tree with a base branch and reports what breaks `policy/rules.py`."""
 
 from collections.abc import Iterator
 
 from parity.errors import BadInput, CannotRun
 from parity.host.git import Repository
-from parity.review.changes import Snapshot, change_between, differing_paths, is_free, touched_rows, tree_at
-from parity.review.coverage import Coverage
-from parity.review.excuses import uncommitted_fixes, unreviewed_findings
-from parity.review.history import SourceHistory
+from parity.review.diff.changes import Snapshot, change_between, differing_paths, touched_rows, tree_at
 from parity.review.log.event_log import EventLog
 from parity.review.log.events import event_id, event_paths
-from parity.review.records import Violation, damaged_records, unsound_events
-from parity.review.signing.trust import Trust
-from parity.review.trunk import merge_base
+from parity.review.log.source_history import SourceHistory
+from parity.review.log.trunk import merge_base
+from parity.review.policy.coverage import needs_no_review
+from parity.review.policy.finding_checks import uncommitted_fixes, unreviewed_findings
+from parity.review.policy.record_checks import damaged_records, invalid_events
+from parity.review.policy.rules import Rule, Violation
+from parity.review.policy.value_checks import check_change
+from parity.review.signing.trust import Trust, active_signers
 from parity.workspace.root import Workspace
 from parity.workspace.signers import read_policy, read_signers
 from parity.workspace.tree import CommitTree
@@ -21,6 +23,7 @@ _POINTER_BYTES = 200
 
 
 def guard(workspace: Workspace, ref: str) -> list[Violation]:
+    """Return everything that must be mended before the working tree may merge into `ref`."""
     repository = workspace.need_repository("the guard")
     try:
         return _guard(workspace, repository, ref)
@@ -39,50 +42,54 @@ def _guard(workspace: Workspace, repository: Repository, ref: str) -> list[Viola
         return links + damaged
 
     signers = read_signers(tip)
-    landed = frozenset(event_id(path) for tree in (tip, base) for path in event_paths(tree))
-    trust = Trust([signer for signer in signers if signer.active], read_policy(tip).self_review, landed)
+    landed_ids = frozenset(event_id(path) for tree in (tip, base) for path in event_paths(tree))
+    trust = Trust(active_signers(signers), read_policy(tip).self_review, landed_ids)
     history = SourceHistory(repository)
-    book = EventLog([workspace, tip, base], trust, [each.path for each in damaged], history)
-    unsound = unsound_events(book, workspace, base_commit, has_signers=bool(signers))
+    log = EventLog([workspace, tip, base], trust, [each.path for each in damaged], history)
+    landed = EventLog([tip, base], trust, history=history)
+    invalid = invalid_events(log, workspace, base_commit, has_signers=bool(signers))
 
     rows = touched_rows(workspace, differing)
     forked, new = Snapshot.of(base, rows, base.prefix), Snapshot.of(workspace, rows, repository.prefix)
     old = forked if tip is base else Snapshot.of(tip, rows, tip.prefix)
-    coverage = Coverage(book, EventLog([tip, base], trust, history=history), ref)
-    excuses = [
-        *unreviewed_findings(book, coverage.landed, history, base_commit),
-        *uncommitted_fixes(book, history, base_commit),
+    return [
+        *damaged,
+        *invalid,
+        *unreviewed_findings(log, landed, history, base_commit),
+        *uncommitted_fixes(log, history, base_commit),
+        *_uncovered_changes(log, landed, ref, forked, old, new),
     ]
-    return [*damaged, *unsound, *excuses, *_uncovered(coverage, forked, old, new)]
 
 
-def _uncovered(coverage: Coverage, forked: Snapshot, old: Snapshot, new: Snapshot) -> Iterator[Violation]:
-    """What this branch changed, starting from the tip's value: that is what merging it would replace."""
+def _uncovered_changes(
+    log: EventLog, landed: EventLog, ref: str, forked: Snapshot, old: Snapshot, new: Snapshot
+) -> Iterator[Violation]:
+    """Check each value that this branch changed, starting from the base's latest value, which a merge replaces."""
     in_base = forked.items | old.items
     for key in forked.items | new.items:
-        if new.digest(key) in (forked.digest(key), old.digest(key)) or is_free(coverage.landed, key, in_base):
+        if new.digest(key) in (forked.digest(key), old.digest(key)) or needs_no_review(landed, key, in_base):
             continue
-        changed_in_base = forked.digest(key) != old.digest(key)
-        if violation := coverage.violation(change_between(key, old, new), changed_in_base=changed_in_base):
+        change, changed_in_base = change_between(key, old, new), forked.digest(key) != old.digest(key)
+        if violation := check_change(log, landed, change, ref, changed_in_base=changed_in_base):
             yield violation
 
 
 def _links(workspace: Workspace, differing: set[str]) -> list[Violation]:
-    """What a link points to could change later without a trace in the workspace."""
+    """Report protected files that are symbolic links, whose targets could change without a trace in git."""
     message = "a protected file was replaced by a symbolic link, which no revision can cover. Put the file itself here."
     watched = filter(_may_be_protected, sorted(differing))
-    return [Violation(path, "link", message) for path in watched if workspace.is_link(path) and workspace.has(path)]
+    return [Violation(path, Rule.LINK, message) for path in watched if workspace.is_link(path) and workspace.has(path)]
 
 
 def _may_be_protected(path: str) -> bool:
-    """An engine's repository often keeps weights, and links to them, in models/ too."""
+    """Return whether a file may hold a protected value. models/ often also holds weights, or links to them."""
     if path.startswith("models/"):
         return path.endswith(".toml") and path.count("/") == 1
     return not path.endswith(".md")
 
 
 def _refuse_pointers(workspace: Workspace, base: CommitTree) -> None:
-    """Reading a pointer is an error, and a golden that was committed as one would otherwise go unread."""
+    """Raise BadInput if a golden is a Git LFS pointer, even one that this branch leaves unchanged."""
     for path in base.list("goldens"):
         if base.blobs[path].size < _POINTER_BYTES and (workspace.root / path).is_file():
             workspace.read(path)

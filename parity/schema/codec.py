@@ -12,6 +12,7 @@ import msgspec
 
 from parity.errors import BadInput, unknown
 from parity.host.files import decode_text, sha256
+from parity.schema.keys import Key
 
 T = TypeVar("T")
 
@@ -40,15 +41,22 @@ def now() -> str:
 
 
 def plain(value: object) -> Any:
-    """A record as dictionaries, lists and scalars."""
+    """Return a record as dictionaries, lists and scalars."""
     return msgspec.to_builtins(value, str_keys=True, enc_hook=_as_text)
 
 
 def _as_text(value: object) -> str:
-    """A `Key` is stored as the text that it is."""
+    """Return a `Key` as plain text, for storing."""
     if not isinstance(value, str):
         raise TypeError(f"cannot store a {type(value).__name__}")
     return str(value)
+
+
+def _as_key(kind: type, value: object) -> Key:
+    """Read stored text as a `Key`, which is the only type in a record that msgspec does not know."""
+    if kind is not Key or not isinstance(value, str):
+        raise TypeError(f"Expected `str`, got `{type(value).__name__}`")
+    return Key(value)
 
 
 def canonical(value: object) -> bytes:
@@ -56,12 +64,12 @@ def canonical(value: object) -> bytes:
 
 
 def digest(value: object) -> str:
-    """The hash of a value, whatever its layout in a file."""
+    """Return the hash of a value, which does not depend on its layout in a file."""
     return sha256(canonical(value))
 
 
 def readable(value: object) -> bytes:
-    """JSON for a diff: a list of scalars stays on one line, and everything else gets a line to itself."""
+    """Return JSON that diffs well: a list of scalars stays on one line, and everything else gets its own line."""
     return (_layout(plain(value), "") + "\n").encode(errors="backslashreplace")
 
 
@@ -87,7 +95,7 @@ def parse_json(data: bytes | str, where: str) -> Any:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A reviewer would read the first of two equal keys, and Python the last."""
+    """Refuse a repeated key, since a reviewer would read its first value and Python its last."""
     if len(found := dict(pairs)) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key '{key}' is given twice")
@@ -127,7 +135,7 @@ def convert(value: Any, kind: type[T], where: str) -> T:
     if isinstance(value, dict) and isinstance(version := value.get("format"), int) and version > FORMAT:
         raise BadInput(f"{where} has format {version}, and this parity reads up to {FORMAT}. Upgrade parity.")
     try:
-        return msgspec.convert(value, kind, str_keys=True)
+        return msgspec.convert(value, kind, str_keys=True, dec_hook=_as_key)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise _explained(str(error), kind, where) from None
 
@@ -145,7 +153,7 @@ def _explained(error: str, kind: Any, where: str) -> BadInput:
 
 
 def _choices(kind: Any, path: str) -> list[str]:
-    """The keys or values that are allowed at a path such as `limits` or `prompts[3]`."""
+    """Return the keys or values that are allowed at a path such as `limits` or `prompts[3]`."""
     from msgspec import inspect
 
     node: Any = inspect.type_info(kind)

@@ -18,6 +18,11 @@ class Key(str):
         return self.partition(":")[0]
 
     @property
+    def name(self) -> str:
+        """Everything after the kind, such as `row/target`."""
+        return self.partition(":")[2]
+
+    @property
     def row(self) -> str:
         """The row that the value belongs to. It is empty for a value of the whole workspace, such as the signers."""
         return self._names[0]
@@ -36,10 +41,21 @@ class Key(str):
     def is_golden(self) -> bool:
         return self.kind in ("oracle", "anchor")
 
+    def is_of(self, kind: str, row: str) -> bool:
+        """Return whether this names one of a row's values of a kind, such as the prompts of one of its cases."""
+        return self.kind == kind and self.row == row
+
+    def applies_on(self, platform: str) -> bool:
+        """Return whether a run on this platform uses the value. Only another platform's anchor is not used."""
+        return self.kind != "anchor" or self.platform == platform
+
     def bears_on(self, row: str, target: str) -> bool:
         """Return whether a verdict of this target rests on the value."""
         return self.kind != "row" and self.row == row and self.target in ("", target)
 
     @property
     def _names(self) -> list[str]:
-        return [*self.partition(":")[2].split("/"), ""]
+        return [*self.name.split("/"), ""]
+
+
+SIGNERS_KEY, POLICY_KEY = Key("signers"), Key("policy")

@@ -1,10 +1,12 @@
 """The events under findings/. Each is a file named by its digest, and names the events that it follows."""
 
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from msgspec import Meta
 
-from parity.schema.codec import Name, Record, Sha256, digest
+from parity.schema.codec import Name, Record, Sha256, canonical, digest, plain
+from parity.schema.keys import Key
 
 Cause = Literal["product", "artifact", "anchor", "contract", "environment"]
 Resolution = Literal["superseded", "retired"]
@@ -48,7 +50,7 @@ class Signature(Record):
 class Change(Record):
     """One protected value, by its digest before and after. None means that it does not exist."""
 
-    key: str
+    key: Key
     path: str
     old: Sha256 | None
     new: Sha256 | None
@@ -71,7 +73,7 @@ class Event(Record, tag_field="kind", kw_only=True):
 
 
 class Failure(Event, tag="failure"):
-    """Opens a finding, or joins it with a new build. It follows the approvals and revisions known at the time."""
+    """A failing run that opens a finding or joins it. It follows the approvals and revisions known at the time."""
 
     finding: FindingId
     row: Name
@@ -91,6 +93,8 @@ class Failure(Event, tag="failure"):
 
 
 class Reproduction(Event, tag="reproduction"):
+    """A record that somebody ran a finding's target again."""
+
     finding: FindingId
     receipt: Sha256
     who: str
@@ -99,7 +103,7 @@ class Reproduction(Event, tag="reproduction"):
 
 
 class Closing(Event, tag="closing"):
-    """A claim that the finding is fixed. It counts only while the approval, the receipt and the sources bear it out."""
+    """A claim that a finding is fixed. It counts only while its approval, its receipt and the sources support it."""
 
     finding: FindingId
     approval: Sha256
@@ -112,7 +116,7 @@ class Signed(Event, kw_only=True):
 
 
 class Diagnosis(Signed, tag="diagnosis"):
-    """It replaces the diagnoses that it follows."""
+    """A signed statement of a finding's cause. It replaces the diagnoses that it follows."""
 
     finding: FindingId
     cause: Cause
@@ -123,13 +127,13 @@ class Diagnosis(Signed, tag="diagnosis"):
 
 
 class Revision(Signed, tag="revision"):
-    """It follows the approved revisions of the same values, and the closings of the same rows."""
+    """A signed change of protected values. It follows their approved revisions, and the closings of their rows."""
 
     reason: str
     changes: Annotated[list[Change], Meta(min_length=1)]
     findings: list[FindingId] = []
     resolves: dict[FindingId, Resolution] = {}
-    staged: list[str] = []
+    staged: list[Key] = []
     """The keys of goldens that the approval installs or removes."""
     receipt: Sha256 | None = None
     """A run of a proposed anchor's target against the oracle."""
@@ -142,7 +146,7 @@ class Revision(Signed, tag="revision"):
 
 
 class Review(Signed, tag="review"):
-    """It replaces those of its signer's own reviews that it follows."""
+    """An approval or rejection of a diagnosis or revision. It replaces the same signer's reviews that it follows."""
 
     subject: Sha256
     decision: Literal["approve", "reject"]
@@ -150,3 +154,35 @@ class Review(Signed, tag="review"):
 
 
 AnyEvent = Failure | Reproduction | Closing | Diagnosis | Revision | Review
+
+E = TypeVar("E", bound=Event, covariant=True)
+
+
+@dataclass(frozen=True)
+class StoredEvent(Generic[E]):
+    """An event with its ID and folder. `content` is its JSON as stored, which the ID and the signature cover."""
+
+    id: str
+    folder: str
+    event: E
+    content: dict[str, Any]
+
+    @classmethod
+    def of(cls, folder: str, event: Any) -> "StoredEvent[Any]":
+        return cls(digest(content := plain(event)), folder, event, content)
+
+    @property
+    def path(self) -> str:
+        return f"findings/{self.folder}/{self.id}.json"
+
+    @property
+    def short(self) -> str:
+        return self.id[:12]
+
+    @property
+    def message(self) -> bytes:
+        return canonical({key: value for key, value in self.content.items() if key != "signature"})
+
+    @property
+    def signer(self) -> str:
+        return self.event.signature.signer if isinstance(self.event, Signed) and self.event.signature else ""

@@ -1,4 +1,4 @@
-"""Reading an anchor, which goes on holding the unchanged prompts after the row's prompts are edited."""
+"""Reading an anchor. After the row's prompts are edited, the anchor still applies to those that are unchanged."""
 
 from collections.abc import Callable
 

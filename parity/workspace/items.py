@@ -8,8 +8,7 @@ from typing import Any
 
 from parity.schema.changes import changed_keys
 from parity.schema.codec import digest, plain
-
-GOLDEN_KINDS = ("oracle", "anchor")
+from parity.schema.keys import Key
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,20 +19,12 @@ class Item:
     """What a reviewer is shown. Goldens and source files are too large to carry here."""
 
 
-Items = dict[str, Item]
-"""By key: `kind:row`, `target:row/target`, `anchor:row/target/platform`, or a kind alone."""
+Items = dict[Key, Item]
 
 
-def split_key(key: str) -> tuple[str, str, str]:
-    """A key's kind, row and target. The last two may be empty."""
-    kind, _, rest = key.partition(":")
-    row, target, *_ = [*rest.split("/"), ""]
-    return kind, row, target if kind in ("target", "anchor") else ""
-
-
-def bears_on(key: str, row: str, target: str) -> bool:
-    kind, key_row, key_target = split_key(key)
-    return kind != "row" and key_row == row and key_target in ("", target)
+def digest_at(items: Items, key: Key) -> str | None:
+    """Return the digest of a value, or None if it does not exist."""
+    return items[key].digest if key in items else None
 
 
 def item(path: str, value: object) -> Item:
@@ -41,18 +32,24 @@ def item(path: str, value: object) -> Item:
 
 
 def without_prose(record: object) -> dict[str, Any]:
+    """Return a record's fields without its description, which may change without review."""
     return {key: value for key, value in plain(record).items() if key != "description"}
 
 
 def changed_kinds(before: dict[str, str], after: dict[str, str]) -> list[str]:
-    """The kinds of value, such as `pin`, in which two sets of inputs differ."""
-    return sorted({split_key(key)[0] for key in changed_keys(before, after)})
+    """Return the kinds of value, such as `pin`, in which two sets of inputs differ."""
+    return sorted({Key(key).kind for key in changed_keys(before, after)})
 
 
 def inputs_of(items: Items, row: str, target: str, platform: str) -> dict[str, str]:
-    """The digests that one target's verdict rests on, on one platform."""
+    """Return the digests that one target's verdict rests on, on one platform."""
     return {
-        str(key): found.digest
-        for key, found in items.items()
-        if bears_on(key, row, target) and (not key.startswith("anchor:") or key.endswith(f"/{platform}"))
+        str(key): found.digest for key, found in items.items() if key.bears_on(row, target) and key.applies_on(platform)
     }
+
+
+GOLDEN_KINDS = ("oracle", "anchor")  # alias
+
+
+def split_key(key: str) -> tuple[str, str, str]:  # alias
+    return Key(key).kind, Key(key).row, Key(key).target

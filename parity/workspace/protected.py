@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from parity.host.files import sha256
 from parity.schema.codec import digest, parse_json
-from parity.schema.keys import Key
+from parity.schema.keys import POLICY_KEY, SIGNERS_KEY, Key
 from parity.schema.row import Row
 from parity.workspace.goldens import oracle_path
 from parity.workspace.items import Item, Items, item, without_prose
@@ -16,7 +16,7 @@ from parity.workspace.tree import CommitTree, Tree
 
 
 def row_items(tree: Tree, name: str, row: Row | None = None) -> Items:
-    """Everything protected that belongs to one row. Its goldens count even where the row's file is gone."""
+    """Return the protected values of one row. Its goldens count even if the row's file is gone."""
     items: Items = {}
     if row or tree.has(row_path(name)):
         row, path = row or read_row(tree, name), row_path(name)
@@ -25,15 +25,16 @@ def row_items(tree: Tree, name: str, row: Row | None = None) -> Items:
         for target_name, target in row.targets.items():
             items[Key.of("target", name, target_name)] = item(path, without_prose(target))
     if tree.has(path := oracle_path(name)):
-        items[f"oracle:{name}"] = _golden_item(tree, path)
+        items[Key.of("oracle", name)] = _golden_item(tree, path)
     for path in tree.list(anchors := f"goldens/{name}/anchors"):
         if path.endswith(".json"):
-            items[f"anchor:{name}{path.removeprefix(anchors).removesuffix('.json')}"] = _golden_item(tree, path)
+            target_and_platform = path.removeprefix(f"{anchors}/").removesuffix(".json")
+            items[Key.of("anchor", name, target_and_platform)] = _golden_item(tree, path)
     return items
 
 
 def _golden_item(tree: Tree, path: str) -> Item:
-    """An intact golden has the digest of its JSON. Damage to its floats on disk gives it another."""
+    """Return a golden's item. Its digest is that of its JSON, unless its file of floats is damaged or missing."""
     value = parse_json(tree.read(path), tree.label(path))
     recorded = value.get("floats") if isinstance(value, dict) else None
     if isinstance(recorded, str) and not isinstance(tree, CommitTree):
@@ -50,18 +51,18 @@ def signers_item(signers: Iterable[Signer]) -> Item | None:
 
 
 def signing_items(tree: Tree) -> Items:
-    """The default policy has no item, so a file that only spells it out changes nothing."""
+    """Return the signers and the policy. The default policy has no item, so spelling it out changes nothing."""
     items: Items = {}
     if signers := signers_item(read_signers(tree)):
-        items["signers"] = signers
+        items[SIGNERS_KEY] = signers
     if read_policy(tree).self_review:
-        items["policy"] = item(POLICY, {"self_review": True})
+        items[POLICY_KEY] = item(POLICY, {"self_review": True})
     return items
 
 
 def workspace_items(tree: Tree, prefix: str) -> Items:
-    """`prefix` is the workspace's folder in its repository."""
-    items = signing_items(tree) | {"workspace": item("models", {"folder": prefix or "./"})}
+    """Return the protected values that belong to no row. `prefix` is the workspace's folder in its repository."""
+    items = signing_items(tree) | {Key("workspace"): item("models", {"folder": prefix or "./"})}
     if runtimes := read_runtimes(tree):
-        items["runtimes"] = item(RUNTIMES_PATH, {name: without_prose(each) for name, each in runtimes.items()})
+        items[Key("runtimes")] = item(RUNTIMES_PATH, {name: without_prose(each) for name, each in runtimes.items()})
     return items

@@ -37,7 +37,7 @@ class Signer:
 
     @property
     def active(self) -> bool:
-        """A retired key stays listed with `valid-before`, so that what it signed still verifies."""
+        """Whether the key may sign today. A retired key stays listed, so that what it signed still verifies."""
         options = dict(re.findall(r'([a-z-]+)="?((?<=")[^"]*|[^,"]*)', self.options.lower()))
         now = datetime.now(UTC).strftime("%Y%m%d%H%M%S")
         after, before = (options.get(f"valid-{end}", "").rstrip("z") for end in ("after", "before"))

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from parity.review.log.events import StoredEvent, write_event
+from parity.review.log.events import write_event
 from parity.schema.codec import FORMAT, now, readable
-from parity.schema.review import Closing
+from parity.schema.review import Closing, StoredEvent
 from parity.workspace.root import Workspace
 
 ORACLE, ROW, PROMPTS = "goldens/tiny/oracle.json", "models/tiny.toml", "specs/prompts/tiny/prompts.jsonl"

@@ -1,19 +1,21 @@
-"""Every event, and what the signatures on them amount to."""
+"""The event log: all findings, diagnoses, revisions and reviews, and which of them are validly approved."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from parity.errors import BadInput
 from parity.ledger.receipts import StoredReceipt, unseal
-from parity.review.history import SourceHistory
-from parity.review.log.events import REVISIONS, StoredEvent, event_paths, read_event, receipt_path
+from parity.review.log.events import REVISIONS, event_paths, read_event, receipt_path
+from parity.review.log.source_history import SourceHistory
 from parity.review.signing.trust import Trust
+from parity.schema.keys import Key
 from parity.schema.receipt import Receipt
-from parity.schema.review import Diagnosis, Event, Failure, Reproduction, Review, Revision, Signed
-from parity.workspace.items import Items, split_key
+from parity.schema.review import Diagnosis, Event, Failure, Reproduction, Review, Revision, Signed, StoredEvent
+from parity.workspace.items import Items
 from parity.workspace.protected import row_items
 from parity.workspace.tree import CommitTree, Tree
 
@@ -22,9 +24,11 @@ E = TypeVar("E", bound=Event)
 
 @dataclass(frozen=True)
 class Finding:
+    """One way in which a target fails, with every failure that was recorded for it."""
+
     id: str
     failures: list[Failure]
-    """Those that opened it come first. There are several when branches met the same failure."""
+    """The failures that opened the finding come first. There are several when branches met the same failure."""
     opening_receipt: Callable[[], Receipt | None] = field(compare=False)
     """Reads the receipt of the first failure."""
 
@@ -41,12 +45,21 @@ class Finding:
         return self.first.target
 
     @property
+    def target_key(self) -> Key:
+        return Key.of("target", self.row, self.target)
+
+    @property
+    def pin_key(self) -> Key:
+        return Key.of("pin", self.row)
+
+    @property
     def openings(self) -> list[Failure]:
+        """The failures that opened the finding, without those that joined it later."""
         return [failure for failure in self.failures if not failure.joins] or self.failures
 
 
 class EventLog:
-    """The events of several trees together. The first holds today's protected values, and the rest are its base."""
+    """The events of several trees together. The first tree has today's protected values; the rest are its base."""
 
     def __init__(
         self, trees: Sequence[Tree], trust: Trust, skip: Iterable[str] = (), history: SourceHistory | None = None
@@ -69,39 +82,46 @@ class EventLog:
             for path in sorted(paths):
                 self._add(read_event(tree, path))
 
-    def without(self, unwanted: Callable[[StoredEvent[Event]], bool]) -> "EventLog":
-        """The same book, had some events never been written."""
-        book = EventLog([], self.trust, history=self.history)
-        book.trees = self.trees
-        for filed in self.events.values():
-            if not unwanted(filed):
-                book._add(filed)
-        return book
+    def with_trust(self, trust: Trust) -> Self:
+        """Return a view of the same events that judges their signatures by another trust."""
+        view = copy(self)
+        view.trust = trust
+        return view
 
-    def _add(self, filed: StoredEvent[Any]) -> None:
-        self.events[filed.id] = filed
-        self._folders[filed.folder].append(filed)
-        if isinstance(filed.event, Review):
-            self._reviews[filed.event.subject].append(filed)
+    def without(self, unwanted: Callable[[StoredEvent[Event]], bool]) -> "EventLog":
+        """Return the log as it would be if the unwanted events had never been written."""
+        log = EventLog([], self.trust, history=self.history)
+        log.trees = self.trees
+        for stored in self.events.values():
+            if not unwanted(stored):
+                log._add(stored)
+        return log
+
+    def _add(self, stored: StoredEvent[Any]) -> None:
+        self.events[stored.id] = stored
+        self._folders[stored.folder].append(stored)
+        if isinstance(stored.event, Review):
+            self._reviews[stored.event.subject].append(stored)
 
     def of(self, folder: str, kind: type[E]) -> list[StoredEvent[E]]:
+        """Return the events of one type in a folder of findings/, oldest first."""
         found: list[StoredEvent[Any]] = [
-            filed for filed in self._folders.get(folder, ()) if isinstance(filed.event, kind)
+            stored for stored in self._folders.get(folder, ()) if isinstance(stored.event, kind)
         ]
-        return sorted(found, key=lambda filed: (filed.event.created, filed.id))
+        return sorted(found, key=lambda stored: (stored.event.created, stored.id))
 
     @cached_property
     def findings(self) -> dict[str, Finding]:
         found = {}
         for folder in sorted(self._folders):
-            if failures := [filed.event for filed in self.of(folder, Failure)]:
+            if failures := [stored.event for stored in self.of(folder, Failure)]:
                 failures.sort(key=lambda failure: failure.joins)
                 found[folder] = Finding(folder, failures, partial(self._receipt_of, failures[0]))
         return found
 
     def _receipt_of(self, failure: Failure) -> Receipt | None:
-        sealed = self.receipt(failure.finding, failure.receipt)
-        return sealed.receipt if sealed else None
+        stored = self.receipt(failure.finding, failure.receipt)
+        return stored.receipt if stored else None
 
     def findings_of(self, row: str) -> list[Finding]:
         return [finding for finding in self.findings.values() if finding.row == row]
@@ -111,14 +131,14 @@ class EventLog:
         return self.of(REVISIONS, Revision)
 
     def diagnoses(self, finding: Finding) -> list[StoredEvent[Diagnosis]]:
-        """The validly signed ones that no later one replaces."""
-        signed = [filed for filed in self.of(finding.id, Diagnosis) if not self.trust.flaw(filed)]
-        replaced = {name for filed in signed for name in filed.event.follows}
-        return [filed for filed in signed if filed.id not in replaced]
+        """Return a finding's validly signed diagnoses that no later one replaces."""
+        signed = [stored for stored in self.of(finding.id, Diagnosis) if not self.trust.why_untrusted(stored)]
+        replaced = {name for stored in signed for name in stored.event.follows}
+        return [stored for stored in signed if stored.id not in replaced]
 
     def reviews(self, subject: StoredEvent[Signed]) -> list[StoredEvent[Review]]:
-        """Each signer's standing reviews. Anybody may reject, which is how an author withdraws."""
-        signed = (review for review in self._reviews.get(subject.id, ()) if not self.trust.flaw(review))
+        """Return each signer's latest valid reviews. Any signer may reject, so authors can withdraw their work."""
+        signed = (review for review in self._reviews.get(subject.id, ()) if not self.trust.why_untrusted(review))
         valid = [each for each in signed if each.event.decision == "reject" or self.trust.may_review(each, subject)]
         replaced = {(name, review.signer) for review in valid for name in review.event.follows}
         return [review for review in valid if (review.id, review.signer) not in replaced]
@@ -127,38 +147,44 @@ class EventLog:
         return [review for review in self.reviews(subject) if review.event.decision == "reject"]
 
     def approvals(self, subject: StoredEvent[Signed]) -> list[StoredEvent[Review]]:
-        """None while a rejection stands."""
-        return [] if self.trust.flaw(subject) or self.rejections(subject) else self.reviews(subject)
+        """Return the valid approvals of a diagnosis or revision. There are none while anybody rejects it."""
+        return [] if self.trust.why_untrusted(subject) or self.rejections(subject) else self.reviews(subject)
 
     def approved_revisions(self, keys: Iterable[str]) -> list[StoredEvent[Revision]]:
+        """Return the approved revisions that change any of these keys."""
         wanted = set(keys)
-        touching = (filed for filed in self.revisions if any(change.key in wanted for change in filed.event.changes))
-        return [filed for filed in touching if self.approvals(filed)]
+        touching = (stored for stored in self.revisions if any(change.key in wanted for change in stored.event.changes))
+        return [stored for stored in touching if self.approvals(stored)]
 
     def items(self, row: str) -> Items:
+        """Return a row's protected values as they are today."""
         if row not in self._items:
             self._items[row] = row_items(self.trees[0], row)
         return self._items[row]
 
     def trunks(self) -> Sequence[Tree]:
-        """The trees whose protected values have already passed the guard."""
+        """Return the trees whose protected values have already passed the guard."""
         return self.trees[1:]
 
-    def trunk_values(self, key: str) -> set[str | None]:
-        found = (row_items(tree, split_key(key)[1]).get(key) for tree in self.trunks())
+    def trunk_values(self, key: Key) -> set[str | None]:
+        """Return the digests that a value has in those trees. None stands for a tree that lacks it."""
+        found = (row_items(tree, key.row).get(key) for tree in self.trunks())
         return {item.digest if item else None for item in found}
 
     def receipts_of(self, finding: Finding) -> list[StoredReceipt]:
-        """Those of its failures and reproductions."""
+        """Return the receipts of a finding's failures and reproductions."""
         names = [failure.receipt for failure in finding.failures]
-        names += [filed.event.receipt for filed in self.of(finding.id, Reproduction)]
-        return [sealed for name in dict.fromkeys(names) if (sealed := self.receipt(finding.id, name))]
+        names += [stored.event.receipt for stored in self.of(finding.id, Reproduction)]
+        return [stored_receipt for name in dict.fromkeys(names) if (stored_receipt := self.receipt(finding.id, name))]
 
-    def hold(self, folder: str, sealed: StoredReceipt) -> None:
-        """Count a receipt that is about to be written."""
-        self._receipts[receipt_path(folder, sealed.id)] = sealed
+    def add_receipt(self, folder: str, stored: StoredReceipt) -> None:
+        """Make a receipt readable through the log before it is written."""
+        self._receipts[receipt_path(folder, stored.id)] = stored
+
+    hold = add_receipt  # alias
 
     def receipt(self, folder: str, name: str) -> StoredReceipt | None:
+        """Return a receipt that is stored beside a folder's events, or None if it is missing or damaged."""
         path = receipt_path(folder, name)
         if path not in self._receipts:
             if (tree := next((tree for tree in self.trees if tree.has(path)), None)) is None:

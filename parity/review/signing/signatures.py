@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from parity.errors import BadInput
-from parity.host import process
+from parity.host import console, process
 from parity.workspace.root import Workspace
 from parity.workspace.signers import NAMESPACE, Signer
 
@@ -14,6 +14,7 @@ _KEY_LENGTH = slice(10, 14)
 
 
 def sign(workspace: Workspace, key: Path | None, message: bytes) -> str:
+    """Return an SSH signature of a message, made with `key` or else with git's user.signingkey."""
     chosen = str(key or (workspace.repository and workspace.repository.ask("config", "user.signingkey")) or "")
     if not chosen:
         raise BadInput("no key to sign with. Pass --key KEY, or set git's user.signingkey to an SSH key.")
@@ -24,7 +25,8 @@ def sign(workspace: Workspace, key: Path | None, message: bytes) -> str:
             (path := Path(scratch, "key.pub")).write_text(chosen.removeprefix("key::") + "\n")
         if not path.is_file():
             raise BadInput(f"the key {chosen} is not a file. parity signs with an SSH key: pass --key KEY.")
-        done = process.run(["ssh-keygen", "-Y", "sign", "-n", NAMESPACE, "-f", str(path.absolute())], stdin=message)
+        with console.paused():  # ssh-keygen may ask for a passphrase
+            done = process.run(["ssh-keygen", "-Y", "sign", "-n", NAMESPACE, "-f", str(path.absolute())], stdin=message)
     if done.returncode or not signing_key(signature := done.stdout.decode().replace("\r\n", "\n")):
         reason = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
         raise BadInput(f"ssh-keygen cannot sign with {chosen}: {''.join(reason)}")
@@ -32,7 +34,7 @@ def sign(workspace: Workspace, key: Path | None, message: bytes) -> str:
 
 
 def signing_key(signature: str) -> str:
-    """The public key that a signature claims, in base64. Only `verify` shows whether the claim is true."""
+    """Return the public key that a signature names, in base64. Only `verify` shows that this key made it."""
     try:
         blob = base64.b64decode("".join(signature.strip().splitlines()[1:-1]))
     except ValueError:
@@ -41,6 +43,7 @@ def signing_key(signature: str) -> str:
 
 
 def verify(signer: Signer, signature: str, message: bytes) -> bool:
+    """Return whether a signer's key made this signature of the message."""
     with tempfile.TemporaryDirectory(prefix="parity-") as scratch:
         allowed, detached = Path(scratch, "allowed"), Path(scratch, "signature")
         allowed.write_text(f"signer {signer.kind} {signer.key}\n")

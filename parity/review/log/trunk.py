@@ -1,4 +1,4 @@
-"""Where a branch left the one that it will merge into."""
+"""Finding where a branch left the trunk, which is the branch that it will merge into."""
 
 from parity.errors import BadInput
 from parity.host.git import Repository
@@ -7,7 +7,7 @@ _TRUNKS = ("origin/HEAD", "origin/main", "origin/master", "main", "master")
 
 
 def merge_base(repository: Repository, ref: str) -> tuple[str, str]:
-    """The commit that `ref` names, and where HEAD left it."""
+    """Return the commit that `ref` names, and the commit at which HEAD left it."""
     if repository.is_shallow():
         raise BadInput(
             "this is a shallow clone, which hides history. "
@@ -21,7 +21,7 @@ def merge_base(repository: Repository, ref: str) -> tuple[str, str]:
 
 
 def fork_point(repository: Repository, head: str) -> str | None:
-    """Where HEAD left the trunk. None if no trunk is known, or HEAD is itself a trunk that has no remote."""
+    """Return where HEAD left the trunk, or None if no trunk is known or HEAD is a trunk without a remote."""
     for trunk in _TRUNKS:
         if fork := repository.ask("merge-base", trunk, head):
             return fork if fork != head or trunk.startswith("origin/") else None

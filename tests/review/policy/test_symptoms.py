@@ -3,7 +3,7 @@
 import pytest
 
 from parity.engines.base import with_log
-from parity.review.symptoms import gist
+from parity.review.policy.symptoms import normalize_message
 
 TRACEBACK = 'Traceback (most recent call last):\n  File "{}", line {}, in main\n    {}\nKeyError: {!r}'
 SAME = [
@@ -26,5 +26,5 @@ DIFFERENT = [
 
 @pytest.mark.parametrize(("one", "other"), SAME + DIFFERENT)
 def test_only_what_varies_between_runs_is_ignored(one, other):
-    same = gist(with_log("the engine died", one)) == gist(with_log("the engine died", other))
+    same = normalize_message(with_log("the engine died", one)) == normalize_message(with_log("the engine died", other))
     assert same == ((one, other) in SAME)

@@ -1,5 +1,3 @@
-import pytest
-
 from testkit.models import save_tiny
 
 
@@ -63,61 +61,6 @@ def test_evidence_must_come_from_the_same_target_pin_and_artifacts(team, tmp_pat
     team.diagnose(finding, "artifact", "--evidence", failed["receipt"], good, "--context", other_target)
     team.parity("pin", "tiny", "--model", tmp_path / "other", expect=0)
     assert "old pin" in team.diagnose(finding, "artifact", "--evidence", good, expect=2)
-
-
-def test_only_a_listed_key_signs(team):
-    finding = team.fail()
-    assert "not in specs/signers" in team.diagnose(finding, "product", by="third", expect=2)
-    team.add_signer("third")
-    assert "without review" in team.diagnose(finding, "product", by="third", expect=2)
-    assert (
-        "no key to sign with" in team.parity("diagnose", finding, "--cause", "product", "--summary", "x", expect=2).err
-    )
-
-
-def test_one_person_with_two_keys_is_not_two_signers(team):
-    team.add_signer("owner", key="spare")
-    team.approve(team.revise())
-    team.land()
-    assert "second signer" in team.approve(team.diagnose(team.fail(), "product"), by="spare", expect=2)
-
-
-@pytest.mark.parametrize(
-    ("name", "key", "cause"),
-    [
-        ("*@example.org", "third.pub", "wildcard"),
-        ("alias", "owner.pub", "already lists"),
-        ("third", "third", "private key"),
-    ],
-)
-def test_a_signer_is_one_person_with_a_key_of_their_own(team, name, key, cause):
-    assert cause in team.parity("signer", "add", name, team.keys["owner"].parent / key, expect=2).err
-
-
-def test_a_standing_rejection_blocks_an_approval(team):
-    team.add_signer("third")
-    team.approve(team.revise())
-    diagnosis = team.diagnose(team.fail(), "product")
-    team.reject(diagnosis, by="third")
-    team.approve(diagnosis)
-    team.dump()
-    assert team.run(expect=1)["closed"] == []
-    team.approve(diagnosis, by="third")
-    assert team.run(expect=0)["closed"]
-
-
-def test_an_approval_covers_only_the_diagnosis_that_was_signed(team):
-    finding = team.reviewed("product")
-    team.diagnose(finding, "environment")
-    team.dump()
-    team.run(expect=1)
-
-
-def test_an_edited_diagnosis_is_an_error(team):
-    finding = team.fail()
-    diagnosis = team.diagnose(finding, "product")
-    team.replace(f"findings/{finding}/{diagnosis}.json", "product", "anchor")
-    assert "was edited" in team.approve(diagnosis, expect=2)
 
 
 def test_a_product_fault_closes_only_if_the_product_changed(team, monkeypatch):

@@ -84,4 +84,5 @@ class SourceHistory:
 
 
 def differing(one: Versions, other: Versions) -> set[str]:
+    """Return the paths whose versions differ, including those that only one side has."""
     return {path for path, _ in one.items() ^ other.items()}

@@ -1,20 +1,20 @@
-"""The guard's rules against a change that brings its own excuse, or claims a fix that it does not bring."""
+"""The guard's checks of findings: a change may not bring the finding that excuses it, or a closing without its fix."""
 
 from collections.abc import Iterator
 
-from parity.review.fixes import missing_from
-from parity.review.history import SourceHistory
 from parity.review.log.event_log import EventLog, Finding
-from parity.review.permits import standing_approvals
-from parity.review.records import Violation
-from parity.review.state import state_of
+from parity.review.log.source_history import SourceHistory
+from parity.review.policy.fixes import missing_from
+from parity.review.policy.permissions import valid_approvals
+from parity.review.policy.rules import Rule, Violation
+from parity.review.policy.state import state_of
 from parity.schema.review import Closing
 from parity.workspace.protected import row_items
 
 
-def unreviewed_findings(book: EventLog, landed: EventLog, history: SourceHistory, base: str) -> Iterator[Violation]:
-    """`--allow-known` accepts an open finding, so one may not arrive with the change that causes it."""
-    if not (undiagnosed := [each for each in book.findings.values() if _is_undiagnosed(book, landed, each)]):
+def unreviewed_findings(log: EventLog, landed: EventLog, history: SourceHistory, base: str) -> Iterator[Violation]:
+    """Report undiagnosed findings that arrive with a change, since `--allow-known` would accept their failures."""
+    if not (undiagnosed := [each for each in log.findings.values() if _is_undiagnosed(log, landed, each)]):
         return
     records = history.repository.prefix + "findings/"
     tracked = [path for path in history.edited_since(base) if not path.startswith(records)]
@@ -23,12 +23,12 @@ def unreviewed_findings(book: EventLog, landed: EventLog, history: SourceHistory
     for finding in undiagnosed:
         diagnose = f"`parity diagnose {finding.id} --cause CAUSE --summary TEXT` and have a second signer approve"
         if (known := landed.findings.get(finding.id)) and state_of(landed, known).is_open:
-            if path := _brings_its_cause(known, changed, history.in_commit(base)):
+            if path := _file_that_caused(known, changed, history.in_commit(base)):
                 message = (
                     f"{finding.id} was recorded with an edit of {path} that the base never had, so it would excuse "
                     f"this change to that file. Run {diagnose}."
                 )
-                yield Violation(f"findings/{finding.id}", "new-finding", message)
+                yield Violation(f"findings/{finding.id}", Rule.NEW_FINDING, message)
             continue
         # Once the finding is committed, a file that was left untracked is no part of the change.
         is_committed = not any(path.startswith(f"{records}{finding.id}/") for path in untracked)
@@ -39,18 +39,18 @@ def unreviewed_findings(book: EventLog, landed: EventLog, history: SourceHistory
                 f"finding (`parity discard {finding.id}`, after `git reset --soft {base[:12]}` if it is committed), "
                 f"or run {diagnose}. If the base fails too, land the finding in a change of its own."
             )
-            yield Violation(f"findings/{finding.id}", "new-finding", message)
+            yield Violation(f"findings/{finding.id}", Rule.NEW_FINDING, message)
 
 
-def _is_undiagnosed(book: EventLog, landed: EventLog, finding: Finding) -> bool:
+def _is_undiagnosed(log: EventLog, landed: EventLog, finding: Finding) -> bool:
     """Return whether a finding of one of the base's targets is open with no approved diagnosis."""
-    if standing_approvals(book, finding) or not state_of(book, finding).is_open:
+    if valid_approvals(log, finding) or not state_of(log, finding).is_open:
         return False
-    key = f"target:{finding.row}/{finding.target}"
+    key = finding.target_key
     return key in landed.items(finding.row) or any(key in row_items(tree, finding.row) for tree in landed.trunks())
 
 
-def _brings_its_cause(finding: Finding, changed: list[str], base: dict[str, str]) -> str | None:
+def _file_that_caused(finding: Finding, changed: list[str], base: dict[str, str]) -> str | None:
     """Return a changed file that each of a finding's runs had edited, while the base still lacks those edits."""
     for path in changed:
         if all(path in each.unlanded and each.unlanded[path] == base.get(path) for each in finding.failures):
@@ -58,10 +58,10 @@ def _brings_its_cause(finding: Finding, changed: list[str], base: dict[str, str]
     return None
 
 
-def uncommitted_fixes(book: EventLog, history: SourceHistory, base: str) -> Iterator[Violation]:
-    """A new closing needs its fix beside it: on disk and, once the closing is staged or committed, in the index."""
-    for finding in book.findings.values():
-        if not (new := [each for each in book.of(finding.id, Closing) if each.id not in book.trust.landed]):
+def uncommitted_fixes(log: EventLog, history: SourceHistory, base: str) -> Iterator[Violation]:
+    """Report new closings whose fix is not on disk or, once the closing is staged, not in git's index."""
+    for finding in log.findings.values():
+        if not (new := [each for each in log.of(finding.id, Closing) if each.id not in log.trust.landed]):
             continue
         index, missing = history.in_index(), []
         for closing in new:
@@ -75,4 +75,4 @@ def uncommitted_fixes(book: EventLog, history: SourceHistory, base: str) -> Iter
                 f"`parity run {finding.row} --target {finding.target}` again and commit the new closing. If there is "
                 f"no fix, delete this file and squash it out of the branch: `git reset --soft {base[:12]}`."
             )
-            yield Violation(new[-1].path, "uncommitted-fix", message)
+            yield Violation(new[-1].path, Rule.UNCOMMITTED_FIX, message)

@@ -1,12 +1,12 @@
-"""Ways round a reviewed cause, and what a reviewer must be told."""
+"""What each diagnosed cause lets a revision change, and what a reviewer must be told."""
 
 import json
 
 import pytest
 
-from parity.review.log.events import StoredEvent, write_event
+from parity.review.log.events import write_event
 from parity.schema.codec import FORMAT, now
-from parity.schema.review import Closing
+from parity.schema.review import Closing, StoredEvent
 from parity.workspace.root import Workspace
 from tests.support.kernels import add_tasks
 

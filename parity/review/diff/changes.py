@@ -1,0 +1,177 @@
+"""The protected values that differ between a commit and the working tree."""
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from parity.errors import BadInput
+from parity.host.git import Repository
+from parity.schema.golden import Golden
+from parity.schema.keys import Key
+from parity.schema.review import Change
+from parity.workspace.goldens import read_golden
+from parity.workspace.items import Item, Items, digest_at
+from parity.workspace.protected import row_items, workspace_items
+from parity.workspace.root import Workspace
+from parity.workspace.row_kind import ROW_KINDS, kind_of
+from parity.workspace.rows import read_row, row_names, row_path
+from parity.workspace.tree import FOLDERS, CommitTree, Tree
+
+_ROW_ANYWHERE = re.compile(r"(?P<prefix>.*/|)models/[^/]+\.toml")
+_ROW_OR_GOLDEN = re.compile(r"models/([^/.][^/]*)\.toml|goldens/([^/.][^/]*)/(?!proposed/).+")
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """One tree's protected values: those of some rows, and of the workspace as a whole."""
+
+    tree: Tree
+    items: Items
+
+    @classmethod
+    def of(cls, tree: Tree, rows: list[str], prefix: str) -> "Snapshot":
+        if isinstance(tree, CommitTree):
+            folders = (folder for row in rows for folder in (f"goldens/{row}", f"specs/prompts/{row}"))
+            texts = (path for folder in folders for path in tree.list(folder) if not path.endswith(".safetensors"))
+            tree.prefetch([*map(row_path, rows), *texts])
+        items = workspace_items(tree, prefix)
+        for row in rows:
+            items |= row_items(tree, row)
+        return cls(tree, items)
+
+    def digest(self, key: Key) -> str | None:
+        return digest_at(self.items, key)
+
+
+def tree_at(repository: Repository, commit: str) -> CommitTree:
+    """Return the workspace as it is in a commit, even if it has since been moved to another folder."""
+    tree = CommitTree(repository, commit)
+    if row_names(tree):
+        return tree
+    paths = repository.fields("ls-tree", "-r", "-z", "--name-only", commit)
+    rows_by_prefix: dict[str, list[str]] = {}
+    for path in paths:
+        if match := _ROW_ANYWHERE.fullmatch(path):
+            rows_by_prefix.setdefault(match["prefix"], []).append(path)
+    for prefix, rows in rows_by_prefix.items():
+        was_workspace = any(path.startswith((f"{prefix}goldens/", f"{prefix}specs/")) for path in paths)
+        still_there = any((repository.top / path).exists() for path in rows)
+        if was_workspace and not still_there:
+            return CommitTree(repository, commit, prefix)
+    return tree
+
+
+def differing_paths(workspace: Workspace, repository: Repository, base: CommitTree) -> set[str]:
+    """Return the workspace's files that may differ from the base. Asking git keeps a large workspace quick."""
+    if base.prefix != repository.prefix:
+        on_disk = (path for folder in FOLDERS[1:] for path in workspace.list(folder))
+        return {*base.blobs, *on_disk, *map(row_path, row_names(workspace))}
+    found = repository.differing(base.commit, [repository.prefix + folder for folder in FOLDERS])
+    return {path.removeprefix(repository.prefix) for path in found}
+
+
+def touched_rows(workspace: Workspace, paths: Iterable[str]) -> list[str]:
+    """Return the rows whose protected values may be in these files."""
+    rows, specs = set(), set()
+    for path in paths:
+        if match := _ROW_OR_GOLDEN.fullmatch(path):
+            rows.add(match[1] or match[2])
+        elif path.startswith("specs/"):
+            specs.add(path)
+    if specs:
+        # Parsing a thousand rows takes a second, so rows that cannot use the files are skipped. A row may name
+        # one with escapes, and a row of another kind than a model may use files that it does not name.
+        clues = {b"\\", b"\0", b"kind", *map(os.fsencode, specs | ROW_KINDS.keys() - {"model"})}
+        for name in set(row_names(workspace)) - rows:
+            text = workspace.read(row_path(name))
+            if any(clue in text for clue in clues) and _uses(workspace, name, specs):
+                rows.add(name)
+    return sorted(rows)
+
+
+def _uses(workspace: Workspace, name: str, specs: set[str]) -> bool:
+    row = read_row(workspace, name)
+    return any(kind_of(row).reads(row, path) for path in specs)
+
+
+def staged_path(key: Key, new: str) -> str:
+    """Return where a proposed golden with the digest `new` waits for its approval."""
+    return f"goldens/{key.row}/proposed/{new[:12]}/{key.kind}.json"
+
+
+def change_of(key: Key, old: Item | None, new: Item | None) -> Change:
+    """Return the change from one item to another. None stands for a value that does not exist."""
+    path = next(each.path for each in (new, old) if each)
+    was, before = (old.digest, old.value) if old else (None, None)
+    now, after = (new.digest, new.value) if new else (None, None)
+    return Change(key, path, was, now, before, after)
+
+
+def change_between(key: Key, old: Snapshot, new: Snapshot) -> Change:
+    """Return how a value differs between two snapshots, and whether that refreshes a golden."""
+    change = change_of(key, old.items.get(key), new.items.get(key))
+    row = key.row
+    before, after = golden_at(old.tree, old.items, key), golden_at(new.tree, new.items, key)
+    same_prompts = _prompt_lines(old.items, row) == _prompt_lines(new.items, row)
+    if key.kind == "anchor" and before and after and before.suite != after.suite:
+        same_prompts = False  # the old anchor outlived an earlier edit of the prompts
+    return replace(change, refresh=_same_files(row, old.items, new.items) and is_refresh(before, after, same_prompts))
+
+
+def golden_at(tree: Tree, items: Items, key: Key) -> Golden | None:
+    """Return the golden that a key names, or None if it names none that can be read."""
+    if key in items and key.is_golden:
+        with suppress(BadInput):
+            return read_golden(tree, re.sub(r"-[0-9a-f]{12}\.safetensors$", ".json", items[key].path))
+    return None
+
+
+def _same_files(row: str, old: Items, new: Items) -> bool:
+    pin = Key.of("pin", row)
+    return pin in old and pin in new and old[pin].value.get("files") == new[pin].value.get("files")
+
+
+def _prompt_lines(items: Items, row: str) -> list[object]:
+    return [item.value["lines"] for key, item in items.items() if key.is_of("prompts", row)]
+
+
+def is_refresh(old: Golden | None, new: Golden | None, same_prompts: bool) -> bool:
+    """Return whether a prompt that both goldens have gets other IDs. Adding a prompt does not hide that."""
+    if old is None or new is None:
+        return False
+    before, after = ([(each.prompt_ids, each.ids) for each in golden.prompts] for golden in (old, new))
+    if same_prompts:
+        return before != after
+    outputs: dict[tuple[int, ...], list[list[int]]] = {}
+    for prompt, ids in before:
+        outputs.setdefault(tuple(prompt), []).append(ids)
+    for prompt, ids in after:
+        earlier = outputs.get(tuple(prompt))
+        if earlier and not any(_agree(ids, each) for each in earlier):
+            return True
+    return False
+
+
+def _agree(one: list[int], other: list[int]) -> bool:
+    """Return whether two outputs match as far as the shorter goes, so that another length is no refresh."""
+    return one[: len(other)] == other[: len(one)]
+
+
+def describe(change: Change) -> str:
+    """Return a change in words, such as "the pin of qwen3 was changed"."""
+    kind, name = change.key.kind, change.key.name
+    verb = "changed"
+    if change.old is None:
+        verb = "added"
+    elif change.new is None:
+        verb = "removed"
+    if kind == "target" or (kind == "row" and verb == "removed"):
+        return f"the {kind} {name} was {verb}"
+    thing = {"row": "owner", "workspace": "workspace's folder"}.get(kind, kind)
+    of_name = f" of {name}" if name else ""
+    was = "were" if kind in ("prompts", "signers", "runtimes", "checks", "tools") else "was"
+    return f"the {thing}{of_name} {was} {verb}"

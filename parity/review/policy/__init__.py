@@ -1,0 +1,1 @@
+"""What the events mean, and which changes they allow. Nothing here writes an event. Start with `rules.py`."""
