@@ -1,4 +1,4 @@
-"""The tutorial's engine: pythia in NumPy, with one bug for the tutorial to find. Usage: python engine.py MODEL_FOLDER"""
+"""pythia in NumPy, with one bug for the tutorial to find. Usage: python engine.py MODEL_FOLDER"""
 
 import json
 import math
