@@ -14,12 +14,13 @@ def troubled_template(team_template, tmp_path_factory):
     team.write("specs/prompts/tiny/prompts.jsonl", json.dumps({"text": HOSTILE}) + '\n{"text": "plain"}\n')
     team.replace("models/tiny.toml", '"owner@example.org"', json.dumps(HOSTILE))
     team.approve(team.propose())
+    faulty = scripted(team, SWAP)  # it writes a source file, which would make an earlier pass stale
     team.dump()
     team.run(expect=0)
     team.set_target("tiny", "old", engine="file", path="out/ids.json")
     team.run(target="old", expect=0)
     team.set_target("tiny", "old", batch_size=2)
-    team.set_target("tiny", "mine", **scripted(team, SWAP))
+    team.set_target("tiny", "mine", **faulty)
     finding = team.run(target="mine", expect=1)["finding"]
     team.signed("diagnose", finding, "--cause", "product", "--summary", f"{HOSTILE}\n\n# heading\n::error::x")
     return team

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 from playwright.sync_api import sync_playwright
 
 from parity.kernels.files import read_contract
-from parity.ledger.receipts import find, seal
+from parity.ledger.receipts import find, to_stored
 from parity.report.data import report_data
 from parity.report.page import html_report
-from parity.schema.codec import now, plain
+from parity.schema.codec import now
 from parity.schema.kernel import CaseRun, KernelReport, Machine, RoleRun, Samples
 from parity.workspace.root import Workspace
 from testkit.tools import need_tool
@@ -68,15 +68,15 @@ def test_it_fits_a_phone_and_follows_dark_mode(visit):
 
 def test_kernel_timings_are_drawn_with_their_intervals(browser, shipped, team):
     """No GPU is needed to draw them, so the samples are made up."""
-    gathered = report_data(Workspace(shipped.root))
+    data = report_data(Workspace(shipped.root))
     times = {"baseline": [20.0] * 100, "candidate": [8.0] * 10 + [10.0] * 80 + [12.0] * 10}
     roles = {role: RoleRun({"case": CaseRun([], Samples(1, [], samples, []))}) for role, samples in times.items()}
     contract, machine = read_contract(Workspace(shipped.root), "hgemm"), Machine("sm_90", {}, {})
     report = KernelReport(1, "hgemm", now(), "cuda", contract, "", {}, machine, 0, 1, ["case"], roles, [], [], "pass")
-    receipt = replace(find(Workspace(team.root), team.run()["receipt"]).receipt, kernel=plain(report))
-    gathered.targets[0] = dataclasses.replace(gathered.targets[0], latest=seal(receipt))
+    receipt = replace(find(Workspace(team.root), team.run()["receipt"]).receipt, kernel=report)
+    data.targets[0] = dataclasses.replace(data.targets[0], latest=to_stored(receipt))
 
-    (page := browser.new_page()).set_content(html_report(gathered))
+    (page := browser.new_page()).set_content(html_report(data))
 
     assert "10.0 µs (8.0–12.0)" in page.inner_text("#timings") and "2.00x" in page.inner_text("#timings")
     bar, interval = (page.locator(f".timing {part}").last.bounding_box() for part in ("i", "u"))
