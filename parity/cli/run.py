@@ -134,7 +134,7 @@ def run_and_show(
     """Plan the jobs, run them, print each result as it comes, and exit with the status of the whole."""
     from parity.executors.dry_run import job_command
     from parity.executors.registry import executor_here, executor_named
-    from parity.report.runs import baseline_lines, missing_warnings, summary_json, summary_lines
+    from parity.report.runs import baseline_lines, exit_status_lines, missing_warnings, summary_json, summary_lines
     from parity.run.against import resolve_ref, run_against
     from parity.run.pipeline import run_jobs
     from parity.run.plan import plan
@@ -160,7 +160,8 @@ def run_and_show(
     if as_json:
         say_json(summary_json(summary, earlier_runs))
     else:
-        say_lines(() if policy.set_aside else summary_lines(summary, offers_only=True), RUN_STYLES)
+        say_lines(summary_lines(summary), RUN_STYLES)
+        say_lines(() if policy.set_aside else exit_status_lines(summary, offers_only=True))
     for warning in missing_warnings(summary) if selection.must_run != "each target" else ():
         note(f"WARNING: {warning}")
         if actions.in_actions():
@@ -245,7 +246,7 @@ def ingest(
     as_json: Json = False,
 ) -> None:
     """Take in receipts made elsewhere. Failures open findings, and passes are judged again."""
-    from parity.report.runs import summary_json, summary_lines
+    from parity.report.runs import exit_status_lines, summary_json, summary_lines
     from parity.run.ingest import ingest
     from parity.run.record import RunPolicy
     from parity.run.summary import RunSummary
@@ -258,5 +259,5 @@ def ingest(
     if as_json:
         say_json(summary_json(summary))
     else:
-        say_lines(summary_lines(summary), RUN_STYLES)
+        say_lines([*summary_lines(summary), *exit_status_lines(summary, offers_only=False)], RUN_STYLES)
     raise typer.Exit(summary.exit_status)

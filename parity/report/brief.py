@@ -20,6 +20,8 @@ from parity.workspace.row_kind import kind_of
 _MOST_PROMPTS = 5
 _MOST_CAUSES = 3
 _WRONG_TOKEN = ("divergence", "gap", "not-argmax")
+_LESSER_CAUSES = ("no-logprobs", "short-output")
+"""Problems that are listed after a wrong token, because unlike a crash or wrong weights they do not explain it."""
 
 
 def brief_lines(receipt: Receipt) -> Iterator[str]:
@@ -39,15 +41,16 @@ def _failure_lines(receipt: Receipt) -> Iterator[str]:
     limits = {check.name for check in judgement.checks} if kind.has_goldens else set()
     causes = _first_of_each_code([each for each in judgement.problems if each.code not in {"divergence", *limits}])
     reasons = [problem_text(cause) for cause in causes[:_MOST_CAUSES]]
-    # Missing log-probabilities do not explain wrong tokens, as a crash or wrong weights would.
-    if not causes or ({cause.code for cause in causes} == {"no-logprobs"} and _has_wrong_tokens(judgement)):
+    found = _first_divergence(judgement)
+    chose_wrong_token = found and found[1].actual is not None and _has_wrong_tokens(judgement)
+    if not causes or (chose_wrong_token and all(cause.code in _LESSER_CAUSES for cause in causes)):
         reasons.insert(0, _mismatch(judgement))
     for number, reason in enumerate(reasons):
         first, *rest = indented(reason, "    ")
         yield f"  {first.strip()}" if number else verdict_line(receipt, first.strip())
         yield from rest
     yield from caveat_lines(receipt)
-    if found := _first_divergence(judgement):
+    if found:
         first, *rest = divergence_lines(*found)
         yield from (f"  first divergence: {first.strip()}", *rest)
     if not causes and (breach := _clearest_breach(judgement)):

@@ -95,18 +95,17 @@ def baseline_lines(baseline: EarlierRun) -> Iterator[str]:
         yield from indented(baseline.reason, "    ")
 
 
-def summary_lines(summary: RunSummary, *, offers_only: bool = False) -> Iterator[str]:
-    """Sum up a whole command. `offers_only` says that the command has the flag `--only`."""
+def summary_lines(summary: RunSummary) -> Iterator[str]:
+    """Sum up a whole command, leaving out what a single failure has already made plain."""
     if len(summary.results) != 1:
         counts = Counter(result.verdict for result in summary.results)
         yield f"{counts['pass']} passed, {counts['fail']} failed, {counts['not-run']} not run"
     if any(result.historical or result.not_reused for result in summary.results):
         yield ", ".join(f"{number} {kind.replace('_', ' ')}" for kind, number in _freshness(summary).items())
-    failed_now = {result.row for result in summary.results if result.verdict == "fail"}
+    is_plain = [result.verdict for result in summary.results] == ["fail"] and summary.exit_status == FAILED
     for row, status in summary.rows.items():
-        if status == "failing" and (row not in failed_now or len(summary.results) > 1):
+        if status == "failing" and not is_plain:
             yield f"row {row} is failing. Next step: parity status {row}"
-    yield from _exit_status_lines(summary, offers_only)
     for result in summary.results:
         if result.missing == "required":
             yield f"{result.row} {result.target} had to run here, and gave no verdict that counts"
@@ -119,8 +118,8 @@ def summary_lines(summary: RunSummary, *, offers_only: bool = False) -> Iterator
         yield "self-reviewed: this workspace lets an author approve their own work"
 
 
-def _exit_status_lines(summary: RunSummary, offers_only: bool) -> Iterator[str]:
-    """Explain an exit status of 1 that no run of this command has caused."""
+def exit_status_lines(summary: RunSummary, *, offers_only: bool) -> Iterator[str]:
+    """Explain an exit status of 1 that no run of this command has caused. `offers_only` says that it has `--only`."""
     if summary.exit_status != FAILED or summary.allow_known or any(each.verdict == "fail" for each in summary.results):
         return
     ran = {(result.row, result.target) for result in summary.results}

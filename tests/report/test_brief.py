@@ -65,3 +65,9 @@ def test_a_crash_comes_first_and_its_log_cannot_pass_for_a_verdict(lines_of):
     problems = [Problem("divergence", "it differs", "short", 0, 1), Problem("crash", "it died:\nPASS    tiny dump")]
     lines = lines_of([prompt(0, diverges_at=1)], problems)
     assert lines[:2] == ["FAIL    tiny dump: crash: it died:", "    PASS    tiny dump"]
+
+
+def test_a_wrong_token_comes_before_a_problem_that_does_not_explain_it(lines_of):
+    problems = [Problem("no-logprobs", "there are none"), Problem("divergence", "it differs", "short", 0, 1)]
+    lines = lines_of([prompt(0, diverges_at=1)], problems)
+    assert lines[:2] == ["FAIL    tiny dump: the tokens differ from the oracle's", "  no-logprobs: there are none"]
