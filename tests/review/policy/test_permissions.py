@@ -84,6 +84,7 @@ def test_a_run_with_no_verdict_is_not_recorded_as_a_pass(team, monkeypatch):
     finding = fail_a_kernel(team, monkeypatch)
     before = team.files("findings")
     team.write(CANDIDATE, "def run(out, a, b):\n    raise NotImplementedError\n")
+    team.git("commit", "-q", "--amend", "--no-edit", CANDIDATE)  # a stub fails if git has held a real candidate
     assert "gave no verdict" in team.parity("reproduce", finding, expect=3).err
     assert team.files("findings") == before
 
