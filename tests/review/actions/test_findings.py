@@ -22,7 +22,8 @@ def test_allow_known_lets_only_an_unchanged_failure_through(team):
     team.dump(wrong_at=2)
     team.run("--allow-known", "--no-record", expect=1)
     team.fail(wrong_at=2)
-    assert "row tiny is failing" in team.parity("run", "--all", "--target", "dump", "--allow-known", expect=0).out
+    out = team.parity("run", "--all", "--target", "dump", "--allow-known", expect=0).out
+    assert out.startswith("FAIL") and "known failure" in out and team.status("tiny") == "failing"
     (ids := team.oracle_ids("tiny"))[1][0] ^= 1
     team.dump(wrong_at=2, ids=ids)
     team.run("--allow-known", expect=1)
