@@ -10,8 +10,8 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
-from tests.support.project import CHECKOUT
 
+from testkit.project import CHECKOUT
 from tests.support.team import Team
 
 HERE = Path(__file__).parent

@@ -9,8 +9,8 @@ import shutil
 from xml.etree import ElementTree
 
 import pytest
-from tests.support.project import Project
 
+from testkit.project import Project
 from tests.compatibility import scenarios
 from tests.compatibility.scenarios import CLOSED_STAGES, OPEN_STAGES, FixtureWorkspace
 

@@ -19,9 +19,9 @@ from pathlib import Path
 import pytest
 import scenarios
 from scenarios import CLOSED_STAGES, OPEN_STAGES, FixtureWorkspace
-from tests.support.models import save_tiny
-from tests.support.project import CHECKOUT, Project
 
+from testkit.models import save_tiny
+from testkit.project import CHECKOUT, Project
 from tests.conftest import PROMPTS, pytest_configure
 from tests.support.team import make_key
 

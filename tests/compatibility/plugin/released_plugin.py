@@ -5,14 +5,13 @@ Never change what this file takes from parity: it stands for the plug-ins that u
 
 import json
 
-from tests.support.faulty_engine import Model
-
 from parity.engines.base import Engine, Job
 from parity.engines.servers.engine import ServerEngine
 from parity.engines.servers.served import Served
 from parity.errors import BadInput, CannotRun, EngineFailure
 from parity.schema.receipt import Identity
 from parity.schema.trace import Output, Request
+from testkit.faulty_engine import Model
 
 ERRORS = {
     "bad-input": BadInput("the plug-in refuses its options."),

@@ -4,7 +4,7 @@ import json
 import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-from tests.support.faulty_engine import Model
+from testkit.faulty_engine import Model
 
 folder, port, *fault = sys.argv[1:]
 model = Model(folder, *fault)
