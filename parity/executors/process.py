@@ -9,6 +9,7 @@ from pathlib import Path
 
 from parity.errors import BadInput, DidNotStart
 from parity.executors.worker import answer_folder, run_in_child, wait_for_answer, worker_command
+from parity.host.console import step
 from parity.host.process import Child
 from parity.run.build import Builds
 from parity.run.executor import Executor, FinishedJob
@@ -39,13 +40,14 @@ class ProcessExecutor(Executor):
             except DidNotStart:
                 yield job, partial(self.run, job)
         running: dict[JobSpec, tuple[Child, Path]] = {}
-        with ExitStack() as cleanup:
+        with ExitStack() as cleanup, step("starting the jobs") as current:
             while waiting or running:
                 while len(running) < self._most_at_once and (ready := _next_job(waiting, list(running))):
                     waiting.remove(ready)
                     folder = cleanup.enter_context(answer_folder(ready.workspace))
                     running[ready] = Child(worker_command(ready, folder), ready.workspace.root, self._env), folder
                     cleanup.callback(running[ready][0].stop)
+                current.label = f"running {', '.join(map(str, running))}"
                 time.sleep(_POLL_SECONDS)
                 for job in [job for job, (child, _) in running.items() if child.wait(0) is not None]:
                     child, folder = running.pop(job)

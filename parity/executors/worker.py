@@ -15,7 +15,7 @@ import msgspec
 
 from parity.errors import BadInput, CannotRun, DidNotStart, Lost, ParityError
 from parity.executors.registry import executor_here
-from parity.host.console import note
+from parity.host.console import note, step
 from parity.host.files import read_bytes, write_atomic
 from parity.host.process import Child, describe_exit
 from parity.host.python import python_command
@@ -79,7 +79,8 @@ def read_answer(files: Mapping[str, bytes], ending: str, log: str) -> Receipt:
 
 def wait_for_answer(child: Child, program: str, folder: Path) -> Receipt:
     try:
-        status = child.wait(None)
+        with step(f"waiting for {Path(program).name}"):
+            status = child.wait(None)
     finally:
         child.stop()
     files = {name: read_bytes(folder / name) for name in (_RECEIPT, *_ERROR_FILES) if (folder / name).exists()}

@@ -97,7 +97,7 @@ class TargetItem(pytest.Item):
         steps = [f"finding {each.id} is open. Next: {each.step.command}" for each in findings]
         if option.parity_allow_known:
             steps += [f"finding {name} is fixed. Commit its closing, in findings/." for name in result.closings]
-        told = printable("\n".join([*result_lines(result), *steps]))
+        told = printable("\n".join([*result_lines(result, verbose=option.verbose > 0), *steps]))
 
         status = result.exit_status(allow_known=option.parity_allow_known)
         if status or (result.verdict == "not-run" and option.parity_target):

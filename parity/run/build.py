@@ -1,7 +1,7 @@
 """A target's `build` command, which comes before every run so that no old binary is credited to new sources."""
 
 from parity.errors import CannotRun, DidNotStart
-from parity.host.console import note
+from parity.host.console import note, step
 from parity.host.process import Child, describe_exit
 from parity.schema.row import Target
 from parity.workspace.job import JobSpec
@@ -12,13 +12,14 @@ def build(workspace: Workspace, target: Target) -> None:
     """Run the target's `build` command, if it has one. A build that fails gives no verdict and opens no finding."""
     if not target.build:
         return
-    note(f"building: {' '.join(target.build)}")
+    note(label := f"building: {' '.join(target.build)}")
     try:
         child = Child(target.build, workspace.root, target.env)
     except CannotRun as error:
         raise DidNotStart(str(error)) from None
     try:
-        status = child.wait(None)
+        with step(label):
+            status = child.wait(None)
     finally:
         child.stop()
     if status:

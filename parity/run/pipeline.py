@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from parity import __version__
 from parity.errors import EXIT_STATUS, BadInput, CannotRun
+from parity.host.console import step
 from parity.host.machine import environment
 from parity.review.findings import approvals_for
 from parity.review.working_log import WorkingEventLog
@@ -54,7 +55,8 @@ def make_receipt(job: JobSpec, measure: Callable[[JobSpec], Measurement] | None 
     items, sources = row_items(job.goldens_from or job.workspace, job.row_name, job.row), SourceTree(job.workspace)
     sources.describe(target.sources)
     started = time.perf_counter()
-    measured = measure(job)
+    with step(f"running {job}"):
+        measured = measure(job)
     return Receipt(
         format=FORMAT,
         row=job.row_name,

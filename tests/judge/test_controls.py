@@ -168,7 +168,7 @@ def test_prompts_that_are_newer_than_the_anchor_rest_on_the_limits(smollm2):
 def test_a_run_prints_what_it_would_have_caught_or_why_it_cannot_tell(shipped, pythia):
     def run(outputs, status):
         shipped.write("ids.json", json.dumps([output.ids for output in outputs]))
-        text = shipped.parity("run", "pythia", "--target", "dump", "--no-record", expect=status).out
+        text = shipped.parity("run", "pythia", "--target", "dump", "--no-record", "--verbose", expect=status).out
         return " ".join(text.split())
 
     shipped.set_target("pythia", "dump", engine="file", dtype="bfloat16", path="ids.json")
