@@ -5,6 +5,7 @@ from importlib.metadata import EntryPoint, entry_points
 from parity.engines.base import Engine, read_settings
 from parity.engines.code import PLUGIN_GROUP, plugin_file
 from parity.errors import BadInput, CannotRun, DidNotStart, brief, unknown
+from parity.host.console import step
 from parity.schema.codec import plain
 from parity.schema.row import Target
 from parity.schema.target_table import Format1Target
@@ -37,7 +38,8 @@ def engine_class(name: str, where: str = "") -> type[Engine]:
     else:
         raise unknown("engine", name, {*_BUILT_IN, *installed.names}, where)
     try:
-        found = point.load()
+        with step(f"importing the {name} engine"):
+            found = point.load()
     except Exception as error:  # another package's import can raise anything
         kind = CannotRun if isinstance(error, ModuleNotFoundError) else DidNotStart
         raise kind(f"cannot load the engine '{name}' ({brief(error)}).") from None
