@@ -41,7 +41,7 @@ def receipt_of(subject):
     for entry in reversed(Ledger(subject.job.workspace).history(subject.job.row_name, subject.job.target_name)):
         if entry.inputs[key] == row_items(subject.job.workspace, subject.job.row_name)[key].digest:
             return receipts.find(subject.job.workspace, entry.id).receipt
-    receipts.store(subject.job.workspace, receipts.seal(receipt := make_receipt(subject.job)))
+    receipts.store(subject.job.workspace, receipts.to_stored(receipt := make_receipt(subject.job)))
     return receipt
 
 

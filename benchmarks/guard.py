@@ -19,10 +19,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from parity.ledger.receipts import read, seal
-from parity.review.findings import symptoms_of
-from parity.review.log.events import StoredEvent, write_event
-from parity.schema.review import Failure
+from parity.ledger.receipts import read, to_stored
+from parity.review.log.events import write_event
+from parity.review.policy.symptoms import symptoms_of
+from parity.schema.review import Failure, StoredEvent
 from parity.workspace.root import Workspace
 
 CHECKOUT = Path(__file__).parents[1]
@@ -61,7 +61,7 @@ def add_findings(root: Path, count: int) -> None:
     failed = read(next((root / ".parity/receipts").iterdir())).receipt
     for name in (f"row-{number}" for number in range(10, count, 10)):
         inputs = {key.replace("row-0", name): value for key, value in failed.inputs.items()}
-        sealed, finding = seal(replace(failed, row=name, inputs=inputs)), f"{name}-dump-000000"
+        sealed, finding = to_stored(replace(failed, row=name, inputs=inputs)), f"{name}-dump-000000"
         event = Failure(
             finding,
             name,

@@ -85,7 +85,7 @@ def check(
     job = JobSpec(here, row, alone, name, RunOptions(["parity.check", row], cases=list(cases), repeat=repeat))
     loaded = LoadedTarget.load(job)
     engine: Engine = FunctionEngine(loaded.engine_job(), decode) if decode else ModelEngine(loaded.engine_job(), model)
-    receipts.store(here, stored := receipts.seal(make_receipt(job, lambda _: measure(loaded, engine))), aside=True)
+    receipts.store(here, stored := receipts.to_stored(make_receipt(job, lambda _: measure(loaded, engine))), aside=True)
     return Checked(stored.id, stored.receipt)
 
 

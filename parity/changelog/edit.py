@@ -51,9 +51,6 @@ def apply_fixes(check: ChangelogCheck, problems: list[ChangelogProblem]) -> tupl
     return _apply(document, edits, list(expected.values())), list(dict.fromkeys(fixed))
 
 
-mend = apply_fixes
-
-
 def _removals(document: Document, entry: ChangelogEntry, items: Node) -> list[TextEdit]:
     """Return the edits that remove an entry's duplicate keys, or none if any of them cannot be removed safely."""
     if not isinstance(items.value, list):

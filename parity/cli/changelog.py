@@ -61,7 +61,7 @@ def check(
         raise
     found, fixed = checked.problems(), list["ChangelogProblem"]()
     if fix:
-        data, fixed = edit.mend(checked, found)
+        data, fixed = edit.apply_fixes(checked, found)
         if fixed:
             edit.save(files[0], data)
             checked = ChangelogCheck(Document(data, str(files[0])), checked.catalog, checked.base, checked.pull)

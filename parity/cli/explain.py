@@ -21,11 +21,11 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Name the likely cause of a target's latest failure."""
-    from parity.explain import select as workflow
+    from parity.explain import entry
     from parity.report.explain import explanation_json, explanation_lines
 
-    found = workflow.explain(
-        find_workspace(), row, target, workflow.ExplainOptions(not offline, not offline, weights), receipt
+    found = entry.explain(
+        find_workspace(), row, target, entry.ExplainOptions(not offline, not offline, weights), receipt
     )
     if as_json:
         say_json(explanation_json(found))

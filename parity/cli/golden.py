@@ -47,7 +47,7 @@ def propose(
     as_json: Json = False,
 ) -> None:
     """Stage a golden beside the real one. A second signer's approval installs it."""
-    from parity.review.revisions import RevisionRequest
+    from parity.review.actions.revise import RevisionRequest
     from parity.rows.propose import propose_anchor, propose_oracle
     from parity.schema.job import RunOptions
 

@@ -104,7 +104,7 @@ def compare(
     from parity.errors import EXIT_STATUS
     from parity.kernels import compare as timing
     from parity.kernels.files import task_names
-    from parity.kernels.gate import KernelPlan
+    from parity.kernels.plan import KernelPlan
     from parity.kernels.sources import RoleFile
     from parity.kernels.text import comparison_lines
     from parity.kernels.verify import report_of

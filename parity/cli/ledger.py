@@ -66,7 +66,7 @@ def show(
     from parity.ledger import receipts
     from parity.report.ledger import show_lines
     from parity.report.reviews import subject_lines
-    from parity.review.working_log import WorkingEventLog
+    from parity.review.log.working_log import WorkingEventLog
     from parity.schema.review import Diagnosis, Revision
 
     log = WorkingEventLog(find_workspace())

@@ -9,8 +9,7 @@ from parity.errors import FAILED, OK, BadInput
 from parity.host.console import note
 
 if TYPE_CHECKING:
-    from parity.review.log.events import StoredEvent
-    from parity.schema.review import Revision
+    from parity.schema.review import Revision, StoredEvent
     from parity.workspace.root import Workspace
 
 app = group()
@@ -28,8 +27,8 @@ Base = Annotated[
 
 def show_revision(workspace: "Workspace", stored: "StoredEvent[Revision]", as_json: bool) -> None:
     from parity.report.reviews import warning_lines
-    from parity.review.changes import describe
-    from parity.review.working_log import WorkingEventLog
+    from parity.review.diff.changes import describe
+    from parity.review.log.working_log import WorkingEventLog
 
     for warning in warning_lines(WorkingEventLog(workspace), stored):
         note(warning)
@@ -42,8 +41,8 @@ def show_revision(workspace: "Workspace", stored: "StoredEvent[Revision]", as_js
 @app.command()
 def discard(finding: Finding, as_json: Json = False) -> None:
     """Drop a finding that is not yet committed."""
-    from parity.review.findings import discard
-    from parity.review.working_log import WorkingEventLog
+    from parity.review.actions.findings import discard
+    from parity.review.log.working_log import WorkingEventLog
 
     workspace = find_workspace()
     found = WorkingEventLog(workspace).finding(finding)
@@ -72,7 +71,7 @@ def diagnose(
     as_json: Json = False,
 ) -> None:
     """Sign a diagnosis of a finding: its cause, evidence and remedy."""
-    from parity.review.diagnoses import DiagnosisInput, diagnose
+    from parity.review.actions.diagnose import DiagnosisInput, diagnose
 
     if context.args and not evidence:
         raise BadInput(f"unexpected argument '{context.args[0]}'. Put a summary of several words in quotes.")
@@ -93,7 +92,7 @@ def revise(
     as_json: Json = False,
 ) -> None:
     """Sign a revision that covers protected edits made by hand."""
-    from parity.review.revisions import RevisionRequest, revise
+    from parity.review.actions.revise import RevisionRequest, revise
 
     workspace = find_workspace()
     show_revision(workspace, revise(workspace, RevisionRequest(reason, key, findings or [], supersede, base)), as_json)
@@ -110,8 +109,8 @@ def review(
 ) -> None:
     """Show what would be signed, or approve or reject it."""
     from parity.report.reviews import subject_lines
-    from parity.review.approvals import decide, subject_of
-    from parity.review.working_log import WorkingEventLog
+    from parity.review.actions.review import decide, subject_of
+    from parity.review.log.working_log import WorkingEventLog
 
     if approve and reject:
         raise BadInput("pass --approve or --reject, not both.")

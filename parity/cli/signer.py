@@ -18,7 +18,7 @@ _NEXT_STEP = "The first signers land without review. Any later change needs `par
 @app.command()
 def add(who: Who, key_file: Annotated[Path, PublicKey], as_json: Json = False) -> None:
     """List a person's key in specs/signers."""
-    from parity.review.roster import add_signer
+    from parity.review.actions.signers import add_signer
 
     signer = add_signer(find_workspace(), who, key_file)
     if as_json:
@@ -29,7 +29,7 @@ def add(who: Who, key_file: Annotated[Path, PublicKey], as_json: Json = False) -
 @app.command()
 def retire(who: Who, key_file: Annotated[Path | None, PublicKey] = None, as_json: Json = False) -> None:
     """Retire one of a person's keys, or all. It stays listed, so that what it signed still verifies."""
-    from parity.review.roster import retire_signer
+    from parity.review.actions.signers import retire_signer
 
     retired = retire_signer(find_workspace(), who, key_file)
     if as_json:
@@ -42,7 +42,7 @@ def recover(
     who: Who, key_file: Annotated[Path, PublicKey], reason: Reason, key: Key = None, as_json: Json = False
 ) -> None:
     """Replace a lost key when too few signers are left to review that. Reports show it from then on."""
-    from parity.review.roster import recover
+    from parity.review.actions.signers import recover
 
     recovery = recover(find_workspace(), who, key_file, reason, key)
     if as_json:

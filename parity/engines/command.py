@@ -14,7 +14,7 @@ from parity.engines.program import Program
 from parity.engines.replies import excerpt, output_of, parse_reply, size_limit, storable
 from parity.errors import BadInput, CannotRun, EngineFailure
 from parity.host.console import step
-from parity.host.process import Child, Flood, describe_exit
+from parity.host.process import Child, ReplyTooLong, describe_exit
 from parity.schema.receipt import Identity
 from parity.schema.row import Argv
 from parity.schema.trace import Output, Request
@@ -135,7 +135,7 @@ class CommandEngine(Engine):
             return
         except TimeoutError:
             code, message = "timeout", f"timeout: the engine {timeout_message}"
-        except Flood:
+        except ReplyTooLong:
             code, message = "flood", "the engine flooded stdout with more output than any reply could hold"
         except EngineFailure as failure:
             code, message = failure.code, str(failure)

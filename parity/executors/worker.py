@@ -63,14 +63,14 @@ def serve_request(text: str) -> int:
         write_atomic(folder / name, str(error).encode(errors="backslashreplace"))
         note(str(error))
         return error.exit_status
-    write_atomic(folder / _RECEIPT, receipts.seal(receipt).data)
+    write_atomic(folder / _RECEIPT, receipts.to_stored(receipt).data)
     return receipt.exit_status
 
 
 def read_answer(files: Mapping[str, bytes], ending: str, log: str) -> Receipt:
     """`files` are those that the worker left, by name. `ending` says how its process ended."""
     if _RECEIPT in files:
-        return receipts.unseal(files[_RECEIPT], _RECEIPT).receipt
+        return receipts.parse_stored(files[_RECEIPT], _RECEIPT).receipt
     for name, kind in _ERROR_FILES.items():
         if name in files:
             raise kind(files[name].decode())

@@ -13,9 +13,9 @@ from parity.ledger.compare import Difference, differences
 from parity.ledger.index import Ledger
 from parity.ledger.receipts import StoredReceipt
 from parity.reference.model import Reference
-from parity.review.findings import is_same
-from parity.review.state import open_findings
-from parity.review.working_log import WorkingEventLog
+from parity.review.log.working_log import WorkingEventLog
+from parity.review.policy.state import open_findings
+from parity.review.policy.symptoms import is_same_failure
 from parity.run.measure import LoadedTarget
 from parity.schema.job import RunOptions
 from parity.schema.keys import Key
@@ -100,7 +100,7 @@ def _latest(log: WorkingEventLog, row: str, target: str) -> StoredReceipt:
 def _finding(log: WorkingEventLog, stored: StoredReceipt) -> str | None:
     findings = [state.finding for state in open_findings(log, stored.receipt.row, stored.receipt.target)]
     holding = [each for each in findings if any(failure.receipt == stored.id for failure in each.failures)]
-    alike = [each for each in findings if stored.receipt.verdict == "fail" and is_same(each, stored.receipt)]
+    alike = [each for each in findings if stored.receipt.verdict == "fail" and is_same_failure(each, stored.receipt)]
     return next((each.id for each in holding + alike), None)
 
 

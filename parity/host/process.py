@@ -21,9 +21,6 @@ class ReplyTooLong(Exception):
     """A child wrote more than the limit for one reply."""
 
 
-Flood = ReplyTooLong
-
-
 def _cannot_start(argv: Sequence[str], error: OSError) -> CannotRun:
     return CannotRun(f"cannot start '{argv[0]}': {error.strerror}.")
 
@@ -153,8 +150,6 @@ class Child:
         """Close the child's stdin, and wait for it as `wait` does."""
         cast(IO[bytes], self._process.stdin).close()
         return self.wait(seconds)
-
-    last_words, hang_up = close_and_read, close_and_wait
 
     def stop(self, grace: float = 0) -> None:
         """Kill and reap the whole group, after `grace` seconds in which it may answer SIGTERM."""

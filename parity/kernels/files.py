@@ -77,9 +77,6 @@ def is_candidate_file(name: str) -> bool:
     return name.startswith("candidate")
 
 
-is_product = is_candidate_file
-
-
 def is_protected(name: str) -> bool:
     """Return whether a change to this file, named from the task's folder, needs review."""
     return _bears_on_verdicts(name) and not is_candidate_file(name)

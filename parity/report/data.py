@@ -91,7 +91,9 @@ def _target_detail(
 ) -> TargetDetail:
     latest = receipts.find(workspace, target.latest.id) if target.latest else None
     own = [each for each in row.findings if each.state.finding.target == target.target]
-    failed: list[tuple[StoredReceipt, OpenFinding | None]] = [(each.sealed, each) for each in own if each.sealed]
+    failed: list[tuple[StoredReceipt, OpenFinding | None]] = [
+        (each.opening_run, each) for each in own if each.opening_run
+    ]
     if latest and latest.receipt.verdict == "fail" and not any(each.matches(latest.receipt) for each in own):
         failed.append((latest, None))
     failures = [

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from parity.explain.causes import Explanation
-from parity.explain.history import difference_text
+from parity.explain.evidence.last_pass import difference_text
 
 _WIDTH = 110
 _MOST_DIFFERENCES = 12

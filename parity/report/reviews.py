@@ -6,23 +6,23 @@ from typing import Any
 
 from parity.host.words import count, indented, quoted, token
 from parity.report.judgement import receipt_lines
-from parity.review.anchors import anchors_dropped_by
-from parity.review.changes import describe, golden_at
-from parity.review.edits import applies, objections, unnamed_findings
-from parity.review.golden_diff import GoldenDiff, Moved, golden_diff, proposed_golden
-from parity.review.log.events import REVISIONS, StoredEvent
-from parity.review.permits import ALLOWS, CONTRACT_FIELDS, changed_fields, is_new_model
-from parity.review.state import state_of
-from parity.review.working_log import WorkingEventLog
-from parity.schema.review import Change, Diagnosis, Reproduction, Revision
+from parity.review.diff.anchors import anchors_dropped_by
+from parity.review.diff.changes import describe, golden_at
+from parity.review.diff.golden_diff import GoldenDiff, TokenChange, golden_diff, proposed_golden
+from parity.review.log.events import REVISIONS
+from parity.review.log.working_log import WorkingEventLog
+from parity.review.policy.pending import objections_to, still_applies, unnamed_findings
+from parity.review.policy.permissions import changed_fields, is_new_model
+from parity.review.policy.rules import CONTRACT_FIELDS, PERMISSIONS
+from parity.review.policy.state import state_of
+from parity.schema.review import Change, Diagnosis, Reproduction, Revision, StoredEvent
 from parity.workspace.anchors import unchanged_prompts
-from parity.workspace.items import GOLDEN_KINDS, split_key
 
 
 def subject_lines(log: WorkingEventLog, subject: StoredEvent[Any]) -> Iterator[str]:
     """Describe a diagnosis or a revision in full, with the decisions on it so far."""
     event = subject.event
-    flaw = log.trust.flaw(subject)
+    flaw = log.trust.why_untrusted(subject)
     yield f"{_kind(event)} {subject.id}"
     yield f"signed by {subject.signer} on {event.created[:10]}{f', but {flaw}' if flaw else ''}"
     yield from _diagnosis_lines(log, event) if isinstance(event, Diagnosis) else _revision_lines(log, subject)
@@ -39,7 +39,7 @@ def _kind(event: Diagnosis | Revision) -> str:
 
 def _diagnosis_lines(log: WorkingEventLog, diagnosis: Diagnosis) -> Iterator[str]:
     yield f"finding {diagnosis.finding}, now {state_of(log, log.finding(diagnosis.finding)).stage}"
-    yield f"cause: {diagnosis.cause}, which lets a revision change {ALLOWS[diagnosis.cause]}"
+    yield f"cause: {diagnosis.cause}, which lets a revision change {PERMISSIONS[diagnosis.cause].summary}"
     for title, text in (("summary", diagnosis.summary), ("remedy", diagnosis.remedy)):
         if text:
             yield from (f"{title}:", *indented(text))
@@ -77,13 +77,13 @@ def _revision_lines(log: WorkingEventLog, stored: StoredEvent[Revision]) -> Iter
 def warning_lines(log: WorkingEventLog, stored: StoredEvent[Revision]) -> Iterator[str]:
     """Yield what an author or a reviewer should know before a revision is approved."""
     revision = stored.event
-    if not applies(log, revision):
+    if not still_applies(log, revision):
         yield "warning: the working tree holds none of these changes. They were undone, or replaced by later ones."
     evidence = log.receipt(REVISIONS, revision.receipt) if revision.receipt else None
     if evidence and evidence.receipt.verdict == "fail":
         yield "warning: these IDs fail the oracle's gate. An anchor replaces its exact comparison, but not its limits."
     yield from _anchor_warnings(log, revision)
-    objected = objections(log, stored)
+    objected = objections_to(log, stored)
     for each in objected:
         blocked = "as things stand the guard blocks this, even once approved"
         yield f"warning: {blocked}. {each.change.key}: {each.reason}. {each.advice}"
@@ -100,11 +100,11 @@ def _anchor_warnings(log: WorkingEventLog, revision: Revision) -> Iterator[str]:
             f"For a new one: `parity golden propose {row} --target {target} --reason TEXT`."
         )
     for change in revision.changes:
-        kind, row, _ = split_key(change.key)
+        kind, row = change.key.kind, change.key.row
         if kind != "oracle" or (oracle := proposed_golden(log.workspace, change)) is None:
             continue
         for key in filter(lambda key: key.startswith("anchor:"), items := log.items(row)):
-            target, platform = split_key(key)[2], key.rpartition("/")[2]
+            target, platform = key.target, key.platform
             if (row, target, platform) in dropped or (anchor := golden_at(log.workspace, items, key)) is None:
                 continue
             if (kept := len(unchanged_prompts(anchor, oracle))) < len(oracle.prompts):
@@ -115,7 +115,7 @@ def _anchor_warnings(log: WorkingEventLog, revision: Revision) -> Iterator[str]:
 
 
 def _label(change: Change) -> str:
-    kind, edited = split_key(change.key)[0], bool(change.old and change.new)
+    kind, edited = change.key.kind, bool(change.old and change.new)
     if kind == "contract" or (kind == "target" and edited and changed_fields(change) & CONTRACT_FIELDS):
         return " (CHANGE OF CONTRACT)"
     if kind == "pin" and edited and not is_new_model(change) and "kernel" not in changed_fields(change):
@@ -124,7 +124,7 @@ def _label(change: Change) -> str:
 
 
 def _change_lines(log: WorkingEventLog, change: Change) -> Iterator[str]:
-    if split_key(change.key)[0] in GOLDEN_KINDS and change.new:
+    if change.key.is_golden and change.new:
         if diff := golden_diff(log.workspace, change):
             yield from _golden_lines(diff)
         else:
@@ -166,7 +166,7 @@ def _golden_lines(diff: GoldenDiff) -> Iterator[str]:
     yield from (f"{name}: {_text(old)} -> {_text(new)}" for name, (old, new) in diff.settings.items())
 
 
-def _moved_lines(moved: Moved) -> Iterator[str]:
+def _moved_lines(moved: TokenChange) -> Iterator[str]:
     yield f"prompt {moved.prompt} ({moved.case}), position {moved.position}, after {quoted(moved.context)}"
     for side, chosen, rest in (("old", moved.old, moved.old_rest), ("new", moved.new, moved.new_rest)):
         yield f"  {side} {token(*(chosen or (None, None)))}{f', then {quoted(rest)}' if rest else ''}"

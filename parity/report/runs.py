@@ -125,12 +125,13 @@ def exit_status_lines(summary: RunSummary, *, offers_only: bool) -> Iterator[str
     ran = {(result.row, result.target) for result in summary.results}
     failing = [(row, target) for row, targets in summary.failing_targets.items() for target in targets]
     if own := [" ".join(each) for each in failing if each in ran]:
-        advice = "If it was only an experiment, `parity forget` drops it"
+        advice = "`parity status` gives the next step. If it was an uncommitted experiment, `parity forget` drops it"
         yield f"exit status 1: an earlier failure of {', '.join(own)} still stands. {advice}"
     elif others := [" ".join(each) for each in failing]:
         which = "another target is" if len(others) == 1 else "other targets are"
         advice = ". To count only what ran here, pass --only" if offers_only else ""
-        yield f"exit status 1: nothing failed here, but {which} failing: {', '.join(others)}{advice}"
+        here = "nothing failed here" if any(each.verdict == "pass" for each in summary.results) else "nothing could run"
+        yield f"exit status 1: {here}, but {which} failing: {', '.join(others)}{advice}"
 
 
 def forget_lines(row: str, target: str, result: ForgetResult) -> Iterator[str]:

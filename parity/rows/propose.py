@@ -9,14 +9,15 @@ from parity.engines.follow import free_run
 from parity.errors import CANNOT_RUN, FAILED, BadInput, EngineFailure
 from parity.host.console import note
 from parity.judge.verdict import judge
-from parity.ledger.receipts import StoredReceipt, seal
-from parity.review.changes import change_of, golden_at, is_refresh
-from parity.review.edits import objections, uncovered
-from parity.review.log.events import StoredEvent, write_event
-from parity.review.permits import reviewed_causes
-from parity.review.revisions import RevisionRequest, draft, named_findings
-from parity.review.staging import stage
-from parity.review.working_log import WorkingEventLog
+from parity.ledger.receipts import StoredReceipt, to_stored
+from parity.review.actions.revise import RevisionRequest, draft_revision, named_findings
+from parity.review.actions.staging import stage
+from parity.review.diff.changes import change_of, golden_at, is_refresh
+from parity.review.log.events import write_event
+from parity.review.log.working_log import WorkingEventLog
+from parity.review.policy.pending import objections_to
+from parity.review.policy.permissions import reviewed_causes
+from parity.review.policy.uncovered import uncovered_changes
 from parity.rows.oracle import capture_row
 from parity.run.build import build
 from parity.run.judge_again import trace_of
@@ -26,7 +27,7 @@ from parity.schema.codec import FORMAT, digest
 from parity.schema.golden import Golden
 from parity.schema.job import RunOptions
 from parity.schema.keys import Key
-from parity.schema.review import Change, Revision
+from parity.schema.review import Change, Revision, StoredEvent
 from parity.schema.row import Backend
 from parity.workspace.anchors import unchanged_prompts
 from parity.workspace.goldens import anchor_path, oracle_path
@@ -47,7 +48,7 @@ def propose_oracle(
     golden, floats = capture_row(workspace, row, weights, backend)
     with workspace.locked():
         log = WorkingEventLog(workspace)
-        edits = uncovered(log, request.base) if workspace.repository else []
+        edits = uncovered_changes(log, request.base) if workspace.repository else []
         inputs = [each for each in edits if Key(each.key).row == name and Key(each.key).kind in ("pin", "prompts")]
         staged = [
             _change(log, Key.of("oracle", name), oracle_path(name), golden),
@@ -130,7 +131,7 @@ def _evidence(loaded: LoadedTarget, key: str) -> StoredReceipt:
     elif alone.inconclusive:
         note(f"warning: nothing shows that these IDs are right, since {alone.inconclusive}")
         receipt = replace(receipt, judgement=alone, verdict="not-run", exit_status=CANNOT_RUN)
-    return seal(receipt)
+    return to_stored(receipt)
 
 
 def _change(log: WorkingEventLog, key: Key, path: str, golden: Golden) -> Change:
@@ -156,11 +157,11 @@ def _sign_and_stage(
     floats: bytes | None,
     evidence: StoredReceipt | None,
 ) -> StoredEvent[Revision]:
-    revision = draft(log, request, edits + staged, [change.key for change in staged], evidence)
+    revision = draft_revision(log, request, edits + staged, [change.key for change in staged], evidence)
     if evidence:
-        log.hold(revision.folder, evidence)
+        log.add_receipt(revision.folder, evidence)
     is_product_fault = any("product" in reviewed_causes(log, each) for each in named_findings(log, request))
-    if is_product_fault and (against := objections(log, revision)):
+    if is_product_fault and (against := objections_to(log, revision)):
         raise BadInput(f"cannot propose {against[0].change.key}: {against[0].reason}. Mend the engine instead.")
     stage(log.workspace, staged[0].key, golden, floats)
     write_event(log.workspace, revision, [evidence] if evidence else [])

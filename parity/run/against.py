@@ -11,7 +11,7 @@ from parity.errors import BadInput, CannotRun
 from parity.host.console import note
 from parity.ledger import receipts
 from parity.ledger.receipts import StoredReceipt
-from parity.review.symptoms import symptoms_of
+from parity.review.policy.symptoms import symptoms_of
 from parity.run.build import build
 from parity.run.pipeline import make_receipt
 from parity.schema.receipt import Receipt
@@ -50,7 +50,7 @@ def run_against(job: JobSpec, ref: str, current: Receipt) -> EarlierRun:
             earlier = make_receipt(earlier_job)
     except (BadInput, CannotRun) as error:
         return EarlierRun(ref, commit, "unknown", reason=str(error))
-    receipts.store(job.workspace, stored := receipts.seal(earlier), aside=True)
+    receipts.store(job.workspace, stored := receipts.to_stored(earlier), aside=True)
     return EarlierRun(ref, commit, _conclusion(earlier, current), stored)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from parity.errors import BadInput, unknown
 from parity.ledger import receipts
 from parity.ledger.index import Ledger, ReceiptSummary
-from parity.review.findings import discard
+from parity.review.actions.findings import discard
 from parity.schema.row import Row
 from parity.status.overview import OpenFinding, Status, TargetStatus, overview
 from parity.workspace.root import Workspace

@@ -14,8 +14,8 @@ from parity import __version__
 from parity.errors import EXIT_STATUS, BadInput, CannotRun
 from parity.host.console import step
 from parity.host.machine import environment
-from parity.review.findings import approvals_for
-from parity.review.working_log import WorkingEventLog
+from parity.review.actions.findings import approvals_for
+from parity.review.log.working_log import WorkingEventLog
 from parity.run.executor import Executor
 from parity.run.record import RunPolicy, record
 from parity.run.result import RunResult, mark_missing

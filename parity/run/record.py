@@ -6,7 +6,7 @@ from pathlib import Path
 from parity.host.files import write_atomic
 from parity.ledger import receipts
 from parity.ledger.receipts import Origin, StoredReceipt
-from parity.review.findings import FindingOutcome, update_findings
+from parity.review.actions.findings import FindingOutcome, update_findings
 from parity.run.result import RunResult
 from parity.schema.receipt import Receipt
 from parity.workspace import outputs
@@ -33,7 +33,7 @@ def record(
     workspace: Workspace, receipt: Receipt | StoredReceipt, policy: RunPolicy, origin: Origin = "here"
 ) -> RunResult:
     """Store a receipt and update its target's findings. If that cannot be written, the verdict is still returned."""
-    stored = receipt if isinstance(receipt, StoredReceipt) else receipts.seal(receipt)
+    stored = receipt if isinstance(receipt, StoredReceipt) else receipts.to_stored(receipt)
     receipt, unsaved = stored.receipt, None
     aside = policy.set_aside or receipt.scope == "trial"
     outcome = FindingOutcome() if aside else None

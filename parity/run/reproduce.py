@@ -6,16 +6,16 @@ import socket
 from typing import Literal
 
 from parity.errors import CannotRun
-from parity.review.findings import is_same
-from parity.review.log.events import StoredEvent, write_event
-from parity.review.working_log import WorkingEventLog
+from parity.review.log.events import write_event
+from parity.review.log.working_log import WorkingEventLog
+from parity.review.policy.symptoms import is_same_failure
 from parity.run.executor import Executor
 from parity.run.pipeline import run_jobs
 from parity.run.record import RunPolicy
 from parity.run.result import RunResult
 from parity.schema.codec import FORMAT, now
 from parity.schema.job import RunOptions
-from parity.schema.review import Reproduction
+from parity.schema.review import Reproduction, StoredEvent
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_job
 
@@ -47,7 +47,7 @@ def reproduce(
         )
     outcome: Literal["same", "different", "passed"] = "passed"
     if receipt.verdict == "fail":
-        outcome = "same" if is_same(finding, receipt) else "different"
+        outcome = "same" if is_same_failure(finding, receipt) else "different"
     where = f"{socket.gethostname()} ({receipt.identity.platform})"
     event = Reproduction(name, stored.id, _who(workspace), where, outcome, format=FORMAT, created=now())
     with workspace.locked():

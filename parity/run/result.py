@@ -6,7 +6,7 @@ from typing import Literal
 
 from parity.errors import BAD_INPUT, CANNOT_RUN, FAILED, OK, BadInput, CannotRun, DidNotStart, Lost
 from parity.ledger.receipts import StoredReceipt
-from parity.review.findings import FindingOutcome
+from parity.review.actions.findings import FindingOutcome
 from parity.schema.judgement import Verdict
 from parity.workspace.job import JobSpec
 

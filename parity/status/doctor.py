@@ -11,7 +11,7 @@ from typing import Literal, get_args
 from parity.engines.devices import find_device
 from parity.engines.registry import engine_for
 from parity.errors import BadInput, CannotRun, ParityError, brief
-from parity.review.working_log import WorkingEventLog
+from parity.review.log.working_log import WorkingEventLog
 from parity.schema.row import Backend, Row
 from parity.status.runtime_checks import runtime_checks
 from parity.workspace.oracles import read_oracle

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
-from parity.review.closings import unapproved_inputs
-from parity.review.edits import applies, current_inputs, moved_inputs, since_failure
-from parity.review.endings import are_other_weights, what_remains
 from parity.review.log.event_log import Finding
-from parity.review.log.events import StoredEvent
-from parity.review.state import FindingState
-from parity.review.working_log import WorkingEventLog
+from parity.review.log.working_log import WorkingEventLog
+from parity.review.policy.closings import unapproved_inputs
+from parity.review.policy.endings import are_other_weights, why_diagnosis_is_needed
+from parity.review.policy.pending import still_applies
+from parity.review.policy.since_failure import changed_inputs, changes_since_failure, current_inputs
+from parity.review.policy.state import FindingState
 from parity.schema.keys import Key
-from parity.schema.review import Cause, Revision
+from parity.schema.review import Cause, Revision, StoredEvent
 from parity.schema.row import Row
 from parity.workspace.row_kind import kind_of
 
@@ -53,23 +53,23 @@ def _finding_flags(finding: Finding) -> str:
 
 def _waiting_revisions(log: WorkingEventLog, finding: Finding) -> list[StoredEvent[Revision]]:
     naming = (each for each in log.revisions if finding.id in each.event.findings)
-    return [each for each in naming if not log.reviews(each) and applies(log, each.event)]
+    return [each for each in naming if not log.reviews(each) and still_applies(log, each.event)]
 
 
 def _why_not_retired(log: WorkingEventLog, finding: Finding) -> str | None:
     retiring = [each.event for each in log.revisions if each.event.resolves.get(finding.id) == "retired"]
-    return what_remains(log, retiring[-1], finding) if retiring else None
+    return why_diagnosis_is_needed(log, retiring[-1], finding) if retiring else None
 
 
 def _has_other_weights(log: WorkingEventLog, finding: Finding) -> bool:
-    pins = (each for each in since_failure(log, finding, supersede=True) if Key(each.key).kind == "pin")
+    pins = (each for each in changes_since_failure(log, finding, supersede=True) if Key(each.key).kind == "pin")
     return any(are_other_weights(each.before, each.after or {}) for each in pins)
 
 
 def _is_from_an_old_pin(log: WorkingEventLog, finding: Finding) -> bool:
     """Return whether no receipt of the finding is at today's pin, so that a diagnosis would have no evidence."""
     pin = Key.of("pin", finding.row)
-    if pin not in moved_inputs(log, finding):
+    if pin not in changed_inputs(log, finding):
         return False
     return all(stored.receipt.inputs.get(pin) != log.digest(pin) for stored in log.receipts_of(finding))
 
@@ -82,7 +82,7 @@ def _remedy(log: WorkingEventLog, finding: Finding, cause: Cause, *, has_goldens
             undo = f"undo the edit of {edited[0]}, which this cause does not allow, and pass the gate"
             return Step(f"{undo} (if the edit is itself the mend: `parity revise {named} --supersede`)", run)
         return Step(f"mend the {'engine' if cause == 'product' else 'machine'} and pass the gate", run)
-    if moved_inputs(log, finding) and not edited:
+    if changed_inputs(log, finding) and not edited:
         return Step("pass the gate", run)
     if cause == "contract":
         return Step("edit the limit, and have that reviewed", f"parity revise {named}")

@@ -7,15 +7,14 @@ from typing import Literal
 from parity.errors import BAD_INPUT, FAILED, OK, BadInput, unknown, worst
 from parity.ledger.index import Ledger, ReceiptSummary
 from parity.ledger.receipts import StoredReceipt
-from parity.review.anchors import lost_anchors
-from parity.review.edits import awaiting_review
-from parity.review.findings import is_same
+from parity.review.diff.anchors import lost_anchors
 from parity.review.log.event_log import Finding
-from parity.review.log.events import StoredEvent
-from parity.review.state import FindingState, state_of
-from parity.review.working_log import WorkingEventLog
+from parity.review.log.working_log import WorkingEventLog
+from parity.review.policy.pending import awaiting_review
+from parity.review.policy.state import FindingState, state_of
+from parity.review.policy.symptoms import is_same_failure
 from parity.schema.receipt import Receipt
-from parity.schema.review import Revision
+from parity.schema.review import Revision, StoredEvent
 from parity.schema.row import Row
 from parity.status.next_step import Step, next_step
 from parity.status.staleness import Staleness
@@ -43,15 +42,14 @@ class TargetStatus:
 class OpenFinding:
     state: FindingState
     step: Step
-    sealed: StoredReceipt | None
-    """The run that opened it."""
+    opening_run: StoredReceipt | None
 
     @property
     def labels(self) -> list[str]:
-        return self.sealed.receipt.labels if self.sealed else []
+        return self.opening_run.receipt.labels if self.opening_run else []
 
     def matches(self, receipt: Receipt) -> bool:
-        return is_same(self.state.finding, receipt)
+        return is_same_failure(self.state.finding, receipt)
 
     @property
     def id(self) -> str:

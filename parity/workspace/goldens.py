@@ -1,5 +1,9 @@
 """Where goldens live, and reading and writing their JSON. The arrays are in `oracles`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 from parity.errors import BadInput
 from parity.host.files import sha256
 from parity.schema.codec import convert, digest, parse_json, readable
@@ -24,9 +28,21 @@ def floats_path(path: str, golden: Golden) -> str | None:
 
 
 def read_golden(tree: Tree, path: str) -> Golden:
+    value = read_golden_json(tree, path)
+    with _reporting_corruption(path):
+        return convert(value, Golden, tree.label(path))
+
+
+def read_golden_json(tree: Tree, path: str) -> Any:
     data = tree.read(path)
+    with _reporting_corruption(path):
+        return parse_json(data, tree.label(path))
+
+
+@contextmanager
+def _reporting_corruption(path: str) -> Iterator[None]:
     try:
-        return convert(parse_json(data, tree.label(path)), Golden, tree.label(path))
+        yield
     except BadInput as error:
         raise BadInput(f"corrupt golden: {error} Restore it with `git checkout -- {path}`.") from None
 

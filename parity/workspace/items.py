@@ -46,10 +46,3 @@ def inputs_of(items: Items, row: str, target: str, platform: str) -> dict[str, s
     return {
         str(key): found.digest for key, found in items.items() if key.bears_on(row, target) and key.applies_on(platform)
     }
-
-
-GOLDEN_KINDS = ("oracle", "anchor")  # alias
-
-
-def split_key(key: str) -> tuple[str, str, str]:  # alias
-    return Key(key).kind, Key(key).row, Key(key).target

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from parity.host.files import sha256
-from parity.schema.codec import digest, parse_json
+from parity.schema.codec import digest
 from parity.schema.keys import POLICY_KEY, SIGNERS_KEY, Key
 from parity.schema.row import Row
-from parity.workspace.goldens import oracle_path
+from parity.workspace.goldens import oracle_path, read_golden_json
 from parity.workspace.items import Item, Items, item, without_prose
 from parity.workspace.row_kind import kind_of
 from parity.workspace.rows import read_row, row_path
@@ -35,7 +35,7 @@ def row_items(tree: Tree, name: str, row: Row | None = None) -> Items:
 
 def _golden_item(tree: Tree, path: str) -> Item:
     """Return a golden's item. Its digest is that of its JSON, unless its file of floats is damaged or missing."""
-    value = parse_json(tree.read(path), tree.label(path))
+    value = read_golden_json(tree, path)
     recorded = value.get("floats") if isinstance(value, dict) else None
     if isinstance(recorded, str) and not isinstance(tree, CommitTree):
         floats = f"{path.removesuffix('.json')}-{recorded[:12]}.safetensors"

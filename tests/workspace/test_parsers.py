@@ -12,7 +12,7 @@ from parity.engines.dumps import parse_dump
 from parity.errors import BadInput
 from parity.host.console import printable
 from parity.host.files import MAX_FILE_BYTES, read_bytes
-from parity.ledger.receipts import unseal
+from parity.ledger.receipts import parse_stored
 from parity.schema.codec import digest, parse_json, parse_toml, readable
 from parity.schema.row import Prompt
 from parity.workspace.goldens import read_golden
@@ -93,7 +93,7 @@ READERS = {
     "specs/signers": lambda tree, path: parse_signers(tree.read(path).decode(errors="replace")),
     "out/ids.json": lambda tree, path: parse_dump(tree.read(path), path, 3),
     "ids.npy": lambda tree, path: parse_dump(tree.read(path), path, 3),
-    "receipt.json": lambda tree, path: unseal(tree.read(path), path),
+    "receipt.json": lambda tree, path: parse_stored(tree.read(path), path),
 }
 
 

@@ -16,6 +16,7 @@ from parity.executors.ray.bundle import bundle
 from parity.executors.ray.cluster import accelerators, connected
 from parity.executors.registry import executor_here
 from parity.executors.worker import encode_request, new_answer_path, read_answer
+from parity.host.console import step
 from parity.run.executor import Executor, FinishedJob
 from parity.schema.receipt import Receipt
 from parity.workspace.job import JobSpec
@@ -53,7 +54,8 @@ class RayExecutor(Executor):
                     self._without_device.add(str(job))
                     yield job, partial(_raise, CannotRun(f"no node of the cluster has a {job.target.backend} device."))
             yield from executor_here(jobs[0].options.runtime).run_all(here)
-            yield from submitted.gather()
+            with step("waiting for the Ray cluster"):
+                yield from submitted.gather()
 
 
 class _SubmittedJobs:

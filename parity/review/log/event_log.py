@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import Any, Self, TypeVar
 
 from parity.errors import BadInput
-from parity.ledger.receipts import StoredReceipt, unseal
+from parity.ledger.receipts import StoredReceipt, parse_stored
 from parity.review.log.events import REVISIONS, event_paths, read_event, receipt_path
 from parity.review.log.source_history import SourceHistory
 from parity.review.signing.trust import Trust
@@ -181,8 +181,6 @@ class EventLog:
         """Make a receipt readable through the log before it is written."""
         self._receipts[receipt_path(folder, stored.id)] = stored
 
-    hold = add_receipt  # alias
-
     def receipt(self, folder: str, name: str) -> StoredReceipt | None:
         """Return a receipt that is stored beside a folder's events, or None if it is missing or damaged."""
         path = receipt_path(folder, name)
@@ -190,7 +188,7 @@ class EventLog:
             if (tree := next((tree for tree in self.trees if tree.has(path)), None)) is None:
                 return None
             try:
-                self._receipts[path] = unseal(tree.read(path), path)
+                self._receipts[path] = parse_stored(tree.read(path), path)
             except BadInput:
                 return None
         return self._receipts[path]

@@ -6,8 +6,7 @@ from typing import Any, cast
 from parity.errors import BadInput
 from parity.ledger.receipts import StoredReceipt
 from parity.schema.codec import convert, digest, parse_json, readable
-from parity.schema.review import AnyEvent, Event
-from parity.schema.review import StoredEvent as StoredEvent  # alias
+from parity.schema.review import AnyEvent, Event, StoredEvent
 from parity.workspace.root import Workspace
 from parity.workspace.tree import Tree
 

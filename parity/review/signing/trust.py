@@ -44,8 +44,6 @@ class Trust:
             self._verified[stored.id] = self._verify(stored, signer, signature.ssh)
         return None if self._verified[stored.id] else "its signature does not verify"
 
-    flaw = why_untrusted  # alias
-
     def _verify(self, stored: StoredEvent[Signed], signer: Signer, signature: str) -> bool:
         if self.cache is None:
             return verify(signer, signature, stored.message)

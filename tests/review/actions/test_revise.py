@@ -205,7 +205,7 @@ def test_an_unreadable_row_hides_no_revision(team):
 def test_the_same_build_failing_on_a_second_platform_joins_and_voids_nothing(team):
     finding = team.reviewed("product")
     receipt = receipts.find(Workspace(team.root), team.run(expect=1)["receipt"]).receipt
-    elsewhere = receipts.seal(replace(receipt, identity=replace(receipt.identity, platform="other")))
+    elsewhere = receipts.to_stored(replace(receipt, identity=replace(receipt.identity, platform="other")))
     team.parity("ingest", team.write(".parity/elsewhere.json", elsewhere.data), expect=1)
     assert f"findings/{finding}/receipts/{elsewhere.id}.json" in team.files("findings")
     assert step(team, finding) == "parity run tiny --target dump"

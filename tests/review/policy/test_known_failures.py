@@ -48,7 +48,7 @@ def test_a_kernel_s_fault_is_known_only_for_the_same_role_and_message(team, monk
 
     def failure_with(message):
         problems = [replace(each, code="crash", message=message) for each in receipt.judgement.problems]
-        edited = receipts.seal(replace(receipt, judgement=replace(receipt.judgement, problems=problems)))
+        edited = receipts.to_stored(replace(receipt, judgement=replace(receipt.judgement, problems=problems)))
         return team.parity("ingest", team.write(".parity/r.json", edited.data), "--json", expect=1).result["failure"]
 
     assert failure_with("candidate: out of memory at line 3 (random)") == "changed"

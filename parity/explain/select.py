@@ -1,3 +1,0 @@
-from parity.explain.entry import ExplainOptions, explain
-
-__all__ = ["ExplainOptions", "explain"]

@@ -1,5 +1,0 @@
-"""Aliases of names that have moved."""
-
-from parity.review.actions.staging import stage
-
-__all__ = ["stage"]
