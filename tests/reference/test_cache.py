@@ -1,0 +1,48 @@
+"""The cache of oracles and suites."""
+
+import numpy as np
+import pytest
+
+from parity.reference.cache import cached_oracle, cached_suite
+from parity.schema.golden import Expected, Golden
+from parity.schema.oracle import Oracle
+from parity.schema.row import Prompt
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return tmp_path / "parity/references"
+
+
+def oracle(token):
+    prompts = [Expected("short", [1], 1, [(token, "a")])]
+    golden = Golden(1, "oracle", "captured", "0" * 64, "0" * 64, {}, prompts)
+    return Oracle(golden, np.array([[token, 9]]), np.array([[-0.5, -1.0]]), {9: "b"})
+
+
+def test_an_oracle_is_captured_once_for_each_key():
+    first = cached_oracle("key", lambda: oracle(3))
+    again = cached_oracle("key", lambda: oracle(4))
+    assert (again.golden, again.top_ids.tolist(), again.texts) == (first.golden, [[3, 9]], {3: "a", 9: "b"})
+    assert cached_oracle("another key", lambda: oracle(4)).top_ids.tolist() == [[4, 9]]
+
+
+def test_a_suite_keeps_its_prompts_and_their_order():
+    suite = {"z": [Prompt(text="a", tokens=2)], "a": [Prompt(messages=[{"role": "user", "content": "b"}])]}
+    cached_suite("key", lambda: suite)
+    assert list(cached_suite("key", dict).items()) == list(suite.items())
+
+
+def test_a_damaged_entry_is_computed_again(folder, capsys):
+    cached_oracle("key", lambda: oracle(3))
+    [entry] = folder.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1] + b"\x01")
+    assert cached_oracle("key", lambda: oracle(4)).top_ids.tolist() == [[4, 9]]
+    assert "is damaged" in capsys.readouterr().err
+
+
+def test_a_cache_that_cannot_be_written_loses_no_result(folder, capsys):
+    folder.parent.write_text("a file in the way")
+    assert cached_oracle("key", lambda: oracle(3)).top_ids.tolist() == [[3, 9]]
+    assert "computed again next time" in capsys.readouterr().err
