@@ -33,6 +33,8 @@ class ExplainOptions:
     reference: bool = True
     engine: bool = True
     weights: Path | None = None
+    engine_folder: Path | None = None
+    """Where the engine's program starts, if that is not the workspace."""
 
 
 def explain(
@@ -43,7 +45,8 @@ def explain(
         raise BadInput(f"'{row_name}' has no token IDs to explain. A kernel's receipt names the check that failed.")
     log, given = WorkingEventLog(workspace), receipts.find(workspace, receipt) if receipt else None
     target = target or (given.receipt.target if given else _only_failing(log, row_name))
-    loaded = LoadedTarget.load(read_job(workspace, row_name, target, RunOptions(weights=options.weights)))
+    run_options = RunOptions(weights=options.weights, engine_folder=options.engine_folder)
+    loaded = LoadedTarget.load(read_job(workspace, row_name, target, run_options))
     items = row_items(workspace, row_name, row)
     stored = given or _latest(log, row_name, target)
     run = stored.receipt

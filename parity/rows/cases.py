@@ -83,16 +83,27 @@ def built_in(reference: Reference, tokens: int) -> Cases:
     return cases
 
 
+def short_prompts(reference: Reference, tokens: int) -> list[Prompt]:
+    """Return sixteen short prompts without decoding any. The last is one after which most models soon stop."""
+    prompts, endings = _short_and_endings(reference, _excerpts(reference), tokens)
+    return prompts + [prompt for prompt, _ in _usable(reference, endings, tokens)[:1]]
+
+
 def _short(reference: Reference, excerpt: Excerpt, tokens: int) -> list[Prompt]:
+    prompts, endings = _short_and_endings(reference, excerpt, tokens)
+    return prompts + _ending_early(reference, endings, tokens) if endings else prompts
+
+
+def _short_and_endings(reference: Reference, excerpt: Excerpt, tokens: int) -> tuple[list[Prompt], list[Prompt]]:
+    """Return the short prompts, and candidates for a prompt that makes the model stop early."""
     if reference.tokenizer is None:
-        return [Prompt(ids=excerpt(20 + at, 4 + at % 9)) for at in range(16)]
+        return [Prompt(ids=excerpt(20 + at, 4 + at % 9)) for at in range(16)], []
     prompts, endings = [Prompt(text=text) for text in _SHORT], [Prompt(text=text) for text in _TEXT_ENDINGS]
     if reference.tokenizer.chat_template:
         prompts[-1] = _CHAT
         endings[:0] = [Prompt(messages=[{"role": "user", "content": text}]) for text in _CHAT_ENDINGS]
     # If none is usable, capture says why.
-    usable = [prompt for prompt, _ in _usable(reference, prompts, tokens)] or prompts[:1]
-    return usable + _ending_early(reference, endings, tokens)
+    return [prompt for prompt, _ in _usable(reference, prompts, tokens)] or prompts[:1], endings
 
 
 def _usable(reference: Reference, prompts: list[Prompt], tokens: int) -> list[tuple[Prompt, Expected]]:

@@ -66,9 +66,8 @@ class LoadedTarget:
 
     def engine_job(self) -> Job:
         job, golden, count = self.job, self.oracle.golden, len(self.prompts())
-        return Job(
-            job.workspace, job.row.model, self.target, count, golden.eos_ids, golden.vocab_size, job.options.weights
-        )
+        folder = Workspace(job.options.engine_folder) if job.options.engine_folder else job.workspace
+        return Job(folder, job.row.model, self.target, count, golden.eos_ids, golden.vocab_size, job.options.weights)
 
     def anchor(self, platform: str) -> Golden | None:
         if self.proposed_anchor:

@@ -26,6 +26,8 @@ class RunOptions:
     """Whether the target's `build` command has yet to run."""
     profiler: list[str] = field(default_factory=list)
     """For a kind of row that starts its own processes, the command to put before the one that is to be profiled."""
+    engine_folder: Path | None = None
+    """Where the engine's program starts and its paths begin, if that is not the workspace."""
 
 
 @dataclass(frozen=True, slots=True)
