@@ -166,6 +166,12 @@ def run_and_show(
         note(f"WARNING: {warning}")
         if actions.in_actions():
             print(actions.annotation("warning", warning, title="parity: a target did not run"))
+    if actions.in_actions():
+        from parity.report.run_summary import run_annotations, run_markdown
+
+        for annotation in () if policy.set_aside else run_annotations(workspace, summary):
+            print(annotation)
+        actions.write_summary(run_markdown(summary))
     raise typer.Exit(summary.bisect_status if policy.set_aside else summary.exit_status)
 
 

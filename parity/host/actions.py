@@ -1,4 +1,4 @@
-"""GitHub Actions: what the runner says about this job, and annotations for it to show."""
+"""GitHub Actions: what the runner says about this job, and annotations and summaries for it to show."""
 
 import json
 import os
@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Literal
 
 from parity.errors import BadInput
-from parity.host.console import printable
+from parity.host.console import note, printable
 from parity.host.files import read_text
 
 Level = Literal["error", "warning", "notice"]
 
 _IN_MESSAGE = {ord("%"): "%25", ord("\r"): "%0D", ord("\n"): "%0A"}
 _IN_PROPERTY = _IN_MESSAGE | {ord(":"): "%3A", ord(","): "%2C"}
+SUMMARY_LIMIT = 1 << 20
+"""GitHub drops a step's whole summary if it has more bytes than this."""
+_CUT = b"\n\nThe rest is cut for length. The job's log has it all.\n"
 
 
 def in_actions() -> bool:
@@ -27,6 +30,22 @@ def annotation(
     given = {"file": file, "line": line, "title": title}
     properties = ",".join(f"{name}={str(value).translate(_IN_PROPERTY)}" for name, value in given.items() if value)
     return "::" + printable(f"{level}{' ' if properties else ''}{properties}::{message.translate(_IN_MESSAGE)}")
+
+
+def write_summary(markdown: str) -> None:
+    """Add to the job's summary page, if this is a job. A summary that cannot be written changes no exit status."""
+    if not (path := os.environ.get("GITHUB_STEP_SUMMARY")):
+        return
+    data = markdown.encode(errors="backslashreplace") + b"\n"
+    try:
+        with Path(path).open("ab") as file:
+            room = SUMMARY_LIMIT - os.fstat(file.fileno()).st_size
+            if len(data) <= room:
+                file.write(data)
+            elif room >= len(_CUT):
+                file.write(data[: room - len(_CUT)].rpartition(b"\n")[0] + _CUT)
+    except OSError as error:
+        note(f"WARNING: cannot write the job summary to {path}: {error.strerror}.")
 
 
 def pull_request_number() -> int | None:

@@ -1,25 +1,18 @@
 """The report for a pull request or a job summary."""
 
 import html
-import re
 from collections.abc import Iterator
 
 from parity.host.console import printable
 from parity.host.words import count
 from parity.report.data import ReportData, TargetDetail
 from parity.report.judgement import first_failure, receipt_lines
+from parity.report.markup import code
 from parity.report.matrix import finding_stage, notices, row_summary, target_detail
 
 LIMIT = 60_000
 """GitHub refuses a comment of more than 65,536 characters."""
 _MARKS = {"failing": "❌", "stale": "⚠️", "passing": "✅", "not-run": "➖"}
-_MARKUP = re.compile(r"[\\`*\[\]<>&|~$!\n]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
-"""An underscore inside a word is no markup, and stays readable."""
-
-
-def code(text: str) -> str:
-    """Return the text inside <code>, escaped so that GitHub makes no markup, mention or link of it, even in a table."""
-    return "<code>" + _MARKUP.sub(lambda match: f"&#{ord(match[0])};", printable(text)) + "</code>"
 
 
 def markdown_report(report: ReportData) -> str:
