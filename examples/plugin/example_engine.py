@@ -3,7 +3,7 @@
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
-from parity.engines import CannotRun, Engine, EngineSettings, Identity, Output, Request, weights_folder
+from parity.engines import CannotRun, Engine, EngineSettings, Evidence, Identity, Output, Request, weights_folder
 
 
 class ExampleSettings(EngineSettings):
@@ -16,10 +16,13 @@ class ExampleEngine(Engine):
     settings_type = ExampleSettings
 
     def start(self) -> None:
+        self.evidence = Evidence(self.job)
+        self.evidence.runtime["torch"] = str(torch.__version__)
         if self.job.target.backend != "cpu":
             raise CannotRun("the example engine runs only on a CPU.")
-        dtype = getattr(torch, self.job.target.dtype)
-        self.model = AutoModelForCausalLM.from_pretrained(weights_folder(self.job), dtype=dtype)
+        folder, dtype = weights_folder(self.job), getattr(torch, self.job.target.dtype)
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        self.evidence.named(folder, proven=True)
 
     def decode(self, requests: list[Request]) -> list[Output]:
         return [self.generate(request) for request in requests]
@@ -40,4 +43,4 @@ class ExampleEngine(Engine):
         return Output.of(ids, logprobs, self.job.top_k)
 
     def identity(self) -> Identity:
-        return Identity(platform="cpu", runtime={"torch": str(torch.__version__)})
+        return self.evidence.identity()

@@ -8,6 +8,7 @@ from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
+from parity.engines.built_in import BUILT_IN
 from parity.workspace.source import SCRIPT_SUFFIXES
 
 PLUGIN_GROUP = "parity.engines"
@@ -48,10 +49,10 @@ def program_files(root: Path, argv: Sequence[str], search_path: str | None) -> d
 
 
 def plugin_file(engine: str) -> Path | None:
-    """Return the module that defines another package's engine."""
-    point = next(iter(entry_points(group=PLUGIN_GROUP, name=engine)), None)
+    """Return the module that defines an engine, whether it is built in or another package's."""
+    name = BUILT_IN.get(engine) or next((each.value for each in entry_points(group=PLUGIN_GROUP, name=engine)), "")
     # Asking for a dotted name would import the packages above it.
-    top, *below = point.module.split(".") if point else [""]
+    top, *below = name.partition(":")[0].strip().split(".")
     if not top or not (spec := find_spec(top)):
         return None
     inside = [Path(folder, *below) for folder in spec.submodule_search_locations or ()]

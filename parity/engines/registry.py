@@ -3,6 +3,7 @@
 from importlib.metadata import EntryPoint, entry_points
 
 from parity.engines.base import Engine, read_settings
+from parity.engines.built_in import BUILT_IN
 from parity.engines.code import PLUGIN_GROUP, plugin_file
 from parity.errors import BadInput, CannotRun, DidNotStart, brief, unknown
 from parity.host.console import step
@@ -11,16 +12,6 @@ from parity.schema.row import Target
 from parity.schema.target_table import Format1Target
 from parity.workspace.root import Workspace
 
-# A new built-in engine is one module and one line here. These are entry points like any plug-in's, listed in the code
-# so that a checkout works without being installed.
-_BUILT_IN = {
-    "transformers": "parity.engines.hf.engine:TransformersEngine",
-    "command": "parity.engines.command:CommandEngine",
-    "llama-cpp": "parity.engines.servers.llama_cpp:LlamaCppEngine",
-    "vllm": "parity.engines.servers.vllm:VllmEngine",
-    "sglang": "parity.engines.servers.sglang:SglangEngine",
-    "file": "parity.engines.file:FileEngine",
-}
 _COMMON_KEYS = frozenset(Target.__struct_fields__) - {"env", "options"}
 _SHORT_DTYPES = {
     "float32": ("f32", "fp32", "float"),
@@ -31,12 +22,12 @@ _SHORT_DTYPES = {
 
 def engine_class(name: str, where: str = "") -> type[Engine]:
     """Return the built-in or installed engine of this name."""
-    if name in _BUILT_IN:
-        point = EntryPoint(name, _BUILT_IN[name], PLUGIN_GROUP)
+    if name in BUILT_IN:
+        point = EntryPoint(name, BUILT_IN[name], PLUGIN_GROUP)
     elif name in (installed := entry_points(group=PLUGIN_GROUP)).names:
         point = installed[name]
     else:
-        raise unknown("engine", name, {*_BUILT_IN, *installed.names}, where)
+        raise unknown("engine", name, {*BUILT_IN, *installed.names}, where)
     try:
         with step(f"importing the {name} engine"):
             found = point.load()
@@ -50,10 +41,19 @@ def engine_class(name: str, where: str = "") -> type[Engine]:
     return found
 
 
-def plugin_hashes(workspace: Workspace, engine: str) -> dict[str, str]:
-    """Return the hash of another package's engine, so that an edit of it makes a pass stale."""
-    path = None if engine in _BUILT_IN else plugin_file(engine)
-    return {f"{engine} plug-in": workspace.hashes.sha256(path)} if path else {}
+def plugin_hashes(workspace: Workspace, target: Target) -> dict[str, str]:
+    """Return the hash of the module of an engine that computes in parity's process, so that an edit makes a pass stale.
+
+    A program, a server and a dump have hashes of their own, and the transformers engine has its libraries' versions.
+    """
+    is_covered = target.program or target.server_url or target.dump or target.engine == "transformers"
+    path = None if is_covered else plugin_file(target.engine)
+    return {f"{target.engine} plug-in": workspace.hashes.sha256(path)} if path else {}
+
+
+def hidden_plugins() -> list[str]:
+    """Return the installed entry points that are ignored because a built-in engine has their name."""
+    return [f"{point.name} ({point.value})" for point in entry_points(group=PLUGIN_GROUP) if point.name in BUILT_IN]
 
 
 def engine_for(target: Target, where: str) -> type[Engine]:

@@ -28,7 +28,15 @@ _CAUSES = {
 """The cause that `explain` gives for a wrong constant, by a part of the constant's name. The first match counts."""
 _NO_EFFECT = (
     *("quantization_config", "compression_config", "dtype", "transformers_version", "_name_or_path", "architectures"),
-    *("use_cache", "auto_map", "initializer_range", "max_position_embeddings", "_token_id", "dropout", "pretraining_tp"),
+    *(
+        "use_cache",
+        "auto_map",
+        "initializer_range",
+        "max_position_embeddings",
+        "_token_id",
+        "dropout",
+        "pretraining_tp",
+    ),
     "tie_word_embeddings",  # the tensors show whether the head is the right one
 )
 

@@ -65,7 +65,7 @@ def _finding_lines(result: RunResult) -> Iterator[str]:
         yield "Fix it again, or have a new diagnosis approved."
     elif outcome.failure:
         kind = "new failure" if outcome.failure == "new" else "changed failure, not that of an open finding"
-        yield f"{kind}: {f'opened finding {outcome.finding}' if outcome.finding else 'no finding was recorded'}"
+        yield f"{kind}: {f'opened finding {outcome.finding}' if outcome.finding else 'no finding was recorded' + ' (--no-record)' * (not result.unsaved)}"
     for name in outcome.closed:
         yield f"closed finding {name} as fixed. Commit findings/{name}/."
     for name, reason in outcome.not_closed.items():
@@ -125,7 +125,7 @@ def exit_status_lines(summary: RunSummary, *, offers_only: bool) -> Iterator[str
     ran = {(result.row, result.target) for result in summary.results}
     failing = [(row, target) for row, targets in summary.failing_targets.items() for target in targets]
     if own := [" ".join(each) for each in failing if each in ran]:
-        advice = "`parity status` gives the next step. If it was an uncommitted experiment, `parity forget` drops it"
+        advice = "`parity status` gives the next step"
         yield f"exit status 1: an earlier failure of {', '.join(own)} still stands. {advice}"
     elif others := [" ".join(each) for each in failing]:
         which = "another target is" if len(others) == 1 else "other targets are"

@@ -92,7 +92,7 @@ def measure(loaded: LoadedTarget, engine: Engine | None = None) -> Measurement:
     failures = [each for each in tries if each[1].problems]
     trace, judgement = (failures or [each for each in tries if each[1].inconclusive] or tries)[0]
     identity = engine.identity()
-    identity = replace(identity, executables=identity.executables | plugin_hashes(job.workspace, target.engine))
+    identity = replace(identity, executables=identity.executables | plugin_hashes(job.workspace, target))
     return Measurement(
         identity,
         with_texts(judgement, job.workspace, job.row.model, options.weights),

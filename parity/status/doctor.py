@@ -8,8 +8,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Literal, get_args
 
+from parity.engines.code import plugin_file
 from parity.engines.devices import find_device
-from parity.engines.registry import engine_for
+from parity.engines.registry import engine_for, hidden_plugins, plugin_hashes
 from parity.errors import BadInput, CannotRun, ParityError, brief
 from parity.review.log.working_log import WorkingEventLog
 from parity.schema.row import Backend, Row
@@ -40,6 +41,10 @@ class DoctorCheck:
 def examine(folder: Path) -> list[DoctorCheck]:
     checks = [DoctorCheck("python", "ok", platform.python_version()), *_software(), *map(_device, get_args(Backend))]
     checks += [DoctorCheck(*line) for line in runtime_checks()]
+    checks += [
+        DoctorCheck("plug-in", "warning", f"{each} is ignored, because a built-in engine has that name.")
+        for each in hidden_plugins()
+    ]
     try:
         workspace = Workspace.find(folder)
     except BadInput as error:
@@ -116,3 +121,5 @@ def _programs(workspace: Workspace, name: str, row: Row) -> Iterator[DoctorCheck
                 "ok" if (workspace.root / target.dump).is_file() else "missing",
                 target.dump,
             )
+        elif module := plugin_hashes(workspace, target) and plugin_file(target.engine):
+            yield DoctorCheck(f"target {name} {target_name}", "ok", str(module))

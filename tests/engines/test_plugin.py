@@ -73,3 +73,24 @@ def test_loading_leaves_the_logging_of_transformers_as_it_was(project):
     logging.enable_progress_bar()
     run(project, expect=0, engine="transformers")
     assert (logging.get_verbosity(), logging.is_progress_bar_enabled()) == (logging.WARNING, True)
+
+
+def test_the_example_as_a_built_in_engine_is_verified_and_goes_stale_when_edited(project, tmp_path, monkeypatch):
+    from parity.engines.built_in import BUILT_IN
+
+    module = tmp_path / "built_in_example.py"
+    module.write_text((CHECKOUT / "examples/plugin/example_engine.py").read_text())
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(BUILT_IN, "mine", "built_in_example:ExampleEngine")
+    assert run(project, expect=0, engine="mine")["weights"] == "verified"
+    assert project.status("tiny", "mine") == "passing" and str(module) in project.parity("doctor").out
+    module.write_text("raise SystemExit")
+    assert project.status("tiny", "mine") == "stale"
+
+
+def test_doctor_names_a_plug_in_that_a_built_in_engine_hides(project, installed, monkeypatch):
+    from parity.engines.built_in import BUILT_IN
+
+    assert "is ignored" not in project.parity("doctor").out
+    monkeypatch.setitem(BUILT_IN, "example", BUILT_IN["file"])
+    assert "example (example_engine:ExampleEngine) is ignored" in project.parity("doctor").out

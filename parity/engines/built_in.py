@@ -1,0 +1,13 @@
+"""The engines that come with parity. A new one is one module and one line here.
+
+These are entry points like any plug-in's, listed in the code so that a checkout works without being installed.
+"""
+
+BUILT_IN = {
+    "transformers": "parity.engines.hf.engine:TransformersEngine",
+    "command": "parity.engines.command:CommandEngine",
+    "llama-cpp": "parity.engines.servers.llama_cpp:LlamaCppEngine",
+    "vllm": "parity.engines.servers.vllm:VllmEngine",
+    "sglang": "parity.engines.servers.sglang:SglangEngine",
+    "file": "parity.engines.file:FileEngine",
+}
