@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from parity.schema.codec import Record, Sha256, TokenId
+from parity.schema.quantization import Quantization
 from parity.schema.row import Tokens
 
 TOP_K = 10
@@ -38,7 +39,7 @@ class ImportedGaps(Record):
 
 class Golden(Record):
     format: int
-    kind: Literal["oracle", "anchor"]
+    kind: Literal["oracle", "anchor", "quantized"]
     origin: Literal["captured", "reported", "imported"]
     pin: Sha256
     """The digest of the pin's file hashes."""
@@ -56,6 +57,8 @@ class Golden(Record):
     gaps: dict[str, ImportedGaps] = {}
     held: dict[int, int] = {}
     """For an anchor that is older than some prompts: how many tokens it holds of each, by the prompt's index."""
+    quantization: Quantization | None = None
+    """For a quantized target's golden, which takes the oracle's place for that target: what it was made for."""
 
     def holds(self, prompt: int, position: int) -> bool:
         """Return whether a target must give exactly this golden's token at a position."""

@@ -30,7 +30,7 @@ class Key(str):
     @property
     def target(self) -> str:
         """The target that the value belongs to. It is empty for a value that all of a row's targets share."""
-        return self._names[1] if self.kind in ("target", "anchor") else ""
+        return self._names[1] if self.kind in ("target", "anchor", "quantized") else ""
 
     @property
     def platform(self) -> str:
@@ -39,7 +39,7 @@ class Key(str):
 
     @property
     def is_golden(self) -> bool:
-        return self.kind in ("oracle", "anchor")
+        return self.kind in ("oracle", "anchor", "quantized")
 
     def is_of(self, kind: str, row: str) -> bool:
         """Return whether this names one of a row's values of a kind, such as the prompts of one of its cases."""

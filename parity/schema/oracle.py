@@ -13,6 +13,9 @@ from parity.schema.golden import Golden
 Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
 
+QUANTIZED = "quantized"
+"""In place of a dtype, the key of the noise of a target that quantizes its activations or its KV cache."""
+
 
 @dataclass(frozen=True)
 class Fingerprints:

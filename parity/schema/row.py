@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from msgspec import Meta, structs
 
 from parity.schema.codec import FORMAT, Name, Record, Sha256, TokenId
+from parity.schema.quantization import CacheType
 
 Backend = Literal["cpu", "cuda", "rocm"]
 Gate = Literal["exact", "calibrated"]
@@ -109,9 +110,18 @@ class Target(Record):
     """Wherever its backend's device is present, a run in which this target does not really run exits with 3."""
     sources: Annotated[list[Annotated[str, Meta(pattern=r"^[^\x00]+\Z")]], Meta(min_length=1)] | None = None
     """Globs for the files whose change makes a pass stale. The default is the repository, less parity's folders."""
+    quantized: Annotated[str, Meta(pattern=r"^[^\x00]+\Z")] | None = None
+    """The file, folder or hub name of the quantized weights that it runs. `dtype` is then that of its activations."""
+    kv_cache: CacheType | None = None
+    """The type of its KV cache, if that is quantized."""
     env: dict[str, str] = {}
     options: dict[str, Any] = {}
     """Free-form settings, for an engine or a kind of row that declares none of its own."""
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether its weights or its KV cache are quantized, so that it has a golden of its own."""
+        return bool(self.quantized or self.kv_cache)
 
     # These keys mean the same to every engine that declares them, so parity can act on them without loading it.
 

@@ -22,6 +22,11 @@ def anchor_path(row: str, target: str, platform: str) -> str:
     return f"goldens/{row}/anchors/{target}/{platform}.json"
 
 
+def quantized_path(row: str, target: str) -> str:
+    """Return the path of a quantized target's golden. Each has a folder, since one name may begin with another."""
+    return f"goldens/{row}/quantized/{target}/golden.json"
+
+
 def floats_path(path: str, golden: Golden) -> str | None:
     """Return the path of a golden's arrays. It holds their hash, so replacing the JSON switches both at once."""
     return golden.floats and f"{path.removesuffix('.json')}-{golden.floats[:12]}.safetensors"

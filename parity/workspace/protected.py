@@ -6,7 +6,7 @@ from parity.host.files import sha256
 from parity.schema.codec import digest
 from parity.schema.keys import POLICY_KEY, SIGNERS_KEY, Key
 from parity.schema.row import Row
-from parity.workspace.goldens import oracle_path, read_golden_json
+from parity.workspace.goldens import oracle_path, quantized_path, read_golden_json
 from parity.workspace.items import Item, Items, item, without_prose
 from parity.workspace.row_kind import kind_of
 from parity.workspace.rows import read_row, row_path
@@ -30,6 +30,9 @@ def row_items(tree: Tree, name: str, row: Row | None = None) -> Items:
         if path.endswith(".json"):
             target_and_platform = path.removeprefix(f"{anchors}/").removesuffix(".json")
             items[Key.of("anchor", name, target_and_platform)] = _golden_item(tree, path)
+    for path in tree.list(quantized := f"goldens/{name}/quantized"):
+        if path == quantized_path(name, target_name := path.removeprefix(f"{quantized}/").partition("/")[0]):
+            items[Key.of("quantized", name, target_name)] = _golden_item(tree, path)
     return items
 
 
