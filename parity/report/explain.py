@@ -28,11 +28,7 @@ def explanation_lines(explanation: Explanation) -> Iterator[str]:
     yield f"{explanation.row} {explanation.target} {run}" + (
         f", finding {explanation.finding}" if explanation.finding else ""
     )
-    for number, cause in enumerate(explanation.causes, 1):
-        yield ""
-        where = f" ({_unwrap(cause.where)})" if cause.where else ""
-        yield f"{number}. {cause.cause}{where}: {_unwrap(cause.summary)}"
-        yield from _wrapped(f"{cause.evidence[0].upper()}{cause.evidence[1:]}.", "   ")
+    yield from cause_lines(explanation)
     yield ""
     yield from _difference_lines(explanation)
     for text in explanation.notes:
@@ -40,6 +36,15 @@ def explanation_lines(explanation: Explanation) -> Iterator[str]:
     if failed:
         yield ""
         yield from _next_step_lines(explanation)
+
+
+def cause_lines(explanation: Explanation) -> Iterator[str]:
+    """List the causes with their evidence, each after an empty line."""
+    for number, cause in enumerate(explanation.causes, 1):
+        yield ""
+        where = f" ({_unwrap(cause.where)})" if cause.where else ""
+        yield f"{number}. {cause.cause}{where}: {_unwrap(cause.summary)}"
+        yield from _wrapped(f"{cause.evidence[0].upper()}{cause.evidence[1:]}.", "   ")
 
 
 def _difference_lines(explanation: Explanation) -> Iterator[str]:
