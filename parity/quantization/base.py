@@ -54,6 +54,11 @@ class QuantizedWeights(ABC):
     def method(self) -> str:
         """The format and its main type, for reports, such as `GGUF Q4_K_M`."""
 
+    @property
+    def unknown_layout(self) -> str | None:
+        """Why tensors that differ from the pin's may still be right. Such weights are then refused, and do not fail."""
+        return None
+
     @abstractmethod
     def tensors(self, original: Checkpoint | None) -> Iterator[DequantizedTensor]:
         """Yield every tensor, quantized or not, one at a time. Without an `original`, these weights are the pin."""

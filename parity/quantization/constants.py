@@ -11,7 +11,7 @@ from parity.schema.judgement import Problem
 _CAUSES = {
     "rope_theta": "rope-theta",
     "rope": "rope-scaling",
-    "rotary": "rope-layout",
+    "rotary": "head-mapping",
     "_eps": "norm-epsilon",
     "sliding_window": "sliding-window",
     "layer_types": "sliding-window",
@@ -94,13 +94,13 @@ def vocabulary_differences(found: Mapping[int, str], expected: Mapping[int, str]
     if not wrong:
         return []
     first = f"token {wrong[0]} is {_shown(found.get(wrong[0]))}, and {_shown(expected[wrong[0]])} in the pin"
-    return [Problem("tokenizer", f"{len(wrong):,} of the quantized model's tokens differ from the pin's: {first}")]
+    return [Problem("prompt-tokens", f"{len(wrong):,} of the quantized model's tokens differ from the pin's: {first}")]
 
 
 def merge_differences(found: list[str], expected: list[str]) -> list[Problem]:
     if found == expected:
         return []
-    return [Problem("tokenizer", f"the tokenizer's {len(found):,} merges are not the pin's {len(expected):,}")]
+    return [Problem("prompt-tokens", f"the tokenizer's {len(found):,} merges are not the pin's {len(expected):,}")]
 
 
 def _flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -6,7 +6,7 @@ from pkgutil import resolve_name
 from parity.errors import BadInput
 from parity.quantization.base import QuantizedWeights
 
-FORMATS: list[str] = []
+FORMATS = ["parity.quantization.gguf.weights:GgufWeights"]
 """Each format's class, as `module:Class`. The first that recognizes a path opens it."""
 
 

@@ -1,0 +1,1 @@
+"""llama.cpp's GGUF format. Start at `weights.py`."""
