@@ -25,9 +25,9 @@ def subject_of(project, row=ROW):
     return LoadedTarget.load(read_job(workspace, row, "cpu"))
 
 
-def add(project, model):
+def add(project, model, *flags, expect=0):
     prompts = project.write("prompts.txt", "The capital of France is\nOne, two,\nA longer line of quite plain words\n")
-    return project.parity("add", ROW, "--model", model, "--prompts", prompts, "--tokens", 12, expect=0)
+    return project.parity("add", ROW, "--model", model, "--prompts", prompts, "--tokens", 12, *flags, expect=expect)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -70,9 +70,14 @@ def test_a_reference_that_overflows_in_float16_leaves_that_dtype_without_limits(
     assert subject_of(empty).oracle.golden.noise.keys() == {"float32", "bfloat16"}
 
 
-def test_a_model_that_cannot_be_calibrated_still_gets_its_oracle(empty, tiny_model, monkeypatch):
+def test_a_model_that_cannot_be_calibrated_gets_its_oracle_only_if_the_user_accepts_that(
+    empty, tiny_model, monkeypatch
+):
     monkeypatch.setattr(calibration, "errors_along", lambda *_: 1 / 0)
-    assert "calibration stopped early (ZeroDivisionError" in add(empty, tiny_model).err
+    assert "noise in bfloat16: ZeroDivisionError" in add(empty, tiny_model, expect=3).err
+    assert not list(empty.root.glob("goldens/*/*")) and not list(empty.root.glob("models/*.toml"))
+    assert "noise in bfloat16: ZeroDivisionError" in add(empty, tiny_model, "--accept-incomplete").err
+    assert subject_of(empty).oracle.golden.lacks == [f"noise in {each}" for each in ("float32", "bfloat16", "float16")]
     empty.parity("run", ROW, "--target", "cpu", expect=0)
     assert "limits = {" in empty.parity("run", ROW, "--target", "cpu-bf16", expect=2).err
 
