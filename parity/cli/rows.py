@@ -11,6 +11,10 @@ app = group()
 
 Model = typer.Option(metavar="REPO_OR_DIR", help="A hub name, or a folder with safetensors.")
 HubRevision = Annotated[str | None, typer.Option(metavar="REV", help="The hub revision. Default: its main branch.")]
+AcceptIncomplete = Annotated[
+    bool,
+    typer.Option("--accept-incomplete", help="Keep a golden that lacks some noise or fingerprints, and record which."),
+]
 
 
 @app.command()
@@ -44,13 +48,18 @@ def add(
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Pin and run the model's own Python code.")
     ] = False,
+    accept_incomplete: AcceptIncomplete = False,
     as_json: Json = False,
 ) -> None:
     """Pin a model, capture its oracle, and write its row and spec."""
     from parity.rows.add import NewRow, add_model
 
     added = add_model(
-        find_workspace(), NewRow(row, owner, prompts, tokens, backend), model, revision, trust_remote_code
+        find_workspace(),
+        NewRow(row, owner, prompts, tokens, backend, accept_incomplete),
+        model,
+        revision,
+        trust_remote_code,
     )
     if as_json:
         return say_json({"row": row, "cases": list(added.cases), "targets": list(added.targets), "pin": added.model})

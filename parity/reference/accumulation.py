@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from parity.reference.widening import WidenedTensor
+
 _PRODUCTS = {functional.linear, functional.scaled_dot_product_attention, torch.addmm, torch.matmul, Tensor.matmul}
 _NARROW = (torch.bfloat16, torch.float16)
 
@@ -25,4 +27,6 @@ class Float32Accumulation(TorchFunctionMode):
 
 
 def _widened(value: Any) -> Any:
+    if isinstance(value, WidenedTensor):
+        return value.as_float32()
     return value.float() if isinstance(value, Tensor) and value.dtype in _NARROW else value

@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 _KINDS = {
-    "attention": ("self_attn", "attention", "attn", "self_attention", "linear_attn", "mixer"),
-    "mlp": ("mlp", "feed_forward", "block_sparse_moe", "ffn", "fc2"),
+    "attention": ("self_attn", "attention", "attn", "self_attention", "linear_attn", "mixer", "conv", "mamba"),
+    "mlp": ("mlp", "feed_forward", "block_sparse_moe", "ffn", "fc2", "shared_mlp"),
 }
 _PROJECTIONS = ("o_proj", "out_proj", "dense", "c_proj", "down_proj", "dense_4h_to_h", "fc_out", "fc2", "w2")
 
@@ -54,7 +54,7 @@ def blocks(model: Any) -> list[Block]:
 
 def epsilons(model: Any) -> list[tuple[Any, str]]:
     """Return each norm, with the name of its epsilon attribute."""
-    norms = [module for module in model.modules() if "Norm" in type(module).__name__]
+    norms = [module for module in model.get_decoder().modules() if "Norm" in type(module).__name__]
     return [(norm, name) for norm in norms for name in ("variance_epsilon", "eps") if getattr(norm, name, None)]
 
 
@@ -62,7 +62,7 @@ def frequencies(model: Any) -> list[tuple[Any, str]]:
     """Return each table of RoPE frequencies, as its module and its attribute name."""
     return [
         (module, name)
-        for module in model.modules()
+        for module in model.get_decoder().modules()
         for name, _ in module.named_buffers(recurse=False)
         if name.endswith("inv_freq")
     ]

@@ -1,37 +1,96 @@
 """Capturing an oracle from the reference."""
 
 import dataclasses
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from msgspec.structs import replace
 
 from parity.engines.follow import free_run
-from parity.errors import BadInput, brief
+from parity.errors import BadInput, CannotRun, brief
 from parity.host.console import note, step
 from parity.judge.limits import bounds_of
 from parity.reference.model import Reference
 from parity.schema.codec import FORMAT
-from parity.schema.golden import Golden
+from parity.schema.golden import Expected, Golden
 from parity.schema.oracle import Oracle
+from parity.schema.receipt import Identity
 from parity.schema.row import REFERENCE_DTYPES, Row, Suite
+from parity.schema.trace import Trace
 from parity.workspace.goldens import pin_digest
 from parity.workspace.suites import suite_digest
 
+_ACCEPT = "Nothing was written. To keep such a golden all the same, pass --accept-incomplete."
 
-def capture(reference: Reference, row: Row, suite: Suite, source: str | None = None) -> Oracle:
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Calibration:
+    """What to measure beside the oracle itself."""
+
+    dtypes: Collection[str] = REFERENCE_DTYPES
+    """The dtypes whose noise is measured."""
+    fingerprints: Collection[str] | None = None
+    """The fingerprints to take, by name or by a pattern such as `layers.*`. None takes them all."""
+    accept_incomplete: bool = False
+    """Whether a part that fails is recorded in the golden's `lacks`, in place of stopping the capture."""
+
+    def lacking(self, oracle: Oracle, lacks: dict[str, str]) -> Oracle:
+        """Refuse an oracle that lacks some parts, each given with its reason, or record that it does."""
+        if not lacks:
+            return oracle
+        listed = "".join(f"\n  {part}: {reason}" for part, reason in lacks.items())
+        if not self.accept_incomplete:
+            raise CannotRun(f"the golden would lack:{listed}\n{_ACCEPT}")
+        note(f"warning: the golden lacks:{listed}")
+        return dataclasses.replace(oracle, golden=replace(oracle.golden, lacks=[*oracle.golden.lacks, *lacks]))
+
+
+_EVERYTHING = Calibration()
+
+
+def capture(
+    reference: Reference, row: Row, suite: Suite, source: str | None = None, wanted: Calibration = _EVERYTHING
+) -> Oracle:
     """Decode the suite and return its oracle. `source` names the prompts' file, if that is not yet the row's."""
-    prompts = [
+    lacks = {}
+    if unused := reference.checkpoint.unexplained:
+        names = ", ".join(unused[:3]) + (f" and {len(unused) - 3} more" if unused[3:] else "")
+        lacks[f"the effect of the tensors {names}"] = "the model that config.json describes has no place for them"
+        if not wanted.accept_incomplete:
+            raise BadInput(f"the model that config.json describes would ignore the tensors {names}. {_ACCEPT}")
+    prompts = encode_suite(reference, row, suite, source)
+    note(f"capturing {len(prompts)} prompts in float32")
+    trace = free_run(reference, prompts, range(len(prompts)), "capturing")
+    if trace.problems:
+        kind = CannotRun if "OutOfMemoryError" in trace.problems[0].message else BadInput
+        raise kind(f"the reference itself fails on case {trace.problems[0].case}: {trace.problems[0].message}.")
+    oracle = oracle_of(reference, row, suite, prompts, trace, reference.identity())
+    oracle = calibrate(reference, wanted.lacking(oracle, lacks), wanted)
+    needed = {target.dtype for target in row.targets.values() if not (target.limits.drift or target.limits.gap)}
+    overflowing = {
+        part: "the reference overflows in that dtype, which a target of this row has"
+        for dtype in wanted.dtypes
+        if dtype in needed - oracle.noise.keys() and (part := f"noise in {dtype}") not in oracle.golden.lacks
+    }
+    _warn_of_small_margins(oracle, reference)
+    return wanted.lacking(oracle, overflowing)
+
+
+def encode_suite(reference: Reference, row: Row, suite: Suite, source: str | None = None) -> list[Expected]:
+    return [
         reference.encode(case, prompt, f"{source or row.cases[case].prompts}, prompt {number}")
         for case, lines in suite.items()
         for number, prompt in enumerate(lines, 1)
     ]
-    note(f"capturing {len(prompts)} prompts in float32")
-    trace = free_run(reference, prompts, range(len(prompts)), "capturing")
-    if trace.problems:
-        raise BadInput(f"the reference itself fails on case {trace.problems[0].case}: {trace.problems[0].message}.")
+
+
+def oracle_of(
+    reference: Reference, row: Row, suite: Suite, prompts: list[Expected], trace: Trace, ran: Identity
+) -> Oracle:
+    """Return the oracle that holds a trace's outputs, with no noise or fingerprints yet."""
     outputs = [trace.outputs[index] for index in trace.asked]
     top_ids = np.concatenate([output.top_ids for output in outputs])
-    ran = reference.identity()
     golden = Golden(
         FORMAT,
         "oracle",
@@ -47,32 +106,39 @@ def capture(reference: Reference, row: Row, suite: Suite, source: str | None = N
         reference.job.eos_ids,
     )
     top_logprobs = np.concatenate([output.top_logprobs for output in outputs])
-    oracle = calibrate(
-        reference, Oracle(golden, top_ids, top_logprobs, reference.token_texts(set(top_ids.ravel().tolist())))
-    )
-    _warn_of_small_margins(oracle, reference)
-    return oracle
+    return Oracle(golden, top_ids, top_logprobs, reference.token_texts(set(top_ids.ravel().tolist())))
 
 
-def calibrate(reference: Reference, oracle: Oracle) -> Oracle:
+def calibrate(reference: Reference, oracle: Oracle, wanted: Calibration = _EVERYTHING) -> Oracle:
     """Return the oracle with the reference's noise in each dtype, and with its fingerprints."""
+    from parity.reference.architecture import blocks
     from parity.reference.fingerprints import take_fingerprints
     from parity.reference.noise import measure_noise
 
-    noise, drifts, fingerprints = {}, {}, None
-    try:
-        for dtype in REFERENCE_DTYPES:
-            note(label := f"measuring the reference's noise in {dtype}")
-            with step(label):
-                if measured := measure_noise(reference, oracle, dtype):
-                    noise[dtype], drifts[dtype] = measured
-        note(label := "taking fingerprints")
-        with step(label):
-            fingerprints = take_fingerprints(reference.model, oracle)
-    except Exception as error:  # an unusual architecture fails in its own way, and still has a good oracle
-        note(f"warning: calibration stopped early ({brief(error)}). A dtype without noise needs limits of its own.")
+    noise, drifts, fingerprints, lacks = {}, {}, None, dict[str, str]()
+
+    @contextmanager
+    def measuring(part: str, label: str) -> Iterator[None]:
+        note(label)
+        try:
+            with step(label), reference.numerics():
+                yield
+        except Exception as error:  # an unusual architecture fails in its own way, and the other parts may not
+            lacks[part] = brief(error)
+
+    for dtype in wanted.dtypes:
+        with measuring(f"noise in {dtype}", f"measuring the reference's noise in {dtype}"):
+            if measured := measure_noise(reference, oracle, dtype):
+                noise[dtype], drifts[dtype] = measured
+    if wanted.fingerprints is None or wanted.fingerprints:
+        with measuring("fingerprints", "taking fingerprints"):
+            fingerprints = take_fingerprints(reference.model, oracle, wanted.fingerprints)
+            if wanted.fingerprints is None and not fingerprints:
+                lacks["fingerprints"] = "no known fault moves this model by more than rounding does"
+            elif wanted.fingerprints is None and not blocks(reference.model):
+                lacks["fingerprints of single blocks"] = "parity cannot find this architecture's attention and MLP"
     golden = replace(oracle.golden, noise=drifts)
-    return dataclasses.replace(oracle, golden=golden, noise=noise, fingerprints=fingerprints)
+    return wanted.lacking(dataclasses.replace(oracle, golden=golden, noise=noise, fingerprints=fingerprints), lacks)
 
 
 def _warn_of_small_margins(oracle: Oracle, reference: Reference) -> None:

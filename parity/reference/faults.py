@@ -10,6 +10,7 @@ from torch import Tensor
 from parity.reference import architecture
 from parity.reference.architecture import Block
 from parity.reference.patching import ModelChange, on_input, on_output
+from parity.reference.widening import WidenedTensor
 
 
 def rope_theta(model: Any, factor: float) -> ModelChange:
@@ -96,6 +97,7 @@ def rounded_weights(model: Any, rounding: Callable[[Tensor], Tensor]) -> ModelCh
 
     def multiply(product: Any, states: Tensor) -> Tensor:
         weight = product.weight.T if architecture.is_transposed(product) else product.weight
+        weight = weight.converted() if isinstance(weight, WidenedTensor) else weight
         return torch.nn.functional.linear(states, rounding(weight), product.bias)
 
     return ModelChange(
@@ -106,5 +108,5 @@ def rounded_weights(model: Any, rounding: Callable[[Tensor], Tensor]) -> ModelCh
 def rounded_tables(model: Any, rounding: Callable[[Tensor], Tensor]) -> ModelChange:
     """Round the weights of the embeddings and of the output head."""
     modules = (model.get_input_embeddings(), model.get_output_embeddings())
-    rounded = {each: torch.nn.Parameter(rounding(each), requires_grad=False) for each in {m.weight for m in modules}}
-    return ModelChange([(module, "weight", rounded[module.weight]) for module in modules])
+    rounded = [torch.nn.Parameter(rounding(module.weight), requires_grad=False) for module in modules]
+    return ModelChange([(module, "weight", weight) for module, weight in zip(modules, rounded, strict=True)])

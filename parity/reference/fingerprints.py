@@ -1,6 +1,8 @@
 """Taking fingerprints: how the oracle's log-probabilities move under each of several known faults."""
 
 import math
+from collections.abc import Collection
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -21,12 +23,19 @@ _POSITIONS_PER_PROMPT = 64
 _CLEAR_OF_NOISE = 10
 
 
-def take_fingerprints(model: Any, oracle: Oracle) -> Fingerprints | None:
-    """Return the effect of each known fault, or None if no fault moves this model beyond rounding."""
+def take_fingerprints(model: Any, oracle: Oracle, only: Collection[str] | None = None) -> Fingerprints | None:
+    """Return the effect of each known fault, or None if no fault moves this model beyond rounding.
+
+    `only` holds the names of the faults that are wanted, or patterns such as `layers.*`.
+    """
     changes = _faults_with_sizes(model)
+    if only is not None:
+        changes = {name: each for name, each in changes.items() if any(fnmatchcase(name, wanted) for wanted in only)}
+    if not changes:
+        return None
     tokens = _MOST_TOKENS
     if model.device.type == "cpu":
-        work = model.num_parameters(exclude_embeddings=True) * max(len(changes), 1)
+        work = model.num_parameters(exclude_embeddings=True) * len(changes)
         tokens = int(np.clip(_CPU_WORK / work, _FEWEST_TOKENS, _MOST_TOKENS))
     sequences = (sequence_of(oracle, index, _POSITIONS_PER_PROMPT) for index in range(len(oracle.spans)))
     replay = Replay(model, oracle.top_ids, select_sequences(sequences, tokens))

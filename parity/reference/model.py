@@ -1,14 +1,14 @@
 """The reference model and its tokenizer."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
 from parity.engines.base import Job
 from parity.engines.hf.engine import TransformersEngine
-from parity.engines.hf.loading import context_length, end_tokens, load_tokenizer
+from parity.engines.hf.loading import context_length, end_tokens, load_model, load_tokenizer
 from parity.errors import BadInput, EngineFailure, brief
 from parity.schema.golden import Expected
 from parity.schema.row import Backend, Pin, Prompt
@@ -19,7 +19,10 @@ _SHOWN_TOKENS = 48
 
 
 class Reference(TransformersEngine):
-    """The transformers engine in float32. Once started, it knows its vocabulary and its end tokens."""
+    """Computes in float32 from one copy of the weights, which keeps the checkpoint's dtype.
+
+    Once started, it knows its vocabulary and its end tokens.
+    """
 
     def __init__(self, workspace: Workspace, pin: Pin, weights: Path | None = None, backend: Backend = "cpu") -> None:
         super().__init__(
@@ -31,13 +34,49 @@ class Reference(TransformersEngine):
             super().start()
         except EngineFailure as failure:
             raise BadInput(str(failure)) from None
-        self.vocab_size: int = self.model.config.get_text_config().vocab_size
-        self.context = context_length(self.model)
-        self.job = self.job.but(eos_ids=end_tokens(self.weights, self.model), vocab_size=self.vocab_size)
+        config = self.checkpoint.config
+        self.vocab_size: int = config.get_text_config().vocab_size
+        self.context = context_length(config)
+        self.job = self.job.but(eos_ids=end_tokens(self.weights, config), vocab_size=self.vocab_size)
 
-    def variant(self, **settings: Any) -> TransformersEngine:
-        """Return an engine for the same model with other target settings, not yet started."""
-        return TransformersEngine(self.job.but(target=replace(self.job.target, **settings)))
+    def load(self) -> None:
+        from parity.reference.storage import StoredWeights, matrices_as_stored
+
+        skeleton = self.checkpoint.skeleton("float32")
+        with matrices_as_stored(self.checkpoint, skeleton):
+            model = load_model(self.checkpoint, "float32", None, self.place(skeleton, itemsize=4))
+        self._stored = StoredWeights(model, self.checkpoint, self.device.torch_name)
+        self.adopt(model, no_graph="the weights are widened as they are used")
+        self.allow_chunks()
+
+    def stop(self) -> None:
+        vars(self).pop("_stored", None)
+        super().stop()
+
+    def stored_weight(self, name: str) -> Any:
+        """Return a parameter as it is held, which may be in 16 bits and on any device."""
+        return self._stored.tensors[name]
+
+    def set_weight(self, name: str, tensor: Any) -> None:
+        """Hold another tensor for a parameter. A head that was tied to it keeps the old one."""
+        self._stored.set(name, tensor)
+
+    @contextmanager
+    def computing_in(self, dtype: str, attention: str | None = None) -> Iterator[Any]:
+        """Yield the model as it would compute if it had been loaded in this dtype and with this attention."""
+        from parity.reference.patching import applied
+
+        config = self.model.config
+        parts = {"": config} | {name: part for name in config.sub_configs if (part := getattr(config, name, None))}
+        before = {name: part._attn_implementation for name, part in parts.items()}
+        try:
+            if attention:
+                self.model.set_attn_implementation(attention)
+            with applied(self._stored.edits_for(dtype)):
+                yield self.model
+        finally:
+            if attention:
+                self.model.set_attn_implementation(before)
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -39,14 +39,14 @@ def _runs(reference: Reference, oracle: Oracle, dtype: str) -> list[Floats]:
     """Return the errors with the default attention and with eager attention, which is often noisier."""
     lengths = [len(prompt.prompt_ids) + len(prompt.output) for prompt in oracle.golden.prompts]
     short = [index for index, length in enumerate(lengths) if length <= _EAGER_TOKENS]
-    with reference.variant(dtype=dtype, attention="eager") as engine:
-        eager = errors_along(engine.model, oracle, short)
+    with reference.computing_in(dtype, attention="eager") as model:
+        eager = errors_along(model, oracle, short)
     if dtype == "float32":
         # The oracle itself came from the usual attention, so one run that differs from it is enough.
         usual = errors_along(reference.model, oracle, sorted(set(range(len(lengths))) - set(short)))
         return [np.where(np.isnan(eager), usual, eager)]
-    with reference.variant(dtype=dtype) as engine:
-        usual = errors_along(engine.model, oracle, range(len(lengths)))
+    with reference.computing_in(dtype) as model:
+        usual = errors_along(model, oracle, range(len(lengths)))
     # A run that overflows would itself fail, so it must not widen the limits.
     if not all(np.isfinite(eager[oracle.spans[index]]).all() for index in short):
         note(f"warning: eager attention overflows in {dtype} with this model.")

@@ -4,6 +4,7 @@ That is far quicker than decoding, and enough to see what a change to the model 
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from parity.schema.oracle import Floats, Ints, Oracle
 
 _BATCH_TOKENS = 1024
 _PADDING = 1.15
+_NORMALIZED_AT_ONCE = 32
 _NO_CHANGE = ModelChange()
 
 
@@ -95,9 +97,11 @@ class Replay:
         parts = []
         for batch in self.batches:
             judged_only = on_input(self.model.get_output_embeddings(), partial(_judged, batch))
-            with Float32Accumulation():
-                logits = self._forward(batch, [*self._edits(batch, change), judged_only]).float()
-            parts.append(logits.gather(1, batch.candidates) - logits.logsumexp(1, keepdim=True))
+            with nullcontext() if self.model.dtype == torch.float32 else Float32Accumulation():
+                logits = self._forward(batch, [*self._edits(batch, change), judged_only])
+            totals = torch.cat([rows.float().logsumexp(1, keepdim=True) for rows in logits.split(_NORMALIZED_AT_ONCE)])
+            parts.append(logits.gather(1, batch.candidates).float() - totals)
+            del logits
         return self._joined(parts)
 
     @torch.no_grad()

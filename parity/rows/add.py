@@ -8,7 +8,7 @@ from typing import get_args
 from parity.errors import BadInput
 from parity.host.console import note
 from parity.host.files import read_bytes
-from parity.reference.capture import capture
+from parity.reference.capture import Calibration, capture
 from parity.reference.model import Reference
 from parity.rows.cases import Cases, built_in
 from parity.rows.scaffold import scaffold, write_spec
@@ -38,6 +38,7 @@ class NewRow:
     tokens: int = DEFAULT_TOKENS
     backend: Backend = "cpu"
     """Where the reference runs."""
+    accept_incomplete: bool = False
 
 
 def add_model(workspace: Workspace, new: NewRow, model: str, revision: str | None, trust_remote_code: bool) -> Row:
@@ -59,7 +60,13 @@ def add_pinned(workspace: Workspace, new: NewRow, pin: Pin) -> Row:
         suite = {case: with_tokens(prompts, tokens) for case, (tokens, prompts) in cases.items()}
         _check_prompts(workspace, new.name, cases)
         golden, floats = _earlier_oracle(workspace, path, row, suite) or pack(
-            capture(reference, row, suite, str(new.prompts) if own else None)
+            capture(
+                reference,
+                row,
+                suite,
+                str(new.prompts) if own else None,
+                Calibration(accept_incomplete=new.accept_incomplete),
+            )
         )
     write_row(workspace, new.name, row, cases, {path: golden}, floats)
     return row

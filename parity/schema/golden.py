@@ -40,7 +40,8 @@ class ImportedGaps(Record):
 class Golden(Record):
     format: int
     kind: Literal["oracle", "anchor", "quantized"]
-    origin: Literal["captured", "reported", "imported"]
+    origin: Literal["captured", "reported", "imported", "trusted"]
+    """An oracle is `trusted` if one of the row's targets made it, and not the float32 reference."""
     pin: Sha256
     """The digest of the pin's file hashes."""
     suite: Sha256
@@ -59,6 +60,8 @@ class Golden(Record):
     """For an anchor that is older than some prompts: how many tokens it holds of each, by the prompt's index."""
     quantization: Quantization | None = None
     """For a quantized target's golden, which takes the oracle's place for that target: what it was made for."""
+    lacks: list[str] = []
+    """The parts that the capture could not measure, and that the user agreed to do without."""
 
     def holds(self, prompt: int, position: int) -> bool:
         """Return whether a target must give exactly this golden's token at a position."""

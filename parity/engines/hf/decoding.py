@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 
+from parity.engines.hf.memory import BATCH_TOKENS
 from parity.engines.hf.steppers import Stepper
 from parity.judge.sanity import end_of
 from parity.schema.oracle import Floats, Ints
 from parity.schema.trace import NO_TOKEN, Output, Request
 
-BATCH_TOKENS = 4096
-"""The padded size of a batch, which bounds the cache and the activations."""
 _GPU_STEPS_HELD = 8
 
 

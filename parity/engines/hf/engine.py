@@ -1,5 +1,6 @@
 """The `transformers` engine."""
 
+import gc
 import inspect
 import platform
 import sys
@@ -12,9 +13,12 @@ from msgspec.structs import replace
 
 from parity.engines.base import Engine, EngineSettings, Job
 from parity.engines.devices import Device, find_device, rounds_float32
-from parity.engines.hf.loading import collector_paused, context_length, load_model, quiet_transformers
+from parity.engines.hf.checkpoint import Checkpoint
+from parity.engines.hf.loading import collector_paused, context_length, load_model, opened
+from parity.engines.hf.placement import Placement, execution_devices, place
+from parity.engines.hf.quantized import plain_weights
 from parity.errors import BadInput, CannotRun, EngineFailure, brief
-from parity.host.console import step
+from parity.host.console import note, step
 from parity.schema.receipt import Identity
 from parity.schema.row import REFERENCE_DTYPES
 from parity.schema.trace import Output, Request
@@ -33,6 +37,7 @@ class TransformersEngine(Engine):
     config: TransformersSettings
     steers = True
     device: Device
+    checkpoint: Checkpoint
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -40,6 +45,7 @@ class TransformersEngine(Engine):
         self.weights = Weights({}, {})
         self._runtime: dict[str, Any] = {}
         self._sources = [Path(sys.executable)]
+        self._spread: dict[str, Any] = {}
         self._no_graph: str | None = None
         self._stream: Any = None
         self._chunks = False
@@ -55,23 +61,46 @@ class TransformersEngine(Engine):
             self.weights = resolve(job.workspace, job.pin, job.weights)
             if mismatch := self.weights.mismatch(job.pin):
                 raise EngineFailure("wrong-weights", mismatch)
-            self._load()
-        self._until_stopped.enter_context(quiet_transformers())
+            self.checkpoint = self._until_stopped.enter_context(opened(self.files_to_load(), job.pin.trust_remote_code))
+            self.load()
+        if ignored := self.checkpoint.ignored:
+            self._runtime["ignored_tensors"] = len(ignored)
+            first = (self.checkpoint.unexplained or ignored)[0]
+            note(f"the text model has no use for {len(ignored)} of the checkpoint's tensors, such as {first}")
 
-    def _load(self) -> None:
-        import torch
+    def files_to_load(self) -> Weights:
+        """Return the files that the model is loaded from. Those of the pin have been checked by now."""
+        return plain_weights(self.weights)
 
+    def load(self) -> None:
+        dtype = self.job.target.dtype
+        skeleton = self.checkpoint.skeleton(dtype)
+        placement = self.place(skeleton, skeleton.dtype.itemsize)
+        # accelerate would compute on the CPU if the GPU held nothing, which must never pass for the GPU.
+        if next(iter(placement.sizes)) != self.device.torch_name:
+            raise CannotRun(f"not even the model's first layer fits in the memory of {self.device.details['name']}.")
+        model = load_model(self.checkpoint, dtype, self.config.attention, placement)
+        if placement.is_spread:
+            self._spread["computed_on"] = execution_devices(model)
+        off = "the weights are spread" if placement.is_spread else "the target turns it off"
+        self.adopt(model, no_graph=off if placement.is_spread or not self.config.graph else None)
+        self.allow_chunks()
+
+    def allow_chunks(self) -> None:
+        """Only a CPU pays for padding, and only in float32 does the shape of a batch leave the IDs alone."""
         from parity.engines.hf.steppers import why_no_graph
 
         target = self.job.target
-        model = load_model(self.weights, target.dtype, self.config.attention, self.job.pin.trust_remote_code)
-        try:
-            model = model.to(self.device.torch_name)
-        except torch.OutOfMemoryError:
-            raise CannotRun(f"the model does not fit in the memory of {self.device.details['name']}.") from None
-        self.adopt(model, no_graph=None if self.config.graph else "the target turns it off")
-        # Only a CPU pays for padding, and only in float32 does the shape of a batch leave the IDs alone.
-        self._chunks = (target.backend, target.dtype) == ("cpu", "float32") and not why_no_graph(model)
+        self._chunks = (target.backend, target.dtype) == ("cpu", "float32") and not why_no_graph(self.model)
+
+    def place(self, skeleton: Any, itemsize: int) -> Placement:
+        """Decide where the weights go, and say so if that is not simply the target's device."""
+        self.checkpoint.matrices  # noqa: B018 (reading the headers refuses a broken file before a long load)
+        placement = place(skeleton, self.device.torch_name, itemsize)
+        if list(placement.sizes) != [self.device.torch_name]:
+            note(f"the weights do not fit on {self.device.torch_name}, so this will be slower: {placement}")
+            self._spread = {"computed_on": [self.device.torch_name], "weights_on": list(placement.sizes)}
+        return placement
 
     def adopt(self, model: Any, no_graph: str | None) -> None:
         """Decode with this model, once it is shown to lie on the target's device."""
@@ -81,7 +110,8 @@ class TransformersEngine(Engine):
         from parity.engines.hf.steppers import why_no_graph
 
         target = self.job.target
-        if (found := {str(tensor.device) for tensor in model.parameters()}) != {self.device.torch_name}:
+        found = set(self._spread.get("computed_on") or (str(tensor.device) for tensor in model.parameters()))
+        if self.device.torch_name not in found or len({name.partition(":")[0] for name in found}) > 1:
             raise EngineFailure("wrong-device", f"the weights are on {', '.join(sorted(found))}, not {target.backend}")
         self.model = model
         with suppress(TypeError, OSError):  # a class from a notebook has no file
@@ -99,15 +129,16 @@ class TransformersEngine(Engine):
     def stop(self) -> None:
         self._until_stopped.close()
         self.model = None
-        if self._paths and self.job.target.backend != "cpu":
+        if self._runtime and self.job.target.backend != "cpu":
             import torch
 
+            gc.collect()
             torch.cuda.empty_cache()
 
     def decode(self, requests: list[Request]) -> list[Output]:
         from parity.engines.hf.decoding import split
 
-        context = context_length(self.model)
+        context = context_length(self.model.config)
         try:
             with self.numerics(), collector_paused():
                 return [output for batch in split(requests, context) for output in self._decode(batch)]
@@ -159,7 +190,7 @@ class TransformersEngine(Engine):
             runtime["no_graph"] = self._no_graph
         identity = Identity(
             platform=self.job.target.platform or self.device.platform,
-            device=self.device.details,
+            device=self.device.details | self._spread,
             runtime=runtime,
             executables={path.name: self.job.workspace.hashes.sha256(path) for path in self._sources},
         )

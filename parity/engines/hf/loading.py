@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from parity.errors import BadInput, CannotRun, brief
+from parity.engines.hf.checkpoint import Checkpoint
+from parity.engines.hf.placement import Placement
+from parity.errors import BadInput
 from parity.host.files import read_bytes
 from parity.schema.codec import parse_json
 from parity.workspace.pins import Weights
@@ -42,66 +44,63 @@ def quiet_transformers() -> Iterator[None]:
 
 
 @contextmanager
-def _pinned_folder(weights: Weights, trust_remote_code: bool, what: str) -> Iterator[str]:
+def opened(weights: Weights, trust_remote_code: bool) -> Iterator[Checkpoint]:
     """Yield a folder of links to the pinned files, so that no unpinned adapter or tokenizer file is loaded."""
     with quiet_transformers(), tempfile.TemporaryDirectory(prefix="parity-") as scratch:
         for name, path in weights.paths.items():
-            link = Path(scratch, name)
+            link = Path(scratch, "model", name)
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(path.resolve())
-        try:
-            yield scratch
-        except (ImportError, MemoryError) as error:
-            raise CannotRun(f"cannot load the {what} here ({brief(error)}).") from None
-        except Exception as error:  # transformers raises many kinds for a bad checkpoint
-            if "trust_remote_code" in str(error) and not trust_remote_code:
-                raise BadInput(
-                    f"the {what} needs its own Python code, which parity runs only if the row asks for it: "
-                    "`parity add --trust-remote-code`."
-                ) from None
-            raise BadInput(f"cannot load the {what} ({brief(error).replace(scratch + '/', '')}).") from None
+        yield Checkpoint(Path(scratch, "model"), trust_remote_code)
 
 
-def load_model(weights: Weights, dtype: str, attention: str | None, trust_remote_code: bool) -> Any:
+def load_model(checkpoint: Checkpoint, dtype: str, attention: str | None, placement: Placement) -> Any:
+    """Load each weight straight to its place. Those on disk can be read only while the checkpoint is open."""
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers.utils import is_accelerate_available
 
-    with _pinned_folder(weights, trust_remote_code, "model") as folder:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            folder,
+    home = None if placement.is_spread else next(iter(placement.sizes))
+    # An image without accelerate can still run a model that fits on its GPU, by way of host memory.
+    by_accelerate = home != "cpu" and is_accelerate_available()
+    with checkpoint.reading("model") as options:
+        model, report = checkpoint.auto_class.from_pretrained(
+            checkpoint.folder,
             dtype=getattr(torch, dtype),
             attn_implementation=attention,
             use_safetensors=True,
-            local_files_only=True,
-            trust_remote_code=trust_remote_code,
             output_loading_info=True,
+            device_map=placement.device_map if by_accelerate else None,
+            offload_folder=str(checkpoint.folder.with_name("offloaded")),
+            **options,
         )
+        model = model if by_accelerate else model.to(home)
     # transformers would fill these with random numbers.
     if missing := sorted(report["missing_keys"]):
         raise BadInput(f"the weights lack {len(missing)} of the model's tensors, such as {missing[0]}.")
+    checkpoint.ignored = sorted(report["unexpected_keys"])
     return model.eval().requires_grad_(False)
 
 
 def load_tokenizer(weights: Weights, trust_remote_code: bool) -> Any:
     """Return the model's tokenizer, or None if it comes without one."""
-    if not weights.paths.keys() & {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"}:
+    if not weights.paths.keys() & {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model"}:
         return None
     from transformers import AutoTokenizer
 
-    with _pinned_folder(weights, trust_remote_code, "tokenizer") as folder:
-        return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=trust_remote_code)
+    with opened(weights, trust_remote_code) as checkpoint, checkpoint.reading("tokenizer") as options:
+        return AutoTokenizer.from_pretrained(checkpoint.folder, **options)
 
 
-def end_tokens(weights: Weights, model: Any) -> list[int]:
+def end_tokens(weights: Weights, config: Any) -> list[int]:
     """Return the end-of-sequence IDs. The sampling settings in generation_config.json are ignored."""
     found = None
     if path := weights.paths.get("generation_config.json"):
         found = parse_json(read_bytes(path), path.name).get("eos_token_id")
     if found is None:
-        found = getattr(model.config.get_text_config(), "eos_token_id", None)
+        found = getattr(config.get_text_config(), "eos_token_id", None)
     return [] if found is None else [found] if isinstance(found, int) else list(found)
 
 
-def context_length(model: Any) -> int | None:
-    length: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+def context_length(config: Any) -> int | None:
+    length: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
     return length

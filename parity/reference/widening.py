@@ -1,0 +1,117 @@
+"""A weight that is stored narrow, or on another device, and is converted a part at a time as it is used."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+aten = torch.ops.aten
+_VIEWS = {aten.t, aten.transpose, aten.permute, aten.select, aten.slice, aten.detach, aten.alias}
+_CPU_PART, _GPU_PART = 2**20, 2**26
+"""How many values are converted at once. On a CPU they then stay in its cache until they are multiplied."""
+
+
+class WidenedTensor(Tensor):
+    """Acts as `stored` would after conversion to this tensor's dtype and device, without holding that copy.
+
+    Autograd saves this tensor and not its conversion, so a backward pass needs no second copy either.
+    """
+
+    stored: Tensor
+    rounding: torch.dtype
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(
+        cls, stored: Tensor, dtype: torch.dtype, device: torch.device, rounding: torch.dtype | None = None
+    ) -> "WidenedTensor":
+        tensor: WidenedTensor = Tensor._make_wrapper_subclass(
+            cls, stored.shape, stored.stride(), dtype=dtype, device=device
+        )
+        tensor.stored, tensor.rounding = stored, rounding or dtype
+        return tensor
+
+    def as_float32(self) -> "WidenedTensor":
+        """Return the same values in float32, still without converting them."""
+        return WidenedTensor(self.stored, torch.float32, self.device, self.rounding)
+
+    def converted(self, part: Tensor | None = None) -> Tensor:
+        """Return a part of `stored`, or all of it, as an ordinary tensor."""
+        return (self.stored if part is None else part).to(self.device).to(self.rounding).to(self.dtype)
+
+    def slices(self, axis: int) -> list[slice]:
+        """Cut an axis into parts that are small enough to convert at once."""
+        length, values = self.shape[axis], _CPU_PART if self.is_cpu else _GPU_PART
+        if self.stored.device == self.device and self.stored.dtype == self.rounding == self.dtype:
+            values = self.numel()
+        step = max(values * length // max(self.numel(), 1), 1)
+        step -= step % 64 if 64 < step < length else 0
+        return [slice(start, start + step) for start in range(0, length, step)]
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs, first = kwargs or {}, args[0]
+        if func.is_view:
+            # torch refuses an inference tensor as the view of an ordinary one.
+            with torch.inference_mode(False):
+                if func.overloadpacket not in _VIEWS:
+                    return _on_converted(func, args, kwargs)
+                return cls(func(first.stored, *args[1:], **kwargs), first.dtype, first.device, first.rounding)
+        if isinstance(first, cls):
+            if func._schema.is_mutable:
+                raise RuntimeError(f"{func} would change a weight of the reference in place")
+            if func in (aten.embedding.default, aten.index.Tensor):
+                indices = tree_map_only(Tensor, lambda each: each.to(first.stored.device), args[1:])
+                return first.converted(func(first.stored, *indices, **kwargs))
+        elif (product := _PRODUCTS.get(func._schema.name)) and isinstance(args[1], cls) and "out" not in kwargs:
+            return product(func, *args, **kwargs)
+        return _on_converted(func, args, kwargs)
+
+
+def _on_converted(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    args, kwargs = tree_map_only(WidenedTensor, lambda each: each.converted(), (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _by_columns(states: Tensor, weight: WidenedTensor, stored: Tensor) -> Tensor:
+    """Multiply by `stored`, which is the weight as [inputs, outputs]."""
+    rows = states.reshape(-1, states.shape[-1])
+    result = rows.new_empty(len(rows), stored.shape[1])
+    for part in weight.slices(1 if stored is weight.stored else 0):
+        torch.mm(rows, weight.converted(stored[:, part]), out=result[:, part])
+    return result.view(*states.shape[:-1], stored.shape[1])
+
+
+def _mm(func: Any, states: Tensor, weight: WidenedTensor) -> Any:
+    if weight.numel() <= _CPU_PART:
+        return func(states, weight.converted())
+    return _by_columns(states, weight, weight.stored)
+
+
+def _linear(func: Any, states: Tensor, weight: WidenedTensor, bias: Tensor | None = None) -> Any:
+    if weight.numel() <= _CPU_PART or bias is not None:
+        return func(states, weight.converted(), bias)
+    return _by_columns(states, weight, weight.stored.T)
+
+
+def _grouped_mm(func: Any, states: Tensor, weight: WidenedTensor, offs: Tensor, *rest: Any, **named: Any) -> Tensor:
+    """Multiply each expert's tokens by its weight. Experts without a token are mostly not converted at all."""
+    ends = [0, *offs.tolist()]
+    result = states.new_zeros(len(states), weight.shape[2])
+    for part in weight.slices(0):
+        start, stop = ends[part.start], ends[min(part.stop, len(offs))]
+        if start < stop:
+            experts = weight.converted(weight.stored[part])
+            result[start:stop] = func(states[start:stop], experts, offs[part] - start, *rest, **named)
+    return result
+
+
+_PRODUCTS: dict[str, Callable[..., Any]] = {
+    "aten::mm": _mm,
+    "aten::linear": _linear,
+    "aten::_grouped_mm": _grouped_mm,
+    "transformers::grouped_mm_fallback": _grouped_mm,
+}
