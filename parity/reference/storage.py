@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from parity.engines.hf.checkpoint import Checkpoint
+from parity.engines.hf.folder import ModelFolder
 from parity.reference.patching import Edit
 from parity.reference.widening import WidenedTensor
 
 
 @contextmanager
-def matrices_as_stored(checkpoint: Checkpoint, skeleton: Any) -> Iterator[None]:
+def matrices_as_stored(checkpoint: ModelFolder, skeleton: Any) -> Iterator[None]:
     """Give the checkpoint's dtype to the matrices of `skeleton`, and of any float32 model that is built meanwhile.
 
     Loading the whole model in 16 bits would also round its constants, and any tensor that is stored in float32.
@@ -41,7 +41,7 @@ def matrices_as_stored(checkpoint: Checkpoint, skeleton: Any) -> Iterator[None]:
 class StoredWeights:
     """Takes over a loaded model's weights, wherever they lie, and has the model compute in float32 on one device."""
 
-    def __init__(self, model: Any, checkpoint: Checkpoint, device: str) -> None:
+    def __init__(self, model: Any, checkpoint: ModelFolder, device: str) -> None:
         self._model, self._checkpoint, self._device = model, checkpoint, torch.device(device)
         self._dtypes: dict[str, dict[str, torch.dtype]] = {}
         self.tensors = _unhooked_weights(model)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from parity.engines.base import Engine, EngineSettings, Job
 from parity.engines.devices import Device, find_device, rounds_float32
-from parity.engines.hf.checkpoint import Checkpoint
+from parity.engines.hf.folder import ModelFolder
 from parity.engines.hf.loading import collector_paused, context_length, load_model, opened
 from parity.engines.hf.placement import Placement, execution_devices, place
 from parity.engines.hf.quantized import plain_weights
@@ -37,7 +37,7 @@ class TransformersEngine(Engine):
     config: TransformersSettings
     steers = True
     device: Device
-    checkpoint: Checkpoint
+    checkpoint: ModelFolder
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -70,7 +70,7 @@ class TransformersEngine(Engine):
 
     def files_to_load(self) -> Weights:
         """Return the files that the model is loaded from. Those of the pin have been checked by now."""
-        return plain_weights(self.weights)
+        return self._until_stopped.enter_context(plain_weights(self.weights))
 
     def load(self) -> None:
         dtype = self.job.target.dtype

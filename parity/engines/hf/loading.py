@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from parity.engines.hf.checkpoint import Checkpoint
+from parity.engines.hf.folder import ModelFolder
 from parity.engines.hf.placement import Placement
 from parity.errors import BadInput
 from parity.host.files import read_bytes
@@ -44,17 +44,17 @@ def quiet_transformers() -> Iterator[None]:
 
 
 @contextmanager
-def opened(weights: Weights, trust_remote_code: bool) -> Iterator[Checkpoint]:
+def opened(weights: Weights, trust_remote_code: bool) -> Iterator[ModelFolder]:
     """Yield a folder of links to the pinned files, so that no unpinned adapter or tokenizer file is loaded."""
     with quiet_transformers(), tempfile.TemporaryDirectory(prefix="parity-") as scratch:
         for name, path in weights.paths.items():
             link = Path(scratch, "model", name)
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(path.resolve())
-        yield Checkpoint(Path(scratch, "model"), trust_remote_code)
+        yield ModelFolder(Path(scratch, "model"), trust_remote_code)
 
 
-def load_model(checkpoint: Checkpoint, dtype: str, attention: str | None, placement: Placement) -> Any:
+def load_model(checkpoint: ModelFolder, dtype: str, attention: str | None, placement: Placement) -> Any:
     """Load each weight straight to its place. Those on disk can be read only while the checkpoint is open."""
     import torch
     from transformers.utils import is_accelerate_available

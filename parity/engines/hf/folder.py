@@ -18,7 +18,7 @@ _OUTSIDE_TEXT_PATH = re.compile(
 )
 
 
-class Checkpoint:
+class ModelFolder:
     """A folder that holds only pinned files. `ignored` lists the tensors that the last load had no use for."""
 
     def __init__(self, folder: Path, trust_remote_code: bool) -> None:
