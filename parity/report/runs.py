@@ -65,7 +65,8 @@ def _finding_lines(result: RunResult) -> Iterator[str]:
         yield "Fix it again, or have a new diagnosis approved."
     elif outcome.failure:
         kind = "new failure" if outcome.failure == "new" else "changed failure, not that of an open finding"
-        yield f"{kind}: {f'opened finding {outcome.finding}' if outcome.finding else 'no finding was recorded' + ' (--no-record)' * (not result.unsaved)}"
+        unrecorded = "no finding was recorded" + ("" if result.unsaved else " (--no-record)")
+        yield f"{kind}: {f'opened finding {outcome.finding}' if outcome.finding else unrecorded}"
     for name in outcome.closed:
         yield f"closed finding {name} as fixed. Commit findings/{name}/."
     for name, reason in outcome.not_closed.items():
