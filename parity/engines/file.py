@@ -1,23 +1,14 @@
 """The `file` engine: IDs that another program wrote."""
 
-from pathlib import Path
-
 from parity.engines.base import Engine, EngineSettings, Job
 from parity.engines.dumps import parse_dump
 from parity.errors import BadInput, CannotRun, EngineFailure
-from parity.host.files import read_bytes, sha256
+from parity.host.files import read_bytes
 from parity.judge.sanity import end_of
 from parity.schema.receipt import Identity
 from parity.schema.row import Reported
 from parity.schema.trace import Output, Request
-
-
-def dump_hash(path: Path) -> str | None:
-    return _hash(path.name, read_bytes(path)) if path.is_file() else None
-
-
-def _hash(name: str, data: bytes) -> str:
-    return sha256(data.replace(b"\r\n", b"\n") if name.endswith(".json") else data)
+from parity.workspace.dumps import hash_of_dump
 
 
 class FileSettings(EngineSettings):
@@ -45,7 +36,7 @@ class FileEngine(Engine):
             raise CannotRun(f"no dump at {name}. Have the engine write it first.")
         data, wanted = read_bytes(path), self.job.prompt_count
         self._rows = parse_dump(data, name, wanted)
-        self._hash = _hash(name, data)
+        self._hash = hash_of_dump(name, data)
         if len(self._rows) > wanted:
             raise EngineFailure("long-output", f"{name} has {len(self._rows)} outputs for {wanted} prompts")
 

@@ -14,20 +14,23 @@ import msgspec
 
 from parity.errors import BadInput
 from parity.host.console import note, progress
+from parity.host.files import sha256
 from parity.ledger import receipts
 from parity.schema.judgement import Verdict
 from parity.schema.receipt import Identity, Receipt
+from parity.workspace.cache import read_cache, write_cache
 from parity.workspace.root import Workspace
 
 if TYPE_CHECKING:
     from sqlite_utils import Database
 
-_VERSION = 2
+_VERSION = 3
 _BATCH = 1000
-_JSON_COLUMNS = ("labels", "inputs", "identity")
+_JSON_COLUMNS = ("labels", "inputs", "identity", "would_catch")
 _RECEIPTS = {
     **dict.fromkeys(("id", "row", "target", "created", "verdict", "platform", "revision", "labels", "inputs"), str),
     **dict.fromkeys(("engine", "backend", "dtype", "gate", "against", "problem", "tree", "identity"), str),
+    **dict.fromkeys(("inconclusive", "would_catch"), str),
     **dict.fromkeys(("dirty", "partial", "counts"), int),
     **dict.fromkeys(("time", "seconds", "drift"), float),
 }
@@ -56,6 +59,10 @@ class ReceiptSummary:
     tree: str | None
     """The digest of the sources that it tested."""
     identity: Identity
+    seconds: float
+    inconclusive: str | None
+    would_catch: list[str]
+    """The planted faults that the run's gate caught, in words."""
 
     @classmethod
     def of(cls, name: str, receipt: Receipt) -> "ReceiptSummary":
@@ -76,29 +83,64 @@ class ReceiptSummary:
             inputs=receipt.inputs,
             tree=source.tree if source else None,
             identity=receipt.identity,
+            seconds=receipt.seconds,
+            inconclusive=judgement.inconclusive,
+            would_catch=[fault.text for fault in judgement.would_catch],
         )
 
 
+class _LatestRuns(msgspec.Struct):
+    """The answer of `Ledger.latest`, which spares `status` the database and the NumPy that sqlite-utils imports."""
+
+    version: str
+    runs: list[ReceiptSummary]
+
+
 class Ledger:
+    """The recorded runs. An instance looks for new receipts once, however many targets it is asked about."""
+
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._path = workspace.state / "ledger.db"
         self._in_memory: Database | None = None
+        self._is_checked = False
+        self._has_skipped = False
 
     def latest(self) -> dict[tuple[str, str], ReceiptSummary]:
         """Return each target's last run that speaks for the whole target, which a pass of some cases does not.
 
         A run without a verdict takes the place of a pass, and never that of a failure.
         """
+        names, cached = self._list_folder(), read_cache(self._workspace, "latest", _LatestRuns)
+        if cached and cached.version == self._cache_version(names):
+            return {(run.row, run.target): run for run in cached.runs}
+        self._is_checked = False
         latest = self._newest("counts")
         if undecided := [key for key, summary in latest.items() if summary.verdict == "not-run"]:
             decided = self._newest("counts AND verdict != 'not-run'")
             latest |= {key: decided[key] for key in undecided if key in decided and decided[key].verdict == "fail"}
+        if latest and not (self._has_skipped or self._in_memory) and self._list_folder() == names:
+            # An engine may report a value that MessagePack cannot hold.
+            with suppress(OverflowError, UnicodeError):
+                write_cache(self._workspace, "latest", _LatestRuns(self._cache_version(names), [*latest.values()]))
         return latest
 
     def history(self, row: str, target: str | None = None) -> list[ReceiptSummary]:
         """Return the runs of a row, or of one of its targets, oldest first."""
         return self._summaries('"row" = ? AND target = coalesce(?, target)', [row, target])
+
+    def last_runs(self, row: str, target: str, count: int) -> list[ReceiptSummary]:
+        """Return a target's last few runs, oldest first."""
+        newest = f'SELECT rowid FROM receipts WHERE "row" = ? AND target = ? ORDER BY time DESC LIMIT {count}'
+        return self._summaries(f"rowid IN ({newest})", [row, target])
+
+    def verdicts(self) -> dict[tuple[str, str], list[Verdict]]:
+        """Return every target's verdicts, oldest first. A pass that does not count for its target is `not-run`."""
+        columns = """"row", target, CASE WHEN counts THEN verdict ELSE 'not-run' END AS verdict"""
+        found: dict[tuple[str, str], list[Verdict]] = {}
+        for record in self._rows("receipts", "1", [], order_by='"row", time', columns=columns):
+            found.setdefault((record["row"], record["target"]), []).append(record["verdict"])
+        return found
 
     def first_divergences(self, row: str) -> dict[str, dict[int, int]]:
         """Return, for each of a row's receipts, the position at which each diverging prompt first differs."""
@@ -115,15 +157,17 @@ class Ledger:
         return [_summary(record) for record in self._rows("receipts", where, values, order_by="time")]
 
     def _rows(
-        self, table: str, where: str, values: list[str | None], order_by: str | None = None
+        self, table: str, where: str, values: list[str | None], order_by: str | None = None, columns: str = "*"
     ) -> list[dict[str, Any]]:
         """Bring the index up to date with the receipts, and return the matching rows of one table."""
         if not (self._path.exists() or receipts.folder(self._workspace).exists()):
             return []
 
         def select(database: "Database") -> list[dict[str, Any]]:
-            return list(database.table(table).rows_where(where, values, order_by))
+            return list(database.table(table).rows_where(where, values, order_by, columns))
 
+        if self._in_memory:
+            return select(self._in_memory)
         with suppress(OSError, sqlite3.OperationalError):
             try:
                 return self._read_file(select)
@@ -132,26 +176,38 @@ class Ledger:
                     self._path.unlink(missing_ok=True)
             return self._read_file(select)
         # The index cannot be written, as in a read-only clone or on a full disk. The receipts give the same answer.
-        self._in_memory = self._in_memory or _open(sqlite3.connect(":memory:"))
+        self._in_memory = _open(sqlite3.connect(":memory:"))
         self._update(self._in_memory)
         return select(self._in_memory)
 
     def _read_file(self, select: Callable[["Database"], list[dict[str, Any]]]) -> list[dict[str, Any]]:
         with closing(sqlite3.connect(self._path, timeout=60)) as connection:
             database = _open(connection)
-            if _version(database) != _VERSION or any(self._added_and_removed(database)):
+            if _version(database) != _VERSION or (not self._is_checked and any(self._added_and_removed(database))):
                 with self._workspace.locked():
                     self._update(database)
+            self._is_checked = True
             return select(database)
 
     def _added_and_removed(self, database: "Database") -> tuple[set[str], set[str]]:
         """Return the IDs of the receipts that the index lacks, and of those that only the index still has."""
         indexed = {receipt_id for (receipt_id,) in database.execute("SELECT id FROM receipts")}
-        names: list[str] = []
-        with suppress(FileNotFoundError, NotADirectoryError):
-            names = os.listdir(receipts.folder(self._workspace))  # noqa: PTH208 (a Path each is too slow for 100,000)
-        present = {name[:-5] for name in names if len(name) == 69 and name.endswith(".json")}
+        present = {name[:-5] for name in self._list_folder() if len(name) == 69 and name.endswith(".json")}
         return present - indexed, indexed - present
+
+    def _list_folder(self) -> list[str]:
+        try:
+            return os.listdir(receipts.folder(self._workspace))  # noqa: PTH208 (a Path each is too slow for 100,000)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def _cache_version(self, names: list[str]) -> str:
+        """Return a digest of the receipts' names and of the index's file, which `latest` follows from."""
+        try:
+            stat = self._path.stat()
+        except OSError:
+            return "no index"
+        return sha256(os.fsencode("/".join([f"{stat.st_ino} {stat.st_ctime_ns}", *names])))
 
     def _update(self, database: "Database") -> None:
         if _version(database) != _VERSION:
@@ -175,6 +231,7 @@ class Ledger:
                 receipt = receipts.read(path).receipt
             except BadInput as error:
                 note(f"skipped: {error}")
+                self._has_skipped = True
                 continue
             yield _receipt_record(receipt_id, receipt, path.stat().st_mtime), _divergence_records(receipt_id, receipt)
 
@@ -211,7 +268,7 @@ def _receipt_record(receipt_id: str, receipt: Receipt, arrived: float) -> dict[s
     return {
         **{column.name: getattr(summary, column.name) for column in fields(summary)},
         **{column: msgspec.json.encode(getattr(summary, column)).decode() for column in _JSON_COLUMNS},
-        **{column: getattr(receipt, column) for column in ("engine", "backend", "dtype", "seconds")},
+        **{column: getattr(receipt, column) for column in ("engine", "backend", "dtype")},
         # Another machine's clock may run ahead, which must not let its receipt outrank every later run.
         "time": min(datetime.fromisoformat(receipt.created).timestamp(), arrived + 1),
         "counts": receipt.verdict == "fail" or not receipt.partial,

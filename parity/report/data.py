@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from parity.errors import BadInput
+from parity.host.console import progress
 from parity.judge.divergence import candidates, oracle_candidates
 from parity.judge.drift import errors_of
 from parity.ledger import receipts
@@ -11,7 +12,7 @@ from parity.ledger.index import Ledger, ReceiptSummary
 from parity.ledger.receipts import StoredReceipt
 from parity.run.measure import LoadedTarget
 from parity.schema.codec import now
-from parity.schema.judgement import Divergence, PromptResult
+from parity.schema.judgement import Divergence, PromptResult, Verdict
 from parity.schema.receipt import Receipt, Source
 from parity.schema.row import Row
 from parity.schema.trace import Output
@@ -24,6 +25,8 @@ from parity.workspace.row_kind import kind_of
 from parity.workspace.source import describe_source
 from parity.workspace.token_texts import token_texts
 
+MOST_URGENT_FIRST = ("failing", "stale", "passing", "not-run")
+MOST_DETAILED = 50
 _MOST_RUNS = 40
 _MOST_PROMPTS = 4
 _MOST_CANDIDATES = 5
@@ -63,8 +66,13 @@ class TargetDetail:
     target: TargetStatus
     backend: str
     latest: StoredReceipt | None
+    """The last run's whole receipt, where it failed or may hold timings. `target.latest` says enough of any other."""
     history: list[ReceiptSummary]
+    verdicts: list[Verdict]
+    """Those of its last runs, oldest first."""
     failures: list[FailureDetail]
+    is_detailed: bool
+    """Whether `history`, and each failure's prompts, were gathered."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,19 +85,35 @@ class ReportData:
 
 
 def report_data(workspace: Workspace) -> ReportData:
-    standing, ledger, details = overview(workspace), Ledger(workspace), []
-    for row in standing.rows:
-        history = ledger.history(row.row) if any(target.latest for target in row.targets) else []
-        for target in row.targets:
-            runs = [entry for entry in history if entry.target == target.target][-_MOST_RUNS:]
-            details.append(_target_detail(workspace, row, target, runs))
+    """Gather the report. Only the most urgent targets get full detail, so that a large page stays usable."""
+    standing, ledger = overview(workspace), Ledger(workspace)
+    targets = [(row, target) for row in standing.rows for target in row.targets]
+    with_runs = [(row, target) for row, target in targets if target.latest or target.status == "failing"]
+    with_runs.sort(key=lambda each: MOST_URGENT_FIRST.index(each[1].status))
+    detailed = {(row.row, target.target) for row, target in with_runs[:MOST_DETAILED]}
+    verdicts, details = ledger.verdicts(), []
+    for row, target in progress(targets, "reading runs"):
+        key = (row.row, target.target)
+        # A target whose runs are all of some cases has no latest run, and still has a history.
+        is_detailed = key in detailed or (key in verdicts and len(verdicts) <= MOST_DETAILED)
+        history = ledger.last_runs(*key, _MOST_RUNS) if is_detailed else []
+        details.append(
+            _target_detail(workspace, row, target, history, verdicts.get(key, [])[-_MOST_RUNS:], is_detailed)
+        )
     return ReportData(workspace.root.name, now(), describe_source(workspace), standing, details)
 
 
 def _target_detail(
-    workspace: Workspace, row: RowStatus, target: TargetStatus, history: list[ReceiptSummary]
+    workspace: Workspace,
+    row: RowStatus,
+    target: TargetStatus,
+    history: list[ReceiptSummary],
+    verdicts: list[Verdict],
+    is_detailed: bool,
 ) -> TargetDetail:
-    latest = receipts.find(workspace, target.latest.id) if target.latest else None
+    has_timings = row.definition is not None and not kind_of(row.definition).has_goldens
+    run = target.latest
+    latest = receipts.find(workspace, run.id) if run and (run.verdict == "fail" or has_timings) else None
     own = [each for each in row.findings if each.state.finding.target == target.target]
     failed: list[tuple[StoredReceipt, OpenFinding | None]] = [
         (each.opening_run, each) for each in own if each.opening_run
@@ -97,15 +121,15 @@ def _target_detail(
     if latest and latest.receipt.verdict == "fail" and not any(each.matches(latest.receipt) for each in own):
         failed.append((latest, None))
     failures = [
-        FailureDetail(each, finding, _prompt_details(workspace, row.definition, each.receipt))
+        FailureDetail(each, finding, prompt_details(workspace, row.definition, each.receipt) if is_detailed else [])
         for each, finding in failed
     ]
     defined = row.definition and row.definition.targets.get(target.target)
     backend = defined.backend if defined else failed[0][0].receipt.backend if failed else "cpu"
-    return TargetDetail(row, target, backend, latest, history, failures)
+    return TargetDetail(row, target, backend, latest, history, verdicts, failures, is_detailed)
 
 
-def _prompt_details(workspace: Workspace, row: Row | None, receipt: Receipt) -> list[PromptDetail]:
+def prompt_details(workspace: Workspace, row: Row | None, receipt: Receipt) -> list[PromptDetail]:
     """Return the prompts that diverge or, if none does, those that drift most.
 
     If the goldens have changed since the run, only what the receipt itself holds can be shown.

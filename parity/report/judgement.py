@@ -57,8 +57,11 @@ def conclusion_lines(receipt: Receipt) -> Iterator[str]:
 
 def would_catch(receipt: Receipt) -> str:
     """Return the line that says what a pass could have seen, or nothing for another verdict."""
-    faults = [fault.text for fault in receipt.judgement.would_catch]
-    if receipt.verdict != "pass" or not faults:
+    return would_catch_text([fault.text for fault in receipt.judgement.would_catch if receipt.verdict == "pass"])
+
+
+def would_catch_text(faults: list[str]) -> str:
+    if not faults:
         return ""
     return "would have caught " + ", or ".join(filter(None, [", ".join(faults[:-1]), faults[-1]]))
 

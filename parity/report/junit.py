@@ -32,7 +32,7 @@ def junit_report(report: ReportData) -> str:
 
 def _case(entry: TargetDetail) -> Element:
     status, detail = entry.target.status, printable(target_detail(entry.target))
-    seconds = entry.latest.receipt.seconds if entry.latest else 0
+    seconds = entry.target.latest.seconds if entry.target.latest else 0
     case = Element("testcase", classname=printable(entry.row.row), name=entry.target.target, time=str(seconds))
     if status == "failing":
         lines: list[str] = []

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from itertools import groupby
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -10,9 +11,7 @@ from markupsafe import Markup
 from parity.host import words
 from parity.host.console import escaped
 from parity.report import charts, judgement, matrix
-from parity.report.data import ReportData
-
-_MOST_URGENT_FIRST = ("failing", "stale", "passing", "not-run")
+from parity.report.data import MOST_DETAILED, MOST_URGENT_FIRST, ReportData
 
 
 def _as_text(value: Any) -> Any:
@@ -24,8 +23,13 @@ def _percent(logprob: float) -> float:
     return 100 * math.exp(min(logprob, 0))
 
 
-def html_report(report: ReportData) -> str:
-    templates = Environment(
+def _streaks(verdicts: list[str]) -> list[tuple[str, int]]:
+    """Return each verdict with the number of runs in a row that gave it."""
+    return [(verdict, len(list(runs))) for verdict, runs in groupby(verdicts)]
+
+
+def templates() -> Environment:
+    environment = Environment(
         loader=PackageLoader("parity.report"),
         autoescape=True,
         undefined=StrictUndefined,
@@ -33,15 +37,25 @@ def html_report(report: ReportData) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals.update(charts=charts, judgement=judgement, matrix=matrix, words=words, percent=_percent)
+    environment.globals.update(charts=charts, judgement=judgement, matrix=matrix, words=words)
+    environment.globals.update(percent=_percent, streaks=_streaks)
+    return environment
+
+
+def html_report(report: ReportData) -> str:
     by_row: dict[str, list[Any]] = {row.row: [] for row in report.overview.rows}
     for each in report.targets:
         by_row[each.row.row].append(each)
-    return templates.get_template("report.html").render(
-        report=report,
-        rows=sorted(report.overview.rows, key=lambda row: _MOST_URGENT_FIRST.index(row.status)),
-        statuses=_MOST_URGENT_FIRST,
-        by_row=by_row,
-        counts=Counter(row.status for row in report.overview.rows),
-        backends=[name for name in ("cpu", "cuda", "rocm") if any(each.backend == name for each in report.targets)],
+    return (
+        templates()
+        .get_template("report.html")
+        .render(
+            report=report,
+            rows=sorted(report.overview.rows, key=lambda row: MOST_URGENT_FIRST.index(row.status)),
+            statuses=MOST_URGENT_FIRST,
+            by_row=by_row,
+            most_detailed=MOST_DETAILED,
+            counts=Counter(row.status for row in report.overview.rows),
+            backends=[name for name in ("cpu", "cuda", "rocm") if any(each.backend == name for each in report.targets)],
+        )
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from parity.errors import OK
+from parity.errors import CANNOT_RUN, OK
 from parity.host import actions
 from parity.report.judgement import first_failure
 from parity.report.markup import code
@@ -38,9 +38,10 @@ def run_markdown(summary: RunSummary) -> str:
 
 def run_annotations(workspace: Workspace, summary: RunSummary) -> Iterator[str]:
     """Yield an error for each result that makes the job fail."""
-    for result in summary.results:
-        if _is_fine(summary, result):
-            continue
+    at_fault = [result for result in summary.results if not _is_fine(summary, result)]
+    if not at_fault and summary.exit_status == CANNOT_RUN:
+        at_fault = [result for result in summary.results if result.verdict == "not-run"]
+    for result in at_fault:
         if result.stored and result.verdict == "fail":
             message = first_failure(result.stored.receipt.judgement)
         else:

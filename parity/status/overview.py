@@ -1,10 +1,12 @@
 """Where every row and target stands."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from parity.errors import BAD_INPUT, FAILED, OK, BadInput, unknown, worst
+from parity.host.console import progress
 from parity.ledger.index import Ledger, ReceiptSummary
 from parity.ledger.receipts import StoredReceipt
 from parity.review.diff.anchors import lost_anchors
@@ -17,11 +19,12 @@ from parity.schema.receipt import Receipt
 from parity.schema.review import Revision, StoredEvent
 from parity.schema.row import Row
 from parity.status.next_step import Step, next_step
+from parity.status.row_cache import CachedRow, RowCache
 from parity.status.staleness import Staleness
 from parity.workspace.job import JobSpec
 from parity.workspace.root import Workspace
 from parity.workspace.row_kind import kind_name, kind_of
-from parity.workspace.rows import read_row, row_names, row_path
+from parity.workspace.rows import row_names, row_path
 
 Status = Literal["failing", "stale", "passing", "not-run"]
 _PRECEDENCE: tuple[Status, ...] = ("failing", "stale", "passing")
@@ -111,7 +114,14 @@ def overview(workspace: Workspace, names: Sequence[str] | None = None) -> Overvi
         if name not in known:
             raise unknown("row", name, known)
     chosen, staleness = sorted(known) if names is None else names, Staleness(workspace)
-    rows = [_row_status(log, staleness, name, findings.get(name, []), latest) for name in chosen]
+    cache, runs = RowCache(workspace), defaultdict[str, dict[str, ReceiptSummary]](dict)
+    for (name, target), run in latest.items():
+        runs[name][target] = run
+    rows = [
+        _row_status(log, staleness, cache, name, findings.get(name, []), runs[name])
+        for name in progress(chosen, "reading rows")
+    ]
+    cache.save(known)
     return Overview(
         rows=[row for row in rows if names or row.definition or row.findings or row.error],
         waiting=awaiting_review(log),
@@ -123,12 +133,15 @@ def overview(workspace: Workspace, names: Sequence[str] | None = None) -> Overvi
 def _row_status(
     log: WorkingEventLog,
     staleness: Staleness,
+    cache: RowCache,
     name: str,
     findings: list[Finding],
-    latest: dict[tuple[str, str], ReceiptSummary],
+    latest: dict[str, ReceiptSummary],
 ) -> RowStatus:
     try:
-        row = read_row(log.workspace, name) if log.workspace.has(row_path(name)) else None
+        has_pass = any(run.verdict == "pass" for run in latest.values())
+        cached = cache.read(name, with_items=has_pass) if log.workspace.has(row_path(name)) else None
+        row = cached.row if cached else None
         states = [state_of(log, finding) for finding in findings]
         opened = [
             OpenFinding(state, next_step(log, state, row), log.receipt(state.finding.id, state.finding.first.receipt))
@@ -137,7 +150,7 @@ def _row_status(
         ]
         failing = [each.state.finding.target for each in opened]
         targets = [
-            _target_status(log, staleness, row, target, latest.get((name, target)), target in failing)
+            _target_status(log.workspace, staleness, cached, target, latest.get(target), target in failing)
             for target in dict.fromkeys([*(row.targets if row else ()), *failing])
         ]
         compiled, lost = kind_of(row).compile_states(log.workspace, row) if row else {}, lost_anchors(log, name)
@@ -150,17 +163,17 @@ def _row_status(
 
 
 def _target_status(
-    log: WorkingEventLog,
+    workspace: Workspace,
     staleness: Staleness,
-    row: Row | None,
+    cached: CachedRow | None,
     name: str,
     entry: ReceiptSummary | None,
     has_finding: bool,
 ) -> TargetStatus:
     if has_finding or (entry and entry.verdict == "fail"):
         return TargetStatus(name, "failing", entry)
-    if row is None or entry is None or entry.verdict != "pass":
+    if cached is None or entry is None or entry.verdict != "pass":
         return TargetStatus(name, "not-run", entry)
-    changed = staleness.changes(JobSpec(log.workspace, entry.row, row, name), log.items(entry.row), entry)
-    edited = staleness.edited_files(row.targets[name], entry) if "sources" in changed else []
+    changed = staleness.changes(JobSpec(workspace, entry.row, cached.row, name), cached.items, entry)
+    edited = staleness.edited_files(cached.row.targets[name], entry) if "sources" in changed else []
     return TargetStatus(name, "stale" if changed else "passing", entry, changed, edited)

@@ -12,11 +12,13 @@ from parity.ledger import receipts
 from parity.ledger.index import ReceiptSummary
 from parity.schema.receipt import Identity
 from parity.schema.row import Pin, Target
-from parity.workspace.images import ran_outside_pinned_image
+from parity.workspace.dumps import dump_hash
+from parity.workspace.images import pinned_image, ran_outside_image
 from parity.workspace.items import Items, changed_kinds, inputs_of
 from parity.workspace.job import JobSpec
 from parity.workspace.root import Workspace
 from parity.workspace.row_kind import kind_of
+from parity.workspace.runtimes import read_runtimes
 from parity.workspace.source import SourceTree
 
 _LIBRARIES = ("torch", "transformers", "triton")
@@ -29,6 +31,8 @@ class Staleness:
         self._workspace = workspace
         self._hash = cache(lambda path: workspace.hashes.sha256(path) if path.is_file() else None)
         self._program_files = cache(program_files)
+        self._plugin_file = cache(plugin_file)
+        self._runtimes = cache(read_runtimes)
         self._version = cache(_installed_version)
 
     @cached_property
@@ -41,7 +45,7 @@ class Staleness:
         origin = receipts.origin(self._workspace, run.id)
         if origin == "unjudged" and not changed:
             changed.append("goldens (ingest its receipt again)")
-        if ran_outside_pinned_image(job, run.identity):
+        if ran_outside_image(pinned_image(job, self._runtimes), run.identity):
             changed.append("runtime")
         changed += self._changed_software(job, run.identity, ran_here=origin == "here")
         if (job.target.sources or kind_of(job.row).rests_on_repository) and self._sources_differ(job.target, run):
@@ -66,11 +70,9 @@ class Staleness:
         """Another machine has programs and libraries of its own, so its runs are held only to the shared files."""
         target, root = job.target, self._workspace.root
         yield from kind_of(job.row).changed_files(job, ran)
-        if target.dump and ran.dump and (ran_here or (root / target.dump).exists()):
-            from parity.engines.file import dump_hash
-
-            if dump_hash(root / target.dump) != ran.dump:
-                yield "dump"
+        dump = root / target.dump if target.dump and ran.dump else None
+        if dump and (ran_here or dump.exists()) and dump_hash(dump) != ran.dump:
+            yield "dump"
         if not ran_here:
             return
         in_image = "container" in ran.runtime
@@ -92,7 +94,7 @@ class Staleness:
             gone = "/" in argv[0] and not Path(argv[0]).is_absolute() and not (root / argv[0]).exists()
             return gone or any(self._hash(path) != ran.executables.get(name) for name, path in own.items())
         if (recorded := ran.executables.get(f"{target.engine} plug-in")) and not in_image:
-            return not (path := plugin_file(target.engine)) or self._hash(path) != recorded
+            return not (path := self._plugin_file(target.engine)) or self._hash(path) != recorded
         return False
 
     def _weights_differ(self, pin: Pin, target: Target, ran: Identity) -> bool:

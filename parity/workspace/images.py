@@ -1,5 +1,6 @@
 """Which container image a target is pinned to, and which one a run was made in."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from msgspec.structs import replace
@@ -16,12 +17,12 @@ ImageProof = Literal["verified", "declared"]
 """Whether the container engine confirmed the image's digest, or only PARITY_IMAGE named it."""
 
 
-def pinned_image(job: JobSpec) -> str | None:
+def pinned_image(job: JobSpec, read: Callable[[Workspace], dict[str, RuntimeImage]] = read_runtimes) -> str | None:
     """Return the image in which a pass counts. A dump, or somebody else's server, has none by default."""
     target = job.target
     if target.runtime is None and (target.dump or target.borrows_server):
         return None
-    runtime = runtime_for(read_runtimes(job.workspace), target.backend, target.runtime, job.table)
+    runtime = runtime_for(read(job.workspace), target.backend, target.runtime, job.table)
     return runtime.image if runtime else None
 
 
@@ -52,8 +53,7 @@ def image_of(ran: Identity) -> tuple[str | None, ImageProof]:
     return None, "declared"
 
 
-def ran_outside_pinned_image(job: JobSpec, ran: Identity) -> bool:
-    pinned = pinned_image(job)
+def ran_outside_image(pinned: str | None, ran: Identity) -> bool:
     return pinned is not None and _digest(pinned) != _digest(image_of(ran)[0])
 
 

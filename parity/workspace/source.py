@@ -19,6 +19,8 @@ SCRIPT_SUFFIXES = {".py", ".pyz", ".sh", ".js", ".mjs", ".ts", ".rb", ".pl", ".j
 _CODE_SUFFIXES = SCRIPT_SUFFIXES | {".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".hip", ".metal", ".rs", ".go"}
 _LARGE = 16 << 20
 _MOST_UNCOMMITTED = 256
+_FULL_STAT = ("-c", "core.trustctime=true", "-c", "core.checkStat=default")
+"""With other settings, git misses an edit that keeps a file's size and modification time."""
 
 Contents = dict[str, str | None]
 """By path from the top of the repository: the ID that git would give the file, or None if it was deleted."""
@@ -114,10 +116,16 @@ def describe_source(workspace: Workspace, patterns: Sequence[str] | None = None)
 def _working_files(repository: Repository, hashes: HashCache) -> tuple[Contents, dict[str, bool]]:
     """Return every file's content, and for those that differ from HEAD whether git tracks them."""
     records = repository.prefix + "findings/"
-    entries = (entry.split("\t", 1) for entry in repository.fields("ls-files", "--stage", "-z"))
-    files: Contents = {path: details.split()[1] for details, path in entries}
-    status = repository.fields("status", "--porcelain", "-z", "--no-renames", "--untracked-files=all")
+    entries = [entry.split("\t", 1) for entry in repository.fields("ls-files", "--stage", "-v", "-z")]
+    files: Contents = {path: details.split()[2] for details, path in entries}
+    status = repository.fields(*_FULL_STAT, "status", "--porcelain", "-z", "--no-renames", "--untracked-files=all")
     changed = {entry[3:].rstrip("/"): entry[0] != "?" for entry in status if not entry.startswith(records, 3)}
+    # git does not look at a file that is marked assume-unchanged or skip-worktree. A sparse checkout lacks the latter.
+    for details, path in entries:
+        if details[0] in "hsS" and path not in changed and not path.startswith(records):
+            content = _content(repository.top / path, hashes)
+            if content != files[path] and (content or details[0] == "h"):
+                changed[path] = True
     return files | {path: _content(repository.top / path, hashes) for path in changed}, changed
 
 

@@ -1,0 +1,117 @@
+"""Each row's definition and the digests of its protected values, kept until a file that they came from changes.
+
+Parsing and hashing a row's prompts and goldens takes milliseconds, which a thousand rows turn into seconds.
+"""
+
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from parity.schema.codec import parse_toml
+from parity.schema.keys import Key
+from parity.schema.row import Row
+from parity.workspace.cache import read_cache, write_cache
+from parity.workspace.items import Item, Items
+from parity.workspace.protected import row_items
+from parity.workspace.root import Workspace
+from parity.workspace.rows import parse_row, read_row, row_path
+from parity.workspace.tree import DiskTree
+
+MIN_AGE_NS = 2_000_000_000
+"""A file that was written within the clock's resolution could change again and keep its times."""
+_NAME = "rows"
+
+Stamp = tuple[int, int, int, int, int]
+"""A file's device, inode, size, modification time and change time. Unlike the others, the last cannot be set back."""
+_BROKEN_LINK: Stamp = (0, 0, 0, 0, 0)
+
+
+class _Entry(msgspec.Struct, array_like=True):
+    stamps: dict[str, Stamp | None]
+    """Every file and folder that was looked at, with None for one that did not exist."""
+    table: dict[str, Any]
+    """The row's file, parsed."""
+    digests: list[tuple[str, str, str]] | None
+    """The key, path and digest of each protected value, or None if they were not asked for."""
+
+
+@dataclass(frozen=True, slots=True)
+class CachedRow:
+    row: Row
+    items: Items
+    """The protected values, without the text that a reviewer is shown. It is empty unless they were asked for."""
+
+
+class RowCache:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._entries = read_cache(workspace, _NAME, dict[str, msgspec.Raw]) or {}
+        self._decode = msgspec.msgpack.Decoder(_Entry).decode
+        self._has_changed = False
+
+    def read(self, name: str, *, with_items: bool) -> CachedRow:
+        entry = self._decode(self._entries[name]) if name in self._entries else None
+        if entry is None or (with_items and entry.digests is None) or not self._is_current(entry):
+            return self._read_files(name, with_items)
+        items = {Key(key): Item(path, digest) for key, path, digest in entry.digests or ()}
+        return CachedRow(parse_row(entry.table, row_path(name)), items)
+
+    def save(self, names: set[str]) -> None:
+        """Write what was learnt, and drop the rows that are not among `names`."""
+        if self._has_changed:
+            write_cache(self._workspace, _NAME, {name: entry for name, entry in self._entries.items() if name in names})
+
+    def _is_current(self, entry: _Entry) -> bool:
+        root = self._workspace.root
+        return all(_stamp(f"{root}/{path}") == stamp for path, stamp in entry.stamps.items())
+
+    def _read_files(self, name: str, with_items: bool) -> CachedRow:
+        settled, tree = time.time_ns() - MIN_AGE_NS, _StampedTree(self._workspace.root)
+        row = read_row(tree, name)
+        items = row_items(tree, name, row) if with_items else {}
+        if all(stamp is None or stamp[-1] < settled for stamp in tree.stamps.values()):
+            digests = [(str(key), item.path, item.digest) for key, item in items.items()] if with_items else None
+            self._keep(name, _Entry(tree.stamps, parse_toml(tree.read(row_path(name)), row_path(name)), digests))
+        return CachedRow(row, items)
+
+    def _keep(self, name: str, entry: _Entry) -> None:
+        """Keep an entry unless MessagePack would change it, as it does a date, a huge number or an undecodable name."""
+        try:
+            data = msgspec.msgpack.encode(entry)
+        except (OverflowError, UnicodeError):
+            return
+        if self._decode(data) == entry:
+            self._entries[name], self._has_changed = msgspec.Raw(data), True
+
+
+class _StampedTree(DiskTree):
+    """Stamps each path before it is first looked at, so that a change during the reading shows next time."""
+
+    def __init__(self, root: Path) -> None:
+        super().__init__(root)
+        self.stamps: dict[str, Stamp | None] = {}
+
+    def _note(self, path: str) -> None:
+        if path not in self.stamps:
+            self.stamps[path] = _stamp(f"{self.root}/{path}")
+
+    def has(self, path: str) -> bool:
+        self._note(path)  # `read` always asks this first
+        return super().has(path)
+
+    def list(self, folder: str) -> list[str]:
+        self._note(folder)  # a folder's times change when a name in it does
+        return super().list(folder)
+
+
+def _stamp(path: str) -> Stamp | None:
+    """Return the stamp of what a path leads to, or None if there is nothing of that name."""
+    try:
+        stat = os.stat(path)  # noqa: PTH116 (a Path each is too slow for 1,000 rows)
+    except OSError:
+        return _BROKEN_LINK if os.path.lexists(path) else None
+    return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

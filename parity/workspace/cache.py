@@ -1,0 +1,42 @@
+"""Results that are kept in .parity/cache/ only to save time. A missing or unwritable cache changes no answer."""
+
+import os
+import zlib
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from parity.host.files import sha256, write_atomic
+from parity.workspace.root import Workspace
+
+T = TypeVar("T")
+
+
+def read_cache(workspace: Workspace, name: str, kind: type[T]) -> T | None:
+    """Return a cached value, unless it is missing or damaged, or was written by other code than this."""
+    with suppress(OSError, msgspec.DecodeError):
+        header, _, body = (workspace.state / "cache" / name).read_bytes().partition(b"\n")
+        if header == _header(body):
+            return msgspec.msgpack.decode(body, type=kind)
+    return None
+
+
+def write_cache(workspace: Workspace, name: str, value: object) -> None:
+    body = msgspec.msgpack.encode(value)
+    with suppress(OSError):
+        write_atomic(workspace.state / "cache" / name, [_header(body), b"\n", body])
+
+
+def _header(body: bytes) -> bytes:
+    return f"{_code_digest()} {zlib.crc32(body)}".encode()
+
+
+@cache
+def _code_digest() -> str:
+    """Return a digest that changes with any of parity's modules, since two commits may share a version number."""
+    paths = (f"{folder}/{name}" for folder, _, names in os.walk(Path(__file__).parents[1]) for name in names)
+    stats = ((path, os.lstat(path)) for path in paths if path.endswith(".py"))
+    return sha256(repr(sorted((path, stat.st_size, stat.st_ctime_ns) for path, stat in stats)).encode())
