@@ -10,16 +10,18 @@ from parity.errors import ParityError, brief
 from parity.explain.causes import Cause, Explanation, counted
 from parity.explain.evidence import last_pass
 from parity.explain.evidence.error_positions import error_pattern
-from parity.explain.evidence.fingerprint_match import FingerprintMatch, by_best_logprob, fingerprint_matches
+from parity.explain.evidence.fingerprint_match import FingerprintMatch, by_best_logprob, fingerprint_matches, suspected
 from parity.explain.evidence.golden_consistency import contradictions
 from parity.explain.evidence.output_defects import output_defects
 from parity.explain.evidence.precision import lower_precision
+from parity.explain.evidence.unfaithful_files import file_faults
 from parity.explain.experiments.golden_recheck import recheck
 from parity.explain.experiments.repeat_requests import repeat_requests
 from parity.explain.recorded_run import RecordedRun, is_enough
 from parity.host.console import note, step
 from parity.reference.model import Reference
-from parity.workspace.goldens import oracle_path
+from parity.schema.row import Limits
+from parity.workspace.goldens import oracle_path, quantized_path
 
 _NEAR_MISS_SHARE = 0.2
 _BLOCKWISE_TOKENS = 96
@@ -56,7 +58,9 @@ class Explainer:
     def _causes(self) -> list[Cause]:
         run, differences = self.run, self.result.differences
         shown = list(output_defects(run))
-        golden_faults = list(contradictions(run, oracle_path(self.result.row))) or self._recheck()
+        if unfaithful := file_faults(run):
+            return [*unfaithful, *shown]
+        golden_faults = list(contradictions(run, self._golden_path)) or self._recheck()
         changed, rebuilt = list(last_pass.changed(differences)), list(last_pass.rebuilt(differences))
         if not shown and not golden_faults and (rounding := self._rounding()):
             return [rounding, *changed, *rebuilt]
@@ -73,6 +77,11 @@ class Explainer:
             certain = [each for each in named if each.cause == "artifact"]
             return [*certain, *swapped, *named, *changed, *rebuilt]
         return [*named, *changed, *([] if named else [self._unknown()]), *rebuilt]
+
+    @property
+    def _golden_path(self) -> str:
+        row, target = self.result.row, self.result.target
+        return quantized_path(row, target) if self.run.oracle.golden.quantization else oracle_path(row)
 
     @contextmanager
     def _optional(self, what: str) -> Iterator[None]:
@@ -92,7 +101,7 @@ class Explainer:
                 note("checking the golden against the reference")
                 reference.start()
                 self.reference = reference
-                found = recheck(self.run, reference, oracle_path(self.result.row))
+                found = recheck(self.run, reference, self._golden_path)
                 self.result.reference_reproduces = not found.cause
                 self.result.notes += [found.note] if found.note else []
                 return [found.cause] if found.cause else []
@@ -103,7 +112,12 @@ class Explainer:
         run = self.run
         if any(problem.code != "divergence" for problem in run.problems) or run.beyond_rounding or not run.outputs:
             return None
-        if run.has_logprobs:
+        if suspected(run) or (run.oracle.has_floats and not run.bounds):
+            return None  # no measured noise shows that the error is only rounding
+        by_hand = run.target.limits != Limits()
+        if run.has_logprobs and run.target.limits.drift:
+            evidence = f"the drift is {run.errors.drift():.2g} nats, and breaks none of the limits that were set by hand"
+        elif run.has_logprobs:
             evidence = f"the error is {run.ratio():.2f} times the noise of {run.target.dtype} and breaks no limit"
         else:
             evidence = "without log-probabilities a small fault would not show"
@@ -111,7 +125,8 @@ class Explainer:
             evidence = f"the engine leaves the {run.judgement.against} at {counted(differing)}, but {evidence}"
         if self.result.differences:
             evidence += f". Since the last pass: {last_pass.listed(self.result.differences)}"
-        return Cause("rounding", "all is within the reference's own noise", evidence, None, "anchor")
+        within = "the target's own limits" if by_hand else "the reference's own noise"
+        return Cause("rounding", f"all is within {within}", evidence, None, "anchor")
 
     def _faults(self, *, trust_reference: bool) -> list[Cause]:
         """Return the numerical faults that best account for the error."""
@@ -126,6 +141,8 @@ class Explainer:
             found = self._searched(matches, reference) if trust_reference else []
             found = found or [each.cause for each in matches[:1] if each.is_enough]
             found = found or list(lower_precision(run, on_size_alone=trust_reference and not blockwise))
+        if not found or found[0].cause in ("precision", "layer"):
+            found = [self._sized(each, reference) for each in suspected(run)] + found
         # A fault of the whole model also spoils the first block, which is then not the news.
         if found and found[0].cause != "layer":
             return found + blockwise

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from parity.errors import BadInput
 from parity.judge.noise import Noise, any_noise, drift_of, noise_of
-from parity.schema.oracle import Ints, Oracle
+from parity.schema.oracle import QUANTIZED, Ints, Oracle
 from parity.schema.row import Gate, Limits, Target
 
 FLOAT32_DRIFT = 0.0003
@@ -44,19 +44,24 @@ class Bounds:
 def gate_of(target: Target, oracle: Oracle) -> Gate:
     if target.gate == "calibrated" and not oracle.has_floats:
         raise BadInput("this row's oracle has IDs only, which supports only the exact gate. Remove its `gate`.")
-    return target.gate or ("calibrated" if oracle.has_floats and target.dtype != "float32" else "exact")
+    return target.gate or ("calibrated" if oracle.has_floats and _arithmetic(target, oracle) != "float32" else "exact")
+
+
+def _arithmetic(target: Target, oracle: Oracle) -> str:
+    """Return the key of the noise that applies to a target: its dtype, unless it rounds more coarsely than that."""
+    return QUANTIZED if target.is_quantized and QUANTIZED in oracle.noise else target.dtype
 
 
 def bounds_of(target: Target, oracle: Oracle) -> Bounds | None:
-    """Return the target's limits, or None for a quantized target that sets none of its own."""
-    own = target.limits
-    if not own.drift and (noise := noise_of(oracle, target.dtype)):
-        drift = _MEAN_ERROR * oracle.golden.noise.get(target.dtype, noise.level)
+    """Return the target's limits, or None if it sets none and the oracle has no noise for its dtype."""
+    own, dtype = target.limits, _arithmetic(target, oracle)
+    if not own.drift and (noise := noise_of(oracle, dtype)):
+        drift = _MEAN_ERROR * oracle.golden.noise.get(dtype, noise.level)
         gap = own.gap or max(_LEAST_GAP, _OWN_GAP * noise.worst(1)) * noise.level
         return Bounds(drift, own.prompt_drift or math.inf, own.stretch_drift or math.inf, gap, noise, True, own)
     if own.drift:
         drift = own.drift
-    elif target.dtype == "float32":
+    elif dtype == "float32":
         drift = max(FLOAT32_DRIFT, FLOAT32_HEADROOM * oracle.golden.noise.get("float32", 0))
     elif own.gap:
         drift = own.gap / _GAP

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from parity.schema.oracle import Floats, Oracle
+from parity.schema.oracle import QUANTIZED, Floats, Oracle
 
 SIXTEEN_BIT = ("bfloat16", "float16")
 _SHRINK = 0.25
@@ -60,7 +60,7 @@ def noise_of(oracle: Oracle, dtype: str) -> Noise | None:
 
     The level is that of the dtype's noisiest run, measured against the shape that the other runs give.
     """
-    labels = [name for name in SIXTEEN_BIT for _ in oracle.noise.get(name, ())]
+    labels = [name for name in ([QUANTIZED] if dtype == QUANTIZED else SIXTEEN_BIT) for _ in oracle.noise.get(name, ())]
     if dtype not in labels:
         return None
     plain = np.concatenate([oracle.noise[name] for name in dict.fromkeys(labels)]).astype(np.float64)
@@ -92,7 +92,7 @@ def any_noise(oracle: Oracle) -> Noise:
     positions, width = oracle.top_ids.shape
     none = np.zeros((0, positions))
     flat = Noise(np.ones(positions), 1.0, np.zeros((0, positions, width)), none, none)
-    return noise_of(oracle, "bfloat16") or noise_of(oracle, "float16") or flat
+    return noise_of(oracle, QUANTIZED) or noise_of(oracle, "bfloat16") or noise_of(oracle, "float16") or flat
 
 
 def _levels(variances: Floats) -> Floats:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from parity.errors import BadInput
 from parity.judge.checks import check_argmax, check_limits
 from parity.judge.controls import Controls
 from parity.judge.coverage import logprob_caveats, too_little_judged
@@ -59,7 +58,7 @@ def judge(
         if tokens_may_differ:
             check_argmax(card, errors, trace.outputs)
     elif gate == "calibrated" and not problems and not _unanswered(golden, trace):
-        raise BadInput(suggestion(oracle, errors, target.dtype))
+        return Judgement(gate, against, results, inconclusive=suggestion(oracle, errors, target.dtype))
     problems += card.problems
     if not problems:
         problems = _unanswered(golden, trace) or _unanswered(golden, followed) or _cut_short(results)

@@ -1,10 +1,12 @@
 """The kind of row that holds an engine to a model's golden token IDs."""
 
+from typing import Any
+
 from parity.errors import BadInput, unknown
 from parity.schema.codec import plain
 from parity.schema.job import Measurement
 from parity.schema.keys import Key
-from parity.schema.receipt import Receipt
+from parity.schema.receipt import Identity, Receipt
 from parity.schema.row import Row
 from parity.workspace.items import Items, item
 from parity.workspace.job import JobSpec
@@ -33,6 +35,23 @@ class ModelRow(RowKind):
         for case, settings in row.cases.items():
             items[Key.of("prompts", name, case)] = item(settings.prompts, {**plain(settings), "lines": suite[case]})
         return items
+
+    def changed_files(self, job: JobSpec, ran: Identity) -> list[str]:
+        if not job.target.quantized:
+            return []
+        from parity.workspace.quantized import files_have_changed
+
+        return ["quantized weights"] if files_have_changed(job) else []
+
+    def receipt_lines(self, receipt: Receipt) -> list[str]:
+        if not (quality := receipt.judgement.quality):
+            return []
+        cost = f"KL {quality.kl:.2g} nats, top-1 agreement {quality.top1:.1%} over {quality.positions} positions"
+        worst = ", ".join(f"{each.name} ({each.stored_as}, {each.error:.1%})" for each in quality.tensors[:2])
+        return [f"  cost of {quality.method} against the original: {cost}", *([f"  lost most: {worst}"] if worst else [])]
+
+    def receipt_json(self, receipt: Receipt) -> dict[str, Any]:
+        return {"quality": plain(quality)} if (quality := receipt.judgement.quality) else {}
 
     def reads(self, row: Row, path: str) -> bool:
         return any(case.prompts == path for case in row.cases.values())

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from parity.schema.codec import Record
+from parity.schema.quantization import Quality
 
 Verdict = Literal["pass", "fail", "not-run"]
 Against = Literal["oracle", "anchor", "reference"]
@@ -78,6 +79,10 @@ class Judgement(Record):
     would_catch: list[CaughtFault] = []
     caveats: list[str] = []
     """What limited the judging, such as fewer log-probabilities than were asked for. Each becomes a label."""
+    own_limits: bool = False
+    """Whether the target sets limits by hand, in place of those that follow from the reference's noise."""
+    quality: Quality | None = None
+    """What quantization costs, for a quantized target."""
 
     @property
     def cases(self) -> dict[str, Verdict]:

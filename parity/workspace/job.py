@@ -23,6 +23,11 @@ class JobSpec:
         return self.row.targets[self.target_name]
 
     @property
+    def engine_workspace(self) -> Workspace:
+        """Where the engine starts, and so where the target's relative paths begin."""
+        return Workspace(self.options.engine_folder) if self.options.engine_folder else self.workspace
+
+    @property
     def table(self) -> str:
         """Where the target is defined, for messages."""
         return f"models/{self.row_name}.toml: [targets.{self.target_name}]"

@@ -10,6 +10,7 @@ from parity.schema.golden import Golden
 from parity.schema.oracle import Oracle
 from parity.schema.row import Pin, Target
 from parity.workspace.goldens import quantized_path, read_floats, read_golden
+from parity.workspace.job import JobSpec
 from parity.workspace.oracles import unpack
 from parity.workspace.pins import make_pin, resolve
 from parity.workspace.root import Workspace
@@ -64,9 +65,18 @@ def hashes_of(workspace: Workspace, path: Path, *, trust_remote_code: bool = Fal
     return {name: workspace.hashes.sha256(file) for name, file in files.items()}
 
 
-def have_same_contents(files: dict[str, str], other: dict[str, str]) -> bool:
-    """Return whether two sets of hashes are those of the same files. A renamed file is still the same."""
-    return sorted(files.values()) == sorted(other.values())
+def files_have_changed(job: JobSpec) -> bool:
+    """Return whether a target's quantized files are on this machine, and are not those of its golden."""
+    workspace, golden = job.engine_workspace, quantized_path(job.row_name, job.target_name)
+    tree, path = job.goldens_from or job.workspace, local_path(workspace, job.target.quantized or "")
+    if not (job.target.quantized and path and tree.has(golden)):
+        return False
+    try:
+        made_for = read_golden(tree, golden).quantization
+        files = hashes_of(workspace, path, trust_remote_code=job.row.model.trust_remote_code)
+    except BadInput:  # a part of them is missing
+        return True
+    return not made_for or sorted(files.values()) != sorted(made_for.files.values())  # a renamed file is the same
 
 
 def as_loaded(workspace: Workspace, pin: Pin, target: Target, files: dict[str, str]) -> tuple[Pin, Target]:

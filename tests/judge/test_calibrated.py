@@ -175,11 +175,10 @@ def test_a_target_s_own_limits_replace_the_measured_ones(world):
 
 
 def suggested(world, error, **settings):
-    with pytest.raises(BadInput, match="needs limits of its own") as raised:
-        world.judge(error, "q4", **settings)
-    message = str(raised.value)
-    line = next(line for line in message.splitlines() if line.startswith("  limits"))
-    return Limits(**tomllib.loads(line)["limits"]), message
+    message = world.judge(error, "q4", **settings).inconclusive
+    assert "needs limits of its own" in message
+    line = next((line for line in message.splitlines() if line.startswith("  limits")), None)
+    return line and Limits(**tomllib.loads(line)["limits"]), message
 
 
 def test_suggested_limits_pass_a_like_run_and_fail_a_worse_one(world):
@@ -192,9 +191,13 @@ def test_suggested_limits_pass_a_like_run_and_fail_a_worse_one(world):
     assert codes(world.judge(faulty, "q4", limits=limits)) == {"fingerprint"}
 
 
-def test_a_suggestion_from_a_faulty_run_comes_with_a_warning(world):
-    assert "looks as if RoPE theta" in suggested(world, world.noise() + 0.3 * world.directions["rope-theta"])[1]
-    assert "more than quantization usually costs" in suggested(world, 40 * world.noise())[1]
+def test_no_limits_are_suggested_from_a_run_that_shows_a_fault(world):
+    limits, message = suggested(world, world.noise() + 0.3 * world.directions["rope-theta"])
+    assert limits is None and "looks as if RoPE theta" in message
+    limits, message = suggested(world, 40 * world.noise())
+    assert limits is None and "more than quantization usually costs" in message
+    limits, message = suggested(world, 100 * world.noise(), top_k=0, logprobs=False)
+    assert limits is None and "of its tokens are the oracle's" in message
 
 
 def test_a_quantized_engine_without_log_probabilities_is_offered_a_gap(world):

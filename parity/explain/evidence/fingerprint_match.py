@@ -9,6 +9,7 @@ from parity.explain.causes import Cause, Name
 from parity.explain.recorded_run import RecordedRun, explained, is_enough
 from parity.judge.confidence import confidence_matches, has_few
 from parity.judge.fingerprints import INT8, MIN_Z, Match, describe, matches
+from parity.judge.suggest import evident_faults
 from parity.schema.oracle import Fingerprints
 
 _NAMES: dict[str, Name] = {
@@ -69,6 +70,14 @@ def fingerprint_matches(run: RecordedRun) -> list[FingerprintMatch]:
         complete = is_enough(share) and (after <= 1.05 or abs(match.r) > _LEAST_R)
         results.append(FingerprintMatch(match, share, complete))
     return results
+
+
+def suspected(run: RecordedRun) -> list[FingerprintMatch]:
+    """Return the fault that shows through the error of quantization, for a target whose noise nobody has measured."""
+    target = run.target
+    if not run.oracle.has_floats or (run.bounds and not target.limits.drift):
+        return []
+    return [FingerprintMatch(each, each.r**2, complete=False) for each in evident_faults(run.oracle, run.errors)[:1]]
 
 
 def by_best_logprob(run: RecordedRun) -> list[Cause]:

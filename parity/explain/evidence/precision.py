@@ -10,7 +10,7 @@ from parity.explain.recorded_run import RecordedRun
 from parity.judge.fingerprints import MIN_Z
 from parity.judge.limits import ratio_limit
 from parity.judge.noise import SIXTEEN_BIT, drift_of, noise_of
-from parity.schema.oracle import Fingerprints, Floats
+from parity.schema.oracle import QUANTIZED, Fingerprints, Floats
 
 _GRIDS = {"bfloat16": 2.0**-6, "float16": 2.0**-9}
 """Every value of 2 or more in that dtype is a multiple of this."""
@@ -19,6 +19,8 @@ _GRIDS = {"bfloat16": 2.0**-6, "float16": 2.0**-9}
 def lower_precision(run: RecordedRun, *, on_size_alone: bool) -> Iterator[Cause]:
     """Yield a cause if the error is a narrower dtype's noise. `on_size_alone` also accepts weak evidence."""
     claimed = run.target.dtype
+    if QUANTIZED in run.oracle.noise:
+        return  # its own rounding is coarser than any dtype's
     for dtype in {"float32": SIXTEEN_BIT[::-1], "float16": SIXTEEN_BIT[:1]}.get(claimed, ()):
         if not run.has_logprobs or not (noise := noise_of(run.oracle, dtype)):
             continue
