@@ -12,8 +12,9 @@ from parity.quantization.base import QuantizedWeights, Rounding
 from parity.quantization.checkpoint import Checkpoint
 
 _SHARD_BYTES = 1 << 30
+EMBEDDINGS = ("embed_tokens.weight", "embed_in.weight", "wte.weight", "word_embeddings.weight")
 HEADS = ("lm_head.weight", "embed_out.weight")
-"""How the names of output heads end."""
+"""How the names of embeddings and of output heads end."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from parity.host.console import progress
 from parity.quantization.base import QuantizedWeights
 from parity.quantization.checkpoint import Checkpoint
-from parity.quantization.dequantize import HEADS, TensorStorage
+from parity.quantization.dequantize import EMBEDDINGS, HEADS, TensorStorage
 from parity.schema.judgement import Problem
 from parity.schema.quantization import TensorLoss
 
@@ -22,7 +22,6 @@ _LARGEST_ERROR = 0.8
 _ROW_ROOM, _ROW_LIMITS = 3.0, (0.5, 0.95)
 """One row scatters more than a whole tensor. Its limit is this multiple of the tensor's, within these bounds."""
 _SCALE_ROOM = 0.01
-_EMBEDDINGS = ("embed_tokens.weight", "embed_in.weight", "wte.weight", "word_embeddings.weight")
 _NOT_COMPUTED_WITH = re.compile(
     r"inv_freq$|\.(attn|attention)\.(masked_)?bias$|(^|\.)(vision|visual|audio|multi_modal|mtp)[\w]*\."
 )
@@ -73,7 +72,7 @@ def _expected(weights: QuantizedWeights, name: str, dequantized: Checkpoint, ori
 
 
 def _embedding(original: Checkpoint) -> str | None:
-    return next((name for name in original.files if name.endswith(_EMBEDDINGS)), None)
+    return next((name for name in original.files if name.endswith(EMBEDDINGS)), None)
 
 
 def _missing(storage: dict[str, TensorStorage], original: Checkpoint) -> list[str]:

@@ -19,7 +19,8 @@ _BLOCKS_OF_256 = (
     | {"IQ1_M": 0.42, "IQ1_S": 0.46}
     | {"TQ1_0": 0.01, "TQ2_0": 0.01}  # these are only for weights that were trained to have three values
 )
-_FLOATS = {"F32": None, "F16": partial(to_dtype, torch.float16), "BF16": partial(to_dtype, torch.bfloat16)}
+_FLOATS = {"F32": None, "F16": None, "BF16": partial(to_dtype, torch.bfloat16)}
+"""A float16 product is no coarser than the target's own dtype."""
 _OUTLIERS = 2.0
 """Real weights have outliers, which widen a block's steps."""
 _IMPORTANCE = 1.25

@@ -1,0 +1,92 @@
+"""Making the reference round its activations and its KV cache as a quantized engine does."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parity.errors import BadInput
+from parity.quantization.base import Rounding
+from parity.quantization.dequantize import EMBEDDINGS, HEADS
+from parity.reference import architecture
+from parity.reference.patching import Edit
+
+_IN_LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(?P<layer>\d+)\.(?P<module>.+)\.[^.]+$")
+_OF_EXPERT = re.compile(r"(^|\.)experts(\.|$)")
+_DITHER = 0.03
+
+
+class _RoundingCache:
+    """Stands in for a KV cache during one prefill. It stores nothing, and gives back what a real one would."""
+
+    def __init__(self, rounding: Rounding) -> None:
+        self._rounding = rounding
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return self._rounding(keys), self._rounding(values)
+
+
+def rounding_edits(model: Any, inputs: Mapping[str, Rounding], cache: Rounding | None, seed: int = 0) -> list[Edit]:
+    """Return the edits that round each tensor's inputs, by its name in the checkpoint, and the keys and values.
+
+    Seed 0 rounds exactly. Any other seed gives errors of the same size in other directions, as another engine has.
+    """
+    generator = torch.Generator().manual_seed(seed) if seed else None
+    places = {place: rounding for name, rounding in inputs.items() for place in _products(model, name, inputs)}
+    edits = [
+        (module, method, wrap(getattr(module, method), partial(_rounded, rounding, generator)))
+        for (module, method, wrap), rounding in places.items()
+    ]
+    return edits + (_cache_edits(model, _RoundingCache(partial(_rounded, cache, generator))) if cache else [])
+
+
+def _rounded(rounding: Rounding, generator: torch.Generator | None, states: Tensor) -> Tensor:
+    moved = exact = states.float()
+    if generator:
+        moved = exact * (1 + _DITHER * torch.randn(exact.shape[-1], generator=generator).to(exact.device))
+    return (exact + (rounding(moved) - moved)).to(states.dtype)
+
+
+def _before(method: Callable[..., Any], rounding: Rounding) -> Callable[..., Any]:
+    return lambda states, *more, **named: method(rounding(states), *more, **named)
+
+
+def _after(method: Callable[..., Any], rounding: Rounding) -> Callable[..., Any]:
+    return lambda *arguments, **named: rounding(method(*arguments, **named))
+
+
+def _products(model: Any, name: str, names: Mapping[str, Rounding]) -> list[tuple[Any, str, Any]]:
+    """Return the module that multiplies with a tensor, the method to wrap, and the side of it on which to round."""
+    head = model.get_output_embeddings()
+    if name.endswith(HEADS):
+        return [(head, "forward", _before)]
+    if name.endswith(EMBEDDINGS):
+        is_tied = getattr(model.config, "tie_word_embeddings", False) and not any(n.endswith(HEADS) for n in names)
+        return [(head, "forward", _before)] if is_tied else []
+    layers = architecture.layers(model)
+    if not (found := _IN_LAYER.search(name)) or int(found["layer"]) >= len(layers):
+        return []  # a table of positions, or a part that the text path does not run
+    modules = dict(layers[int(found["layer"])].named_modules())
+    if _OF_EXPERT.search(found["module"]) and found["module"] not in modules.keys() - {"mlp.experts"}:
+        # transformers fuses a layer's experts into one module, whose gate gives the last product its inputs.
+        experts = next(module for own, module in modules.items() if own.endswith("experts"))
+        is_last = "down_proj" in name or ".w2." in name
+        return [(experts, "_apply_gate", _after) if is_last else (experts, "forward", _before)]
+    return [(modules[found["module"]], "forward", _before)] if found["module"] in modules else []
+
+
+def _cache_edits(model: Any, cache: _RoundingCache) -> list[Edit]:
+    def with_cache(forward: Callable[..., Any], key: str, *arguments: Any, **named: Any) -> Any:
+        return forward(*arguments, **named | {key: cache})
+
+    edits = []
+    for module in (block.module for block in architecture.blocks(model) if block.kind == "attention"):
+        keys = inspect.signature(type(module).forward).parameters.keys() & {"past_key_values", "layer_past"}
+        edits += [(module, "forward", partial(with_cache, module.forward, key)) for key in keys]
+    if not edits:
+        raise BadInput("parity cannot find this architecture's KV cache, so its targets cannot declare `kv_cache`.")
+    return edits

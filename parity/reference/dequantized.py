@@ -1,0 +1,101 @@
+"""The reference with a quantized target's weights, and with every constant from the pin."""
+
+import math
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from parity.engines.hf.loading import quiet_transformers
+from parity.errors import BadInput
+from parity.host.files import user_cache
+from parity.reference.model import Reference
+from parity.schema.judgement import Problem
+from parity.schema.quantization import UNFAITHFUL, TensorLoss
+from parity.schema.row import Backend, Pin
+from parity.workspace.job import JobSpec
+from parity.workspace.pins import make_pin, resolve
+from parity.workspace.quantized import locate
+
+if TYPE_CHECKING:
+    from parity.quantization.dequantize import TensorStorage
+
+_LARGE_MODEL = 2e9
+"""With more parameters, the weights are held in float16, which loses far less than 8-bit activations do."""
+
+
+class DequantizedReference(Reference):
+    """Loads a plain copy of the quantized weights, which lies in a temporary folder until the reference stops."""
+
+    def __init__(self, job: JobSpec, backend: Backend = "cpu") -> None:
+        super().__init__(job.workspace, job.row.model, job.options.weights, backend)
+        self._spec, self._folders = job, ExitStack()
+        self.storage: dict[str, TensorStorage] = {}
+
+    def start(self) -> None:
+        self._dequantize()
+        workspace, pin = self._spec.workspace, self._spec.row.model
+        self.job = self.job.but(pin=make_pin(workspace, str(self._copy.folder), None, pin.trust_remote_code), weights=None)
+        super().start()
+
+    def stop(self) -> None:
+        super().stop()
+        self._folders.close()
+        self.storage = {}
+
+    def compare_with_pin(self) -> tuple[list[Problem], list[TensorLoss]]:
+        """Return how the quantized files are no faithful copy of the pin, and what each tensor has lost."""
+        from parity.quantization.fidelity import compare_tensors
+
+        self._dequantize()
+        with quiet_transformers():
+            problems = self.quantized.differences(self._original)
+            fidelity = compare_tensors(self.quantized, self.storage, self._copy, self._original)
+        if fidelity.problems and not problems and (reason := self.quantized.unknown_layout):
+            raise BadInput(f"{reason}, so it cannot tell whether this is a fault: {fidelity.problems[0].message}.")
+        return [Problem(UNFAITHFUL + each.code, each.message) for each in problems + fidelity.problems], fidelity.losses
+
+    def _dequantize(self) -> None:
+        import torch
+
+        from parity.quantization.checkpoint import Checkpoint
+        from parity.quantization.dequantize import write_dequantized
+        from parity.quantization.registry import open_quantized
+
+        if self.storage:
+            return
+        job, pin = self._spec, self._spec.row.model
+        self._original = original = Checkpoint(self._linked(pin), trust_remote_code=pin.trust_remote_code)
+        self._copy = Checkpoint(self._scratch(), trust_remote_code=pin.trust_remote_code)
+        is_large = sum(math.prod(original.shape(name)) for name in original.files) > _LARGE_MODEL
+        dtype = torch.float16 if is_large and job.target.dtype != "float32" else torch.float32
+        with quiet_transformers():
+            self.quantized = open_quantized(locate(job.engine_workspace, job.target.quantized or ""))
+            try:
+                self.storage = write_dequantized(self.quantized, original, self._copy.folder, dtype)
+            except OSError as error:
+                raise BadInput(f"cannot write the dequantized weights to {user_cache()}: {error.strerror}.") from None
+
+    def _linked(self, pin: Pin) -> Path:
+        """Return a folder of links to the pinned files, so that nothing that lies beside them is read."""
+        from parity.engines.hf.quantized import plain_weights
+
+        weights = resolve(self._spec.workspace, pin, self._spec.options.weights)
+        if mismatch := weights.mismatch(pin):
+            raise BadInput(mismatch)
+        folder = self._scratch()
+        for name, path in plain_weights(weights).paths.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).symlink_to(path.resolve())
+        return folder
+
+    def _scratch(self) -> Path:
+        user_cache().mkdir(parents=True, exist_ok=True)  # the usual temporary folder is often held in memory
+        return Path(self._folders.enter_context(tempfile.TemporaryDirectory(prefix="dequantized-", dir=user_cache())))
+
+
+def reference_for(job: JobSpec, backend: Backend = "cpu") -> Reference:
+    """Return the reference that a job's target is held to, not yet started."""
+    if job.target.quantized:
+        return DequantizedReference(job, backend)
+    return Reference(job.workspace, job.row.model, job.options.weights, backend)

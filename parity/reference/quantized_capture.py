@@ -1,0 +1,82 @@
+"""Capturing a quantized target's golden: what the reference gives with the same weights, and its noise."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from parity.engines.follow import free_run
+from parity.errors import BadInput
+from parity.host.console import note, progress
+from parity.judge.noise import drift_of
+from parity.quantization.rounding import cache_rounding
+from parity.reference.activation_rounding import rounding_edits
+from parity.reference.capture import Calibration, calibrate, oracle_of
+from parity.reference.dequantized import DequantizedReference
+from parity.reference.model import Reference
+from parity.reference.noise import errors_along
+from parity.reference.patching import Edit, applied
+from parity.reference.quality import distributions, quality_of
+from parity.schema.oracle import QUANTIZED, Oracle
+from parity.schema.quantization import Quantization, TensorLoss
+from parity.workspace.job import JobSpec
+from parity.workspace.suites import read_suite
+
+_RUNS = 4
+
+
+def capture_quantized(
+    job: JobSpec, reference: Reference, oracle: Oracle, files: dict[str, str], losses: list[TensorLoss]
+) -> Oracle:
+    """Return the golden of a job's target. `reference` has its weights and is not yet started."""
+    target, methods, inputs = job.target, [], {}
+    if isinstance(reference, DequantizedReference):
+        methods.append(reference.quantized.method)
+        inputs = {name: each.round_inputs for name, each in reference.storage.items() if each.round_inputs}
+    methods += [f"{target.kv_cache} KV cache"] if target.kv_cache else []
+    edits = partial(rounding_edits, inputs=inputs, cache=cache_rounding(target.kv_cache) if target.kv_cache else None)
+
+    # One model is loaded at a time.
+    with Reference(job.workspace, job.row.model, job.options.weights, reference.job.target.backend) as original:
+        expected = distributions(original.model, oracle)
+    with reference:
+        with applied(edits(reference.model)):
+            quality = quality_of(expected, distributions(reference.model, oracle), ", ".join(methods), losses)
+        del expected
+        own = _decoded(job, reference, oracle)
+        if inputs or target.kv_cache:
+            own = _with_noise(reference, calibrate(reference, own, Calibration(["float32"])), target.dtype, edits)
+        else:
+            dtypes = ["float32"] if target.dtype == "float32" else ["float32", "bfloat16", "float16"]
+            own = calibrate(reference, own, Calibration(dtypes))
+    made_for = Quantization(files, target.dtype, quality, target.kv_cache)
+    return dataclasses.replace(own, golden=replace(own.golden, kind="quantized", quantization=made_for))
+
+
+def _decoded(job: JobSpec, reference: Reference, oracle: Oracle) -> Oracle:
+    """Return the reference's own greedy output for the oracle's prompts."""
+    prompts = oracle.golden.prompts
+    note(f"capturing {len(prompts)} prompts in float32")
+    trace = free_run(reference, prompts, range(len(prompts)), "capturing")
+    if trace.problems:
+        raise BadInput(f"the reference fails with these weights: {trace.problems[0].message}.")
+    suite = read_suite(job.goldens_from or job.workspace, job.row)
+    return oracle_of(reference, job.row, suite, prompts, trace, reference.identity())
+
+
+def _with_noise(reference: Reference, oracle: Oracle, dtype: str, edits: Callable[..., list[Edit]]) -> Oracle:
+    """Add the errors of several runs in which the reference rounds as the engine may."""
+    note(label := "measuring the noise of quantized activations")
+    runs: list[Any] = []
+    # Float16 loses next to nothing beside 8 bits, and would overflow in models that llama.cpp runs well.
+    with reference.numerics(), reference.computing_in("bfloat16" if dtype == "bfloat16" else "float32") as model:
+        for seed in progress(range(_RUNS), f"{label}: run"):
+            with applied(edits(model, seed=seed)):
+                runs.append(errors_along(model, oracle, range(len(oracle.spans))))
+    if not np.isfinite(runs).all():
+        raise BadInput("the reference overflows when it rounds as this target does, so its noise cannot be measured.")
+    golden = replace(oracle.golden, noise=oracle.golden.noise | {QUANTIZED: float(f"{max(map(drift_of, runs)):.3g}")})
+    return dataclasses.replace(oracle, golden=golden, noise=oracle.noise | {QUANTIZED: np.stack(runs)})
