@@ -27,7 +27,10 @@ from parity.workspace.row_kind import kind_of
 from parity.workspace.rows import read_row, target_of
 
 _TARGET = "python"
-_GATE_FIELDS = ("backend", "dtype", "gate", "limits", "cases", "platform", "batch_size", "reprompts")
+_GATE_FIELDS = (
+    *("backend", "dtype", "quantized", "kv_cache"),
+    *("gate", "limits", "cases", "platform", "batch_size", "reprompts"),
+)
 
 
 @dataclass(frozen=True, slots=True, repr=False)

@@ -116,7 +116,9 @@ class Explainer:
             return None  # no measured noise shows that the error is only rounding
         by_hand = run.target.limits != Limits()
         if run.has_logprobs and run.target.limits.drift:
-            evidence = f"the drift is {run.errors.drift():.2g} nats, and breaks none of the limits that were set by hand"
+            evidence = (
+                f"the drift is {run.errors.drift():.2g} nats, and breaks none of the limits that were set by hand"
+            )
         elif run.has_logprobs:
             evidence = f"the error is {run.ratio():.2f} times the noise of {run.target.dtype} and breaks no limit"
         else:

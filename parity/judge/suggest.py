@@ -53,7 +53,9 @@ def evident_faults(oracle: Oracle, errors: Errors) -> list[Match]:
 
 
 def _doubts(oracle: Oracle, errors: Errors) -> list[str]:
-    doubts = [f"its error looks as if {describe(each.name, each.change)}" for each in evident_faults(oracle, errors)[:1]]
+    doubts = [
+        f"its error looks as if {describe(each.name, each.change)}" for each in evident_faults(oracle, errors)[:1]
+    ]
     if (drift := errors.drift()) is not None and drift > _BROKEN_DRIFT:
         doubts.append(f"a drift of {drift:.2g} nats is more than quantization usually costs")
     if drift is None and (agreement := float((errors.ranks == 0).mean())) < _BROKEN_AGREEMENT:

@@ -34,7 +34,7 @@ class DequantizedTensor:
 
 
 class QuantizedWeights(ABC):
-    """A file or folder in one format. Raise BadInput, with the name, for a method or a tensor that is not understood."""
+    """A file or folder in one format. It raises BadInput, by name, for a method or a tensor that it does not know."""
 
     calibrated: bool = False
     """Whether the method moves weights beyond the nearest value to make up for others, as GPTQ does."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from parity.engines.hf.loading import quiet_transformers
+from parity.engines.hf.quantized import plain_weights
 from parity.errors import BadInput
 from parity.host.files import user_cache
 from parity.reference.model import Reference
@@ -14,8 +15,8 @@ from parity.schema.judgement import Problem
 from parity.schema.quantization import UNFAITHFUL, TensorLoss
 from parity.schema.row import Backend, Pin
 from parity.workspace.job import JobSpec
-from parity.workspace.pins import make_pin, resolve
-from parity.workspace.quantized import locate
+from parity.workspace.pins import Weights, resolve
+from parity.workspace.quantized import files_have_changed, locate
 
 if TYPE_CHECKING:
     from parity.quantization.dequantize import TensorStorage
@@ -32,11 +33,11 @@ class DequantizedReference(Reference):
         self._spec, self._folders = job, ExitStack()
         self.storage: dict[str, TensorStorage] = {}
 
-    def start(self) -> None:
+    def files_to_load(self) -> Weights:
+        if files_have_changed(self._spec):
+            raise BadInput(f"{self._spec.target.quantized} has changed since its golden was made.")
         self._dequantize()
-        workspace, pin = self._spec.workspace, self._spec.row.model
-        self.job = self.job.but(pin=make_pin(workspace, str(self._copy.folder), None, pin.trust_remote_code), weights=None)
-        super().start()
+        return Weights({path.name: path for path in self._copy.folder.iterdir()}, {})
 
     def stop(self) -> None:
         super().stop()
@@ -78,13 +79,11 @@ class DequantizedReference(Reference):
 
     def _linked(self, pin: Pin) -> Path:
         """Return a folder of links to the pinned files, so that nothing that lies beside them is read."""
-        from parity.engines.hf.quantized import plain_weights
-
         weights = resolve(self._spec.workspace, pin, self._spec.options.weights)
         if mismatch := weights.mismatch(pin):
             raise BadInput(mismatch)
         folder = self._scratch()
-        for name, path in plain_weights(weights).paths.items():
+        for name, path in self._folders.enter_context(plain_weights(weights)).paths.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).symlink_to(path.resolve())
         return folder

@@ -48,7 +48,10 @@ class ModelRow(RowKind):
             return []
         cost = f"KL {quality.kl:.2g} nats, top-1 agreement {quality.top1:.1%} over {quality.positions} positions"
         worst = ", ".join(f"{each.name} ({each.stored_as}, {each.error:.1%})" for each in quality.tensors[:2])
-        return [f"  cost of {quality.method} against the original: {cost}", *([f"  lost most: {worst}"] if worst else [])]
+        return [
+            f"  cost of {quality.method} against the original: {cost}",
+            *([f"  lost most: {worst}"] if worst else []),
+        ]
 
     def receipt_json(self, receipt: Receipt) -> dict[str, Any]:
         return {"quality": plain(quality)} if (quality := receipt.judgement.quality) else {}

@@ -25,7 +25,10 @@ def trace_of(loaded: LoadedTarget, receipt: Receipt) -> Trace:
 
 
 def _why_pass_is_invalid(loaded: LoadedTarget, receipt: Receipt) -> str | None:
-    needed, shown = weights_to_verify(loaded.job.row.model, loaded.target), receipt.identity.artifacts
+    if loaded.target.is_quantized and not loaded.oracle.golden.quantization:
+        return "its target is quantized, and has no golden here"
+    job = loaded.engine_job()
+    needed, shown = weights_to_verify(job.pin, job.target), receipt.identity.artifacts
     if receipt.identity.weights == "verified" and not (shown and {*needed.values()} <= {*shown.values()}):
         return "it calls its weights verified, and lacks their hashes"
     trace, anchored = trace_of(loaded, receipt), None

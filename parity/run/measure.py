@@ -1,5 +1,6 @@
 """Decoding a model row's prompts with one target's engine, and judging what it gives."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -10,18 +11,20 @@ from parity.engines.registry import engine_for, plugin_hashes
 from parity.errors import CannotRun, EngineFailure, unknown
 from parity.judge.limits import gate_of
 from parity.judge.verdict import Anchored, judge
+from parity.run.quantized import prepare
 from parity.schema.golden import Golden
 from parity.schema.job import Measurement
 from parity.schema.judgement import Judgement, Problem
 from parity.schema.labels import Label
 from parity.schema.oracle import Oracle
 from parity.schema.receipt import Identity
-from parity.schema.row import Target
+from parity.schema.row import Limits, Target
 from parity.schema.trace import Trace
 from parity.workspace.anchors import read_anchor
 from parity.workspace.goldens import anchor_path
 from parity.workspace.job import JobSpec
 from parity.workspace.oracles import read_oracle
+from parity.workspace.quantized import as_loaded, read_quantized
 from parity.workspace.root import Workspace
 from parity.workspace.rows import row_path
 from parity.workspace.suites import read_suite
@@ -34,13 +37,17 @@ class LoadedTarget:
 
     job: JobSpec
     oracle: Oracle
+    """For a quantized target, its own golden. Until its first run has made that, the row's oracle."""
     proposed_anchor: Golden | None = None
     """An anchor that is being tried, in place of the committed one."""
 
     @classmethod
     def load(cls, job: JobSpec) -> "LoadedTarget":
         tree = job.goldens_from or job.workspace
-        return cls(job, read_oracle(tree, job.row_name, job.row, read_suite(tree, job.row)))
+        oracle = read_oracle(tree, job.row_name, job.row, read_suite(tree, job.row))
+        if job.target.is_quantized:
+            oracle = read_quantized(tree, job.row_name, job.target_name, job.target, oracle.golden) or oracle
+        return cls(job, oracle)
 
     @property
     def target(self) -> Target:
@@ -66,8 +73,10 @@ class LoadedTarget:
 
     def engine_job(self) -> Job:
         job, golden, count = self.job, self.oracle.golden, len(self.prompts())
-        folder = Workspace(job.options.engine_folder) if job.options.engine_folder else job.workspace
-        return Job(folder, job.row.model, self.target, count, golden.eos_ids, golden.vocab_size, job.options.weights)
+        files = golden.quantization.files if golden.quantization else {}
+        pin, target = as_loaded(job.engine_workspace, job.row.model, self.target, files)
+        weights = job.options.weights if pin is job.row.model else None
+        return Job(job.engine_workspace, pin, target, count, golden.eos_ids, golden.vocab_size, weights)
 
     def anchor(self, platform: str) -> Golden | None:
         if self.proposed_anchor:
@@ -80,6 +89,18 @@ class LoadedTarget:
 
 def measure(loaded: LoadedTarget, engine: Engine | None = None) -> Measurement:
     """Decode and judge as many times as the job asks. `engine` takes the place of the target's own."""
+    if not loaded.target.is_quantized:
+        return _measure(loaded, engine)
+    loaded.engine()  # a mistake in its settings is refused before a long capture
+    prepared = prepare(loaded.job, loaded.oracle)
+    if prepared.problems:
+        identity = Identity(loaded.target.platform or loaded.target.backend, artifacts=prepared.files, weights="wrong")
+        return Measurement(identity, Judgement("calibrated", "oracle", [], prepared.problems))
+    measured = _measure(dataclasses.replace(loaded, oracle=prepared.oracle), engine)
+    return dataclasses.replace(measured, new_inputs=prepared.new_inputs)
+
+
+def _measure(loaded: LoadedTarget, engine: Engine | None) -> Measurement:
     job, target, options = loaded.job, loaded.target, loaded.job.options
     engine, asked = engine or loaded.engine(), loaded.prompts(options.cases)
     gate_of(target, loaded.oracle)  # a gate that this oracle cannot support is refused before the engine starts
@@ -91,6 +112,8 @@ def measure(loaded: LoadedTarget, engine: Engine | None = None) -> Measurement:
     ]
     failures = [each for each in tries if each[1].problems]
     trace, judgement = (failures or [each for each in tries if each[1].inconclusive] or tries)[0]
+    made_for = loaded.oracle.golden.quantization
+    judgement = replace(judgement, own_limits=target.limits != Limits(), quality=made_for and made_for.quality)
     identity = engine.identity()
     identity = replace(identity, executables=identity.executables | plugin_hashes(job.workspace, target))
     return Measurement(

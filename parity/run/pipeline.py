@@ -49,7 +49,7 @@ def run_jobs(workspace: Workspace, jobs: list[JobSpec], executor: Executor, poli
 
 
 def make_receipt(job: JobSpec, measure: Callable[[JobSpec], Measurement] | None = None) -> Receipt:
-    """Run and judge one job in this process, writing nothing. `measure` takes the place of the row's own way."""
+    """Run and judge one job in this process, without recording it. `measure` replaces the row's own way."""
     target, measure = job.target, measure or kind_of(job.row).measure
     # What the verdict rests on is read first, so that an edit during the run leaves the receipt stale.
     items, sources = row_items(job.goldens_from or job.workspace, job.row_name, job.row), SourceTree(job.workspace)
@@ -72,7 +72,7 @@ def make_receipt(job: JobSpec, measure: Callable[[JobSpec], Measurement] | None 
         seconds=round(time.perf_counter() - started, 3),
         source=sources.describe_run(target.sources),
         environment=environment(),
-        inputs=inputs_of(items, job.row_name, job.target_name, measured.identity.platform),
+        inputs=inputs_of(items, job.row_name, job.target_name, measured.identity.platform) | measured.new_inputs,
         verdict=measured.verdict,
         exit_status=EXIT_STATUS[measured.verdict],
         identity=measured.identity,

@@ -15,7 +15,7 @@ from parity.schema.row import REFERENCE_DTYPES, Backend
 from parity.workspace.goldens import quantized_path, write_golden
 from parity.workspace.job import JobSpec
 from parity.workspace.oracles import pack, unpack
-from parity.workspace.quantized import hashes_of, have_same_contents, how_to_replace, local_path, locate
+from parity.workspace.quantized import files_have_changed, hashes_of, how_to_replace, locate
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,21 +32,22 @@ class PreparedGolden:
 
 def prepare(job: JobSpec, oracle: Oracle) -> PreparedGolden:
     """Return the target's golden. `oracle` is that golden if it exists, and otherwise the row's oracle."""
-    target, workspace, trusts = job.target, job.engine_workspace, job.row.model.trust_remote_code
+    target, workspace = job.target, job.engine_workspace
     if target.dtype not in REFERENCE_DTYPES:
         raise BadInput(
             f"{job.table}: the `dtype` of a quantized target is that of its activations, so it must be one of "
             f"{', '.join(REFERENCE_DTYPES)}. For a GGUF file, write float16."
         )
-    if not (made_for := oracle.golden.quantization):
-        files = hashes_of(workspace, locate(workspace, target.quantized), trust_remote_code=trusts) if target.quantized else {}
-        return _first_golden(job, oracle, files)
-    # The files may lie only on the server's machine. The engine's own report then says what it has loaded.
-    if not (target.quantized and (path := local_path(workspace, target.quantized))):
+    # Once there is a golden, the files may lie only on the server's machine, which then reports what it has loaded.
+    if oracle.golden.quantization and not files_have_changed(job):
         return PreparedGolden(oracle)
-    if have_same_contents(files := hashes_of(workspace, path, trust_remote_code=trusts), made_for.files):
-        return PreparedGolden(oracle)
-    return PreparedGolden(oracle, _problems_of_other_files(job), files)
+    files = {}
+    if target.quantized:
+        path = locate(workspace, target.quantized)
+        files = hashes_of(workspace, path, trust_remote_code=job.row.model.trust_remote_code)
+    if oracle.golden.quantization:
+        return PreparedGolden(oracle, _problems_of_other_files(job), files)
+    return _first_golden(job, oracle, files)
 
 
 def _problems_of_other_files(job: JobSpec) -> list[Problem]:

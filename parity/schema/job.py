@@ -45,6 +45,8 @@ class Measurement:
     tries: int = 1
     failed_tries: int = 0
     report: KernelReport | None = None
+    new_inputs: dict[str, str] = field(default_factory=dict)
+    """The digest of each golden that this run had to make first, by its key."""
 
     @property
     def verdict(self) -> Verdict:

@@ -5,7 +5,6 @@ import tomllib
 import numpy as np
 import pytest
 
-from parity.errors import BadInput
 from parity.judge.divergence import divergences
 from parity.judge.verdict import judge
 from parity.schema.golden import Expected, Golden
