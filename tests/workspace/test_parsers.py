@@ -119,7 +119,7 @@ def test_a_damaged_file_is_read_or_named(samples, path, data):
         (lambda: parse_toml(b"a" + b".a" * 10**5 + b" = 1", "file"), "nested too deeply"),
         (lambda: parse_toml(b"#" * (8 << 20), "file"), "larger than the limit"),
         (lambda: parse_prompts(b"a\n" * (MAX_PROMPTS + 1), "file"), "the limit is"),
-        (lambda: parse_prompts("a\nb".encode("utf-16-le"), "file"), "UTF-16 without a byte-order mark"),
+        (lambda: parse_prompts(b"\x7fELF\x02\x01\x00\x00", "file"), "holds NUL bytes"),
         (lambda: parse_prompts(b'{"text": "\\ud800"}', "file"), "half of a surrogate pair"),
         (lambda: parse_prompts(b'{"text": "a", "text": "b"}', "file"), "twice"),
     ],
@@ -136,3 +136,7 @@ def test_a_huge_or_endless_file_is_refused(tmp_path):
     for name in ("huge", "endless"):
         with pytest.raises(BadInput, match="larger than the limit"):
             read_bytes(tmp_path / name)
+
+
+def test_utf_16_without_a_byte_order_mark_gives_the_clean_file_s_prompts():
+    assert parse_prompts("a\nb".encode("utf-16-le"), "file") == parse_prompts(b"a\nb", "file")
