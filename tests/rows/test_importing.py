@@ -61,7 +61,7 @@ def test_a_run_lists_the_first_divergences_and_needs_the_folder_no_more(empty, f
 
 def test_gaps_are_shown_as_imported_and_only_for_their_own_sequence(empty, folder):
     take(empty, folder)
-    text = empty.parity("run", ROW, "--no-record", expect=1).out
+    text = empty.parity("run", ROW, "--no-record", "--verbose", expect=1).out
     assert "0.062 nats as imported" in text and "outside the oracle's top 20, as imported" in text
     np.save(empty.root / f"dumps/{ROW}/our_ids.npy", padded([*OURS[:9], [17, 32, 41, 51], [18, 30, 41, 52]], -1))
     assert column(run(empty, expect=1), "margin_from") == [None] * 11

@@ -1,6 +1,7 @@
 """A command that is killed at any write, or runs beside another, loses nothing."""
 
 import itertools
+import re
 import signal
 import subprocess
 import sys
@@ -27,6 +28,7 @@ main()
 
 def failing_run(team):
     team.dump(wrong_at=2)
+    team.land()
     return ["run", "tiny", "--target", "dump"], lambda copy: len(copy.findings("tiny")) == 1
 
 
@@ -93,8 +95,10 @@ def test_an_interrupted_add_leaves_no_row_and_can_be_repeated(empty, tiny_model,
 
 def test_runs_side_by_side_keep_every_receipt_and_open_one_finding(team):
     team.dump(wrong_at=2)
+    team.land()
     commands = [("run", "tiny", "--target", "dump")] * 4 + [("status",)] * 2
     processes = [team.spawn(*arguments) for arguments in commands]
-    assert [process.communicate()[1] for process in processes] == [""] * 6
+    progress = re.compile(r"(?m)^.* \(\d+ s\)\n")  # a busy machine makes a step slow enough to be named
+    assert [progress.sub("", process.communicate()[1]) for process in processes] == [""] * 6
     assert len(team.parity("history", "tiny", "--json").json["runs"]) == 4
     assert len(team.findings("tiny")) == 1 and team.guard() == []

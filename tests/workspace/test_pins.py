@@ -29,8 +29,8 @@ def test_a_dropped_connection_is_not_taken_for_an_absent_file(empty, monkeypatch
 
 
 def test_a_hash_is_remembered_until_the_file_changes_even_under_its_old_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_SETTLED_NS", -(10**9))
-    (path := tmp_path / "weights").write_bytes(b"a" * files.HashCache.SMALL)
+    monkeypatch.setattr(files, "_MIN_AGE_NS", -(10**9))
+    (path := tmp_path / "weights").write_bytes(b"a" * files.HashCache.MIN_CACHED_BYTES)
     first, before = files.HashCache(tmp_path / "cache").sha256(path), path.stat()
     with monkeypatch.context() as patch:
         patch.delattr("hashlib.file_digest")
