@@ -4,14 +4,15 @@ from typing import Annotated
 
 import typer
 
-from parity.cli.common import Json, Row, WeightsFolder, find_workspace, group, say_json, say_lines
+from parity.cli.common import Json, WeightsFolder, find_workspace, group, say_json, say_lines
+from parity.errors import BadInput
 
 app = group()
 
 
 @app.command()
 def explain(
-    row: Row,
+    names: Annotated[list[str], typer.Argument(metavar="ROW | FINDING...", help="A row, or a group of findings.")],
     target: Annotated[
         str | None, typer.Option("--target", "--backend", metavar="T", help="Default: the row's one failing target.")
     ] = None,
@@ -20,14 +21,16 @@ def explain(
     weights: WeightsFolder = None,
     as_json: Json = False,
 ) -> None:
-    """Name the likely cause of a target's latest failure."""
+    """Name the likely cause of a target's latest failure, or of a group of findings."""
     from parity.explain import entry
-    from parity.report.explain import explanation_json, explanation_lines
+    from parity.explain.groups import explain_findings
+    from parity.report.explain import explanation_json, explanation_lines, group_json, group_lines
 
-    found = entry.explain(
-        find_workspace(), row, target, entry.ExplainOptions(not offline, not offline, weights), receipt
-    )
-    if as_json:
-        say_json(explanation_json(found))
-    else:
-        say_lines(explanation_lines(found))
+    workspace, options = find_workspace(), entry.ExplainOptions(not offline, not offline, weights)
+    if len(names) == 1 and not (workspace.root / "findings" / names[0] / "receipts").is_dir():
+        found = entry.explain(workspace, names[0], target, options, receipt)
+        return say_json(explanation_json(found)) if as_json else say_lines(explanation_lines(found))
+    if target or receipt:
+        raise BadInput("--target and --receipt go with one row. A finding has its own target and receipt.")
+    group = explain_findings(workspace, names, options)
+    return say_json(group_json(group)) if as_json else say_lines(group_lines(group))

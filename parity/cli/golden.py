@@ -17,6 +17,7 @@ from parity.cli.common import (
     say_json,
 )
 from parity.cli.review import Base, Findings, Reason, Supersede, show_revision
+from parity.errors import BadInput
 
 app = group("Capture a row's first oracle, or propose a golden for review.")
 
@@ -33,11 +34,19 @@ def capture(row: Row, weights: WeightsFolder = None, backend: ReferenceBackend =
 @app.command()
 def propose(
     context: typer.Context,
-    row: Row,
     reason: Reason,
-    target: Annotated[
-        str | None, typer.Option(metavar="T", help="Propose this target's anchor. Default: the row's oracle.")
+    rows: Annotated[list[str] | None, typer.Argument(metavar="ROW...", help="The row, or rows for anchors.")] = None,
+    targets: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--target",
+            metavar="T",
+            help="Propose this target's anchor, as T or ROW/T. Repeatable. Default: the row's oracle.",
+        ),
     ] = None,
+    rounding: Annotated[
+        bool, typer.Option("--rounding", help="Diagnose and propose every moved anchor that explain calls rounding.")
+    ] = False,
     findings: Findings = None,
     supersede: Supersede = False,
     base: Base = None,
@@ -46,14 +55,32 @@ def propose(
     key: Key = None,
     as_json: Json = False,
 ) -> None:
-    """Stage a golden beside the real one. A second signer's approval installs it."""
+    """Stage goldens beside the real ones. A second signer's approval installs them."""
+    from parity.explain.groups import cause_beyond_rounding
     from parity.review.actions.revise import RevisionRequest
-    from parity.rows.propose import propose_anchor, propose_oracle
+    from parity.rows.propose import propose_oracle
+    from parity.rows.propose_anchors import AnchorProposer
     from parity.schema.job import RunOptions
 
+    rows = rows or []
     workspace, request = find_workspace(), RevisionRequest(reason, key, findings or [], supersede, base)
-    if target:
-        revision = propose_anchor(workspace, row, target, request, RunOptions(command_line(context), weights))
+    proposer = AnchorProposer(workspace, request, RunOptions(command_line(context), weights), cause_beyond_rounding)
+    if rounding and (targets or findings):
+        raise BadInput("--rounding chooses the targets and the findings itself. Give it rows, or nothing.")
+    if rounding:
+        revision = proposer.for_rounding(rows)
+    elif targets:
+        revision = proposer.for_targets([each for target in targets for each in _in_rows(target, rows)])
+    elif len(rows) == 1:
+        revision = propose_oracle(workspace, rows[0], request, weights, backend)
     else:
-        revision = propose_oracle(workspace, row, request, weights, backend)
+        raise BadInput("name one row for its oracle, or pass --target T or --rounding for anchors.")
     show_revision(workspace, revision, as_json)
+
+
+def _in_rows(target: str, rows: list[str]) -> list[tuple[str, str]]:
+    """Return the rows and the target that a `--target` stands for."""
+    row, slash, name = target.rpartition("/")
+    if not (slash or rows):
+        raise BadInput(f"which row is the target '{target}' in? Name the row, or pass --target ROW/{target}.")
+    return [(row, name)] if slash else [(each, name) for each in rows]

@@ -1,19 +1,26 @@
 """Closing findings and reviewing changes: `discard`, `diagnose`, `revise`, `review` and `guard`."""
 
+import re
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from parity.cli.common import Finding, Json, Key, find_workspace, group, say, say_json, say_lines
+from parity.cli.common import Json, Key, find_workspace, group, say, say_json, say_lines
 from parity.errors import FAILED, OK, BadInput
 from parity.host.console import note
 
 if TYPE_CHECKING:
+    from parity.review.actions.review import ReviewResult
     from parity.schema.review import Revision, StoredEvent
     from parity.workspace.root import Workspace
 
 app = group()
+_FINDING = re.compile(r"[^/]+-.+-[0-9a-f]{6}")
 
+FindingIds = Annotated[
+    list[str], typer.Argument(metavar="FINDING...", help="The findings' IDs, as `parity status` shows them.")
+]
 Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why, for the reviewer.")]
 Findings = Annotated[
     list[str] | None,
@@ -26,37 +33,39 @@ Base = Annotated[
 
 
 def show_revision(workspace: "Workspace", stored: "StoredEvent[Revision]", as_json: bool) -> None:
-    from parity.report.reviews import warning_lines
+    from parity.report.review_warnings import warning_lines
     from parity.review.diff.changes import describe
     from parity.review.log.working_log import WorkingEventLog
 
     for warning in warning_lines(WorkingEventLog(workspace), stored):
         note(warning)
     if as_json:
-        return say_json({"id": stored.id, "changes": [change.key for change in stored.event.changes]})
+        changes = [change.key for change in stored.event.changes]
+        return say_json({"id": stored.id, "changes": changes, "diagnosis": stored.event.diagnosis})
     say_lines([f"signed revision {stored.short}:", *(f"  {describe(change)}" for change in stored.event.changes)])
+    if diagnosis := stored.event.diagnosis:
+        say(f"signed diagnosis {diagnosis[:12]}, with the cause anchor. The revision's review covers it.")
     say(f"next, commit it and ask a second signer: parity review {stored.short}")
 
 
 @app.command()
-def discard(finding: Finding, as_json: Json = False) -> None:
-    """Drop a finding that is not yet committed."""
+def discard(findings: FindingIds, as_json: Json = False) -> None:
+    """Drop findings that are not yet committed."""
     from parity.review.actions.findings import discard
     from parity.review.log.working_log import WorkingEventLog
 
-    workspace = find_workspace()
-    found = WorkingEventLog(workspace).finding(finding)
-    discard(workspace, finding)
+    log = WorkingEventLog(find_workspace())
+    found = [log.finding(name) for name in dict.fromkeys(findings)]
+    discard(log.workspace, *findings)
     if as_json:
-        return say_json({"discarded": finding})
-    say(f"discarded {finding}. Its target shows as failing until it passes a run.")
-    say(f"to take its failing runs out of the status too: parity forget {found.row} --target {found.target}")
+        return say_json({"discarded": findings[0], "findings": [each.id for each in found]})
+    say_lines(f"discarded {each.id}. Its target shows as failing until it passes a run." for each in found)
+    say(f"to take its failing runs out of the status too: parity forget {found[0].row} --target {found[0].target}")
 
 
-@app.command(context_settings={"allow_extra_args": True})
+@app.command()
 def diagnose(
-    context: typer.Context,
-    finding: Finding,
+    findings: FindingIds,
     cause: Annotated[
         Literal["product", "artifact", "anchor", "contract", "environment"],
         typer.Option(help="What is wrong: product, artifact, anchor, contract or environment."),
@@ -70,13 +79,18 @@ def diagnose(
     key: Key = None,
     as_json: Json = False,
 ) -> None:
-    """Sign a diagnosis of a finding: its cause, evidence and remedy."""
+    """Sign one diagnosis of one or more findings: their cause, evidence and remedy."""
     from parity.review.actions.diagnose import DiagnosisInput, diagnose
+    from parity.review.log.working_log import WorkingEventLog
 
-    if context.args and not evidence:
-        raise BadInput(f"unexpected argument '{context.args[0]}'. Put a summary of several words in quotes.")
-    diagnosis = DiagnosisInput(cause, summary, remedy, [*(evidence or ()), *context.args], others or [])
-    stored = diagnose(find_workspace(), finding, diagnosis, key)
+    # `--evidence A B` leaves B among the arguments, and so does a summary without quotes.
+    workspace = find_workspace()
+    known = WorkingEventLog(workspace).findings
+    extra = [name for name in findings[1:] if name not in known and not _FINDING.fullmatch(name)]
+    if extra and not evidence:
+        raise BadInput(f"unexpected argument '{extra[0]}'. Put a summary of several words in quotes.")
+    diagnosis = DiagnosisInput(cause, summary, remedy, [*(evidence or ()), *extra], others or [])
+    stored = diagnose(workspace, [name for name in findings if name not in extra], diagnosis, key)
     if as_json:
         return say_json({"id": stored.id})
     say(f"signed diagnosis {stored.short}. Next, commit it and ask a second signer: parity review {stored.short}")
@@ -100,44 +114,68 @@ def revise(
 
 @app.command()
 def review(
-    name: Annotated[str, typer.Argument(metavar="ID", help="A diagnosis, a revision, or a diagnosed finding.")],
+    names: Annotated[list[str], typer.Argument(metavar="ID...", help="Diagnoses, revisions or diagnosed findings.")],
     approve: Annotated[bool, typer.Option("--approve", help="Sign an approval.")] = False,
     reject: Annotated[bool, typer.Option("--reject", help="Sign a rejection, which blocks it.")] = False,
     comment: Annotated[str, typer.Option(metavar="TEXT", help="Kept with the decision.")] = "",
+    full: Annotated[bool, typer.Option("--full", help="Show every moved token and every run.")] = False,
     key: Key = None,
     as_json: Json = False,
 ) -> None:
     """Show what would be signed, or approve or reject it."""
-    from parity.report.reviews import subject_lines
-    from parity.review.actions.review import decide, subject_of
+    from parity.report.review_summary import summarize
+    from parity.report.reviews import review_lines, summary_lines
+    from parity.review.actions.review import decide, subjects_of
     from parity.review.log.working_log import WorkingEventLog
 
     if approve and reject:
         raise BadInput("pass --approve or --reject, not both.")
     log = WorkingEventLog(find_workspace())
-    subject = subject_of(log, name)
-    lines = list(subject_lines(log, subject))
-    if not approve and not reject:
+    summaries = [summarize(log, subject) for subject in subjects_of(log, names)]
+    if approve or reject:
+        ids = [each.subject.id for each in summaries]
+        decisions = decide(log.workspace, ids, "approve" if approve else "reject", comment, key)
         if as_json:
-            return say_json({"id": subject.id, "subject": subject.content, "text": "\n".join(lines)})
-        return say_lines(
-            [*lines, f"nothing was signed. To decide: parity review {subject.short} --approve (or --reject)"]
-        )
-    decision = decide(log.workspace, subject.id, "approve" if approve else "reject", comment, key)
+            return say_json(_decisions_json(decisions))
+        for summary, decision in zip(summaries, decisions, strict=True):
+            say_lines([*summary_lines(summary), *_decision_lines(log.workspace, decision)])
+        return None
+    texts = ["\n".join(review_lines(each, everything=full)) for each in summaries]
     if as_json:
-        details = {
-            "approved": decision.standing,
-            "self_reviewed": decision.self_reviewed,
-            "installed": decision.installed,
+        shown = [
+            {"id": each.subject.id, "subject": each.subject.content, "text": text}
+            for each, text in zip(summaries, texts, strict=True)
+        ]
+        return say_json({**shown[-1], "text": "\n\n".join(texts), "reviews": shown})
+    say("\n\n".join(texts))
+    shorts = " ".join(each.subject.short for each in summaries)
+    return say(f"nothing was signed. To decide: parity review {shorts} --approve (or --reject)")
+
+
+def _decisions_json(decisions: "list[ReviewResult]") -> dict[str, object]:
+    """Return the last decision's IDs and what holds for all of them. `reviews` has each by itself."""
+
+    def together(some: "list[ReviewResult]") -> dict[str, object]:
+        return {
+            "id": some[-1].review.id,
+            "subject": some[-1].subject.id,
+            "approved": all(each.standing for each in some),
+            "self_reviewed": any(each.self_reviewed for each in some),
+            "installed": [path for each in some for path in each.installed],
         }
-        return say_json({"id": decision.review.id, "subject": subject.id, **details})
-    say_lines(lines)
-    say_lines(f"{'installed' if log.workspace.has(path) else 'removed'} {path}" for path in decision.installed)
-    say(f"{decision.review.signer} {'approved' if approve else 'rejected'} {subject.short}. Commit the result.")
-    if approve and decision.self_reviewed:
-        say("it is self-reviewed, and reports will say so")
-    if approve and not decision.standing:
-        say("another signer's rejection still blocks it")
+
+    return together(decisions) | {"reviews": [together([each]) for each in decisions]}
+
+
+def _decision_lines(workspace: "Workspace", decision: "ReviewResult") -> Iterator[str]:
+    is_approval = decision.review.event.decision == "approve"
+    yield from (f"{'installed' if workspace.has(path) else 'removed'} {path}" for path in decision.installed)
+    verb = "approved" if is_approval else "rejected"
+    yield f"{decision.review.signer} {verb} {decision.subject.short}. Commit the result."
+    if is_approval and decision.self_reviewed:
+        yield "it is self-reviewed, and reports will say so"
+    if is_approval and not decision.standing:
+        yield "another signer's rejection still blocks it"
 
 
 @app.command()
@@ -147,16 +185,19 @@ def guard(
 ) -> None:
     """Block protected changes that no approved revision covers."""
     from parity.host import actions
+    from parity.report.guard import freed_json, guard_lines, job_summary
     from parity.review.guard import guard
 
     workspace = find_workspace()
-    violations = guard(workspace, base)
+    result = guard(workspace, base)
+    violations = result.violations
     if as_json:
-        say_json({"ok": not violations, "violations": violations})
+        say_json({"ok": not violations, "violations": violations, "freed": freed_json(result)})
     else:
-        say_lines(f"{each.path}: [{each.rule}] {each.message}" for each in violations)
-        say(f"blocked, with {len(violations)} to fix" if violations else "ok: no unreviewed protected change")
-    for each in violations if actions.in_actions() else ():
-        place, title = actions.checkout_path(workspace.root / each.path), f"parity guard: {each.rule}"
-        print(actions.annotation("error", each.message, file=place, title=title))
+        say_lines(guard_lines(result))
+    if actions.in_actions():
+        for each in violations:
+            place, title = actions.checkout_path(workspace.root / each.path), f"parity guard: {each.rule}"
+            print(actions.annotation("error", each.message, file=place, title=title))
+        actions.write_summary(job_summary(workspace, result))
     raise typer.Exit(FAILED if violations else OK)

@@ -16,10 +16,14 @@ from parity.reference.model import Reference
 from parity.review.log.working_log import WorkingEventLog
 from parity.review.policy.state import open_findings
 from parity.review.policy.symptoms import is_same_failure
+from parity.run.build import Builds
 from parity.run.measure import LoadedTarget
+from parity.run.pipeline import make_receipt
 from parity.schema.job import RunOptions
 from parity.schema.keys import Key
 from parity.schema.receipt import Receipt
+from parity.schema.row import Row
+from parity.workspace.job import JobSpec
 from parity.workspace.protected import row_items
 from parity.workspace.root import Workspace
 from parity.workspace.row_kind import kind_of
@@ -41,17 +45,49 @@ def explain(
     workspace: Workspace, row_name: str, target: str | None, options: ExplainOptions, receipt: str | None = None
 ) -> Explanation:
     """Explain the target's latest failure, or its latest run if it never failed. Nothing is recorded."""
-    if not kind_of(row := read_row(workspace, row_name)).has_goldens:
-        raise BadInput(f"'{row_name}' has no token IDs to explain. A kernel's receipt names the check that failed.")
+    _model_row(workspace, row_name)
     log, given = WorkingEventLog(workspace), receipts.find(workspace, receipt) if receipt else None
     target = target or (given.receipt.target if given else _only_failing(log, row_name))
-    run_options = RunOptions(weights=options.weights, engine_folder=options.engine_folder)
-    loaded = LoadedTarget.load(read_job(workspace, row_name, target, run_options))
-    items = row_items(workspace, row_name, row)
+    read_job(workspace, row_name, target)
     stored = given or _latest(log, row_name, target)
     run = stored.receipt
     if (run.row, run.target) != (row_name, target):
         raise BadInput(f"receipt {stored.id[:12]} is a run of {run.row} {run.target}, not of {row_name} {target}.")
+    return explain_run(log, whole_receipt(log, stored, options), options)
+
+
+def _model_row(workspace: Workspace, name: str) -> Row:
+    if not kind_of(row := read_row(workspace, name)).has_goldens:
+        raise BadInput(f"'{name}' has no token IDs to explain. A kernel's receipt names the check that failed.")
+    return row
+
+
+def _job(workspace: Workspace, run: Receipt, options: ExplainOptions) -> JobSpec:
+    run_options = RunOptions(weights=options.weights, engine_folder=options.engine_folder)
+    return read_job(workspace, run.row, run.target, run_options)
+
+
+def whole_receipt(log: WorkingEventLog, stored: StoredReceipt, options: ExplainOptions) -> StoredReceipt:
+    """Return a receipt with its outputs. For an abridged one that is the ledger's, or else that of a new run."""
+    run, workspace = stored.receipt, log.workspace
+    if not run.abridges:
+        return stored
+    if any(entry.id == run.abridges for entry in Ledger(workspace).history(run.row, run.target)):
+        return receipts.find(workspace, run.abridges)
+    abridged = f"the committed receipt of {run.row} {run.target} is abridged, and has no outputs to explain"
+    if not options.engine:
+        raise BadInput(f"{abridged}. Leave out --offline, or run it again: {_run(run.row, run.target)}.")
+    again = receipts.to_stored(make_receipt(Builds().built(_job(workspace, run, options))))
+    if again.receipt.verdict != run.verdict:
+        raise BadInput(f"{abridged}. A new run here gives the verdict {again.receipt.verdict}.")
+    return again
+
+
+def explain_run(log: WorkingEventLog, stored: StoredReceipt, options: ExplainOptions) -> Explanation:
+    """Explain the run of one whole receipt."""
+    workspace, run = log.workspace, stored.receipt
+    row_name, target, row = run.row, run.target, _model_row(workspace, run.row)
+    loaded, items = LoadedTarget.load(_job(workspace, run, options)), row_items(workspace, row_name, row)
     if run.inputs.get(key := Key.of("oracle", row_name)) != items[key].digest:
         raise BadInput(f"the oracle has changed since run {stored.id[:12]}. Run it again: {_run(row_name, target)}.")
 
@@ -102,7 +138,7 @@ def _latest(log: WorkingEventLog, row: str, target: str) -> StoredReceipt:
 
 def _finding(log: WorkingEventLog, stored: StoredReceipt) -> str | None:
     findings = [state.finding for state in open_findings(log, stored.receipt.row, stored.receipt.target)]
-    holding = [each for each in findings if any(failure.receipt == stored.id for failure in each.failures)]
+    holding = [each for each in findings if each.holds(stored.id)]
     alike = [each for each in findings if stored.receipt.verdict == "fail" and is_same_failure(each, stored.receipt)]
     return next((each.id for each in holding + alike), None)
 

@@ -10,6 +10,8 @@ from parity.judge.drift import errors_of
 from parity.ledger import receipts
 from parity.ledger.index import Ledger, ReceiptSummary
 from parity.ledger.receipts import StoredReceipt
+from parity.report.review_summary import ReviewSummary, summarize
+from parity.review.log.working_log import WorkingEventLog
 from parity.run.measure import LoadedTarget
 from parity.schema.codec import now
 from parity.schema.judgement import Divergence, PromptResult, Verdict
@@ -82,6 +84,8 @@ class ReportData:
     source: Source | None
     overview: Overview
     targets: list[TargetDetail]
+    reviews: list[ReviewSummary] = field(default_factory=list)
+    """The diagnoses and revisions that wait for a second signer."""
 
 
 def report_data(workspace: Workspace) -> ReportData:
@@ -100,7 +104,18 @@ def report_data(workspace: Workspace) -> ReportData:
         details.append(
             _target_detail(workspace, row, target, history, verdicts.get(key, [])[-_MOST_RUNS:], is_detailed)
         )
-    return ReportData(workspace.root.name, now(), describe_source(workspace), standing, details)
+    return ReportData(
+        workspace.root.name, now(), describe_source(workspace), standing, details, _reviews(workspace, standing)
+    )
+
+
+def _reviews(workspace: Workspace, standing: Overview) -> list[ReviewSummary]:
+    states = (finding.state for row in standing.rows for finding in row.findings)
+    diagnoses = {each.diagnosis.id: each.diagnosis for each in states if each.diagnosis and each.stage == "diagnosed"}
+    if not (diagnoses or standing.waiting):
+        return []
+    log = WorkingEventLog(workspace)
+    return [summarize(log, each) for each in standing.waiting] + [summarize(log, each) for each in diagnoses.values()]
 
 
 def _target_detail(

@@ -7,22 +7,24 @@ from typing import Any
 
 from parity.explain.causes import Explanation
 from parity.explain.evidence.last_pass import difference_text
+from parity.explain.groups import GroupExplanation
 
 _WIDTH = 110
 _MOST_DIFFERENCES = 12
 
 
-def next_command(explanation: Explanation) -> str | None:
+def next_command(explanation: Explanation, findings: list[str] | None = None) -> str | None:
     """Return a `parity diagnose` command to paste, or None if the run has no open finding."""
     first = explanation.causes[0]
     if not explanation.finding:
         return None
     summary = "WHAT WENT WRONG" if first.cause == "unknown" else _unwrap(f"{first.cause}: {first.summary}")
     quoted = f'"{summary}"' if "'" in summary and not set(summary) & set('"$`!\\') else shlex.quote(summary)
-    return f"parity diagnose {explanation.finding} --cause {first.blame} --summary {quoted}"
+    return f"parity diagnose {' '.join(findings or [explanation.finding])} --cause {first.blame} --summary {quoted}"
 
 
-def explanation_lines(explanation: Explanation) -> Iterator[str]:
+def explanation_lines(explanation: Explanation, findings: list[str] | None = None) -> Iterator[str]:
+    """Describe an explanation. `findings` are all those that it stands for, if they are more than its own."""
     failed = explanation.verdict == "fail"
     run = f"{'failed' if failed else 'did not fail'} in run {explanation.receipt[:12]}"
     yield f"{explanation.row} {explanation.target} {run}" + (
@@ -35,7 +37,7 @@ def explanation_lines(explanation: Explanation) -> Iterator[str]:
         yield from _wrapped(text)
     if failed:
         yield ""
-        yield from _next_step_lines(explanation)
+        yield from _next_step_lines(explanation, findings)
 
 
 def cause_lines(explanation: Explanation) -> Iterator[str]:
@@ -59,9 +61,9 @@ def _difference_lines(explanation: Explanation) -> Iterator[str]:
             yield f"  and more: `parity compare {explanation.last_pass[:12]} {explanation.receipt[:12]}`"
 
 
-def _next_step_lines(explanation: Explanation) -> Iterator[str]:
+def _next_step_lines(explanation: Explanation, findings: list[str] | None) -> Iterator[str]:
     first = explanation.causes[0]
-    if command := next_command(explanation):
+    if command := next_command(explanation, findings):
         yield "Once you know the cause, sign it:" if first.cause == "unknown" else "If you agree, sign it:"
         yield f"  {command}"
     else:
@@ -105,3 +107,23 @@ def explanation_json(explanation: Explanation) -> dict[str, Any]:
         **{name: getattr(explanation, name) for name in names},
         "diagnose": next_command(explanation),
     }
+
+
+def group_lines(group: GroupExplanation) -> Iterator[str]:
+    for number, shared in enumerate(group.causes):
+        if number:
+            yield ""
+        if len(shared.findings) > 1:
+            yield f"The receipts of {len(shared.findings)} findings point the same way. This is the first of them:"
+        yield from explanation_lines(shared.explanation, shared.findings)
+    yield from (f"{name} was not explained: {reason}" for name, reason in group.unexplained.items())
+
+
+def group_json(group: GroupExplanation) -> dict[str, Any]:
+    """Return the keys of the first explanation, and in `groups` each explanation with the findings that share it."""
+    groups = [
+        explanation_json(each.explanation)
+        | {"findings": each.findings, "diagnose": next_command(each.explanation, each.findings)}
+        for each in group.causes
+    ]
+    return groups[0] | {"groups": groups, "unexplained": group.unexplained}

@@ -3,13 +3,18 @@
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec.structs import asdict
+
 from parity.host.words import age, count, indented, table
+from parity.status.groups import FindingGroup, finding_groups
 from parity.status.overview import OpenFinding, Overview, RowStatus, TargetStatus
 
 
 def overview_lines(overview: Overview) -> Iterator[str]:
     if not overview.rows:
         yield "no rows yet. Add one: parity add ROW --model REPO_OR_DIR"
+    groups = finding_groups(overview)
+    grouped = {name: number for number, group in enumerate(groups, 1) for name in group.ids}
     for row in overview.rows:
         yield f"{row.row}: {row_summary(row)}{f'  (owner: {row.owner})' if row.owner else ''}"
         if row.error:
@@ -21,11 +26,16 @@ def overview_lines(overview: Overview) -> Iterator[str]:
             yield f"  {target} lost its anchor for {', '.join(platforms)}, so only the oracle judges it there"
             yield f"    next: parity golden propose {row.row} --target {target} --reason 'WHY'"
         for finding in row.findings:
-            yield from _finding_lines(finding)
+            yield from _finding_lines(finding, grouped.get(finding.id))
         for state in row.closed if len(overview.rows) == 1 else ():
             yield f"  finding {state.finding.id}: closed as {state.stage}{', self-reviewed' * state.self_reviewed}"
+    for number, group in enumerate(groups, 1):
+        yield from _group_lines(number, group)
     for revision in overview.waiting:
         yield f"revision by {revision.signer} awaits a second signer: parity review {revision.short}"
+    steps = (finding.step for row in overview.rows for finding in row.findings)
+    if overview.signing_advice and (overview.waiting or any(step.action != "run" for step in steps)):
+        yield overview.signing_advice
     yield from notices(overview)
 
 
@@ -59,18 +69,35 @@ def target_detail(target: TargetStatus) -> str:
 def finding_stage(finding: OpenFinding) -> str:
     state = finding.state
     cause = f" as {state.diagnosis.event.cause}" if state.diagnosis else ""
-    return "; ".join([f"{state.stage}{cause}, first seen {age(state.finding.first.created)}", *finding.labels])
+    flaky = [f"flaky: {finding.tally.failures} of {finding.tally.tries} tries failed"] if finding.tally.flaky else []
+    return "; ".join([f"{state.stage}{cause}, first seen {age(state.finding.first.created)}", *flaky, *finding.labels])
 
 
-def _finding_lines(finding: OpenFinding) -> Iterator[str]:
-    yield f"  finding {finding.id}: {finding_stage(finding)}"
-    yield f"    next, {finding.step.what}:"
-    yield f"      {finding.step.command}"
+def _finding_lines(finding: OpenFinding, group: int | None) -> Iterator[str]:
+    yield f"  finding {finding.id}: {finding_stage(finding)}{f'; see group {group} below' if group else ''}"
+    if not group:
+        yield f"    next, {finding.step.what}:"
+        yield f"      {finding.step.command}"
+
+
+def _group_lines(number: int, group: FindingGroup) -> Iterator[str]:
+    yield f"group {number}: {len(group.findings)} findings {group.why}"
+    yield from (f"  next, {group.step.what}:", f"    {group.step.command}")
+    if group.alternative:
+        yield from (f"  or, {group.alternative.what}:", f"    {group.alternative.command}")
 
 
 def overview_json(overview: Overview) -> dict[str, Any]:
     return {
         "rows": [_row_json(row) for row in overview.rows],
+        "groups": [
+            {
+                "findings": group.ids,
+                "command": group.step.command,
+                "alternative": group.alternative and group.alternative.command,
+            }
+            for group in finding_groups(overview)
+        ],
         "waiting": [revision.id for revision in overview.waiting],
         "recoveries": [revision.id for revision in overview.recoveries],
         "self_reviewed": overview.self_review,
@@ -86,7 +113,8 @@ def _row_json(row: RowStatus) -> dict[str, Any]:
         "targets": [_target_json(target) for target in row.targets],
         "findings": [finding.id for finding in row.findings],
         "next": [
-            {"finding": each.id, "stage": each.state.stage, "command": each.step.command} for each in row.findings
+            {"finding": each.id, "stage": each.state.stage, "command": each.step.command, **asdict(each.tally)}
+            for each in row.findings
         ],
         "closed": [{"finding": state.finding.id, "as": state.stage} for state in row.closed],
         "error": row.error,

@@ -60,6 +60,8 @@ def _finding_lines(result: RunResult) -> Iterator[str]:
     outcome = result.outcome
     if outcome.failure == "known":
         yield f"known failure: the same as finding {outcome.finding}"
+    elif outcome.joined:
+        yield f"changed failure of a flaky target, which joins finding {outcome.finding}"
     elif outcome.returned:
         yield f"the failure of {outcome.finding} has come back, since {outcome.returned}."
         yield "Fix it again, or have a new diagnosis approved."
@@ -67,6 +69,8 @@ def _finding_lines(result: RunResult) -> Iterator[str]:
         kind = "new failure" if outcome.failure == "new" else "changed failure, not that of an open finding"
         unrecorded = "no finding was recorded" + ("" if result.unsaved else " (--no-record)")
         yield f"{kind}: {f'opened finding {outcome.finding}' if outcome.finding else unrecorded}"
+    if outcome.tally and outcome.tally.flaky:
+        yield f"flaky: {outcome.tally.failures} of {outcome.tally.tries} tries have failed"
     for name in outcome.closed:
         yield f"closed finding {name} as fixed. Commit findings/{name}/."
     for name, reason in outcome.not_closed.items():
@@ -76,7 +80,7 @@ def _finding_lines(result: RunResult) -> Iterator[str]:
 def _advice_lines(result: RunResult, stored: StoredReceipt) -> Iterator[str]:
     """Give the next command after a failure. `explain` needs some output to work from."""
     receipt, outcome, target = stored.receipt, result.outcome, f"{result.row} --target {result.target}"
-    if outcome.failure == "known" or outcome.returned:
+    if outcome.failure == "known" or outcome.returned or outcome.joined:
         yield f"next: parity status {result.row}"
         return
     if result.unsaved:

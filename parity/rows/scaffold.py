@@ -5,6 +5,8 @@ from importlib.resources import files
 from parity.host import process
 from parity.host.files import read_bytes
 from parity.workspace.root import Workspace
+from parity.workspace.rows import row_names
+from parity.workspace.signers import POLICY, SIGNERS
 
 _PLAIN = "-filter !diff !merge"
 # Nearer files win over the repository's own rules, which often send weights to LFS or ignore them.
@@ -31,8 +33,11 @@ def template(name: str) -> str:
 
 
 def scaffold(workspace: Workspace) -> list[str]:
-    """Write the git settings that are missing, and return the paths written."""
-    written = [path for path, rules in _SETTINGS.items() if _append(workspace, path, rules)]
+    """Write the git settings that are missing, and a new workspace's policy. Return the paths written."""
+    is_new = not (row_names(workspace) or any(map(workspace.has, (POLICY, SIGNERS, "goldens/.gitattributes"))))
+    if is_new:
+        workspace.write(POLICY, template("policy.toml").encode())
+    written = [POLICY] * is_new + [path for path, rules in _SETTINGS.items() if _append(workspace, path, rules)]
     if workspace.repository:
         asked = "\n".join(_UNIGNORE).encode()
         ignored = process.run(["git", "check-ignore", "--no-index", "--stdin"], workspace.root, asked).stdout

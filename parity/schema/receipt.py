@@ -82,6 +82,8 @@ class Receipt(Record):
     """A kernel row's finalized report."""
     kind: Name | None = None
     """The row's `kind`, where it has one."""
+    abridges: Sha256 | None = None
+    """In a short copy that is made for committing, the ID of the whole receipt. The copy has no outputs."""
 
     def __post_init__(self) -> None:
         datetime.fromisoformat(self.created)

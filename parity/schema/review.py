@@ -16,6 +16,17 @@ FindingId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,135}\Z")]
 class Policy(Record):
     format: int = 1
     self_review: bool = False
+    free_engine_location: bool = False
+    """Whether the settings that say where an engine lives may change without a review, while no finding is open."""
+
+
+class Tally(Record):
+    """How often a target was tried since one of its findings was opened, and how often it failed."""
+
+    failures: int
+    tries: int
+    flaky: bool = False
+    """The same build has both failed and passed, or has failed in different ways."""
 
 
 class Symptom(Record):
@@ -90,6 +101,10 @@ class Failure(Event, tag="failure"):
     joins: bool = False
     unlanded: dict[str, str | None] = {}
     """The trunk's version of each source file that the run had in another version."""
+    tally: Tally | None = None
+    """For a flaky target, the count up to and including this run."""
+    whole_receipt: Sha256 | None = None
+    """The ID of the run's own receipt, where `receipt` is an abridged copy."""
 
 
 class Reproduction(Event, tag="reproduction"):
@@ -116,7 +131,7 @@ class Signed(Event, kw_only=True):
 
 
 class Diagnosis(Signed, tag="diagnosis"):
-    """A signed statement of a finding's cause. It replaces the diagnoses that it follows."""
+    """A signed statement of the cause of some findings. For those, it replaces the diagnoses that it follows."""
 
     finding: FindingId
     cause: Cause
@@ -124,6 +139,12 @@ class Diagnosis(Signed, tag="diagnosis"):
     evidence: Annotated[list[Sha256], Meta(min_length=1)]
     remedy: str = ""
     context: list[Sha256] = []
+    others: list[FindingId] = []
+    """Further findings with the same cause. Each keeps its evidence in its own folder."""
+
+    @property
+    def findings(self) -> list[str]:
+        return list(dict.fromkeys([self.finding, *self.others]))
 
 
 class Revision(Signed, tag="revision"):
@@ -143,6 +164,14 @@ class Revision(Signed, tag="revision"):
 
     Revisions that were stored without this keep their effect, and the guard accepts no more of them.
     """
+    receipts: dict[str, Sha256] = {}
+    """In place of `receipt` where several anchors are proposed: the run of each, by the anchor's key."""
+    diagnosis: Sha256 | None = None
+    """A diagnosis that was signed together with this revision, and that a reviewer decides on together with it."""
+
+    def receipt_for(self, key: Key) -> str | None:
+        """Return the ID of the run that backs a proposed anchor."""
+        return self.receipts.get(key, self.receipt)
 
 
 class Review(Signed, tag="review"):

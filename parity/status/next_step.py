@@ -1,6 +1,7 @@
 """What an open finding needs next, as a command to paste."""
 
 from dataclasses import dataclass
+from typing import Any, Literal
 
 from parity.review.log.event_log import Finding
 from parity.review.log.working_log import WorkingEventLog
@@ -9,25 +10,33 @@ from parity.review.policy.endings import are_other_weights, why_diagnosis_is_nee
 from parity.review.policy.pending import still_applies
 from parity.review.policy.since_failure import changed_inputs, changes_since_failure, current_inputs
 from parity.review.policy.state import FindingState
+from parity.review.signing.trust import WORKING_ALONE, advice_without_a_key, has_one_person
 from parity.schema.keys import Key
 from parity.schema.review import Cause, Revision, StoredEvent
 from parity.schema.row import Row
 from parity.workspace.row_kind import kind_of
+
+Action = Literal["diagnose", "review", "revise", "propose-anchor", "run"]
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
     what: str
     command: str
+    action: Action | None = None
+    """What the command does, if one command can do that for several findings."""
 
 
 def next_step(log: WorkingEventLog, state: FindingState, row: Row | None) -> Step:
     finding = state.finding
+    waiting = _waiting_revisions(log, finding)[-1:]
     if state.stage == "diagnosed" and state.diagnosis:
-        return Step("a second signer reviews the diagnosis", f"parity review {state.diagnosis.short}")
-    if waiting := _waiting_revisions(log, finding):
-        return Step("a second signer reviews the revision", f"parity review {waiting[-1].short}")
-    diagnose = f"parity diagnose {finding.id} --cause product --summary 'WHAT WENT WRONG'"
+        if waiting and waiting[0].event.diagnosis == state.diagnosis.id:
+            return _review(log, "the diagnosis and the revision", *waiting)
+        return _review(log, "the diagnosis and the revision" if waiting else "the diagnosis", state.diagnosis, *waiting)
+    if waiting and not _needs_a_diagnosis(state, waiting[0]):
+        return _review(log, "the revision", *waiting)
+    diagnose = diagnose_command([finding.id])
     if not log.signers:
         return Step(f"list the signers, then `{diagnose}`", "parity signer add WHO PUBLIC_KEY_FILE")
     if row is None or finding.target not in row.targets:
@@ -42,9 +51,34 @@ def next_step(log: WorkingEventLog, state: FindingState, row: Row | None) -> Ste
         what = f"its pin has changed, so supersede it (or, if it still fails, `parity reproduce {finding.id}`)"
         return Step(what, f"parity revise {_finding_flags(finding)} --supersede")
     if state.stage == "rejected":
-        return Step("the diagnosis was rejected, so write another", diagnose)
+        return Step("the diagnosis was rejected, so write another", diagnose, "diagnose")
     hint = f" (`parity explain {finding.row} --target {finding.target}` suggests one)"
-    return Step(f"sign a diagnosis with its cause{hint if kind_of(row).has_goldens else ''}", diagnose)
+    return Step(f"sign a diagnosis with its cause{hint if kind_of(row).has_goldens else ''}", diagnose, "diagnose")
+
+
+def signing_advice(log: WorkingEventLog) -> str:
+    """Return what stands between a reader and the commands that sign: having no key, or no second signer."""
+    if not any(signer.active for signer in log.signers):
+        return ""
+    no_key = advice_without_a_key(log.signers)
+    return f"{no_key} {WORKING_ALONE}" if has_one_person(log.signers) and not log.self_review else no_key
+
+
+def diagnose_command(findings: list[str]) -> str:
+    return f"parity diagnose {' '.join(findings)} --cause product --summary 'WHAT WENT WRONG'"
+
+
+def _review(log: WorkingEventLog, what: str, *subjects: StoredEvent[Any]) -> Step:
+    who = "a signer" if log.self_review else "a second signer"
+    return Step(f"{who} reviews {what}", f"parity review {' '.join(each.short for each in subjects)}", "review")
+
+
+def _needs_a_diagnosis(state: FindingState, revision: StoredEvent[Revision]) -> bool:
+    """Return whether approving a revision first would only install a golden that the guard then blocks."""
+    finding = state.finding
+    if state.stage == "reviewed" or finding.id in revision.event.resolves:
+        return False
+    return any(each.refresh and each.key.bears_on(finding.row, finding.target) for each in revision.event.changes)
 
 
 def _finding_flags(finding: Finding) -> str:
@@ -81,16 +115,18 @@ def _remedy(log: WorkingEventLog, finding: Finding, cause: Cause, *, has_goldens
         if edited:
             undo = f"undo the edit of {edited[0]}, which this cause does not allow, and pass the gate"
             return Step(f"{undo} (if the edit is itself the mend: `parity revise {named} --supersede`)", run)
-        return Step(f"mend the {'engine' if cause == 'product' else 'machine'} and pass the gate", run)
+        return Step(f"mend the {'engine' if cause == 'product' else 'machine'} and pass the gate", run, "run")
     if changed_inputs(log, finding) and not edited:
-        return Step("pass the gate", run)
+        return Step("pass the gate", run, "run")
     if cause == "contract":
-        return Step("edit the limit, and have that reviewed", f"parity revise {named}")
+        return Step("edit the limit, and have that reviewed", f"parity revise {named}", "revise")
     if cause == "anchor" and not has_goldens:
         return Step("correct the reference, and have that reviewed", f"parity revise {named}")
+    if cause == "anchor" and finding.first.anchored:
+        command = f"parity golden propose {finding.row} --target {finding.target} {named}"
+        return Step("propose the corrected golden", command, "propose-anchor")
     if cause == "anchor":
-        target = f" --target {finding.target}" if finding.first.anchored else ""
-        return Step("propose the corrected golden", f"parity golden propose {finding.row}{target} {named}")
+        return Step("propose the corrected golden", f"parity golden propose {finding.row} {named}")
     propose = f"parity golden propose {finding.row} {named}"
     if any(Key(key).kind in ("pin", "prompts") for key in edited):
         return Step("propose the golden for the corrected pin or prompts", propose)

@@ -11,14 +11,15 @@ from parity.ledger.index import Ledger, ReceiptSummary
 from parity.ledger.receipts import StoredReceipt
 from parity.review.diff.anchors import lost_anchors
 from parity.review.log.event_log import Finding
+from parity.review.log.tallies import tally_of
 from parity.review.log.working_log import WorkingEventLog
 from parity.review.policy.pending import awaiting_review
 from parity.review.policy.state import FindingState, state_of
 from parity.review.policy.symptoms import is_same_failure
 from parity.schema.receipt import Receipt
-from parity.schema.review import Revision, StoredEvent
+from parity.schema.review import Revision, StoredEvent, Tally
 from parity.schema.row import Row
-from parity.status.next_step import Step, next_step
+from parity.status.next_step import Step, next_step, signing_advice
 from parity.status.row_cache import CachedRow, RowCache
 from parity.status.staleness import Staleness
 from parity.workspace.job import JobSpec
@@ -46,6 +47,7 @@ class OpenFinding:
     state: FindingState
     step: Step
     opening_run: StoredReceipt | None
+    tally: Tally
 
     @property
     def labels(self) -> list[str]:
@@ -98,6 +100,8 @@ class Overview:
     """Revisions that nobody has decided on."""
     recoveries: list[StoredEvent[Revision]]
     self_review: bool
+    signing_advice: str = ""
+    """Who can carry out a next step that must be signed."""
 
     @property
     def exit_status(self) -> int:
@@ -127,6 +131,7 @@ def overview(workspace: Workspace, names: Sequence[str] | None = None) -> Overvi
         waiting=awaiting_review(log),
         recoveries=[each for each in log.revisions if each.event.recovery],
         self_review=log.self_review or any(state.self_reviewed for row in rows for state in row.closed),
+        signing_advice=signing_advice(log),
     )
 
 
@@ -144,7 +149,12 @@ def _row_status(
         row = cached.row if cached else None
         states = [state_of(log, finding) for finding in findings]
         opened = [
-            OpenFinding(state, next_step(log, state, row), log.receipt(state.finding.id, state.finding.first.receipt))
+            OpenFinding(
+                state,
+                next_step(log, state, row),
+                log.receipt(state.finding.id, state.finding.first.receipt),
+                tally_of(log.workspace, state.finding),
+            )
             for state in states
             if state.is_open
         ]

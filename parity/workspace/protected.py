@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from parity.host.files import sha256
-from parity.schema.codec import digest
+from parity.schema.codec import digest, plain
 from parity.schema.keys import POLICY_KEY, SIGNERS_KEY, Key
 from parity.schema.row import Row
 from parity.workspace.goldens import oracle_path, quantized_path, read_golden_json
@@ -58,8 +58,8 @@ def signing_items(tree: Tree) -> Items:
     items: Items = {}
     if signers := signers_item(read_signers(tree)):
         items[SIGNERS_KEY] = signers
-    if read_policy(tree).self_review:
-        items[POLICY_KEY] = item(POLICY, {"self_review": True})
+    if settings := {name: value for name, value in plain(read_policy(tree)).items() if name != "format"}:
+        items[POLICY_KEY] = item(POLICY, settings)
     return items
 
 

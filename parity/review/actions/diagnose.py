@@ -7,7 +7,7 @@ from parity.errors import BadInput
 from parity.ledger import receipts
 from parity.ledger.receipts import StoredReceipt
 from parity.review.log.event_log import Finding
-from parity.review.log.events import write_event
+from parity.review.log.events import write_event, write_receipts
 from parity.review.log.working_log import WorkingEventLog
 from parity.review.policy.state import state_of
 from parity.schema.codec import FORMAT, now
@@ -25,41 +25,74 @@ class DiagnosisInput:
     context: list[str] = field(default_factory=list)
 
 
-def diagnose(workspace: Workspace, name: str, request: DiagnosisInput, key: Path | None) -> StoredEvent[Diagnosis]:
-    """Sign and write a diagnosis, which replaces the finding's earlier ones."""
+@dataclass(frozen=True, slots=True)
+class DraftDiagnosis:
+    """A signed diagnosis that is not yet written, and the receipts that it cites, by the finding that keeps them."""
+
+    stored: StoredEvent[Diagnosis]
+    receipts: dict[str, list[StoredReceipt]]
+
+    def write(self, workspace: Workspace) -> None:
+        for folder, cited in self.receipts.items():
+            write_receipts(workspace, folder, cited)
+        write_event(workspace, self.stored)
+
+
+def diagnose(
+    workspace: Workspace, names: list[str], request: DiagnosisInput, key: Path | None
+) -> StoredEvent[Diagnosis]:
+    """Sign and write one diagnosis of these findings, which replaces their earlier ones."""
+    with workspace.locked():
+        draft = draft_diagnosis(WorkingEventLog(workspace), names, request, key)
+        draft.write(workspace)
+    return draft.stored
+
+
+def draft_diagnosis(
+    log: WorkingEventLog, names: list[str], request: DiagnosisInput, key: Path | None
+) -> DraftDiagnosis:
+    """Return a signed diagnosis of these findings, without writing it."""
     if not request.summary.strip():
         raise BadInput("--summary is empty. Say what went wrong, for the reviewer.")
-    with workspace.locked():
-        log = WorkingEventLog(workspace)
-        finding = log.finding(name)
+    findings = [log.finding(name) for name in dict.fromkeys(names)]
+    for finding in findings:
         if not (state := state_of(log, finding)).is_open:
-            raise BadInput(f"{name} is already closed, as {state.stage}.")
-        evidence = _evidence(log, finding, request)
-        context = [receipts.find(workspace, each) for each in request.context]
-        diagnosis = Diagnosis(
-            name,
-            request.cause,
-            request.summary,
-            [each.id for each in evidence],
-            request.remedy,
-            [each.id for each in context],
-            format=FORMAT,
-            created=now(),
-            follows=[each.id for each in log.diagnoses(finding)],
-        )
-        stored = log.sign(name, diagnosis, key)
-        write_event(workspace, stored, evidence + context)
-    return stored
+            raise BadInput(f"{finding.id} is already closed, as {state.stage}.")
+    given = [receipts.find(log.workspace, each) for each in request.evidence]
+    cited = {
+        finding.id: _evidence(log, finding, request.cause, _given_for(finding, findings, given)) for finding in findings
+    }
+    context = [receipts.find(log.workspace, each) for each in request.context]
+    first, *others = cited
+    diagnosis = Diagnosis(
+        first,
+        request.cause,
+        request.summary,
+        list(dict.fromkeys(each.id for evidence in cited.values() for each in evidence)),
+        request.remedy,
+        [each.id for each in context],
+        others,
+        format=FORMAT,
+        created=now(),
+        follows=list(dict.fromkeys(each.id for finding in findings for each in log.diagnoses(finding))),
+    )
+    return DraftDiagnosis(log.sign(first, diagnosis, key), cited | {first: cited[first] + context})
 
 
-def _evidence(log: WorkingEventLog, finding: Finding, request: DiagnosisInput) -> list[StoredReceipt]:
+def _given_for(finding: Finding, findings: list[Finding], given: list[StoredReceipt]) -> list[StoredReceipt]:
+    """Return the given receipts, less those that are runs of another finding's target."""
+    others = {(each.row, each.target) for each in findings} - {(finding.row, finding.target)}
+    return [each for each in given if (each.receipt.row, each.receipt.target) not in others]
+
+
+def _evidence(log: WorkingEventLog, finding: Finding, cause: Cause, given: list[StoredReceipt]) -> list[StoredReceipt]:
     """Return the receipts that back a diagnosis: those that were given, or else the finding's own."""
     own = log.receipts_of(finding)
-    given = [receipts.find(log.workspace, each) for each in request.evidence]
     if not (given or own):
         raise BadInput(f"the receipts of {finding.id} are missing. Restore them from git, or pass --evidence.")
     # The wrong files are themselves the evidence that the wrong files were loaded.
-    any_artifacts = {stored.id for stored in own} if request.cause in ("artifact", "environment") else set()
+    own_ids = {name for stored in own for name in (stored.id, stored.receipt.abridges)}
+    any_artifacts = own_ids if cause in ("artifact", "environment") else set()
     usable, refused = [], []
     for stored in given or own:
         if problem := _why_not_evidence(log, finding, stored, any_artifacts=stored.id in any_artifacts):

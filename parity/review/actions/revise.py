@@ -67,9 +67,11 @@ def draft_revision(
     request: RevisionRequest,
     changes: list[Change],
     staged: list[Key] | None = None,
-    receipt: StoredReceipt | None = None,
+    receipts: dict[Key, StoredReceipt] | None = None,
+    diagnosis: str | None = None,
 ) -> StoredEvent[Revision]:
-    """Return a signed revision of these changes, without writing it."""
+    """Return a signed revision of these changes, without writing it. `receipts` are the proposed anchors' runs."""
+    runs = {str(key): stored.id for key, stored in (receipts or {}).items()}
     findings = named_findings(log, request)
     resolutions = {finding.id: _resolution(log, finding, changes, request.supersede) for finding in findings}
     revision = Revision(
@@ -78,7 +80,9 @@ def draft_revision(
         findings=[finding.id for finding in findings],
         resolves={name: how for name, how in resolutions.items() if how},
         staged=staged or [],
-        receipt=receipt.id if receipt else None,
+        receipt=next(iter(runs.values())) if len(runs) == 1 else None,
+        receipts=runs if len(runs) > 1 else {},
+        diagnosis=diagnosis,
         strict=any(resolutions.values()),
         format=FORMAT,
         created=now(),

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from parity.errors import BadInput
-from parity.review.diff.changes import staged_path
+from parity.review.diff.changes import find_staged, staged_path
 from parity.schema.codec import digest, parse_json
 from parity.schema.golden import Golden
 from parity.schema.keys import Key
@@ -35,7 +35,7 @@ def read_staged(workspace: Workspace, change: Change) -> tuple[Golden, bytes | N
     """Return a proposed golden and its floats, or None if the change removes a golden."""
     if change.new is None:
         return None
-    path = staged_path(change.key, change.new)
+    path = find_staged(workspace, change.key, change.new)
     if not workspace.has(path):
         raise BadInput(f"the proposed golden {path} is not here. Its author must commit it, or propose it again.")
     if digest(parse_json(workspace.read(path), path)) != change.new:
@@ -63,21 +63,19 @@ def install(workspace: Workspace, revision: Revision) -> list[str]:
         else:
             remove_golden(workspace, path)
         installed.append(path)
-    for change in _staged(revision):
-        _unstage(workspace, change)
     return installed
 
 
-def drop_competing_proposals(workspace: Workspace, installed: Revision, others: list[Revision]) -> None:
-    """Remove the other proposals for the goldens that were just replaced, as they can no longer be approved."""
+def unstage(workspace: Workspace, installed: Revision, others: list[Revision]) -> None:
+    """Remove a revision's staged goldens, and the other proposals for them, which can no longer be approved."""
     replaced = {(change.key, change.old) for change in _staged(installed)}
-    for revision in others:
-        for change in _staged(revision):
+    done, needed = set(), set()
+    for change in (change for revision in (installed, *others) for change in _staged(revision)):
+        if change.new and workspace.has(path := find_staged(workspace, change.key, change.new)):
             if (change.key, change.old) in replaced:
-                _unstage(workspace, change)
-
-
-def _unstage(workspace: Workspace, change: Change) -> None:
-    if change.new:
+                done.add(path)
+            elif _installed(workspace, change.key) == change.old:
+                needed.add(path)
+    for path in done - needed:
         with suppress(OSError):
-            remove_golden(workspace, staged_path(change.key, change.new))
+            remove_golden(workspace, path)

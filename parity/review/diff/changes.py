@@ -100,7 +100,14 @@ def _uses(workspace: Workspace, name: str, specs: set[str]) -> bool:
 
 def staged_path(key: Key, new: str) -> str:
     """Return where a proposed golden with the digest `new` waits for its approval."""
-    return f"goldens/{key.row}/proposed/{new[:12]}/{key.kind}.json"
+    name = ".".join(filter(None, (key.kind, key.target, key.platform)))
+    return f"goldens/{key.row}/proposed/{new[:12]}/{name}.json"
+
+
+def find_staged(tree: Tree, key: Key, new: str) -> str:
+    """Return where a proposed golden is. The first release staged all anchors with the same content in one file."""
+    own, shared = staged_path(key, new), f"goldens/{key.row}/proposed/{new[:12]}/{key.kind}.json"
+    return shared if not tree.has(own) and tree.has(shared) else own
 
 
 def change_of(key: Key, old: Item | None, new: Item | None) -> Change:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from parity.errors import BadInput
-from parity.judge.divergence import context, oracle_candidates
-from parity.review.diff.changes import staged_path
+from parity.judge.divergence import WIDEST_NEAR_TIE, context, oracle_candidates
+from parity.review.diff.changes import find_staged
 from parity.schema.changes import first_difference
 from parity.schema.codec import digest, parse_json
 from parity.schema.golden import Expected, Golden
@@ -40,6 +40,12 @@ class TokenChange:
     margin: "Margin | None"
     direction: Direction | None
 
+    @property
+    def is_suspicious(self) -> bool:
+        """Whether it is wider than a near-tie in any dtype, and does not lead to the oracle's token."""
+        is_wide = self.margin is not None and self.margin.nats > WIDEST_NEAR_TIE
+        return (is_wide or None in (self.old, self.new)) and self.direction != "toward the oracle"
+
 
 class Margin(NamedTuple):
     nats: float
@@ -47,12 +53,17 @@ class Margin(NamedTuple):
     """One of the tokens lies below all those that the oracle kept, so the true margin is at least this."""
 
 
+class PromptText(NamedTuple):
+    prompt: str
+    output: str
+
+
 @dataclass(frozen=True, slots=True)
 class GoldenDiff:
     moved: list[TokenChange]
     kept: int
-    added: list[str]
-    removed: list[str]
+    added: list[PromptText]
+    removed: list[PromptText]
     compared_with: Literal["the old golden", "the oracle"]
     settings: dict[str, tuple[object, object]]
     """What else differs, such as the noise that the limits follow from."""
@@ -74,14 +85,14 @@ def golden_diff(workspace: Workspace, change: Change) -> GoldenDiff | None:
     for index, prompt in enumerate(new.golden.prompts):
         match = next((each for each in left if (each.case, each.prompt_ids) == (prompt.case, prompt.prompt_ids)), None)
         if match is None:
-            added.append(context(prompt, len(prompt.output)))
+            added.append(_whole(prompt))
             continue
         left.remove(match)
         if match.ids == prompt.ids:
             kept += 1
         else:
             moved.append(_moved(index, match, prompt, oracle))
-    removed = [context(each, 0) for each in left]
+    removed = [_whole(each) for each in left]
     settings = _settings(old.golden, new.golden) if old else {}
     return GoldenDiff(moved, kept, added, removed, "the old golden" if old else "the oracle", settings)
 
@@ -90,6 +101,11 @@ def proposed_golden(workspace: Workspace, change: Change) -> Golden | None:
     """Return the golden that a change leads to, if the file with the signed hash can be found."""
     found = _find(workspace, change.key, change.path, change.new)
     return found.golden if found else None
+
+
+def _whole(prompt: Expected) -> PromptText:
+    output = "".join(f"<{token}>" if text is None else text for token, text in prompt.output)
+    return PromptText(prompt.text or context(prompt, 0), output)
 
 
 def _settings(old: Golden, new: Golden) -> dict[str, tuple[object, object]]:
@@ -165,7 +181,7 @@ def _find(workspace: Workspace, key: Key, path: str, wanted: str | None) -> Orac
 
 
 def _places(workspace: Workspace, key: Key, path: str, wanted: str) -> Iterator[tuple[Tree, str]]:
-    yield from ((workspace, path), (workspace, staged_path(key, wanted)))
+    yield from ((workspace, path), (workspace, find_staged(workspace, key, wanted)))
     if repository := workspace.repository:
         output = repository.ask("log", f"-{_COMMITS_SEARCHED}", "--format=%H", "--", repository.prefix + path) or ""
         yield from ((CommitTree(repository, commit), path) for commit in output.split())

@@ -22,6 +22,10 @@ from parity.workspace.tree import CommitTree, Tree
 E = TypeVar("E", bound=Event)
 
 
+def _age(stored: StoredEvent[Event]) -> tuple[str, str]:
+    return stored.event.created, stored.id
+
+
 @dataclass(frozen=True)
 class Finding:
     """One way in which a target fails, with every failure that was recorded for it."""
@@ -57,6 +61,15 @@ class Finding:
         """The failures that opened the finding, without those that joined it later."""
         return [failure for failure in self.failures if not failure.joins] or self.failures
 
+    @property
+    def left_only_its_anchor(self) -> bool:
+        """Whether the run broke no limit, and failed only because its IDs differ from its anchor's."""
+        return self.first.anchored and {symptom.code for symptom in self.first.symptoms} == {"divergence"}
+
+    def holds(self, receipt: str) -> bool:
+        """Return whether the run with this receipt ID is one of the finding's failures."""
+        return any(receipt in (failure.receipt, failure.whole_receipt) for failure in self.failures)
+
 
 class EventLog:
     """The events of several trees together. The first tree has today's protected values; the rest are its base."""
@@ -66,9 +79,11 @@ class EventLog:
     ) -> None:
         """`skip` names damaged files of the working tree, so that a commit's copy of each is read instead."""
         self.trees, self.trust, self.history = trees, trust, history
+        self.assumed: str | None = None
         self.events: dict[str, StoredEvent[Event]] = {}
         self._folders: dict[str, list[StoredEvent[Event]]] = defaultdict(list)
         self._reviews: dict[str, list[StoredEvent[Review]]] = defaultdict(list)
+        self._diagnoses: dict[str, list[StoredEvent[Diagnosis]]] = defaultdict(list)
         self._items: dict[str, Items] = {}
         self._receipts: dict[str, StoredReceipt] = {}
         seen: set[str] = set()
@@ -88,6 +103,12 @@ class EventLog:
         view.trust = trust
         return view
 
+    def assuming_approved(self, diagnosis: str | None) -> Self:
+        """Return a view in which a diagnosis's cause counts as approved, to tell a reviewer what would follow."""
+        view = copy(self)
+        view.assumed = diagnosis
+        return view
+
     def without(self, unwanted: Callable[[StoredEvent[Event]], bool]) -> "EventLog":
         """Return the log as it would be if the unwanted events had never been written."""
         log = EventLog([], self.trust, history=self.history)
@@ -102,13 +123,15 @@ class EventLog:
         self._folders[stored.folder].append(stored)
         if isinstance(stored.event, Review):
             self._reviews[stored.event.subject].append(stored)
+        for finding in stored.event.findings if isinstance(stored.event, Diagnosis) else ():
+            self._diagnoses[finding].append(stored)
 
     def of(self, folder: str, kind: type[E]) -> list[StoredEvent[E]]:
         """Return the events of one type in a folder of findings/, oldest first."""
         found: list[StoredEvent[Any]] = [
             stored for stored in self._folders.get(folder, ()) if isinstance(stored.event, kind)
         ]
-        return sorted(found, key=lambda stored: (stored.event.created, stored.id))
+        return sorted(found, key=_age)
 
     @cached_property
     def findings(self) -> dict[str, Finding]:
@@ -130,9 +153,17 @@ class EventLog:
     def revisions(self) -> list[StoredEvent[Revision]]:
         return self.of(REVISIONS, Revision)
 
+    def all_diagnoses(self, finding: str) -> list[StoredEvent[Diagnosis]]:
+        """Return every diagnosis that names a finding, oldest first, whichever finding's folder holds it."""
+        return sorted(self._diagnoses.get(finding, ()), key=_age)
+
+    def all_reviews(self, subject: StoredEvent[Signed]) -> list[StoredEvent[Review]]:
+        """Return every review of a diagnosis or revision, even those that do not count."""
+        return self._reviews.get(subject.id, [])
+
     def diagnoses(self, finding: Finding) -> list[StoredEvent[Diagnosis]]:
         """Return a finding's validly signed diagnoses that no later one replaces."""
-        signed = [stored for stored in self.of(finding.id, Diagnosis) if not self.trust.why_untrusted(stored)]
+        signed = [stored for stored in self.all_diagnoses(finding.id) if not self.trust.why_untrusted(stored)]
         replaced = {name for stored in signed for name in stored.event.follows}
         return [stored for stored in signed if stored.id not in replaced]
 
@@ -176,6 +207,10 @@ class EventLog:
         names = [failure.receipt for failure in finding.failures]
         names += [stored.event.receipt for stored in self.of(finding.id, Reproduction)]
         return [stored_receipt for name in dict.fromkeys(names) if (stored_receipt := self.receipt(finding.id, name))]
+
+    def evidence(self, diagnosis: Diagnosis, name: str) -> StoredReceipt | None:
+        """Return a receipt that a diagnosis cites, from the folder of any of its findings."""
+        return next(filter(None, (self.receipt(finding, name) for finding in diagnosis.findings)), None)
 
     def add_receipt(self, folder: str, stored: StoredReceipt) -> None:
         """Make a receipt readable through the log before it is written."""

@@ -54,6 +54,10 @@ def read_event(tree: Tree, path: str) -> StoredEvent[Event]:
 
 def write_event(workspace: Workspace, stored: StoredEvent[Event], receipts: list[StoredReceipt] | None = None) -> None:
     """Write an event after its receipts, so that an interrupted write leaves no event that names a missing one."""
-    for receipt in receipts or ():
-        workspace.write(receipt_path(stored.folder, receipt.id), receipt.data)
+    write_receipts(workspace, stored.folder, receipts or [])
     workspace.write(stored.path, readable(stored.content))
+
+
+def write_receipts(workspace: Workspace, folder: str, receipts: list[StoredReceipt]) -> None:
+    for receipt in receipts:
+        workspace.write(receipt_path(folder, receipt.id), receipt.data)

@@ -13,7 +13,7 @@ from parity.review.log.event_log import EventLog, Finding
 from parity.review.log.source_history import SourceHistory
 from parity.review.log.trunk import fork_point
 from parity.review.signing.signatures import sign, signing_key
-from parity.review.signing.trust import Trust, signers_before
+from parity.review.signing.trust import Trust, advice_without_a_key, allows_self_review, has_one_person, signers_before
 from parity.schema.keys import POLICY_KEY, SIGNERS_KEY, Key
 from parity.schema.review import Event, Revision, Signature, Signed, StoredEvent
 from parity.workspace.items import digest_at
@@ -36,7 +36,8 @@ class WorkingEventLog(EventLog):
         # An edit of the signers or the policy counts only once it is approved, unless it names the first signers.
         self._signing_tree: Tree = self.head if self.head and read_signers(self.head) else workspace
         signers, policy = frozenset(read_signers(self._signing_tree)), read_policy(self._signing_tree)
-        trust = Trust(signers, policy.self_review, cache=workspace.state / "verified")
+        cache = workspace.state / "verified"
+        trust = Trust(signers, policy.self_review, cache=cache, sole_signer=has_one_person(signers))
         history = SourceHistory(repository) if repository else None
         super().__init__([workspace, self.head] if self.head else [workspace], trust, history=history)
         trust = _with_former_signers(self)
@@ -106,6 +107,9 @@ class WorkingEventLog(EventLog):
         signers = self._who_may_sign(about)
         if not signers:
             self.need_signers()
+        if not (key or (self.workspace.repository and self.workspace.repository.ask("config", "user.signingkey"))):
+            own_key = "Pass --key KEY, or set git's user.signingkey to an SSH key."
+            raise BadInput(f"no key to sign with. {own_key} {advice_without_a_key(signers)}")
         signature = sign(self.workspace, key, StoredEvent.of(folder, event).message)
         signer = self._owner_of(signing_key(signature), signers)
         return StoredEvent.of(folder, replace(event, signature=Signature(signer.name, signature)))
@@ -124,7 +128,7 @@ class WorkingEventLog(EventLog):
             raise BadInput(f"this key of {listed[0].name} is retired in {SIGNERS}. Sign with a current one.")
         if any(signer.key == key for signer in read_signers(self.workspace)):
             raise BadInput(f"this key was added to {SIGNERS} without review. Cover that with `parity revise` first.")
-        raise BadInput(f"this key is not in {SIGNERS}. A signer can add it with `parity signer add`.")
+        raise BadInput(f"this key is not in {SIGNERS}. {advice_without_a_key(signers)}")
 
 
 def _with_former_signers(log: EventLog) -> Trust:
@@ -138,6 +142,6 @@ def _with_former_signers(log: EventLog) -> Trust:
         for revision, change in of_signing:
             is_approved = any(each.event.decision == "approve" for each in log.reviews(revision))
             if is_approved or (revision.event.recovery and not log.trust.why_untrusted(revision)):
-                had_self_review = change.key == POLICY_KEY and change.before is not None
+                had_self_review = change.key == POLICY_KEY and allows_self_review(change.before)
                 log = log.with_trust(log.trust.including(signers_before(change), self_review=had_self_review))
     return log.trust

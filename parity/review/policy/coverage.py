@@ -36,12 +36,12 @@ def coverage(log: EventLog, change: Change, used: Collection[str], findings: Col
 
 
 def needs_no_review(log: EventLog, key: Key, old: Items) -> bool:
-    """Return whether a value may be added to the values `old` without a revision."""
+    """Return whether a value may be added to the values `old` without a revision. The policy waits for the signers."""
     kind, row = key.kind, key.row
-    if key in old or kind == "anchor":
-        return False
     if kind in ("signers", "policy"):
         return "signers" not in old
+    if key in old or kind == "anchor":
+        return False
     if kind in ("runtimes", "target") or Key.of("row", row) not in old:
         return True
     # Removing an oracle and adding another is a refresh in two steps.

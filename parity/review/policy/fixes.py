@@ -5,7 +5,7 @@ from parity.review.log.event_log import EventLog, Finding
 from parity.review.log.source_history import SourceHistory, Versions, differing
 from parity.schema.keys import Key
 from parity.schema.receipt import Receipt
-from parity.schema.review import Closing, Failure, FixedFile, Review, StoredEvent
+from parity.schema.review import Closing, Failure, FixedFile, StoredEvent
 from parity.workspace.row_kind import kind_of
 from parity.workspace.tree import CommitTree
 
@@ -127,7 +127,8 @@ def is_fix_present(log: EventLog, closing: StoredEvent[Closing]) -> bool:
 
 def why_failure_returned(log: EventLog, finding: Finding, receipt: Receipt, head: CommitTree | None) -> str | None:
     """Return the sign, if git has one, that a failure went away and came back after its diagnosis was approved."""
-    approvals = [each for each in log.of(finding.id, Review) if each.event.decision == "approve"]
+    reviews = (review for diagnosis in log.all_diagnoses(finding.id) for review in log.all_reviews(diagnosis))
+    approvals = [each for each in reviews if each.event.decision == "approve"]
     if (history := log.history) is None or head is None or not approvals:
         return None
     repository = history.repository

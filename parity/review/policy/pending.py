@@ -1,5 +1,7 @@
 """Revisions that wait for a review, and what their reviewer should be warned of."""
 
+from functools import cache
+
 from parity.errors import BadInput
 from parity.review.log.chains import ApprovedChange
 from parity.review.log.working_log import WorkingEventLog
@@ -31,10 +33,11 @@ def still_applies(log: WorkingEventLog, revision: Revision) -> bool:
 
 
 def objections_to(log: WorkingEventLog, revision: StoredEvent[Revision]) -> list[Objection]:
-    """Return the reasons for which the guard would block a revision even if it were approved now."""
-    found = []
+    """Return the reasons for which the guard would block a revision even once it and its own diagnosis are approved."""
+    found, log = [], log.assuming_approved(revision.event.diagnosis)
+    unclosed = cache(lambda row: unclosed_findings(log, row, set(revision.event.findings)))
     for change in revision.event.changes:
-        findings = unclosed_findings(log, change.key.row, set(revision.event.findings))
+        findings = unclosed(change.key.row)
         found.append(route_objection(log, [ApprovedChange(revision, change)], findings, refresh=False))
     return [each for each in found if each]
 

@@ -36,13 +36,16 @@ def valid_approvals(log: EventLog, finding: Finding) -> list[Approval]:
 
 def reviewed_causes(log: EventLog, finding: Finding) -> set[Cause]:
     """Return a finding's approved causes. There are several only if several branches diagnosed it."""
-    return {approval.diagnosis.event.cause for approval in valid_approvals(log, finding)}
+    assumed = {each.event.cause for each in log.diagnoses(finding) if each.id == log.assumed} if log.assumed else set()
+    return assumed | {approval.diagnosis.event.cause for approval in valid_approvals(log, finding)}
 
 
 def is_disproved(log: EventLog, finding: Finding, diagnosis: StoredEvent[Diagnosis]) -> bool:
     """Return whether a new build still failed after a diagnosis with the cause product was approved."""
     failed_after = {name for failure in finding.failures for name in failure.follows}
-    return diagnosis.event.cause == "product" and any(each.id in failed_after for each in log.approvals(diagnosis))
+    # A group's diagnosis can be rejected and approved again for the others' sake, which must not revive it here.
+    approvals = log.all_reviews(diagnosis) if diagnosis.event.others else log.approvals(diagnosis)
+    return diagnosis.event.cause == "product" and any(each.id in failed_after for each in approvals)
 
 
 def changed_fields(change: Change) -> set[str]:
@@ -166,14 +169,12 @@ def _failed_against(finding: Finding, change: Change) -> bool:
     """Return whether the finding's run failed against the golden that changes. A first anchor counts too."""
     if change.key.kind == "anchor":
         return change.old is None or change.key.platform in {failure.platform for failure in finding.failures}
-    codes = {symptom.code for symptom in finding.first.symptoms}
-    diverged_only_from_anchor = finding.first.anchored and codes == {"divergence"}
-    return not diverged_only_from_anchor
+    return not finding.left_only_its_anchor
 
 
 def _passes_oracle(log: EventLog, revision: Revision, change: Change, finding: Finding) -> bool:
     """Return whether the revision carries a whole, passing run with the new anchor and an unchanged gate."""
-    stored = log.receipt(REVISIONS, revision.receipt) if revision.receipt else None
+    stored = log.receipt(REVISIONS, name) if (name := revision.receipt_for(change.key)) else None
     if stored is None:
         return False
     receipt = stored.receipt

@@ -136,13 +136,18 @@ def _check_completeness(log: EventLog, stored: StoredEvent[Any]) -> _BrokenRule 
         return _BrokenRule(
             Rule.MISSING_RECORD, f"it approves {event.subject[:12]}, which is not here. Commit that file too."
         )
-    receipts = []
-    if isinstance(event, Failure):
-        receipts = [event.receipt]
-    elif isinstance(event, Diagnosis):
-        receipts = event.evidence
-    for name in receipts:
-        if log.receipt(stored.folder, name) is None:
-            message = f"its receipt {name[:12]} is missing. Commit the whole of findings/{stored.folder}/."
+    if isinstance(event, Failure) and log.receipt(stored.folder, event.receipt) is None:
+        return _missing_receipt(event.receipt, [stored.folder])
+    if isinstance(event, Diagnosis):
+        # Otherwise an approval could land now, and excuse a finding that arrives later.
+        if absent := [name for name in event.findings if name not in log.findings]:
+            message = f"it diagnoses {absent[0]}, which is not here. Commit the whole of findings/{absent[0]}/."
             return _BrokenRule(Rule.MISSING_RECORD, message)
+        if missing := [name for name in event.evidence if log.evidence(event, name) is None]:
+            return _missing_receipt(missing[0], event.findings)
     return None
+
+
+def _missing_receipt(name: str, findings: list[str]) -> _BrokenRule:
+    folder = f"findings/{findings[0]}/" if len(findings) == 1 else "findings/"
+    return _BrokenRule(Rule.MISSING_RECORD, f"its receipt {name[:12]} is missing. Commit the whole of {folder}.")

@@ -81,8 +81,10 @@ class Condition(Enum):
 class Permission:
     """What a revision may change for a finding whose diagnosis is approved. Whatever is not listed is refused."""
 
+    meaning: str
+    """What the cause says is wrong, and what follows from that, for a reviewer."""
     summary: str
-    """The same in words, for messages."""
+    """What may change in a few words, for messages."""
     values: Mapping[str, Condition] = field(default_factory=dict)
     """The kinds of protected value that may change, as in `Key.kind`."""
     target_fields: frozenset[str] = frozenset()
@@ -95,15 +97,20 @@ CONTRACT_FIELDS = frozenset(
 )
 """The fields of a target that say what is checked, and how strictly."""
 
+LOCATION_FIELDS = frozenset({"url", "command", "serve", "env", "build", "timeout", "api_key_env"})
+"""The fields of a target that the policy `free_engine_location` frees, together with a row's owner."""
+
 OUTSIDE_THE_GATE = frozenset({"pin", "baseline"})
 """The kinds of value that cannot make a faulty product pass. A change of any other kind is assumed to be able to."""
 
 PERMISSIONS: Mapping[Cause, Permission] = {
     "product": Permission(
+        "the engine was wrong, so the oracle and the limits may not change",
         "only its own anchor, given a receipt that passes the unchanged oracle gate",
         {"anchor": Condition.PASSES_ORACLE_GATE},
     ),
     "artifact": Permission(
+        "the weights, the tokenizer or a prompt was wrong, so the pin, the prompts and their goldens may change",
         "only the pin or the prompts, and the goldens with them",
         {
             "pin": Condition.NONE,
@@ -114,15 +121,17 @@ PERMISSIONS: Mapping[Cause, Permission] = {
         target_fields=frozenset({"artifacts", "model"}),
     ),
     "anchor": Permission(
+        "the golden was wrong, so a revision may replace it",
         "only the golden that it failed against",
         {"oracle": Condition.FAILED_AGAINST_IT, "anchor": Condition.FAILED_AGAINST_IT, "reference": Condition.NONE},
     ),
     "contract": Permission(
+        "a limit was wrong, so a revision may change that target's limits",
         "only its own limits",
         dict.fromkeys(("contract", "checks", "tools", "baseline"), Condition.NONE),
         target_fields=CONTRACT_FIELDS,
     ),
-    "environment": Permission("no change"),
+    "environment": Permission("the machine was at fault, so nothing in the repository may change", "no change"),
 }
 
 

@@ -42,15 +42,19 @@ def worst_drift(receipt: Receipt) -> float | None:
 
 def is_same_failure(finding: Finding, receipt: Receipt) -> bool:
     """Return whether a run has a finding's symptoms in the cases that ran, and no limit is exceeded much further."""
-    # The receipt is read again, since a stored failure may lack the details of its symptoms.
-    opening = finding.opening_receipt()
-    expected = set(symptoms_of(opening) if opening else finding.first.symptoms)
+    expected = set(first_symptoms(finding))
     if receipt.partial:
         judgement = receipt.judgement
         ran = {None, *(each.case for each in judgement.prompts), *(each.case for each in judgement.problems)}
         expected = {symptom for symptom in expected if symptom.case in ran}
     worse = (worst_drift(receipt) or 0) > _MAX_DRIFT_GROWTH * (finding.first.drift or float("inf"))
     return expected == set(symptoms_of(receipt)) and not worse
+
+
+def first_symptoms(finding: Finding) -> list[Symptom]:
+    """Return the symptoms that opened a finding. A whole receipt is read again, as old events lack their details."""
+    opening = finding.opening_receipt()
+    return symptoms_of(opening) if opening and not opening.abridges else finding.first.symptoms
 
 
 def symptoms_of(receipt: Receipt) -> list[Symptom]:

@@ -9,9 +9,14 @@ from parity.errors import CannotRun
 from parity.host.console import note
 from parity.host.files import write_atomic
 from parity.review.signing.signatures import signing_key, verify
-from parity.schema.keys import SIGNERS_KEY
+from parity.schema.keys import POLICY_KEY, SIGNERS_KEY
 from parity.schema.review import Change, Revision, Signed, StoredEvent
-from parity.workspace.signers import SIGNERS, Signer, parse_signers
+from parity.workspace.signers import POLICY, SIGNERS, Signer, parse_signers
+
+WORKING_ALONE = (
+    "There is only one signer. First land a change of its own that adds a second (`parity signer add WHO "
+    f"PUBLIC_KEY_FILE`) or puts `self_review = true` in {POLICY}. A sole signer can revise and approve either alone."
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,8 @@ class Trust:
     """Events that the guard passed when they landed, and does not check against today's signers."""
     cache: Path | None = None
     """A folder that remembers which signatures have verified. Without it, a missing ssh-keygen is an error."""
+    sole_signer: bool = False
+    """Only one person can sign, so nobody else could approve their turning on `self_review`."""
     _verified: dict[str, bool] = field(default_factory=dict, compare=False, repr=False)
 
     def including(self, signers: Iterable[Signer], *, self_review: bool = False) -> "Trust":
@@ -63,11 +70,30 @@ class Trust:
         """Return whether the review's signer may approve the subject, which usually must be somebody else's."""
         if not same_person(review, subject) or self.self_review or review.id in self.landed:
             return True
-        # A sole signer may approve adding the second one. The guard checks that `before` matches the base.
         changes = subject.event.changes if isinstance(subject.event, Revision) else []
-        if [change.key for change in changes] != [SIGNERS_KEY]:
-            return False
-        return len({signer.name.casefold() for signer in signers_before(changes[0]) if signer.active}) == 1
+        return bool(changes) and all(map(self._sole_signer_may_approve, changes))
+
+    def _sole_signer_may_approve(self, change: Change) -> bool:
+        """Return whether a change is one of a sole signer's two ways forward: a second signer, or `self_review`."""
+        if change.key == POLICY_KEY:
+            return self.sole_signer and allows_self_review(change.after)
+        return has_one_person(signers_before(change))  # the guard checks that `before` matches the base
+
+
+def allows_self_review(policy: object) -> bool:
+    """Return whether a policy, as a revision shows it, has `self_review` turned on."""
+    return isinstance(policy, dict) and bool(policy.get("self_review"))
+
+
+def has_one_person(signers: Iterable[Signer]) -> bool:
+    """Return whether exactly one person has a key that may sign today."""
+    return len({signer.name.casefold() for signer in signers if signer.active}) == 1
+
+
+def advice_without_a_key(signers: Iterable[Signer]) -> str:
+    """Return what a contributor who cannot sign does in place of a command that signs."""
+    names = ", ".join(sorted({signer.name for signer in signers if signer.active}))
+    return f"If you have no key in {SIGNERS}, push your branch and ask a signer to sign on it: {names}."
 
 
 def same_person(one: StoredEvent[Signed], other: StoredEvent[Signed]) -> bool:
