@@ -9,13 +9,12 @@ from parity.errors import BadInput
 from parity.quantization.checkpoint import Checkpoint
 from parity.quantization.gguf.file import GgufFile
 
-_PAIRED_ROPE = {"llama", "mistral3", "granite", "granitemoe", "smollm3", "olmo", "arcee", "minicpm"}
+_PAIRED_ROPE = {"llama", "mistral3", "granite", "smollm3", "olmo", "arcee"}
 """llama.cpp rotates neighbouring values where transformers rotates a head's halves, so Q and K are reordered."""
 _NORMS_PLUS_ONE = {"gemma", "gemma2", "gemma3", "nemotron"}
-_UNCHANGED = {"qwen2", "qwen2moe", "qwen2vl", "qwen3", "qwen3moe", "qwen3vl", "phi2", "phi3", "olmo2", "olmoe"} | {
-    "starcoder2",
-    "stablelm",
-    "command-r",
+_UNCHANGED = {
+    *("qwen2", "qwen2moe", "qwen3", "qwen3moe", "phi2", "phi3"),
+    *("olmo2", "olmoe", "starcoder2", "stablelm", "command-r"),
 }
 KNOWN_ARCHITECTURES = _PAIRED_ROPE | _NORMS_PLUS_ONE | _UNCHANGED | {"gptneox", "gpt2"}
 
@@ -66,7 +65,7 @@ def restored(architecture: str, name: str, values: Tensor, config: Any) -> Tenso
         return _swapped(values, 3, heads, len(values) // (3 * heads), axes=(0, 1))
     if architecture == "gpt2" and name.endswith(_GPT2_PRODUCTS):
         return values.T
-    return values
+    return values[None] if module == "shared_expert_gate" and values.ndim == 1 else values
 
 
 def _swapped(values: Tensor, *sizes: int, axes: tuple[int, int]) -> Tensor:
