@@ -66,7 +66,7 @@ def save_tiny_for_gguf(folder, architecture="llama", **config):
     # The server lists no probabilities for a part of a character.
     tensors = load_file(path := Path(folder, "model.safetensors"))
     for name in tensors.keys() & {"lm_head.weight", "embed_out.weight"}:
-        tensors[name] *= torch.where(torch.arange(VOCABULARY + 1) < _PRINTABLE, 3, 0.1)[:, None]
+        tensors[name] *= torch.where(torch.arange(len(tensors[name])) < _PRINTABLE, 3, 0.1)[:, None]
     save_file(tensors, path, {"format": "pt"})
     return folder
 

@@ -67,7 +67,9 @@ def _mounts(job: JobSpec) -> list[Mount]:
     top = workspace.repository.top if workspace.repository else workspace.root
     mounts = [Mount(folder, folder, writable=True) for folder in (top, *_caches(job))]
     weights = pin.path and workspace.root / Path(pin.path).expanduser()
-    needed = (job.options.weights, weights, candidate and Path(candidate).parent)
+    quantized = job.target.quantized and workspace.root / Path(job.target.quantized).expanduser()
+    quantized_folder = quantized and (quantized.parent if quantized.is_file() else quantized)
+    needed = (job.options.weights, weights, quantized_folder, candidate and Path(candidate).parent)
     for folder in dict.fromkeys(each.resolve() for each in needed if each):
         if not any(folder.is_relative_to(mount.source) for mount in mounts) and folder.exists():
             mounts.append(Mount(folder, folder))

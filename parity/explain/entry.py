@@ -12,7 +12,7 @@ from parity.ledger import receipts
 from parity.ledger.compare import Difference, differences
 from parity.ledger.index import Ledger
 from parity.ledger.receipts import StoredReceipt
-from parity.reference.model import Reference
+from parity.reference.dequantized import reference_for
 from parity.review.log.working_log import WorkingEventLog
 from parity.review.policy.state import open_findings
 from parity.review.policy.symptoms import is_same_failure
@@ -23,6 +23,7 @@ from parity.schema.job import RunOptions
 from parity.schema.keys import Key
 from parity.schema.receipt import Receipt
 from parity.schema.row import Row
+from parity.workspace.items import digest_at
 from parity.workspace.job import JobSpec
 from parity.workspace.protected import row_items
 from parity.workspace.root import Workspace
@@ -90,6 +91,9 @@ def explain_run(log: WorkingEventLog, stored: StoredReceipt, options: ExplainOpt
     loaded, items = LoadedTarget.load(_job(workspace, run, options)), row_items(workspace, row_name, row)
     if run.inputs.get(key := Key.of("oracle", row_name)) != items[key].digest:
         raise BadInput(f"the oracle has changed since run {stored.id[:12]}. Run it again: {_run(row_name, target)}.")
+    key = Key.of("quantized", row_name, target)
+    if run.outputs and run.inputs.get(key) != digest_at(items, key):
+        raise BadInput(f"its golden has changed since run {stored.id[:12]}. Run it again: {_run(row_name, target)}.")
 
     result = Explanation(row_name, target, stored.id, run.verdict, _finding(log, stored))
     _compare_with_last_pass(workspace, run, result)
@@ -97,7 +101,7 @@ def explain_run(log: WorkingEventLog, stored: StoredReceipt, options: ExplainOpt
     is_repeatable = run.inputs.get(key := Key.of("target", row_name, target)) == items[key].digest
     has_weights = options.reference and row.model.files
     runners = Runners(
-        Reference(workspace, row.model, options.weights) if has_weights else None,
+        reference_for(loaded.job) if has_weights else None,
         loaded.engine if options.engine and is_repeatable else None,
     )
     if not has_weights:

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -25,7 +24,8 @@ from parity.schema.quantization import Quantization, TensorLoss
 from parity.workspace.job import JobSpec
 from parity.workspace.suites import read_suite
 
-_RUNS = 4
+_RUNS, _WHOLE_RUNS, _SHORT_TOKENS = 4, 2, 512
+"""Long prompts take most of the time, so only the first runs have those with more than _SHORT_TOKENS."""
 
 
 def capture_quantized(
@@ -70,13 +70,19 @@ def _decoded(job: JobSpec, reference: Reference, oracle: Oracle) -> Oracle:
 def _with_noise(reference: Reference, oracle: Oracle, dtype: str, edits: Callable[..., list[Edit]]) -> Oracle:
     """Add the errors of several runs in which the reference rounds as the engine may."""
     note(label := "measuring the noise of quantized activations")
-    runs: list[Any] = []
+    prompts, runs = oracle.golden.prompts, []
     # Float16 loses next to nothing beside 8 bits, and would overflow in models that llama.cpp runs well.
     with reference.numerics(), reference.computing_in("bfloat16" if dtype == "bfloat16" else "float32") as model:
         for seed in progress(range(_RUNS), f"{label}: run"):
+            asked = [
+                at for at, each in enumerate(prompts) if seed < _WHOLE_RUNS or len(each.prompt_ids) <= _SHORT_TOKENS
+            ]
             with applied(edits(model, seed=seed)):
-                runs.append(errors_along(model, oracle, range(len(oracle.spans))))
-    if not np.isfinite(runs).all():
-        raise BadInput("the reference overflows when it rounds as this target does, so its noise cannot be measured.")
+                errors = errors_along(model, oracle, asked)
+            if not all(np.isfinite(errors[oracle.spans[at]]).all() for at in asked):
+                raise BadInput(
+                    "the reference overflows when it rounds as this target does, so it has no noise to go by."
+                )
+            runs += [errors] if asked else []
     golden = replace(oracle.golden, noise=oracle.golden.noise | {QUANTIZED: float(f"{max(map(drift_of, runs)):.3g}")})
     return dataclasses.replace(oracle, golden=golden, noise=oracle.noise | {QUANTIZED: np.stack(runs)})

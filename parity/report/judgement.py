@@ -100,7 +100,8 @@ def caveats(receipt: Receipt) -> list[str]:
 def tolerated_divergence_lines(receipt: Receipt) -> Iterator[str]:
     diverging = sum(1 for result in receipt.judgement.prompts if result.first)
     if receipt.verdict == "pass" and diverging:
-        yield f"  {count(diverging, 'prompt')} chose other tokens, within the reference's own noise"
+        within = "the target's own limits" if receipt.judgement.own_limits else "the reference's own noise"
+        yield f"  {count(diverging, 'prompt')} chose other tokens, within {within}"
 
 
 def _divergence_lines(receipt: Receipt, everything: bool) -> Iterator[str]:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from parity.engines.base import Engine, Job
 from parity.engines.follow import follow
 from parity.engines.registry import engine_for, plugin_hashes
-from parity.errors import CannotRun, EngineFailure, unknown
+from parity.errors import BadInput, CannotRun, EngineFailure, unknown
 from parity.judge.limits import gate_of
 from parity.judge.verdict import Anchored, judge
 from parity.run.quantized import prepare
@@ -91,6 +91,8 @@ def measure(loaded: LoadedTarget, engine: Engine | None = None) -> Measurement:
     """Decode and judge as many times as the job asks. `engine` takes the place of the target's own."""
     if not loaded.target.is_quantized:
         return _measure(loaded, engine)
+    if loaded.proposed_anchor and not loaded.oracle.golden.quantization:
+        raise BadInput(f"{loaded.job} has no golden yet to hold an anchor to. Run the target first.")
     loaded.engine()  # a mistake in its settings is refused before a long capture
     prepared = prepare(loaded.job, loaded.oracle)
     if prepared.problems:

@@ -80,7 +80,7 @@ def _first_golden(job: JobSpec, oracle: Oracle, files: dict[str, str]) -> Prepar
         write_golden(job.goldens_from or job.workspace, path, golden, floats)
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror}.") from None
-    note(f"wrote {path}. Commit its folder.")
+    note(f"wrote {path}. Commit its folder. If it replaces a committed golden, it needs `parity revise` as well.")
     key = Key.of("quantized", job.row_name, job.target_name)
     return PreparedGolden(unpack(golden, floats, path), new_inputs={str(key): digest(golden)})
 

@@ -81,7 +81,9 @@ def test_a_wrong_tensor_fails_even_where_it_is_smaller_than_the_rounding(origina
 
 def test_a_tensor_that_the_pin_lacks_is_not_ignored(gguf_of, original, tmp_path):
     pin = edited(original, tmp_path / "pin", lambda tensors: tensors.pop(UP))
-    assert compared(gguf_of("Q8_0"), pin, tmp_path)[0] == {"weights": "blk.1.ffn_up.weight is not among the pin's tensors"}
+    assert compared(gguf_of("Q8_0"), pin, tmp_path)[0] == {
+        "weights": "blk.1.ffn_up.weight is not among the pin's tensors"
+    }
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ _BLOCKS_OF_32 = {"Q8_0": 0.0054, "Q5_1": 0.038, "Q5_0": 0.043, "Q4_1": 0.078, "Q
 _BLOCKS_OF_256 = (
     {"Q6_K": 0.018, "Q5_K": 0.036, "Q4_K": 0.072, "Q3_K": 0.15, "Q2_K": 0.3}
     | {"IQ4_XS": 0.077, "IQ3_S": 0.17, "IQ3_XXS": 0.21, "IQ2_S": 0.27, "IQ2_XS": 0.3, "IQ2_XXS": 0.35}
-    | {"IQ1_M": 0.42, "IQ1_S": 0.46}
+    | {"IQ1_M": 0.5, "IQ1_S": 0.52}
     | {"TQ1_0": 0.01, "TQ2_0": 0.01}  # these are only for weights that were trained to have three values
 )
 _FLOATS = {"F32": None, "F16": None, "BF16": partial(to_dtype, torch.bfloat16)}

@@ -150,6 +150,12 @@ def is_refresh(old: Golden | None, new: Golden | None, same_prompts: bool) -> bo
     """Return whether a prompt that both goldens have gets other IDs. Adding a prompt does not hide that."""
     if old is None or new is None:
         return False
+    if (
+        old.quantization
+        and new.quantization
+        and {*old.quantization.files.values()} != {*new.quantization.files.values()}
+    ):
+        return False
     before, after = ([(each.prompt_ids, each.ids) for each in golden.prompts] for golden in (old, new))
     if same_prompts:
         return before != after
@@ -178,7 +184,7 @@ def describe(change: Change) -> str:
         verb = "removed"
     if kind == "target" or (kind == "row" and verb == "removed"):
         return f"the {kind} {name} was {verb}"
-    thing = {"row": "owner", "workspace": "workspace's folder"}.get(kind, kind)
+    thing = {"row": "owner", "quantized": "quantized golden", "workspace": "workspace's folder"}.get(kind, kind)
     of_name = f" of {name}" if name else ""
     was = "were" if kind in ("prompts", "signers", "runtimes", "checks", "tools") else "was"
     return f"the {thing}{of_name} {was} {verb}"

@@ -9,7 +9,7 @@ from parity.errors import BadInput
 from parity.judge.divergence import WIDEST_NEAR_TIE, context, oracle_candidates
 from parity.review.diff.changes import find_staged
 from parity.schema.changes import first_difference
-from parity.schema.codec import digest, parse_json
+from parity.schema.codec import digest, parse_json, plain
 from parity.schema.golden import Expected, Golden
 from parity.schema.keys import Key
 from parity.schema.oracle import Oracle
@@ -111,6 +111,8 @@ def _whole(prompt: Expected) -> PromptText:
 def _settings(old: Golden, new: Golden) -> dict[str, tuple[object, object]]:
     names = ("origin", "eos_ids", "vocab_size", "noise", "floats", "made_with")
     pairs = {name: (getattr(old, name), getattr(new, name)) for name in names}
+    if old.quantization or new.quantization:
+        pairs["quantization"] = (plain(old.quantization), plain(new.quantization))
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 

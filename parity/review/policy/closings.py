@@ -84,6 +84,8 @@ def unapproved_inputs(
         is_anchor = key.kind == "anchor"
         if is_anchor and not (here and key.platform == platform):
             continue
+        if key.kind == "quantized" and not any(key in failure.inputs for failure in finding.openings):
+            continue  # files that were no faithful copy of the pin got no golden, and the mended ones get the first
         if not _may_pass_with(log, here if is_anchor else finding.openings, key, inputs.get(key), is_new):
             found.append(key)
     return found

@@ -44,5 +44,7 @@ def needs_no_review(log: EventLog, key: Key, old: Items) -> bool:
         return False
     if kind in ("runtimes", "target") or Key.of("row", row) not in old:
         return True
-    # Removing an oracle and adding another is a refresh in two steps.
-    return kind == "oracle" and not log.approved_revisions([key])
+    if kind == "quantized" and Key.of("target", row, key.target) not in old:
+        return True
+    # Removing a golden and adding another is a refresh in two steps.
+    return kind in ("oracle", "quantized") and not log.approved_revisions([key])

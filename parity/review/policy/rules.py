@@ -92,7 +92,7 @@ class Permission:
 
 
 CONTRACT_FIELDS = frozenset(
-    {"limits", "gate", "dtype", "logprobs", "timeout", "reprompts"}
+    {"limits", "gate", "dtype", "logprobs", "timeout", "reprompts", "quantized", "kv_cache"}
     | {"cases", "ignore_eos", "tokenize", "sources", "required"}
 )
 """The fields of a target that say what is checked, and how strictly."""
@@ -117,18 +117,20 @@ PERMISSIONS: Mapping[Cause, Permission] = {
             "prompts": Condition.NONE,
             "oracle": Condition.FOLLOWS_NEW_INPUTS,
             "anchor": Condition.FOLLOWS_NEW_INPUTS,
+            "quantized": Condition.NONE,
         },
-        target_fields=frozenset({"artifacts", "model"}),
+        target_fields=frozenset({"artifacts", "quantized", "model"}),
     ),
     "anchor": Permission(
         "the golden was wrong, so a revision may replace it",
         "only the golden that it failed against",
-        {"oracle": Condition.FAILED_AGAINST_IT, "anchor": Condition.FAILED_AGAINST_IT, "reference": Condition.NONE},
+        {"oracle": Condition.FAILED_AGAINST_IT, "anchor": Condition.FAILED_AGAINST_IT, "reference": Condition.NONE}
+        | {"quantized": Condition.FAILED_AGAINST_IT},
     ),
     "contract": Permission(
         "a limit was wrong, so a revision may change that target's limits",
         "only its own limits",
-        dict.fromkeys(("contract", "checks", "tools", "baseline"), Condition.NONE),
+        dict.fromkeys(("contract", "checks", "tools", "baseline", "quantized"), Condition.NONE),
         target_fields=CONTRACT_FIELDS,
     ),
     "environment": Permission("the machine was at fault, so nothing in the repository may change", "no change"),
