@@ -66,7 +66,7 @@ def test_the_guard_step_blocks_an_unreviewed_limit(team):
 
 def test_the_nightly_job_proposes_a_new_failure_once(team, tmp_path):
     team.dump(wrong_at=2)
-    team.commit()
+    team.git("branch", "-f", "main", team.commit())
     # It refuses the first pull request, as GitHub does until the repository's settings allow them.
     stand_in = f"""#!/bin/sh
         cd {tmp_path}
