@@ -1,6 +1,8 @@
 """Signing and verifying with `ssh-keygen -Y`. Messages go through stdin, so no stale .sig file can be read."""
 
 import base64
+import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -26,11 +28,31 @@ def sign(workspace: Workspace, key: Path | None, message: bytes) -> str:
         if not path.is_file():
             raise BadInput(f"the key {chosen} is not a file. parity signs with an SSH key: pass --key KEY.")
         with console.paused():  # ssh-keygen may ask for a passphrase
-            done = process.run(["ssh-keygen", "-Y", "sign", "-n", NAMESPACE, "-f", str(path.absolute())], stdin=message)
+            argv = ["ssh-keygen", "-Y", "sign", "-n", NAMESPACE, "-f", str(path.absolute())]
+            done = process.run(argv, stdin=message, env=_prompt_settings())
     if done.returncode or not signing_key(signature := done.stdout.decode().replace("\r\n", "\n")):
-        reason = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
-        raise BadInput(f"ssh-keygen cannot sign with {chosen}: {''.join(reason)}")
+        reason = "".join(done.stderr.decode(errors="replace").strip().splitlines()[-1:])
+        if "passphrase" in reason and not _has_terminal():
+            reason += ". There is no terminal to ask on, so load the key with `ssh-add` and pass its .pub file."
+        raise BadInput(f"ssh-keygen cannot sign with {chosen}: {reason}")
     return signature
+
+
+def _prompt_settings() -> dict[str, str]:
+    """Return the variables that make ssh-keygen ask on the terminal, unless the user has set up an askpass program.
+
+    Its stdin is the message, so with DISPLAY set it would try such a program even where there is none.
+    """
+    is_set_up = os.environ.get("SSH_ASKPASS_REQUIRE") or shutil.which(os.environ.get("SSH_ASKPASS", ""))
+    return {"SSH_ASKPASS_REQUIRE": "never"} if _has_terminal() and not is_set_up else {}
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDWR))
+    except OSError:
+        return False
+    return True
 
 
 def signing_key(signature: str) -> str:
