@@ -7,13 +7,17 @@ from importlib import metadata
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from parity import __version__
-from parity.host.files import write_atomic
+from parity.host.files import read_bytes, write_atomic
 from parity.host.git import Repository
+from parity.rows.codeowners import code_owners, write_codeowners
 from parity.rows.scaffold import scaffold, template
+from parity.rows.wheel import WHEEL_NAME, build_wheel
 from parity.workspace.root import Workspace
 
 _WORKFLOWS = ("parity.yml", "parity-nightly.yml")
+_WHEEL = f".github/parity/{WHEEL_NAME}"
+# Many repositories ignore wheels, or send them to LFS.
+_WHEEL_SETTINGS = {".gitignore": b"!*\n", ".gitattributes": b"*.whl -filter -diff -merge -text\n"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +31,8 @@ def initialize(folder: Path, *, github: bool, hook: bool) -> Initialized:
     repository = workspace.need_repository("the hook") if hook else workspace.repository
     done = Initialized(scaffold(workspace))
     if github:
-        _write_workflows(repository or Repository(workspace.root, ""), done)
+        _write_workflows(place := repository or Repository(workspace.root, ""), done)
+        _write_codeowners(workspace, place, done)
     if hook and repository:
         _write_hook(repository, done)
     return done
@@ -43,16 +48,38 @@ def render_workflow(name: str, prefix: str, requirement: str) -> str:
 
 
 def _write_workflows(repository: Repository, done: Initialized) -> None:
+    top, paths = repository.top, {name: f".github/workflows/{name}" for name in _WORKFLOWS}
+    kept = [path for path in paths.values() if (top / path).exists()]
+    done.notes.extend(f"kept {path}, which exists. Delete it to get a new one." for path in kept)
     requirement = _requirement()
-    for name in _WORKFLOWS:
-        if (repository.top / (path := f".github/workflows/{name}")).exists():
-            done.notes.append(f"kept {path}, which exists. Delete it to get a new one.")
-            continue
-        text = render_workflow(name, repository.prefix, requirement or "")
-        write_atomic(repository.top / path, text.encode())
-        done.written.append(path)
-        if not requirement:
-            done.notes.append(f"set PARITY_REQUIREMENT in {path} to where CI can install parity {__version__} from")
+    if (not requirement and len(kept) < len(paths)) or any(_WHEEL.encode() in read_bytes(top / path) for path in kept):
+        _write_wheel(top, done)
+    for name, path in paths.items():
+        if path not in kept:
+            write_atomic(top / path, render_workflow(name, repository.prefix, requirement or f"./{_WHEEL}").encode())
+            done.written.append(path)
+
+
+def _write_wheel(top: Path, done: Initialized) -> None:
+    if (path := top / _WHEEL).exists():
+        done.notes.append(f"kept {_WHEEL}, which exists. Delete it to give CI the parity that is installed here.")
+        return
+    write_atomic(path, build_wheel())
+    for name, rules in _WHEEL_SETTINGS.items():
+        write_atomic(path.with_name(name), rules)
+    done.written.append(_WHEEL)
+    done.notes.append("commit .github/parity/ too: CI cannot reach the folder that parity was installed from")
+
+
+def _write_codeowners(workspace: Workspace, repository: Repository, done: Initialized) -> None:
+    owners = code_owners(workspace)
+    if not (path := write_codeowners(repository.top, repository.prefix, owners)):
+        return
+    done.written.append(path)
+    if owners:
+        done.notes.append(f"{path} names {', '.join(owners)}. Each must be a GitHub account with write access.")
+    else:
+        done.notes.append(f"name an owner in {path}, and uncomment its lines: no signer or git user has an address")
 
 
 def _requirement() -> str | None:
