@@ -1,5 +1,6 @@
 """Receipts on disk, each named by the digest of its content."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -72,6 +73,12 @@ def origin(workspace: Workspace, name: str) -> Origin:
     if not (origin_path := _origin_path(workspace, name)).exists():
         return "here"
     return "elsewhere" if origin_path.read_bytes() == b"elsewhere" else "unjudged"
+
+
+def ingested(workspace: Workspace) -> set[str]:
+    """Return the IDs of the receipts that were not made here."""
+    folder = workspace.state / "origins"
+    return set(os.listdir(folder)) if folder.is_dir() else set()  # noqa: PTH208 (a Path each is too slow for 100,000)
 
 
 def _origin_path(workspace: Workspace, name: str) -> Path:

@@ -51,7 +51,9 @@ class Key(str):
 
     def bears_on(self, row: str, target: str) -> bool:
         """Return whether a verdict of this target rests on the value."""
-        return self.kind != "row" and self.row == row and self.target in ("", target)
+        kind, _, name = self.partition(":")  # `status` asks this of every key for every target
+        own_row, own_target, *_ = f"{name}/".split("/")
+        return kind != "row" and own_row == row and (kind not in ("target", "anchor") or own_target in ("", target))
 
     @property
     def _names(self) -> list[str]:

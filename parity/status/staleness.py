@@ -39,10 +39,14 @@ class Staleness:
     def _sources(self) -> SourceTree:
         return SourceTree(self._workspace)
 
+    @cached_property
+    def _ingested(self) -> set[str]:
+        return receipts.ingested(self._workspace)
+
     def changes(self, job: JobSpec, items: Items, run: ReceiptSummary) -> list[str]:
         """Return the kinds of thing that differ from what the run tested, such as `oracle`, `sources` or `engine`."""
         changed = changed_kinds(run.inputs, inputs_of(items, run.row, run.target, run.platform))
-        origin = receipts.origin(self._workspace, run.id)
+        origin = receipts.origin(self._workspace, run.id) if run.id in self._ingested else "here"
         if origin == "unjudged" and not changed:
             changed.append("goldens (ingest its receipt again)")
         if ran_outside_image(pinned_image(job, self._runtimes), run.identity):

@@ -81,3 +81,16 @@ def test_kernel_timings_are_drawn_with_their_intervals(browser, shipped, team):
     assert "10.0 µs (8.0–12.0)" in page.inner_text("#timings") and "2.00x" in page.inner_text("#timings")
     bar, interval = (page.locator(f".timing {part}").last.bounding_box() for part in ("i", "u"))
     assert interval["x"] < bar["x"] + bar["width"] < interval["x"] + interval["width"]
+
+
+def test_beyond_the_most_urgent_targets_the_page_is_brief_and_still_complete(visit, monkeypatch):
+    monkeypatch.setattr("parity.report.data.MOST_DETAILED", 1)
+    page = visit()
+    assert page.locator("#history table").count() == 1 and "position 3" in page.inner_text(".exhibit h4")
+    page.click("text=2 more targets")
+    assert "tiny dump 1 pass" in page.inner_text("#history")
+
+    monkeypatch.setattr("parity.report.data.MOST_DETAILED", 0)
+    page = visit()
+    assert "position 3" in page.inner_text("#failures") and "parity show" in page.inner_text("#failures")
+    assert page.locator(".exhibit").count() == 0 and page.locator(".target .failing").count() == 1
