@@ -1,5 +1,8 @@
 """The base class of every engine. Other packages subclass `Engine` and register it as an entry point."""
 
+import os
+import sysconfig
+import traceback
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -37,6 +40,10 @@ class Job:
         return replace(self, **changes)
 
 
+class SetupMistake(DidNotStart):
+    """A server is set up so that it cannot answer, as with a context that is too small. It opens no finding."""
+
+
 class EngineSettings(Record):
     """Subclass this to declare the keys that a target may set for an engine, with their types and defaults."""
 
@@ -54,6 +61,23 @@ def with_log(message: str, log: str) -> str:
     """Return the message followed by the end of an engine's log, if there is one."""
     quoted = "".join(f"\n  | {line}" for line in log.splitlines())
     return f"{message.rstrip('.')}. Its log ends:{quoted}" if log else message
+
+
+def raised(error: Exception) -> str:
+    """Return an exception from an engine's code as one line, with the innermost frame that is not a library's."""
+    if os.environ.get("PARITY_TRACEBACK") == "1":
+        traceback.print_exception(error)
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    if not frames:
+        return brief(error)
+    # The first frame is the engine's method. Its code is whatever lies in that folder or is not installed.
+    folder, libraries = Path(frames[0].filename).parent, [sysconfig.get_path(name) for name in ("stdlib", "purelib")]
+    frame = next(
+        each
+        for each in reversed(frames)
+        if Path(each.filename).parent == folder or not each.filename.startswith((*libraries, "<"))
+    )
+    return f"{brief(error)} ({Path(frame.filename).name}, line {frame.lineno}, in {frame.name})"
 
 
 class Engine(ABC):
@@ -90,7 +114,7 @@ class Engine(ABC):
             self.stop()
             if isinstance(error, Exception) and not isinstance(error, ParityError):
                 kind = CannotRun if isinstance(error, ModuleNotFoundError) else DidNotStart
-                raise kind(f"the {self.job.target.engine} engine did not start ({brief(error)}).") from error
+                raise kind(f"the {self.job.target.engine} engine did not start ({raised(error)}).") from error
             raise
         return self
 

@@ -9,5 +9,7 @@ BUILT_IN = {
     "llama-cpp": "parity.engines.servers.llama_cpp:LlamaCppEngine",
     "vllm": "parity.engines.servers.vllm:VllmEngine",
     "sglang": "parity.engines.servers.sglang:SglangEngine",
+    "ollama": "parity.engines.servers.ollama:OllamaEngine",
+    "openai": "parity.engines.servers.openai:OpenAiEngine",
     "file": "parity.engines.file:FileEngine",
 }

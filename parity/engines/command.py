@@ -11,7 +11,7 @@ import msgspec
 from parity.engines.base import Engine, EngineSettings, Job, with_log
 from parity.engines.evidence import Evidence
 from parity.engines.program import Program
-from parity.engines.replies import excerpt, output_of, parse_reply, size_limit, storable
+from parity.engines.replies import excerpt, output_of, parse_reply, prompt_difference, size_limit, storable
 from parity.errors import BadInput, CannotRun, EngineFailure
 from parity.host.console import step
 from parity.host.process import Child, ReplyTooLong, describe_exit
@@ -26,6 +26,7 @@ _Hash = Annotated[str, msgspec.Meta(pattern=r"^(sha256:)?[0-9a-fA-F]{64}\Z")]
 class _CommandOutput(msgspec.Struct):
     ids: list[int]
     logprobs: list[list[tuple[int, float | None]]] | None = None
+    prompt_ids: list[int] | None = None
 
 
 class _CommandReply(msgspec.Struct):
@@ -74,6 +75,9 @@ class CommandEngine(Engine):
                 answer = self._ask(line, size_limit(requests, job.top_k))
                 reply = parse_reply(answer, _CommandReply, ". Stdout is for replies, and logs belong on stderr")
                 outputs = [output_of(each.ids, each.logprobs, job.top_k) for each in self._outputs(reply)]
+                for request, given, output in zip(requests, reply.outputs or (), outputs, strict=False):
+                    if given.prompt_ids is not None and given.prompt_ids != request.ids:
+                        output.wrong_prompt = f"the engine {prompt_difference(request.ids, given.prompt_ids)}"
                 self._evidence.runtime |= storable(reply.runtime or {})
         finally:
             self._has_run = True

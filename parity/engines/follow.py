@@ -1,11 +1,13 @@
 """The decoding loop, which takes any engine along the prefixes of a golden."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 
-from parity.engines.base import Engine, with_log
-from parity.errors import CannotRun, EngineFailure, ParityError, brief
+from parity.engines.base import Engine, SetupMistake, raised, with_log
+from parity.errors import CannotRun, EngineFailure, ParityError
 from parity.host.console import progress
 from parity.judge.sanity import Defect, badly_ended, malformed
 from parity.schema.changes import first_difference
@@ -17,6 +19,12 @@ SHARED_PREFIX = "shared-prefix"
 """Prompts whose batch label starts with this may use a server's prefix cache."""
 _FAILURES_PER_CASE = 3
 """A case has failed with its first bad batch. It is given up after this many, or after one time-out."""
+_MOST_EXTRA_END_TOKENS = 3
+"""A server that stops on more different tokens than this is not stopping on end tokens."""
+_REPROMPT_LENGTH, _SHORTEST_REPROMPT = 1.5, 4
+"""A further prompt asks for this multiple of the mean distance between its divergences, and at least so many tokens."""
+_PREFILL_PER_TOKEN = 8
+"""About this many prompt tokens cost as much as one generated token."""
 
 
 def follow(engine: Engine, prompts: Sequence[Expected], asked: Iterable[int], label: str = "decoding") -> Trace:
@@ -42,6 +50,11 @@ class _DecodeLoop:
         self.engine, self.job, self.prompts, self.on_path = engine, engine.job, prompts, on_path
         self.trace = Trace(asked)
         self.failures: dict[str, list[str]] = defaultdict(list)
+        self.divergences: Counter[int] = Counter()
+        self.stops: dict[int, tuple[int, int]] = {}
+        """The tokens other than end tokens on which a server stopped, each with its first prompt and position."""
+        self.continued: set[int] = set()
+        """The tokens after which the engine went on."""
         cases = self.job.target.cases
         own = (index for index, prompt in enumerate(prompts) if not cases or prompt.case in cases)
         self.request_indices = {index: place for place, index in enumerate(own)}
@@ -50,10 +63,11 @@ class _DecodeLoop:
         planned = list(batches(self.prompts, self.trace.asked, self.job.target.batch_size))
         # Every first answer comes before any second prompt, so that requests arrive in the order of the suite.
         unfinished = [self._decode_batch(batch) for batch in progress(planned, f"{label}: batch")]
-        if self.on_path and self.engine.resumable:
+        if self.engine.resumable and any(unfinished):
             for pending in progress(unfinished, f"{label}: prompting again, batch"):
-                for _ in range(self.job.target.reprompts):
-                    pending = pending and self._decode_batch(pending)
+                while pending:
+                    pending = self._decode_batch(pending)
+        self._report_stops()
         return self.trace
 
     def _decode_batch(self, batch: list[int]) -> list[int]:
@@ -64,6 +78,12 @@ class _DecodeLoop:
         requests = [self._request(index) for index in batch]
         try:
             outputs = self._decode(requests)
+        except SetupMistake as mistake:
+            # The other batches still run, so that this cannot hide whatever the engine gets wrong.
+            if not (self.trace.outputs or self.trace.problems):
+                raise
+            self.trace.refusal = self.trace.refusal or str(mistake)
+            outputs = [replace(Output.of([], top_k=self.job.top_k), unknown="refused") for _ in requests]
         except EngineFailure as failure:
             if failure.code not in self.failures[case]:
                 self.trace.problems.append(Problem(failure.code, str(failure), case))
@@ -74,6 +94,8 @@ class _DecodeLoop:
     def _decode(self, requests: list[Request]) -> list[Output]:
         try:
             outputs = self.engine.decode(requests)
+        except SetupMistake:
+            raise
         except CannotRun as error:
             # Once it has run, "could not run" would hide whatever it has got wrong so far.
             if self.trace.outputs or self.trace.problems:
@@ -82,7 +104,7 @@ class _DecodeLoop:
         except ParityError:
             raise
         except Exception as error:  # another package's engine can raise anything
-            raise EngineFailure("crash", f"the engine raised {brief(error)}") from None
+            raise EngineFailure("crash", f"the engine raised {raised(error)}") from None
         if not isinstance(outputs, list) or not all(isinstance(output, Output) for output in outputs):
             raise EngineFailure("malformed", "the engine's `decode` must return a list of Output")
         if len(outputs) != len(requests):
@@ -92,13 +114,21 @@ class _DecodeLoop:
 
     def _request(self, index: int) -> Request:
         prompt, done = self.prompts[index], self._done(index)
+        ids = prompt.prompt_ids + (prompt.ids[:done] if self.on_path or not done else self.trace.outputs[index].ids)
         return Request(
-            prompt.prompt_ids + prompt.ids[:done],
-            prompt.tokens - done,
+            ids,
+            min(prompt.tokens - done, self._worth_asking(index, len(ids))),
             index=self.request_indices[index],
             path=prompt.ids if self.on_path and self.engine.steers else None,
             shares_prefix=not done and (prompt.batch or "").startswith(SHARED_PREFIX),
         )
+
+    def _worth_asking(self, index: int, prompt_length: int) -> int:
+        """Return how many tokens to ask for. Those past the next divergence are wasted, but each prefill costs too."""
+        if not self.divergences[index]:
+            return self.prompts[index].tokens
+        likely = math.ceil(_REPROMPT_LENGTH * self._done(index) / self.divergences[index])
+        return max(likely, _SHORTEST_REPROMPT, prompt_length // _PREFILL_PER_TOKEN)
 
     def _done(self, index: int) -> int:
         return len(self.trace.outputs[index].ids) if index in self.trace.outputs else 0
@@ -106,20 +136,51 @@ class _DecodeLoop:
     def _record(self, index: int, request: Request, output: Output) -> bool:
         """Add an output to the trace, and return whether its prompt has positions left."""
         prompt, done = self.prompts[index], self._done(index)
+        if output.wrong_prompt:
+            # What follows another prompt says nothing about the engine's arithmetic.
+            self.trace.problems.append(Problem("prompt-tokens", output.wrong_prompt, prompt.case, index, done or None))
+            return False
+        self.continued.update(output.ids[:-1])
+        if output.stopped:
+            self.stops.setdefault(output.ids[-1], (index, done + len(output.ids)))
         defects = list(self._defects(request, output))
         for code, message, position in defects:
             log = "" if self.trace.problems else self.engine.log()
             self.trace.problems.append(Problem(code, with_log(message, log), prompt.case, index, done + position))
-        expected = prompt.ids[done:]
+        expected, has_diverged = prompt.ids[done:], False
         if self.on_path and request.path is None:
             # Tokens after a divergence follow another prefix, so they are no evidence.
-            output = output.head(first_difference(expected, output.ids) + 1)
+            same = first_difference(expected, output.ids)
+            if has_diverged := same < min(len(expected), len(output.ids)):
+                output = replace(output, unknown=None)
+                self.divergences[index] += 1
+            output = output.head(same + 1)
         self.trace.outputs[index] = self.trace.outputs[index].then(output) if done else output
-        return not defects and len(output.ids) < len(expected)
+        if defects or not output.ids or output.unknown not in (None, "hidden-token"):
+            return False
+        if has_diverged and self.divergences[index] > self.job.target.reprompts:
+            return False
+        if self.on_path:
+            return len(output.ids) < len(expected)
+        return bool(output.stopped or output.unknown) and self._done(index) < prompt.tokens
+
+    def _report_stops(self) -> None:
+        """Note each further end token of the server's. One on which it stops only sometimes is a fault."""
+        for token, (index, position) in self.stops.items():
+            if token in self.continued:
+                message = f"the output stops on token {token}, which is no end token and does not always stop it"
+                self.trace.problems.append(Problem("short-output", message, self.prompts[index].case, index, position))
+            elif len(self.stops) <= _MOST_EXTRA_END_TOKENS:
+                self.trace.caveats.append(
+                    f"the server also stops on token {token}, which is not among the model's end tokens"
+                )
 
     def _defects(self, request: Request, output: Output) -> Iterator[Defect]:
         yield from malformed(output, self.job.vocab_size)
         if request.path is not None:
             yield from badly_ended(output.ids, len(request.path), ())
-        else:
-            yield from badly_ended(output.ids, request.max_new_tokens, self.job.eos_ids)
+            return
+        may_be_short = output.unknown or (output.stopped and len(self.stops) <= _MOST_EXTRA_END_TOKENS)
+        for defect in badly_ended(output.ids, request.max_new_tokens, self.job.eos_ids):
+            if not (may_be_short and defect[0] == "short-output"):
+                yield defect

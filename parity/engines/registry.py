@@ -56,6 +56,12 @@ def hidden_plugins() -> list[str]:
     return [f"{point.name} ({point.value})" for point in entry_points(group=PLUGIN_GROUP) if point.name in BUILT_IN]
 
 
+def standard_dtype(name: str) -> str:
+    """Return parity's name for a dtype such as "bf16" or "torch.bfloat16". An unknown name is returned as it is."""
+    short = name.lower().removeprefix("torch.")
+    return next((dtype for dtype, spellings in _SHORT_DTYPES.items() if short in (dtype, *spellings)), name)
+
+
 def engine_for(target: Target, where: str) -> type[Engine]:
     """Return the target's engine class, after checking the target's keys against that engine's settings."""
     kind = engine_class(target.engine, where)
@@ -64,7 +70,6 @@ def engine_for(target: Target, where: str) -> type[Engine]:
             raise unknown("key", stray[0], _COMMON_KEYS | kind.settings, where)
         raise BadInput(f"{where}: the {target.engine} engine has no setting '{stray[0]}'.")
     read_settings(target, kind.settings_type, where)
-    for dtype, spellings in _SHORT_DTYPES.items():
-        if target.dtype != dtype and target.dtype.lower() in (dtype, *spellings):
-            raise BadInput(f"{where}: write dtype = '{dtype}', not '{target.dtype}'.")
+    if (dtype := standard_dtype(target.dtype)) != target.dtype:
+        raise BadInput(f"{where}: write dtype = '{dtype}', not '{target.dtype}'.")
     return kind

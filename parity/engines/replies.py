@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from parity.errors import EngineFailure
+from parity.schema.changes import first_difference
 from parity.schema.trace import Output, Request
 
 T = TypeVar("T")
@@ -56,6 +57,15 @@ def output_of(ids: list[int], logprobs: Sequence[Scored] | None, top_k: int) -> 
         raise EngineFailure("bad-id", f"ID {excerpt(str(token), 24)} is outside any vocabulary")
     known = [[(token, math.nan if value is None else value) for token, value in each] for each in logprobs or ()]
     return Output.of(ids, known, top_k)
+
+
+def prompt_difference(expected: list[int], found: list[int]) -> str:
+    """Return how an engine's prompt IDs differ from the golden's, as the end of a sentence about that engine."""
+    at = first_difference(expected, found)
+    return (
+        f"tokenizes this prompt differently from token {at}: {found[at : at + 4]} where the golden has "
+        f"{expected[at : at + 4]} ({len(found)} tokens against {len(expected)})"
+    )
 
 
 def storable(facts: dict[str, Any]) -> dict[str, Any]:

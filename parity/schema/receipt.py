@@ -11,6 +11,8 @@ from parity.schema.labels import Label
 from parity.schema.row import Reported
 
 Scope = Literal["whole", "some-cases", "trial", "outside-image"]
+Unknown = Literal["hidden-end", "hidden-token", "no-text", "refused"]
+"""Why the token after an output's last is not known, although the engine did nothing wrong."""
 
 
 class StoredOutput(Record):
@@ -22,6 +24,7 @@ class StoredOutput(Record):
     top_ids: bytes
     top_logprobs: bytes
     restarts: list[int] = []
+    unknown: Unknown | None = None
 
     def __post_init__(self) -> None:
         if not len(self.top_ids) == len(self.top_logprobs) == 4 * self.top_k * len(self.ids):

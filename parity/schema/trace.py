@@ -8,7 +8,7 @@ import numpy as np
 
 from parity.schema.judgement import Problem
 from parity.schema.oracle import Floats, Ints
-from parity.schema.receipt import StoredOutput
+from parity.schema.receipt import StoredOutput, Unknown
 
 NO_TOKEN = -1
 Candidates = Sequence[tuple[int, float]]
@@ -37,6 +37,12 @@ class Output:
     top_logprobs: Floats
     restarts: list[int] = field(default_factory=list)
     """Positions at which the engine was prompted again, so that a prefill produced them."""
+    unknown: Unknown | None = None
+    """Why the next token is not known. The positions from there on are not judged."""
+    stopped: bool = False
+    """A server chose to stop on the last token, which is not among the model's end tokens."""
+    wrong_prompt: str | None = None
+    """How the prompt that the engine ran differs from the request's, if it does."""
 
     @classmethod
     def of(cls, ids: Sequence[int], logprobs: Sequence[Candidates] = (), top_k: int = 0) -> Self:
@@ -53,6 +59,8 @@ class Output:
 
     def head(self, length: int) -> "Output":
         """Return the first `length` positions."""
+        if length >= len(self.ids):
+            return self
         return Output(self.ids[:length], self.top_ids[:length], self.top_logprobs[:length], self.restarts)
 
     def then(self, more: "Output") -> "Output":
@@ -61,18 +69,19 @@ class Output:
             self.ids + more.ids,
             np.concatenate([self.top_ids, more.top_ids]),
             np.concatenate([self.top_logprobs, more.top_logprobs]),
-            [*self.restarts, len(self.ids)],
+            [*self.restarts, len(self.ids)] if more.ids else self.restarts,
+            more.unknown,
         )
 
     def stored(self, index: int) -> StoredOutput:
         top_ids, top_logprobs = self.top_ids.astype("<i4").tobytes(), self.top_logprobs.astype("<f4").tobytes()
-        return StoredOutput(index, self.ids, self.top_ids.shape[1], top_ids, top_logprobs, self.restarts)
+        return StoredOutput(index, self.ids, self.top_ids.shape[1], top_ids, top_logprobs, self.restarts, self.unknown)
 
     @classmethod
     def restored(cls, stored: StoredOutput) -> Self:
         shape = (len(stored.ids), stored.top_k)
         top_ids, top_logprobs = np.frombuffer(stored.top_ids, "<i4"), np.frombuffer(stored.top_logprobs, "<f4")
-        return cls(stored.ids, top_ids.reshape(shape), top_logprobs.reshape(shape), stored.restarts)
+        return cls(stored.ids, top_ids.reshape(shape), top_logprobs.reshape(shape), stored.restarts, stored.unknown)
 
 
 @dataclass(slots=True)
@@ -82,3 +91,7 @@ class Trace:
     asked: list[int]
     outputs: dict[int, Output] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
+    """What a reader should know about how the engine answered."""
+    refusal: str | None = None
+    """Why a server refused some requests after it had answered others, and which setting to change."""

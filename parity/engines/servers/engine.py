@@ -1,23 +1,25 @@
 """The base class of engines behind HTTP. A subclass defines only its wire format."""
 
 import os
+import re
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
-from parity.engines.base import Engine, EngineSettings, Job, read_settings, with_log
+from parity.engines.base import Engine, EngineSettings, Job, SetupMistake, read_settings, with_log
 from parity.engines.evidence import Evidence
-from parity.engines.replies import parse_reply, size_limit, storable
+from parity.engines.replies import parse_reply, prompt_difference, size_limit, storable
+from parity.engines.servers.client import DESCRIBE_SECONDS, ServerClient
 from parity.engines.servers.http import Connection, HttpReply
 from parity.engines.servers.launch import Launcher
 from parity.engines.servers.served import Served
 from parity.errors import BadInput, CannotRun, EngineFailure
 from parity.host.console import progress
-from parity.schema.changes import first_difference
 from parity.schema.golden import Expected
 from parity.schema.judgement import Problem
 from parity.schema.receipt import Identity
@@ -26,7 +28,9 @@ from parity.schema.trace import Output, Request
 
 T = TypeVar("T")
 
-_DESCRIBE_SECONDS = 60.0
+_ABOUT_CONTEXT = re.compile(r"context|max_model_len|too long|longer than|input length", re.IGNORECASE)
+_ABOUT_LOGPROBS = re.compile(r"log_?probs", re.IGNORECASE)
+_ABOUT_MODEL = re.compile(r"\bmodel\b", re.IGNORECASE)
 
 
 class _TokenizeReply(msgspec.Struct):
@@ -51,6 +55,14 @@ class ServerEngine(Engine):
     settings_type: ClassVar[type[EngineSettings]] = ServerSettings
     config: ServerSettings
     route: ClassVar[str]
+    kind: ClassVar[str | None] = None
+    """The only kind of server that this engine can talk to, as `ServerClient.identify` names it."""
+    reserved_tokens: ClassVar[int] = 0
+    """How many tokens of its context the server never uses."""
+    context_setting: ClassVar[str] = "Give the server a context of {} tokens for each request."
+    """How to make the context larger. `{}` stands for the size."""
+    logprobs_setting: ClassVar[str] = "Let the server give more log-probabilities, or set `logprobs = false`."
+    served: Served
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -60,6 +72,7 @@ class ServerEngine(Engine):
         self._launcher: Launcher | None = None
         self._has_run = False
         self._shared_salt = _salt()
+        self._context_needed = 0
 
     @abstractmethod
     def describe(self) -> Served:
@@ -90,13 +103,16 @@ class ServerEngine(Engine):
         if self._launcher:
             self._evidence.executables = self._launcher.program.executables
             self._launcher.start()
+        self.client = ServerClient(self._connection, target.engine, min(target.timeout, DESCRIBE_SECONDS))
         try:
-            served = self.describe()
+            self.served = self.describe()
+            if self.kind and not self.served.runtime.get("version"):
+                self._check_kind()
         except CannotRun:
             if self._launcher and (ending := self._launcher.exit_reason(1)):
                 raise EngineFailure("crash", with_log(f"the server {ending} before it served", self.log())) from None
             raise
-        self._check(served)
+        self._check(self.served)
 
     def stop(self) -> None:
         if self._launcher:
@@ -114,22 +130,12 @@ class ServerEngine(Engine):
 
     def ask(self, kind: type[T], *routes: str) -> T | None:
         """GET the first of these routes that the server has, and parse the reply. Return None if it has none."""
-        try:
-            for route in routes:
-                reply = self._connection.get(route, min(self.job.target.timeout, _DESCRIBE_SECONDS))
-                if reply.ok:
-                    return parse_reply(reply.body, kind)
-                if not reply.no_such_route:
-                    raise CannotRun(f"{reply.error_message()}.")
-        except EngineFailure as failure:
-            raise CannotRun(
-                f"no {self.job.target.engine} server answers at {self._connection.url}: {failure}."
-            ) from None
-        return None
+        return self.client.ask(kind, *routes)
 
     def decode(self, requests: list[Request]) -> list[Output]:
         if not any(request.shares_prefix for request in requests):
             self._shared_salt = _salt()
+        self._need_context(len(each.ids) + each.max_new_tokens for each in requests)
         bodies = [self.body(each, self._shared_salt if each.shares_prefix else _salt()) for each in requests]
         with self._supervised():
             replies = self._post(self.route, bodies, size_limit(requests, self.job.top_k))
@@ -137,7 +143,46 @@ class ServerEngine(Engine):
             self._has_run = True
             return [self.output(request, reply.body) for request, reply in zip(requests, replies, strict=True)]
 
+    def ended(self, request: Request, output: Output, reason: str | None) -> Output:
+        """Return the output, marked if the server ended it on a token that is not among the model's end tokens.
+
+        `reason` is the server's own: "length" if it ran out of room, and anything else if it chose to stop.
+        """
+        if len(output.ids) >= request.max_new_tokens or (output.ids and output.ids[-1] in self.job.eos_ids):
+            return output
+        if reason != "length":
+            return replace(output, stopped=bool(output.ids))
+        if self.served.context is None:
+            raise SetupMistake(
+                f"the server ran out of room after {len(output.ids)} of {request.max_new_tokens} tokens, with a prompt "
+                f"of {len(request.ids)}. {self._context_advice()}"
+            )
+        return output
+
+    def check_context(self, prompts: dict[int, Expected]) -> None:
+        """Raise SetupMistake if some prompt and its output do not fit. Several servers would cut them in silence."""
+        sizes = {index: len(prompt.prompt_ids) + prompt.tokens for index, prompt in prompts.items()}
+        self._need_context(sizes.values())
+        if (context := self.served.context) and self._context_needed > context:
+            case = prompts[max(sizes, key=sizes.__getitem__)].case
+            raise SetupMistake(
+                f"the server's context is {context} tokens, and the case {case} needs {self._context_needed}. "
+                + self._context_advice()
+            )
+
+    def record_weights(self, served: Served) -> None:
+        """Hash the files that the server names, if they are on this machine."""
+        if served.source and self._connection.is_local and (self._launcher or Path(served.source).is_absolute()):
+            for path in self.loaded_files(self.job.workspace.root / served.source):
+                # A server that was already running may have loaded an older file of that name.
+                self._evidence.named(path, proven=self._launcher is not None)
+
+    def loaded_files(self, source: Path) -> list[Path]:
+        """Return the files, or the folder, that the server reads when it is given `source`."""
+        return [source]
+
     def check_prompts(self, prompts: dict[int, Expected]) -> list[Problem]:
+        self.check_context(prompts)
         target = self.job.target
         problems: list[Problem] = []
         texts = [(index, each) for index, each in prompts.items() if each.tokenized and self._server.tokenize]
@@ -152,7 +197,8 @@ class ServerEngine(Engine):
                 break
             for (index, prompt), ids in zip(batch, tokenized, strict=True):
                 if ids != prompt.prompt_ids:
-                    problems.append(Problem("prompt-tokens", _difference(prompt.prompt_ids, ids), prompt.case, index))
+                    message = f"the server {prompt_difference(prompt.prompt_ids, ids)}"
+                    problems.append(Problem("prompt-tokens", message, prompt.case, index))
         return problems
 
     def _tokenize(self, texts: list[str]) -> list[list[int]] | None:
@@ -160,7 +206,7 @@ class ServerEngine(Engine):
         replies = self._post("/tokenize", [self.tokenize_body(text) for text in texts], limit)
         if all(reply.no_such_route for reply in replies):
             return None
-        self._raise_for(replies)
+        self._raise_for(replies, "If it cannot tokenize, set `tokenize = false` on the target.")
         return [parse_reply(reply.body, _TokenizeReply).tokens for reply in replies]
 
     def _post(self, route: str, bodies: list[dict[str, Any]], limit: int) -> list[HttpReply]:
@@ -168,8 +214,34 @@ class ServerEngine(Engine):
             self._launcher.start()
         return self._connection.post(route, bodies, self.job.target.timeout, limit)
 
-    def _raise_for(self, replies: list[HttpReply]) -> None:
+    def _need_context(self, sizes: Iterable[int]) -> None:
+        self._context_needed = max(self._context_needed, max(sizes, default=0) + self.reserved_tokens)
+
+    def _context_advice(self) -> str:
+        return self.context_setting.replace("{}", str(self._context_needed))
+
+    def _check_kind(self) -> None:
+        if (found := self.client.identify()) not in (None, "openai", self.kind):
+            raise SetupMistake(
+                f"the server at {self._connection.url} does not show its version. Is it a {self.kind} server? "
+                f'It answers as {found} does, so set engine = "{found}" on the target.'
+            )
+
+    def _refusal(self, reply: HttpReply, otherwise: str) -> SetupMistake:
+        """Return the error for a request that the server refused, with the setting that its message points to."""
+        message = reply.error_message()
+        advice = (
+            (_ABOUT_LOGPROBS, self.logprobs_setting),
+            (_ABOUT_CONTEXT, self._context_advice()),
+            (_ABOUT_MODEL, "Name the server's model in the target's `model`."),
+        )
+        return SetupMistake(f"{message}. {next((text for about, text in advice if about.search(message)), otherwise)}")
+
+    def _raise_for(self, replies: list[HttpReply], advice: str = "Check the target's `engine` and `url`.") -> None:
         if failed := [reply for reply in replies if not reply.ok]:
+            if all(reply.refused for reply in failed):
+                raise self._refusal(failed[0], advice)
+            failed = [reply for reply in failed if not reply.refused]
             if not self._has_run and all(reply.never_started for reply in replies):
                 hint = f" Is it a {self.job.target.engine} server?" if failed[0].no_such_route else ""
                 raise CannotRun(f"{failed[0].error_message()}.{hint}")
@@ -181,6 +253,8 @@ class ServerEngine(Engine):
         try:
             yield
             return
+        except SetupMistake:
+            raise
         except CannotRun as error:
             if not self._has_run and not (self._launcher and self._launcher.exit_reason()):
                 raise
@@ -200,9 +274,7 @@ class ServerEngine(Engine):
         facts = {"server": job.target.engine, **served.runtime, "batch_size": job.target.batch_size}
         evidence.runtime = storable({name: value for name, value in facts.items() if value is not None})
         evidence.ran_on(served.device)
-        if served.source and self._connection.is_local and (self._launcher or Path(served.source).is_absolute()):
-            # A server that was already running may have loaded an older file of that name.
-            evidence.named(job.workspace.root / served.source, proven=self._launcher is not None)
+        self.record_weights(served)
         if reason := served.contradiction(job, self._server.model, verified=evidence.identity().weights == "verified"):
             evidence.wrong(reason)
 
@@ -215,11 +287,3 @@ def check_prompt_length(request: Request, read: int | None) -> None:
 
 def _salt() -> str:
     return os.urandom(16).hex()
-
-
-def _difference(expected: list[int], found: list[int]) -> str:
-    at = first_difference(expected, found)
-    return (
-        f"the server tokenizes this prompt differently from token {at}: {found[at : at + 4]} where the golden has "
-        f"{expected[at : at + 4]} ({len(found)} tokens against {len(expected)})"
-    )

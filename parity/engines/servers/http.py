@@ -42,6 +42,11 @@ class HttpReply:
         return self.status in (429, 503) and not _UNDER_WAY.search(self.body)
 
     @property
+    def refused(self) -> bool:
+        """Whether the server would not take the request. llama-server says so with HTTP 500 if its cache is full."""
+        return self.status in (400, 413, 422) or (not self.ok and b"Context size has been exceeded" in self.body)
+
+    @property
     def never_started(self) -> bool:
         return self.busy or self.no_such_route or self.status in (401, 403)
 

@@ -3,12 +3,15 @@
 from collections.abc import Iterable
 from pathlib import PurePath
 from typing import Any
+from urllib.parse import urlencode
 
 import msgspec
 
 from parity.engines.replies import Scored, output_of, parse_reply
+from parity.engines.servers.client import ServerClient
 from parity.engines.servers.engine import ServerEngine, check_prompt_length
-from parity.engines.servers.served import Served
+from parity.engines.servers.gguf_type import file_type_of, precision_of
+from parity.engines.servers.served import Served, choose_model
 from parity.errors import EngineFailure
 from parity.schema.trace import Output, Request
 
@@ -51,25 +54,50 @@ class _LlamaCompletion(msgspec.Struct):
     tokens: list[int]
     completion_probabilities: list[_LlamaStep] = []
     tokens_evaluated: int | None = None
+    stop_type: str | None = None
+
+
+def describe(client: ServerClient, wanted: str | None, *, required: bool = False) -> Served:
+    props, name = client.ask(_LlamaProps, "/props") or _LlamaProps(), None
+    models = (client.ask(_LlamaModelList, "/v1/models") or _LlamaModelList()).data
+    names = list(dict.fromkeys(name for model in models for name in (model.id, *model.aliases)))
+    if props.role == "router" and names:
+        # A router starts a server for each model, and shows that one's settings once it is asked about it.
+        name = choose_model(names if wanted in names else [model.id for model in models], wanted, required=required)
+        props = client.ask(_LlamaProps, f"/props?{urlencode({'model': name})}") or props
+        listed = (client.ask(_LlamaModelList, "/v1/models") or _LlamaModelList()).data
+        models = [model for model in listed if name in (model.id, *model.aliases)]
+    meta = (models[0].meta if len(models) == 1 else None) or {}
+    source = None if props.role == "router" else props.model_path
+    context = props.default_generation_settings.get("n_ctx")
+    dtype, quantization = precision_of(source and file_type_of(source, is_local=client.connection.is_local))
+    runtime = {
+        "version": props.build_info,
+        "model": source and PurePath(source).name,
+        "parameters": meta.get("n_params"),
+        "slots": props.total_slots,
+        "context": context,
+    }
+    return Served(
+        runtime,
+        names,
+        source,
+        meta.get("n_vocab"),
+        model=name,
+        context=context or None,
+        dtype=dtype,
+        quantization=quantization,
+        hidden_size=meta.get("n_embd"),
+    )
 
 
 class LlamaCppEngine(ServerEngine):
     route = "/completion"
+    kind = "llama-cpp"
+    context_setting = "Start llama-server with `-c {}` or more for each slot, since its slots (-np) share the context."
 
     def describe(self) -> Served:
-        props = self.ask(_LlamaProps, "/props") or _LlamaProps()
-        models = (self.ask(_LlamaModelList, "/v1/models") or _LlamaModelList()).data
-        meta = (models[0].meta if len(models) == 1 else None) or {}
-        source = None if props.role == "router" else props.model_path
-        runtime = {
-            "version": props.build_info,
-            "model": source and PurePath(source).name,
-            "parameters": meta.get("n_params"),
-            "slots": props.total_slots,
-            "context": props.default_generation_settings.get("n_ctx"),
-        }
-        names = list(dict.fromkeys(name for model in models for name in (model.id, *model.aliases)))
-        return Served(runtime, names, source, meta.get("n_vocab"))
+        return describe(self.client, self.config.model or self.job.pin.repo, required=bool(self.config.model))
 
     def body(self, request: Request, salt: str) -> dict[str, Any]:
         # `ignore_eos` is never sent: it bans the end token, and so changes the argmax.
@@ -98,11 +126,12 @@ class LlamaCppEngine(ServerEngine):
             if position is not None:
                 listed = ((each.id, each.logprob) for each in step.top_logprobs)
                 logprobs[position] = [(token, value) for token, value in listed if not _underflowed(value)]
-        return output_of(completion.tokens, logprobs, self.job.top_k)
+        output = output_of(completion.tokens, logprobs, self.job.top_k)
+        return self.ended(request, output, "length" if completion.stop_type == "limit" else completion.stop_type)
 
     def _model(self) -> dict[str, Any]:
         """Return the field that selects a model, which a server in router mode needs."""
-        return {"model": self.config.model} if self.config.model else {}
+        return {"model": name} if (name := self.served.model or self.config.model) else {}
 
 
 def _underflowed(logprob: float | None) -> bool:

@@ -1,14 +1,20 @@
 """What a server reports about itself, and whether that fits the row's model."""
 
+import json
 import re
 from dataclasses import dataclass, field
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
-from parity.engines.base import Job
+from parity.engines.base import Job, SetupMistake
+from parity.workspace.pins import local_file
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _HUB_CACHE = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/")
+
+
+class ModelNotChosen(SetupMistake):
+    """The server holds several models, or not the one that was named."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +28,14 @@ class Served:
     """The file, folder or hub repository that it loaded."""
     vocab_size: int | None = None
     device: str | None = None
+    model: str | None = None
+    """The name to send with each request."""
+    context: int | None = None
+    """The most tokens that one request may have, prompt and output together."""
+    dtype: str | None = None
+    """The lowest precision that it uses. None also where the weights are quantized."""
+    quantization: str | None = None
+    hidden_size: int | None = None
 
     @property
     def repo(self) -> str | None:
@@ -40,6 +54,8 @@ class Served:
             return f"the server holds {', '.join(self.names) or self.source}, and the target names {wanted}"
         if self.vocab_size and job.vocab_size not in (None, self.vocab_size):
             return f"the server's model has {self.vocab_size} tokens, and the row's has {job.vocab_size}"
+        if self.hidden_size and (width := hidden_size_of(pinned_config(job))) not in (None, self.hidden_size):
+            return f"the server's model has a hidden size of {self.hidden_size}, and the row's has {width}"
         if not self.repo or not pinned or verified or job.target.artifacts:
             return None
         # An older hub name, such as gpt2, has no owner.
@@ -50,3 +66,37 @@ class Served:
             f"the server holds {self.repo}, and the row pins {pinned}. "
             f"If that is a copy or conversion of it, set model = '{self.repo}' on the target"
         )
+
+
+def choose_model(names: list[str], wanted: str | None, *, required: bool) -> str:
+    """Return the served model that is `wanted`. Unless that is `required`, a server's only model will do."""
+    for name in (wanted, f"{wanted}:latest") if wanted else ():
+        if name in names:
+            return name
+    listed = ", ".join(names[:12]) + ", ..." * (len(names) > 12)
+    if required:
+        raise ModelNotChosen(
+            f"the server has no model '{wanted}'. It holds {listed}. Name one in the target's `model`."
+        )
+    if len(names) > 1:
+        raise ModelNotChosen(f"the server holds {listed}. Name one in the target's `model`.")
+    return names[0]
+
+
+def pinned_config(job: Job) -> dict[str, Any]:
+    """Return the row's config.json, or an empty table if it is not on this machine."""
+    path = local_file(job.workspace, job.pin, "config.json", job.weights)
+    return read_config(path) if path else {}
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Return a config.json with its text model's keys at the top, or an empty table if it cannot be read."""
+    try:
+        config = json.loads(path.read_bytes())
+        return dict(config | (config.get("text_config") or {}))
+    except (OSError, ValueError, TypeError, AttributeError):
+        return {}
+
+
+def hidden_size_of(config: dict[str, Any]) -> int | None:
+    return config.get("hidden_size") or config.get("n_embd")
