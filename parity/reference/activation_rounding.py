@@ -17,7 +17,9 @@ from parity.reference.patching import Edit
 
 _IN_LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(?P<layer>\d+)\.(?P<module>.+)\.[^.]+$")
 _OF_EXPERT = re.compile(r"(^|\.)experts(\.|$)")
+_CACHE_ARGUMENTS = {"cache", "past_key_values", "layer_past"}
 _DITHER = 0.03
+"""Activations are moved by this share before they are rounded, which changes the error but not its size."""
 
 
 class _RoundingCache:
@@ -85,7 +87,7 @@ def _cache_edits(model: Any, cache: _RoundingCache) -> list[Edit]:
 
     edits = []
     for module in (block.module for block in architecture.blocks(model) if block.kind == "attention"):
-        keys = inspect.signature(type(module).forward).parameters.keys() & {"past_key_values", "layer_past"}
+        keys = inspect.signature(type(module).forward).parameters.keys() & _CACHE_ARGUMENTS
         edits += [(module, "forward", partial(with_cache, module.forward, key)) for key in keys]
     if not edits:
         raise BadInput("parity cannot find this architecture's KV cache, so its targets cannot declare `kv_cache`.")
