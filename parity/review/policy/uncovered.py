@@ -121,6 +121,8 @@ def uncovered_inputs(log: WorkingEventLog, receipt: Receipt) -> list[Key]:
     uncovered = []
     for name, committed in committed_inputs(log, receipt).items():
         key = Key(name)
+        if key.kind == "quantized" and committed is None and not log.approved_revisions([key]):
+            continue  # a target's first golden needs no review
         # A revision starts from the trunk's value if HEAD's own was never approved.
         starts = (committed, *log.trunk_values(key))
         changes = (Change(key, row_path(receipt.row), old, receipt.inputs.get(key)) for old in starts)
