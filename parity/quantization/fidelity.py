@@ -10,6 +10,7 @@ from parity.host.console import progress
 from parity.quantization.base import QuantizedWeights
 from parity.quantization.checkpoint import Checkpoint
 from parity.quantization.dequantize import EMBEDDINGS, HEADS, TensorStorage
+from parity.quantization.rescaling import Rescaling
 from parity.schema.judgement import Problem
 from parity.schema.quantization import TensorLoss
 
@@ -42,8 +43,9 @@ def compare_tensors(
     """Compare each dequantized tensor with the pin's. Tensors with the same kind of fault make one problem."""
     faults: dict[str, list[str]] = {"head-mapping": [], "weights": _missing(storage, original)}
     losses = []
+    rescaling = Rescaling(original, dequantized) if weights.rescaled else None
     for name in progress(list(storage), "comparing with the pin: tensor"):
-        found, expected = dequantized.read(name).float(), _expected(weights, name, dequantized, original)
+        found, expected = dequantized.read(name).float(), _expected(name, original, rescaling)
         if expected is None:
             faults["weights"].append(f"{name} is not among the pin's tensors")
             continue
@@ -63,12 +65,12 @@ def compare_tensors(
     return Fidelity(problems, sorted(losses, key=lambda each: -each.error))
 
 
-def _expected(weights: QuantizedWeights, name: str, dequantized: Checkpoint, original: Checkpoint) -> Tensor | None:
+def _expected(name: str, original: Checkpoint, rescaling: Rescaling | None) -> Tensor | None:
     """Return what a tensor would be if nothing had been rounded, or None if the pin has no such tensor."""
     if name not in original.files:
         tied = _embedding(original) if name.endswith(HEADS) else None
         return original.read(tied).float() if tied else None
-    return original.read(name).float()
+    return rescaling.expected(name) if rescaling else original.read(name).float()
 
 
 def _embedding(original: Checkpoint) -> str | None:

@@ -5,8 +5,18 @@ from pkgutil import resolve_name
 
 from parity.errors import BadInput
 from parity.quantization.base import QuantizedWeights
+from parity.quantization.formats.settings import folder_settings
 
-FORMATS = ["parity.quantization.gguf.weights:GgufWeights"]
+FORMATS = [
+    "parity.quantization.gguf.weights:GgufWeights",
+    "parity.quantization.formats.fp8:Fp8Weights",
+    "parity.quantization.formats.modelopt:ModelOptWeights",
+    "parity.quantization.formats.compressed:CompressedTensorsWeights",
+    "parity.quantization.formats.packed:GptqWeights",
+    "parity.quantization.formats.packed:AwqWeights",
+    "parity.quantization.formats.packed:AutoRoundWeights",
+    "parity.quantization.formats.mxfp4:Mxfp4Weights",
+]
 """Each format's class, as `module:Class`. The first that recognizes a path opens it."""
 
 
@@ -15,4 +25,10 @@ def open_quantized(path: Path) -> QuantizedWeights:
         kind: type[QuantizedWeights] = resolve_name(name)
         if kind.recognizes(path):
             return kind(path)
+    if path.is_dir() and (settings := folder_settings(path)):
+        method = f"'{settings['quant_method']}'" if settings["quant_method"] else "a method that it does not name"
+        raise BadInput(
+            f"the checkpoint is quantized with {method}, which parity cannot read. "
+            "It reads GGUF, FP8, ModelOpt, compressed-tensors, GPTQ, AWQ, AutoRound and MXFP4."
+        )
     raise BadInput(f"{path} is neither a GGUF file nor a model's folder with a `quantization_config`.")

@@ -70,7 +70,7 @@ class TransformersEngine(Engine):
 
     def files_to_load(self) -> Weights:
         """Return the files that the model is loaded from. Those of the pin have been checked by now."""
-        return self._until_stopped.enter_context(plain_weights(self.weights))
+        return self._until_stopped.enter_context(plain_weights(self.weights, self.job.pin.trust_remote_code))
 
     def load(self) -> None:
         dtype = self.job.target.dtype

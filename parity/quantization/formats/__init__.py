@@ -1,0 +1,1 @@
+"""The quantized formats that are folders of safetensors. Start at `folder.py`."""
