@@ -47,8 +47,8 @@ def _to_range(bits: int, values: Tensor) -> Tensor:
     """Round as Q4_1 and Q5_1 do: to even steps from each block's least value to its greatest."""
     least, greatest = (blocks := _blocks(_BLOCK, values)).aminmax(dim=-1, keepdim=True)
     scales = (greatest - least).clamp(min=1e-30) / (2**bits - 1)
-    return (torch.round((blocks - least) / scales) * scales + least).reshape(values.shape)
+    return torch.reshape(torch.round((blocks - least) / scales) * scales + least, values.shape)
 
 
 def _blocks(size: int, values: Tensor) -> Tensor:
-    return values.unflatten(-1, (-1, size if values.shape[-1] % size == 0 else values.shape[-1]))
+    return torch.unflatten(values, -1, (-1, size if values.shape[-1] % size == 0 else values.shape[-1]))

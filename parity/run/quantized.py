@@ -11,6 +11,7 @@ from parity.schema.codec import digest
 from parity.schema.judgement import Problem
 from parity.schema.keys import Key
 from parity.schema.oracle import Oracle
+from parity.schema.quantization import TensorLoss
 from parity.schema.row import REFERENCE_DTYPES, Backend
 from parity.workspace.goldens import quantized_path, write_golden
 from parity.workspace.job import JobSpec
@@ -66,7 +67,7 @@ def _problems_of_other_files(job: JobSpec) -> list[Problem]:
 def _first_golden(job: JobSpec, oracle: Oracle, files: dict[str, str]) -> PreparedGolden:
     from parity.reference.quantized_capture import capture_quantized
 
-    reference, losses = reference_for(job, _backend(job)), []
+    reference, losses = reference_for(job, _backend(job)), list[TensorLoss]()
     with ExitStack() as stack:
         stack.callback(reference.stop)
         if isinstance(reference, DequantizedReference):

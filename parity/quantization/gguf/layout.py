@@ -72,4 +72,4 @@ def _swapped(values: Tensor, *sizes: int, axes: tuple[int, int]) -> Tensor:
     """Split the rows into three axes, and swap two of them. A tensor of another size is left to fail its comparison."""
     if sizes[0] * sizes[1] * sizes[2] != len(values):
         return values
-    return values.unflatten(0, sizes).transpose(*axes).flatten(0, 2)
+    return values.reshape(*sizes, *values.shape[1:]).transpose(*axes).flatten(0, 2)
