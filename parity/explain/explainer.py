@@ -134,7 +134,7 @@ class Explainer:
         """Return the numerical faults that best account for the error."""
         run, matches = self.run, fingerprint_matches(self.run)
         reference = self.reference if trust_reference else None
-        blockwise = self._blockwise(reference) if reference else []
+        blockwise = self._blockwise(reference, may_spread=not (matches and matches[0].complete)) if reference else []
         if narrower := list(lower_precision(run, on_size_alone=False)):
             found = narrower
         elif matches and matches[0].complete:
@@ -180,6 +180,8 @@ class Explainer:
     def _tested(self, patterns: list[Cause]) -> list[Cause]:
         """Test the causes that the error's positions suggest on the engine, since they can be a coincidence."""
         if self.runners.engine:
+            if self.reference:
+                self.reference.stop()  # the engine may need its memory
             with self._optional("ask the engine again"):
                 if (engine := self.runners.engine()).resumable and (trial := repeat_requests(self.run, engine)):
                     if trial.cause:
@@ -189,12 +191,14 @@ class Explainer:
                     return [each for each in patterns if not (trial.wrong_alone and each.cause in _BETWEEN_REQUESTS)]
         return patterns
 
-    def _blockwise(self, reference: Reference) -> list[Cause]:
+    def _blockwise(self, reference: Reference, *, may_spread: bool) -> list[Cause]:
+        """This needs the engine's copy of the weights beside the reference's, which is slow if it has to be spread."""
         with self._optional("compare the engine block by block"):
             if self.runners.engine and isinstance(engine := self.runners.engine(), TransformersEngine):
                 from parity.explain.experiments.blockwise import compare, first_wrong
 
                 note("comparing block by block")
+                engine.may_spread = may_spread
                 prompts = self.run.oracle.golden.prompts
                 spans = self.run.errors.spans
                 worst = prompts[max(spans, key=lambda index: self.run.ratio(spans[index]))]

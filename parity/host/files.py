@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -74,6 +75,7 @@ class HashCache:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._known: dict[str, list[str]] | None = None
+        self._lock = threading.Lock()
 
     def sha256(self, path: Path) -> str:
         stat = path.stat()
@@ -81,13 +83,14 @@ class HashCache:
         identity = f"{stat.st_dev}:{stat.st_ino}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
         # A file written within the clock's resolution could change again and keep its times.
         cacheable = stat.st_size >= self.MIN_CACHED_BYTES and time.time_ns() - stat.st_ctime_ns > _MIN_AGE_NS
-        if cacheable and (entry := self._entries().get(str(path))) and entry[0] == identity:
-            return entry[1]
+        with self._lock:
+            if cacheable and (entry := self._entries().get(str(path))) and entry[0] == identity:
+                return entry[1]
         with step(f"hashing {path.name}"), path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         if cacheable:
-            self._entries()[str(path)] = [identity, digest]
-            with suppress(OSError):
+            with self._lock, suppress(OSError):
+                self._entries()[str(path)] = [identity, digest]
                 write_atomic(self._path, json.dumps(self._known).encode())
         return digest
 

@@ -42,6 +42,11 @@ def layers(model: Any) -> list[Any]:
     return next((list(stack) for stack in stacks if len(stack) == depth), [])
 
 
+def independent_layers(model: Any) -> int:
+    """Return how many of the first layers pass on only their output, and no keys or values for later layers."""
+    return 0 if getattr(model.config.get_text_config(), "num_kv_shared_layers", None) else len(layers(model))
+
+
 def blocks(model: Any) -> list[Block]:
     """Return every attention and MLP block, in the order in which they run."""
     return [
@@ -79,9 +84,9 @@ def activations(model: Any) -> list[Any]:
 
 
 def linear_modules(model: Any) -> list[Any]:
-    """Return the linear modules inside the layers."""
+    """Return the linear modules inside the layers, but not a subclass that does more, such as a router."""
     modules = [module for layer in layers(model) for module in layer.modules()]
-    return [module for module in modules if isinstance(module, nn.Linear) or is_transposed(module)]
+    return [module for module in modules if type(module).forward is nn.Linear.forward or is_transposed(module)]
 
 
 def is_transposed(product: Any) -> bool:

@@ -73,6 +73,7 @@ class Replay:
 
     def __init__(self, model: Any, candidates: Ints, sequences: Sequence[ForcedSequence]) -> None:
         self.model, self._layers = model, architecture.layers(model)
+        self._skippable = architecture.independent_layers(model)
         self.batches = [self._batch(candidates, group) for group in _groups(sequences)]
         lines = np.concatenate([batch.lines for batch in self.batches])
         self._order = np.argsort(lines)
@@ -110,7 +111,7 @@ class Replay:
         return self._joined([self.batch_logits(batch, self._edits(batch, change)) for batch in self.batches])
 
     def _edits(self, batch: ReplayBatch, change: ModelChange) -> list[Edit]:
-        done = zip(self._layers[: change.first_layer], batch.layer_outputs, strict=False)
+        done = zip(self._layers[: min(change.first_layer, self._skippable)], batch.layer_outputs, strict=False)
         return [*change.edits, *((layer, "forward", partial(_known, output)) for layer, output in done)]
 
     @torch.no_grad()

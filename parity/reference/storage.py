@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from parity.engines.hf.folder import ModelFolder
+from parity.engines.hf.memory import free_on_host
 from parity.reference.patching import Edit
 from parity.reference.widening import WidenedTensor
 
@@ -45,6 +46,8 @@ class StoredWeights:
         self._model, self._checkpoint, self._device = model, checkpoint, torch.device(device)
         self._dtypes: dict[str, dict[str, torch.dtype]] = {}
         self.tensors = _unhooked_weights(model)
+        if self._device.type != "cpu":
+            _lock_in_memory(self.tensors)
         for name, tensor in self.tensors.items():
             self.set(name, tensor)
         for name, buffer in model.named_buffers(remove_duplicate=False):
@@ -91,6 +94,14 @@ class StoredWeights:
         else:
             tensor = WidenedTensor(stored, dtype, self._device)
         return nn.Parameter(tensor, requires_grad=False)
+
+
+def _lock_in_memory(tensors: dict[str, Tensor]) -> None:
+    """Move host weights to page-locked memory, which a GPU reads several times as fast, if there is ample room."""
+    names = [name for name, each in tensors.items() if each.is_cpu and each.ndim > 1]
+    # torch rounds each such block up to a power of two.
+    if 3 * sum(tensors[name].nbytes for name in names) < free_on_host():
+        tensors |= {name: tensors[name].pin_memory() for name in names}
 
 
 def _unhooked_weights(model: Any) -> dict[str, Tensor]:

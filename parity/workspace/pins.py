@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from parity.errors import BadInput, CannotRun, brief
-from parity.host.console import note
+from parity.host.console import note, step
 from parity.host.files import read_bytes
 from parity.schema.codec import parse_json
 from parity.schema.row import Pin
@@ -21,15 +22,32 @@ _OPTIONAL = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "tekken.json",
+    "tiktoken.model",
+    "params.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "hf_quant_config.json",
+    "quant_config.json",
+    "quantize_config.json",
 )
+_TEMPLATES = "additional_chat_templates"
 # Loaded only where there is no tokenizer.json.
 _VOCABULARIES = ("vocab.json", "merges.txt", "tokenizer.model", "vocab.txt")
+
+_HASHED_AT_ONCE = 8
 
 Fetch = Callable[[str], Path | None]
 
 
 class _Absent(CannotRun):
     """The hub answered that it does not serve this file."""
+
+
+class _Gated(CannotRun):
+    """The hub serves this repository only to those who have accepted its licence."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,31 +70,54 @@ def make_pin(workspace: Workspace, model: str, revision: str | None, trust_remot
     """Pin a folder or a hub repository as it is now."""
     folder = Path(model).expanduser()
     if folder.is_dir():
-        paths = _model_files(lambda name: path if (path := folder / name).is_file() else None, model, trust_remote_code)
+        templates = [path.relative_to(folder).as_posix() for path in folder.glob(f"{_TEMPLATES}/*.jinja")]
+        paths = _model_files(
+            lambda name: path if (path := folder / name).is_file() else None, model, trust_remote_code, templates
+        )
         folder = Path(os.path.abspath(folder))  # noqa: PTH100 (a link inside the workspace stays a relative path)
         place = folder.relative_to(workspace.root) if folder.is_relative_to(workspace.root) else folder
         return Pin(_hash(workspace, paths), path=place.as_posix(), trust_remote_code=trust_remote_code)
     if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
         raise BadInput(f"'{model}' is neither a model's folder nor a hub name such as EleutherAI/pythia-14m.")
     try:
-        commit = _download(model, "config.json", revision).parent.name
+        snapshot = _download(model, "config.json", revision).parent
+    except _Gated:
+        raise
     except CannotRun as error:
         raise CannotRun(f"{error} Check the name and the network, or give --model a folder.") from None
+
+    commit = snapshot.name
 
     def fetch(name: str) -> Path | None:
         try:
             return _download(model, name, commit)
         except _Absent:
             return None
+        except _Gated:
+            raise
         except CannotRun as error:
             # To take it for absent would pin the model without, say, its end tokens.
             raise CannotRun(f"{error} Try again, or set HF_HUB_OFFLINE=1 to pin what is already cached.") from None
 
-    paths = _model_files(fetch, model, trust_remote_code)
+    paths = _model_files(fetch, model, trust_remote_code, _hub_templates(model, snapshot))
     return Pin(_hash(workspace, paths), repo=model, revision=commit, trust_remote_code=trust_remote_code)
 
 
-def _model_files(fetch: Fetch, model: str, trust_remote_code: bool) -> dict[str, Path]:
+def _hub_templates(repo: str, snapshot: Path) -> list[str]:
+    """Return the names of a repository's further chat templates. Only a listing can tell them."""
+    from huggingface_hub import HfApi, constants
+
+    names = [path.relative_to(snapshot).as_posix() for path in snapshot.glob(f"{_TEMPLATES}/*")]
+    try:
+        if not constants.HF_HUB_OFFLINE:
+            names = [entry.path for entry in HfApi().list_repo_tree(repo, _TEMPLATES, revision=snapshot.name)]
+    except Exception as error:  # the hub's errors share no base class across its HTTP clients
+        if _status(error) != 404:
+            note(f"warning: the hub does not list {repo}, so of {_TEMPLATES}/ only cached files are pinned.")
+    return [name for name in names if name.endswith(".jinja")]
+
+
+def _model_files(fetch: Fetch, model: str, trust_remote_code: bool, templates: list[str]) -> dict[str, Path]:
     """Return the files that make up a model. Each is asked for by name, since a mirror may list none."""
 
     def present(names: Iterable[str]) -> dict[str, Path]:
@@ -88,7 +129,7 @@ def _model_files(fetch: Fetch, model: str, trust_remote_code: bool) -> dict[str,
             raise BadInput(f"{model} has no {missing[0]}.")
         return paths
 
-    found = required(["config.json"]) | present(_OPTIONAL)
+    found = required(["config.json", *templates]) | present(_OPTIONAL)
     if "tokenizer.json" not in found:
         found |= present(_VOCABULARIES)
     if weights := present(["model.safetensors"]):
@@ -101,7 +142,7 @@ def _model_files(fetch: Fetch, model: str, trust_remote_code: bool) -> dict[str,
     else:
         raise BadInput(f"{model} has no model.safetensors. parity loads no pickles (.bin, .pt): convert them first.")
     if trust_remote_code:
-        configs = "".join(found[name].read_text() for name in ("config.json", "tokenizer_config.json") if name in found)
+        configs = "".join(path.read_text() for name, path in found.items() if name.endswith("config.json"))
         if re.search(r'"[\w./-]+--\w+\.\w+"', configs):
             raise BadInput(f"{model} takes its code from another repository, which cannot be pinned. Copy it in.")
         modules = {f"{name}.py" for name in re.findall(r'"(\w+)\.[A-Z]\w+"', configs)}
@@ -119,7 +160,8 @@ def _json_object(path: Path) -> dict[str, object]:
 
 
 def _hash(workspace: Workspace, paths: dict[str, Path]) -> dict[str, str]:
-    return {name: workspace.hashes.sha256(path) for name, path in paths.items()}
+    with step("hashing the model's files"), ThreadPoolExecutor(_HASHED_AT_ONCE) as pool:
+        return dict(zip(paths, pool.map(workspace.hashes.sha256, paths.values()), strict=True))
 
 
 def resolve(workspace: Workspace, pin: Pin, override: Path | None = None) -> Weights:
@@ -185,15 +227,27 @@ def _cached(repo: str, name: str, revision: str | None) -> Path | None:
 
 
 def _download(repo: str, name: str, revision: str | None) -> Path:
-    from huggingface_hub import constants, hf_hub_download
+    from huggingface_hub import constants, errors, hf_hub_download
 
     if name.endswith(".safetensors") and not _cached(repo, name, revision):
         note(f"downloading {name} from {repo}")
     try:
         return Path(hf_hub_download(repo, name, revision=revision))
     except Exception as error:  # the hub's errors share no base class across its HTTP clients
-        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-        status = getattr(response, "status_code", None)
+        status = _status(error)
+        if isinstance(error, errors.GatedRepoError) or status == 401 or (status == 403 and name == "config.json"):
+            other = (
+                "" if isinstance(error, errors.GatedRepoError) else " A private or misspelt name gives the same answer."
+            )
+            raise _Gated(
+                f"the hub refuses {name} from {repo} (HTTP {status}). For a gated model, accept its licence at "
+                f"https://huggingface.co/{repo}, and set HF_TOKEN to a token of that account.{other}"
+            ) from None
         why = f"HTTP {status}" if status else "offline mode" if constants.HF_HUB_OFFLINE else "no answer from the hub"
         kind = _Absent if status in (403, 404) or constants.HF_HUB_OFFLINE else CannotRun
         raise kind(f"cannot download {name} from {repo} ({why}).") from None
+
+
+def _status(error: Exception) -> int | None:
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    return getattr(response, "status_code", None)

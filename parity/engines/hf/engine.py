@@ -36,6 +36,7 @@ class TransformersEngine(Engine):
     settings_type = TransformersSettings
     config: TransformersSettings
     steers = True
+    may_spread = True
     device: Device
     checkpoint: ModelFolder
 
@@ -98,6 +99,8 @@ class TransformersEngine(Engine):
         self.checkpoint.matrices  # noqa: B018 (reading the headers refuses a broken file before a long load)
         placement = place(skeleton, self.device.torch_name, itemsize)
         if list(placement.sizes) != [self.device.torch_name]:
+            if not self.may_spread:
+                raise CannotRun(f"another copy of the weights does not fit on {self.device.torch_name}.")
             note(f"the weights do not fit on {self.device.torch_name}, so this will be slower: {placement}")
             self._spread = {"computed_on": [self.device.torch_name], "weights_on": list(placement.sizes)}
         return placement

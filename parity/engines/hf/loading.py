@@ -1,6 +1,7 @@
 """Loading exactly the pinned files, and nothing that lies beside them."""
 
 import gc
+import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -60,6 +61,7 @@ def load_model(checkpoint: ModelFolder, dtype: str, attention: str | None, place
     from transformers.utils import is_accelerate_available
 
     home = None if placement.is_spread else next(iter(placement.sizes))
+    logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)  # parity has said what is offloaded
     # An image without accelerate can still run a model that fits on its GPU, by way of host memory.
     by_accelerate = home != "cpu" and is_accelerate_available()
     with checkpoint.reading("model") as options:

@@ -46,8 +46,12 @@ def _limit(variable: str) -> int | None:
 def working_memory(config: Any, itemsize: int, on_gpu: bool) -> int:
     """Estimate the bytes for one batch's cache and its largest step: the MLP, the attention scores or the logits."""
 
+    values = config.to_dict()  # an attribute that differs between layers cannot be read from the config itself
+
     def size(name: str, default: int) -> int:
-        return value if isinstance(value := getattr(config, name, None), int) and value else default
+        return (
+            value if isinstance(value := values.get(config.attribute_map.get(name, name)), int) and value else default
+        )
 
     hidden, heads = size("hidden_size", 0), size("num_attention_heads", 1)
     keys = size("num_key_value_heads", heads) * size("head_dim", hidden // heads)

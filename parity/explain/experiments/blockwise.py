@@ -67,7 +67,7 @@ def compare(reference: Any, model: Any, ids: list[int]) -> list[BlockComparison]
 
     ours, theirs = dict(_parts(reference)), dict(_parts(model))
     with applied([(module, "forward", partial(kept, name, module.forward)) for name, module in ours.items()]):
-        reference.get_decoder()(input_ids=torch.tensor([ids]), use_cache=False)
+        reference.get_decoder()(input_ids=torch.tensor([ids], device=reference.device), use_cache=False)
     wanted, comparisons = dict(inputs), list[BlockComparison]()
     coarseness = max(torch.finfo(model.dtype).eps / torch.finfo(torch.bfloat16).eps, _FINEST)
 
@@ -80,7 +80,7 @@ def compare(reference: Any, model: Any, ids: list[int]) -> list[BlockComparison]
         states = (given[0] if given else given_by_name["hidden_states"]).to(model.device, model.dtype)
         output = forward(states, *arguments[1:], **named) if arguments else forward(**named | {"hidden_states": states})
         limit = _HEADROOM * coarseness * _error(rough, right)
-        comparisons.append(BlockComparison(name, _error(architecture.first_tensor(output).float().cpu(), right), limit))
+        comparisons.append(BlockComparison(name, _error(architecture.first_tensor(output).to(right), right), limit))
         return output
 
     with applied([(module, "forward", partial(compared, name, module.forward)) for name, module in theirs.items()]):
