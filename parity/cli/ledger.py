@@ -1,5 +1,8 @@
 """Reading results: `status`, `history`, `show` and `compare`."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -12,7 +15,20 @@ app = group()
 ReceiptId = Annotated[str, typer.Argument(metavar="ID", help="The start of a receipt's ID, or its file.")]
 
 
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Pause the collector. `status` keeps nearly all that it makes, which would be searched again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 @app.command()
+@_without_cycle_collection()
 def status(
     row: Annotated[str | None, typer.Argument(metavar="[ROW]", help="Default: every row.")] = None,
     as_json: Json = False,

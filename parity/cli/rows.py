@@ -19,7 +19,9 @@ AcceptIncomplete = Annotated[
 
 @app.command()
 def init(
-    ci: Annotated[Literal["github"] | None, typer.Option(help="With `github`, also write the two workflows.")] = None,
+    ci: Annotated[
+        Literal["github"] | None, typer.Option(help="With `github`, also write workflows and CODEOWNERS.")
+    ] = None,
     hook: Annotated[bool, typer.Option("--hook", help="Also run the guard before each commit.")] = False,
     as_json: Json = False,
 ) -> None:

@@ -5,19 +5,24 @@ Parsing and hashing a row's prompts and goldens takes milliseconds, which a thou
 
 import os
 import time
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from parity.schema.codec import parse_toml
 from parity.schema.keys import Key
-from parity.schema.row import Row
+from parity.schema.row import Row, Target
+from parity.schema.target_table import parse_target
 from parity.workspace.cache import read_cache, write_cache
 from parity.workspace.items import Item, Items
 from parity.workspace.protected import row_items
 from parity.workspace.root import Workspace
+from parity.workspace.row_kind import kind_of
 from parity.workspace.rows import parse_row, read_row, row_path
 from parity.workspace.tree import DiskTree
 
@@ -27,6 +32,8 @@ _NAME = "rows"
 
 Stamp = tuple[int, int, int, int, int]
 """A file's device, inode, size, modification time and change time. Unlike the others, the last cannot be set back."""
+Digests = list[tuple[str, str, str]]
+"""The key, path and digest of each protected value."""
 _BROKEN_LINK: Stamp = (0, 0, 0, 0, 0)
 
 
@@ -34,9 +41,11 @@ class _Entry(msgspec.Struct, array_like=True):
     stamps: dict[str, Stamp | None]
     """Every file and folder that was looked at, with None for one that did not exist."""
     table: dict[str, Any]
-    """The row's file, parsed."""
-    digests: list[tuple[str, str, str]] | None
-    """The key, path and digest of each protected value, or None if they were not asked for."""
+    """The row's file, parsed, without its targets."""
+    targets: dict[str, bytes]
+    """Each target's table as MessagePack. Many rows have the same tables, which are then converted only once."""
+    digests: Digests | None
+    """None if they were not asked for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +60,7 @@ class RowCache:
         self._workspace = workspace
         self._entries = read_cache(workspace, _NAME, dict[str, msgspec.Raw]) or {}
         self._decode = msgspec.msgpack.Decoder(_Entry).decode
+        self._target = cache(_parse_target)
         self._has_changed = False
 
     def read(self, name: str, *, with_items: bool) -> CachedRow:
@@ -58,7 +68,10 @@ class RowCache:
         if entry is None or (with_items and entry.digests is None) or not self._is_current(entry):
             return self._read_files(name, with_items)
         items = {Key(key): Item(path, digest) for key, path, digest in entry.digests or ()}
-        return CachedRow(parse_row(entry.table, row_path(name)), items)
+        row = parse_row(entry.table, row_path(name))
+        has_engine = kind_of(row).has_goldens
+        targets = {target: self._target(table, has_engine) for target, table in entry.targets.items()}
+        return CachedRow(replace(row, targets=targets), items)
 
     def save(self, names: set[str]) -> None:
         """Write what was learnt, and drop the rows that are not among `names`."""
@@ -75,17 +88,21 @@ class RowCache:
         items = row_items(tree, name, row) if with_items else {}
         if all(stamp is None or stamp[-1] < settled for stamp in tree.stamps.values()):
             digests = [(str(key), item.path, item.digest) for key, item in items.items()] if with_items else None
-            self._keep(name, _Entry(tree.stamps, parse_toml(tree.read(row_path(name)), row_path(name)), digests))
+            self._keep(name, tree.stamps, parse_toml(tree.read(row_path(name)), row_path(name)), digests)
         return CachedRow(row, items)
 
-    def _keep(self, name: str, entry: _Entry) -> None:
+    def _keep(self, name: str, stamps: dict[str, Stamp | None], table: dict[str, Any], digests: Digests | None) -> None:
         """Keep an entry unless MessagePack would change it, as it does a date, a huge number or an undecodable name."""
-        try:
-            data = msgspec.msgpack.encode(entry)
-        except (OverflowError, UnicodeError):
-            return
-        if self._decode(data) == entry:
-            self._entries[name], self._has_changed = msgspec.Raw(data), True
+        encode = msgspec.msgpack.encode
+        with suppress(OverflowError, UnicodeError):
+            if msgspec.msgpack.decode(encode(table)) == table:
+                targets = {target: encode(keys) for target, keys in table.pop("targets", {}).items()}
+                self._entries[name] = msgspec.Raw(encode(_Entry(stamps, table, targets, digests)))
+                self._has_changed = True
+
+
+def _parse_target(table: bytes, has_engine: bool) -> Target:
+    return parse_target(msgspec.msgpack.decode(table), "a cached target", has_engine=has_engine)
 
 
 class _StampedTree(DiskTree):

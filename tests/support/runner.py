@@ -14,7 +14,8 @@ from packaging.utils import canonicalize_name
 from parity.rows.init import render_workflow
 
 _PIP = """#!/bin/sh
-if [ "$2" = --no-deps ]; then echo "$3" > "$RUNNER_TEMP/requirement"; else shift; echo "$@" > "$RUNNER_TEMP/packages"; fi
+if [ "$2" = --no-deps ]; then echo "$3" > "$RUNNER_TEMP/requirement"
+else shift; echo "$@" > "$RUNNER_TEMP/packages"; fi
 """
 _PARITY = """#!{python}
 import sys
