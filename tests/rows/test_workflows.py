@@ -1,6 +1,8 @@
 """The workflows' jobs from end to end, each with only the packages that it installs."""
 
 import re
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import yaml
 from parity.rows.init import render_workflow
 from testkit.project import CHECKOUT
 from tests.support.engines import scripted
-from tests.support.runner import Runner
+from tests.support.runner import Runner, other_modules
 
 WHEEL = "./.github/parity/parity.whl"
 NODE_24 = {"checkout": 5, "setup-python": 6, "cache": 5, "upload-artifact": 6, "download-artifact": 7}
@@ -148,3 +150,15 @@ def test_a_run_that_failed_without_a_receipt_is_reported(team, runner, tmp_path)
     done = runner.job(team.clone(tmp_path / "propose"), "parity-nightly.yml", "propose", RESULT="failure")
     assert done.returncode == 0, done.stderr
     assert "left no new finding" in runner.summary and "✅" not in runner.summary and runner.pull_requests == []
+
+
+def test_the_nightly_job_can_load_what_judges_any_engine_s_or_kernel_s_receipt():
+    packages = re.search(r"pip install (filelock .*)", render_workflow("parity-nightly.yml", "", "."))[1].split()
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys({other_modules(packages)}))
+import parity.kernels.text, parity.kernels.verify, parity.engines.registry as registry
+print(*(registry.engine_class(name).__name__ for name in registry.BUILT_IN))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "FileEngine" in done.stdout, done.stderr

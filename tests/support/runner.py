@@ -62,7 +62,7 @@ class Runner:
             if done.returncode:
                 break
             if step["name"].startswith("Install"):
-                blocked = _other_modules((self.temp / "packages").read_text().split())
+                blocked = other_modules((self.temp / "packages").read_text().split())
                 self._program("parity", _PARITY.format(python=sys.executable, blocked=blocked))
         return done
 
@@ -79,7 +79,7 @@ class Runner:
         (self.bin / name).chmod(0o755)
 
 
-def _other_modules(packages):
+def other_modules(packages):
     """Return the modules of this environment that pip would not have installed along with these packages."""
     installed, wanted = {"parity"}, list(packages)
     while wanted:

@@ -97,9 +97,10 @@ jobs:
           pattern: parity-receipts-*
           merge-multiple: true
           path: ${{ runner.temp }}/receipts
+      # Judging a pass again loads its engine's class. If an engine is a plug-in, install its package here too.
       - name: Install parity without torch
         run: |
-          pip install filelock jinja2 msgspec numpy psutil safetensors sqlite-utils typer
+          pip install filelock httpx jinja2 msgspec numpy psutil safetensors sqlite-utils typer
           pip install --no-deps "${PARITY_REQUIREMENT:?set it at the top of this workflow}"
       - name: Propose the findings
         env:
