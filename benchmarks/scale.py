@@ -123,6 +123,7 @@ def build(root: Path, rows: int, total: int) -> None:
     for run in real.values():
         (receipts.folder(workspace) / f"{receipts.to_stored(run).id}.json").unlink()
     commit(root)
+    call(root, "git", "repack", "-adq", "--window=0")  # as a clone is, and as git itself would with so many files
 
 
 def cpu_seconds(root: Path, *argv: object, expect: int = 0) -> float:

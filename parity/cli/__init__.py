@@ -4,6 +4,7 @@ Commands import what they need when they run, so that `--help` and `status` star
 """
 
 import atexit
+import gc
 import os
 import signal
 import sys
@@ -103,4 +104,5 @@ def _exit(status: int) -> NoReturn:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)
+    gc.freeze()  # spares the interpreter a last search for cycles
     sys.exit(status)

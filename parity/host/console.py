@@ -37,7 +37,8 @@ def escaped(text: str) -> str:
 
 def printable(text: str) -> str:
     """Return the text in a form that can drive neither a terminal nor a CI runner."""
-    return _RUNNER_COMMAND.sub(lambda match: match[0] + "\\", escaped(text))
+    text = escaped(text)
+    return _RUNNER_COMMAND.sub(lambda match: match[0] + "\\", text) if "::" in text or "##[" in text else text
 
 
 @dataclass(slots=True, eq=False)

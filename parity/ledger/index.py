@@ -3,6 +3,7 @@
 import json
 import os
 import sqlite3
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, fields
@@ -18,7 +19,7 @@ from parity.host.files import sha256
 from parity.ledger import receipts
 from parity.schema.judgement import Verdict
 from parity.schema.receipt import Identity, Receipt
-from parity.workspace.cache import read_cache, write_cache
+from parity.workspace.cache import MIN_AGE_NS, Stamp, read_cache, stamp_of, write_cache
 from parity.workspace.root import Workspace
 
 if TYPE_CHECKING:
@@ -111,18 +112,18 @@ class Ledger:
 
         A run without a verdict takes the place of a pass, and never that of a failure.
         """
-        names, cached = self._list_folder(), read_cache(self._workspace, "latest", _LatestRuns)
-        if cached and cached.version == self._cache_version(names):
+        listing, cached = self._listing_digest(), read_cache(self._workspace, "latest", _LatestRuns)
+        if cached and cached.version == self._cache_version(listing):
             return {(run.row, run.target): run for run in cached.runs}
         self._is_checked = False
         latest = self._newest("counts")
         if undecided := [key for key, summary in latest.items() if summary.verdict == "not-run"]:
             decided = self._newest("counts AND verdict != 'not-run'")
             latest |= {key: decided[key] for key in undecided if key in decided and decided[key].verdict == "fail"}
-        if latest and not (self._has_skipped or self._in_memory) and self._list_folder() == names:
+        if latest and not (self._has_skipped or self._in_memory) and self._listing_digest() == listing:
             # An engine may report a value that MessagePack cannot hold.
             with suppress(OverflowError, UnicodeError):
-                write_cache(self._workspace, "latest", _LatestRuns(self._cache_version(names), [*latest.values()]))
+                write_cache(self._workspace, "latest", _LatestRuns(self._cache_version(listing), [*latest.values()]))
         return latest
 
     def history(self, row: str, target: str | None = None) -> list[ReceiptSummary]:
@@ -201,13 +202,19 @@ class Ledger:
         except (FileNotFoundError, NotADirectoryError):
             return []
 
-    def _cache_version(self, names: list[str]) -> str:
-        """Return a digest of the receipts' names and of the index's file, which `latest` follows from."""
-        try:
-            stat = self._path.stat()
-        except OSError:
-            return "no index"
-        return sha256(os.fsencode("/".join([f"{stat.st_ino} {stat.st_ctime_ns}", *names])))
+    def _listing_digest(self) -> str:
+        """Return a digest of the receipts' names. The folder is listed only if its times have moved."""
+        settled, stamp = time.time_ns() - MIN_AGE_NS, stamp_of(str(receipts.folder(self._workspace)))
+        if (cached := read_cache(self._workspace, "listing", tuple[Stamp, str])) and cached[0] == stamp:
+            return cached[1]
+        digest = sha256(os.fsencode("/".join(self._list_folder())))
+        if stamp and stamp[-1] < settled:
+            write_cache(self._workspace, "listing", (stamp, digest))
+        return digest
+
+    def _cache_version(self, listing: str) -> str:
+        """Return what `latest` follows from: the receipts' names and the index's file."""
+        return f"{listing} {stamp_of(str(self._path))}"
 
     def _update(self, database: "Database") -> None:
         if _version(database) != _VERSION:

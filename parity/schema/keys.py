@@ -47,13 +47,15 @@ class Key(str):
 
     def applies_on(self, platform: str) -> bool:
         """Return whether a run on this platform uses the value. Only another platform's anchor is not used."""
-        return self.kind != "anchor" or self.platform == platform
+        return not self.startswith("anchor:") or self.platform == platform
 
     def bears_on(self, row: str, target: str) -> bool:
         """Return whether a verdict of this target rests on the value."""
         kind, _, name = self.partition(":")  # `status` asks this of every key for every target
-        own_row, own_target, *_ = f"{name}/".split("/")
-        return kind != "row" and own_row == row and (kind not in ("target", "anchor") or own_target in ("", target))
+        own_row, _, rest = name.partition("/")
+        if kind in ("target", "anchor"):
+            return own_row == row and rest.partition("/")[0] in ("", target)
+        return own_row == row and kind != "row"
 
     @property
     def _names(self) -> list[str]:

@@ -3,7 +3,6 @@
 Parsing and hashing a row's prompts and goldens takes milliseconds, which a thousand rows turn into seconds.
 """
 
-import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from parity.schema.codec import parse_toml
 from parity.schema.keys import Key
 from parity.schema.row import Row, Target
 from parity.schema.target_table import parse_target
-from parity.workspace.cache import read_cache, write_cache
+from parity.workspace.cache import MIN_AGE_NS, Stamp, read_cache, stamp_of, write_cache
 from parity.workspace.items import Item, Items
 from parity.workspace.protected import row_items
 from parity.workspace.root import Workspace
@@ -26,15 +25,10 @@ from parity.workspace.row_kind import kind_of
 from parity.workspace.rows import parse_row, read_row, row_path
 from parity.workspace.tree import DiskTree
 
-MIN_AGE_NS = 2_000_000_000
-"""A file that was written within the clock's resolution could change again and keep its times."""
 _NAME = "rows"
 
-Stamp = tuple[int, int, int, int, int]
-"""A file's device, inode, size, modification time and change time. Unlike the others, the last cannot be set back."""
 Digests = list[tuple[str, str, str]]
 """The key, path and digest of each protected value."""
-_BROKEN_LINK: Stamp = (0, 0, 0, 0, 0)
 
 
 class _Entry(msgspec.Struct, array_like=True):
@@ -80,7 +74,7 @@ class RowCache:
 
     def _is_current(self, entry: _Entry) -> bool:
         root = self._workspace.root
-        return all(_stamp(f"{root}/{path}") == stamp for path, stamp in entry.stamps.items())
+        return all(stamp_of(f"{root}/{path}") == stamp for path, stamp in entry.stamps.items())
 
     def _read_files(self, name: str, with_items: bool) -> CachedRow:
         settled, tree = time.time_ns() - MIN_AGE_NS, _StampedTree(self._workspace.root)
@@ -114,7 +108,7 @@ class _StampedTree(DiskTree):
 
     def _note(self, path: str) -> None:
         if path not in self.stamps:
-            self.stamps[path] = _stamp(f"{self.root}/{path}")
+            self.stamps[path] = stamp_of(f"{self.root}/{path}")
 
     def has(self, path: str) -> bool:
         self._note(path)  # `read` always asks this first
@@ -123,12 +117,3 @@ class _StampedTree(DiskTree):
     def list(self, folder: str) -> list[str]:
         self._note(folder)  # a folder's times change when a name in it does
         return super().list(folder)
-
-
-def _stamp(path: str) -> Stamp | None:
-    """Return the stamp of what a path leads to, or None if there is nothing of that name."""
-    try:
-        stat = os.stat(path)  # noqa: PTH116 (a Path each is too slow for 1,000 rows)
-    except OSError:
-        return _BROKEN_LINK if os.path.lexists(path) else None
-    return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

@@ -13,6 +13,21 @@ from parity.host.files import sha256, write_atomic
 from parity.workspace.root import Workspace
 
 T = TypeVar("T")
+Stamp = tuple[int, int, int, int, int]
+"""A file's device, inode, size, modification time and change time. Unlike the others, the last cannot be set back."""
+
+MIN_AGE_NS = 2_000_000_000
+"""A file that was written within the clock's resolution could change again and keep its times."""
+_BROKEN_LINK: Stamp = (0, 0, 0, 0, 0)
+
+
+def stamp_of(path: str) -> Stamp | None:
+    """Return the stamp of what a path leads to, or None if there is nothing of that name."""
+    try:
+        stat = os.stat(path)  # noqa: PTH116 (a Path each is too slow for 1,000 rows)
+    except OSError:
+        return _BROKEN_LINK if os.path.lexists(path) else None
+    return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def read_cache(workspace: Workspace, name: str, kind: type[T]) -> T | None:

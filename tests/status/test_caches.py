@@ -31,6 +31,7 @@ def edit_in_disguise(path, old, new):
 def cached(team, monkeypatch):
     """A passing dump, whose row comes from the cache."""
     monkeypatch.setattr(row_cache, "MIN_AGE_NS", 0)
+    monkeypatch.setattr("parity.ledger.index.MIN_AGE_NS", 0)
     team.git("rm", "-q", "--cached", "out/ids.json")
     team.write(".gitignore", "out/\nbuild/\npids\n")
     os.utime(team.write("src/engine.c", "right"), (1, 1))  # git itself reads a file that is as new as its index
