@@ -20,6 +20,7 @@ from parity.schema.receipt import Receipt
 from parity.schema.review import Revision, StoredEvent, Tally
 from parity.schema.row import Row
 from parity.status.next_step import Step, next_step, signing_advice
+from parity.status.receipt_cache import preload_receipts
 from parity.status.row_cache import CachedRow, RowCache
 from parity.status.staleness import Staleness
 from parity.workspace.job import JobSpec
@@ -118,6 +119,8 @@ def overview(workspace: Workspace, names: Sequence[str] | None = None) -> Overvi
         if name not in known:
             raise unknown("row", name, known)
     chosen, staleness = sorted(known) if names is None else names, Staleness(workspace)
+    if names is None:
+        preload_receipts(log, log.findings.values())
     cache, runs = RowCache(workspace), defaultdict[str, dict[str, ReceiptSummary]](dict)
     for (name, target), run in latest.items():
         runs[name][target] = run

@@ -73,7 +73,7 @@ class RowCache:
             write_cache(self._workspace, _NAME, {name: entry for name, entry in self._entries.items() if name in names})
 
     def _is_current(self, entry: _Entry) -> bool:
-        root = self._workspace.root
+        root = str(self._workspace.root)
         return all(stamp_of(f"{root}/{path}") == stamp for path, stamp in entry.stamps.items())
 
     def _read_files(self, name: str, with_items: bool) -> CachedRow:

@@ -5,6 +5,7 @@ import zlib
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from stat import S_ISLNK
 from typing import TypeVar
 
 import msgspec
@@ -23,10 +24,12 @@ _BROKEN_LINK: Stamp = (0, 0, 0, 0, 0)
 
 def stamp_of(path: str) -> Stamp | None:
     """Return the stamp of what a path leads to, or None if there is nothing of that name."""
+    stat = None
     try:
-        stat = os.stat(path)  # noqa: PTH116 (a Path each is too slow for 1,000 rows)
+        if S_ISLNK((stat := os.lstat(path)).st_mode):
+            stat = os.stat(path)  # noqa: PTH116 (a Path each is too slow for 1,000 rows)
     except OSError:
-        return _BROKEN_LINK if os.path.lexists(path) else None
+        return _BROKEN_LINK if stat else None
     return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 

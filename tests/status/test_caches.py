@@ -113,6 +113,16 @@ def test_a_receipt_that_is_copied_in_or_deleted_is_seen(cached, tmp_path):
     assert cached.status("tiny") == "passing"
 
 
+def test_a_finding_s_receipt_that_is_edited_is_no_longer_shown(cached, monkeypatch):
+    monkeypatch.setattr("parity.status.receipt_cache.MIN_AGE_NS", 0)
+    cached.fail()
+    for _ in range(2):
+        assert "first seen just now; IDs only" in cached.parity("status", expect=1).out
+    assert (cached.root / ".parity/cache/findings").exists()
+    edit_in_disguise(next(cached.root.glob("findings/*/receipts/*")), b"IDs only", b"IDs also")
+    assert "first seen just now; IDs" not in cached.parity("status", expect=1).out
+
+
 @pytest.mark.parametrize("name", ["rows", "latest"])
 def test_a_damaged_cache_is_not_read(cached, name):
     edit_in_disguise(cached.root / ".parity/cache" / name, b"oracle:tiny", b"oracle:tinx")
