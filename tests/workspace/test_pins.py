@@ -37,7 +37,7 @@ def test_a_hash_is_remembered_until_the_file_changes_even_under_its_old_time(tmp
         assert files.HashCache(tmp_path / "cache").sha256(path) == first
 
     while path.stat().st_ctime_ns == before.st_ctime_ns:
-        path.write_bytes(b"b" * files.HashCache.SMALL)
+        path.write_bytes(b"b" * files.HashCache.MIN_CACHED_BYTES)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
     assert files.HashCache(tmp_path / "cache").sha256(path) != first
