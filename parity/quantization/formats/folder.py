@@ -16,7 +16,7 @@ from torch import Tensor
 from parity.errors import BadInput, CannotRun, brief
 from parity.quantization.base import DequantizedTensor, QuantizedWeights
 from parity.quantization.checkpoint import Checkpoint
-from parity.quantization.experts import in_layout_of
+from parity.quantization.experts import fused_name, in_layout_of
 from parity.quantization.formats.settings import folder_settings
 from parity.schema.judgement import Problem
 
@@ -112,8 +112,9 @@ class QuantizedFolder(QuantizedWeights):
     def _as_stored(self, original: Checkpoint | None) -> Iterator[DequantizedTensor]:
         for key in self.unquantized:
             values = self.checkpoint.read(key)
+            is_extra = original is not None and not original.files.keys() & {key, fused_name(key)}
             # AutoGPTQ saves a bias of zeros for each layer that has none.
-            if original is None or key in original.files or not key.endswith(".bias") or values.any():
+            if not (is_extra and key.endswith(".bias") and not values.any()):
                 yield DequantizedTensor(key, values.float(), str(values.dtype).removeprefix("torch."))
         for weight in self.weights:
             if self.dtypes.keys() >= set(weight.parts.values()):
