@@ -16,7 +16,6 @@ from parity.reference import architecture
 from parity.reference.patching import Edit
 
 _IN_LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(?P<layer>\d+)\.(?P<module>.+)\.[^.]+$")
-_OF_EXPERT = re.compile(r"(^|\.)experts(\.|$)")
 _CACHE_ARGUMENTS = {"cache", "past_key_values", "layer_past"}
 _DITHER = 0.03
 """Activations are moved by this share before they are rounded, which changes the error but not its size."""
@@ -73,12 +72,12 @@ def _products(model: Any, name: str, names: Mapping[str, Rounding]) -> list[tupl
     if not (found := _IN_LAYER.search(name)) or int(found["layer"]) >= len(layers):
         return []  # a table of positions, or a part that the text path does not run
     modules = dict(layers[int(found["layer"])].named_modules())
-    if _OF_EXPERT.search(found["module"]) and found["module"] not in modules.keys() - {"mlp.experts"}:
-        # transformers fuses a layer's experts into one module, whose gate gives the last product its inputs.
-        experts = next(module for own, module in modules.items() if own.endswith("experts"))
-        is_last = "down_proj" in name or ".w2." in name
-        return [(experts, "_apply_gate", _after) if is_last else (experts, "forward", _before)]
-    return [(modules[found["module"]], "forward", _before)] if found["module"] in modules else []
+    own, experts = found["module"], next((modules[each] for each in modules if each.split(".")[-1] == "experts"), None)
+    if ".experts." not in name or isinstance(modules.get(own), torch.nn.Linear):
+        return [(modules[own], "forward", _before)] if own in modules else []
+    # transformers fuses a layer's experts into one module, whose gate gives the last product its inputs.
+    method, side = ("_apply_gate", _after) if "down_proj" in name or ".w2." in name else ("forward", _before)
+    return [(experts, method, side)] if hasattr(experts, method) else []
 
 
 def _cache_edits(model: Any, cache: _RoundingCache) -> list[Edit]:

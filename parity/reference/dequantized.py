@@ -83,7 +83,7 @@ class DequantizedReference(Reference):
         if mismatch := weights.mismatch(pin):
             raise BadInput(mismatch)
         folder = self._scratch()
-        for name, path in self._folders.enter_context(plain_weights(weights)).paths.items():
+        for name, path in self._folders.enter_context(plain_weights(weights, pin.trust_remote_code)).paths.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).symlink_to(path.resolve())
         return folder
