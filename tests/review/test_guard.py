@@ -73,6 +73,9 @@ FREE = {
 
 @pytest.mark.parametrize("edit", PROTECTED)
 def test_a_protected_change_needs_an_approved_revision(team, edit):
+    team.git("rm", "-q", "specs/policy.toml")  # with a new workspace's policy, the owner would be free
+    team.commit()
+    team.git("branch", "-f", "main", "HEAD")
     PROTECTED[edit](team)
     assert team.guard() == ["needs-revision"]
     revision = team.revise()
