@@ -24,7 +24,7 @@ class Refusal(NamedTuple):
 
 _UNNAMED = Refusal(
     "the revision names no finding of this row and target",
-    "Have the failure diagnosed, and name its finding with --finding in a new revision.",
+    "Undo it, or have the failure diagnosed and name its finding with --finding in a new revision.",
 )
 
 
