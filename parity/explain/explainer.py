@@ -11,6 +11,7 @@ from parity.explain.causes import Cause, Explanation, counted
 from parity.explain.evidence import last_pass
 from parity.explain.evidence.error_positions import error_pattern
 from parity.explain.evidence.fingerprint_match import FingerprintMatch, by_best_logprob, fingerprint_matches, suspected
+from parity.explain.evidence.flip_direction import by_direction, flips_in_words
 from parity.explain.evidence.golden_consistency import contradictions
 from parity.explain.evidence.output_defects import output_defects
 from parity.explain.evidence.precision import lower_precision
@@ -68,7 +69,7 @@ class Explainer:
         # After NaN or with the wrong files, the numbers say nothing more.
         numbers_are_useless = any(each.cause in ("non-finite", "artifact") for each in shown)
         if numeric and not numbers_are_useless:
-            shown += by_best_logprob(run)
+            shown += by_best_logprob(run) + by_direction(run)
         if run.has_logprobs and not numbers_are_useless and (numeric or not shown):
             shown += self._faults(trust_reference=not golden_faults)
         named = shown + golden_faults
@@ -121,6 +122,8 @@ class Explainer:
             )
         elif run.has_logprobs:
             evidence = f"the error is {run.ratio():.2f} times the noise of {run.target.dtype} and breaks no limit"
+        elif run.own_text:
+            evidence = "neither the mean gap nor the direction of its flips breaks a limit"
         else:
             evidence = "without log-probabilities a small fault would not show"
         if differing := sum(len(result.divergences) for result in run.judgement.prompts):
@@ -215,7 +218,9 @@ class Explainer:
             evidence = f"{broken[0].code}: {broken[0].message.splitlines()[0].removesuffix(' Its log ends:')}"
             if not run.has_logprobs or not run.beyond_rounding:
                 return Cause("unknown", "the engine failed without a wrong number to go by", evidence)
-        if not run.has_logprobs:
+        if not run.has_logprobs and (flips := flips_in_words(run)):
+            evidence = flips
+        elif not run.has_logprobs:
             side = "engine" if run.oracle.has_floats else "oracle"
             evidence = f"the {side} has no log-probabilities, and the IDs alone fit no pattern"
         else:

@@ -9,11 +9,13 @@ from msgspec.structs import replace
 from parity.judge.drift import Errors, Mask, errors_of
 from parity.judge.limits import Bounds, bounds_of, ratio_limit
 from parity.judge.noise import Noise, any_noise, drift_of
+from parity.judge.own_text import OwnText
 from parity.judge.verdict import judge
 from parity.schema.judgement import Divergence, Judgement, Problem
 from parity.schema.oracle import Floats, Oracle
 from parity.schema.receipt import Receipt
 from parity.schema.row import Target
+from parity.schema.scores import Scores
 from parity.schema.trace import Output, Trace
 
 _LEAST_GAIN = 0.2**2
@@ -26,11 +28,13 @@ class RecordedRun:
     target: Target
     outputs: dict[int, Output]
     judgement: Judgement
+    scores: Scores | None = None
 
     @classmethod
     def of(cls, oracle: Oracle, target: Target, receipt: Receipt) -> "RecordedRun":
         outputs = {stored.index: Output.restored(stored) for stored in receipt.outputs}
-        return cls(oracle, replace(target, dtype=receipt.dtype), outputs, receipt.judgement)
+        scores = Scores.restored(receipt.scores) if receipt.scores else None
+        return cls(oracle, replace(target, dtype=receipt.dtype), outputs, receipt.judgement, scores)
 
     @property
     def problems(self) -> list[Problem]:
@@ -43,6 +47,14 @@ class RecordedRun:
     @cached_property
     def bounds(self) -> Bounds | None:
         return bounds_of(self.target, self.oracle)
+
+    @cached_property
+    def own_text(self) -> OwnText | None:
+        """The engine's own text, if the reference scored it."""
+        if not (self.scores and self.bounds):
+            return None
+        own = OwnText(self.oracle, self.scores, self.bounds, self.target.dtype)
+        return None if own.why_unusable(Trace(sorted(self.outputs), self.outputs)) else own
 
     @cached_property
     def noise(self) -> Noise:
@@ -83,7 +95,7 @@ class RecordedRun:
         if not (self.bounds and self.oracle.has_floats):
             found = (each for result in self.judgement.prompts for each in result.divergences)
             return [] if all(self.rounding_explains(each) for each in found) else self.problems
-        trace = Trace(sorted(self.outputs), self.outputs)
+        trace = Trace(sorted(self.outputs), self.outputs, scores=self.scores)
         return judge(self.oracle, replace(self.target, gate="calibrated"), trace, needs_logprobs=False).problems
 
 

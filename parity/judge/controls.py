@@ -24,7 +24,7 @@ from parity.schema.trace import NO_TOKEN, Output
 
 BLOCK, NORM_EPSILON = "block", "norm-epsilon"
 # Each fault in words, and the largest change for which its fingerprint is trusted. Theta's is a logarithm.
-_GRADED = {
+GRADED = {
     ROPE_THETA: ("RoPE theta", math.log(1.9)),
     BLOCK: ("any one block", 0.5),
     "attention-scale": ("the attention scale", 0.5),
@@ -80,13 +80,13 @@ class Controls:
             return []
         names, caught = self._fingerprints[0], []
         margin = _MARGIN_FOR_FEW if has_few(self.errors).mean() > 0.5 else _MARGIN
-        for fault, (what, largest) in _GRADED.items():
+        for fault, (what, largest) in GRADED.items():
             numbers = self._hardest_blocks() if fault == BLOCK else [names.index(fault)] if fault in names else []
             size = 0.0
             for number in numbers:
                 size = self._least_caught(number, size, largest / margin)
             if 0 < size < math.inf:
-                caught.append(_stated(fault, what, margin * size))
+                caught.append(stated(fault, what, margin * size))
         return caught
 
     @property
@@ -135,7 +135,7 @@ class Controls:
     def _hardest_blocks(self) -> list[int]:
         """Return the blocks that move the output least, and those whose direction rounding has most of."""
         names, _, covered = self._fingerprints
-        blocks = [number for number, name in enumerate(names) if name not in (*_GRADED, INT8)]
+        blocks = [number for number, name in enumerate(names) if name not in (*GRADED, INT8)]
         found = judged_matches(self.oracle, self.errors, self.bounds.noise, covered, quantized=False)
         bars = {match.name: match.chance + match.size for match in found}
         weakest = sorted(blocks, key=lambda number: self._strengths[number])
@@ -171,7 +171,7 @@ class Controls:
         return bool(card.problems)
 
 
-def _stated(fault: str, what: str, size: float) -> CaughtFault:
+def stated(fault: str, what: str, size: float) -> CaughtFault:
     """Round the size up to two digits. An epsilon cannot be more than 100% too low, so a large one is a factor."""
     size = math.expm1(size) if fault == ROPE_THETA else size
     if size >= 1:

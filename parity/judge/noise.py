@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from parity.schema.oracle import QUANTIZED, Floats, Oracle
+from parity.schema.oracle import QUANTIZED, Floats, Ints, Oracle
 
 SIXTEEN_BIT = ("bfloat16", "float16")
 _SHRINK = 0.25
@@ -73,18 +73,18 @@ def noise_of(oracle: Oracle, dtype: str) -> Noise | None:
     own = levels[np.array(labels) == dtype]
     runs = np.nan_to_num(errors / levels[:, None, None] / shape[:, None])
     spread = own.max() * shape
-    widened = spread * _long_sums(oracle) if dtype == "float16" else spread
+    lengths = [len(prompt.prompt_ids) + np.arange(len(prompt.output)) for prompt in oracle.golden.prompts]
+    widened = spread * long_sums(np.concatenate(lengths)) if dtype == "float16" else spread
     offsets = np.nan_to_num(plain.mean(axis=2) / levels[:, None] / shape)
     return Noise(widened, drift_of(spread), runs, ratios / levels[:, None], offsets, float(own.min() / own.max()))
 
 
-def _long_sums(oracle: Oracle) -> Floats:
+def long_sums(lengths: Ints) -> Floats:
     """Flash attention may keep its running sum in float16, as llama.cpp's does, which the reference never does.
 
     Such a sum loses more small terms the longer it gets. The allowance ends at about the noise of bfloat16.
     """
-    lengths = [len(prompt.prompt_ids) + np.arange(len(prompt.output)) for prompt in oracle.golden.prompts]
-    return np.asarray(np.clip(np.concatenate(lengths) / _SHORT_SUM, 1, _MOST_FOR_SUMS))
+    return np.asarray(np.clip(lengths / _SHORT_SUM, 1, _MOST_FOR_SUMS))
 
 
 def any_noise(oracle: Oracle) -> Noise:

@@ -10,6 +10,8 @@ from parity.judge.coverage import logprob_caveats, too_little_judged
 from parity.judge.divergence import divergences
 from parity.judge.drift import Errors, errors_of
 from parity.judge.limits import Bounds, bounds_of, gate_of
+from parity.judge.own_text import OwnText, can_score, check_own_text
+from parity.judge.own_text_controls import OwnTextControls
 from parity.judge.scorecard import Scorecard
 from parity.judge.suggest import suggestion
 from parity.schema.golden import Golden
@@ -19,6 +21,7 @@ from parity.schema.row import Target
 from parity.schema.trace import NO_TOKEN, Trace
 
 _CHANGED_TOKEN = CaughtFault("changed-token", "any changed token")
+_NOT_SCORED = "the engine's own text was not scored, which takes the pinned weights, so only a gross fault would show"
 _NOTHING_HOLDS = "neither the anchor nor any limit holds all of prompt {}. Propose a new anchor for the target."
 
 
@@ -43,6 +46,9 @@ def judge(
     against: Against = "anchor" if anchored else "oracle"
     problems = list(dict.fromkeys([*trace.problems, *followed.problems]))
     results = [_result(oracle, golden, followed, index, errors, bounds) for index in followed.asked]
+    own, unusable = _own_text(oracle, target, trace, bounds)
+    if own and not anchored:
+        results = [_with_own_text(result, own) for result in results]
     exact, tokens_may_differ = gate == "exact" or bool(anchored), gate == "calibrated" or bool(anchored)
 
     if exact:
@@ -57,12 +63,16 @@ def judge(
         card = check_limits(oracle, errors, bounds, tokens_may_differ=tokens_may_differ)
         if tokens_may_differ:
             check_argmax(card, errors, trace.outputs)
+        if own:
+            check_own_text(card, own)
     elif gate == "calibrated" and not problems and not _unanswered(golden, trace):
         return Judgement(gate, against, results, inconclusive=suggestion(oracle, errors, target.dtype))
     problems += card.problems
     if not problems:
         problems = _unanswered(golden, trace) or _unanswered(golden, followed) or _cut_short(results)
     checks, caveats = list(card.checks.values()), logprob_caveats(oracle, errors)
+    if not (trace.scores or trace.problems or errors.listed.any()) and can_score(oracle, target):
+        caveats.append(_NOT_SCORED)
     # An anchor does not hold the tokens that were asked for after it was made, so only the limits hold those.
     outside_anchor = [index for index in trace.asked if not exact or index in golden.held]
     if anchored and outside_anchor:
@@ -72,11 +82,13 @@ def judge(
     judgement = Judgement("exact" if anchored else gate, against, results, problems, checks, caveats=caveats)
     if problems:
         return judgement
+    if unusable:
+        return replace(judgement, inconclusive=unusable)
     if not (bounds and oracle.has_floats):
         if outside_anchor:
             return replace(judgement, inconclusive=_NOTHING_HOLDS.format(outside_anchor[0]))
         return replace(judgement, would_catch=[_CHANGED_TOKEN])
-    controls = Controls(oracle, errors, bounds, tokens_may_differ)
+    controls = OwnTextControls(own) if own else Controls(oracle, errors, bounds, tokens_may_differ)
     if not outside_anchor:
         return _exact_pass(judgement, controls, target)
     # The limits see a prompt only as far as the engine followed the oracle.
@@ -84,12 +96,31 @@ def judge(
         _result(oracle, oracle.golden, trace, each.index, errors, bounds) if each.index in golden.held else each
         for each in results
     ]
+    judged = [_with_own_text(each, own) for each in judged] if own else judged
     if reason := too_little_judged(judged, target) or controls.missed(judged, target):
         return replace(judgement, inconclusive=reason)
-    return replace(judgement, would_catch=controls.graded() or controls.wrong_tokens())
+    sharper = controls.sharper() if isinstance(controls, OwnTextControls) else None
+    return replace(judgement, would_catch=controls.graded() or controls.wrong_tokens(), sharper=sharper)
 
 
-def _exact_pass(judgement: Judgement, controls: Controls, target: Target) -> Judgement:
+def _own_text(oracle: Oracle, target: Target, trace: Trace, bounds: Bounds | None) -> tuple[OwnText | None, str | None]:
+    """Return the engine's own text if the reference has scored it, or else why its scores cannot be used."""
+    if not (trace.scores and bounds and can_score(oracle, target)):
+        return None, None
+    own = OwnText(oracle, trace.scores, bounds, target.dtype)
+    return (None, reason) if (reason := own.why_unusable(trace)) else (own, None)
+
+
+def _with_own_text(result: PromptResult, own: OwnText) -> PromptResult:
+    """Count the positions of the engine's own text, which may end sooner or later than the oracle's."""
+    ids, golden = own.scores.texts.get(result.index), own.oracle.golden
+    if not ids:
+        return result
+    positions = len(ids) if ids[-1] in golden.eos_ids else golden.prompts[result.index].tokens
+    return replace(result, positions=positions, judged=min(len(ids), positions))
+
+
+def _exact_pass(judgement: Judgement, controls: Controls | OwnTextControls, target: Target) -> Judgement:
     """Return an exact pass with the faults that it would have caught. An exact comparison can always fail."""
     if judgement.against == "anchor" and controls.missed([], target):
         caveat = "held to the anchor alone: the checks against the oracle could not have failed"

@@ -53,6 +53,8 @@ def conclusion_lines(receipt: Receipt) -> Iterator[str]:
         yield from indented(f"inconclusive: {receipt.judgement.inconclusive}")
     elif caught := would_catch(receipt):
         yield f"  {caught}"
+        if receipt.judgement.sharper:
+            yield f"  {receipt.judgement.sharper}"
 
 
 def would_catch(receipt: Receipt) -> str:

@@ -214,6 +214,7 @@ def _judgement_json(result: RunResult) -> dict[str, Any]:
         "problems": judgement.problems,
         "inconclusive": judgement.inconclusive,
         "would_catch": judgement.would_catch,
+        "sharper": judgement.sharper,
         "checks": [{**plain(check), "used": check.used} for check in judgement.checks],
         "prompts": [_prompt_json(prompt, judgement.against) for prompt in judgement.prompts],
     }

@@ -16,9 +16,9 @@ ENOUGH_TOKENS = 4096
 """About how many generated tokens it takes to see a small fault in bfloat16 from IDs alone."""
 
 _WORDS = {
-    "who": "a retired sailor|my neighbour|the new teacher|two students|an old farmer|the mayor|a young doctor|our guide|"
-    "the night porter|a street musician|her grandfather|the baker's son|a tired engineer|the twins|a French painter|"
-    "the last customer",
+    "who": "a retired sailor|my neighbour|the new teacher|two students|an old farmer|the mayor|a young doctor|"
+    "our guide|the night porter|a street musician|her grandfather|the baker's son|a tired engineer|the twins|"
+    "a French painter|the last customer",
     "where": "in Nairobi|near the harbour|on the night train|behind the museum|in a mountain village|at the airport|"
     "under the bridge|in northern Chile|at the county fair|on a small island|in the basement|outside Kyoto|"
     "along the canal|in the desert|at the hospital|on the roof",

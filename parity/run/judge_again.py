@@ -6,6 +6,7 @@ from parity.run.measure import LoadedTarget, labels_of
 from parity.schema.golden import Golden
 from parity.schema.labels import PLACEMENT_LABELS, Label
 from parity.schema.receipt import Receipt
+from parity.schema.scores import Scores
 from parity.schema.trace import Output, Trace
 
 
@@ -21,7 +22,8 @@ def why_receipt_is_invalid(loaded: LoadedTarget, receipt: Receipt) -> str | None
 def trace_of(loaded: LoadedTarget, receipt: Receipt) -> Trace:
     outputs = {stored.index: Output.restored(stored) for stored in receipt.outputs}
     asked = [index for index in loaded.prompts() if not receipt.partial or index in outputs]
-    return Trace(asked, {index: outputs[index] for index in asked if index in outputs})
+    scores = Scores.restored(receipt.scores) if receipt.scores else None
+    return Trace(asked, {index: outputs[index] for index in asked if index in outputs}, scores=scores)
 
 
 def _why_pass_is_invalid(loaded: LoadedTarget, receipt: Receipt) -> str | None:

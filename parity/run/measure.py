@@ -9,8 +9,12 @@ from parity.engines.base import Engine, Job
 from parity.engines.follow import follow
 from parity.engines.registry import engine_for, plugin_hashes
 from parity.errors import BadInput, CannotRun, EngineFailure, unknown
+from parity.host.console import note
 from parity.judge.limits import gate_of
 from parity.judge.verdict import Anchored, judge
+from parity.reference.dequantized import reference_for
+from parity.reference.model import Reference
+from parity.run.own_text import add_scores, decode_freely, should_score
 from parity.run.quantized import prepare
 from parity.schema.golden import Golden
 from parity.schema.job import Measurement
@@ -71,6 +75,10 @@ class LoadedTarget:
         """Return the target's engine, not yet started."""
         return engine_for(self.target, self.job.table)(self.engine_job())
 
+    def reference(self) -> Reference:
+        """Return the reference that this target is held to, not yet started."""
+        return reference_for(self.job)
+
     def engine_job(self) -> Job:
         job, golden, count = self.job, self.oracle.golden, len(self.prompts())
         files = golden.quantization.files if golden.quantization else {}
@@ -108,10 +116,7 @@ def _measure(loaded: LoadedTarget, engine: Engine | None) -> Measurement:
     gate_of(target, loaded.oracle)  # a gate that this oracle cannot support is refused before the engine starts
     if not asked:
         raise CannotRun(f"this target does not run the case {', '.join(options.cases)}.")
-    tries = [
-        (trace, judge(loaded.oracle, target, trace, anchored, needs_logprobs=engine.gives_logprobs))
-        for trace, anchored in _decode(loaded, engine, asked)
-    ]
+    tries = _judged(loaded, _decode(loaded, engine, asked), needs_logprobs=engine.gives_logprobs)
     failures = [each for each in tries if each[1].problems]
     trace, judgement = (failures or [each for each in tries if each[1].inconclusive] or tries)[0]
     made_for = loaded.oracle.golden.quantization
@@ -127,7 +132,30 @@ def _measure(loaded: LoadedTarget, engine: Engine | None) -> Measurement:
         partial=asked != loaded.prompts(),
         tries=len(tries),
         failed_tries=len(failures),
+        scores=trace.scores.stored() if trace.scores else None,
     )
+
+
+def _judged(
+    loaded: LoadedTarget, tries: list[tuple[Trace, Anchored | None]], *, needs_logprobs: bool
+) -> list[tuple[Trace, Judgement]]:
+    """Judge each try, once the reference has scored the texts of those that gave a whole answer."""
+
+    def each_judged() -> list[tuple[Trace, Judgement]]:
+        return [
+            (trace, judge(loaded.oracle, loaded.target, trace, anchored, needs_logprobs=needs_logprobs))
+            for trace, anchored in tries
+        ]
+
+    try:
+        if unscored := [trace for trace, _ in tries if trace.texts and not trace.problems]:
+            add_scores(loaded.reference(), loaded.oracle, unscored)
+    except CannotRun as error:
+        # "Could not run" would hide a failure that shows even without the scores.
+        if not any(judgement.problems for _, judgement in each_judged()):
+            raise
+        note(f"warning: {error}")
+    return each_judged()
 
 
 def _decode(loaded: LoadedTarget, engine: Engine, asked: list[int]) -> list[tuple[Trace, Anchored | None]]:
@@ -138,8 +166,9 @@ def _decode(loaded: LoadedTarget, engine: Engine, asked: list[int]) -> list[tupl
     try:
         with engine:
             problems += engine.check_prompts({index: prompts[index] for index in asked})
+            is_scored = should_score(loaded.job, loaded.oracle, engine, asked)
             for _ in range(loaded.job.options.repeat):
-                tries.append((trace := follow(engine, prompts, asked, label), None))
+                tries.append((trace := (decode_freely if is_scored else follow)(engine, prompts, asked, label), None))
                 if anchor := loaded.anchor(engine.identity().platform):
                     same = all(anchor.prompts[index].ids == prompts[index].ids for index in asked)
                     tries[-1] = trace, Anchored(anchor, trace if same else follow(engine, anchor.prompts, asked, label))

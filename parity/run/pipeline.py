@@ -83,4 +83,5 @@ def make_receipt(job: JobSpec, measure: Callable[[JobSpec], Measurement] | None 
         tries=measured.tries,
         failed_tries=measured.failed_tries,
         kernel=measured.report,
+        scores=measured.scores,
     )

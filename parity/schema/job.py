@@ -6,6 +6,7 @@ from pathlib import Path
 from parity.schema.judgement import Judgement, Verdict
 from parity.schema.kernel import KernelReport, TrialOptions
 from parity.schema.receipt import Identity, StoredOutput
+from parity.schema.scores import StoredScores
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +48,7 @@ class Measurement:
     report: KernelReport | None = None
     new_inputs: dict[str, str] = field(default_factory=dict)
     """The digest of each golden that this run had to make first, by its key."""
+    scores: StoredScores | None = None
 
     @property
     def verdict(self) -> Verdict:

@@ -83,6 +83,8 @@ class Judgement(Record):
     """Whether the target sets limits by hand, in place of those that follow from the reference's noise."""
     quality: Quality | None = None
     """What quantization costs, for a quantized target."""
+    sharper: str | None = None
+    """For a pass from IDs alone, how many tokens a sharper verdict would need."""
 
     @property
     def cases(self) -> dict[str, Verdict]:

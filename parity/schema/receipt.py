@@ -9,6 +9,7 @@ from parity.schema.judgement import Problem as Problem  # plug-ins import it fro
 from parity.schema.kernel import KernelReport
 from parity.schema.labels import Label
 from parity.schema.row import Reported
+from parity.schema.scores import StoredScores
 
 Scope = Literal["whole", "some-cases", "trial", "outside-image"]
 Unknown = Literal["hidden-end", "hidden-token", "no-text", "refused"]
@@ -87,6 +88,8 @@ class Receipt(Record):
     """The row's `kind`, where it has one."""
     abridges: Sha256 | None = None
     """In a short copy that is made for committing, the ID of the whole receipt. The copy has no outputs."""
+    scores: StoredScores | None = None
+    """The reference's scores of the engine's own text, for an engine that gives only IDs."""
 
     def __post_init__(self) -> None:
         datetime.fromisoformat(self.created)

@@ -101,6 +101,8 @@ class Target(Record):
     timeout: Limit = 600.0
     artifacts: dict[str, Sha256] = {}
     logprobs: bool = True
+    score: bool = True
+    """Whether the reference scores the text of an engine that gives only IDs, where the weights are at hand."""
     cases: Annotated[list[str], Meta(min_length=1)] | None = None
     platform: Name | None = None
     runtime: Name | None = None

@@ -9,6 +9,7 @@ import numpy as np
 from parity.schema.judgement import Problem
 from parity.schema.oracle import Floats, Ints
 from parity.schema.receipt import StoredOutput, Unknown
+from parity.schema.scores import Scores
 
 NO_TOKEN = -1
 Candidates = Sequence[tuple[int, float]]
@@ -95,3 +96,6 @@ class Trace:
     """What a reader should know about how the engine answered."""
     refusal: str | None = None
     """Why a server refused some requests after it had answered others, and which setting to change."""
+    texts: dict[int, list[int]] = field(default_factory=dict)
+    """All that the engine wrote for each prompt, where the reference is to score that."""
+    scores: Scores | None = None

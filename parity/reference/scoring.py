@@ -1,0 +1,78 @@
+"""The reference along the text that an engine wrote, in one prefill and a few more for the noise and known faults."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from parity.host.console import progress
+from parity.judge.noise import centre
+from parity.reference import faults
+from parity.reference.model import Reference
+from parity.reference.patching import applied, on_input
+from parity.reference.replay import ForcedSequence, Replay
+from parity.schema.golden import TOP_K
+from parity.schema.oracle import Floats, Ints
+from parity.schema.scores import Scores
+
+Text = tuple[list[int], list[int]]
+"""A prompt's IDs, and the IDs that followed it."""
+
+
+def score(reference: Reference, texts: dict[int, Text]) -> Scores:
+    """Return what a started reference makes of each token of these texts, which are keyed by their prompt's index."""
+    model, ordered = reference.model, [texts[index] for index in sorted(texts)]
+    sequences = forced(ordered)
+    chosen = np.array([token for _, ids in ordered for token in ids])
+    top_ids, logits = best_tokens(model, sequences, chosen[:, None])
+    replay, slopes = Replay(model, top_ids, sequences), {}
+    changes = {
+        "rope-theta": (faults.rope_theta(model, 1.2), math.log(1.2)),
+        "norm-epsilon": (faults.norm_epsilon(model, 10), 9.0),
+        "attention-scale": (faults.attention_scale(model, 1.02), 0.02),
+    }
+    for name in progress([name for name in changes if changes[name][0]], "scoring: fingerprint"):
+        change, size = changes[name]
+        slopes[name] = centre(replay.logits(change) - logits) / size
+    errors = rounding_errors(reference, "bfloat16", replay, logits)
+    return Scores({index: texts[index][1] for index in sorted(texts)}, top_ids, logits - logits[:, :1], errors, slopes)
+
+
+def forced(texts: Sequence[Text]) -> list[ForcedSequence]:
+    """Return the sequences that predict the texts' tokens, with the lines of all texts end to end."""
+    ends = accumulate(len(ids) for _, ids in texts)
+    return [
+        ForcedSequence(prompt + ids[:-1], range(end - len(ids), end))
+        for (prompt, ids), end in zip(texts, ends, strict=True)
+    ]
+
+
+@torch.no_grad()
+def best_tokens(model: Any, sequences: list[ForcedSequence], wanted: Ints) -> tuple[Ints, Floats]:
+    """Return each line's best tokens and their logits, best first. Its `wanted` tokens are always among them."""
+    width = min(TOP_K, model.config.get_text_config().vocab_size)
+    top_ids, top_logits = np.zeros((len(wanted), width), np.int32), np.zeros((len(wanted), width))
+    for batch in progress(Replay(model, wanted, sequences).batches, "scoring: batch"):
+        with applied([on_input(model.get_output_embeddings(), partial(_only, batch.judged))]):
+            logits = model(input_ids=batch.ids, use_cache=False).logits[0].float()
+        ids = logits.scatter(1, batch.candidates, torch.inf).topk(width).indices
+        values, order = logits.gather(1, ids).sort(descending=True, stable=True)
+        top_ids[batch.lines], top_logits[batch.lines] = ids.gather(1, order).cpu().numpy(), values.cpu().numpy()
+    return top_ids, top_logits
+
+
+def rounding_errors(
+    reference: Reference, dtype: str, replay: Replay, logits: Floats, attention: str | None = None
+) -> Floats:
+    """Return how far running the reference in `dtype` moves the `logits` of its candidates against each other."""
+    with reference.computing_in(dtype, attention):
+        return centre(replay.logprobs() - logits)
+
+
+def _only(judged: Tensor, states: Tensor) -> Tensor:
+    return states[judged][None]
