@@ -8,6 +8,7 @@ from parity.errors import BadInput
 from parity.explain.causes import Explanation
 from parity.explain.explainer import Explainer, Runners
 from parity.explain.recorded_run import RecordedRun
+from parity.explain.reported import explain_reported
 from parity.ledger import receipts
 from parity.ledger.compare import Difference, differences
 from parity.ledger.index import Ledger
@@ -106,7 +107,8 @@ def explain_run(log: WorkingEventLog, stored: StoredReceipt, options: ExplainOpt
     )
     if not has_weights:
         result.notes.append("The reference was not run, so only the receipt and the stored fingerprints were used.")
-    Explainer(RecordedRun.of(loaded.oracle, loaded.target, run), runners, result).conclude()
+    if not explain_reported(loaded, run, runners, result):
+        Explainer(RecordedRun.of(loaded.oracle, loaded.target, run), runners, result).conclude()
     return result
 
 

@@ -75,7 +75,7 @@ class Margins:
             return 0, 0
         # A few positions move far more than the rest, and must not decide the result alone.
         moves = moves.clip(-_EFFECT_CAP * typical, _EFFECT_CAP * typical)
-        moves = moves - (chances * moves).sum(axis=1, keepdims=True)
+        moves = _beyond_noise(moves, self.below[self._ties], chances)
         found, deviation = _at(moves, ranks[self._ties]).sum(), math.sqrt((chances * moves**2).sum())
         best, gain = 0.0, 0.0
         for tilt in math.copysign(1, found) * _DIRECTION_TILTS / max(deviation, typical):
@@ -102,6 +102,16 @@ def _chances(below: Floats, level: float) -> Floats:
         return np.asarray(weights / weights.sum(axis=1, keepdims=True))
 
     return np.asarray((1 - _BURST_SHARE) * at(level) + _BURST_SHARE * at(_BURST_SIZE * level))
+
+
+def _beyond_noise(moves: Floats, below: Floats, chances: Floats) -> Floats:
+    """Return the part of `moves` that more or less noise cannot imitate, by changing the number of flips."""
+    is_flip = np.broadcast_to(np.arange(below.shape[1]) > 0, below.shape)
+    every = np.stack([moves, is_flip, np.minimum(below, _WIDEST_TIE)])
+    every -= (chances * every).sum(axis=2, keepdims=True)
+    products = np.einsum("apc,bpc->ab", every * chances, every)
+    shares = np.linalg.lstsq(products[1:, 1:], products[1:, 0], rcond=None)[0]
+    return np.asarray(every[0] - np.tensordot(shares, every[1:], 1))
 
 
 def _at(values: Floats, ranks: Ints) -> Floats:

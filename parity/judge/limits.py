@@ -71,6 +71,11 @@ def bounds_of(target: Target, oracle: Oracle) -> Bounds | None:
     return Bounds(drift, prompt, stretch, own.gap or _GAP * drift, any_noise(oracle).at(drift / 2), False, own)
 
 
+def rounding_gap(spread: float) -> float:
+    """Return the widest margin that rounding can overturn at a position whose noise is `spread` nats."""
+    return max(_LEAST_GAP * spread, FLOAT32_DRIFT)
+
+
 def ratio_limit(noise: Noise, positions: int) -> float:
     """Return the limit on an error as a multiple of the noise. It is wider for few positions than for many."""
     return _LEAST_RATIO + _SAMPLING * max(noise.burstiness, 1) / math.sqrt(max(positions, 1))

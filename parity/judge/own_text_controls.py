@@ -40,7 +40,8 @@ class OwnTextControls:
             if below[::2, -1].max() <= gap_limit and not _fails_mean_gap(case, ranks):
                 return (
                     f"an unrelated token at every other position of case {case.name} would also have passed. "
-                    f"This model is too noisy in {target.dtype} for so little evidence. Judge more tokens, or use float32."
+                    f"This model is too noisy in {target.dtype} for so little evidence. "
+                    "Judge more tokens, or use float32."
                 )
         return None
 

@@ -12,6 +12,7 @@ from parity.report.judgement import (
     problem_text,
     ran,
     tolerated_divergence_lines,
+    uncommitted_lines,
     verdict_line,
 )
 from parity.schema.judgement import Divergence, Judgement, Problem, PromptResult
@@ -34,6 +35,7 @@ def brief_lines(receipt: Receipt) -> Iterator[str]:
     yield from caveat_lines(receipt)
     yield from kind_of(receipt).receipt_lines(receipt)
     yield from tolerated_divergence_lines(receipt)
+    yield from uncommitted_lines(receipt)
     yield from conclusion_lines(receipt)
 
 
@@ -54,6 +56,7 @@ def _failure_lines(receipt: Receipt) -> Iterator[str]:
     if found:
         first, *rest = divergence_lines(*found)
         yield from (f"  first divergence: {first.strip()}", *rest)
+    yield from uncommitted_lines(receipt)
     if not causes and (breach := _clearest_breach(judgement)):
         yield from indented(problem_text(breach))
     yield from kind.receipt_lines(receipt)

@@ -27,6 +27,7 @@ def receipt_lines(receipt: Receipt, *, everything: bool = False) -> Iterator[str
         yield "  cases: " + ", ".join(f"{case} {verdict}" for case, verdict in judgement.cases.items())
     yield from kind_of(receipt).receipt_lines(receipt)
     yield from _divergence_lines(receipt, everything)
+    yield from uncommitted_lines(receipt)
     others = [problem for problem in judgement.problems if problem.code != "divergence"]
     shown = others if everything else _first_of_each(others)
     for problem in shown:
@@ -45,6 +46,20 @@ def verdict_line(receipt: Receipt, text: str) -> str:
 def caveat_lines(receipt: Receipt) -> Iterator[str]:
     if notes := caveats(receipt):
         yield f"  note: {'; '.join(notes)}"
+
+
+def uncommitted_lines(receipt: Receipt) -> Iterator[str]:
+    """Say what a reference that was computed for this run adds to a reported golden."""
+    for each in receipt.judgement.margins:
+        tokens = f"{token(each.expected, each.expected_text)} over {token(each.actual, each.actual_text)}"
+        place = f"prompt {each.prompt}, position {each.position} of {each.target}"
+        verdict = f"{'within' if each.is_rounding else 'beyond'} the rounding of {each.dtype}"
+        yield f"  float32 margin of {tokens} ({place}): {each.margin:.3g} nats, {verdict}"
+    if built_in := receipt.judgement.uncommitted:
+        cases = ", ".join(f"{case} {verdict}" for case, verdict in built_in.cases.items())
+        yield f"  built-in cases, {built_in.gate} gate: {'inconclusive' if built_in.inconclusive else cases}"
+        if built_in.would_catch:
+            yield f"    they {would_catch_text([fault.text for fault in built_in.would_catch])}"
 
 
 def conclusion_lines(receipt: Receipt) -> Iterator[str]:

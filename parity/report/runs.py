@@ -215,6 +215,8 @@ def _judgement_json(result: RunResult) -> dict[str, Any]:
         "inconclusive": judgement.inconclusive,
         "would_catch": judgement.would_catch,
         "sharper": judgement.sharper,
+        "margins": [{**plain(each), "is_rounding": each.is_rounding} for each in judgement.margins],
+        "uncommitted": judgement.uncommitted,
         "checks": [{**plain(check), "used": check.used} for check in judgement.checks],
         "prompts": [_prompt_json(prompt, judgement.against) for prompt in judgement.prompts],
     }

@@ -11,7 +11,8 @@ from parity.errors import BadInput
 from parity.host.console import note
 from parity.reference.model import Reference
 from parity.schema.golden import Expected
-from parity.schema.row import Prompt
+from parity.schema.row import DEFAULT_TOKENS, Prompt, Suite
+from parity.workspace.suites import with_tokens
 
 Cases = dict[str, tuple[int, list[Prompt]]]
 """By name: the tokens to generate, and the prompts."""
@@ -81,6 +82,13 @@ def built_in(reference: Reference, tokens: int) -> Cases:
     if room >= 80:
         cases["isolation"] = (8, _isolation(excerpt))
     return cases
+
+
+def built_in_suite(reference: Reference) -> Suite:
+    """Return the built-in cases at their usual length, with each prompt's `tokens` filled in."""
+    return {
+        name: with_tokens(prompts, tokens) for name, (tokens, prompts) in built_in(reference, DEFAULT_TOKENS).items()
+    }
 
 
 def short_prompts(reference: Reference, tokens: int) -> list[Prompt]:

@@ -19,9 +19,12 @@ class ModelRow(RowKind):
     has_goldens = True
 
     def measure(self, job: JobSpec) -> Measurement:
+        from parity.rows.cases import built_in_suite
         from parity.run.measure import LoadedTarget, measure
+        from parity.run.uncommitted import has_only_reported_ids, measure_with_built_in
 
-        return measure(LoadedTarget.load(job))
+        loaded = LoadedTarget.load(job)
+        return measure_with_built_in(loaded, built_in_suite) if has_only_reported_ids(loaded) else measure(loaded)
 
     def why_receipt_is_invalid(self, job: JobSpec, receipt: Receipt) -> str | None:
         from parity.run.judge_again import why_receipt_is_invalid

@@ -13,7 +13,7 @@ from parity.schema.trace import Output, Trace
 def why_receipt_is_invalid(loaded: LoadedTarget, receipt: Receipt) -> str | None:
     flaw = _why_pass_is_invalid(loaded, receipt) if receipt.verdict == "pass" else None
     # Whether other platforms have anchors may have changed since the run, and makes no run look better.
-    ignored = (*PLACEMENT_LABELS, Label.NO_ANCHOR)
+    ignored = (*PLACEMENT_LABELS, Label.NO_ANCHOR, Label.NO_BUILT_IN)
     differing = {*labels_of(loaded, receipt.identity, receipt.judgement)} ^ {*receipt.labels}
     edited = min((label for label in differing if Label.of(label) not in ignored), default=None)
     return flaw or (edited and f"the label '{edited}' was added or removed")
@@ -39,6 +39,8 @@ def _why_pass_is_invalid(loaded: LoadedTarget, receipt: Receipt) -> str | None:
     again = judge(loaded.oracle, loaded.target, trace, anchored, needs_logprobs=loaded.engine().gives_logprobs)
     if again.problems or again.inconclusive:
         return f"judged again, {again.problems[0].message if again.problems else again.inconclusive}"
+    if (built_in := receipt.judgement.uncommitted) and (built_in.problems or built_in.inconclusive):
+        return "its built-in cases did not pass"
     # A receipt from parity's first release states neither what it would have caught nor any caveat.
     stated = receipt.judgement
     if (stated.would_catch or stated.caveats) and not anchored and stated.caveats != again.caveats:

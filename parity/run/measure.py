@@ -196,6 +196,7 @@ def labels_of(loaded: LoadedTarget, identity: Identity, judgement: Judgement) ->
         Label.REPORTED.text(): job.target.reported_by,
         Label.GOLDEN_ORIGIN.text(origin): origin != "captured",
         Label.IDS_ONLY.text(): not has_drift and any(each.judged for each in judgement.prompts),
+        Label.UNCOMMITTED.text(): judgement.uncommitted,
         Label.WEIGHTS_UNVERIFIED.text(): identity.weights == "unverified",
         Label.DEVICE_UNVERIFIED.text(): job.target.backend != "cpu"
         and not ("type" in identity.device or identity.dump),

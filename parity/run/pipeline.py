@@ -84,4 +84,5 @@ def make_receipt(job: JobSpec, measure: Callable[[JobSpec], Measurement] | None 
         failed_tries=measured.failed_tries,
         kernel=measured.report,
         scores=measured.scores,
+        uncommitted=measured.uncommitted,
     )

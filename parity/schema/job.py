@@ -5,7 +5,7 @@ from pathlib import Path
 
 from parity.schema.judgement import Judgement, Verdict
 from parity.schema.kernel import KernelReport, TrialOptions
-from parity.schema.receipt import Identity, StoredOutput
+from parity.schema.receipt import Identity, StoredOutput, UncommittedRun
 from parity.schema.scores import StoredScores
 
 
@@ -49,6 +49,7 @@ class Measurement:
     new_inputs: dict[str, str] = field(default_factory=dict)
     """The digest of each golden that this run had to make first, by its key."""
     scores: StoredScores | None = None
+    uncommitted: UncommittedRun | None = None
 
     @property
     def verdict(self) -> Verdict:

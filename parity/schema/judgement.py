@@ -68,6 +68,30 @@ class CaughtFault(Record):
     """The smallest relative change that was caught, for a fault that has a size."""
 
 
+class ReferenceMargin(Record):
+    """What the float32 reference says of a divergence from a golden that has only IDs. Values are in nats."""
+
+    target: str
+    """The target that chose `actual`, which may be another than the one that ran."""
+    prompt: int
+    position: int
+    expected: int
+    actual: int
+    margin: float
+    """How far `expected` is above `actual`. It is negative if the reference prefers `actual`."""
+    gap: float
+    """How far the lower of the two is below the reference's best token."""
+    dtype: str
+    limit: float
+    """The widest gap that rounding in `dtype` can overturn at this position."""
+    expected_text: str | None = None
+    actual_text: str | None = None
+
+    @property
+    def is_rounding(self) -> bool:
+        return self.gap <= self.limit
+
+
 class Judgement(Record):
     gate: Literal["exact", "calibrated", "contract"]
     against: Against
@@ -85,8 +109,12 @@ class Judgement(Record):
     """What quantization costs, for a quantized target."""
     sharper: str | None = None
     """For a pass from IDs alone, how many tokens a sharper verdict would need."""
+    margins: list[ReferenceMargin] = []
+    uncommitted: "Judgement | None" = None
+    """That of the built-in cases, against a reference computed for this run. Its problems are also in `problems`."""
 
     @property
     def cases(self) -> dict[str, Verdict]:
         failed = {problem.case for problem in self.problems}
-        return {result.case: "fail" if {result.case, None} & failed else "pass" for result in self.prompts}
+        prompts = self.prompts + (self.uncommitted.prompts if self.uncommitted else [])
+        return {result.case: "fail" if {result.case, None} & failed else "pass" for result in prompts}

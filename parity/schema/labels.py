@@ -14,6 +14,8 @@ class Label(Enum):
     WEIGHTS_UNVERIFIED = "weights unverified"
     DEVICE_UNVERIFIED = "device unverified"
     NO_ANCHOR = "no anchor for {}: judged against the oracle alone"
+    UNCOMMITTED = "the built-in cases ran against a reference computed for this run, which is not committed"
+    NO_BUILT_IN = "the built-in cases did not run: {}"
     TRIAL = "trial: it neither passes nor fails the row"
     SOME_CASES = "only some cases ran, so a pass does not count for the target"
     IMAGE = "image {}, {}"

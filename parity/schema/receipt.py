@@ -8,7 +8,7 @@ from parity.schema.judgement import Judgement, Verdict
 from parity.schema.judgement import Problem as Problem  # plug-ins import it from here
 from parity.schema.kernel import KernelReport
 from parity.schema.labels import Label
-from parity.schema.row import Reported
+from parity.schema.row import Reported, Suite
 from parity.schema.scores import StoredScores
 
 Scope = Literal["whole", "some-cases", "trial", "outside-image"]
@@ -30,6 +30,14 @@ class StoredOutput(Record):
     def __post_init__(self) -> None:
         if not len(self.top_ids) == len(self.top_logprobs) == 4 * self.top_k * len(self.ids):
             raise ValueError("The arrays do not match the number of tokens")
+
+
+class UncommittedRun(Record):
+    """The built-in cases of a row whose golden is only reported, and what the engine gave for them."""
+
+    suite: Suite
+    outputs: list[StoredOutput]
+    scores: StoredScores | None = None
 
 
 class Source(Record):
@@ -90,6 +98,7 @@ class Receipt(Record):
     """In a short copy that is made for committing, the ID of the whole receipt. The copy has no outputs."""
     scores: StoredScores | None = None
     """The reference's scores of the engine's own text, for an engine that gives only IDs."""
+    uncommitted: UncommittedRun | None = None
 
     def __post_init__(self) -> None:
         datetime.fromisoformat(self.created)

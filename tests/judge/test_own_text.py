@@ -65,6 +65,12 @@ def test_rounding_passes_with_every_position_judged(text, share):
     assert sum(each.judged for each in judgement.prompts) == 128 * TOKENS
 
 
+def test_a_quiet_engine_does_not_look_like_a_fault_that_widens_every_margin():
+    quiet = Text(256)
+    quiet.slope = -0.2 * np.minimum(np.arange(TOP), 1) * quiet.shape
+    assert not quiet.judge(0).problems
+
+
 def test_more_noise_fails_the_mean_gap_although_every_flip_is_a_near_tie(text):
     assert codes(text.judge(np.clip(2.5 * text.noise(), -0.17, 0.17))) >= {"mean-gap"}
 
