@@ -96,7 +96,9 @@ def main():
     parser.add_argument("--prompts", type=int, default=128)
     arguments = parser.parse_args()
     print("Each check's column is the share of its limit that the run used.\n")
-    print("| Model | Engine | Tokens | Mean gap | Direction | Gap | Mean gap alone | Gate | Named |\n" + "|---" * 9 + "|")
+    print(
+        "| Model | Engine | Tokens | Mean gap | Direction | Gap | Mean gap alone | Gate | Named |\n" + "|---" * 9 + "|"
+    )
     faults, correct = [], []
     for model in arguments.models:
         with ExitStack() as stack:

@@ -30,7 +30,7 @@ def too_little_judged(results: list[PromptResult], target: Target) -> str | None
 def how_to_judge_more(target: Target) -> str:
     if target.engine == "file":
         return (
-            "A dump is judged only up to each prompt's first other token. "
+            "A dump is judged only up to each prompt's first other token, unless the weights are at hand to score it. "
             "Run the engine as a command or a server, which can be prompted again, or give the target an anchor."
         )
     return (
