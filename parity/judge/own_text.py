@@ -173,7 +173,8 @@ class OwnText:
     def why_unusable(self, trace: Trace) -> str | None:
         """Return why these scores cannot stand for this run, if that is so."""
         scores, errors = self.scores, []
-        if scores.texts.keys() != trace.outputs.keys() or not self._is_chosen.any(axis=1).all():
+        answered = {index for index, output in trace.outputs.items() if output.ids}
+        if scores.texts.keys() != answered or not self._is_chosen.any(axis=1).all():
             return "the scores do not cover the engine's tokens."
         if not all(np.isfinite(each).all() for each in (scores.top_logits, *scores.slopes.values())):
             return "the reference computed NaN or infinity on the engine's text."

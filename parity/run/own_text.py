@@ -1,6 +1,7 @@
 """Letting an engine that gives only IDs write its own text, for the reference to score."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from parity.engines.base import Engine
 from parity.engines.follow import free_run
@@ -42,8 +43,10 @@ def decode_freely(engine: Engine, prompts: Sequence[Expected], asked: list[int],
     """Ask for each prompt once. The trace's outputs end where they leave the golden, and its `texts` are whole."""
     trace = free_run(engine, prompts, asked, label)
     for index, output in sorted(trace.outputs.items()):
-        trace.texts[index] = output.ids
-        trace.outputs[index] = output.head(first_difference(prompts[index].ids, output.ids) + 1)
+        if output.ids:
+            trace.texts[index] = output.ids
+        if (same := first_difference(prompts[index].ids, output.ids)) < len(output.ids):
+            trace.outputs[index] = replace(output.head(same + 1), unknown=None)
     return trace
 
 

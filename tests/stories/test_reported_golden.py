@@ -3,11 +3,17 @@
 import hashlib
 import json
 import shutil
+from unittest.mock import Mock
 
 import pytest
+from msgspec.structs import replace
 
 from parity.errors import CannotRun
+from parity.ledger import receipts
+from parity.review.log.working_log import WorkingEventLog
+from parity.review.policy.closings import why_not_fixed
 from parity.schema.codec import digest
+from parity.schema.labels import Label
 from parity.workspace import pins
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row
@@ -74,6 +80,12 @@ def test_a_fault_that_the_published_ids_miss_fails_and_is_named(row, model):
     result = row.parity("run", *target, expect=1).result
     assert (result["cases"]["published"], result["cases"]["kv-boundary"]) == ("pass", "fail") and result["finding"]
     assert row.parity("explain", *target).json["causes"][0]["cause"] == "kv-boundary"
+
+    [finding] = WorkingEventLog(workspace := Workspace(row.root)).findings.values()
+    failed = receipts.find(workspace, result["receipt"]).receipt
+    passed = replace(failed, verdict="pass", judgement=replace(failed.judgement, problems=[], uncommitted=None))
+    unchecked = replace(passed, labels=[Label.NO_BUILT_IN.text("no weights")])
+    assert "did not run" in why_not_fixed(None, finding, Mock(), unchecked, is_new=True)
 
 
 def test_without_the_weights_the_run_says_that_the_built_in_cases_did_not_run(row, model, monkeypatch):

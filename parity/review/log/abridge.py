@@ -19,5 +19,7 @@ def abridged(stored: StoredReceipt) -> StoredReceipt:
         problems.setdefault((problem.code, problem.case), problem)
     prompts = [replace(each, divergences=each.divergences[:1]) for each in judgement.prompts]
     judgement = replace(judgement, prompts=prompts, problems=list(problems.values()))
-    short = to_stored(replace(receipt, outputs=[], judgement=judgement, abridges=stored.id))
+    short = to_stored(
+        replace(receipt, outputs=[], scores=None, uncommitted=None, judgement=judgement, abridges=stored.id)
+    )
     return short if 2 * len(short.data) <= len(stored.data) else stored

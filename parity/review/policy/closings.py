@@ -5,6 +5,7 @@ from parity.review.log.event_log import EventLog, Finding
 from parity.review.policy.fixes import is_fix_present
 from parity.review.policy.permissions import Approval, valid_approvals, why_not_allowed
 from parity.schema.keys import Key
+from parity.schema.labels import Label
 from parity.schema.receipt import Receipt
 from parity.schema.review import Closing, Diagnosis, Event, Failure, Review, StoredEvent
 
@@ -62,6 +63,9 @@ def why_not_fixed(log: EventLog, finding: Finding, approval: Approval, receipt: 
         return "the receipt is no pass of the finding's target"
     if receipt.scope != "whole":
         return "only some of the cases ran"
+    failed_built_in = any(symptom.code.startswith("built-in-") for symptom in finding.first.symptoms)
+    if failed_built_in and receipt.has_label(Label.NO_BUILT_IN):
+        return "it failed in the built-in cases, which did not run"
     if approval.review.id not in receipt.approvals:
         return "the run came before the approval"
     anchored_on = sorted({failure.platform for failure in finding.openings if failure.anchored})
