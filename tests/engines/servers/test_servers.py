@@ -62,9 +62,10 @@ def test_a_wrong_server_fails_and_every_position_is_judged(project, server):
 
 @every_kind
 @pytest.mark.parametrize("status", [400, 500])
-def test_an_error_reply_fails_with_its_message_and_is_not_retried(project, server, status):
+def test_an_error_reply_shows_its_message_and_is_not_retried(project, server, status):
     server.hooks[server.route] = lambda *_: server.error(status, "the context is too small")
-    assert f"HTTP {status}: the context is too small" in problems(run(project, expect=1))["server-error"]
+    said = run(project, expect=3)["reason"] if status == 400 else problems(run(project, expect=1))["server-error"]
+    assert f"HTTP {status}: the context is too small" in said
     assert len(server.bodies()) == 3
 
 
