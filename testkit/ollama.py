@@ -23,7 +23,14 @@ def running(home, **variables):
     url = f"http://127.0.0.1:{free_port()}"
     env = {"PATH": os.environ["PATH"], "OLLAMA_HOST": url, **environment(home), **variables}
     child = Child(
-        ["env", "-i", *(f"{name}={value}" for name, value in env.items()), need_tool("ollama"), "serve"], home
+        [
+            "env",
+            "-i",
+            *(f"{name}={value}" for name, value in env.items()),
+            need_tool("ollama", ".tools/ollama/bin"),
+            "serve",
+        ],
+        home,
     )
     try:
         deadline = time.monotonic() + 120

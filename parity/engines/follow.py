@@ -143,7 +143,7 @@ class _DecodeLoop:
         self.continued.update(output.ids[:-1])
         if output.stopped:
             self.stops.setdefault(output.ids[-1], (index, done + len(output.ids)))
-        defects = list(self._defects(request, output))
+        defects = list(self._defects(request, output, prompt.tokens - done))
         for code, message, position in defects:
             log = "" if self.trace.problems else self.engine.log()
             self.trace.problems.append(Problem(code, with_log(message, log), prompt.case, index, done + position))
@@ -175,12 +175,14 @@ class _DecodeLoop:
                     f"the server also stops on token {token}, which is not among the model's end tokens"
                 )
 
-    def _defects(self, request: Request, output: Output) -> Iterator[Defect]:
+    def _defects(self, request: Request, output: Output, left: int) -> Iterator[Defect]:
         yield from malformed(output, self.job.vocab_size)
         if request.path is not None:
             yield from badly_ended(output.ids, len(request.path), ())
             return
         may_be_short = output.unknown or (output.stopped and len(self.stops) <= _MOST_EXTRA_END_TOKENS)
-        for defect in badly_ended(output.ids, request.max_new_tokens, self.job.eos_ids):
+        # The first request has shown that the engine keeps to a length, so a shortened one may be answered in full.
+        length = max(request.max_new_tokens, min(len(output.ids), left))
+        for defect in badly_ended(output.ids, length, self.job.eos_ids):
             if not (may_be_short and defect[0] == "short-output"):
                 yield defect

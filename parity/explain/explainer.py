@@ -16,6 +16,7 @@ from parity.explain.evidence.golden_consistency import contradictions
 from parity.explain.evidence.output_defects import output_defects
 from parity.explain.evidence.precision import lower_precision
 from parity.explain.evidence.unfaithful_files import file_faults
+from parity.explain.evidence.wrong_prompts import TEXT_ENGINES, few_wrong_prompts
 from parity.explain.experiments.golden_recheck import recheck
 from parity.explain.experiments.repeat_requests import repeat_requests
 from parity.explain.recorded_run import RecordedRun, is_enough
@@ -68,11 +69,14 @@ class Explainer:
         numeric = [each for each in run.beyond_rounding if each.code not in _TOKEN_PROBLEMS]
         # After NaN or with the wrong files, the numbers say nothing more.
         numbers_are_useless = any(each.cause in ("non-finite", "artifact") for each in shown)
+        misread = few_wrong_prompts(run)
+        if misread and run.target.engine in TEXT_ENGINES and not numbers_are_useless:
+            return [*misread, *shown, *golden_faults, *changed, *rebuilt]
         if numeric and not numbers_are_useless:
             shown += by_best_logprob(run) + by_direction(run)
         if run.has_logprobs and not numbers_are_useless and (numeric or not shown):
             shown += self._faults(trust_reference=not golden_faults)
-        named = shown + golden_faults
+        named = shown + golden_faults or misread
         if swapped := [each for each in changed if each.cause == "artifact"]:
             # Other files are the likelier reason for whatever the numbers show.
             certain = [each for each in named if each.cause == "artifact"]

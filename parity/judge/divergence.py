@@ -28,6 +28,8 @@ def divergences(
     for position, (wanted, actual) in enumerate(zip_longest(expected, output.ids)):
         if wanted == actual:
             continue
+        if actual is None and output.unknown:
+            return
         # An output that stops at a divergence was not prompted again: the rest is unjudged, not missing.
         if actual is None and position and output.ids[position - 1] != expected[position - 1]:
             return

@@ -14,6 +14,7 @@ from parity.judge.own_text import OwnText, can_score, check_own_text
 from parity.judge.own_text_controls import OwnTextControls
 from parity.judge.scorecard import Scorecard
 from parity.judge.suggest import suggestion
+from parity.judge.unknown_positions import early_stops, too_much_unknown, unknown_caveats
 from parity.schema.golden import Golden
 from parity.schema.judgement import Against, CaughtFault, Judgement, Problem, PromptResult
 from parity.schema.oracle import Oracle
@@ -67,10 +68,10 @@ def judge(
             check_own_text(card, own)
     elif gate == "calibrated" and not problems and not _unanswered(golden, trace):
         return Judgement(gate, against, results, inconclusive=suggestion(oracle, errors, target.dtype))
-    problems += card.problems
+    problems += card.problems + early_stops(oracle, golden, followed, None if exact else bounds)
     if not problems:
         problems = _unanswered(golden, trace) or _unanswered(golden, followed) or _cut_short(results)
-    checks, caveats = list(card.checks.values()), logprob_caveats(oracle, errors)
+    checks, caveats = list(card.checks.values()), logprob_caveats(oracle, errors) + unknown_caveats(golden, followed)
     if not (trace.scores or trace.problems or errors.listed.any()) and can_score(oracle, target):
         caveats.append(_NOT_SCORED)
     # An anchor does not hold the tokens that were asked for after it was made, so only the limits hold those.
@@ -82,6 +83,8 @@ def judge(
     judgement = Judgement("exact" if anchored else gate, against, results, problems, checks, caveats=caveats)
     if problems:
         return judgement
+    if reason := too_much_unknown(oracle.golden, trace) or too_much_unknown(golden, followed):
+        return replace(judgement, inconclusive=reason)
     if unusable:
         return replace(judgement, inconclusive=unusable)
     if not (bounds and oracle.has_floats):
@@ -159,7 +162,8 @@ def _without_logprobs(oracle: Oracle, trace: Trace) -> list[Problem]:
 
 def _unanswered(golden: Golden, trace: Trace) -> list[Problem]:
     """Return a problem for each prompt without an output, so that an empty trace can never pass."""
-    missing = [index for index in trace.asked if index not in trace.outputs or not trace.outputs[index].ids]
+    answered = {index for index, output in trace.outputs.items() if output.ids or output.unknown}
+    missing = [index for index in trace.asked if index not in answered]
     if not trace.asked:
         return [Problem("missing-output", "no prompt was run")]
     return [Problem("missing-output", "there is no output", golden.prompts[index].case, index) for index in missing]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from parity.engines.follow import free_run
-from parity.errors import CANNOT_RUN, FAILED, EngineFailure
+from parity.errors import CANNOT_RUN, FAILED, CannotRun, EngineFailure
 from parity.host.console import note
 from parity.judge.verdict import judge
 from parity.ledger.receipts import StoredReceipt, to_stored
@@ -47,7 +47,12 @@ def _decode_freely(loaded: LoadedTarget) -> tuple[str, Golden]:
     texts = token_texts(job.workspace, job.row.model, ids - oracle.texts.keys(), job.options.weights) | oracle.texts
     prompts = list(oracle.golden.prompts)
     for index, output in trace.outputs.items():
-        if output.ids != prompts[index].ids:
+        if output.unknown and (output.unknown == "refused" or output.ids != prompts[index].ids[: len(output.ids)]):
+            raise CannotRun(
+                trace.refusal
+                or f"the server does not show all of its tokens for prompt {index}, so it gives no anchor."
+            )
+        if not output.unknown and output.ids != prompts[index].ids:
             prompts[index] = replace(prompts[index], output=[(token, texts.get(token)) for token in output.ids])
     ran, golden = engine.identity(), oracle.golden
     made_with = {"engine": loaded.target.engine, "dtype": loaded.target.dtype, "platform": ran.platform}

@@ -54,3 +54,15 @@ def test_repeat_counts_the_failures_of_an_unstable_engine(project):
     result = run(project, "--repeat", 5, expect=1, **scripted(project, act))
     assert (result["failed_tries"], result["tries"]) == (2, 5)
     assert "2 of 5 tries failed" in project.parity("show", result["receipt"]).out
+
+
+def test_a_further_prompt_asks_only_for_what_is_likely_to_be_judged(project):
+    result = run(project, expect=1, **scripted(project, SECOND_BEST_AT.format(range(8))))
+    assert [each["judged"] for each in result["prompts"]] == [8, 8, 8]
+    assert [prompt["max_new_tokens"] for prompt in first_prompts(project)] == [8, 4, 4, 4, 4, 3, 2, 1]
+
+
+def test_a_command_that_reports_other_prompt_ids_fails(project):
+    run(project, expect=0, **scripted(project, "first['prompt_ids'] = request['prompts'][0]['ids']"))
+    result = run(project, expect=1, **scripted(project, "first['prompt_ids'] = [256, *request['prompts'][0]['ids']]"))
+    assert list(problems(result)) == ["prompt-tokens"] and "from token 0: [256, " in problems(result)["prompt-tokens"]

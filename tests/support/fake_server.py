@@ -32,6 +32,7 @@ class FakeServer(ThreadingHTTPServer):
         ends = json.loads(Path(folder, "generation_config.json").read_text())["eos_token_id"]
         self.eos_ids = ends if isinstance(ends, list) else [ends]
         self.source, self.key, self.hooks, self.seen = "/remote/model", None, {}, []
+        self.folder = Path(folder)
         self._lock = threading.Lock()
 
     def bodies(self):

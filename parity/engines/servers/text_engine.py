@@ -1,5 +1,6 @@
 """The base class of servers that take a prompt as text, and list the tokens of their answer as text."""
 
+import sys
 from abc import abstractmethod
 from dataclasses import replace
 from typing import Any
@@ -91,6 +92,5 @@ class TextServerEngine(ServerEngine):
 
     def _tokens_to_ask(self, request: Request) -> int:
         """Ask for a few more tokens than are judged, because servers withhold those of an unfinished character."""
-        context = self.served.context
-        spare = min(LONGEST_UNFINISHED, context - len(request.ids) - request.max_new_tokens) if context else 0
-        return request.max_new_tokens + max(spare, 0)
+        room = (self.served.context or sys.maxsize) - len(request.ids) - request.max_new_tokens
+        return request.max_new_tokens + max(min(LONGEST_UNFINISHED, room), 0)
