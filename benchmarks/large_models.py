@@ -129,13 +129,13 @@ def oracle_of(project: Project, row: str):
     return oracle
 
 
-def judge(project: Project, model: Path, size: int, backend: str) -> bool:
+def judge(project: Project, model: Path, size: int, backend: str, *flags: str) -> bool:
     parity(project, size, "plain", "add", "row", "--model", model, "--backend", backend)
     oracle_of(project, "row")
     run = ("run", "row", "--target", f"{backend}-bf16")
     parity(project, size, "plain", *run)
     parity(project, size, "faulty", *run, expect=1)
-    first = json.loads(parity(project, size, "faulty", "explain", "row", "--json"))["causes"][0]
+    first = json.loads(parity(project, size, "faulty", "explain", "row", "--json", *flags))["causes"][0]
     print(f"RoPE theta times {THETA} is explained as: {first['summary']}")
     return first["cause"] == "rope-theta"
 
@@ -166,6 +166,7 @@ def main() -> int:
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--folder", help="Where the checkpoint is kept meanwhile.")
     parser.add_argument("--backend", choices=["cuda", "rocm", "cpu"], default="cuda")
+    parser.add_argument("--offline", action="store_true", help="Explain from the stored fingerprints alone.")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=given.folder) as model, tempfile.TemporaryDirectory() as scratch:
         import torch
@@ -173,8 +174,8 @@ def main() -> int:
         save_random(given.shape, Path(model), "cpu" if given.backend == "cpu" else "cuda")
         torch.cuda.empty_cache()
         size = sum(path.stat().st_size for path in Path(model).glob("*.safetensors"))
-        task = judge if given.task == "judge" else limited
-        return not task(Project.new(scratch), Path(model), size, given.backend)
+        arguments = (Project.new(scratch), Path(model), size, given.backend)
+        return not (judge(*arguments, *["--offline"] * given.offline) if given.task == "judge" else limited(*arguments))
 
 
 if __name__ == "__main__":

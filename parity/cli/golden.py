@@ -17,17 +17,29 @@ from parity.cli.common import (
     say_json,
 )
 from parity.cli.review import Base, Findings, Reason, Supersede, show_revision
+from parity.cli.rows import AcceptIncomplete
 from parity.errors import BadInput
 
 app = group("Capture a row's first oracle, or propose a golden for review.")
 
+FromTarget = Annotated[
+    str | None, typer.Option(metavar="T", help="Capture the oracle from this trusted target, not from the reference.")
+]
+
 
 @app.command()
-def capture(row: Row, weights: WeightsFolder = None, backend: ReferenceBackend = "cpu", as_json: Json = False) -> None:
+def capture(
+    row: Row,
+    weights: WeightsFolder = None,
+    backend: ReferenceBackend = "cpu",
+    from_target: FromTarget = None,
+    accept_incomplete: AcceptIncomplete = False,
+    as_json: Json = False,
+) -> None:
     """Capture a row's first oracle. It never overwrites one."""
-    from parity.rows.oracle import capture_first
+    from parity.rows.oracle import CaptureOptions, capture_first
 
-    path = capture_first(find_workspace(), row, weights, backend)
+    path = capture_first(find_workspace(), row, CaptureOptions(weights, backend, from_target, accept_incomplete))
     return say_json({"path": path}) if as_json else say(f"wrote {path}")
 
 
@@ -52,12 +64,15 @@ def propose(
     base: Base = None,
     weights: WeightsFolder = None,
     backend: ReferenceBackend = "cpu",
+    from_target: FromTarget = None,
+    accept_incomplete: AcceptIncomplete = False,
     key: Key = None,
     as_json: Json = False,
 ) -> None:
     """Stage goldens beside the real ones. A second signer's approval installs them."""
     from parity.explain.groups import cause_beyond_rounding
     from parity.review.actions.revise import RevisionRequest
+    from parity.rows.oracle import CaptureOptions
     from parity.rows.propose import propose_oracle
     from parity.rows.propose_anchors import AnchorProposer
     from parity.schema.job import RunOptions
@@ -67,12 +82,15 @@ def propose(
     proposer = AnchorProposer(workspace, request, RunOptions(command_line(context), weights), cause_beyond_rounding)
     if rounding and (targets or findings):
         raise BadInput("--rounding chooses the targets and the findings itself. Give it rows, or nothing.")
+    if from_target and (rounding or targets):
+        raise BadInput("--from-target proposes an oracle, so it does not go with --target or --rounding.")
     if rounding:
         revision = proposer.for_rounding(rows)
     elif targets:
         revision = proposer.for_targets([each for target in targets for each in _in_rows(target, rows)])
     elif len(rows) == 1:
-        revision = propose_oracle(workspace, rows[0], request, weights, backend)
+        options = CaptureOptions(weights, backend, from_target, accept_incomplete)
+        revision = propose_oracle(workspace, rows[0], request, options)
     else:
         raise BadInput("name one row for its oracle, or pass --target T or --rounding for anchors.")
     show_revision(workspace, revision, as_json)

@@ -51,6 +51,9 @@ def add(
         bool, typer.Option("--trust-remote-code", help="Pin and run the model's own Python code.")
     ] = False,
     accept_incomplete: AcceptIncomplete = False,
+    no_oracle: Annotated[
+        bool, typer.Option("--no-oracle", help="Load no weights, and leave the oracle to `parity golden capture`.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Pin a model, capture its oracle, and write its row and spec."""
@@ -58,13 +61,16 @@ def add(
 
     added = add_model(
         find_workspace(),
-        NewRow(row, owner, prompts, tokens, backend, accept_incomplete),
+        NewRow(row, owner, prompts, tokens, backend, accept_incomplete, not no_oracle),
         model,
         revision,
         trust_remote_code,
     )
     if as_json:
         return say_json({"row": row, "cases": list(added.cases), "targets": list(added.targets), "pin": added.model})
+    if no_oracle:
+        say(f"added {row}: models/{row}.toml and specs/{row}.md, but no oracle yet")
+        return say(f"next: add a target that you trust, then `parity golden capture {row} --from-target T`")
     say(f"added {row}: models/{row}.toml, goldens/{row}/ and specs/{row}.md, which is yours to fill in")
     say(f"next: parity run {row} --backend cpu")
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from parity.errors import BadInput
+from parity.engines.gpu import find_gpu
+from parity.errors import BadInput, CannotRun
 from parity.explain.causes import Explanation
 from parity.explain.explainer import Explainer, Runners
 from parity.explain.recorded_run import RecordedRun
@@ -23,7 +24,7 @@ from parity.run.pipeline import make_receipt
 from parity.schema.job import RunOptions
 from parity.schema.keys import Key
 from parity.schema.receipt import Receipt
-from parity.schema.row import Row
+from parity.schema.row import Backend, Row
 from parity.workspace.items import digest_at
 from parity.workspace.job import JobSpec
 from parity.workspace.protected import row_items
@@ -100,9 +101,9 @@ def explain_run(log: WorkingEventLog, stored: StoredReceipt, options: ExplainOpt
     _compare_with_last_pass(workspace, run, result)
     # A receipt from another kind of machine, or for another target by this name, cannot be repeated here.
     is_repeatable = run.inputs.get(key := Key.of("target", row_name, target)) == items[key].digest
-    has_weights = options.reference and row.model.files
+    has_weights = options.reference and row.model.files and loaded.oracle.golden.origin != "trusted"
     runners = Runners(
-        reference_for(loaded.job) if has_weights else None,
+        reference_for(loaded.job, _reference_backend(run)) if has_weights else None,
         loaded.engine if options.engine and is_repeatable else None,
     )
     if not has_weights:
@@ -110,6 +111,17 @@ def explain_run(log: WorkingEventLog, stored: StoredReceipt, options: ExplainOpt
     if not explain_reported(loaded, run, runners, result):
         Explainer(RecordedRun.of(loaded.oracle, loaded.target, run), runners, result).conclude()
     return result
+
+
+def _reference_backend(run: Receipt) -> Backend:
+    """Return the run's own backend if this machine has it, since a large model is far too slow on a CPU."""
+    if run.backend == "cpu":
+        return "cpu"
+    try:
+        find_gpu(run.backend)
+    except CannotRun:
+        return "cpu"
+    return "rocm" if run.backend == "rocm" else "cuda"
 
 
 def _run(row: str, target: str) -> str:

@@ -13,6 +13,7 @@ from parity.errors import BadInput, EngineFailure, brief
 from parity.schema.golden import Expected
 from parity.schema.row import Backend, Pin, Prompt
 from parity.schema.target_table import make_target
+from parity.workspace.pins import Weights
 from parity.workspace.root import Workspace
 
 _SHOWN_TOKENS = 48
@@ -139,3 +140,13 @@ class Reference(TransformersEngine):
             pairs.append((token, "" if unfinished else text))
             pending = pending if unfinished else []
         return pairs
+
+
+class WeightlessReference(Reference):
+    """Knows the pinned model's tokenizer, vocabulary and end tokens. It loads no weights, and so cannot decode."""
+
+    def files_to_load(self) -> Weights:
+        return self.weights
+
+    def load(self) -> None:
+        pass

@@ -8,8 +8,8 @@ from typing import get_args
 from parity.errors import BadInput
 from parity.host.console import note
 from parity.host.files import read_bytes
-from parity.reference.capture import Calibration, capture
-from parity.reference.model import Reference
+from parity.reference.capture import Calibration, capture, encode_suite
+from parity.reference.model import Reference, WeightlessReference
 from parity.rows.cases import Cases, built_in
 from parity.rows.scaffold import scaffold, write_spec
 from parity.schema.codec import check_name
@@ -39,6 +39,7 @@ class NewRow:
     backend: Backend = "cpu"
     """Where the reference runs."""
     accept_incomplete: bool = False
+    with_oracle: bool = True
 
 
 def add_model(workspace: Workspace, new: NewRow, model: str, revision: str | None, trust_remote_code: bool) -> Row:
@@ -52,23 +53,21 @@ def add_model(workspace: Workspace, new: NewRow, model: str, revision: str | Non
 
 def add_pinned(workspace: Workspace, new: NewRow, pin: Pin) -> Row:
     own, path = _own_prompts(new), oracle_path(new.name)
-    with Reference(workspace, pin, backend=new.backend) as reference:
+    with (Reference if new.with_oracle else WeightlessReference)(workspace, pin, backend=new.backend) as reference:
         cases: Cases = {USER_CASE: (new.tokens, own)} if own else built_in(reference, new.tokens)
         row = Row(
             pin, cases=case_table(new.name, cases), targets=DEFAULT_TARGETS, owner=new.owner or workspace.git_user
         )
         suite = {case: with_tokens(prompts, tokens) for case, (tokens, prompts) in cases.items()}
         _check_prompts(workspace, new.name, cases)
-        golden, floats = _earlier_oracle(workspace, path, row, suite) or pack(
-            capture(
-                reference,
-                row,
-                suite,
-                str(new.prompts) if own else None,
-                Calibration(accept_incomplete=new.accept_incomplete),
-            )
-        )
-    write_row(workspace, new.name, row, cases, {path: golden}, floats)
+        source, wanted = str(new.prompts) if own else None, Calibration(accept_incomplete=new.accept_incomplete)
+        goldens, floats = {}, None
+        if new.with_oracle:
+            earlier = _earlier_oracle(workspace, path, row, suite)
+            goldens[path], floats = earlier or pack(capture(reference, row, suite, source, wanted))
+        else:
+            encode_suite(reference, row, suite, source)  # a prompt that does not fit is refused now
+    write_row(workspace, new.name, row, cases, goldens, floats)
     return row
 
 

@@ -126,6 +126,8 @@ def _usable(reference: Reference, prompts: list[Prompt], tokens: int) -> list[tu
 def _ending_early(reference: Reference, candidates: list[Prompt], tokens: int) -> list[Prompt]:
     """Return a prompt for each end token that the model soon reaches, since an engine may honour only some."""
     usable = _usable(reference, candidates, tokens)
+    if reference.model is None:
+        return [prompt for prompt, _ in usable[:2]]
     trace = free_run(reference, [encoded for _, encoded in usable], range(len(usable)), "choosing prompts")
     by_end_token: dict[int, Prompt] = {}
     for index, output in trace.outputs.items():

@@ -1,10 +1,12 @@
 """Capturing the oracle of a row that already exists."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
-from parity.errors import BadInput
-from parity.reference.capture import capture
+from parity.errors import BadInput, unknown
+from parity.reference.capture import Calibration, capture
 from parity.reference.model import Reference
+from parity.reference.trusted import capture_from_target
 from parity.schema.golden import Golden
 from parity.schema.row import Backend, Row
 from parity.workspace.goldens import oracle_path, write_golden
@@ -15,16 +17,29 @@ from parity.workspace.rows import read_row
 from parity.workspace.suites import read_suite
 
 
-def capture_row(workspace: Workspace, row: Row, weights: Path | None, backend: Backend) -> tuple[Golden, bytes]:
+@dataclass(frozen=True, slots=True)
+class CaptureOptions:
+    weights: Path | None = None
+    backend: Backend = "cpu"
+    from_target: str | None = None
+    """The trusted target that takes the reference's place."""
+    accept_incomplete: bool = False
+
+
+def capture_row(workspace: Workspace, row: Row, options: CaptureOptions) -> tuple[Golden, bytes]:
     """Capture an oracle for the row as it now stands, and return its JSON and its arrays."""
     if not kind_of(row).has_goldens:
         raise BadInput("only a model row has an oracle. A kernel row has a contract in its place.")
-    suite = read_suite(workspace, row)
-    with Reference(workspace, row.model, weights, backend) as reference:
-        return pack(capture(reference, row, suite))
+    suite, wanted = read_suite(workspace, row), Calibration(accept_incomplete=options.accept_incomplete)
+    if name := options.from_target:
+        if name not in row.targets:
+            raise unknown("target", name, row.targets)
+        return pack(capture_from_target(workspace, row, suite, name, options.weights, wanted))
+    with Reference(workspace, row.model, options.weights, options.backend) as reference:
+        return pack(capture(reference, row, suite, wanted=wanted))
 
 
-def capture_first(workspace: Workspace, name: str, weights: Path | None, backend: Backend) -> str:
+def capture_first(workspace: Workspace, name: str, options: CaptureOptions) -> str:
     """Write a row's first oracle, and return its path."""
     row, path = read_row(workspace, name), oracle_path(name)
     exists = BadInput(
@@ -32,7 +47,7 @@ def capture_first(workspace: Workspace, name: str, weights: Path | None, backend
     )
     if workspace.has(path):
         raise exists
-    golden, floats = capture_row(workspace, row, weights, backend)
+    golden, floats = capture_row(workspace, row, options)
     with workspace.locked():
         if workspace.has(path):
             raise exists

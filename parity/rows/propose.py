@@ -1,7 +1,5 @@
 """Proposing a golden. It waits beside the real one until a second signer approves."""
 
-from pathlib import Path
-
 from msgspec.structs import replace
 
 from parity.errors import BadInput
@@ -13,12 +11,11 @@ from parity.review.log.working_log import WorkingEventLog
 from parity.review.policy.pending import objections_to
 from parity.review.policy.permissions import reviewed_causes
 from parity.review.policy.uncovered import uncovered_changes
-from parity.rows.oracle import capture_row
+from parity.rows.oracle import CaptureOptions, capture_row
 from parity.schema.codec import digest
 from parity.schema.golden import Golden
 from parity.schema.keys import Key
 from parity.schema.review import Change, Revision, StoredEvent
-from parity.schema.row import Backend
 from parity.workspace.anchors import unchanged_prompts
 from parity.workspace.goldens import oracle_path
 from parity.workspace.items import Item
@@ -32,12 +29,12 @@ class NothingToPropose(BadInput):
 
 
 def propose_oracle(
-    workspace: Workspace, name: str, request: RevisionRequest, weights: Path | None, backend: Backend
+    workspace: Workspace, name: str, request: RevisionRequest, options: CaptureOptions
 ) -> StoredEvent[Revision]:
     """Propose a new oracle, in a revision that also covers its pin and prompts and removes outdated anchors."""
     row = read_row(workspace, name)
     check_ready(workspace, request)
-    golden, floats = capture_row(workspace, row, weights, backend)
+    golden, floats = capture_row(workspace, row, options)
     with workspace.locked():
         log = WorkingEventLog(workspace)
         edits = uncovered_changes(log, request.base) if workspace.repository else []

@@ -14,6 +14,7 @@ from parity.judge.limits import gate_of
 from parity.judge.verdict import Anchored, judge
 from parity.reference.dequantized import reference_for
 from parity.reference.model import Reference
+from parity.run.oracle_origin import check_dtype, origin_labels
 from parity.run.own_text import add_scores, decode_freely, should_score
 from parity.run.quantized import prepare
 from parity.schema.golden import Golden
@@ -114,6 +115,7 @@ def _measure(loaded: LoadedTarget, engine: Engine | None) -> Measurement:
     job, target, options = loaded.job, loaded.target, loaded.job.options
     engine, asked = engine or loaded.engine(), loaded.prompts(options.cases)
     gate_of(target, loaded.oracle)  # a gate that this oracle cannot support is refused before the engine starts
+    check_dtype(loaded.oracle.golden, target)
     if not asked:
         raise CannotRun(f"this target does not run the case {', '.join(options.cases)}.")
     tries = _judged(loaded, _decode(loaded, engine, asked), needs_logprobs=engine.gives_logprobs)
@@ -188,13 +190,13 @@ def _decode(loaded: LoadedTarget, engine: Engine, asked: list[int]) -> list[tupl
 
 def labels_of(loaded: LoadedTarget, identity: Identity, judgement: Judgement) -> list[str]:
     """Return what a reader must know before trusting the verdict."""
-    job, origin = loaded.job, loaded.oracle.golden.origin
+    job = loaded.job
     has_drift = any(check.name == "drift" for check in judgement.checks)
     other_anchors = loaded.goldens.list(anchor_path(job.row_name, job.target_name, "").rpartition("/")[0])
     applies = {
         Label.SYNTHETIC_WEIGHTS.text(): job.row.model.seeded,
         Label.REPORTED.text(): job.target.reported_by,
-        Label.GOLDEN_ORIGIN.text(origin): origin != "captured",
+        **dict.fromkeys(origin_labels(loaded.oracle.golden), True),
         Label.IDS_ONLY.text(): not has_drift and any(each.judged for each in judgement.prompts),
         Label.UNCOMMITTED.text(): judgement.uncommitted,
         Label.WEIGHTS_UNVERIFIED.text(): identity.weights == "unverified",

@@ -10,6 +10,8 @@ class Label(Enum):
     SYNTHETIC_WEIGHTS = "synthetic weights"
     REPORTED = "reported, not reproduced here"
     GOLDEN_ORIGIN = "{} golden"
+    TRUSTED_ORACLE = "oracle from the trusted target {} ({}, {}), not from the float32 reference"
+    INCOMPLETE_ORACLE = "the oracle lacks {}"
     IDS_ONLY = "IDs only"
     WEIGHTS_UNVERIFIED = "weights unverified"
     DEVICE_UNVERIFIED = "device unverified"

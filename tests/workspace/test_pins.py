@@ -1,7 +1,9 @@
 import os
 
+import httpx
 import huggingface_hub
 import pytest
+from huggingface_hub.errors import GatedRepoError
 
 from parity.errors import CannotRun
 from parity.host import files
@@ -41,3 +43,17 @@ def test_a_hash_is_remembered_until_the_file_changes_even_under_its_old_time(tmp
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
     assert files.HashCache(tmp_path / "cache").sha256(path) != first
+
+
+@pytest.mark.parametrize(("status", "refused"), [(401, "config.json"), (403, "config.json"), (403, "tokenizer.json")])
+def test_a_gated_model_names_its_licence_and_the_token(empty, monkeypatch, status, refused):
+    download = huggingface_hub.hf_hub_download
+
+    def gated(repo, name, revision):
+        if name == refused:
+            raise GatedRepoError("gated", response=httpx.Response(status, request=httpx.Request("HEAD", "https://hub")))
+        return download(repo, name, revision=revision)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", gated)
+    with pytest.raises(CannotRun, match=r"accept its licence .* HF_TOKEN to a token of that account\.$"):
+        make_pin(Workspace(empty.root), PYTHIA, None, False)
