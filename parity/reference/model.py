@@ -25,6 +25,8 @@ class Reference(TransformersEngine):
     Once started, it knows its vocabulary and its end tokens.
     """
 
+    saves_memory = True
+
     def __init__(self, workspace: Workspace, pin: Pin, weights: Path | None = None, backend: Backend = "cpu") -> None:
         super().__init__(
             Job(workspace, pin, make_target("transformers", backend, "float32", tf32=False), weights=weights)

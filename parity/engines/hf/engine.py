@@ -37,6 +37,7 @@ class TransformersEngine(Engine):
     config: TransformersSettings
     steers = True
     may_spread = True
+    saves_memory = False
     device: Device
     checkpoint: ModelFolder
 
@@ -152,7 +153,7 @@ class TransformersEngine(Engine):
         import torch
 
         from parity.engines.hf.decoding import decode_batch
-        from parity.engines.hf.steppers import ChunkedStepper, GraphStepper, NotCapturable, Stepper
+        from parity.engines.hf.steppers import ChunkedStepper, FrugalStepper, GraphStepper, NotCapturable, Stepper
 
         arguments = (self.model, batch, self.job.eos_ids, self.job.top_k)
         if self.job.target.backend != "cpu" and not self._no_graph:
@@ -167,7 +168,8 @@ class TransformersEngine(Engine):
             except NotCapturable as error:
                 self._no_graph = f"capture failed with {brief(error.__cause__ or error, 100)}"
         self._paths.add("loop")
-        return decode_batch(*arguments, ChunkedStepper if self._chunks else Stepper)
+        chunked = FrugalStepper if self.saves_memory else ChunkedStepper
+        return decode_batch(*arguments, chunked if self._chunks else Stepper)
 
     @contextmanager
     def numerics(self) -> Iterator[None]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 _ALIGNMENT = 16
+_PART_TOKENS = 512
 _WORTH_A_PASS = 128
 """One more pass over the weights costs a CPU less than this many tokens."""
 
@@ -56,6 +57,18 @@ class ChunkedStepper(Stepper):
         # The other prompts get copies of those cache rows, which their mask hides.
         self.cache.batch_select_indices((early.cumsum(0) - 1).clamp(min=0))
         return self._forward(ids[:, cut:], positions[:, cut:], self.mask)
+
+
+class FrugalStepper(ChunkedStepper):
+    """Also prefills a long prompt a part at a time, which bounds its activations."""
+
+    def prefill(self, ids: Tensor, positions: Tensor) -> Tensor:
+        if len(ids) > 1:
+            return super().prefill(ids, positions)
+        for start in range(0, ids.shape[1], _PART_TOKENS):
+            stop = start + _PART_TOKENS
+            logits = self._forward(ids[:, start:stop], positions[:, start:stop], self.mask[:, :stop])
+        return logits
 
 
 class GraphStepper(Stepper):
