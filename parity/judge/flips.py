@@ -69,7 +69,8 @@ class Margins:
 
         The z-score is the root of twice a log-likelihood ratio, whose tail stays normal even with few flips.
         """
-        level, moves = self.level(ranks), effects[self._ties] - effects[self._ties, :1]
+        level = self.level(ranks)
+        moves: Floats = effects[self._ties] - effects[self._ties, :1]
         chances = _chances(self.below[self._ties], level)
         if not (flips := chances[:, 1:].sum()) or not (typical := math.sqrt((chances * moves**2).sum() / flips)):
             return 0, 0

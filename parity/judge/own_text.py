@@ -122,7 +122,7 @@ class OwnText:
     def spread(self) -> Floats:
         """The error to expect at each position. The scores give its shape, and the oracle its level in each case."""
         prompts, texts = self.oracle.golden.prompts, self.scores.texts
-        spread = np.ones(len(self.ranks))
+        spread: Floats = np.ones(len(self.ranks))
         if self.dtype == "float16" and QUANTIZED not in self.oracle.noise:
             spread = long_sums(
                 np.concatenate([len(prompts[at].prompt_ids) + np.arange(len(texts[at])) for at in texts])
@@ -140,7 +140,7 @@ class OwnText:
         cases, is_new = [], self._is_new()
         for name, lines in self._case_lines.items():
             spread = self.spread[where := lines & is_new, None]
-            effects = {fault: centre(slope[where]) / spread for fault, slope in slopes.items()}
+            effects: dict[str, Floats] = {fault: centre(slope[where]) / spread for fault, slope in slopes.items()}
             rounding = np.nan_to_num(self.scores.errors[where], posinf=0, neginf=0) / spread
             margins = Margins(-self.scores.top_logits[where] / spread)
             cases.append(
