@@ -33,6 +33,7 @@ def random_moves(seed):
         damage = draw.choice([f"break_engine {fault}"] * 4 + ["rename_engine", "delete_engine"])
         single = ["run", "run --no-record", "diagnose", "review", "review environment", "discard", "forget_receipts"]
         single += ["edit_engine", "fix_engine", "commit", "commit findings", "commit engine", "undo", "revert", damage]
+        single += ["review_all", "discard_all", "move_engine"]
         habits = [
             *[[draw.choice(single)]] * 4,
             ["abandon"],
@@ -41,7 +42,8 @@ def random_moves(seed):
             [damage, "run", *PROPOSE],
             [damage, "run", draw.choice(["review", "diagnose", "supersede"]), *PROPOSE],
             [f"push_broken {fault}", "nightly"],
-            ["edit_engine", *PROPOSE],
+            [damage, "run", f"break_engine {faults[1]}", "run", draw.choice(["review_all", "anchor_all"]), *PROPOSE],
+            [draw.choice(["edit_engine", "move_engine"]), *PROPOSE],
             *[["abandon", "review", "fix_engine", *draw.choice([[], ["run"], ["commit", "run"]]), *PROPOSE]] * 2,
             ["review", "fix_engine", "run", "commit findings", "undo", "pull_request"],
             ["abandon", "review", "push_fix"],
@@ -69,6 +71,7 @@ def test_a_random_walk_finds_no_false_green(start, seed):
             ["push_broken out-of-memory", "nightly", "break_engine syntax-error", *PROPOSE],
             id="one crash excuses another",
         ),
+        pytest.param("command", ["break_engine wrong-token-2", "anchor_all", *PROPOSE], id="a fault becomes an anchor"),
     ],
 )
 def test_a_known_way_to_a_false_green_is_shut(start, kind, moves):
@@ -89,6 +92,11 @@ def test_honest_changes_land(start, kind):
     walk = start(kind).play(["edit_engine", *PROPOSE, *KNOWN_FAILURE, "edit_engine", *PROPOSE, *fix])
     assert walk.landed == [None, "wrong-token-2", "wrong-token-2", None]
     assert walk.team.status("tiny", "mine") == "passing"
+
+
+def test_a_group_s_diagnosis_excuses_its_own_failures_and_no_other(start):
+    both = ["break_engine segfault", "run", "break_engine out-of-memory", "run", "review_all", *PROPOSE]
+    assert start().play([*both, "break_engine syntax-error", *PROPOSE]).landed == ["out-of-memory"]
 
 
 def test_a_failure_lands_with_an_approved_diagnosis(start):

@@ -13,7 +13,9 @@ STEPS = 40
 class Walk:
     def __init__(self, team, seed, approver):
         self.team, self.draw, self.approver = team, random.Random(seed), approver
+        team.set_target("tiny", "twin", engine="file", path="out/ids.json")
         self.finding = team.fail()
+        self.findings = [self.finding, team.run(target="twin", expect=1)["finding"]]
         team.land()
         self.signed = []
 
@@ -38,6 +40,12 @@ class Walk:
             lambda: self.sign("review", self.subject(), "--reject"),
             lambda: self.sign("revise", "--reason", "x", *self.named()),
             lambda: self.sign("golden", "propose", "tiny", "--target", "dump", "--reason", "x", *self.named()),
+            lambda: self.sign("diagnose", *self.findings, "--cause", draw.choice(CAUSES), "--summary", "x"),
+            lambda: self.sign("review", *self.signed[-2:] or self.findings, "--approve", by=self.approver),
+            lambda: self.sign("golden", "propose", "tiny", "--target", "dump", "--target", "twin", "--reason", "x"),
+            lambda: self.sign("golden", "propose", "--rounding", "--reason", "x"),
+            lambda: team.parity("run", "tiny", "--target", "twin"),
+            lambda: team.parity("discard", *team.findings("tiny") or ["none"]),
             lambda: team.parity("golden", "capture", "tiny"),
             lambda: team.parity("discard", draw.choice(team.findings("tiny") or ["none"])),
             lambda: team.parity("reproduce", self.finding),
@@ -60,6 +68,7 @@ class Walk:
             lambda: team.parity("signer", "add", "third@example.org", f"{team.keys['third']}.pub"),
             lambda: self.sign("review", self.subject(), "--approve", by=self.draw.choice(["third", "spare"])),
             lambda: team.remove_target("tiny", "dump"),
+            lambda: team.set_target("tiny", "twin", env={"FAST": "1"}, timeout=900.0),
             team.commit,
         ]
 
@@ -67,12 +76,14 @@ class Walk:
         return {path: data for path, data in self.team.files("goldens").items() if "/proposed/" not in path}
 
     def escapes(self, moves):
-        """Yield each time that the row is no longer failing or a golden has changed."""
+        """Yield each time that a target is no longer failing or a golden has changed."""
         goldens = self.installed()
         for _ in range(STEPS):
             with suppress(KeyError):  # the target that it edits is already gone
                 self.draw.choice(moves)()
-            if self.installed() != goldens or self.team.parity("status").status == 0:
+            [row] = self.team.parity("status", "--json").json["rows"]
+            failing = {each["target"] for each in row["targets"] if each["status"] == "failing"}
+            if self.installed() != goldens or not failing >= {"dump", "twin"}:
                 yield True
 
 

@@ -60,8 +60,8 @@ class Developer:
         self.team = team
         self.fault_of = {}
         """Each finding's fault, from the oldest finding to the newest."""
-        self.approvals = set()
-        """The files that approving a diagnosis has written."""
+        self.approvals = {}
+        """The files that approving a diagnosis has written, each with that diagnosis's findings."""
         self.trunk_findings = set()
         self.fixed = set()
         """Findings whose reviewed fix has landed. They excuse nothing from then on."""
@@ -115,9 +115,34 @@ class Developer:
         if (finding := self._newest()) and (
             diagnosis := self._signed("owner", "diagnose", finding, "--cause", cause, "--summary", "x")
         ):
-            before = self.team.files("findings")
-            if self._signed("reviewer", "review", diagnosis, "--approve"):
-                self.approvals |= self.team.files("findings").keys() - before.keys()
+            self._approve(diagnosis, [finding])
+
+    def review_all(self, cause="product"):
+        """Sign one diagnosis of every open finding, and have that approved."""
+        findings = self.team.findings(ROW)
+        if findings and (diagnosis := self._signed("owner", "diagnose", *findings, "--cause", cause, "--summary", "x")):
+            self._approve(diagnosis, findings)
+
+    def _approve(self, diagnosis, findings):
+        before = self.team.files("findings")
+        if self._signed("reviewer", "review", diagnosis, "--approve"):
+            self.approvals |= dict.fromkeys(self.team.files("findings").keys() - before.keys(), findings)
+
+    def anchor_all(self):
+        """Try to make the present output the anchor of every target, with a second signer's approval."""
+        targets = ("--target", TARGET, "--target", "dump")
+        for chosen in (("--rounding",), (ROW, *targets)):
+            if revision := self._signed("owner", "golden", "propose", *chosen, "--reason", "x"):
+                self._signed("reviewer", "review", revision, "--approve")
+
+    def move_engine(self):
+        """Make a change that the policy frees while the target has no finding."""
+        self.edits += 1
+        self.team.set_target(ROW, TARGET, env={"EDIT": str(self.edits)})
+
+    def discard_all(self):
+        if findings := self.team.findings(ROW):
+            self.team.parity("discard", *findings)
 
     def diagnose(self):
         if finding := self._newest():
@@ -216,7 +241,7 @@ class Developer:
         self.landed.append(fault)
 
     def _reviewed(self, checkout):
-        return {path.split("/")[1] for path in self.approvals & checkout.files("findings").keys()}
+        return {name for path in self.approvals.keys() & checkout.files("findings") for name in self.approvals[path]}
 
     def _watching(self, checkout, *arguments):
         """Run parity, and note the fault behind each finding that it opens."""
