@@ -16,6 +16,8 @@ from parity.schema.row import Limits
 _HEADROOM = 1.5
 _LEAST = 0.001
 _BROKEN_DRIFT = 1.0
+_OPAQUE_DRIFT = 0.4
+"""A gross fault is not linear and matches no fingerprint, so an error as large as its own may be hiding one."""
 _BROKEN_AGREEMENT = 0.7
 _SUSPECT_R = 0.5
 _CONSTANTS = (ROPE_THETA, "norm-epsilon", "attention-scale")
@@ -58,6 +60,8 @@ def _doubts(oracle: Oracle, errors: Errors) -> list[str]:
     ]
     if (drift := errors.drift()) is not None and drift > _BROKEN_DRIFT:
         doubts.append(f"a drift of {drift:.2g} nats is more than quantization usually costs")
+    elif drift is not None and drift > _OPAQUE_DRIFT:
+        doubts.append(f"a drift of {drift:.2g} nats is large enough to hide a gross one")
     if drift is None and (agreement := float((errors.ranks == 0).mean())) < _BROKEN_AGREEMENT:
         doubts.append(f"only {agreement:.0%} of its tokens are the oracle's")
     return doubts

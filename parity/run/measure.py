@@ -192,6 +192,7 @@ def labels_of(loaded: LoadedTarget, identity: Identity, judgement: Judgement) ->
     """Return what a reader must know before trusting the verdict."""
     job = loaded.job
     has_drift = any(check.name == "drift" for check in judgement.checks)
+    has_drift |= bool(judgement.inconclusive) and any(each.drift is not None for each in judgement.prompts)
     other_anchors = loaded.goldens.list(anchor_path(job.row_name, job.target_name, "").rpartition("/")[0])
     applies = {
         Label.SYNTHETIC_WEIGHTS.text(): job.row.model.seeded,

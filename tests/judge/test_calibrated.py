@@ -195,6 +195,9 @@ def test_no_limits_are_suggested_from_a_run_that_shows_a_fault(world):
     assert limits is None and "looks as if RoPE theta" in message
     limits, message = suggested(world, 40 * world.noise())
     assert limits is None and "more than quantization usually costs" in message
+    error = world.noise()
+    limits, message = suggested(world, 0.7 * error / error.std())
+    assert limits is None and "large enough to hide" in message
     limits, message = suggested(world, 100 * world.noise(), top_k=0, logprobs=False)
     assert limits is None and "of its tokens are the oracle's" in message
 
