@@ -62,6 +62,8 @@ def describe(client: ServerClient, wanted: str | None, *, required: bool = False
     name = choose_model(names, wanted, required=required)
     shown = client.ask(_OllamaModelDetails, "/api/show", body={"model": name}) or _OllamaModelDetails()
     info, file_type = shown.model_info or {}, shown.details.get("quantization_level")
+    if info.get("general.file_type") == 0:
+        file_type = "F32"  # Ollama calls this one "unknown".
     architecture, context = info.get("general.architecture"), _loaded_context(client, name)
     dtype, quantization = precision_of(file_type)
     runtime = {

@@ -89,10 +89,11 @@ def test_a_correct_file_passes(project, serving):
 @both
 def test_the_wrong_pre_tokenizer_fails_as_prompt_tokens(project, serving):
     with serving("wrong") as target:
-        result = run(project, expect=1, **target)
+        project.set_target(ROW, "mine", dtype="float16", **target)
+        result = project.parity("run", ROW, "--target", "mine", "--json", expect=1).result
     assert "tokens of this prompt" in problems(result)["prompt-tokens"]
-    explained = project.parity("explain", result["receipt"], "--json").out
-    assert explained.split('"cause": ')[1].startswith('"prompt-tokens"')
+    explained = project.parity("explain", ROW, "--target", "mine", "--json").json
+    assert explained["causes"][0]["cause"] == "prompt-tokens"
 
 
 def test_ollama_shows_the_hash_of_its_weights(project, files, ollama_url):

@@ -1,11 +1,14 @@
 """Set-up mistakes, further end tokens and unknown positions, against stand-ins."""
 
 import itertools
+import shutil
+import sys
 
 import pytest
 
 from parity.engines.servers.vocabulary import Vocabulary
-from tests.support.engines import identity, problems, run
+from testkit.project import CHECKOUT
+from tests.support.engines import identity, problems, run, scripted
 from tests.support.fake_server import NAME, serving
 from tests.support.team import ROW
 
@@ -91,3 +94,26 @@ def test_unknown_positions_are_counted_and_too_many_are_no_pass(project, server)
 
 def test_a_hidden_end_token_where_the_model_has_none_fails(project, server):
     assert "short-output" in problems(run(project, expect=1, **as_text(project, server, 7, "stop")))
+
+
+def test_vllm_is_verified_only_by_the_files_that_it_loads(project, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "mistral")
+    shutil.copyfile(folder / "model.safetensors", folder / "consolidated.safetensors")
+    with (folder / "consolidated.safetensors").open("ab") as file:
+        file.write(b"other weights")
+    serve = [sys.executable, "-m", "tests.support.fake_server", "vllm", str(folder), "{port}"]
+    result = run(project, expect=0, engine="vllm", serve=serve, env={"PYTHONPATH": str(CHECKOUT)})
+    assert result["weights"] == "unverified" and "consolidated.safetensors" in identity(project, result)["artifacts"]
+
+
+def test_one_misread_prompt_among_clean_ones_is_explained_as_prompt_tokens(with_cases):
+    act = """
+for prompt, output in zip(request['prompts'], outputs):
+    if len(prompt['ids']) == len('SELECT name, COUNT(*) FROM orders'):
+        for step in output['logprobs']:
+            step[0][1] += 0.5
+"""
+    with_cases.set_target(ROW, "mine", cases=["short"], **scripted(with_cases, act))
+    with_cases.parity("run", ROW, "--target", "mine", expect=1)
+    explained = with_cases.parity("explain", ROW, "--target", "mine", "--json").json
+    assert explained["causes"][0]["cause"] == "prompt-tokens"
