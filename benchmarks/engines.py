@@ -62,7 +62,7 @@ def table_line(project, engine, target, case):
     judged, positions = (sum(each[key] for each in result["prompts"]) for key in ("judged", "positions"))
     drift = max(each["drift"] or 0 for each in result["prompts"])
     problems = {each["code"]: each["message"] for each in reversed(result["problems"])}
-    said = "; ".join(f"`{code}`: {message}" for code, message in problems.items()) or result.get("reason") or ""
+    said = "; ".join(f"`{code}`: {message}" for code, message in problems.items()) or result.get("inconclusive") or ""
     cells = (engine, runtime.get("version", ""), target["dtype"], result["verdict"], f"{judged} of {positions}")
     return f"| {' | '.join(cells)} | {drift:.2g} | {said} |"
 

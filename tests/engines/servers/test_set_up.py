@@ -88,7 +88,8 @@ def test_unknown_positions_are_counted_and_too_many_are_no_pass(project, server)
     result = run(project, expect=0, **as_text(project, server, 7))
     assert [each["judged"] for each in result["prompts"]] == [7, 7, 7]
     assert any("not judged" in label for label in result["labels"])
-    assert "9 of the 24 positions" in run(project, expect=3, **as_text(project, server, 5))["reason"]
+    result = run(project, expect=3, **as_text(project, server, 5))
+    assert "9 of the 24 positions" in project.receipt(result["receipt"])["judgement"]["inconclusive"]
     run(project, expect=3, **as_text(project, server, 0))
 
 
@@ -107,9 +108,11 @@ def test_vllm_is_verified_only_by_the_files_that_it_loads(project, tiny_model, t
 
 
 def test_one_misread_prompt_among_clean_ones_is_explained_as_prompt_tokens(with_cases):
-    act = """
+    short = [each for each in with_cases.oracle(ROW)["prompts"] if each["case"] == "short"]
+    misread = max(short[1:], key=lambda each: len(each["output"]))["prompt_ids"]
+    act = f"""
 for prompt, output in zip(request['prompts'], outputs):
-    if len(prompt['ids']) == len('SELECT name, COUNT(*) FROM orders'):
+    if prompt['ids'] == {misread}:
         for step in output['logprobs']:
             step[0][1] += 0.5
 """
