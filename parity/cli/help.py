@@ -5,6 +5,7 @@ from typing import Any
 from typer.core import TyperGroup
 
 TASKS = {
+    "Start here": ("check",),
     "Set up": ("init", "add", "import", "doctor"),
     "Run": ("run", "ingest"),
     "See results": ("status", "show", "history", "compare", "report"),

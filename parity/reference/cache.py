@@ -3,7 +3,8 @@
 Reading the cache imports no torch. Nothing in it is a committed golden, and all of it may be deleted at any time.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -22,7 +23,7 @@ from parity.workspace.oracles import pack, unpack
 
 T = TypeVar("T")
 
-_CODE = ("reference", "quantization", "engines/hf", "rows")
+_CODE = ("reference", "quantization", "engines/hf", "rows", "checking")
 """The packages of parity whose code decides what is cached."""
 _HASH_LENGTH = 64
 
@@ -38,26 +39,51 @@ def cached_suite(key: object, choose: Callable[[], Suite]) -> Suite:
     return _cached(["suite", key], Suite, choose)
 
 
+@contextmanager
+def cached_folder(key: object, folder: Path) -> Iterator[None]:
+    """Fill a folder with the files stored under `key`. If there are none, store those that the block writes there."""
+    path = _path(["folder", key])
+    files = _read(path, dict[str, bytes]) or {}
+    for name, data in files.items():
+        write_atomic(folder / name, data)
+    yield
+    if not files and (written := {file.name: file.read_bytes() for file in folder.glob("*")}):
+        _write(path, written)
+
+
 def _cached(key: object, kind: type[T], compute: Callable[[], T]) -> T:
-    """An entry is its own SHA-256 followed by MessagePack, so that a damaged one is computed again."""
-    path = user_cache() / "references" / digest([key, _versions()])
-    if path.is_file():
-        entry = path.read_bytes()
-        if entry[:_HASH_LENGTH] == sha256(data := entry[_HASH_LENGTH:]).encode():
-            return msgspec.msgpack.decode(data, type=kind)
-        note(f"warning: {path} is damaged, so it is computed again.")
-    data = msgspec.msgpack.encode(value := compute())
+    if (value := _read(path := _path(key), kind)) is None:
+        _write(path, value := compute())
+    return value
+
+
+def _path(key: object) -> Path:
+    return user_cache() / "references" / digest([key, _versions()])
+
+
+def _read(path: Path, kind: type[T]) -> T | None:
+    """An entry is its own SHA-256 followed by MessagePack, so that a damaged one is never used."""
+    if not path.is_file():
+        return None
+    entry = path.read_bytes()
+    if entry[:_HASH_LENGTH] == sha256(data := entry[_HASH_LENGTH:]).encode():
+        return msgspec.msgpack.decode(data, type=kind)
+    note(f"warning: {path} is damaged, so it is computed again.")
+    return None
+
+
+def _write(path: Path, value: object) -> None:
+    data = msgspec.msgpack.encode(value)
     try:
         write_atomic(path, [sha256(data).encode(), data])
     except OSError as error:
         note(f"warning: cannot write to {path.parent} ({error.strerror}), so this will be computed again next time.")
-    return value
 
 
 @cache
 def _versions() -> list[str | None]:
     root = Path(__file__).parents[1]
-    files = sorted(path for package in _CODE for path in (root / package).glob("*.py"))
+    files = sorted(path for package in _CODE for path in (root / package).rglob("*.py"))
     code = sha256(b"".join(path.read_bytes() for path in files))
     return [__version__, code, *map(_installed, ("torch", "transformers", "tokenizers"))]
 

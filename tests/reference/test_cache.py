@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from parity.reference.cache import cached_oracle, cached_suite
+from parity.reference.cache import cached_folder, cached_oracle, cached_suite
 from parity.schema.golden import Expected, Golden
 from parity.schema.oracle import Oracle
 from parity.schema.row import Prompt
@@ -46,3 +46,13 @@ def test_a_cache_that_cannot_be_written_loses_no_result(folder, capsys):
     folder.parent.write_text("a file in the way")
     assert cached_oracle("key", lambda: oracle(3)).top_ids.tolist() == [[3, 9]]
     assert "computed again next time" in capsys.readouterr().err
+
+
+def test_a_folder_is_stored_once_something_was_written_to_it(tmp_path):
+    with cached_folder("key", tmp_path / "nothing"):
+        pass
+    with cached_folder("key", first := tmp_path / "first"):
+        first.mkdir()
+        (first / "golden.json").write_text("{}")
+    with cached_folder("key", tmp_path / "second"), cached_folder("another key", tmp_path / "third"):
+        assert (tmp_path / "second/golden.json").read_text() == "{}" and not (tmp_path / "third").exists()

@@ -1,0 +1,114 @@
+"""The prompts of a check, and an oracle that holds only what judging them needs."""
+
+import dataclasses
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from parity.checking.request import CheckRequest
+from parity.checking.trusted import as_reference_gives, decode_trusted, with_noise_of_two
+from parity.reference.cache import cached_oracle, cached_suite
+from parity.reference.capture import Calibration, calibrate, capture, encode_suite
+from parity.reference.model import Reference
+from parity.rows.add import USER_CASE
+from parity.rows.cases import short_prompts
+from parity.rows.varied import ENOUGH_TOKENS, varied
+from parity.schema.golden import Expected
+from parity.schema.oracle import Oracle
+from parity.schema.row import REFERENCE_DTYPES, Pin, Prompt, Row, Suite, Target
+from parity.workspace.root import Workspace
+from parity.workspace.suites import with_tokens
+
+AcceptPrompts = Callable[[list[Expected]], None]
+"""Sees the tokenized prompts, and may refuse them before anything is decoded."""
+_SIXTEEN_BIT = ("bfloat16", "float16")
+_OF_WHOLE_MODEL = ("rope-theta", "norm-epsilon", "attention-scale", "int8-weights")
+_FINGERPRINT_POSITIONS = 224
+"""In float16 and float32 a fault stands far above the noise, so a few prompts are enough to recognize it."""
+
+
+def calibration_for(request: CheckRequest, target: Target) -> Calibration:
+    """Return the parts of a full oracle that bear on this target.
+
+    Both 16-bit dtypes give the shape of either's noise, and tell `explain` when a float32 engine has less precision.
+    The blocks' fingerprints take most of a full capture's time, and only bfloat16 has noise to hide a block's fault.
+    """
+    dtypes = REFERENCE_DTYPES if target.dtype == "float32" else _SIXTEEN_BIT
+    fingerprints: Collection[str] | None = None if target.dtype == "bfloat16" else _OF_WHOLE_MODEL
+    if request.has_only_ids or target.quantized:
+        # Scoring takes fingerprints along the engine's own text, and a quantized target's golden holds its own.
+        fingerprints = ()
+    return Calibration(dtypes, fingerprints, request.accept_incomplete)
+
+
+class OracleSource:
+    """Gives a check's prompts and oracle from the cache, and loads the reference only for what is not there."""
+
+    def __init__(self, request: CheckRequest, workspace: Workspace, pin: Pin, until_done: ExitStack) -> None:
+        self._request, self._workspace, self._pin, self._until_done = request, workspace, pin, until_done
+
+    @cached_property
+    def _reference(self) -> Reference:
+        reference = Reference(self._workspace, self._pin, backend=self._request.reference_backend)
+        return self._until_done.enter_context(reference)
+
+    def suite(self, own: list[Prompt]) -> Suite:
+        """Return the user's `own` prompts or else built-in ones, of which an engine that gives only IDs needs more."""
+        request, tokens = self._request, self._request.tokens
+        if own:
+            return {USER_CASE: with_tokens(own, tokens)}
+        if request.prompt_count or request.has_only_ids:
+            total = request.prompt_count * tokens if request.prompt_count else ENOUGH_TOKENS
+            return cached_suite(
+                [self._pin.files, "varied", total, tokens],
+                lambda: {"varied": with_tokens(varied(self._reference, total, tokens), tokens)},
+            )
+        return cached_suite(
+            [self._pin.files, "short", tokens],
+            lambda: {"short": with_tokens(short_prompts(self._reference, tokens), tokens)},
+        )
+
+    def oracle(self, row: Row, suite: Suite, wanted: Calibration, accept: AcceptPrompts) -> Oracle:
+        """Return the reference's oracle of a suite."""
+
+        def compute() -> Oracle:
+            accept(encode_suite(self._reference, row, suite, self._source))
+            oracle = capture(self._reference, row, suite, self._source, dataclasses.replace(wanted, fingerprints=()))
+            return self._with_fingerprints(oracle, wanted)
+
+        oracle = cached_oracle([self._pin.files, suite, wanted, self._request.reference_backend], compute)
+        accept(oracle.golden.prompts)
+        return oracle
+
+    def trusted_oracle(
+        self, trusted: Target, row: Row, suite: Suite, wanted: Calibration, accept: AcceptPrompts
+    ) -> tuple[Suite, Oracle]:
+        """Return a trusted server's oracle, and the prompts that it holds. The server is asked every time."""
+        accept(prompts := encode_suite(self._reference, row, suite, self._source))
+        suite, served = decode_trusted(self._reference, trusted, row, suite, prompts)
+
+        def compute() -> Oracle:
+            own = as_reference_gives(self._reference, served)
+            own = calibrate(self._reference, own, dataclasses.replace(wanted, fingerprints=()))
+            return self._with_fingerprints(own, wanted)
+
+        key = [served.golden, served.top_ids.tolist(), wanted, self._request.reference_backend]
+        return suite, with_noise_of_two(served, cached_oracle(key, compute))
+
+    @property
+    def _source(self) -> str:
+        return str(self._request.prompts or "the built-in prompts")
+
+    def _with_fingerprints(self, oracle: Oracle, wanted: Calibration) -> Oracle:
+        part = oracle if wanted.fingerprints is None else _first_prompts(oracle)
+        taken = calibrate(self._reference, part, dataclasses.replace(wanted, dtypes=()))
+        golden = replace(oracle.golden, lacks=taken.golden.lacks)
+        return dataclasses.replace(oracle, golden=golden, fingerprints=taken.fingerprints)
+
+
+def _first_prompts(oracle: Oracle) -> Oracle:
+    """Return the oracle of as many prompts as the fingerprints of the whole model need."""
+    count = 1 + sum(span.stop < _FINGERPRINT_POSITIONS for span in oracle.spans)
+    return dataclasses.replace(oracle, golden=replace(oracle.golden, prompts=oracle.golden.prompts[:count]))

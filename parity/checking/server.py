@@ -1,0 +1,71 @@
+"""The server at a URL: the target that reaches it, and the set-up mistakes that show before anything is decoded."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from parity.checking.request import CheckRequest
+from parity.engines.servers.detect import Detected, detect
+from parity.errors import CannotRun
+from parity.host.console import note
+from parity.schema.golden import Expected
+
+KEY_VARIABLE = "PARITY_API_KEY"
+"""The variable that holds a server's key, if no other is named. No other program's key is ever sent unasked."""
+_CONTEXT_SETTINGS = {
+    "llama-cpp": "a larger --ctx-size (each of its --parallel slots gets a share)",
+    "vllm": "a larger --max-model-len",
+    "sglang": "a larger --context-length",
+    "ollama": "a larger OLLAMA_CONTEXT_LENGTH",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class FoundServer:
+    url: str
+    key_variable: str | None
+    facts: Detected
+
+    @classmethod
+    def at(cls, url: str, request: CheckRequest, engine: str | None = None, name: str | None = None) -> "FoundServer":
+        """Ask a server what it is. `engine` and `name` are its kind and its name for the model, if they are known."""
+        variable = request.api_key_env or (KEY_VARIABLE if os.environ.get(KEY_VARIABLE) else None)
+        facts = detect(url, variable, engine=engine, model=name or request.model)
+        shown = [facts.version, facts.quantization or facts.dtype, facts.context and f"a context of {facts.context:,}"]
+        note(f"found {', '.join(map(str, filter(None, [facts.engine, *shown])))}")
+        return cls(facts.url, variable, facts)
+
+    def target_keys(self, name: str | None = None) -> dict[str, Any]:
+        keys = {"url": self.url, "model": name or self.facts.model, "api_key_env": self.key_variable}
+        return {"engine": self.facts.engine} | {key: value for key, value in keys.items() if value}
+
+    def check_model(self, model: str, config: dict[str, Any]) -> None:
+        """Refuse a server whose model has another shape than the one that `config` describes."""
+        facts, config = self.facts, config.get("text_config") or config
+        shapes = {
+            "a vocabulary of": (facts.vocab_size, config.get("vocab_size")),
+            "a hidden size of": (facts.hidden_size, config.get("hidden_size") or config.get("n_embd")),
+        }
+        for what, (found, expected) in shapes.items():
+            if found and expected and found != expected:
+                held = facts.model or next(iter(facts.names), None) or "its model"
+                raise CannotRun(
+                    f"the server at {self.url} holds another model: {held} has {what} {found:,}, and {model} has "
+                    f"{expected:,}. Give --model the checkpoint that the server's model was made from."
+                )
+
+    def fits(self, prompt: Expected) -> bool:
+        return not self.facts.context or _length(prompt) <= self.facts.context
+
+    def check_context(self, prompts: list[Expected]) -> None:
+        if not self.fits(longest := max(prompts, key=_length)):
+            setting = _CONTEXT_SETTINGS.get(self.facts.engine, "a larger context")
+            raise CannotRun(
+                f"the context of the server at {self.url} is too small. It holds {self.facts.context:,} tokens, and "
+                f"the longest prompt has {len(longest.prompt_ids):,} with {longest.tokens:,} more to generate. Start "
+                f"the server with {setting}, or ask for fewer --tokens."
+            )
+
+
+def _length(prompt: Expected) -> int:
+    return len(prompt.prompt_ids) + prompt.tokens

@@ -1,0 +1,100 @@
+"""Turning the options of a check into an ordinary target, with whatever the engine shows of itself filled in."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from parity.checking.request import CheckRequest
+from parity.checking.server import FoundServer
+from parity.engines.base import Job
+from parity.engines.dumps import parse_dump
+from parity.engines.registry import engine_class, standard_dtype
+from parity.errors import BadInput, CannotRun, EngineFailure, unknown
+from parity.host.console import note
+from parity.host.files import read_bytes
+from parity.schema.row import REFERENCE_DTYPES, Pin, Target
+from parity.schema.target_table import make_target
+from parity.schema.trace import Request
+from parity.workspace.root import Workspace
+
+_SAY_DTYPE = f"Pass --dtype with the one that it computes in: {', '.join(REFERENCE_DTYPES)}."
+
+
+def engine_keys(request: CheckRequest, server: FoundServer | None, prompt_count: int) -> dict[str, Any]:
+    """Return the target's keys that say how to reach the engine. This needs no model, so it finds a typo at once."""
+    if request.dtype:
+        _known_dtype(request.dtype)
+    if server:
+        return server.target_keys(request.served_model)
+    if request.dump:
+        if len(rows := parse_dump(read_bytes(request.dump), str(request.dump), prompt_count)) != prompt_count:
+            raise BadInput(f"{request.dump} has {len(rows)} outputs, and {request.prompts} has {prompt_count} prompts.")
+        return {"engine": "file", "path": str(request.dump)}
+    try:
+        argv = shlex.split(request.command or "")
+    except ValueError as error:
+        raise BadInput(f"cannot split --command into words: {str(error).lower()}.") from None
+    if not argv:
+        raise BadInput("--command is empty. Give the program to run, with its arguments, as one quoted string.")
+    return {"engine": "command", "command": argv}
+
+
+def check_target(
+    request: CheckRequest, keys: dict[str, Any], server: FoundServer | None, pin: Pin, config: dict[str, Any]
+) -> Target:
+    """Return the target of this check. `config` is the model's config.json."""
+    keys = keys | {"backend": request.backend or "cpu", "logprobs": request.logprobs}
+    if quantized := _quantized(request, server):
+        keys["quantized"] = quantized
+    shown = server.facts.dtype if server else None
+    if request.command:
+        asks = not (request.dtype or quantized)
+        shown = _start_program(make_target(dtype="float32", **keys), pin, asks_dtype=asks)
+    if not (dtype := request.dtype or shown or (quantized and _dtype_of_activations(quantized, config))):
+        what = "a dump" if request.dump else "the server" if server else "the program's reply"
+        raise BadInput(f"{what} does not show the engine's dtype. {_SAY_DTYPE}")
+    return make_target(dtype=_known_dtype(dtype), **keys)
+
+
+def _known_dtype(name: str) -> str:
+    if (dtype := standard_dtype(name)) not in REFERENCE_DTYPES:
+        error = unknown("dtype", name, REFERENCE_DTYPES)
+        raise BadInput(f"{error} For quantized weights, pass --quantized FILE.")
+    return dtype
+
+
+def _quantized(request: CheckRequest, server: FoundServer | None) -> str | None:
+    """Return the quantized weights that the engine runs, as an absolute path or a hub name."""
+    if request.quantized:
+        path = Path(request.quantized).expanduser()
+        return str(path.absolute()) if path.exists() else request.quantized
+    if not server or not server.facts.quantization:
+        return None
+    if not server.facts.file:
+        raise BadInput(
+            f"the server's weights are quantized ({server.facts.quantization}), and the reference must run the same "
+            "ones. Pass --quantized with their file, folder or hub name."
+        )
+    note(f"the reference takes its weights from the server's file, {server.facts.file}")
+    return str(server.facts.file)
+
+
+def _dtype_of_activations(quantized: str, config: dict[str, Any]) -> str:
+    """A file is a GGUF, which llama.cpp runs with a float16 cache. A checkpoint runs in the model's own dtype."""
+    if Path(quantized).is_file():
+        return "float16"
+    return str(config.get("dtype") or config.get("torch_dtype") or "float32")
+
+
+def _start_program(target: Target, pin: Pin, *, asks_dtype: bool) -> str | None:
+    """Check that the program exists. If `asks_dtype`, decode one token, and return the dtype that its reply reports."""
+    with engine_class(target.engine)(Job(Workspace(Path.cwd()), pin, target)) as engine:
+        if not asks_dtype:
+            return None
+        try:
+            engine.decode([Request([0], 1)])
+        except EngineFailure as failure:
+            if failure.code != "wrong-device":
+                raise CannotRun(f"the program failed when it was asked for one token: {failure}") from None
+        dtype = engine.identity().runtime.get("dtype")
+    return None if dtype is None else str(dtype)

@@ -1,0 +1,130 @@
+"""`parity check` of servers: what it detects, the mistakes that it names, and a real llama-server."""
+
+import json
+from pathlib import Path
+
+import pytest
+import tomlkit
+from huggingface_hub import hf_hub_download
+
+from parity.host.process import free_port
+from testkit import llama
+from testkit.models import SMOLLM2, save_tiny
+from tests.support.fake_server import serving
+
+KEY = "a-key-that-only-the-test-knows"
+
+
+def with_context(server, tokens):
+    server.hooks["/props"] = lambda body, reply: reply.update(default_generation_settings={"n_ctx": tokens})
+
+
+@pytest.fixture
+def server(tiny_model):
+    with serving("llama-cpp", tiny_model) as server:
+        yield server
+
+
+@pytest.mark.parametrize("kind", ["llama-cpp", "vllm", "sglang"])
+def test_the_kind_of_server_is_detected(user, kind):
+    with serving(kind, user.model) as server:
+        result = user.result("--url", server.url, "--dtype", "float32", expect=0)
+    assert (result["engine"], result["verdict"]) == (kind, "pass") and server.bodies()
+
+
+def test_a_server_that_hides_its_dtype_needs_the_flag(user, server):
+    assert "Pass --dtype" in user.refusal("--url", server.url, expect=2)
+
+
+def test_a_wrong_url_is_named_before_the_model_is_looked_for(user):
+    user.model, url = "no/such model", f"http://127.0.0.1:{free_port()}"
+    assert url in user.refusal("--url", url, expect=3)
+    assert "--url must look like" in user.refusal("--url", "not-a-url", expect=2)
+
+
+def test_a_missing_key_is_named_and_a_given_one_is_never_shown(user, server, monkeypatch):
+    server.key = KEY
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    assert "--api-key-env" in user.refusal("--url", server.url, expect=3)
+    monkeypatch.setenv("PARITY_API_KEY", KEY)
+    done = user.check("--url", server.url, "--dtype", "float32", "--save", "mine", "--html", "page.html", expect=0)
+    assert 'api_key_env = "PARITY_API_KEY"' in user.read("models/mine.toml")
+    assert KEY not in done.text and not any(KEY.encode() in data for data in user.files(".").values())
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_a_small_context_is_named_before_anything_is_decoded(user, server, is_cached):
+    options = ("--url", server.url, "--dtype", "float32", "--tokens", 17)
+    if is_cached:
+        user.check(*options, expect=0)
+    server.seen.clear()
+    with_context(server, 40)
+    done = user.check(*options, expect=3)
+    assert "holds 40 tokens, and the longest prompt has 24 with 17 more" in done.err and "--ctx-size" in done.err
+    assert "capturing" not in done.err and not server.bodies()
+
+
+@pytest.mark.parametrize(("shape", "words"), [({"n_vocab": 300}, "vocabulary of 300"), ({"n_embd": 96}, "size of 96")])
+def test_another_model_is_named_before_anything_is_decoded(user, server, shape, words):
+    server.hooks["/v1/models"] = lambda body, reply: reply["data"][0]["meta"].update(shape)
+    message = user.refusal("--url", server.url, "--dtype", "float32", expect=3)
+    assert "holds another model" in message and words in message and not server.bodies()
+
+
+def test_other_weights_of_the_same_shape_fail(user, tmp_path):
+    with serving("llama-cpp", save_tiny(tmp_path / "other", seed=1)) as server:
+        assert user.result("--url", server.url, "--dtype", "float32", expect=1)["quality"]["top1"] < 0.2
+
+
+def test_a_saved_target_leaves_out_the_cases_that_its_server_cannot_hold(user, server):
+    with_context(server, 100)
+    arguments = ("check", "--model", user.model, "--url", server.url, "--dtype", "float32", "--tokens", 4)
+    assert "too small for kv-boundary" in user.parity(*arguments, "--save", "mine", expect=0).err
+    assert tomlkit.parse(user.read("models/mine.toml"))["targets"]["llama-cpp"]["cases"] == ["short", "isolation"]
+    user.parity("run", "mine", "--target", "llama-cpp", expect=0)
+
+
+def test_two_servers_are_compared_with_each_other_and_not_with_the_model(user, server):
+    with serving("vllm", user.model, "head-mapping") as wrong, serving("sglang", user.model, "head-mapping") as alike:
+        result = user.result("--url", wrong.url, "--reference-url", alike.url, "--dtype", "float32", expect=0)
+        assert "trusted golden" in " ".join(result["labels"]) and result["would_catch"]
+        user.check("--url", wrong.url, "--reference-url", server.url, "--dtype", "float32", expect=1)
+        user.check("--url", server.url, "--reference-url", wrong.url, "--dtype", "float16", expect=1)
+
+
+def test_rounding_between_two_engines_passes(user, server):
+    result = user.result(*user.command(dtype="bfloat16"), "--reference-url", server.url, expect=0)
+    assert result["gate"] == "calibrated" and result["quality"]["kl"] > 0
+
+
+def test_a_reference_server_that_shows_nothing_gives_no_verdict(user, server):
+    options = ("--reference-url", server.url, "--dtype", "float32")
+    assert "the same server" in user.refusal("--url", f"{server.url}/", *options, expect=2)
+    server.hooks["/completion"] = lambda body, reply: reply.update(completion_probabilities=[])
+    assert "log-probabilities for only 0 of" in user.refusal(*user.command()[:2], *options, expect=3)
+    server.hooks["/completion"] = lambda body, reply: server.error(500, "out of memory")
+    assert "cannot be used" in user.refusal(*user.command()[:2], *options, expect=3)
+
+
+def test_a_prompt_ends_where_the_reference_server_lists_no_candidates(user, server):
+    def thin_out(body, reply):
+        if position := {24: [0], 9: [5]}.get(len(body["prompt"])):
+            reply["completion_probabilities"][position[0]]["top_logprobs"] = []
+
+    server.hooks["/completion"] = thin_out
+    result = user.result(*user.command(), "--reference-url", server.url, expect=0)
+    assert [prompt["positions"] for prompt in result["prompts"]] == [5, 16, 16]
+
+
+def test_a_real_llama_server_passes_and_a_wrong_theta_is_named(user, tmp_path):
+    llama.llama_server()
+    for name in ("tokenizer.json", "model.safetensors", "config.json"):
+        folder = Path(hf_hub_download(SMOLLM2, name)).parent
+    gguf = llama.convert(folder, tmp_path / "model.gguf", dtype="float16")
+    theta = json.loads((folder / "config.json").read_text())["rope_theta"]
+    user.model = SMOLLM2
+    with llama.running(gguf) as url:
+        result = user.result("--url", url, expect=0)
+    assert (result["engine"], result["dtype"]) == ("llama-cpp", "float16")
+    with llama.running(gguf, "--rope-freq-base", str(1.15 * theta)) as url:
+        assert user.result("--url", url, expect=1)["causes"][0]["cause"] == "rope-theta"
