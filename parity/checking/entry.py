@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 from msgspec.structs import replace
 
@@ -19,7 +19,8 @@ from parity.checking.request import CheckRequest
 from parity.checking.server import FoundServer
 from parity.checking.target import check_target, engine_keys
 from parity.checking.trusted import trusted_target
-from parity.errors import EXIT_STATUS, BadInput, CannotRun
+from parity.engines.servers.served import read_config
+from parity.errors import EXIT_STATUS, CannotRun
 from parity.executors.registry import executor_here
 from parity.explain.causes import Explanation
 from parity.explain.entry import ExplainOptions, explain
@@ -32,11 +33,10 @@ from parity.run.measure import LoadedTarget
 from parity.run.pipeline import run_jobs
 from parity.run.record import RunPolicy
 from parity.run.result import RunResult
-from parity.schema.codec import parse_json
 from parity.schema.golden import Expected
 from parity.schema.job import RunOptions
 from parity.schema.oracle import Oracle
-from parity.schema.row import Backend, Pin, Row, Suite
+from parity.schema.row import Backend, Row, Suite
 from parity.workspace.goldens import oracle_path, quantized_path, write_golden
 from parity.workspace.job import JobSpec
 from parity.workspace.oracles import pack
@@ -88,9 +88,9 @@ def _prepare(request: CheckRequest, workspace: Workspace) -> tuple[JobSpec, Foun
     trusted = None if request.reference_url is None else FoundServer.at(request.reference_url, request)
     servers, keys = [each for each in (server, trusted) if each], engine_keys(request, server, len(own))
     pin = make_pin(workspace, request.model, request.revision, request.trust_remote_code)
-    config = _model_config(workspace, pin)
+    config = read_config(resolve(workspace, pin).paths["config.json"])
     for each in servers:
-        each.check_model(request.model, config)
+        each.check_model(request, pin, config)
     target = check_target(request, keys, server, pin, config)
     baseline, wanted = trusted and trusted_target(request, trusted, target), calibration_for(request, target)
 
@@ -110,13 +110,6 @@ def _prepare(request: CheckRequest, workspace: Workspace) -> tuple[JobSpec, Foun
     _write(workspace, name, row, suite, oracle)
     options = RunOptions(request.command_line, engine_folder=Path.cwd())
     return JobSpec(workspace, name, row, target.engine, options), server
-
-
-def _model_config(workspace: Workspace, pin: Pin) -> dict[str, Any]:
-    path = resolve(workspace, pin).paths["config.json"]
-    if not isinstance(config := parse_json(read_bytes(path), str(path)), dict):
-        raise BadInput(f"{path} is not a JSON object.")
-    return config
 
 
 def _row_name(model: str) -> str:

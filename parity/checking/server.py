@@ -6,9 +6,11 @@ from typing import Any
 
 from parity.checking.request import CheckRequest
 from parity.engines.servers.detect import Detected, detect
+from parity.engines.servers.served import Served, hidden_size_of
 from parity.errors import CannotRun
 from parity.host.console import note
 from parity.schema.golden import Expected
+from parity.schema.row import Pin
 
 KEY_VARIABLE = "PARITY_API_KEY"
 """The variable that holds a server's key, if no other is named. No other program's key is ever sent unasked."""
@@ -39,12 +41,12 @@ class FoundServer:
         keys = {"url": self.url, "model": name or self.facts.model, "api_key_env": self.key_variable}
         return {"engine": self.facts.engine} | {key: value for key, value in keys.items() if value}
 
-    def check_model(self, model: str, config: dict[str, Any]) -> None:
-        """Refuse a server whose model has another shape than the one that `config` describes."""
-        facts, config = self.facts, config.get("text_config") or config
+    def check_model(self, request: CheckRequest, pin: Pin, config: dict[str, Any]) -> None:
+        """Refuse a server whose model has another shape than `config` describes, or is from another repository."""
+        facts, model = self.facts, request.model
         shapes = {
             "a vocabulary of": (facts.vocab_size, config.get("vocab_size")),
-            "a hidden size of": (facts.hidden_size, config.get("hidden_size") or config.get("n_embd")),
+            "a hidden size of": (facts.hidden_size, hidden_size_of(config)),
         }
         for what, (found, expected) in shapes.items():
             if found and expected and found != expected:
@@ -53,6 +55,15 @@ class FoundServer:
                     f"the server at {self.url} holds another model: {held} has {what} {found:,}, and {model} has "
                     f"{expected:,}. Give --model the checkpoint that the server's model was made from."
                 )
+        repo = Served({}, source=facts.source).repo
+        if not (repo and pin.repo) or request.quantized or facts.quantization or request.served_model:
+            return
+        # An older hub name, such as gpt2, has no owner.
+        if pin.repo.lower() not in (repo.lower(), repo.lower().partition("/")[2]):
+            raise CannotRun(
+                f"the server at {self.url} holds another model: {repo}, and not {model}. Pass --model {repo} or, "
+                f"if that is a copy of {model}, --served-model {facts.model or repo}."
+            )
 
     def fits(self, prompt: Expected) -> bool:
         return not self.facts.context or _length(prompt) <= self.facts.context

@@ -9,7 +9,7 @@ from huggingface_hub import hf_hub_download
 
 from parity.host.process import free_port
 from testkit import llama
-from testkit.models import SMOLLM2, save_tiny
+from testkit.models import PYTHIA, SMOLLM2, save_tiny
 from tests.support.fake_server import serving
 
 KEY = "a-key-that-only-the-test-knows"
@@ -69,6 +69,13 @@ def test_another_model_is_named_before_anything_is_decoded(user, server, shape, 
     server.hooks["/v1/models"] = lambda body, reply: reply["data"][0]["meta"].update(shape)
     message = user.refusal("--url", server.url, "--dtype", "float32", expect=3)
     assert "holds another model" in message and words in message and not server.bodies()
+
+
+def test_a_server_that_loaded_another_repository_is_named(user):
+    with serving("vllm", user.model) as server:
+        server.source, user.model = "someone/another-model", PYTHIA
+        message = user.refusal("--url", server.url, "--dtype", "float32", expect=3)
+    assert "holds another model: someone/another-model" in message and not server.bodies()
 
 
 def test_other_weights_of_the_same_shape_fail(user, tmp_path):
