@@ -83,7 +83,8 @@ def test_a_check_that_could_not_have_failed_is_no_pass(user):
     tensors = load_file(path := user.model / "model.safetensors")
     tensors["lm_head.weight"] = 3 + tensors["lm_head.weight"] / 1e4
     save_file(tensors, path, {"format": "pt"})
-    result = user.result(*user.command(dtype="bfloat16"), "--no-logprobs", expect=3)
+    write_dump(user)
+    result = user.result("--dump", "ids.json", "--dtype", "bfloat16", expect=3)
     assert result["verdict"] == "not-run" and result["inconclusive"]
 
 
