@@ -68,7 +68,7 @@ def checked(request: CheckRequest) -> Iterator[CheckResult]:
     with tempfile.TemporaryDirectory(prefix="parity-check-") as scratch:
         job, server = _prepare(request, Workspace(Path(scratch).resolve()))
         run, stored = _run(job)
-        device = stored.receipt.identity.device.get("type")
+        device = stored.receipt.identity.device.get("type", "")
         if request.backend is None and device != job.target.backend and device in get_args(Backend):
             note(f"the engine says that it runs on {device}")
             run, stored = _run(job := _on_backend(job, device))

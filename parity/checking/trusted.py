@@ -18,7 +18,6 @@ from parity.errors import BadInput, CannotRun, EngineFailure
 from parity.host.console import note
 from parity.reference.capture import oracle_of
 from parity.reference.model import Reference
-from parity.reference.noise import errors_along
 from parity.schema.golden import Expected
 from parity.schema.oracle import Oracle
 from parity.schema.receipt import Identity
@@ -81,6 +80,8 @@ def decode_trusted(
 
 def as_reference_gives(reference: Reference, served: Oracle) -> Oracle:
     """Return the server's tokens with the reference's own log-probabilities, from which its noise is measured."""
+    from parity.reference.noise import errors_along
+
     with reference.numerics():
         errors = errors_along(reference.model, served, range(len(served.spans)))
     return dataclasses.replace(served, top_logprobs=served.top_logprobs + errors)

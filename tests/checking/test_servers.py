@@ -84,10 +84,10 @@ def test_other_weights_of_the_same_shape_fail(user, tmp_path):
 
 
 def test_a_saved_target_leaves_out_the_cases_that_its_server_cannot_hold(user, server):
-    with_context(server, 100)
+    with_context(server, 76)
     arguments = ("check", "--model", user.model, "--url", server.url, "--dtype", "float32", "--tokens", 4)
-    assert "too small for kv-boundary" in user.parity(*arguments, "--save", "mine", expect=0).err
-    assert tomlkit.parse(user.read("models/mine.toml"))["targets"]["llama-cpp"]["cases"] == ["short", "isolation"]
+    assert "too small for isolation" in user.parity(*arguments, "--save", "mine", expect=0).err
+    assert tomlkit.parse(user.read("models/mine.toml"))["targets"]["llama-cpp"]["cases"] == ["short", "kv-boundary"]
     user.parity("run", "mine", "--target", "llama-cpp", expect=0)
 
 
