@@ -76,15 +76,16 @@ def test_less_precision_than_was_claimed_is_named(user):
 
 
 def test_a_check_that_could_not_have_failed_is_no_pass(user):
-    """Every token is as likely as any other to this model, so rounding explains whatever an engine chooses."""
+    """Every token is as likely as any other to this model, so rounding explains any one token."""
     from safetensors.numpy import load_file, save_file
 
     user.model = shutil.copytree(user.model, user.root.parent / "flat")
     tensors = load_file(path := user.model / "model.safetensors")
     tensors["lm_head.weight"] = 3 + tensors["lm_head.weight"] / 1e4
     save_file(tensors, path, {"format": "pt"})
-    write_dump(user)
-    result = user.result("--dump", "ids.json", "--dtype", "bfloat16", expect=3)
+    user.prompts.write_text("One prompt\n")
+    user.write("ids.json", json.dumps([write_dump(user)[0][:1]]))
+    result = user.result("--dump", "ids.json", "--dtype", "bfloat16", "--tokens", 1, expect=3)
     assert result["verdict"] == "not-run" and result["inconclusive"]
 
 

@@ -1,6 +1,7 @@
 """`parity check` of servers: what it detects, the mistakes that it names, and a real llama-server."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from huggingface_hub import hf_hub_download
 from parity.host.process import free_port
 from testkit import llama
 from testkit.models import PYTHIA, SMOLLM2, save_tiny
+from testkit.project import CHECKOUT
 from tests.support.fake_server import serving
 
 KEY = "a-key-that-only-the-test-knows"
@@ -121,6 +123,50 @@ def test_a_prompt_ends_where_the_reference_server_lists_no_candidates(user, serv
     server.hooks["/completion"] = thin_out
     result = user.result(*user.command(), "--reference-url", server.url, expect=0)
     assert [prompt["positions"] for prompt in result["prompts"]] == [5, 16, 16]
+
+
+def test_a_gated_model_is_named_with_its_licence(user, server, monkeypatch, tmp_path):
+    """The fake server stands in for the hub, which answers like this to somebody without the model's licence."""
+
+    def refuse(handler):
+        handler.send_response(401)
+        handler.send_header("X-Error-Code", "GatedRepo")
+        handler.send_header("Content-Length", "0")
+        handler.end_headers()
+
+    monkeypatch.setattr(server.RequestHandlerClass, "do_HEAD", refuse, raising=False)
+    environment = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "0"}
+    environment |= {"PATH": os.environ["PATH"], "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    child = user.spawn("check", "--model", "someone/gated", "--url", server.url, env=environment, cwd=CHECKOUT)
+    message = child.communicate()[1].splitlines()[-1]
+    assert child.returncode == 3 and "accept its licence" in message and "HF_TOKEN" in message
+
+
+@pytest.fixture(scope="module")
+def tiny_gguf(tmp_path_factory):
+    """A tiny Llama, and its file in float16."""
+    original = llama.save_tiny_for_gguf(tmp_path_factory.mktemp("original"))
+    return original, llama.convert(original, original.parent / "tiny.gguf", pre="gpt-2", dtype="float16")
+
+
+def test_a_real_servers_quantized_file_is_found_and_its_golden_is_cached(user, tiny_gguf, tmp_path):
+    user.model, quantized = tiny_gguf[0], llama.quantize(tiny_gguf[1], tmp_path / "q4.gguf", "Q4_K_M")
+    with llama.running(quantized) as url:
+        result = user.result("--url", url, expect=0)
+        assert result["quality"]["method"] == "GGUF Q4_K_M" and result["quality"]["kl"] > 0
+        assert "capturing" not in user.check("--url", url, expect=0).err
+    with llama.running(quantized, "--rope-freq-base", "13000") as url:
+        assert user.result("--url", url, "--quantized", quantized, expect=1)["causes"][0]["cause"] == "rope-theta"
+    assert list(user.root.iterdir()) == []
+
+
+def test_real_servers_that_round_differently_agree_and_a_wrong_theta_is_named(user, tiny_gguf):
+    user.model, gguf = tiny_gguf
+    with llama.running(gguf, *llama.FLOAT32_CACHE) as trusted:
+        with llama.running(gguf, "-fa", "on") as url:
+            assert user.result("--url", url, "--reference-url", trusted, expect=0)["quality"]["kl"] > 0
+        with llama.running(gguf, "--rope-freq-base", "11500") as url:
+            assert user.result("--url", url, "--reference-url", trusted, expect=1)["causes"][0]["cause"] == "rope-theta"
 
 
 def test_a_real_llama_server_passes_and_a_wrong_theta_is_named(user, tmp_path):
