@@ -72,7 +72,7 @@ def judge(
     if not problems:
         problems = _unanswered(golden, trace) or _unanswered(golden, followed) or _cut_short(results)
     checks, caveats = list(card.checks.values()), logprob_caveats(oracle, errors) + unknown_caveats(golden, followed)
-    if not (trace.scores or trace.problems or errors.listed.any()) and can_score(oracle, target):
+    if not (anchored or trace.scores or trace.problems or errors.listed.any()) and can_score(oracle, target):
         caveats.append(_NOT_SCORED)
     # An anchor does not hold the tokens that were asked for after it was made, so only the limits hold those.
     outside_anchor = [index for index in trace.asked if not exact or index in golden.held]
