@@ -171,7 +171,7 @@ def test_a_run_prints_what_it_would_have_caught_or_why_it_cannot_tell(shipped, p
         text = shipped.parity("run", "pythia", "--target", "dump", "--no-record", "--verbose", expect=status).out
         return " ".join(text.split())
 
-    shipped.set_target("pythia", "dump", engine="file", dtype="bfloat16", path="ids.json")
+    shipped.set_target("pythia", "dump", engine="file", dtype="bfloat16", path="ids.json", score=False)
     assert "inconclusive: only" in (text := run(replayed(pythia, "bfloat16"), 3)) and "would have caught" not in text
     assert "would have caught unrelated tokens throughout a case, or the second-best" in run(replayed(pythia), 0)
     assert "tokens are outside the oracle's top 10" in run(constant(pythia), 1)
