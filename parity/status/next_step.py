@@ -126,7 +126,8 @@ def _remedy(log: WorkingEventLog, finding: Finding, cause: Cause, *, has_goldens
         command = f"parity golden propose {finding.row} --target {finding.target} {named}"
         return Step("propose the corrected golden", command, "propose-anchor")
     if cause == "anchor":
-        return Step("propose the corrected golden", f"parity golden propose {finding.row} {named}")
+        otherwise = f"if it comes out the same, the cause is another: `{diagnose_command([finding.id])}`"
+        return Step(f"propose the corrected golden ({otherwise})", f"parity golden propose {finding.row} {named}")
     propose = f"parity golden propose {finding.row} {named}"
     if any(Key(key).kind in ("pin", "prompts") for key in edited):
         return Step("propose the golden for the corrected pin or prompts", propose)

@@ -135,7 +135,7 @@ def link(team):
 
 
 def landed_finding(team):
-    finding = team.fail()
+    finding = team.fail(wrong_at=3)
     team.land()
     return finding
 
@@ -230,6 +230,9 @@ def test_every_rule_s_advice_is_followed():
 
 
 def moved_anchor(team, names):
+    team.write("out/right.json", team.read(DUMP))
+    team.set_target("tiny", "dump", path="out/right.json")
+    team.approve(team.revise())
     for name in names:
         team.set_target("tiny", name, **LOOSE)
         team.approve(team.propose("--target", name))
