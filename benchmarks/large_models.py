@@ -110,7 +110,7 @@ def parity(project: Project, size: int, mode: str, *arguments: object, expect: i
     if done.returncode != expect:
         raise SystemExit(f"parity {arguments[0]} exited with {done.returncode}, not {expect}")
     print(
-        f"{arguments[0]} ({mode}): exit {expect}, {time.perf_counter() - started:.0f} s, peak {int(peak) / 1e9:.1f} GB, "
+        f"{arguments[0]} ({mode}) exit {expect}, {time.perf_counter() - started:.0f} s, peak {int(peak) / 1e9:.1f} GB, "
         f"{int(peak) / size:.2f} times the checkpoint of {size / 1e9:.1f} GB",
         flush=True,
     )
