@@ -81,7 +81,8 @@ def _first_golden(job: JobSpec, oracle: Oracle, files: dict[str, str]) -> Prepar
         write_golden(job.goldens_from or job.workspace, path, golden, floats)
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror}.") from None
-    note(f"wrote {path}. Commit its folder. If it replaces a committed golden, it needs `parity revise` as well.")
+    if not job.options.engine_folder:  # `parity check` has only a scratch workspace
+        note(f"wrote {path}. Commit its folder. If it replaces a committed golden, it needs `parity revise` as well.")
     key = Key.of("quantized", job.row_name, job.target_name)
     return PreparedGolden(unpack(golden, floats, path), new_inputs={str(key): digest(golden)})
 

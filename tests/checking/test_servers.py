@@ -9,7 +9,7 @@ import tomlkit
 from huggingface_hub import hf_hub_download
 
 from parity.host.process import free_port
-from testkit import llama
+from testkit import llama, ollama
 from testkit.models import PYTHIA, SMOLLM2, save_tiny
 from testkit.project import CHECKOUT
 from tests.support.fake_server import serving
@@ -152,8 +152,9 @@ def tiny_gguf(tmp_path_factory):
 def test_a_real_servers_quantized_file_is_found_and_its_golden_is_cached(user, tiny_gguf, tmp_path):
     user.model, quantized = tiny_gguf[0], llama.quantize(tiny_gguf[1], tmp_path / "q4.gguf", "Q4_K_M")
     with llama.running(quantized) as url:
-        result = user.result("--url", url, expect=0)
-        assert result["quality"]["method"] == "GGUF Q4_K_M" and result["quality"]["kl"] > 0
+        done = user.check("--url", url, "--json", expect=0)
+        assert "Commit" not in done.err
+        assert (result := done.result)["quality"]["method"] == "GGUF Q4_K_M" and result["quality"]["kl"] > 0
         assert "capturing" not in user.check("--url", url, expect=0).err
     with llama.running(quantized, "--rope-freq-base", "13000") as url:
         assert user.result("--url", url, "--quantized", quantized, expect=1)["causes"][0]["cause"] == "rope-theta"
@@ -167,6 +168,21 @@ def test_real_servers_that_round_differently_agree_and_a_wrong_theta_is_named(us
             assert user.result("--url", url, "--reference-url", trusted, expect=0)["quality"]["kl"] > 0
         with llama.running(gguf, "--rope-freq-base", "11500") as url:
             assert user.result("--url", url, "--reference-url", trusted, expect=1)["causes"][0]["cause"] == "rope-theta"
+
+
+def test_a_real_openai_route_is_checked_when_asked_for(user, tiny_gguf):
+    user.model, gguf = tiny_gguf
+    with llama.running(gguf) as url:
+        result = user.result("--url", f"{url}/v1", "--engine", "openai", "--dtype", "float16", expect=0)
+    assert result["engine"] == "openai"
+
+
+def test_a_real_ollama_is_detected(user, tiny_gguf, tmp_path):
+    user.model, gguf = tiny_gguf
+    with ollama.running(tmp_path) as url:
+        ollama.create(url, "tiny", gguf)
+        result = user.result("--url", url, expect=0)
+    assert (result["engine"], result["dtype"]) == ("ollama", "float16")
 
 
 def test_a_real_llama_server_passes_and_a_wrong_theta_is_named(user, tmp_path):
