@@ -74,7 +74,7 @@ def checked(request: CheckRequest) -> Iterator[CheckResult]:
             run, stored = _run(job := _on_backend(job, device))
         explanation = None
         if run.verdict == "fail":
-            options = ExplainOptions(reference=request.reference_url is None, engine_folder=job.options.engine_folder)
+            options = ExplainOptions(engine_folder=job.options.engine_folder)
             explanation = explain(job.workspace, job.row_name, job.target_name, options, stored.id)
         yield CheckResult(
             job, run, stored, server, agreement(LoadedTarget.load(job).oracle, stored.receipt), explanation

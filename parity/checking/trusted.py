@@ -74,7 +74,7 @@ def decode_trusted(
         shortened.append(replace(prompts[index], tokens=len(outputs[index].ids)) if is_cut else prompts[index])
     suite = {case: [lines[index] for index in asked]}
     oracle = oracle_of(reference, row, suite, shortened, Trace(asked, outputs), ran)
-    made_with = {**ran.runtime, "engine": trusted.engine, "dtype": trusted.dtype, "platform": ran.platform}
+    made_with = ran.runtime | {"target": "at --reference-url", "engine": trusted.engine, "dtype": trusted.dtype}
     return suite, dataclasses.replace(oracle, golden=replace(oracle.golden, origin="trusted", made_with=made_with))
 
 

@@ -17,7 +17,8 @@ def origin_labels(golden: Golden) -> list[str]:
 def check_dtype(golden: Golden, target: Target) -> None:
     """Refuse a target that rounds otherwise than the trusted one, since it would fail for that alone."""
     dtype = golden.made_with.get("dtype")
-    if golden.origin == "trusted" and target.dtype != dtype and not (target.limits.drift or target.limits.gap):
+    has_limits = target.dtype in (dtype, *golden.noise) or target.limits.drift or target.limits.gap
+    if golden.origin == "trusted" and not has_limits:
         raise BadInput(
             f"this row's oracle comes from a target in {dtype}, so it has no limits for {target.dtype}. "
             f'Run the target in {dtype}, or give it `gate = "calibrated"` and limits of its own.'

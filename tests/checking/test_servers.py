@@ -96,7 +96,10 @@ def test_a_saved_target_leaves_out_the_cases_that_its_server_cannot_hold(user, s
 def test_two_servers_are_compared_with_each_other_and_not_with_the_model(user, server):
     with serving("vllm", user.model, "head-mapping") as wrong, serving("sglang", user.model, "head-mapping") as alike:
         result = user.result("--url", wrong.url, "--reference-url", alike.url, "--dtype", "float32", expect=0)
-        assert "trusted golden" in " ".join(result["labels"]) and result["would_catch"]
+        assert (
+            "trusted target at --reference-url (sglang, float32)" in " ".join(result["labels"])
+            and result["would_catch"]
+        )
         user.check("--url", wrong.url, "--reference-url", server.url, "--dtype", "float32", expect=1)
         user.check("--url", server.url, "--reference-url", wrong.url, "--dtype", "float16", expect=1)
 
@@ -104,6 +107,14 @@ def test_two_servers_are_compared_with_each_other_and_not_with_the_model(user, s
 def test_rounding_between_two_engines_passes(user, server):
     result = user.result(*user.command(dtype="bfloat16"), "--reference-url", server.url, expect=0)
     assert result["gate"] == "calibrated" and result["quality"]["kl"] > 0
+
+
+def test_the_reference_server_may_be_finer_than_the_engine_but_not_coarser(user):
+    with serving("sglang", user.model) as finer, serving("sglang", user.model) as coarser:
+        finer.hooks["/server_info"] = lambda body, reply: reply.update(dtype="float32")
+        coarser.hooks["/server_info"] = lambda body, reply: reply.update(dtype="bfloat16")
+        assert user.result("--url", coarser.url, "--reference-url", finer.url, expect=0)["dtype"] == "bfloat16"
+        assert "Swap the two" in user.refusal("--url", finer.url, "--reference-url", coarser.url, expect=2)
 
 
 def test_a_reference_server_that_shows_nothing_gives_no_verdict(user, server):
