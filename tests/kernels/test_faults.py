@@ -134,7 +134,8 @@ def host_clock(monkeypatch):
 
 
 def test_every_timed_call_is_checked_and_every_sample_kept(host_clock):
-    _, run = trial("correct_returning", timed=True, method="calls")
+    # On a busy machine, three slow draws in a row would rightly make the harness take more.
+    _, run = trial("correct_returning", timed=True, method="calls", max_unseen=100)
     assert (len(run.time.warmups), len(run.time.samples), len(run.time.unseen)) == (10, 100, 3)
     assert [len(seen.readings) for seen in run.observations if seen.check == "timed calls"] == [110]
 

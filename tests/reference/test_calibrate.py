@@ -79,7 +79,7 @@ def test_a_model_that_cannot_be_calibrated_gets_its_oracle_only_if_the_user_acce
     assert "noise in bfloat16: ZeroDivisionError" in add(empty, tiny_model, "--accept-incomplete").err
     assert subject_of(empty).oracle.golden.lacks == [f"noise in {each}" for each in ("float32", "bfloat16", "float16")]
     empty.parity("run", ROW, "--target", "cpu", expect=0)
-    assert "limits = {" in empty.parity("run", ROW, "--target", "cpu-bf16", expect=3).err
+    assert "limits = {" in empty.parity("run", ROW, "--target", "cpu-bf16", expect=3).out
 
 
 def test_fingerprints_survive_storage_and_arrays_that_do_not_fit_are_refused(project):

@@ -56,8 +56,10 @@ def template(tmp_path_factory):
     prompts = project.write("prompts.jsonl", "\n".join(map(json.dumps, PROMPTS)))
     with pytest.MonkeyPatch.context() as patch:
         # The exact gate has no use for the 16-bit calibration, which is most of a capture's time.
-        patch.setattr("parity.reference.capture.calibrate", lambda reference, oracle: oracle)
-        project.parity("add", ROW, "--model", SMOLLM2, "--prompts", prompts, "--tokens", 12, expect=0)
+        patch.setattr("parity.reference.capture.calibrate", lambda reference, oracle, wanted: oracle)
+        project.parity(
+            "add", ROW, "--model", SMOLLM2, "--prompts", prompts, "--tokens", 12, "--accept-incomplete", expect=0
+        )
     return project
 
 
