@@ -32,6 +32,8 @@ _AGREEMENT = 0.25
 
 def can_score(oracle: Oracle, target: Target) -> bool:
     """Return whether this target's limits come from measured noise, which the checks of its own text need."""
+    if oracle.golden.origin == "trusted":  # such a row exists because no float32 reference can run
+        return False
     bounds = bounds_of(target, oracle) if gate_of(target, oracle) == "calibrated" else None
     return bool(bounds and bounds.measured and not bounds.own.gap)
 

@@ -60,3 +60,11 @@ def test_a_target_without_noise_or_log_probabilities_gives_no_oracle(row, monkey
     row.set_target("big", "trusted", logprobs=False)
     assert "with log-probabilities" in row.parity(*capture, expect=2).err
     assert not list(row.root.glob("goldens/big/*"))
+
+
+def test_a_dump_on_such_a_row_is_judged_without_the_reference(row, monkeypatch):
+    plant(monkeypatch, shape_dependent)
+    row.parity("golden", "capture", "big", "--from-target", "trusted", expect=0)
+    row.write("ids.json", str(row.oracle_ids("big")))
+    row.set_target("big", "dump", engine="file", path="ids.json", dtype="bfloat16")
+    assert LABEL in row.parity("run", "big", "--target", "dump", "--json", expect=0).result["labels"]
