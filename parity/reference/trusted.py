@@ -38,9 +38,7 @@ def capture_from_target(
             trace = Trace([], problems=engine.check_prompts(dict(enumerate(prompts))))
             trace = _checked(name, trace if trace.problems else free_run(engine, prompts, range(len(prompts))))
             if any((output.top_ids == NO_TOKEN).any() for output in trace.outputs.values()):
-                raise BadInput(
-                    f"'{name}' cannot give an oracle: it must list {engine.job.top_k} log-probabilities a token."
-                )
+                raise BadInput(f"'{name}' cannot give an oracle: it must list {engine.job.top_k} log-probabilities.")
             oracle = oracle_of(reference, row, suite, prompts, trace, engine.identity())
             runs = [_errors(oracle, _checked(name, each), skipped) for each, skipped in _repeats(engine, oracle)]
             engine.finish()
