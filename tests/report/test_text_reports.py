@@ -82,7 +82,8 @@ def test_only_an_underscore_that_could_be_markup_is_escaped():
     assert "x86_64" in written and page.tags == ["p", "code"] and page.text.strip() == "x86_64 _a_ __b__"
 
 
-def test_two_reports_sent_to_stdout_are_both_printed(empty):
+def test_two_reports_sent_to_stdout_are_both_printed(empty, monkeypatch):
+    monkeypatch.setattr("parity.report.data.now", lambda: "2026-01-01T00:00:00+00:00")  # JUnit holds the time
     alone = [empty.parity("report", form, "-", expect=0).out for form in ("--markdown", "--junit")]
     assert empty.parity("report", "--junit", "-", "--markdown", "-", expect=0).out == "".join(alone)
     assert "cannot go to -" in empty.parity("report", "--junit", "-", "--json", expect=2).json["error"]
