@@ -10,6 +10,8 @@ from tests.support.replays import judged, replayed, verdict
 ROWS = sorted(path.parent.name for path in CHECKOUT.glob("goldens/*/oracle.json"))
 DTYPES = ["float32", "bfloat16", "float16"]
 
+UNSCORED = "the engine's own text was not scored, which takes the pinned weights, so only a gross fault would show"
+
 
 def picked(output, positions):
     return Output([output.ids[at] for at in positions], output.top_ids[positions], output.top_logprobs[positions])
@@ -60,4 +62,6 @@ def test_right_output_passes_and_says_what_it_would_have_caught(shipped_oracle, 
         judgement = judged(oracle, replayed(oracle, dtype), dtype, logprobs, reprompts=8)
         assert (judgement.problems, judgement.inconclusive) == ([], None), logprobs
         assert judgement.would_catch
-        assert judgement.caveats == [f"only {logprobs} of 10 log-probabilities a position"] * (0 < logprobs < 10)
+        few = [f"only {logprobs} of 10 log-probabilities a position"] * (0 < logprobs < 10)
+        is_unscored = logprobs == 0 and oracle.has_floats and dtype != "float32"
+        assert judgement.caveats == few + [UNSCORED] * is_unscored
