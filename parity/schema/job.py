@@ -5,8 +5,7 @@ from pathlib import Path
 
 from parity.schema.judgement import Judgement, Verdict
 from parity.schema.kernel import KernelReport, TrialOptions
-from parity.schema.receipt import Identity, StoredOutput, UncommittedRun
-from parity.schema.scores import StoredScores
+from parity.schema.receipt import Identity, StoredOutput, StoredScores, UncommittedRun
 
 
 @dataclass(frozen=True, slots=True)

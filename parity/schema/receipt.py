@@ -9,11 +9,26 @@ from parity.schema.judgement import Problem as Problem  # plug-ins import it fro
 from parity.schema.kernel import KernelReport
 from parity.schema.labels import Label
 from parity.schema.row import Reported, Suite
-from parity.schema.scores import StoredScores
 
 Scope = Literal["whole", "some-cases", "trial", "outside-image"]
 Unknown = Literal["hidden-end", "hidden-token", "no-text", "refused"]
 """Why the token after an output's last is not known, although the engine did nothing wrong."""
+
+
+class StoredScores(Record):
+    """`Scores`, with its arrays as little-endian int32 and float32."""
+
+    texts: dict[int, list[int]]
+    top_k: int
+    top_ids: bytes
+    top_logits: bytes
+    errors: bytes
+    slopes: dict[str, bytes] = {}
+
+    def __post_init__(self) -> None:
+        size = 4 * self.top_k * sum(map(len, self.texts.values()))
+        if not size or {*map(len, (self.top_ids, self.top_logits, self.errors, *self.slopes.values()))} != {size}:
+            raise ValueError("The scores do not match the number of tokens")
 
 
 class StoredOutput(Record):

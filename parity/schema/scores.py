@@ -5,24 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from parity.schema.codec import Record
 from parity.schema.oracle import Floats, Ints
-
-
-class StoredScores(Record):
-    """`Scores`, with its arrays as little-endian int32 and float32."""
-
-    texts: dict[int, list[int]]
-    top_k: int
-    top_ids: bytes
-    top_logits: bytes
-    errors: bytes
-    slopes: dict[str, bytes] = {}
-
-    def __post_init__(self) -> None:
-        size = 4 * self.top_k * sum(map(len, self.texts.values()))
-        if not size or {*map(len, (self.top_ids, self.top_logits, self.errors, *self.slopes.values()))} != {size}:
-            raise ValueError("The scores do not match the number of tokens")
+from parity.schema.receipt import StoredScores
 
 
 @dataclass(frozen=True)
