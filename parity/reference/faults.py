@@ -34,7 +34,7 @@ def attention_scale(model: Any, factor: float) -> ModelChange:
 
 
 def block_scale(block: Block, factor: float) -> ModelChange:
-    return ModelChange([on_output(block.module, lambda states: states * factor)], block.layer)
+    return ModelChange([on_output(block.last_module, lambda states: states * factor)], block.layer)
 
 
 def inputs_scale(block: Block, inputs: slice, factor: float) -> ModelChange:
