@@ -1,0 +1,34 @@
+"""The recipe of a tiny model's weights, from which NumPy alone makes the same file on every machine."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from parity.schema.codec import FORMAT, Record
+
+Shape = tuple[Annotated[int, Meta(ge=0)], ...]
+FloatType = Literal["F32", "F16", "BF16"]
+
+
+class RandomTensor(Record, tag="random"):
+    """Values that are close to normally distributed."""
+
+    shape: Shape
+    std: float
+    mean: float = 0.0
+    either_side: float = 0.0
+    """An amount that is added to each value or taken from it, at random."""
+
+
+class IntegerTensor(Record, tag="integers"):
+    """A table of whole numbers, such as the experts that each token is sent to."""
+
+    shape: Shape
+    values: list[int]
+    """The tensor's first values, which repeat until it is full."""
+
+
+class Recipe(Record):
+    dtype: FloatType
+    tensors: dict[str, RandomTensor | IntegerTensor]
+    format: int = FORMAT

@@ -1,0 +1,1 @@
+"""Making a small model with seeded weights from the config of a large one."""
