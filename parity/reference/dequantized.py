@@ -1,7 +1,6 @@
 """The reference with a quantized target's weights, and with every constant from the pin."""
 
 import math
-import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +9,7 @@ from parity.engines.hf.loading import quiet_transformers
 from parity.engines.hf.quantized import plain_weights
 from parity.errors import BadInput
 from parity.host.files import user_cache
+from parity.host.scratch import large_scratch
 from parity.reference.model import Reference
 from parity.schema.judgement import Problem
 from parity.schema.quantization import UNFAITHFUL, TensorLoss
@@ -67,7 +67,7 @@ class DequantizedReference(Reference):
             return
         job, pin = self._spec, self._spec.row.model
         self._original = original = Checkpoint(self._linked(pin), trust_remote_code=pin.trust_remote_code)
-        self._copy = Checkpoint(self._scratch(), trust_remote_code=pin.trust_remote_code)
+        self._copy = Checkpoint(self._folders.enter_context(large_scratch()), trust_remote_code=pin.trust_remote_code)
         is_large = sum(math.prod(original.shape(name)) for name in original.files) > _LARGE_MODEL
         dtype = torch.float16 if is_large and job.target.dtype != "float32" else torch.float32
         with quiet_transformers():
@@ -82,15 +82,11 @@ class DequantizedReference(Reference):
         weights = resolve(self._spec.workspace, pin, self._spec.options.weights)
         if mismatch := weights.mismatch(pin):
             raise BadInput(mismatch)
-        folder = self._scratch()
+        folder = self._folders.enter_context(large_scratch())
         for name, path in self._folders.enter_context(plain_weights(weights, pin.trust_remote_code)).paths.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).symlink_to(path.resolve())
         return folder
-
-    def _scratch(self) -> Path:
-        user_cache().mkdir(parents=True, exist_ok=True)  # the usual temporary folder is often held in memory
-        return Path(self._folders.enter_context(tempfile.TemporaryDirectory(prefix="dequantized-", dir=user_cache())))
 
 
 def reference_for(job: JobSpec, backend: Backend = "cpu") -> Reference:

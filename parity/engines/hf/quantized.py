@@ -2,7 +2,6 @@
 
 import json
 import re
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
@@ -13,7 +12,7 @@ from parity.engines.hf.folder import ModelFolder
 from parity.engines.hf.loading import opened
 from parity.errors import CannotRun, brief
 from parity.host.console import step
-from parity.host.files import user_cache
+from parity.host.scratch import large_scratch
 from parity.quantization.formats.settings import CONFIG_KEYS, SETTINGS_FILES, quantization_settings
 from parity.workspace.pins import Weights
 
@@ -29,12 +28,10 @@ def plain_weights(weights: Weights, trust_remote_code: bool = False) -> Iterator
     if not quantization_settings(weights.paths):
         yield weights
         return
-    # The system's temporary folder is often in memory, or too small for a model.
-    user_cache().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="dequantized-", dir=user_cache()) as scratch:
+    with large_scratch() as scratch:
         with opened(weights, trust_remote_code) as source, step("dequantizing the checkpoint"):
-            _dequantize(source, Path(scratch))
-        written = {path.name: path for path in Path(scratch).iterdir()}
+            _dequantize(source, scratch)
+        written = {path.name: path for path in scratch.iterdir()}
         kept = {name: path for name, path in weights.paths.items() if not name.endswith(".safetensors")}
         yield Weights({name: kept[name] for name in kept.keys() - SETTINGS_FILES} | written, weights.hashes)
 
