@@ -42,6 +42,13 @@ def test_a_fault_in_the_server_fails_and_is_named(served, flags, cause):
     assert first_cause(served) == cause
 
 
+def test_a_ci_run_warns_until_the_golden_is_committed(served, monkeypatch):
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    assert f"{GOLDEN} is not committed" in served.parity("run", ROW, "--target", "q4", expect=0).out
+    served.commit()
+    assert "::warning" not in served.parity("run", ROW, "--target", "q4", expect=0).out
+
+
 def test_a_server_with_another_file_fails(served, gguf_of):
     served.set_target(ROW, "q4", serve=llama.serve_command(gguf_of("Q8_0")))
     assert served.run(target="q4", expect=1)["problems"][0]["code"] == "wrong-weights"
