@@ -78,7 +78,7 @@ def run(
     candidate = candidate and str(RoleFile.candidate(workspace, "", candidate))
     choices = TrialOptions(candidate, contract, seed, tools or [], timeout)
     run_and_show(
-        Selection(list(rows), False, backend, target, require=require or []),
+        Selection(list(rows), False, backend, target),
         RunOptions(command_line(context), None, cases or [], repeat, runtime, profile, choices),
         RunPolicy(not no_record, resume=resume, require=require or [], export=folder),
         allow_known=allow_known,

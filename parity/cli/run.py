@@ -105,7 +105,7 @@ def run(
     if against and runtime:
         raise BadInput("--against cannot be combined with --runtime.")
     run_and_show(
-        Selection(rows or [], every_row, backend, target, shard, require or []),
+        Selection(rows or [], every_row, backend, target, shard),
         RunOptions(command_line(context), weights and weights.absolute(), cases or [], repeat, runtime, profile),
         RunPolicy(not no_record, set_aside=bisect, resume=resume, require=require or [], export=folder),
         next(filter(None, places), None),
@@ -143,7 +143,7 @@ def run_and_show(
     workspace = find_workspace()
     if against:
         resolve_ref(workspace, against)
-    planned = plan(workspace, selection, options)
+    planned = plan(workspace, selection, options, policy.require)
     if dry_run:
         return print_commands([(job, job_command(job)) for job in planned.jobs], as_json)
     executor = executor_named(executor_name) if executor_name else executor_here(options.runtime)

@@ -1,6 +1,7 @@
 """Which jobs a command line asks for."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import get_args
 
@@ -22,7 +23,6 @@ class Selection:
     backend: str | None = None
     target: str | None = None
     shard: str | None = None
-    require: list[str] = field(default_factory=list)
 
     @property
     def must_run(self) -> MustRun:
@@ -43,13 +43,14 @@ class Plan:
         return sorted(results, key=lambda result: places.get((result.row, result.target or ""), -1))
 
 
-def plan(workspace: Workspace, selection: Selection, options: RunOptions) -> Plan:
+def plan(workspace: Workspace, selection: Selection, options: RunOptions, require: Sequence[str] = ()) -> Plan:
+    """Return the selected jobs. `require` names the backends on which some of them must be able to run."""
     if selection.every_row == bool(selection.rows):
         raise BadInput("name the rows to run, or pass --all, but not both.")
     if selection.backend and selection.target:
         raise BadInput("pass --backend or --target, not both.")
     whole = (_every_row if selection.every_row else _named_rows)(workspace, selection, options)
-    _check_requirable(selection, whole.jobs)
+    _check_requirable(require, selection, whole.jobs)
     jobs = whole.jobs if selection.shard is None else _shard(whole.jobs, selection.shard)
     return Plan(_for_runtime(workspace, jobs, options.runtime) if options.runtime else jobs, whole.unreadable)
 
@@ -84,8 +85,8 @@ def _every_row(workspace: Workspace, selection: Selection, options: RunOptions) 
     raise unknown("target", selection.target, {job.target_name for job in jobs})
 
 
-def _check_requirable(selection: Selection, jobs: list[JobSpec]) -> None:
-    for backend in selection.require:
+def _check_requirable(require: Sequence[str], selection: Selection, jobs: list[JobSpec]) -> None:
+    for backend in require:
         if backend not in get_args(Backend):
             raise unknown("backend", backend, get_args(Backend), "--require")
         if (selection.backend or selection.target) and jobs and all(job.target.backend != backend for job in jobs):

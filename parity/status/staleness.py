@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
 
-from parity.engines.code import plugin_file, program_files
+from parity.engines.code import named_files, plugin_file, program_files
 from parity.errors import BadInput
 from parity.ledger import receipts
 from parity.ledger.index import ReceiptSummary
@@ -106,9 +106,7 @@ class Staleness:
         root, paths = self._workspace.root, {}
         if pin.path and (target.engine == "transformers" or "{weights}" in " ".join(target.program or ())):
             paths = {name: root / Path(pin.path).expanduser() / name for name in pin.files}
-        for argument in (target.program or [])[1:]:
-            if (path := root / argument.rpartition("=")[2]).name in ran.artifacts:
-                paths[path.name] = path
+        paths |= {path.name: path for path in named_files(root, target.program or ())}
         return any(
             self._hash(path) not in (None, ran.artifacts[name]) for name, path in paths.items() if name in ran.artifacts
         )
