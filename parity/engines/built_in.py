@@ -13,3 +13,6 @@ BUILT_IN = {
     "openai": "parity.engines.servers.openai:OpenAiEngine",
     "file": "parity.engines.file:FileEngine",
 }
+
+PATCHED = "parity.kernels.patches.engine:PatchedEngine"
+"""What runs a transformers target that has a `patch`."""

@@ -1,9 +1,10 @@
 """Finding an engine by name."""
 
 from importlib.metadata import EntryPoint, entry_points
+from pkgutil import resolve_name
 
 from parity.engines.base import Engine, read_settings
-from parity.engines.built_in import BUILT_IN
+from parity.engines.built_in import BUILT_IN, PATCHED
 from parity.engines.code import PLUGIN_GROUP, plugin_file
 from parity.errors import BadInput, CannotRun, DidNotStart, brief, unknown
 from parity.host.console import step
@@ -64,7 +65,7 @@ def standard_dtype(name: str) -> str:
 
 def engine_for(target: Target, where: str) -> type[Engine]:
     """Return the target's engine class, after checking the target's keys against that engine's settings."""
-    kind = engine_class(target.engine, where)
+    kind: type[Engine] = resolve_name(PATCHED) if target.patch_function else engine_class(target.engine, where)
     if stray := sorted(plain(target).keys() - _COMMON_KEYS - kind.settings):
         if stray[0] not in Format1Target.__struct_fields__:
             raise unknown("key", stray[0], _COMMON_KEYS | kind.settings, where)

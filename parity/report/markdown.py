@@ -8,7 +8,7 @@ from parity.host.words import count
 from parity.report.data import ReportData, TargetDetail
 from parity.report.judgement import first_failure, receipt_lines
 from parity.report.markup import code
-from parity.report.matrix import finding_stage, notices, row_summary, target_detail
+from parity.report.matrix import finding_stage, link_lines, notices, row_summary, target_detail
 
 LIMIT = 60_000
 """GitHub refuses a comment of more than 65,536 characters."""
@@ -47,6 +47,8 @@ def _blocks(report: ReportData) -> Iterator[str]:
         else:
             yield _table_row(entry.row.row, [entry.target.target], entry.target.status, _detail(entry))
     yield from (_table_row(row, targets, "not-run", "") for row, targets in not_run.items())
+    if links := [f"- {code(row.row)}: {code(line)}" for row in rows for line in link_lines(row)]:
+        yield from ["", *links]
     for entry in report.targets:
         for failure in entry.failures:
             lines = html.escape(printable("\n".join(receipt_lines(failure.stored.receipt))), quote=False)

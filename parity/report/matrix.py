@@ -20,6 +20,7 @@ def overview_lines(overview: Overview) -> Iterator[str]:
         if row.error:
             yield from indented(f"cannot be read: {row.error}")
         yield from table([[each.target, each.status, target_detail(each)] for each in row.targets], "  ")
+        yield from (f"  {line}" for line in link_lines(row))
         if row.compiled:
             yield "  compiled without a GPU, which is not a pass: " + ", ".join(map(" ".join, row.compiled.items()))
         for target, platforms in row.lost_anchors.items():
@@ -52,6 +53,16 @@ def row_summary(row: RowStatus) -> str:
     passed = f" on {row.passed} of {count(len(row.targets), 'target')}" if row.status == "passing" else ""
     synthetic = ", synthetic weights" if row.definition and row.definition.model.seeded else ""
     return f"{row.status}{passed}{synthetic}"
+
+
+def link_lines(row: RowStatus) -> Iterator[str]:
+    """Say which kernel rows this row's targets use, or which models use this row's candidate."""
+    for link in row.links:
+        if link.row == row.row:
+            status = f"{link.kernel_status} on {link.backend}"
+            yield f"{link.target} runs the candidate of {link.kernel_row}, which is {status}"
+        else:
+            yield f"its candidate runs in {link.row} {link.target}, which is {link.status}"
 
 
 def target_detail(target: TargetStatus) -> str:
@@ -120,6 +131,7 @@ def _row_json(row: RowStatus) -> dict[str, Any]:
         "error": row.error,
         "compiled": row.compiled,
         "lost_anchors": row.lost_anchors,
+        "links": row.links,
     }
 
 

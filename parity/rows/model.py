@@ -3,6 +3,7 @@
 from typing import Any
 
 from parity.errors import BadInput, unknown
+from parity.kernels.patches.files import changed_patch, tested_files
 from parity.schema.codec import plain
 from parity.schema.job import Measurement
 from parity.schema.keys import Key
@@ -40,11 +41,15 @@ class ModelRow(RowKind):
         return items
 
     def changed_files(self, job: JobSpec, ran: Identity) -> list[str]:
+        changed = changed_patch(job.workspace, job.target, ran) if job.target.patch_function else []
         if not job.target.quantized:
-            return []
+            return changed
         from parity.workspace.quantized import files_have_changed
 
-        return ["quantized weights"] if files_have_changed(job) else []
+        return changed + ["quantized weights"] * files_have_changed(job)
+
+    def tested_sources(self, tree: Tree, pin: dict[str, Any], ran: Identity) -> dict[str, str]:
+        return {path: digest for path, digest in tested_files(ran).items() if not path.startswith("/")}
 
     def receipt_lines(self, receipt: Receipt) -> list[str]:
         if not (quality := receipt.judgement.quality):

@@ -2,6 +2,7 @@
 
 from parity.engines.evidence import weights_to_verify
 from parity.judge.verdict import Anchored, judge
+from parity.kernels.patches.proof import why_unproven
 from parity.run.measure import LoadedTarget, labels_of
 from parity.schema.golden import Golden
 from parity.schema.labels import PLACEMENT_LABELS, Label
@@ -29,6 +30,8 @@ def trace_of(loaded: LoadedTarget, receipt: Receipt) -> Trace:
 def _why_pass_is_invalid(loaded: LoadedTarget, receipt: Receipt) -> str | None:
     if loaded.target.is_quantized and not loaded.oracle.golden.quantization:
         return "its target is quantized, and has no golden here"
+    if unproven := why_unproven(loaded.target, receipt.identity):
+        return unproven
     job = loaded.engine_job()
     needed, shown = weights_to_verify(job.pin, job.target), receipt.identity.artifacts
     if receipt.identity.weights == "verified" and not (shown and {*needed.values()} <= {*shown.values()}):

@@ -12,6 +12,7 @@ from parity.errors import BadInput, CannotRun, EngineFailure, unknown
 from parity.host.console import note
 from parity.judge.limits import gate_of
 from parity.judge.verdict import Anchored, judge
+from parity.kernels.patches.proof import patch_labels, why_unproven
 from parity.reference.dequantized import reference_for
 from parity.reference.model import Reference
 from parity.run.oracle_origin import check_dtype, origin_labels
@@ -125,6 +126,8 @@ def _measure(loaded: LoadedTarget, engine: Engine | None) -> Measurement:
     judgement = replace(judgement, own_limits=target.limits != Limits(), quality=made_for and made_for.quality)
     identity = engine.identity()
     identity = replace(identity, executables=identity.executables | plugin_hashes(job.workspace, target))
+    if not judgement.problems and (unproven := why_unproven(target, identity)):
+        judgement = replace(judgement, inconclusive=unproven)
     return Measurement(
         identity,
         with_texts(judgement, job.workspace, job.row.model, options.weights),
@@ -205,4 +208,4 @@ def labels_of(loaded: LoadedTarget, identity: Identity, judgement: Judgement) ->
         and not ("type" in identity.device or identity.dump),
         Label.NO_ANCHOR.text(identity.platform): judgement.against == "oracle" and other_anchors,
     }
-    return [label for label in applies if applies[label]] + judgement.caveats
+    return [label for label in applies if applies[label]] + patch_labels(job.target, identity) + judgement.caveats

@@ -64,6 +64,22 @@ class Source(Record):
     """The source files that differed from `revision`, by path in the repository: git's blob ID, or None if deleted."""
 
 
+class PatchEvidence(Record):
+    """What was seen of a target's patch while the model decoded."""
+
+    files: list[str]
+    """The patch's file, its kernel's candidate and what they imported. `Identity.executables` has their hashes."""
+    called: list[str] = []
+    """The patch's functions that ran."""
+    uncalled: list[str] = []
+    """The functions that the patch put into the model, and that never ran."""
+    kernel_calls: int = 0
+    kernel_matters: bool = False
+    """Whether the output changed when the kernel was switched off."""
+    emulated: bool = False
+    """Whether Triton's interpreter ran."""
+
+
 class Identity(Record):
     """What ran, as far as the engine can show."""
 
@@ -74,6 +90,7 @@ class Identity(Record):
     artifacts: dict[str, str] = {}
     weights: Literal["verified", "unverified", "wrong"] = "unverified"
     dump: Sha256 | None = None
+    patch: PatchEvidence | None = None
 
 
 class Receipt(Record):

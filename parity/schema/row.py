@@ -148,6 +148,11 @@ class Target(Record):
         return getattr(self, "url", None)
 
     @property
+    def patch_function(self) -> str | None:
+        """The function that patches this target's model, as FILE:FUNCTION, if it has one."""
+        return getattr(self, "patch", None)
+
+    @property
     def secret_variables(self) -> list[str]:
         """The environment variables that hold this target's secrets."""
         return [name] if (name := getattr(self, "api_key_env", None)) else []

@@ -5,15 +5,15 @@ along, so that they count in the target's digest.
 """
 
 from functools import cache
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
-from parity.schema.codec import convert
+from parity.schema.codec import Name, convert
 from parity.schema.row import Argv, Reported, Target
 
 FORMAT_1_ENGINES = ("transformers", "command", "llama-cpp", "vllm", "sglang", "file")
-"""The engines whose keys are all in `Format1Target`, so that every command can refuse any other key."""
+"""The engines whose keys are all declared here, so that every command can refuse any other key."""
 
 
 class Format1Target(Target):
@@ -36,9 +36,25 @@ class Format1Target(Target):
     reported: Reported | None = None
 
 
+class TransformersTarget(Format1Target):
+    """The transformers engine's later keys, which `status` needs without loading that engine."""
+
+    patch: Annotated[str, msgspec.Meta(pattern=r"^[^\x00]+\Z")] | None = None
+    kernel_row: Name | None = None
+    """The kernel row whose candidate is given to the patch."""
+
+    def __post_init__(self) -> None:
+        if self.patch and not (".py:" in self.patch and self.patch.rpartition(".py:")[2].isidentifier()):
+            raise ValueError("Write 'patch' as FILE.py:FUNCTION")
+        if self.kernel_row and not self.patch:
+            raise ValueError("'kernel_row' needs a 'patch', which puts the kernel into the model")
+
+
 def parse_target(table: Any, where: str, *, has_engine: bool = True) -> Target:
     """Return the target that a table describes. Without `has_engine`, nothing could check a key of its own later."""
     is_complete = isinstance(table, dict) and table.keys() >= {"engine", "backend", "dtype"}
+    if has_engine and is_complete and table["engine"] == "transformers":
+        return convert(table, TransformersTarget, where)
     if not (has_engine and is_complete) or table["engine"] in FORMAT_1_ENGINES:
         return convert(table, Format1Target, where)
     return convert(table, _with_keys(tuple(sorted(table.keys() - set(Format1Target.__struct_fields__)))), where)

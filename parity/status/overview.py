@@ -1,8 +1,8 @@
 """Where every row and target stands."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from parity.errors import BAD_INPUT, FAILED, OK, BadInput, unknown, worst
@@ -19,6 +19,7 @@ from parity.review.policy.symptoms import is_same_failure
 from parity.schema.receipt import Receipt
 from parity.schema.review import Revision, StoredEvent, Tally
 from parity.schema.row import Row
+from parity.status.kernel_links import KernelLink, kernel_links, readable_rows
 from parity.status.next_step import Step, next_step, signing_advice
 from parity.status.receipt_cache import preload_receipts
 from parity.status.row_cache import CachedRow, RowCache
@@ -75,11 +76,12 @@ class RowStatus:
     """For a kernel, by architecture: `compiles`, `fails` or `stale`. It bears on no status."""
     lost_anchors: dict[str, list[str]] = field(default_factory=dict)
     """By target, the platforms that had an anchor and no longer do."""
+    links: list[KernelLink] = field(default_factory=list)
+    """Its targets that run a kernel row's candidate or, for a kernel row, the targets that run its own."""
 
     @property
     def status(self) -> Status:
-        present = {target.status for target in self.targets}
-        return next((status for status in _PRECEDENCE if status in present), "not-run")
+        return _most_urgent(self.targets)
 
     @property
     def passed(self) -> int:
@@ -124,10 +126,16 @@ def overview(workspace: Workspace, names: Sequence[str] | None = None) -> Overvi
     cache, runs = RowCache(workspace), defaultdict[str, dict[str, ReceiptSummary]](dict)
     for (name, target), run in latest.items():
         runs[name][target] = run
-    rows = [
-        _row_status(log, staleness, cache, name, findings.get(name, []), runs[name])
-        for name in progress(chosen, "reading rows")
-    ]
+
+    def status_of(name: str) -> RowStatus:
+        return _row_status(log, staleness, cache, name, findings.get(name, []), runs[name])
+
+    rows = [status_of(name) for name in progress(chosen, "reading rows")]
+    # Only the rows that use a kernel know of it, so showing a kernel row means reading all the others.
+    searched = {row.row: row.definition for row in rows if row.definition}
+    if any(row.kind == "kernel" for row in rows):
+        searched |= readable_rows(cache, known - {*chosen})
+    rows = _with_links(rows, kernel_links(searched), status_of)
     cache.save(known)
     return Overview(
         rows=[row for row in rows if names or row.definition or row.findings or row.error],
@@ -136,6 +144,30 @@ def overview(workspace: Workspace, names: Sequence[str] | None = None) -> Overvi
         self_review=log.self_review or any(state.self_reviewed for row in rows for state in row.closed),
         signing_advice=signing_advice(log),
     )
+
+
+def _most_urgent(targets: Iterable[TargetStatus]) -> Status:
+    present = {target.status for target in targets}
+    return next((status for status in _PRECEDENCE if status in present), "not-run")
+
+
+def _with_links(
+    rows: list[RowStatus], links: Iterable[KernelLink], status_of: Callable[[str], RowStatus]
+) -> list[RowStatus]:
+    """Add each link, with the statuses of its two ends, to the rows at those ends."""
+    shown, by_row = {row.row: row for row in rows}, defaultdict[str, list[KernelLink]](list)
+    for link in (link for link in links if {link.row, link.kernel_row} & shown.keys()):
+        model, kernel = (shown.get(name) or status_of(name) for name in (link.row, link.kernel_row))
+        defined = kernel.definition.targets if kernel.definition else {}
+        alike = {name for name, target in defined.items() if target.backend == link.backend}
+        link = replace(
+            link,
+            status=_most_urgent(each for each in model.targets if each.target == link.target),
+            kernel_status=_most_urgent(each for each in kernel.targets if each.target in alike),
+        )
+        for name in {link.row, link.kernel_row}:
+            by_row[name].append(link)
+    return [replace(row, links=by_row[row.row]) if row.row in by_row else row for row in rows]
 
 
 def _row_status(

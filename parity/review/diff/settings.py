@@ -37,7 +37,7 @@ class Setting(NamedTuple):
             return _PRECISION.get(str(after), 0) < _PRECISION.get(str(before), 0)
         if name == "cases" and isinstance(after, list):
             return not isinstance(before, list) or not set(before) <= set(after)
-        if name == "required":
+        if name in ("required", "patch", "kernel_row"):
             return not after
         return (name == "gate" and after != "exact") or (name in _LOOSER_WHEN_OFF and after is False)
 

@@ -1,0 +1,84 @@
+"""The transformers engine for a target that has a `patch`.
+
+The model runs in a process of its own. A patch may replace a library's functions, which must not reach the reference or
+another target, and a faulty kernel may hang or leave the device unusable.
+"""
+
+import msgspec
+from msgspec.structs import replace
+
+from parity.engines.base import Engine, Job, with_log
+from parity.engines.gpu import find_gpu
+from parity.engines.hf.engine import TransformersSettings
+from parity.errors import DidNotStart, EngineFailure
+from parity.host.console import step
+from parity.host.process import Child
+from parity.host.python import python_command
+from parity.kernels.patches.files import Patch
+from parity.kernels.patches.protocol import PatchJob, PatchReply
+from parity.kernels.workers import ask, environment_for
+from parity.schema.kernel import Fault
+from parity.schema.receipt import Identity
+from parity.schema.trace import Output, Request
+from parity.workspace.pins import resolve
+
+
+class PatchedSettings(TransformersSettings):
+    patch: str = ""
+    kernel_row: str | None = None
+
+
+class PatchedEngine(Engine):
+    settings_type = PatchedSettings
+    steers = True
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._child: Child | None = None
+        self._identity = Identity(job.target.platform or job.target.backend)
+
+    def start(self) -> None:
+        job = self.job
+        Patch.of(job.workspace, job.target).check_files()
+        if job.target.backend != "cpu":
+            find_gpu(job.target.backend)
+        resolve(job.workspace, job.pin, job.weights)  # A download shows its progress here, and has no deadline.
+        self._start_process()
+
+    def _start_process(self) -> None:
+        env = environment_for(self.job.target.backend, {})
+        self._child = Child(python_command("parity.kernels.patches.worker"), self.job.workspace.root, env, talks=True)
+        try:
+            with step("loading and patching the model"):
+                self._ask(PatchJob.of(self.job))
+        except EngineFailure as failure:
+            if failure.code in ("crash", "timeout"):
+                raise DidNotStart(str(failure)) from None
+            raise
+
+    def stop(self) -> None:
+        if self._child:
+            self._child.close_and_wait(5)  # A profiler writes its trace as the process ends.
+            self._child.stop()
+            self._child = None
+
+    def decode(self, requests: list[Request]) -> list[Output]:
+        if not self._child:
+            self._start_process()
+        return [Output.restored(each) for each in self._ask(requests).outputs]
+
+    def _ask(self, message: object) -> PatchReply:
+        assert self._child
+        reply = ask(self._child, msgspec.json.encode(message), self.job.target.timeout, PatchReply)
+        if isinstance(reply, Fault):
+            reply = PatchReply(fault=replace(reply, message=f"the patched model's process {reply.message}"))
+        self._identity = reply.identity or self._identity
+        if reply.fault:
+            # The device may be unusable now, so the next batch starts another process.
+            self._child.stop()
+            log, self._child = "" if reply.identity else self._child.tail(), None
+            raise EngineFailure(reply.fault.code, with_log(reply.fault.message, log))
+        return reply
+
+    def identity(self) -> Identity:
+        return self._identity
