@@ -38,7 +38,7 @@ def take_fingerprints(model: Any, oracle: Oracle, only: Collection[str] | None =
         work = model.num_parameters(exclude_embeddings=True) * len(changes)
         tokens = int(np.clip(_CPU_WORK / work, _FEWEST_TOKENS, _MOST_TOKENS))
     sequences = (sequence_of(oracle, index, _POSITIONS_PER_PROMPT) for index in range(len(oracle.spans)))
-    replay = Replay(model, oracle.top_ids, select_sequences(sequences, tokens))
+    replay = Replay(model, oracle.top_ids, select_sequences(sequences, tokens), packed=True)
     rounding = centre(replay.unchanged() - oracle.top_logprobs[replay.lines]).std()
     slopes = {}
     for name in progress(list(changes), "taking fingerprints"):

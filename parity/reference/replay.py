@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,13 @@ from torch import Tensor
 
 from parity.reference import architecture
 from parity.reference.accumulation import Float32Accumulation
+from parity.reference.packing import can_pack, pack, packed_inputs
 from parity.reference.patching import Edit, ModelChange, applied, on_input
 from parity.schema.oracle import Floats, Ints, Oracle
 
 _BATCH_TOKENS = 1024
 _PADDING = 1.15
+_LONGEST_PACKED = 128
 _NORMALIZED_AT_ONCE = 32
 _NO_CHANGE = ModelChange()
 
@@ -65,31 +68,46 @@ class ReplayBatch:
     judged: Tensor
     lines: Ints
     candidates: Tensor
+    packing: dict[str, Tensor]
+    """The positions and the mask, if a row holds several sequences."""
     layer_outputs: list[Any] = field(default_factory=list)
 
 
 class Replay:
     """Runs a model over fixed sequences. Results have a row for each of `lines`, and a column for each candidate."""
 
-    def __init__(self, model: Any, candidates: Ints, sequences: Sequence[ForcedSequence]) -> None:
+    def __init__(
+        self, model: Any, candidates: Ints, sequences: Sequence[ForcedSequence], *, packed: bool = False
+    ) -> None:
+        """With `packed`, all short sequences share one batch if the model allows. No change may then touch masks."""
         self.model, self._layers = model, architecture.layers(model)
         self._skippable = architecture.independent_layers(model)
-        self.batches = [self._batch(candidates, group) for group in _groups(sequences)]
+        short = [each for each in sequences if len(each.ids) <= _LONGEST_PACKED] if packed else []
+        short = short if len(short) > 1 and can_pack(model) else []
+        groups = [[[each] for each in group] for group in _groups([each for each in sequences if each not in short])]
+        if short:
+            groups.append([[short[index] for index in row] for row in pack([len(each.ids) for each in short])])
+        self.batches = [self._batch(candidates, rows) for rows in groups]
         lines = np.concatenate([batch.lines for batch in self.batches])
         self._order = np.argsort(lines)
         self.lines: Ints = lines[self._order]
         self._unchanged: Floats | None = None
 
-    def _batch(self, candidates: Ints, group: list[ForcedSequence]) -> ReplayBatch:
-        width = max(len(each.ids) for each in group)
-        ids = torch.tensor([each.ids + each.ids[-1:] * (width - len(each.ids)) for each in group])
-        judged = torch.zeros_like(ids, dtype=torch.bool)
-        for row, each in enumerate(group):
-            judged[row, len(each.ids) - len(each.lines) : len(each.ids)] = True
-        lines = np.array([line for each in group for line in each.lines])
-        device = self.model.device
+    def _batch(self, candidates: Ints, rows: list[list[ForcedSequence]]) -> ReplayBatch:
+        device, lengths = self.model.device, [[len(each.ids) for each in row] for row in rows]
+        width = max(map(sum, lengths))
+        ids = [[token for each in row for token in each.ids] for row in rows]
+        judged = torch.zeros(len(rows), width, dtype=torch.bool)
+        for number, row in enumerate(rows):
+            for each, end in zip(row, accumulate(lengths[number]), strict=True):
+                judged[number, end - len(each.lines) : end] = True
+        lines = np.array([line for row in rows for each in row for line in each.lines])
         return ReplayBatch(
-            ids.to(device), judged.to(device), lines, torch.tensor(candidates[lines], device=device).long()
+            torch.tensor([row + row[-1:] * (width - len(row)) for row in ids], device=device),
+            judged.to(device),
+            lines,
+            torch.tensor(candidates[lines], device=device).long(),
+            packed_inputs(self.model, lengths, width) if any(row[1:] for row in rows) else {},
         )
 
     @torch.no_grad()
@@ -136,7 +154,7 @@ class Replay:
 
     def _forward(self, batch: ReplayBatch, edits: list[Edit]) -> Tensor:
         with applied(edits):
-            logits: Tensor = self.model(input_ids=batch.ids, use_cache=False).logits[0]
+            logits: Tensor = self.model(input_ids=batch.ids, use_cache=False, **batch.packing).logits[0]
         return logits
 
     def _joined(self, parts: list[Tensor]) -> Floats:
@@ -151,7 +169,8 @@ def _groups(sequences: Sequence[ForcedSequence]) -> Iterator[list[ForcedSequence
             yield group
             group = []
         group.append(each)
-    yield group
+    if group:
+        yield group
 
 
 def _judged(batch: ReplayBatch, states: Tensor) -> Tensor:
