@@ -16,7 +16,21 @@ from typing import Annotated, NoReturn
 import typer
 
 from parity import __version__
-from parity.cli import changelog, check, explain, golden, importing, kernel, ledger, report, review, rows, run, signer
+from parity.cli import (
+    cases,
+    changelog,
+    check,
+    explain,
+    golden,
+    importing,
+    kernel,
+    ledger,
+    report,
+    review,
+    rows,
+    run,
+    signer,
+)
 from parity.cli.common import say, say_json, stdout_kept_for_json
 from parity.cli.help import CommandsByTask
 from parity.errors import BAD_INPUT, BadInput, ParityError, brief
@@ -25,6 +39,7 @@ from parity.host.console import heartbeat, note, step
 app = typer.Typer(cls=CommandsByTask, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.add_typer(check.app)
 app.add_typer(rows.app)
+app.add_typer(cases.app)
 app.add_typer(run.app)
 app.add_typer(ledger.app)
 app.add_typer(explain.app)

@@ -6,7 +6,7 @@ from typer.core import TyperGroup
 
 TASKS = {
     "Start here": ("check",),
-    "Set up": ("init", "add", "import", "doctor"),
+    "Set up": ("init", "add", "cases", "import", "doctor"),
     "Run": ("run", "ingest"),
     "See results": ("status", "show", "history", "compare", "report"),
     "Work on a failure": ("explain", "reproduce", "diagnose", "forget", "discard"),

@@ -5,7 +5,9 @@ from typing import Annotated, Literal
 
 import typer
 
+from parity.cli.cases import BuiltInCases, MaxLength
 from parity.cli.common import Json, Owner, ReferenceBackend, Row, find_workspace, group, say, say_json, say_lines
+from parity.errors import BadInput
 
 app = group()
 
@@ -45,6 +47,8 @@ def add(
         typer.Option(metavar="FILE", help="One prompt on each line, or JSON Lines. Default: the built-in cases."),
     ] = None,
     tokens: Annotated[int, typer.Option(metavar="N", min=1, max=65536, help="Tokens to generate per prompt.")] = 32,
+    only: BuiltInCases = None,
+    max_length: MaxLength = None,
     revision: HubRevision = None,
     backend: ReferenceBackend = "cpu",
     trust_remote_code: Annotated[
@@ -58,10 +62,15 @@ def add(
 ) -> None:
     """Pin a model, capture its oracle, and write its row and spec."""
     from parity.rows.add import NewRow, add_model
+    from parity.rows.cases import CaseChoice
 
+    if prompts and (only or max_length):
+        raise BadInput("--case and --max-length choose built-in cases, so they do not go with --prompts.")
     added = add_model(
         find_workspace(),
-        NewRow(row, owner, prompts, tokens, backend, accept_incomplete, not no_oracle),
+        NewRow(
+            row, owner, prompts, tokens, backend, accept_incomplete, not no_oracle, CaseChoice(only or (), max_length)
+        ),
         model,
         revision,
         trust_remote_code,

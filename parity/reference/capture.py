@@ -11,6 +11,7 @@ from parity.engines.follow import free_run
 from parity.errors import BadInput, CannotRun, brief
 from parity.host.console import note, step
 from parity.judge.limits import bounds_of
+from parity.reference.edges import edges_of
 from parity.reference.model import Reference
 from parity.schema.codec import FORMAT
 from parity.schema.golden import Expected, Golden
@@ -61,7 +62,8 @@ def capture(
             raise BadInput(f"the model that config.json describes would ignore the tensors {names}. {_ACCEPT}")
     prompts = encode_suite(reference, row, suite, source)
     note(f"capturing {len(prompts)} prompts in float32")
-    trace = free_run(reference, prompts, range(len(prompts)), "capturing")
+    with reference.sharing_prefixes():
+        trace = free_run(reference, prompts, range(len(prompts)), "capturing")
     if trace.problems:
         kind = CannotRun if "OutOfMemoryError" in trace.problems[0].message else BadInput
         raise kind(f"the reference itself fails on case {trace.problems[0].case}: {trace.problems[0].message}.")
@@ -104,6 +106,7 @@ def oracle_of(
         ],
         reference.vocab_size,
         reference.job.eos_ids,
+        edges=edges_of(reference.checkpoint.config),
     )
     top_logprobs = np.concatenate([output.top_logprobs for output in outputs])
     return Oracle(golden, top_ids, top_logprobs, reference.token_texts(set(top_ids.ravel().tolist())))

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from parity.engines.base import Job
 from parity.engines.hf.engine import TransformersEngine
@@ -13,8 +13,12 @@ from parity.errors import BadInput, EngineFailure, brief
 from parity.schema.golden import Expected
 from parity.schema.row import Backend, Pin, Prompt
 from parity.schema.target_table import make_target
+from parity.schema.trace import Output, Request
 from parity.workspace.pins import Weights
 from parity.workspace.root import Workspace
+
+if TYPE_CHECKING:
+    from parity.reference.prefixes import SharedPrefix
 
 _SHOWN_TOKENS = 48
 
@@ -26,6 +30,7 @@ class Reference(TransformersEngine):
     """
 
     saves_memory = True
+    _shared: "SharedPrefix | None" = None
 
     def __init__(self, workspace: Workspace, pin: Pin, weights: Path | None = None, backend: Backend = "cpu") -> None:
         super().__init__(
@@ -55,6 +60,33 @@ class Reference(TransformersEngine):
     def stop(self) -> None:
         vars(self).pop("_stored", None)
         super().stop()
+
+    @cached_property
+    def prefills_in_parts(self) -> bool:
+        """Whether a prompt can be continued from the cache of its beginning. Ask while it computes in float32."""
+        from parity.engines.hf.steppers import prefills_in_parts
+
+        return prefills_in_parts(self.model)
+
+    @contextmanager
+    def sharing_prefixes(self) -> Iterator[None]:
+        """Decode each long prompt from what it has in common with the one before. The model must not change."""
+        from parity.reference.prefixes import SharedPrefix
+
+        self._shared = SharedPrefix(self.model)
+        try:
+            yield
+        finally:
+            self._shared = None
+
+    def _decode(self, batch: list[Request]) -> list[Output]:
+        from parity.engines.hf.decoding import decode_batch
+        from parity.engines.hf.steppers import PART_TOKENS
+        from parity.reference.prefixes import SharingStepper
+
+        if not (self._shared and len(batch) == 1 and len(batch[0].ids) > PART_TOKENS and self.prefills_in_parts):
+            return super()._decode(batch)
+        return decode_batch(self.model, batch, self.job.eos_ids, self.job.top_k, partial(SharingStepper, self._shared))
 
     def stored_weight(self, name: str) -> Any:
         """Return a parameter as it is held, which may be in 16 bits and on any device."""

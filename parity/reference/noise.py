@@ -8,6 +8,7 @@ import numpy as np
 from parity.host.console import note
 from parity.judge.noise import drift_of
 from parity.reference.model import Reference
+from parity.reference.prefixes import SharedPrefix, worth_caching
 from parity.reference.replay import Replay, sequence_of
 from parity.schema.oracle import Floats, Oracle
 
@@ -26,12 +27,20 @@ def measure_noise(reference: Reference, oracle: Oracle, dtype: str) -> tuple[Flo
     return np.stack(runs), drift
 
 
-def errors_along(model: Any, oracle: Oracle, indices: Sequence[int]) -> Floats:
-    """Return the model's error against the oracle as [position, candidate], with NaN outside these prompts."""
+def errors_along(model: Any, oracle: Oracle, indices: Sequence[int], *, in_parts: bool = False) -> Floats:
+    """Return the model's error against the oracle as [position, candidate], with NaN outside these prompts.
+
+    With `in_parts`, prompts that begin alike share that prefill, and very long ones go through a cache too.
+    """
     errors = np.full(oracle.top_logprobs.shape, np.nan)
-    if indices:
-        replay = Replay(model, oracle.top_ids, [sequence_of(oracle, index) for index in indices])
-        errors[replay.lines] = replay.logprobs() - oracle.top_logprobs[replay.lines]
+    sequences = [sequence_of(oracle, index) for index in indices]
+    cached, shared = worth_caching(sequences) if in_parts else [], SharedPrefix(model)
+    if whole := [each for each in sequences if each not in cached]:
+        replay = Replay(model, oracle.top_ids, whole)
+        errors[replay.lines] = replay.logprobs()
+    for each in cached:
+        errors[each.lines] = shared.logprobs(each, oracle.top_ids)
+    errors -= oracle.top_logprobs
     return np.where(np.isfinite(errors).all(axis=1, keepdims=True), errors, np.nan)
 
 
@@ -39,14 +48,15 @@ def _runs(reference: Reference, oracle: Oracle, dtype: str) -> list[Floats]:
     """Return the errors with the default attention and with eager attention, which is often noisier."""
     lengths = [len(prompt.prompt_ids) + len(prompt.output) for prompt in oracle.golden.prompts]
     short = [index for index, length in enumerate(lengths) if length <= _EAGER_TOKENS]
+    in_parts = len(short) < len(lengths) and reference.prefills_in_parts
     with reference.computing_in(dtype, attention="eager") as model:
         eager = errors_along(model, oracle, short)
     if dtype == "float32":
         # The oracle itself came from the usual attention, so one run that differs from it is enough.
-        usual = errors_along(reference.model, oracle, sorted(set(range(len(lengths))) - set(short)))
+        usual = errors_along(reference.model, oracle, sorted(set(range(len(lengths))) - set(short)), in_parts=in_parts)
         return [np.where(np.isnan(eager), usual, eager)]
     with reference.computing_in(dtype) as model:
-        usual = errors_along(model, oracle, range(len(lengths)))
+        usual = errors_along(model, oracle, range(len(lengths)), in_parts=in_parts)
     # A run that overflows would itself fail, so it must not widen the limits.
     if not all(np.isfinite(eager[oracle.spans[index]]).all() for index in short):
         note(f"warning: eager attention overflows in {dtype} with this model.")

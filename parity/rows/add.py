@@ -10,7 +10,8 @@ from parity.host.console import note
 from parity.host.files import read_bytes
 from parity.reference.capture import Calibration, capture, encode_suite
 from parity.reference.model import Reference, WeightlessReference
-from parity.rows.cases import Cases, built_in
+from parity.rows.cases import CaseChoice, Cases, built_in
+from parity.rows.edge_cases import warn_of_unreached
 from parity.rows.scaffold import scaffold, write_spec
 from parity.schema.codec import check_name
 from parity.schema.golden import Golden
@@ -40,6 +41,7 @@ class NewRow:
     """Where the reference runs."""
     accept_incomplete: bool = False
     with_oracle: bool = True
+    cases: CaseChoice = CaseChoice()  # noqa: RUF009 (frozen)
 
 
 def add_model(workspace: Workspace, new: NewRow, model: str, revision: str | None, trust_remote_code: bool) -> Row:
@@ -47,26 +49,26 @@ def add_model(workspace: Workspace, new: NewRow, model: str, revision: str | Non
     # Whatever can be refused without the model is refused before a long download.
     _check_goldens(workspace, new.name, [oracle_path(new.name)])
     if own := _own_prompts(new):
-        _check_prompts(workspace, new.name, {USER_CASE: (new.tokens, own)})
+        check_prompts(workspace, new.name, {USER_CASE: (new.tokens, own)})
     return add_pinned(workspace, new, make_pin(workspace, model, revision, trust_remote_code))
 
 
 def add_pinned(workspace: Workspace, new: NewRow, pin: Pin) -> Row:
     own, path = _own_prompts(new), oracle_path(new.name)
     with (Reference if new.with_oracle else WeightlessReference)(workspace, pin, backend=new.backend) as reference:
-        cases: Cases = {USER_CASE: (new.tokens, own)} if own else built_in(reference, new.tokens)
+        cases: Cases = {USER_CASE: (new.tokens, own)} if own else built_in(reference, new.tokens, new.cases)
         row = Row(
             pin, cases=case_table(new.name, cases), targets=DEFAULT_TARGETS, owner=new.owner or workspace.git_user
         )
         suite = {case: with_tokens(prompts, tokens) for case, (tokens, prompts) in cases.items()}
-        _check_prompts(workspace, new.name, cases)
+        check_prompts(workspace, new.name, cases)
         source, wanted = str(new.prompts) if own else None, Calibration(accept_incomplete=new.accept_incomplete)
         goldens, floats = {}, None
         if new.with_oracle:
             earlier = _earlier_oracle(workspace, path, row, suite)
             goldens[path], floats = earlier or pack(capture(reference, row, suite, source, wanted))
-        else:
-            encode_suite(reference, row, suite, source)  # a prompt that does not fit is refused now
+        # Without an oracle, this is also where a prompt that does not fit is refused.
+        warn_of_unreached(new.name, reference, encode_suite(reference, row, suite, source))
     write_row(workspace, new.name, row, cases, goldens, floats)
     return row
 
@@ -105,7 +107,7 @@ def write_row(
     dumps = dumps or {}
     with workspace.locked():
         check_free(workspace, name)
-        _check_prompts(workspace, name, cases)
+        check_prompts(workspace, name, cases)
         _check_goldens(workspace, name, goldens)
         for path, golden in goldens.items():
             if workspace.has(path) and read_golden(workspace, path) != golden:
@@ -135,7 +137,7 @@ def check_free(workspace: Workspace, name: str) -> None:
             raise BadInput(f"the row '{other}' already exists, in {row_path(other)}. Choose another name.")
 
 
-def _check_prompts(workspace: Workspace, name: str, cases: Cases) -> None:
+def check_prompts(workspace: Workspace, name: str, cases: Cases) -> None:
     for case, table in case_table(name, cases).items():
         path = table.prompts
         if workspace.has(path) and parse_prompts(workspace.read(path), path) != cases[case][1]:

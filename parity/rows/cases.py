@@ -1,26 +1,38 @@
 """The built-in cases, fitted to a model's tokenizer and context."""
 
-import random
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 
 from msgspec.structs import replace
 
 from parity.engines.follow import SHARED_PREFIX, free_run
-from parity.errors import BadInput
+from parity.errors import BadInput, unknown
 from parity.host.console import note
+from parity.reference.edges import edges_of
 from parity.reference.model import Reference
+from parity.rows.edge_cases import EDGE_TOKENS, across, apart_at, needed_length, prefill_chunks
+from parity.rows.texts import Excerpt, encode, excerpts, periodic
+from parity.schema.edges import ATTENTION_CHUNK, ATTENTION_TEMPERATURE, ROPE_SWITCH, Edge
 from parity.schema.golden import Expected
 from parity.schema.row import DEFAULT_TOKENS, Prompt, Suite
 from parity.workspace.suites import with_tokens
 
 Cases = dict[str, tuple[int, list[Prompt]]]
 """By name: the tokens to generate, and the prompts."""
-Excerpt = Callable[[int, int], list[int]]
-"""So many token IDs from one of several starting points."""
+_Maker = Callable[[], list[Prompt]]
 
+BASIC = ("short", "kv-boundary", "long", "isolation")
 BOUNDARIES = (16, 32, 64, 128, 256)
 LONG = 2060
+DEFAULT_MAX_LENGTH = 8704
+"""Enough to cross an edge at 8,192 tokens."""
+_SPREAD = (506, 515, 771, 1027, 1539)
+_LONG_IN_BATCH = 2100
+_CACHE_BLOCK = 64
+"""A prefix cache's blocks have this many tokens, or a number that divides it."""
 _SHORT = (
     "The capital of France is",
     "Water boils at a lower temperature on a mountain because",
@@ -48,52 +60,79 @@ _TEXT_ENDINGS = (
     "  return 0;\n}\n\n#endif",
     "    </div>\n  </body>\n</html",
 )
-_PLACES = (
-    "the harbour",
-    "the old mill",
-    "the north field",
-    "the market",
-    "the ferry landing",
-    "the school",
-    "the quarry",
-)
-_DEEDS = (
-    "counted {n} crates of apples",
-    "found that the river had risen by {n} centimetres",
-    "waited {n} minutes for a cart that never came",
-    "paid {n} coins for rope and lamp oil",
-    "measured a wall of {n} paces",
-)
 _CLUE = "The key to the storeroom is kept under the green teapot, and its number is 7351."
 _RECALL = "\n\nAs I wrote on the first page: The key to the storeroom is kept"
 
 
-def built_in(reference: Reference, tokens: int) -> Cases:
+@dataclass(frozen=True, slots=True)
+class CaseChoice:
+    """Which of the built-in cases a row is to have."""
+
+    only: Collection[str] = ()
+    """Their names. The default is all that fit."""
+    max_length: int | None = None
+    """The most tokens in a prompt and its output together. If it is given, longer prefill chunks are crossed too."""
+
+
+_ALL = CaseChoice()
+
+
+def built_in(reference: Reference, tokens: int, choice: CaseChoice = _ALL) -> Cases:
     """Return the cases that fit this model. `short` generates `tokens` tokens, and the others as few as they need."""
-    excerpt, room = _excerpts(reference), reference.context or 2 * LONG
-    cases: Cases = {"short": (tokens, _short(reference, excerpt, tokens))}
-    if crossing := [length for length in BOUNDARIES if length + 6 <= room]:
-        # Most start six tokens short of a boundary. One more ends its prefill exactly on the first.
-        lengths = sorted([length - 6 for length in crossing] + [16] * (room >= 28))
-        prompts = [Prompt(ids=excerpt(at, n), batch="near" if n < 64 else "far") for at, n in enumerate(lengths)]
-        cases["kv-boundary"] = (12, prompts)
-    if room >= LONG + 12:
-        cases["long"] = (12, [Prompt(ids=_long(reference, excerpt))])
-    if room >= 80:
-        cases["isolation"] = (8, _isolation(excerpt))
+    makers = _makers(reference, tokens, choice.max_length)
+    for name in choice.only:
+        if name not in makers:
+            raise unknown("built-in case", name, makers)
+    switches = [edge.length for edge in edges_of(reference.checkpoint.config) if edge.kind == ROPE_SWITCH]
+    cases = {}
+    for name, (count, make) in makers.items():
+        if (name in choice.only or not choice.only) and (prompts := apart_at(switches, make(), count)):
+            cases[name] = (count, prompts)
     return cases
 
 
+def built_in_names(reference: Reference, max_length: int | None) -> list[str]:
+    """Return the names of the cases that fit this model, without choosing their prompts."""
+    return list(_makers(reference, DEFAULT_TOKENS, max_length))
+
+
+def _makers(reference: Reference, tokens: int, max_length: int | None) -> dict[str, tuple[int, _Maker]]:
+    excerpt, room = excerpts(reference), min(reference.context or math.inf, max_length or DEFAULT_MAX_LENGTH)
+    makers: dict[str, tuple[int, _Maker]] = {"short": (tokens, partial(_short, reference, excerpt, tokens))}
+    if room >= BOUNDARIES[0] + 6:
+        makers["kv-boundary"] = (12, partial(_kv_boundary, excerpt, room))
+    if room >= LONG + 12:
+        makers["long"] = (12, lambda: [Prompt(ids=_long(reference, excerpt))])
+    if room >= 80:
+        makers["isolation"] = (8, partial(_isolation, excerpt))
+    if room >= 3 * _CACHE_BLOCK + 16:
+        makers["prefix-cache"] = (8, partial(_prefix_cache, excerpt))
+    if lengths := [length for length in _SPREAD if length + 12 <= room]:
+        makers["prefill-chunks"] = (12, partial(_spread, excerpt, lengths))
+    if room >= _LONG_IN_BATCH + 12:
+        makers["long-batch"] = (12, partial(_long_batch, excerpt))
+    edges = [edge for edge in edges_of(reference.checkpoint.config) if needed_length(edge) <= room]
+    for edge in _with_own_case([*edges, *prefill_chunks(edges, room, is_asked_for=bool(max_length))]):
+        makers[edge.case] = (EDGE_TOKENS, partial(across, edge, reference, excerpt, int(room)))
+    return makers
+
+
+def _with_own_case(edges: list[Edge]) -> list[Edge]:
+    """Return the edges, shortest first, less a step in temperature that falls on the end of an attention chunk."""
+    covered = {Edge(ATTENTION_TEMPERATURE, edge.length) for edge in edges if edge.kind == ATTENTION_CHUNK}
+    return sorted((edge for edge in edges if edge not in covered), key=lambda edge: edge.length)
+
+
 def built_in_suite(reference: Reference) -> Suite:
-    """Return the built-in cases at their usual length, with each prompt's `tokens` filled in."""
-    return {
-        name: with_tokens(prompts, tokens) for name, (tokens, prompts) in built_in(reference, DEFAULT_TOKENS).items()
-    }
+    """Return the four basic cases, or those of them that fit, with each prompt's `tokens` filled in."""
+    choice = CaseChoice([name for name in built_in_names(reference, None) if name in BASIC])
+    cases = built_in(reference, DEFAULT_TOKENS, choice)
+    return {name: with_tokens(prompts, tokens) for name, (tokens, prompts) in cases.items()}
 
 
 def short_prompts(reference: Reference, tokens: int) -> list[Prompt]:
     """Return sixteen short prompts without decoding any. The last is one after which most models soon stop."""
-    prompts, endings = _short_and_endings(reference, _excerpts(reference), tokens)
+    prompts, endings = _short_and_endings(reference, excerpts(reference), tokens)
     return prompts + [prompt for prompt, _ in _usable(reference, endings, tokens)[:1]]
 
 
@@ -140,11 +179,17 @@ def _ending_early(reference: Reference, candidates: list[Prompt], tokens: int) -
     return list(by_end_token.values()) or [prompt for prompt, _ in usable[:1]]
 
 
+def _kv_boundary(excerpt: Excerpt, room: float) -> list[Prompt]:
+    """Most prompts start six tokens short of a boundary. One more ends its prefill exactly on the first."""
+    lengths = sorted([length - 6 for length in BOUNDARIES if length + 6 <= room] + [16] * (room >= 28))
+    return [Prompt(ids=excerpt(at, n), batch="near" if n < 64 else "far") for at, n in enumerate(lengths)]
+
+
 def _long(reference: Reference, excerpt: Excerpt) -> list[int]:
     """Return a long prompt that ends by asking for its first line, so that attention over all of it matters."""
     if reference.tokenizer is None:
         return excerpt(0, LONG)
-    clue, recall = _encode(reference, _CLUE + " "), _encode(reference, _RECALL, opening=False)
+    clue, recall = encode(reference, _CLUE + " "), encode(reference, _RECALL, opening=False)
     return clue + excerpt(0, LONG)[len(clue) + len(recall) :] + recall
 
 
@@ -166,25 +211,21 @@ def _isolation(excerpt: Excerpt) -> list[Prompt]:
     return [Prompt(ids=ids, batch=label) for label, prompts in settings.items() for ids in prompts]
 
 
-def _excerpts(reference: Reference) -> Excerpt:
-    def of_random_ids(start: int, length: int) -> list[int]:
-        draw = random.Random(start)
-        return [int(draw.random() * reference.vocab_size) for _ in range(length)]
-
-    def of_logbook(start: int, length: int) -> list[int]:
-        days = range(1 + 3 * start, 3 + 3 * start + length // 8)
-        ids = _encode(reference, " ".join(map(_entry, days)))[:length]
-        # A toy tokenizer may know none of these words.
-        return ids if len(ids) == length and len(set(ids)) >= min(length // 2, 12) else of_random_ids(start, length)
-
-    return of_random_ids if reference.tokenizer is None else of_logbook
+def _prefix_cache(excerpt: Excerpt) -> list[Prompt]:
+    """Return two prompts that fill a prefix cache, and two that have the same blocks after another prefix."""
+    a, b = excerpt(17, _CACHE_BLOCK), excerpt(60, _CACHE_BLOCK)
+    x, y = (excerpt(start, 4 + _CACHE_BLOCK)[4:] for start in (30, 45))
+    prompts = [a + x, b + y, b + x, a + y + x]
+    return [
+        Prompt(ids=ids + excerpt(70 + at, 7)[4:], batch=f"{SHARED_PREFIX}-{at + 1}") for at, ids in enumerate(prompts)
+    ]
 
 
-def _entry(day: int) -> str:
-    deed = _DEEDS[day % len(_DEEDS)].format(n=day * 37 % 89 + 2)
-    return f"On day {day} we went to {_PLACES[day % len(_PLACES)]} and {deed}."
+def _spread(excerpt: Excerpt, lengths: list[int]) -> list[Prompt]:
+    """Return beginnings of one text. Most end three tokens into a chunk, where the chunk before still matters much."""
+    text = excerpt(0, max(lengths))
+    return [Prompt(ids=text[:length], batch=f"about-{round(length / 256) * 256}") for length in lengths]
 
 
-def _encode(reference: Reference, text: str, *, opening: bool = True) -> list[int]:
-    ids = reference.tokenizer(text, add_special_tokens=opening)["input_ids"]
-    return [token for token in ids if token < reference.vocab_size]
+def _long_batch(excerpt: Excerpt) -> list[Prompt]:
+    return [Prompt(ids=periodic(excerpt, _LONG_IN_BATCH)), Prompt(ids=excerpt(18, 21))]

@@ -197,10 +197,12 @@ def labels_of(loaded: LoadedTarget, identity: Identity, judgement: Judgement) ->
     has_drift = any(check.name == "drift" for check in judgement.checks)
     has_drift |= bool(judgement.inconclusive) and any(each.drift is not None for each in judgement.prompts)
     other_anchors = loaded.goldens.list(anchor_path(job.row_name, job.target_name, "").rpartition("/")[0])
+    beyond = loaded.oracle.golden.edges_beyond(loaded.prompts())
     applies = {
         Label.SYNTHETIC_WEIGHTS.text(): job.row.model.seeded,
         Label.REPORTED.text(): job.target.reported_by,
         **dict.fromkeys(origin_labels(loaded.oracle.golden), True),
+        Label.EDGES_NOT_REACHED.text(" or ".join(map(str, beyond))): beyond,
         Label.IDS_ONLY.text(): not has_drift and any(each.judged for each in judgement.prompts),
         Label.UNCOMMITTED.text(): judgement.uncommitted,
         Label.WEIGHTS_UNVERIFIED.text(): identity.weights == "unverified",

@@ -1,10 +1,12 @@
 """The JSON half of a golden: everything that a reviewer reads."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
 from parity.schema.codec import Record, Sha256, TokenId
+from parity.schema.edges import Edge, unreached
 from parity.schema.quantization import Quantization
 from parity.schema.row import Tokens
 
@@ -62,6 +64,13 @@ class Golden(Record):
     """For a quantized target's golden, which takes the oracle's place for that target: what it was made for."""
     lacks: list[str] = []
     """The parts that the capture could not measure, and that the user agreed to do without."""
+    edges: list[Edge] = []
+    """The lengths at which the model starts to compute in another way, whether or not a prompt reaches them."""
+
+    def edges_beyond(self, prompts: Iterable[int]) -> list[Edge]:
+        """Return the edges that none of these prompts crosses."""
+        asked = [self.prompts[index] for index in prompts]
+        return unreached(self.edges, (len(each.prompt_ids) + len(each.output) - 1 for each in asked))
 
     def holds(self, prompt: int, position: int) -> bool:
         """Return whether a target must give exactly this golden's token at a position."""

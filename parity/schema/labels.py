@@ -12,6 +12,7 @@ class Label(Enum):
     GOLDEN_ORIGIN = "{} golden"
     TRUSTED_ORACLE = "oracle from the trusted target {} ({}, {}), not from the float32 reference"
     INCOMPLETE_ORACLE = "the oracle lacks {}"
+    EDGES_NOT_REACHED = "no prompt reaches {}"
     IDS_ONLY = "IDs only"
     WEIGHTS_UNVERIFIED = "weights unverified"
     DEVICE_UNVERIFIED = "device unverified"

@@ -1,6 +1,6 @@
 """Greedy decoding of one batch, freely or along given paths."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -55,7 +55,7 @@ def split(requests: list[Request], context: int | None) -> Iterator[list[Request
 
 @torch.inference_mode()
 def decode_batch(
-    model: Any, requests: list[Request], eos_ids: list[int], top_k: int, kind: type[Stepper] = Stepper
+    model: Any, requests: list[Request], eos_ids: list[int], top_k: int, kind: Callable[..., Stepper] = Stepper
 ) -> list[Output]:
     """Record the argmax at every step, and feed the path's token instead where a request has a path."""
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 _ALIGNMENT = 16
-_PART_TOKENS = 512
+PART_TOKENS = 512
+_SAME_LOGITS = 1e-4
 _WORTH_A_PASS = 128
 """One more pass over the weights costs a CPU less than this many tokens."""
 
@@ -34,13 +35,23 @@ class Stepper:
         self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
         return self._forward(ids, positions, self.mask)
 
+    def extend(self, ids: Tensor, keep: int = 1) -> Tensor:
+        """Feed several more tokens to a batch without padding, and return the logits at the last `keep` of them."""
+        start = self.mask.shape[1]
+        self.mask = torch.nn.functional.pad(self.mask, (0, ids.shape[1]), value=1)
+        positions = torch.arange(start, self.mask.shape[1], device=ids.device).expand_as(ids)
+        return self._last_logits(ids, positions, self.mask, keep)
+
     def _forward(self, ids: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
-        optional = {"position_ids": positions, "logits_to_keep": 1}
+        return self._last_logits(ids, positions, mask, 1)[:, 0]
+
+    def _last_logits(self, ids: Tensor, positions: Tensor, mask: Tensor, keep: int) -> Tensor:
+        optional = {"position_ids": positions, "logits_to_keep": keep}
         extra = {name: value for name, value in optional.items() if name in self._accepted}
         extra[self._cache_name] = self.cache
         result = self.model(input_ids=ids, attention_mask=mask, use_cache=True, **extra)
         self.cache = getattr(result, self._cache_name)
-        logits: Tensor = result.logits[:, -1]
+        logits: Tensor = result.logits[:, -keep:]
         return logits
 
 
@@ -65,8 +76,8 @@ class FrugalStepper(ChunkedStepper):
     def prefill(self, ids: Tensor, positions: Tensor) -> Tensor:
         if len(ids) > 1:
             return super().prefill(ids, positions)
-        for start in range(0, ids.shape[1], _PART_TOKENS):
-            stop = start + _PART_TOKENS
+        for start in range(0, ids.shape[1], PART_TOKENS):
+            stop = start + PART_TOKENS
             logits = self._forward(ids[:, start:stop], positions[:, start:stop], self.mask[:, :stop])
         return logits
 
@@ -118,6 +129,27 @@ def why_no_graph(model: Any) -> str | None:
     kinds = getattr(config, "layer_types", None)
     if set(kinds or ()) - {"full_attention"} or (not kinds and getattr(config, "sliding_window", None)):
         return "not every layer has full attention"
-    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
-        return "its RoPE depends on the length"
-    return None
+    return "its RoPE depends on the length" if _has_rope_by_length(model) else None
+
+
+def _has_rope_by_length(model: Any) -> bool:
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    tables = [rope, *(each for each in rope.values() if isinstance(each, dict))]
+    return any(table.get("rope_type") in ("dynamic", "longrope") for table in tables)
+
+
+@torch.inference_mode()
+def prefills_in_parts(model: Any) -> bool:
+    """Return whether a float32 model gives the same for a prompt in parts. Some recurrent layers start afresh."""
+    if _has_rope_by_length(model):
+        return False
+    if not why_no_graph(model):
+        return True
+    ids = torch.arange(3, 19, device=model.device)[None]
+    whole, parts = (Stepper(model, ids[:, :0], 0) for _ in range(2))
+    expected = whole.extend(ids, 8)
+    parts.extend(ids[:, :8])
+    try:
+        return bool((parts.extend(ids[:, 8:], 8) - expected).std() < _SAME_LOGITS * expected.std())
+    except (RuntimeError, ValueError, AssertionError):  # its cached pass takes only one token at a time
+        return False
