@@ -1,5 +1,6 @@
 import pytest
 
+from parity.rows.cases import BASIC
 from testkit.models import END, save_tiny
 from testkit.project import Project
 from tests.support.team import ROW
@@ -15,12 +16,12 @@ def roomy_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def cases_template(tmp_path_factory, roomy_model):
     project = Project.new(tmp_path_factory.mktemp("template") / "cases")
-    project.parity("add", ROW, "--model", roomy_model, expect=0)
+    project.parity("add", ROW, "--model", roomy_model, *(f"--case={case}" for case in BASIC), expect=0)
     project.commit("Add a row")
     return project
 
 
 @pytest.fixture
 def with_cases(cases_template, tmp_path):
-    """A repository whose row `tiny` has the built-in cases."""
+    """A repository whose row `tiny` has the four basic cases."""
     return cases_template.copy(tmp_path / "cases")

@@ -57,7 +57,8 @@ def test_several_end_tokens_each_get_a_prompt_that_reaches_them(cases_for):
 
 
 @pytest.mark.parametrize(
-    ("context", "names"), [(48, ["short", "kv-boundary"]), (2048, ["short", "kv-boundary", "isolation"])]
+    ("context", "names"),
+    [(48, ["short", "kv-boundary"]), (2048, ["short", "kv-boundary", "isolation", "prefix-cache", "prefill-chunks"])],
 )
 def test_cases_are_fitted_to_the_context(cases_for, context, names):
     assert list(cases_for(context)) == names
@@ -69,5 +70,5 @@ def test_a_chat_template_that_refuses_the_prompts_does_not_stop_the_others(cases
 
 def test_a_model_without_a_tokenizer_gets_every_case_as_ids(cases_for):
     cases = cases_for(4096, tokenizer=False)
-    assert list(cases) == ["short", "kv-boundary", "long", "isolation"]
+    assert list(cases) == ["short", "kv-boundary", "long", "isolation", "prefix-cache", "prefill-chunks", "long-batch"]
     assert all(prompt.text is None for prompts in cases.values() for prompt, _ in prompts)
