@@ -148,7 +148,7 @@ def slowed_by(share):
     def time_with(cycles):
         def waiting(**tensors):
             kernel(**tensors)
-            if cycles and tensors["out"].data_ptr() == slots[len(slots) // 2].out.data_ptr():
+            if cycles and tensors["out"].data_ptr() == slots[len(slots) // 2].outputs["out"].data_ptr():
                 torch.cuda._sleep(cycles)
 
         return timer(replay_of(task, waiting, slots), len(slots))

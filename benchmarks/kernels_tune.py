@@ -20,7 +20,7 @@ import torch
 from parity.errors import brief
 from parity.kernels.files import read_contract, task_names, task_path
 from parity.kernels.harness import timing
-from parity.kernels.harness.buffers import Slot, poison
+from parity.kernels.harness.buffers import Slot
 from parity.kernels.harness.loading import launching, load_module
 from parity.kernels.harness.outputs import read
 from parity.kernels.harness.task import KernelTask
@@ -121,15 +121,15 @@ def compile_one(job):
 
 
 def slots_of(task, case):
-    slots = [Slot(task.draw(case, "0"), torch.bfloat16)]
-    return slots + [Slot(task.draw(case, str(n)), torch.bfloat16) for n in range(1, timing.slots_for(slots[0].size))]
+    slots = [Slot(task.draw(case, "0"))]
+    return slots + [Slot(task.draw(case, str(n))) for n in range(1, timing.slots_for(slots[0].size))]
 
 
 def replay_of(task, kernel, slots):
     def calls():
         for slot in slots:
             if task.contract.reset_output:
-                slot.out.zero_()
+                slot.outputs["out"].zero_()
             kernel(**slot.arguments())
 
     calls()
@@ -139,9 +139,9 @@ def replay_of(task, kernel, slots):
 def microseconds(task, kernel, slots):
     """None for a kernel that misses the gate."""
     contract, replay = task.contract, replay_of(task, kernel, slots)
-    poison(slots[0].out)
+    slots[0].reset()
     times = [timing.timed(replay)() / len(slots) for _ in range(9)]
-    reading = read(slots[0].out, slots[0].draw, contract.gate)
+    reading = read(slots[0].outputs["out"], slots[0].draw.answers["out"])
     return statistics.median(times[2:]) if isinstance(reading, float) and reading <= contract.gate.limit else None
 
 

@@ -1,14 +1,22 @@
 """Deciding whether a run in which nothing failed showed enough to pass, and which faults it could have caught."""
 
-from parity.kernels.harness.protocol import REPEATS
+from parity.kernels.harness.protocol import ALLOCATIONS, CHOICE, REPEATS
 from parity.schema.judgement import CaughtFault
 from parity.schema.kernel import CaseRun, Contract, KernelReport, PlantedFault, RoleRun
 
 _ALWAYS = ("first call", "new addresses", "new values", "inputs restored")
 _TIMED = ("first call, as measured", "new values, as measured", "timed calls", "unseen draws")
-_MUST_CATCH: dict[PlantedFault, float] = {"zeros": 1.0, "scale": 0.5, "tail": 0.25, "constant": 1.0, "shift": 1.0}
+_MUST_CATCH: dict[PlantedFault, float] = {
+    "zeros": 1.0,
+    "scale": 0.5,
+    "tail": 0.25,
+    "constant": 1.0,
+    "shift": 1.0,
+    "no-update": 1.0,
+}
 """The size at which the gate must catch each planted fault, on every case."""
-_NEED_DIFFERING_ELEMENTS = ("constant", "shift")
+_NOT_ALWAYS_PLANTED = ("constant", "shift", "no-update")
+"""The first two need elements that differ, and the last an output that is updated in place."""
 
 
 def inconclusive(report: KernelReport) -> list[str]:
@@ -24,20 +32,21 @@ def inconclusive(report: KernelReport) -> list[str]:
 def missing_evidence(report: KernelReport) -> str | None:
     """Return the first case, check or timing that a role lacks, or None.
 
-    Both roles get the same inputs, so both must have the same checks.
+    Both roles get the same inputs, so both must have the same checks, but for those that only Triton gets.
     """
     for role, run in report.roles.items():
         if gap := role_gap(report.contract, run, report.cases, timed=report.backend != "cpu", repeat=report.repeat):
             return f"the {role} {gap}"
     for case in report.cases:
-        checks = {
-            role: {observation.check for observation in run.cases[case].observations}
-            for role, run in report.roles.items()
-        }
+        checks = {role: _common_checks(run.cases[case]) for role, run in report.roles.items()}
         for role, own in checks.items():
             if lacking := set().union(*checks.values()) - own:
                 return f"the {role} has no reading for '{min(lacking)}' on case {case}"
     return None
+
+
+def _common_checks(result: CaseRun) -> set[str]:
+    return {seen.check for seen in result.observations if not seen.check.startswith((CHOICE, ALLOCATIONS))}
 
 
 def role_gap(contract: Contract, run: RoleRun, cases: list[str], *, timed: bool, repeat: int = 0) -> str | None:
@@ -53,8 +62,10 @@ def role_gap(contract: Contract, run: RoleRun, cases: list[str], *, timed: bool,
 
 
 def _case_gap(contract: Contract, result: CaseRun, timed: bool, repeat: int) -> str | None:
-    readings = {observation.check: len(observation.readings) for observation in result.observations}
-    required = [*_ALWAYS, *(f"replay {name}" for name in contract.replays), *(_TIMED if timed else ()), *readings]
+    counts = {(seen.check, seen.output): len(seen.readings) for seen in result.observations}
+    readings = {check: min(counts.get((check, output), 0) for output in contract.all_outputs) for check, _ in counts}
+    named = [*(f"replay {name}" for name in contract.replays), *(f"added {name}" for name in contract.checks)]
+    required = [*_ALWAYS, *named, *(_TIMED if timed else ()), *readings]
     if lacking := [check for check in required if not readings.get(check)]:
         return f"no reading for '{lacking[0]}'"
     if readings.get(REPEATS, 0) < repeat:
@@ -67,13 +78,15 @@ def _case_gap(contract: Contract, result: CaseRun, timed: bool, repeat: int) -> 
 def _missed_fault(report: KernelReport) -> str | None:
     """Return a message about the first planted fault that the gate should have caught and did not."""
     for case in report.cases:
-        caught = report.roles["candidate"].cases[case].planted
+        result = report.roles["candidate"].cases[case]
+        caught = result.planted
         for fault, required in _MUST_CATCH.items():
-            if fault in _NEED_DIFFERING_ELEMENTS and fault not in caught:
+            if fault in _NOT_ALWAYS_PLANTED and fault not in caught:
                 continue
             if (size := caught.get(fault)) is None or size > required:
+                output = f" for '{result.weakest[fault]}'" if fault in result.weakest else ""
                 return (
-                    f"on case {case} the gate would also accept {_describe_fault(fault, required)}. "
+                    f"on case {case} the gate{output} would also accept {_describe_fault(fault, required)}. "
                     "Tighten [gate] in contract.toml, or draw inputs that show such a fault"
                 )
     return None
@@ -98,6 +111,7 @@ def _describe_fault(fault: PlantedFault, size: float) -> str:
         "zeros": "an output of zeros",
         "constant": "one value repeated over the whole output",
         "shift": "an output shifted by one element",
+        "no-update": "an in-place output that was not updated",
         "scale": f"an output scaled by {share}",
         "tail": f"the last {f'{share} of the elements' if size else 'element'} off by the largest output value",
     }[fault]

@@ -1,13 +1,40 @@
 """Judging each role's readings by the contract. It reads no files, so a stored report can be judged again anywhere."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from parity.kernels.evidence import inconclusive
 from parity.kernels.harness.protocol import REPEATS
 from parity.schema.judgement import Check, Problem, Verdict
-from parity.schema.kernel import CaseRun, Contract, Fault, KernelReport, Observation, Reading, Role, RoleRun, ToolRun
+from parity.schema.kernel import (
+    OUT,
+    CaseRun,
+    Contract,
+    Fault,
+    KernelReport,
+    Observation,
+    Reading,
+    Role,
+    RoleRun,
+    ToolRun,
+)
 
 SOURCES_CHANGED = "sources-changed"
+ONLY_ADDED = ", only on an added check's inputs"
+_OF_VALUES = ("error", "inexact", "unwritten", "non-finite", "zeros", "stale")
+"""The codes of faults that lie in one output. The others are faults of the whole call."""
+
+
+@dataclass(frozen=True, slots=True)
+class Advisory:
+    """An advisory check that a role missed, with what was seen on the first of those cases."""
+
+    check: str
+    role: str
+    code: str
+    message: str
+    cause: str
+    cases: list[str]
 
 
 def judge(contract: Contract, roles: dict[Role, RoleRun]) -> tuple[list[Problem], list[Check]]:
@@ -47,6 +74,9 @@ def why_report_is_invalid(report: KernelReport) -> str | None:
         return "it was edited after it was finalized"
     if set(report.roles) != {"baseline", "candidate"}:
         return "it lacks a role"
+    cases = (case for run in report.roles.values() for case in run.cases.values())
+    if {seen.output for case in cases for seen in case.observations} - report.contract.all_outputs.keys():
+        return "it has readings of an output that its contract lacks"
     problems = judge(report.contract, report.roles)[0] + tool_problems(report.tools)
     problems += [problem for problem in report.problems if problem.code == SOURCES_CHANGED]
     if report.verdict == "pass" and any(list(run.cases) != report.cases for run in report.roles.values()):
@@ -77,28 +107,53 @@ def failed_tries(contract: Contract, roles: dict[Role, RoleRun]) -> int:
             index
             for observation in repeats
             for index, reading in enumerate(observation.readings)
-            if _fault(contract, observation, reading)
+            if not observation.gate(contract).passes(reading)
         }
     )
 
 
-def _case_faults(contract: Contract, result: CaseRun) -> list[Fault]:
-    """Return one fault for each code that occurred on a case, naming the checks that found it."""
-    by_code: dict[str, list[tuple[str, Fault]]] = {}
-    for observation in result.observations:
-        failed = [fault for reading in observation.readings if (fault := _fault(contract, observation, reading))]
-        if not failed:
+def advisories(contract: Contract, role: str, run: RoleRun) -> list[Advisory]:
+    """Return the advisory checks that a role missed. A case that failed outright says nothing about their causes."""
+    found: dict[str, Advisory] = {}
+    for case, result in run.cases.items():
+        if _case_faults(contract, result):
             continue
-        where, fault = observation.check, failed[0]
+        for check, fault, cause in _advisory_misses(contract, result):
+            advisory = found.setdefault(check, Advisory(check, role, fault.code, fault.message, cause, []))
+            if case not in advisory.cases:
+                advisory.cases.append(case)
+    return list(found.values())
+
+
+def _advisory_misses(contract: Contract, result: CaseRun) -> Iterator[tuple[str, Fault, str]]:
+    for observation in result.observations:
+        if (check := observation.added) and (misses := observation.misses(contract)):
+            yield check, _fault(contract, observation, misses[0]), result.causes.get(check, "")
+    if result.false_assumptions:
+        fault = Fault("undefined", f"the condition of tl.assume is false in {'; '.join(result.false_assumptions)}")
+        yield "false_assumption", fault, "The values are right here, but a compiler may then produce any code."
+
+
+def _case_faults(contract: Contract, result: CaseRun) -> list[Fault]:
+    """Return one fault for each code that occurred on a case, naming the checks that found it.
+
+    If only added checks failed, each gets a fault of its own, which gives the cause that the check looks for.
+    """
+    failed = [(observation, misses) for observation in result.observations if (misses := observation.fails(contract))]
+    only_added = all(observation.added for observation, _ in failed)
+    by_kind: dict[tuple[str, str | None], tuple[str, list[str]]] = {}
+    for observation, misses in failed:
+        fault, tries = _fault(contract, observation, misses[0]), len(observation.readings)
         if observation.check.startswith(REPEATS):
-            code = fault.code if len(failed) == len(observation.readings) else "flaky"
-            fault = Fault(
-                code, f"failed {len(failed)} of {len(observation.readings)} tries, the first time so: {fault.message}"
-            )
-        by_code.setdefault(fault.code, []).append((where, fault))
+            code = fault.code if len(misses) == tries else "flaky"
+            fault = Fault(code, f"failed {len(misses)} of {tries} tries, the first time so: {fault.message}")
+        added = observation.added if only_added else None
+        cause = result.causes.get(added or "", "").removesuffix(".")
+        message = fault.message + ONLY_ADDED * bool(added) + f". {cause}" * bool(cause)
+        by_kind.setdefault((fault.code, added), (message, []))[1].append(observation.check)
     faults = [
-        Fault(code, f"{occurrences[0][1].message} ({_listed([where for where, _ in occurrences])})")
-        for code, occurrences in by_code.items()
+        Fault(code, f"{message} ({_listed(list(dict.fromkeys(checks)))})")
+        for (code, _), (message, checks) in by_kind.items()
     ]
     if result.time and (cost := _unseen_cost(result)) > contract.timing.max_unseen:
         message = (
@@ -112,17 +167,31 @@ def _listed(checks: list[str]) -> str:
     return "; ".join(checks[:3]) + (f"; {len(checks) - 3} more checks" if len(checks) > 3 else "")
 
 
-def _fault(contract: Contract, observation: Observation, reading: Reading) -> Fault | None:
-    if isinstance(reading, Fault):
-        return reading
-    if observation.exact:
-        return Fault("inexact", f"{reading:.2%} of the elements differ from an exact answer") if reading else None
-    gate = contract.gate
-    if reading <= gate.limit:
-        return None
-    return Fault(
-        "error", f"{gate.measure} is {reading * 100:.4g}%, and contract {contract.version} allows {gate.limit * 100:g}%"
+def _fault(contract: Contract, observation: Observation, miss: Reading) -> Fault:
+    """Put a reading that missed its gate into words. Where there are several outputs, they name the one."""
+    gate = observation.gate(contract)
+    if isinstance(miss, Fault):
+        fault = miss
+    elif observation.exact:
+        fault = Fault("inexact", f"{miss:.2%} of the elements differ from an exact answer")
+    else:
+        allowed = f"contract {contract.version} allows {gate.limit * 100:g}%"
+        fault = Fault("error", f"{gate.measure} is {miss * 100:.4g}%, and {allowed}")
+    named = observation.output != OUT or len(contract.outputs) > 1
+    return (
+        Fault(fault.code, f"'{observation.output}': {fault.message}") if named and fault.code in _OF_VALUES else fault
     )
+
+
+def gated_readings(contract: Contract, result: CaseRun, output: str) -> list[tuple[float, str]]:
+    """Return the figures that the contract's gate for an output limits, each with its check."""
+    return [
+        (reading, observation.check)
+        for observation in result.observations
+        if observation.output == output and not observation.exact and not contract.is_advisory(observation.added)
+        for reading in observation.readings
+        if not isinstance(reading, Fault)
+    ]
 
 
 def _unseen_cost(result: CaseRun) -> float:
@@ -135,16 +204,18 @@ def _unseen_cost(result: CaseRun) -> float:
 
 
 def _worst_readings(contract: Contract, role: Role, run: RoleRun) -> list[Check]:
-    """Return a role's largest error and its largest slowdown on new inputs, each with its limit."""
-    readings = [
-        (reading, f"{case}, {observation.check}")
-        for case, result in run.cases.items()
-        for observation in result.observations
-        for reading in observation.readings
-        if not observation.exact and not isinstance(reading, Fault)
-    ]
+    """Return a role's largest error in each output and its largest slowdown on new inputs, each with its limit."""
+    limits = []
+    for output in contract.all_outputs:
+        gate = contract.gate_of(output)
+        readings = [
+            (reading, f"{case}, {check}")
+            for case, result in run.cases.items()
+            for reading, check in gated_readings(contract, result, output)
+        ]
+        limits.append((gate.measure + f" in {output}" * (output != OUT), readings, gate.limit))
     costs = [(_unseen_cost(result), case) for case, result in run.cases.items() if result.time]
-    limits = (contract.gate.measure, readings, contract.gate.limit), ("unseen cost", costs, contract.timing.max_unseen)
+    limits.append(("unseen cost", costs, contract.timing.max_unseen))
     # A Check divides by its limit, and a gate may ask for every element.
     return [
         Check(f"{role} {name}", max(found)[0], limit, max(found)[1]) for name, found, limit in limits if found and limit

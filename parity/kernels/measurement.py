@@ -2,7 +2,7 @@
 
 from parity.kernels.evidence import inconclusive, would_catch
 from parity.kernels.files import is_candidate_file
-from parity.kernels.judge import failed_tries
+from parity.kernels.judge import advisories, failed_tries
 from parity.schema.job import Measurement
 from parity.schema.judgement import Judgement
 from parity.schema.kernel import KernelReport
@@ -35,9 +35,14 @@ def _labels(report: KernelReport, *, trial: bool, some_cases: bool) -> list[str]
         Label.SOME_CASES.text(): some_cases and not trial,
     }
     stops = [f"the {role} stopped early: {run.cannot_run}" for role, run in report.roles.items() if run.cannot_run]
+    missed = [
+        f"the {role} misses the advisory check {advisory.check}"
+        for role, run in sorted(report.roles.items())
+        for advisory in advisories(report.contract, role, run)
+    ]
     # A failure needs no more evidence, and the checks that follow a wrong first answer are skipped on purpose.
     reasons = inconclusive(report) if report.verdict != "fail" else []
-    return [*(label for label, holds in labels.items() if holds), *stops, *reasons]
+    return [*(label for label, holds in labels.items() if holds), *stops, *missed, *reasons]
 
 
 def _executables(report: KernelReport) -> dict[str, str]:

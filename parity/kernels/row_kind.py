@@ -61,10 +61,13 @@ class KernelRow(RowKind):
         return {path_of(name): digest for name, digest in in_workspace.items()} if "kernel" in pin else {}
 
     def problem_detail(self, receipt: Receipt, problem: Problem, normalize: Callable[[str], str]) -> str | None:
+        from parity.kernels.judge import ONLY_ADDED
+
         if problem.code in _MEASURED:
             return problem.message.partition(":")[0]  # the role, such as "candidate"
-        # A fault's message ends with the checks that happened to meet it, in brackets.
-        return normalize(re.sub(r" \([^()]*\)$", "", problem.message))
+        # A fault's message ends with the checks that happened to meet it, in brackets. The cause that an added
+        # check gives is prose, and no part of the symptom either.
+        return normalize(re.sub(r" \([^()]*\)$", "", problem.message).partition(ONLY_ADDED)[0])
 
     def receipt_lines(self, receipt: Receipt) -> list[str]:
         from parity.kernels.text import kernel_lines

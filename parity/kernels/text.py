@@ -2,15 +2,18 @@
 
 import statistics
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 from parity.host.words import count, table
 from parity.kernels.compare import Comparison
+from parity.kernels.harness.protocol import CHOICE
+from parity.kernels.judge import Advisory, advisories, gated_readings
 from parity.kernels.verify import report_of
 from parity.schema.codec import plain
 from parity.schema.compiled import Compiled, CompileReport
 from parity.schema.judgement import Problem
-from parity.schema.kernel import Fault, KernelReport, Role, ToolRun
+from parity.schema.kernel import CaseRun, KernelReport, Role, ToolRun
 from parity.schema.receipt import Receipt
 
 _ROLES: tuple[Role, ...] = ("baseline", "candidate")
@@ -19,11 +22,16 @@ _ROLES: tuple[Role, ...] = ("baseline", "candidate")
 def kernel_lines(receipt: Receipt) -> Iterator[str]:
     report = report_of(receipt)
     yield f"  contract {report.contract.version}, candidate {report.candidate}"
-    rows = [["case", "verdict", f"{report.contract.gate.measure}: baseline", "candidate"]]
+    gates = {name: report.contract.gate_of(name) for name in sorted(report.contract.all_outputs)}
+    several = len(gates) > 1
+    if several:
+        yield "  outputs: " + ", ".join(f"{name} ({gate.measure})" for name, gate in gates.items())
+    heading = " / ".join(gates) if several else next(iter(gates.values())).measure
+    rows = [["case", "verdict", f"{heading}: baseline", "candidate"]]
     timed = any(report.time(role, case) for role in _ROLES for case in report.cases)
     rows[0] += ["time: baseline", "candidate", "speed-up"] * timed
     for case in _cases(report):
-        errors = [_format(case[role]["error"], "{:.3%}") for role in _ROLES]
+        errors = [" / ".join(_format(case[role]["errors"][name], "{:.3%}") for name in gates) for role in _ROLES]
         times = [
             *(_format(case[role]["microseconds"], "{:.2f} us") for role in _ROLES),
             _format(case["speedup"], "{:.2f}x"),
@@ -32,8 +40,30 @@ def kernel_lines(receipt: Receipt) -> Iterator[str]:
     yield from table(rows, "  ")
     if mean := _mean_speedup(report):
         yield f"  speed-up over the baseline: {mean:.2f}x, the geometric mean of {count(len(report.cases), 'case')}"
+    yield from _advisory_lines(report)
+    yield from _launch_lines(report)
     for tool in report.tools:
         yield from (f"  {line}" for line in tool_lines(tool))
+
+
+def _advisories(report: KernelReport) -> list[Advisory]:
+    return [each for role in _ROLES for each in advisories(report.contract, role, report.roles[role])]
+
+
+def _advisory_lines(report: KernelReport) -> Iterator[str]:
+    for each in _advisories(report):
+        cases = f"{len(each.cases)} of {count(len(report.cases), 'case')}"
+        yield f"  advisory {each.check} ({each.role}, {cases}): {each.message}. {each.cause}".rstrip()
+
+
+def _launch_lines(report: KernelReport) -> Iterator[str]:
+    cases = report.roles["candidate"].cases
+    if ignored := sorted({option for result in cases.values() for option in result.ignored_options}):
+        yield f"  launched without AMD's options, which this card does not have: {', '.join(ignored)}"
+    for case, result in cases.items():
+        checked = len({seen.check for seen in result.observations if seen.check.startswith(CHOICE)})
+        for kernel, config in result.tuned.items():
+            yield f"  autotuned ({case}): {kernel} chose {config}; {count(checked, 'configuration')} checked"
 
 
 def kernel_json(receipt: Receipt) -> dict[str, Any]:
@@ -41,6 +71,7 @@ def kernel_json(receipt: Receipt) -> dict[str, Any]:
     cases = _cases(report)
     kernel = {"task": report.task, "contract": report.contract.version, "candidate": report.candidate, "cases": cases}
     kernel |= {"speedup": _mean_speedup(report), "sources": report.sources, "tools": [*map(tool_json, report.tools)]}
+    kernel["advisories"] = [*map(asdict, _advisories(report))]
     return {"cases": {case["case"]: case["verdict"] for case in cases}, "kernel": kernel}
 
 
@@ -55,16 +86,20 @@ def _cases(report: KernelReport) -> list[dict[str, Any]]:
     return cases
 
 
-def _role(report: KernelReport, role: Role, case: str) -> dict[str, float | None]:
-    run, time = report.roles[role].cases.get(case), report.time(role, case)
-    readings = [
-        reading
-        for observation in (run.observations if run else ())
-        if not observation.exact
-        for reading in observation.readings
-    ]
-    numbers = [reading for reading in readings if not isinstance(reading, Fault)]
-    return {"error": max(numbers, default=None), "microseconds": time.median if time else None}
+def _role(report: KernelReport, role: Role, case: str) -> dict[str, Any]:
+    """Return one role's results on a case. `error` is the largest of its outputs' `errors`."""
+    run, time = report.roles[role].cases.get(case, CaseRun([])), report.time(role, case)
+    errors = {
+        output: max((reading for reading, _ in gated_readings(report.contract, run, output)), default=None)
+        for output in report.contract.all_outputs
+    }
+    return {
+        "error": max((error for error in errors.values() if error is not None), default=None),
+        "errors": errors,
+        "microseconds": time.median if time else None,
+        "tuned": run.tuned,
+        "ignored_options": run.ignored_options,
+    }
 
 
 def _mean_speedup(report: KernelReport) -> float | None:

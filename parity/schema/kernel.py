@@ -16,25 +16,33 @@ Pattern = Annotated[str, Meta(min_length=1)]
 Parameters = dict[str, int | float | bool | str]
 """One case: the keywords that the reference's `inputs` takes."""
 Role = Literal["baseline", "candidate"]
-PlantedFault = Literal["zeros", "constant", "shift", "scale", "tail"]
+PlantedFault = Literal["zeros", "constant", "shift", "scale", "tail", "no-update"]
+Need = Literal["required", "advisory"]
+FloatType = Literal["bfloat16", "float16", "float32"]
+Fp8Type = Literal["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
+IntegerType = Literal["int8", "uint8", "int16", "int32", "int64"]
+
+OUT = "out"
+"""The name of a task's only output, unless its contract lists others."""
 
 
 class ErrorGate(Record):
     """How far an output may be from the reference.
 
     Either `max_error` limits the largest error, as a share of the largest reference value, or `within` is the share of
-    elements that must be within `atol` and `rtol`.
+    elements that must be within `atol` and `rtol`, or the output must be `exact`: the reference rounded to its type.
     """
 
     max_error: Annotated[float, Meta(gt=0, lt=1)] | None = None
     atol: Tolerance | None = None
     rtol: Tolerance | None = None
     within: Annotated[float, Meta(gt=0, le=1)] | None = None
+    exact: bool = False
 
     def __post_init__(self) -> None:
         given = [value is not None for value in (self.atol, self.rtol, self.within)]
-        if not (all(given) if self.max_error is None else not any(given)):
-            raise ValueError("Give either 'max_error', or all of 'atol', 'rtol' and 'within'")
+        if any(given) != all(given) or sum([self.max_error is not None, all(given), self.exact]) != 1:
+            raise ValueError("Give either 'max_error', or all of 'atol', 'rtol' and 'within', or 'exact = true'")
 
     @property
     def limit(self) -> float:
@@ -43,7 +51,26 @@ class ErrorGate(Record):
 
     @property
     def measure(self) -> str:
-        return "error" if self.max_error else "share outside tolerance"
+        return "error" if self.max_error else "share that differs" if self.exact else "share outside tolerance"
+
+    def passes(self, reading: "Reading") -> bool:
+        return not isinstance(reading, Fault) and reading <= self.limit
+
+
+EXACT = ErrorGate(exact=True)
+
+
+class KernelOutput(Record):
+    """One tensor that a kernel writes."""
+
+    dtype: FloatType | Fp8Type | IntegerType | None = None
+    """The default is the contract's."""
+    gate: ErrorGate | None = None
+    """The default is the contract's for floating point, and exact for integers."""
+    in_place: bool = False
+    """Whether it is the input of the same name, which the kernel updates."""
+    allow_inf: bool = False
+    """Whether the reference may hold infinities, as masked logits do. The kernel must then give the same ones."""
 
 
 class Timing(Record):
@@ -61,6 +88,9 @@ class Timing(Record):
 class EarlierContract(Record):
     version: Version
     gate: ErrorGate
+    checks: dict[str, Need] = {}
+    outputs: dict[Name, KernelOutput] = {}
+    """The default is the outputs of the current version."""
 
 
 class Contract(Record):
@@ -71,16 +101,22 @@ class Contract(Record):
     small: dict[Name, Parameters] = {}
     """The cases that the CPU runs."""
     description: str = ""
-    dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
+    dtype: FloatType = "bfloat16"
     seed: Annotated[int, Meta(ge=0)] = 0
     reset_output: bool = False
-    """Whether the output is zeroed inside every timed call."""
+    """Whether the outputs are zeroed inside every timed call. Those that are updated in place are not."""
     matrix: bool = False
     """Whether the task is a matrix product, so that each case must compile to matrix instructions."""
     replays: dict[Name, Annotated[list[str], Meta(min_length=1)]] = {}
     """Named groups of operands. Each adds a check in which just those operands get new values."""
     timing: Timing = Timing()
     earlier: list[EarlierContract] = []
+    outputs: dict[Name, KernelOutput] = {}
+    """What the kernel writes, by the names of its arguments. The default is one output, `out`."""
+    scratch: list[str] = []
+    """The inputs that are the kernel's workspace. Each is filled once, and then keeps what the kernel leaves in it."""
+    checks: dict[str, Need] = {}
+    """Whether each added check, by its name in checks.py, can fail a run. One that is not listed is required."""
 
     def __post_init__(self) -> None:
         if twice := self.cases.keys() & self.small.keys():
@@ -88,6 +124,21 @@ class Contract(Record):
         versions = [old.version for old in self.earlier]
         if len(set(versions)) < len(versions) or any(version >= self.version for version in versions):
             raise ValueError("Each [[earlier]] needs a version of its own, below the contract's")
+        if twice := self.outputs.keys() & self.scratch:
+            raise ValueError(f"'{min(twice)}' is in both [outputs] and scratch")
+
+    @property
+    def all_outputs(self) -> dict[str, KernelOutput]:
+        return self.outputs or {OUT: KernelOutput()}
+
+    def dtype_of(self, output: str) -> str:
+        return self.all_outputs[output].dtype or self.dtype
+
+    def gate_of(self, output: str) -> ErrorGate:
+        return self.all_outputs[output].gate or (EXACT if "int" in self.dtype_of(output) else self.gate)
+
+    def is_advisory(self, check: str | None) -> bool:
+        return self.checks.get(check or "") == "advisory"
 
     @property
     def gates(self) -> dict[int, ErrorGate]:
@@ -95,8 +146,11 @@ class Contract(Record):
 
     def at(self, version: int) -> "Contract":
         """Return the contract as it was at an earlier version."""
-        earlier = [old for old in self.earlier if old.version < version]
-        return replace(self, version=version, gate=self.gates[version], earlier=earlier)
+        if version == self.version:
+            return self
+        [then] = (old for old in self.earlier if old.version == version)
+        earlier, outputs = [old for old in self.earlier if old.version < version], then.outputs or self.outputs
+        return replace(self, version=version, gate=then.gate, checks=then.checks, outputs=outputs, earlier=earlier)
 
 
 class Fault(Record):
@@ -107,15 +161,34 @@ class Fault(Record):
 
 
 Reading = float | Fault
+_STRAY_WRITES = ("out-of-bounds", "input-changed")
 
 
 class Observation(Record):
-    """One check of one case, with a reading for each try."""
+    """One check of one output on one case, with a reading for each try."""
 
     check: str
     readings: list[Reading]
     exact: bool = False
     """Whether the answer must be exact. Each reading is then the share of elements that differ."""
+    output: str = OUT
+    added: str | None = None
+    """The name of the added check whose inputs these were, if any."""
+
+    def gate(self, contract: Contract) -> ErrorGate:
+        return EXACT if self.exact else contract.gate_of(self.output)
+
+    def misses(self, contract: Contract) -> list[Reading]:
+        """Return the readings that are faults or over the limit."""
+        gate = self.gate(contract)
+        return [reading for reading in self.readings if not gate.passes(reading)]
+
+    def fails(self, contract: Contract) -> list[Reading]:
+        """Return the misses that fail a run. An advisory check excuses wrong values, but no stray write."""
+        misses = self.misses(contract)
+        if contract.is_advisory(self.added):
+            return [miss for miss in misses if isinstance(miss, Fault) and miss.code in _STRAY_WRITES]
+        return misses
 
 
 class Samples(Record):
@@ -147,6 +220,16 @@ class CaseRun(Record):
     """The fault that ended the role's process, so that later cases did not run."""
     planted: dict[PlantedFault, float | None] = {}
     """For each fault planted in the role's outputs, the smallest size that the gate caught, or None."""
+    weakest: dict[PlantedFault, str] = {}
+    """For a task with several outputs, the one that set each figure in `planted`."""
+    causes: dict[str, str] = {}
+    """What each added check that the role missed says about the kernels that miss it."""
+    tuned: dict[str, str] = {}
+    """The configuration that each of Triton's autotuners chose, by the kernel's name."""
+    ignored_options: list[str] = []
+    """The launch options that only AMD's compiler knows, and that were left out on another card."""
+    false_assumptions: list[str] = []
+    """The file and line of each `tl.assume` whose condition was false. Only the interpreter can tell."""
 
 
 class RoleRun(Record):

@@ -26,6 +26,7 @@ def trial(function, task="hgemm", *, case=None, device="cpu", repeat=0, folder=N
     """The problems of one of the faulty kernels, and its run."""
     contract = read_contract(PROJECT, task)
     contract = replace(contract, timing=replace(contract.timing, **timing))
+    contract = replace(contract, checks={}) if folder and not (folder / "checks.py").exists() else contract
     case = case or next(iter(contract.small if device == "cpu" else contract.cases))
     opened = KernelTask(folder or PROJECT.root / task_path(task), contract, torch.device(device), contract.seed)
     kernel = load_kernel(file, function, "cpu")

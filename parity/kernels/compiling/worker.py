@@ -2,7 +2,6 @@
 
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import msgspec
@@ -16,9 +15,11 @@ from parity.errors import BadInput, CannotRun, unknown
 from parity.kernels.compiling.protocol import ARCHITECTURES, CompileReply, CompileRequest
 from parity.kernels.compiling.resources import describe
 from parity.kernels.compiling.signature import resolve
+from parity.kernels.harness.launches import LAUNCHES
 from parity.kernels.harness.loading import RoleFailed, describe_error, load_kernel, load_module, role_errors
 from parity.kernels.harness.protocol import RoleJob
-from parity.kernels.harness.task import KernelTask, Tensors
+from parity.kernels.harness.stand_in import stand_in_for
+from parity.kernels.harness.task import KernelTask, Operands, tensors_of
 from parity.kernels.harness.worker import imported, open_task, serve
 from parity.schema.compiled import KernelSpec
 
@@ -36,15 +37,14 @@ class LaunchCompiler:
         self._kernel = load_kernel(self._file, job.function, arch)
 
     def case(self, case: str) -> CompileReply:
-        inputs = self._shapes(case)
-        formats = {str(tensor.dtype).removeprefix("torch.") for tensor in inputs.values()}
+        arguments = self._task.arguments(case, self._shapes(case))
+        formats = {str(tensor.dtype).removeprefix("torch.") for tensor in tensors_of(arguments).values()}
         if unsupported_formats := formats.intersection(ARCHITECTURES[self._arch].unsupported_formats):
             return CompileReply(skipped=f"{self._arch} has no {min(unsupported_formats)}")
-        out = torch.empty(self._task.output_shape(case), dtype=getattr(torch, self._job.contract.dtype), device="meta")
         self._compiled, self._errors = {}, []
         try:
             with role_errors(self._file):
-                self._kernel(out=out, **inputs)
+                self._kernel(**arguments)
         except (RoleFailed, CannotRun):
             # A launch that did not compile has failed, whatever stopped the call after it.
             if not self._errors:
@@ -52,23 +52,19 @@ class LaunchCompiler:
         kernels = [describe(case, kernel) for kernel in self._compiled.values()]
         return CompileReply(kernels=kernels, errors=self._errors, imported=imported(self._job, self._modules))
 
-    def _shapes(self, case: str) -> Tensors:
+    def _shapes(self, case: str) -> Operands:
         try:
             return self._task.inputs(case, "first")
         except BadInput:
             # Some generators look at the values that they have drawn.
             real = KernelTask(Path(self._job.folder), self._job.contract, torch.device("cpu"), self._job.seed)
-            return {name: tensor.to("meta") for name, tensor in real.inputs(case, "first").items()}
+            inputs = real.inputs(case, "first")
+            return inputs | {name: tensor.to("meta") for name, tensor in tensors_of(inputs).items()}
 
     def _take_over_launches(self) -> None:
-        target, launch = GPUTarget(*ARCHITECTURES[self._arch].target), JITFunction.run
-        card = SimpleNamespace(
-            get_current_target=lambda: target,
-            get_current_device=lambda: 0,
-            get_current_stream=lambda _: 0,
-            get_active_torch_device=lambda: torch.device("meta"),
-        )
-        triton.runtime.driver.set_active(card)
+        stand_in_for(ARCHITECTURES[self._arch].target, torch.device("meta"))
+        LAUNCHES.watch(self._arch)
+        launch = JITFunction.run
 
         def compile_only(function: Any, *arguments: Any, grid: Any, warmup: bool, **keywords: Any) -> Any:
             try:

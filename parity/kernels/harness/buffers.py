@@ -1,32 +1,37 @@
-"""The memory that a role is given: its inputs and its output, each between two guard bands."""
+"""The memory that a role is given: its inputs and its outputs, each between two guard bands."""
 
 import math
 
 import torch
 
-from parity.kernels.harness.task import Draw, Tensors, as_bytes
+from parity.kernels.harness.task import Draw, Operands, as_bytes, tensors_of
 from parity.schema.kernel import Fault
 
-POISON = 0x7FA5
-"""NaN in bfloat16 and float16, and twice over in float32. No arithmetic produces these bits."""
+_MARKERS = {2: (torch.int16, 0x7FA5), 4: (torch.int32, 0x7FA5_7FA5), 8: (torch.int64, 0x7FA5_7FA5_7FA5_7FA5)}
+"""By an element's size. They are NaN in bfloat16, float16 and float32, and no arithmetic produces these bits."""
 
 _BAND_BYTES = 1 << 16
 # Around an input, NaN in every float format, so that a read past the end shows in the output.
-_INPUT_FILL, _OUTPUT_FILL = 0xFF, 0xA5
+_INPUT_FILL, OUTPUT_FILL = 0xFF, 0xA5
+
+
+def _marker(dtype: torch.dtype) -> tuple[torch.dtype, int]:
+    """Return the integer type to view a tensor as, and the bits that mark an element as unwritten."""
+    if dtype.itemsize > 1:
+        return _MARKERS[dtype.itemsize]
+    nan = 0x80 if str(dtype).endswith("fnuz") else 0xFF
+    return torch.uint8, nan if dtype.is_floating_point else 0xA5
 
 
 def poison(tensor: torch.Tensor) -> None:
-    """Fill an output with POISON, so that elements which a kernel leaves unwritten can be found."""
-    if tensor.element_size() == 2:
-        tensor.view(torch.int16).fill_(POISON)
-    else:
-        tensor.view(torch.int32).fill_(POISON << 16 | POISON)
+    """Fill an output with a marker, so that elements which a kernel leaves unwritten can be found."""
+    bits, marker = _marker(tensor.dtype)
+    tensor.view(bits).fill_(marker)
 
 
 def poisoned(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.element_size() == 2:
-        return tensor.view(torch.int16) == POISON
-    return tensor.view(torch.int32) == (POISON << 16 | POISON)
+    bits, marker = _marker(tensor.dtype)
+    return tensor.view(bits) == marker
 
 
 class GuardedBuffer:
@@ -55,35 +60,54 @@ class GuardedBuffer:
 class Slot:
     """One set of input and output buffers, and the draw that they hold."""
 
-    def __init__(self, draw: Draw, dtype: torch.dtype) -> None:
-        device = draw.expected.device
-        self._inputs = {
-            name: GuardedBuffer(one.shape, one.dtype, device, _INPUT_FILL) for name, one in draw.inputs.items()
+    def __init__(self, draw: Draw) -> None:
+        self._buffers = {
+            name: GuardedBuffer(answer.expected.shape, answer.dtype, answer.expected.device, OUTPUT_FILL)
+            for name, answer in draw.answers.items()
         }
-        self._out = GuardedBuffer(draw.expected.shape, dtype, device, _OUTPUT_FILL)
-        self.out = self._out.tensor()
+        self.outputs = {name: buffer.tensor() for name, buffer in self._buffers.items()}
+        self._read_only = []
+        for name, one in tensors_of(draw.inputs).items():
+            if name in draw.scratch:
+                self._buffers[name] = GuardedBuffer(one.shape, one.dtype, one.device, OUTPUT_FILL)
+                self._buffers[name].bytes.copy_(as_bytes(one))
+            elif name not in draw.answers:
+                self._buffers[name] = GuardedBuffer(one.shape, one.dtype, one.device, _INPUT_FILL)
+                self._read_only.append(name)
         self.load(draw)
 
     @property
     def size(self) -> int:
-        return sum(len(buffer.bytes) for buffer in (self._out, *self._inputs.values()))
+        return sum(len(buffer.bytes) for buffer in self._buffers.values())
 
     def load(self, draw: Draw) -> None:
         self.draw = draw
-        for name, buffer in self._inputs.items():
-            buffer.bytes.copy_(as_bytes(draw.inputs[name]))
+        for name in self._read_only:
+            self._buffers[name].bytes.copy_(as_bytes(draw.inputs[name]))
+        self.reset()
 
-    def arguments(self) -> Tensors:
-        return {"out": self._out.tensor()} | {name: buffer.tensor() for name, buffer in self._inputs.items()}
+    def reset(self) -> None:
+        """Mark the outputs as unwritten, and put back those that are updated in place. A workspace stays as it is."""
+        for name, answer in self.draw.answers.items():
+            if answer.before is None:
+                poison(self.outputs[name])
+            else:
+                self._buffers[name].bytes.copy_(as_bytes(answer.before))
+
+    def arguments(self) -> Operands:
+        """Return the outputs that the kernel fills, and then the inputs in the reference's order."""
+        views = {name: buffer.tensor() for name, buffer in self._buffers.items()}
+        filled = {name: views[name] for name in self.outputs if name not in self.draw.inputs}
+        return filled | {name: views.get(name, value) for name, value in self.draw.inputs.items()}
 
     def stray_write(self) -> Fault | None:
-        """Return a fault for any write outside the output. The write is undone, so that it fails only this call."""
-        for name, buffer in ({"out": self._out} | self._inputs).items():
-            if where := buffer.overwritten_band():
-                return Fault("out-of-bounds", f"wrote {where} '{name}'")
-        for name, buffer in self._inputs.items():
-            if not torch.equal(buffer.bytes, private := as_bytes(self.draw.inputs[name])):
-                changed = int((buffer.bytes != private).count_nonzero())
+        """Return a fault for any write outside the outputs. The write is undone, so that it fails only this call."""
+        overwritten = [(name, where) for name, buffer in self._buffers.items() if (where := buffer.overwritten_band())]
+        if overwritten:
+            return Fault("out-of-bounds", "wrote " + " and ".join(f"{where} '{name}'" for name, where in overwritten))
+        for name in self._read_only:
+            if not torch.equal(given := self._buffers[name].bytes, private := as_bytes(self.draw.inputs[name])):
+                changed = int((given != private).count_nonzero())
                 self.load(self.draw)
                 return Fault("input-changed", f"changed {changed:,} bytes of its input '{name}'")
         return None

@@ -2,20 +2,26 @@
 
 import statistics
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from pathlib import Path
 
 import torch
 
 from parity.errors import BadInput, CannotRun
 from parity.kernels.harness import timing
+from parity.kernels.harness.allocations import GuardedAllocations
+from parity.kernels.harness.answers import differs, rounded, widened
 from parity.kernels.harness.buffers import Slot, poison
+from parity.kernels.harness.launches import LAUNCHES
 from parity.kernels.harness.loading import Kernel, RoleFailed, role_errors
-from parity.kernels.harness.outputs import malformed, read
-from parity.kernels.harness.planting import FaultPlanter
-from parity.kernels.harness.protocol import REPEATS
-from parity.kernels.harness.task import Draw, KernelTask, same_bytes
-from parity.schema.kernel import CaseRun, Fault, Observation, Reading, Samples
+from parity.kernels.harness.outputs import read, returned
+from parity.kernels.harness.planting import FaultPlanter, weakest
+from parity.kernels.harness.protocol import ALLOCATIONS, CHOICE, REPEATS
+from parity.kernels.harness.task import Draw, KernelTask, Tensors, same_bytes, scalars_of
+from parity.schema.kernel import OUT, CaseRun, Fault, Observation, Reading, Samples
+
+Readings = dict[str, Reading]
+"""The reading of each output after one call."""
 
 _MIN_UNSEEN, _MAX_UNSEEN = 3, 20
 
@@ -23,22 +29,24 @@ _MIN_UNSEEN, _MAX_UNSEEN = 3, 20
 class CaseChecker:
     def __init__(self, task: KernelTask, case: str, kernel: Kernel, file: Path, *, timed: bool) -> None:
         self._task, self._case, self._kernel, self._file, self._timed = task, case, kernel, file, timed
-        self._contract, self._dtype = task.contract, getattr(torch, task.contract.dtype)
-        self._observations: dict[str, Observation] = {}
+        self._contract = task.contract
+        self._observations: dict[tuple[str, str], Observation] = {}
         self._slots: list[Slot] = []
-        self._results: list[torch.Tensor] = []
-        """Where the measured calls leave their outputs: a role may return a tensor of its own."""
+        self._results: list[Tensors] = []
+        """Where the measured calls leave their outputs: a role may return tensors of its own."""
         self._timed_calls: Callable[[], None] | None = None
         self._fatal: Fault | None = None
-        self._last: dict[str, tuple[Draw, torch.Tensor]] = {}
-        self._planter = FaultPlanter(task.contract.gate)
+        self._last: dict[tuple[str, str], tuple[Draw, torch.Tensor]] = {}
+        """The last right answer for each way of calling and each output."""
+        self._planters = {name: FaultPlanter() for name in task.contract.all_outputs}
 
     def check(self, repeat: int) -> CaseRun:
+        LAUNCHES.forget()
         return self._run_step(lambda: self._check(repeat))
 
     @property
     def timeable(self) -> bool:
-        """Whether the case can be timed. A kernel that failed a check is not."""
+        """Whether the case can be timed. A kernel that failed a required check is not."""
         return self._timed_calls is not None and self._fatal is None and self._all_passed()
 
     def time(self) -> CaseRun:
@@ -56,20 +64,30 @@ class CaseChecker:
             # A failure that was already seen stands, whatever could not run after it.
             if self._all_passed():
                 raise
-        return CaseRun(list(self._observations.values()), time, self._fatal, self._planter.caught)
+        observations, outputs = list(self._observations.values()), weakest(self._planters)
+        missed = [each.added for each in observations if each.added and each.misses(self._contract)]
+        return CaseRun(
+            observations,
+            time,
+            self._fatal,
+            planted={fault: self._planters[name].caught[fault] for fault, name in outputs.items()},
+            weakest=outputs if len(self._planters) > 1 else {},
+            causes={name: cause for name in missed if (cause := self._task.causes[name])},
+            tuned=LAUNCHES.tuned,
+            ignored_options=sorted(LAUNCHES.ignored_options),
+            false_assumptions=sorted(LAUNCHES.false_assumptions),
+        )
 
     def _check(self, repeat: int) -> None:
-        first = self._task.draw(self._case, "first")
-        if not first.expected.any():
-            raise BadInput(f"the task is broken: an output of zeros would pass the gate on case {self._case}.")
-        self._slots = [slot := Slot(first, self._dtype)]
-        self._record("first call", self._call(slot))
+        first = self._first_draw()
+        self._slots = [slot := Slot(first)]
+        self._record("first call", self._first_call(slot), first)
         # After a wrong first answer every other check would only say the same again.
         if self._all_passed():
             self._plant(first)
             count = timing.slots_for(slot.size) if self._timed else 2
-            self._slots += [Slot(self._task.draw(self._case, f"slot {n}"), self._dtype) for n in range(1, count)]
-            self._record("new addresses", self._call(self._slots[1]))
+            self._slots += [Slot(self._task.draw(self._case, f"slot {n}")) for n in range(1, count)]
+            self._record("new addresses", self._call(self._slots[1]), first)
             if self._timed:
                 self._prepare_timing()
             for check, draw in self._task.changes(self._case, first):
@@ -77,73 +95,132 @@ class CaseChecker:
                 self._plant(draw)
                 # Going back each time makes "only this operand changed" true of the call before, too.
                 self._check_draw("inputs restored", first)
+            self._check_choices(slot)
+            if LAUNCHES.launched and self._all_passed():
+                self._record(ALLOCATIONS, self._call_with_guarded_allocations(slot), first)
         for number in range(repeat):
             self._check_draw(REPEATS, self._task.draw(self._case, f"repeat {number}"))
         slot.load(first)
 
+    def _first_draw(self) -> Draw:
+        draw = self._task.draw(self._case, "first")
+        for name, answer in draw.answers.items():
+            if not answer.select(answer.expected).any():
+                idle = "an output of zeros" if name == OUT else f"for '{name}', zeros"
+            elif (
+                answer.before is not None
+                and not differs(rounded(answer.expected, answer.dtype), widened(answer.before)).any()
+            ):
+                idle = f"leaving '{name}' as it is"
+            else:
+                continue
+            raise BadInput(f"the task is broken: {idle} would pass the gate on case {self._case}.")
+        return draw
+
+    def _first_call(self, slot: Slot) -> Readings:
+        readings = self._call(slot)
+        if LAUNCHES.tuned and not _passed(readings, slot.draw) and _passed(self._call(slot), slot.draw):
+            message = (
+                "is wrong on the call in which its autotuner tries each configuration, and right on the next. "
+                "Name what the kernel updates in the autotuner's restore_value or reset_to_zero"
+            )
+            return self._for_each_output(Fault("autotuning", message))
+        return readings
+
+    def _check_choices(self, slot: Slot) -> None:
+        """Check each configuration that an autotuner could choose. On another day or card it will choose another."""
+        with closing(LAUNCHES.each_choice()) as choices:
+            for held in choices:
+                try:
+                    readings = self._call(slot)
+                except RoleFailed as failure:
+                    message = f"{failure.fault.message} ({CHOICE} {' and '.join(held)})"
+                    raise RoleFailed(Fault(failure.fault.code, message)) from None
+                if held:
+                    self._record(f"{CHOICE} {' and '.join(held)}", readings, slot.draw)
+
+    def _call_with_guarded_allocations(self, slot: Slot) -> Readings:
+        slot.reset()
+        allocations = GuardedAllocations(self._task.device)
+        readings = self._read(slot, self._call_and_wait(slot, allocations), "direct")
+        if fault := allocations.stray_write():
+            return self._for_each_output(fault)
+        if not _passed(readings, slot.draw) and _passed(self._call(slot), slot.draw):
+            message = "is wrong if torch.empty gives it NaN, so it reads or returns memory that it has not written"
+            return self._for_each_output(Fault("uninitialized", message))
+        return readings
+
     def _plant(self, draw: Draw) -> None:
-        """Plant faults in the output of the direct call that was just made, if it was right."""
-        answered, output = self._last["direct"]
-        if answered is draw:
-            self._planter.plant(output, draw)
+        """Plant faults in each right output of the direct call that was just made, unless its check is advisory."""
+        for name, planter in self._planters.items():
+            answered, output = self._last["direct", name]
+            if answered is draw and not self._contract.is_advisory(draw.added):
+                planter.plant(output, draw.answers[name])
 
     def _check_draw(self, check: str, draw: Draw) -> None:
         """Load a draw into the first slot, and check both a direct call and the calls that are timed."""
         (slot := self._slots[0]).load(draw)
-        # The measured way goes first: a direct call could refresh some state that it never does.
-        if self._timed_calls:
-            output = self._sample()[1][0]
-            self._record(
-                f"{check}, as measured", slot.stray_write() or self._read(slot, output, "measured"), draw.exact
-            )
-        self._record(check, self._call(slot), draw.exact)
+        # The measured way goes first: a direct call could refresh some state that it never does. A graph keeps the
+        # scalars that it was captured with, which are those of every other slot.
+        if self._timed_calls and scalars_of(draw.inputs) == scalars_of(self._slots[1].draw.inputs):
+            outputs = {name: stacked[0] for name, stacked in self._sample()[1].items()}
+            self._record(f"{check}, as measured", self._read(slot, outputs, "measured"), draw)
+        self._record(check, self._call(slot), draw)
 
-    def _call(self, slot: Slot) -> Reading:
-        poison(slot.out)
-        output = self._call_and_wait(slot)
-        if fault := slot.stray_write():
-            return fault
-        if isinstance(output, Fault):
-            return output
-        reading = self._read(slot, output, "direct")
-        if isinstance(reading, Fault) and reading.code in ("non-finite", "unwritten"):
+    def _call(self, slot: Slot) -> Readings:
+        slot.reset()
+        outputs = self._call_and_wait(slot)
+        readings = self._read(slot, outputs, "direct")
+        faults = [reading.code for reading in readings.values() if isinstance(reading, Fault)]
+        if {"non-finite", "unwritten"} & {*faults} and not isinstance(outputs, Fault):
             with suppress(CannotRun):
-                if self._is_right_after_zeroing(slot, output):
-                    return Fault("reads-output", "is right only if the output was zeroed first")
-        return reading
+                if self._is_right_after_zeroing(slot, outputs):
+                    return self._for_each_output(Fault("reads-output", "is right only if the output was zeroed first"))
+        return readings
 
-    def _is_right_after_zeroing(self, slot: Slot, output: torch.Tensor) -> bool:
-        slot.out.zero_()
-        again = self._call_and_wait(slot)
-        # A gate that forgives a few elements would also pass one that merely stays zero.
-        if isinstance(again, Fault) or not again[~output.isfinite()].any():
+    def _is_right_after_zeroing(self, slot: Slot, outputs: Tensors) -> bool:
+        slot.reset()
+        self._zero(slot)
+        if isinstance(again := self._call_and_wait(slot), Fault):
             return False
-        return self._passes(read(again, slot.draw, self._contract.gate))
+        # A gate that forgives a few elements would also pass one that merely stays zero.
+        if not any(widened(again[name])[~widened(outputs[name]).isfinite()].any() for name in self._task.filled):
+            return False
+        return _passed({name: read(again[name], answer) for name, answer in slot.draw.answers.items()}, slot.draw)
 
-    def _call_and_wait(self, slot: Slot) -> torch.Tensor | Fault:
+    def _zero(self, slot: Slot) -> None:
+        for name in self._task.filled:
+            slot.outputs[name].zero_()
+
+    def _call_and_wait(self, slot: Slot, mode: AbstractContextManager[object] | None = None) -> Tensors | Fault:
         with role_errors(self._file):
-            result = self._launch(slot)
-            if slot.out.is_cuda:
+            with mode or nullcontext():
+                result = self._launch(slot)
+            if self._task.device.type == "cuda":
                 torch.cuda.synchronize()
-            # A copy, in case the role hands back the same tensor of its own every time.
-            return result if isinstance(result, Fault) else result.detach().clone()
+            # Copies, in case the role hands back the same tensors of its own every time.
+            return result if isinstance(result, Fault) else {name: one.detach().clone() for name, one in result.items()}
 
-    def _launch(self, slot: Slot) -> torch.Tensor | Fault:
+    def _launch(self, slot: Slot) -> Tensors | Fault:
         if self._contract.reset_output:
-            slot.out.zero_()
+            self._zero(slot)
         arguments = slot.arguments()
-        result = self._kernel(**arguments)
-        result = arguments["out"] if result is None else result
-        return malformed(result, slot.out) or result
+        return returned(self._kernel(**arguments), self._task.filled, slot.outputs, arguments)
 
-    def _read(self, slot: Slot, output: torch.Tensor, way: str) -> Reading:
-        reading = read(output, slot.draw, self._contract.gate)
-        if self._passes(reading, slot.draw.exact):
-            if slot is self._slots[0]:
-                self._last[way] = slot.draw, output
-        elif way in self._last and self._last[way][0] is not slot.draw and same_bytes(output, self._last[way][1]):
-            return Fault("stale", "gave its earlier answer for inputs that have changed")
-        return reading
+    def _read(self, slot: Slot, outputs: Tensors | Fault, way: str) -> Readings:
+        if fault := slot.stray_write():
+            return self._for_each_output(fault)
+        if isinstance(outputs, Fault):
+            return self._for_each_output(outputs)
+        readings = {}
+        for name, answer in slot.draw.answers.items():
+            readings[name], last = read(outputs[name], answer), self._last.get((way, name))
+            if answer.gate.passes(readings[name]):
+                if slot is self._slots[0]:
+                    self._last[way, name] = slot.draw, outputs[name]
+            elif last and last[0] is not slot.draw and same_bytes(outputs[name], last[1]):
+                readings[name] = Fault("stale", "gave its earlier answer for inputs that have changed")
+        return readings
 
     def _prepare_timing(self) -> None:
         def calls() -> None:
@@ -153,35 +230,41 @@ class CaseChecker:
                     raise RoleFailed(result)
                 self._results.append(result)
 
+        for slot in self._slots:
+            slot.reset()
         with role_errors(self._file):
             calls()
         with role_errors(self._file, "not-capturable"):
             self._timed_calls = timing.captured(calls) if self._contract.timing.method == "graph" else calls
         self._check_draw("first call", self._slots[0].draw)
 
-    def _sample(self) -> tuple[float, torch.Tensor]:
-        """Return the microseconds for one call, and the outputs as they were when the clock stopped."""
+    def _sample(self) -> tuple[float, Tensors]:
+        """Return the microseconds for one call, and each output of all slots as it was when the clock stopped."""
         assert self._timed_calls
         with role_errors(self._file), torch.no_grad():
-            for result in self._results:
-                poison(result)
+            for slot, result in zip(self._slots, self._results, strict=True):
+                slot.reset()
+                for name in self._task.filled:
+                    poison(result[name])
             elapsed = timing.timed(self._timed_calls)
             # Copied on the timed stream before any wait, so that work left running on another one is missed.
-            outputs = torch.stack(self._results)
+            outputs = {name: torch.stack([result[name] for result in self._results]) for name in self._planters}
             return elapsed() / len(self._slots), outputs
 
     def _time(self) -> Samples | None:
-        settings = self._contract.timing
-        times, checked, reading = [], None, None
+        settings, first = self._contract.timing, self._slots[0].draw
+        times: list[float] = []
+        checked: Tensors = {}
+        readings: Readings = {}
         for _ in range(settings.warmups + settings.samples):
             micros, outputs = self._sample()
-            if reading is None or checked is None or not torch.equal(outputs, checked):
-                checked, reading = outputs, self._worst(outputs)
-            self._record("timed calls", reading)
+            if not checked or not all(same_bytes(outputs[name], checked[name]) for name in outputs):
+                checked, readings = outputs, self._worst(outputs)
+            self._record("timed calls", readings, first)
             times.append(round(micros, 4))
         for slot in self._slots:
             if fault := slot.stray_write():
-                self._record("timed calls", fault)
+                self._record("timed calls", self._for_each_output(fault), first)
         samples = times[settings.warmups :]
         unseen = self._unseen(settings.max_unseen * statistics.median(samples))
         return Samples(len(self._slots), times[: settings.warmups], samples, unseen) if self._all_passed() else None
@@ -197,25 +280,30 @@ class CaseChecker:
             for index, slot in enumerate(self._slots):
                 slot.load(self._task.draw(self._case, f"unseen {len(times)} {index}"))
             micros, outputs = self._sample()
-            self._record("unseen draws", self._worst(outputs))
+            self._record("unseen draws", self._worst(outputs), self._slots[0].draw)
             times.append(round(micros, 4))
         return times
 
-    def _worst(self, outputs: torch.Tensor) -> Reading:
-        readings = [
-            read(output, slot.draw, self._contract.gate) for slot, output in zip(self._slots, outputs, strict=True)
-        ]
-        return max(readings, key=lambda reading: float("inf") if isinstance(reading, Fault) else reading)
+    def _worst(self, outputs: Tensors) -> Readings:
+        return {
+            name: max(
+                (read(output, slot.draw.answers[name]) for slot, output in zip(self._slots, stacked, strict=True)),
+                key=lambda reading: float("inf") if isinstance(reading, Fault) else reading,
+            )
+            for name, stacked in outputs.items()
+        }
 
-    def _record(self, check: str, reading: Reading, exact: bool = False) -> None:
-        self._observations.setdefault(check, Observation(check, [], exact)).readings.append(reading)
+    def _for_each_output(self, fault: Fault) -> Readings:
+        return dict.fromkeys(self._contract.all_outputs, fault)
 
-    def _passes(self, reading: Reading, exact: bool = False) -> bool:
-        return not isinstance(reading, Fault) and reading <= (0 if exact else self._contract.gate.limit)
+    def _record(self, check: str, readings: Readings, draw: Draw) -> None:
+        for name, reading in readings.items():
+            observation = Observation(check, [], draw.exact, name, draw.added)
+            self._observations.setdefault((check, name), observation).readings.append(reading)
 
     def _all_passed(self) -> bool:
-        return all(
-            self._passes(reading, observation.exact)
-            for observation in self._observations.values()
-            for reading in observation.readings
-        )
+        return not any(observation.fails(self._contract) for observation in self._observations.values())
+
+
+def _passed(readings: Readings, draw: Draw) -> bool:
+    return all(draw.answers[name].gate.passes(reading) for name, reading in readings.items())

@@ -5,7 +5,10 @@ round to nearest even nor keep NaN. Here all of that goes through torch.
 """
 
 import dataclasses
+import sys
+import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +18,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from parity.errors import CannotRun, brief
+from parity.kernels.harness.launches import LAUNCHES
 
 _NARROW = {
     "bf16": torch.bfloat16,
@@ -101,6 +105,15 @@ def _patch() -> None:
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     builder.create_dot, interpreter._patch_lang_tensor = widened_dot, patched_tensor
+    builder.create_assume = _assume
+
+
+def _assume(builder: Any, condition: Any) -> None:
+    """Note a false assumption and go on, as a GPU does. The interpreter would stop."""
+    if not np.all(getattr(condition, "data", condition)):
+        callers = traceback.walk_stack(sys._getframe(1))
+        frame, line = next(each for each in callers if not each[0].f_globals["__name__"].startswith("triton."))
+        LAUNCHES.false_assumptions.add(f"{Path(frame.f_code.co_filename).name}, line {line}")
 
 
 def _control(a: Any, out: Any, steps: Any) -> None:

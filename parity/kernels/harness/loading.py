@@ -14,6 +14,7 @@ import torch
 
 from parity.errors import BadInput, CannotRun, DidNotStart, ParityError, brief
 from parity.kernels.files import is_candidate_file
+from parity.kernels.harness.file_access import is_installed
 from parity.schema.kernel import Fault
 
 Kernel = Callable[..., Any]
@@ -110,8 +111,35 @@ def _raise_if_machine_lacks_something(error: BaseException, path: Path) -> None:
         and not torch.cuda.is_available()
     ):
         raise CannotRun(f"{path.name} needs a GPU ({brief(error, 120)}). Run it with --backend cuda or rocm.") from None
+    if isinstance(error, AssertionError) and not torch.cuda.is_initialized() and _asserts_is_cuda(error):
+        raise CannotRun(f"{path.name} asserts that it is on a GPU. Run it with --backend cuda or rocm.") from None
+    if _needs_the_compiler(error):
+        raise CannotRun(
+            f"{path.name} uses libdevice or inline assembly, which Triton's interpreter cannot run. "
+            "Run it with --backend cuda or rocm."
+        ) from None
     if isinstance(error, torch.OutOfMemoryError):
         raise CannotRun(f"the device has too little free memory for this case ({brief(error, 120)}).") from None
+
+
+def _asserts_is_cuda(error: BaseException) -> bool:
+    return ".is_cuda" in (traceback.extract_tb(error.__traceback__)[-1].line or "")
+
+
+def _needs_the_compiler(error: BaseException) -> bool:
+    if type(error).__name__ != "InterpreterError":
+        return False
+    lines = [frame.line or "" for frame in _own_frames(error)]
+    return "not supported in interpreter mode" in str(error) or any("libdevice." in line for line in lines[-1:])
+
+
+def _own_frames(error: BaseException | None) -> list[traceback.FrameSummary]:
+    """Return the frames in the user's files that an error and its causes passed through, the innermost last."""
+    frames: list[traceback.FrameSummary] = []
+    while error:
+        frames += traceback.extract_tb(error.__traceback__)
+        error = error.__cause__
+    return [frame for frame in frames if (file := Path(frame.filename)).is_file() and not is_installed(file.resolve())]
 
 
 def describe_error(error: BaseException, path: Path) -> str:
@@ -119,7 +147,7 @@ def describe_error(error: BaseException, path: Path) -> str:
 
     Triton wraps that in errors that only quote source.
     """
-    line = None
+    line, elsewhere = None, [frame for frame in _own_frames(error)[-1:] if frame.filename != str(path)]
     while True:
         frames = traceback.extract_tb(error.__traceback__)
         line = next((frame.lineno for frame in reversed(frames) if frame.filename == str(path)), line)
@@ -128,4 +156,5 @@ def describe_error(error: BaseException, path: Path) -> str:
         error = error.__cause__
     reason = getattr(error, "error_message", None)
     message = f"{type(error).__name__}: {str(reason)[:300]}" if reason else brief(error)
-    return f"{path.name}{f', line {line}' if line else ''}: {message}"
+    inner = "".join(f", in {Path(frame.filename).name}, line {frame.lineno}" for frame in elsewhere)
+    return f"{path.name}{f', line {line}{inner}' if line else ''}: {message}"

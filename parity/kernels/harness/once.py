@@ -7,6 +7,7 @@ import msgspec
 import torch
 
 from parity.errors import ParityError
+from parity.kernels.harness.launches import LAUNCHES
 from parity.kernels.harness.loading import RoleFailed, load_kernel, role_errors
 from parity.kernels.harness.protocol import FINISHED, RoleJob
 from parity.kernels.harness.worker import open_device, open_task
@@ -14,6 +15,7 @@ from parity.kernels.harness.worker import open_device, open_task
 
 def call_each(job: RoleJob, cases: list[str]) -> None:
     device, arch, _ = open_device(job.backend)
+    LAUNCHES.watch(arch)
     task, file = open_task(job, device), Path(job.file)
     kernel = load_kernel(file, job.function, arch)
     for case in cases:
@@ -21,11 +23,11 @@ def call_each(job: RoleJob, cases: list[str]) -> None:
         # The added checks steer addresses, as short lengths do. On the small cases they cost little.
         added = [inputs for _, inputs, _ in task.added(case, first)] if case in job.contract.small else []
         for inputs in (first, *added):
-            out = torch.zeros(task.output_shape(case), dtype=getattr(torch, job.contract.dtype), device=device)
+            arguments = task.arguments(case, inputs)
             with role_errors(file):
                 if job.backend == "cuda":
                     torch.cuda.profiler.start()
-                kernel(out=out, **inputs)
+                kernel(**arguments)
                 if device.type == "cuda":
                     torch.cuda.synchronize()
                 if job.backend == "cuda":

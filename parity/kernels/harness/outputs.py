@@ -1,10 +1,36 @@
 """Comparing a role's output with the reference."""
 
+from typing import Any
+
 import torch
 
+from parity.host.words import count
+from parity.kernels.harness.answers import Answer, differs, rounded, widened
 from parity.kernels.harness.buffers import poisoned
-from parity.kernels.harness.task import Draw
-from parity.schema.kernel import ErrorGate, Fault, Reading
+from parity.kernels.harness.task import Tensors, same_bytes
+from parity.schema.kernel import Fault, Reading
+
+
+def returned(result: Any, names: list[str], buffers: Tensors, arguments: Tensors) -> Tensors | Fault:
+    """Return the outputs that a call filled or returned, or a fault if one is malformed.
+
+    A kernel may return nothing, one tensor, or a tuple or dictionary of the outputs in `names`.
+    """
+    values = result if isinstance(result, tuple | list) else [result]
+    if result is None or not names:
+        given = {name: arguments[name] for name in names}
+    elif isinstance(result, dict):
+        given = result
+    elif len(values) == len(names):
+        given = dict(zip(names, values, strict=True))
+    else:
+        return Fault("shape", f"returned {count(len(values), 'value')} for {', '.join(names)}")
+    if given.keys() != set(names):
+        return Fault("shape", f"returned the keys {', '.join(map(str, given))} for {', '.join(names)}")
+    for name in names:
+        if fault := malformed(given[name], buffers[name]):
+            return fault if len(buffers) == 1 else Fault(fault.code, f"'{name}': {fault.message}")
+    return buffers | given
 
 
 def malformed(result: object, like: torch.Tensor) -> Fault | None:
@@ -24,25 +50,51 @@ def malformed(result: object, like: torch.Tensor) -> Fault | None:
     return None
 
 
-def read(output: torch.Tensor, draw: Draw, gate: ErrorGate) -> Reading:
+def read(output: torch.Tensor, answer: Answer) -> Reading:
     """Return an output's error, or a fault that an error figure would hide, such as NaN or unwritten elements."""
-    expected, size = draw.expected, output.numel()
-    if not output.isfinite().all():
-        if unwritten := int(poisoned(output).count_nonzero()):
-            return Fault("unwritten", f"left {unwritten:,} of {size:,} output elements unwritten")
-        return Fault(
-            "non-finite", f"{int((~output.isfinite()).count_nonzero()):,} of {size:,} elements are NaN or infinite"
-        )
-    if not output.any() and expected.to(output.dtype).any():
+    values, expected, size = widened(output), answer.expected, output.numel()
+    untouched = answer.before is not None and same_bytes(output, answer.before)
+    if untouched and differs(values, rounded(expected, answer.dtype)).any():
+        return Fault("unwritten", "left it as it was, instead of updating it in place")
+    if fault := _non_finite(output, values, answer):
+        return fault
+    if not values.any() and rounded(expected, answer.dtype).any():
         return Fault("zeros", "the output is all zeros")
-    if draw.exact:
-        return int((output != expected.to(output.dtype)).count_nonzero()) / size
-    return measure(output, expected, gate)
+    reading = measure(values, answer)
+    # Any bits are an integer, so the marker is told from an answer only in an output that is wrong.
+    if reading > answer.gate.limit and not output.is_floating_point() and answer.before is None:
+        wrong = (values - expected).abs() > (answer.gate.atol or 0)
+        if poisoned(output)[wrong].all():
+            return Fault("unwritten", f"left {int(wrong.count_nonzero()):,} of {size:,} output elements unwritten")
+    return reading
 
 
-def measure(output: torch.Tensor, expected: torch.Tensor, gate: ErrorGate) -> float:
-    """Return the figure that the gate limits: the largest relative error, or the share of elements out of tolerance."""
-    distance = (output.float() - expected).abs_()
-    if gate.atol is None or gate.rtol is None:
-        return min(float(distance.max()) / (float(expected.abs().max()) or 1.0), 1e30)
-    return int((distance > gate.atol + gate.rtol * expected.abs()).count_nonzero()) / output.numel()
+def _non_finite(output: torch.Tensor, values: torch.Tensor, answer: Answer) -> Fault | None:
+    """Return a fault unless the output is finite exactly where the reference is, and equal to it elsewhere."""
+    if answer.counted is None and values.isfinite().all():
+        return None
+    wrong, size = differs(values, answer.expected), output.numel()
+    if not_finite := int((wrong & ~values.isfinite()).count_nonzero()):
+        if answer.before is None and (unwritten := int(poisoned(output).count_nonzero())):
+            state = "unwritten" if output.element_size() > 1 else "unwritten or NaN"  # FP8 has no bits to spare.
+            return Fault("unwritten", f"left {unwritten:,} of {size:,} output elements {state}")
+        return Fault("non-finite", f"{not_finite:,} of {size:,} elements are NaN or infinite")
+    if finite := int((wrong & ~answer.expected.isfinite()).count_nonzero()):
+        return Fault("non-finite", f"{finite:,} of {size:,} elements are finite where the reference is not")
+    return None
+
+
+def measure(values: torch.Tensor, answer: Answer) -> float:
+    """Return the figure that the gate limits: the largest relative error, or the share of elements that are wrong."""
+    expected, gate = answer.expected, answer.gate
+    counted = answer.select(expected)
+    if gate.exact:
+        wrong = differs(rounded(values, answer.dtype), rounded(expected, answer.dtype))
+    else:
+        # The difference is NaN where both hold the same infinity.
+        distance = (values - expected).abs_().nan_to_num_(0)
+        if gate.atol is None or gate.rtol is None:
+            largest = float(counted.abs().max()) if len(counted) else 0.0
+            return min(float(distance.max()) / (largest or 1.0), 1e30)
+        wrong = distance > gate.atol + gate.rtol * expected.abs()
+    return min(int(wrong.count_nonzero()) / max(len(counted), 1), 1.0)

@@ -13,6 +13,12 @@ FINISHED = "parity: every case was called"
 REPEATS = "repeats"
 """The prefix of the name of each check that `--repeat` adds."""
 
+CHOICE = "autotuner set to"
+"""The prefix of the name of each check in which an autotuner is held to one of its configurations."""
+
+ALLOCATIONS = "own allocations"
+"""The check in which the tensors that a Triton kernel's launcher allocates are guarded like the harness's own."""
+
 
 class RoleJob(Record):
     """What a role's process runs: a kernel's `file`, the task's `folder` and the workspace's `root`."""

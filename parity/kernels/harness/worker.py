@@ -19,6 +19,7 @@ from parity.host import machine, sdk
 from parity.kernels.files import shown_path, source_hash
 from parity.kernels.harness.checker import CaseChecker
 from parity.kernels.harness.file_access import FILE_ACCESS, is_installed
+from parity.kernels.harness.launches import LAUNCHES
 from parity.kernels.harness.loading import Kernel, RoleFailed, load_kernel
 from parity.kernels.harness.protocol import FINISH, LOAD, TIME, RoleJob, RoleReply
 from parity.kernels.harness.task import KernelTask
@@ -49,8 +50,10 @@ def open_device(backend: Backend) -> tuple[torch.device, str, Machine]:
 def open_task(job: RoleJob, device: torch.device) -> KernelTask:
     if device.type == "cpu" and importlib.util.find_spec("triton"):
         from parity.kernels.harness.interpreter import patch_interpreter
+        from parity.kernels.harness.stand_in import MI355X, stand_in_for
 
         patch_interpreter()
+        stand_in_for(MI355X, device)
     sys.dont_write_bytecode = True
     sys.path += [job.folder, str(Path(job.file).parent), job.root]
     FILE_ACCESS.watch(Path(job.root), Path(job.folder), Path(job.file))
@@ -63,6 +66,7 @@ class Worker:
     def __init__(self, job: RoleJob) -> None:
         self._job, self._file = job, Path(job.file)
         device, self._arch, self.machine = open_device(job.backend)
+        LAUNCHES.watch(self._arch)
         self._task = open_task(job, device)
         self._checker: CaseChecker | None = None
         self._modules = set(sys.modules)
