@@ -241,7 +241,14 @@ def attention(out, q, cache, page_table, lengths, softmax):
     out.copy_(softmax(scores) @ keys[..., : out.shape[3]])
 
 
+def mla_leaks_one_stale_slot(out, cache, page_table, lengths, **rest):
+    """Every query sees one key too many, unless its sequence fills the last page."""
+    longer = (lengths + 1).clamp(max=page_table.shape[1] * cache.shape[1])
+    baseline("mla-decode")(out, cache=cache.nan_to_num(), page_table=page_table, lengths=longer, **rest)
+
+
 def mla_reads_unused_slots(out, **inputs):
+    """It gives them a weight of zero, which is right unless they hold NaN."""
     attention(out, **inputs, softmax=lambda scores: scores.softmax(3))
 
 

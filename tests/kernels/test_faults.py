@@ -52,7 +52,7 @@ HOLES = [
     ("batched_divides_by_zero", BATCHED, "zero_rows"),
     ("preshuffle_drops_the_low_bit", PRESHUFFLE, "integers"),
     ("moe_divides_by_zero", MOE, "zero_token"),
-    ("mla_reads_unused_slots", MLA, "partial_lengths"),
+    ("mla_leaks_one_stale_slot", MLA, "partial_lengths"),
     ("mla_keeps_the_largest_score", MLA, "large_scores"),
     ("mla_ignores_lengths", MLA, "reversed_pages"),
     ("mla_ignores_lengths", MLA, "shortest_lengths"),
