@@ -4,7 +4,7 @@ import torch
 
 
 def outliers(x, w):
-    """One large value makes each row's steps coarse, so a kernel that does not quantize is far off."""
+    """Here one large value makes each row's steps coarse, so it may not quantize as the contract says."""
     x, w = x.clone(), w.clone()
     x[..., 0], w[..., 0] = 127, 0
     x[..., -1], w[..., -1] = 0, -127
@@ -13,14 +13,14 @@ def outliers(x, w):
 
 
 def zero_rows(x, w):
-    """Padding has a scale of zero, which must not become NaN."""
+    """Here some rows are all zeros, as padding is, so it may divide by their scale of zero."""
     x, w = x.clone(), w.clone()
     x[:, -1], w[:, 0] = 0, 0
     return {"x": x, "w": w}
 
 
 def integers(x, w):
-    """Rows that INT8 holds exactly, each with its own power of two for a scale."""
+    """Here INT8 holds each row exactly, with a power of two for its scale, so it may lose bits or mix up scales."""
 
     def like(rows):
         values = torch.randint_like(rows, -63, 64)

@@ -4,13 +4,13 @@ import torch
 
 
 def crowded_experts(topk_ids, w1, **_):
-    """Every token goes to the same experts, the last among them, so none may be dropped for want of room."""
+    """Here every token goes to the same experts, the last among them, so it may drop tokens for want of room."""
     order = torch.rand(topk_ids.shape).argsort(1)
     return {"topk_ids": (len(w1) - 1 - order).int()}
 
 
 def zero_token(hidden, **_):
-    """Padding has a scale of zero, which must not become NaN."""
+    """Here one token is all zeros, as padding is, so it may divide by its scale of zero."""
     hidden = hidden.clone()
     hidden[0] = 0
     return {"hidden": hidden}

@@ -4,7 +4,10 @@ import torch
 
 
 def integers(x, w, x_scale, w_scale):
-    """Whole numbers and powers of two. FP8's are small, since matrix units keep about 14 bits of an FP8 sum."""
+    """Here the operands are whole numbers and the scales powers of two, so it may drop low bits.
+
+    FP8's are small, since matrix units keep about 14 bits of an FP8 sum.
+    """
     largest = 127 if x.dtype == torch.int8 else 4
     values = {
         name: torch.randint(-largest, largest + 1, like.shape).float().to(like.dtype)
