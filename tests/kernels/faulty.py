@@ -252,6 +252,19 @@ def mla_reads_unused_slots(out, **inputs):
     attention(out, **inputs, softmax=lambda scores: scores.softmax(3))
 
 
+def mla_masks_with_a_small_number(out, cache, **rest):
+    """Each hidden slot keeps a weight of e^-8 times the best one's, which no ordinary value would show."""
+
+    def softmax(scores):
+        return scores.clamp(min=scores.amax(3, keepdim=True) - 8).softmax(3)
+
+    attention(out, cache=cache.nan_to_num(), **rest, softmax=softmax)
+
+
+def mla_scrubs_the_cache(out, cache, **rest):
+    mla_reads_unused_slots(out, cache=cache.nan_to_num_(), **rest)
+
+
 def mla_keeps_the_largest_score(out, cache, **rest):
     attention(out, cache=cache.nan_to_num(), **rest, softmax=lambda s: s.exp() / s.exp().sum(3, keepdim=True))
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-import time
 
 import pytest
 import torch
@@ -118,19 +117,6 @@ def test_a_rare_fault_is_counted_out_of_its_tries():
     (problem,), _ = trial("wrong_every_40th_call", repeat=120)
     assert problem.code == "flaky"
     assert "failed 3 of 120 tries" in problem.message
-
-
-@pytest.fixture
-def host_clock(monkeypatch):
-    """Stands in for GPU events, so that the timed loop's own checks run on the CPU too."""
-
-    def timed(work):
-        start = time.perf_counter()
-        work()
-        return lambda: (time.perf_counter() - start) * 1e6
-
-    monkeypatch.setattr(timing, "timed", timed)
-    monkeypatch.setattr(timing, "slots_for", lambda size: 2)
 
 
 def test_every_timed_call_is_checked_and_every_sample_kept(host_clock):

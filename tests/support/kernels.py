@@ -13,7 +13,8 @@ from parity.kernels.harness.checker import CaseChecker
 from parity.kernels.harness.loading import RoleFailed, load_kernel
 from parity.kernels.harness.task import KernelTask
 from parity.kernels.judge import role_problems
-from parity.schema.kernel import CaseRun, Machine, Observation, RoleRun, Samples
+from parity.schema.codec import convert, parse_toml
+from parity.schema.kernel import CaseRun, Contract, Machine, Observation, RoleRun, Samples
 from parity.workspace.root import Workspace
 
 PROJECT = Workspace(Path(__file__).parents[2])
@@ -25,6 +26,8 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CU
 def trial(function, task="hgemm", *, case=None, device="cpu", repeat=0, folder=None, timed=None, file=FAULTY, **timing):
     """The problems of one of the faulty kernels, and its run."""
     contract = read_contract(PROJECT, task)
+    if folder and (folder / "contract.toml").exists():
+        contract = convert(parse_toml((folder / "contract.toml").read_bytes(), ""), Contract, "")
     contract = replace(contract, timing=replace(contract.timing, **timing))
     contract = replace(contract, checks={}) if folder and not (folder / "checks.py").exists() else contract
     case = case or next(iter(contract.small if device == "cpu" else contract.cases))

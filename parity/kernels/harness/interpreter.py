@@ -5,6 +5,7 @@ round to nearest even nor keep NaN. Here all of that goes through torch.
 """
 
 import dataclasses
+import inspect
 import sys
 import traceback
 from collections.abc import Callable
@@ -15,6 +16,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 from parity.errors import CannotRun, brief
@@ -106,6 +108,13 @@ def _patch() -> None:
 
     builder.create_dot, interpreter._patch_lang_tensor = widened_dot, patched_tensor
     builder.create_assume = _assume
+    # These are placeholders for the compiler to fill in. Called as they are, each would return None.
+    for name, _ in inspect.getmembers(libdevice, inspect.isfunction):
+        setattr(libdevice, name, _unsupported)
+
+
+def _unsupported(*_: Any, **__: Any) -> None:
+    raise NotImplementedError("libdevice is not supported in interpreter mode")
 
 
 def _assume(builder: Any, condition: Any) -> None:

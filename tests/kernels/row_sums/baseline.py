@@ -1,0 +1,2 @@
+def run(x, total, way):
+    total += x.sum(1)
