@@ -14,6 +14,7 @@ from parity.judge.drift import Errors, Mask
 from parity.judge.fingerprints import INT8, Match, describe, matches
 from parity.judge.limits import Bounds, float32_floor, gate_ratio_limit
 from parity.judge.noise import Noise, drift_of
+from parity.judge.routing import check_flips
 from parity.judge.scorecard import Place, Scorecard, by_case, lengths_of
 from parity.schema.judgement import Problem
 from parity.schema.oracle import Floats, Ints, Oracle
@@ -165,6 +166,7 @@ def check_limits(oracle: Oracle, errors: Errors, bounds: Bounds, *, tokens_may_d
     check_drift(card, errors, bounds)
     if bounds.measured:
         check_noise(card, errors, bounds)
+    check_flips(card, errors, bounds)
     if tokens_may_differ:
         check_gaps(card, errors, bounds)
         if bounds.uses_fingerprints:

@@ -16,6 +16,7 @@ from parity.judge.coverage import LEAST_OF_RUN, how_to_judge_more
 from parity.judge.drift import Errors, Mask, errors_at
 from parity.judge.fingerprints import INT8, LOGIT_SCALE, ROPE_THETA, slopes_at
 from parity.judge.limits import Bounds
+from parity.judge.routing import allow_for_flips
 from parity.judge.scorecard import Scorecard, by_case
 from parity.schema.judgement import CaughtFault, Problem, PromptResult
 from parity.schema.oracle import Floats, Ints, Oracle
@@ -101,7 +102,7 @@ class Controls:
         return f"This model is too noisy in {target.dtype} for so little evidence. Judge more {more}, or use float32."
 
     def _judged(self, output: Output) -> Errors:
-        return errors_at(self.oracle, self.errors.prompts, self.errors.positions, output)
+        return allow_for_flips(errors_at(self.oracle, self.errors.prompts, self.errors.positions, output), self.bounds)
 
     def _problems(self, output: Output) -> list[Problem]:
         """Limits that were set by hand must catch a control themselves, without the count of other tokens."""

@@ -36,6 +36,8 @@ class Errors:
     """The engine's highest log-probability minus the oracle's highest. NaN where the engine listed none."""
     output: Output
     """What the engine gave at these positions, with the prompts end to end."""
+    flips: Mask | None = None
+    """Which tokens seem to have gone to another expert at a near tie, once that has been allowed for."""
 
     @cached_property
     def listed(self) -> Ints:

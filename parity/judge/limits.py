@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from parity.errors import BadInput
 from parity.judge.noise import Noise, any_noise, drift_of, noise_of
-from parity.schema.oracle import QUANTIZED, Ints, Oracle
+from parity.schema.oracle import QUANTIZED, Ints, Oracle, Ties
 from parity.schema.row import Gate, Limits, Target
 
 FLOAT32_DRIFT = 0.0003
@@ -30,6 +30,7 @@ class Bounds:
     noise: Noise
     measured: bool = False
     own: Limits = Limits()  # noqa: RUF009 (frozen)
+    ties: Ties | None = None
 
     @property
     def fingerprint(self) -> float | None:
@@ -55,10 +56,11 @@ def _arithmetic(target: Target, oracle: Oracle) -> str:
 def bounds_of(target: Target, oracle: Oracle) -> Bounds | None:
     """Return the target's limits, or None if it sets none and the oracle has no noise for its dtype."""
     own, dtype = target.limits, _arithmetic(target, oracle)
+    ties = oracle.ties.get(dtype)
     if not own.drift and (noise := noise_of(oracle, dtype)):
         drift = _MEAN_ERROR * oracle.golden.noise.get(dtype, noise.level)
         gap = own.gap or max(_LEAST_GAP, _OWN_GAP * noise.worst(1)) * noise.level
-        return Bounds(drift, own.prompt_drift or math.inf, own.stretch_drift or math.inf, gap, noise, True, own)
+        return Bounds(drift, own.prompt_drift or math.inf, own.stretch_drift or math.inf, gap, noise, True, own, ties)
     if own.drift:
         drift = own.drift
     elif dtype == "float32":
@@ -68,7 +70,7 @@ def bounds_of(target: Target, oracle: Oracle) -> Bounds | None:
     else:
         return None
     prompt, stretch = own.prompt_drift or _PROMPT * drift, own.stretch_drift or _STRETCH * drift
-    return Bounds(drift, prompt, stretch, own.gap or _GAP * drift, any_noise(oracle).at(drift / 2), False, own)
+    return Bounds(drift, prompt, stretch, own.gap or _GAP * drift, any_noise(oracle).at(drift / 2), False, own, ties)
 
 
 def rounding_gap(spread: float) -> float:

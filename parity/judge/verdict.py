@@ -1,5 +1,6 @@
 """Judging a trace against the oracle and the anchor."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from parity.judge.drift import Errors, errors_of
 from parity.judge.limits import Bounds, bounds_of, gate_of
 from parity.judge.own_text import OwnText, can_score, check_own_text
 from parity.judge.own_text_controls import OwnTextControls
+from parity.judge.routing import allow_for_flips
 from parity.judge.scorecard import Scorecard
 from parity.judge.suggest import suggestion
 from parity.judge.unknown_positions import early_stops, too_much_unknown, unknown_caveats
@@ -47,7 +49,8 @@ def judge(
     against: Against = "anchor" if anchored else "oracle"
     problems = list(dict.fromkeys([*trace.problems, *followed.problems]))
     results = [_result(oracle, golden, followed, index, errors, bounds) for index in followed.asked]
-    own, unusable = _own_text(oracle, target, trace, bounds)
+    errors = allow_for_flips(errors, bounds)
+    own, unusable = _own_text(oracle, target, trace)
     if own and not anchored:
         results = [_with_own_text(result, own) for result in results]
     exact, tokens_may_differ = gate == "exact" or bool(anchored), gate == "calibrated" or bool(anchored)
@@ -106,9 +109,11 @@ def judge(
     return replace(judgement, would_catch=controls.graded() or controls.wrong_tokens(), sharper=sharper)
 
 
-def _own_text(oracle: Oracle, target: Target, trace: Trace, bounds: Bounds | None) -> tuple[OwnText | None, str | None]:
+def _own_text(oracle: Oracle, target: Target, trace: Trace) -> tuple[OwnText | None, str | None]:
     """Return the engine's own text if the reference has scored it, or else why its scores cannot be used."""
-    if not (trace.scores and bounds and can_score(oracle, target)):
+    # No ties are known along another text, so there the reference's own flips stay part of the noise.
+    oracle = dataclasses.replace(oracle, ties={})
+    if not (trace.scores and (bounds := bounds_of(target, oracle)) and can_score(oracle, target)):
         return None, None
     own = OwnText(oracle, trace.scores, bounds, target.dtype)
     return (None, reason) if (reason := own.why_unusable(trace)) else (own, None)

@@ -117,6 +117,7 @@ def calibrate(reference: Reference, oracle: Oracle, wanted: Calibration = _EVERY
     from parity.reference.architecture import blocks
     from parity.reference.fingerprints import take_fingerprints
     from parity.reference.noise import measure_noise
+    from parity.reference.routing import find_ties
 
     noise, drifts, fingerprints, lacks = {}, {}, None, dict[str, str]()
 
@@ -133,6 +134,10 @@ def calibrate(reference: Reference, oracle: Oracle, wanted: Calibration = _EVERY
         with measuring(f"noise in {dtype}", f"measuring the reference's noise in {dtype}"):
             if measured := measure_noise(reference, oracle, dtype):
                 noise[dtype], drifts[dtype] = measured
+    ties = {}
+    if noise and blocks(reference.model, "experts"):
+        with measuring("the near ties of its routing", "finding where routing is near a tie"):
+            ties = find_ties(reference, oracle, noise)
     if wanted.fingerprints is None or wanted.fingerprints:
         with measuring("fingerprints", "taking fingerprints"):
             fingerprints = take_fingerprints(reference.model, oracle, wanted.fingerprints)
@@ -141,7 +146,8 @@ def calibrate(reference: Reference, oracle: Oracle, wanted: Calibration = _EVERY
             elif wanted.fingerprints is None and not blocks(reference.model):
                 lacks["fingerprints of single blocks"] = "parity cannot find this architecture's attention and MLP"
     golden = replace(oracle.golden, noise=drifts)
-    return wanted.lacking(dataclasses.replace(oracle, golden=golden, noise=noise, fingerprints=fingerprints), lacks)
+    calibrated = dataclasses.replace(oracle, golden=golden, noise=noise, fingerprints=fingerprints, ties=ties)
+    return wanted.lacking(calibrated, lacks)
 
 
 def _warn_of_small_margins(oracle: Oracle, reference: Reference) -> None:

@@ -29,6 +29,18 @@ class Fingerprints:
 
 
 @dataclass(frozen=True)
+class Ties:
+    """Where rounding in one dtype can send a token to another expert. Each array has a value for each position."""
+
+    chances: Floats
+    """The chance that this position's own token goes to another expert. Zero if its routing is clear."""
+    own: Floats
+    """How far that moves the position's log-probabilities against each other, in nats."""
+    earlier: Floats
+    """How far they move when earlier tokens go to other experts."""
+
+
+@dataclass(frozen=True)
 class Oracle:
     """Arrays have a line for each generated position, with the prompts end to end. They are empty for IDs only."""
 
@@ -39,6 +51,8 @@ class Oracle:
     noise: dict[str, Floats] = field(default_factory=dict)
     """By dtype, [run, position, candidate]: the reference's own errors. NaN where a run skipped or overflowed."""
     fingerprints: Fingerprints | None = None
+    ties: dict[str, Ties] = field(default_factory=dict)
+    """By dtype, for a mixture of experts."""
 
     @property
     def has_floats(self) -> bool:

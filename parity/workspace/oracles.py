@@ -15,7 +15,7 @@ from parity.errors import BadInput, brief
 from parity.host.files import sha256
 from parity.schema.codec import FORMAT, canonical
 from parity.schema.golden import Golden
-from parity.schema.oracle import Fingerprints, Oracle
+from parity.schema.oracle import Fingerprints, Oracle, Ties
 from parity.schema.row import Row, Suite
 from parity.workspace.goldens import oracle_path, read_current, read_floats
 from parity.workspace.tree import Tree
@@ -30,6 +30,8 @@ def pack(oracle: Oracle) -> tuple[Golden, bytes]:
     }
     for dtype, errors in oracle.noise.items():
         arrays[f"noise.{dtype}"] = errors.astype("<f4" if dtype == "float32" else "<f2")
+    for dtype, ties in oracle.ties.items():
+        arrays[f"ties.{dtype}"] = np.stack([ties.chances, ties.own, ties.earlier]).astype("<f4")
     if prints := oracle.fingerprints:
         # One byte a slope, scaled for each position, keeps a deep model's golden small.
         scales = np.abs(prints.slopes).max(axis=-1, keepdims=True).astype("<f4") / 127
@@ -53,9 +55,10 @@ def unpack(golden: Golden, floats: bytes | None, where: str) -> Oracle:
             slopes = arrays["fingerprints.slopes"] * arrays["fingerprints.scales"]
             prints = Fingerprints(notes["fingerprints"], arrays["fingerprints.positions"], slopes)
         noise = {name.removeprefix("noise."): array for name, array in arrays.items() if name.startswith("noise.")}
+        ties = {name.removeprefix("ties."): Ties(*array) for name, array in arrays.items() if name.startswith("ties.")}
         texts = {int(token): text for token, text in notes["texts"].items()}
-        oracle = Oracle(golden, arrays["top_ids"], arrays["top_logprobs"], texts, noise, prints)
-    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        oracle = Oracle(golden, arrays["top_ids"], arrays["top_logprobs"], texts, noise, prints, ties)
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise BadInput(f"corrupt golden: the floats of {where} cannot be read ({brief(error)}).") from None
     if not _is_consistent(oracle):
         raise BadInput(f"corrupt golden: the arrays of {where} do not fit together. Restore it from git.")
@@ -72,6 +75,8 @@ def _is_consistent(oracle: Oracle) -> bool:
     if len(shape) != 2 or oracle.top_logprobs.shape != shape:
         return False
     if any(errors.shape[1:] != shape for errors in oracle.noise.values()):
+        return False
+    if any(ties.chances.shape != shape[:1] for ties in oracle.ties.values()):
         return False
     return prints is None or prints.slopes.shape == (len(prints.names), len(prints.positions), shape[1])
 

@@ -1,0 +1,183 @@
+"""Finding where a mixture of experts routes a token by a near tie, and what the other choice would do."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from parity.host.console import note, progress
+from parity.reference import architecture
+from parity.reference.accumulation import Float32Accumulation
+from parity.reference.model import Reference
+from parity.reference.patching import Edit, applied
+from parity.reference.prefixes import SharedPrefix
+from parity.reference.replay import ForcedSequence, Replay, select_sequences, sequence_of
+from parity.schema.oracle import Floats, Ints, Oracle, Ties
+
+_NEAR = 5
+"""Two scores are near a tie within this many standard deviations of the rounding error of their difference."""
+_ROUNDING = {"bfloat16": 1.0, "float16": 2.0**-3, "float32": 2.0**-13}
+"""Each dtype's error beside bfloat16's. Float32 has three bits of room, since its long sums are rounded too."""
+_NOISIER_ENGINE, _LEAST_CHANCE = 1.5, 0.02
+_PASSES = 4
+"""Each pass flips the ties of every fourth token, so that the other three show what a flip does to later tokens."""
+_FLIPS_PER_TOKEN = 2
+"""With hundreds of experts in dozens of layers every token has many ties, and their flips are part of the noise."""
+_SAMPLE_TOKENS, _TAIL_TOKENS = 400, 96
+_Choose = Callable[[int, Tensor, int], Tensor]
+"""Takes the number of a choice in the forward pass, its [token, expert] scores and k, and returns the scores to use."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Batch:
+    """Tokens that go through the model together, as [row, token]."""
+
+    judged: Tensor
+    lines: Ints
+    logits: Callable[[list[Edit]], Tensor]
+    """Gives the logits of the oracle's candidates on `lines`, with some edits applied."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Pass:
+    logits: Tensor
+    margins: Tensor
+    """[choice, row, token]: how far the last expert chosen is ahead of the next, in bfloat16's rounding errors."""
+
+
+class _Router(TorchFunctionMode):
+    """Sees every choice of experts, or of groups of them, since transformers makes each with `topk`."""
+
+    def __init__(self, model: Any, tokens: int, choose: _Choose) -> None:
+        super().__init__()
+        self._tokens, self._choose, self._count = tokens, choose, 0
+        self.edits: list[Edit] = [(each, "forward", partial(self._within, each.forward)) for each in _mixtures(model)]
+
+    def _within(self, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        with self:
+            return forward(*arguments, **named)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.topk, Tensor.topk):
+            scores, k = args[0], args[1] if args[1:] else kwargs["k"]
+            if scores.shape[:-1].numel() == self._tokens and k < scores.shape[-1]:
+                self._count += 1
+                args = (self._choose(self._count - 1, scores.flatten(0, -2), k).view_as(scores), *args[1:])
+        return func(*args, **kwargs)
+
+
+def _mixtures(model: Any) -> list[Any]:
+    return [each for layer in architecture.layers(model) for each in layer.modules() if hasattr(each, "experts")]
+
+
+@torch.no_grad()
+def find_ties(reference: Reference, oracle: Oracle, dtypes: Collection[str]) -> dict[str, Ties]:
+    """Return the near ties in each dtype that has any."""
+    model = reference.model
+    sequences = [sequence_of(oracle, index) for index in range(len(oracle.spans))]
+    if not len(errors := _margin_errors(reference, oracle, sequences)):
+        note("warning: parity cannot see how this model chooses its experts, so it allows for no near tie.")
+        return {}
+    found = {dtype: np.zeros((3, len(oracle.top_ids))) for dtype in dtypes}
+    for batch in progress(list(_batches(reference, oracle, sequences)), "finding near ties: batch"):
+        plain = _run(model, batch, errors)
+        for dtype in dtypes:
+            if plain.margins.min() < _NEAR * _ROUNDING[dtype]:
+                found[dtype][:, batch.lines] = _effects(model, batch, errors, plain, _ROUNDING[dtype])
+    return {dtype: Ties(*arrays) for dtype, arrays in found.items() if arrays.any()}
+
+
+def _effects(model: Any, batch: _Batch, errors: Tensor, plain: _Pass, rounding: float) -> Floats:
+    """Return the three arrays of `Ties` for a batch's lines."""
+    turns = torch.arange(batch.judged.shape[1], device=errors.device).expand_as(batch.judged) % _PASSES
+    passes = [_run(model, batch, errors, (turns == turn).flatten(), _NEAR * rounding) for turn in range(_PASSES)]
+    moved = torch.stack([(each.logits - plain.logits).std(1) for each in passes]).nan_to_num()
+    is_own = turns[batch.judged] == torch.arange(_PASSES, device=errors.device)[:, None]
+    # An earlier token's flip can bring a later token to a tie that it did not have.
+    is_tie = torch.stack([each.margins.amin(0) for each in (plain, *passes)]).amin(0) < _NEAR * rounding
+    chances = 1 - torch.special.ndtr(plain.margins / (_NOISIER_ENGINE * rounding)).prod(0)
+    chances = (chances.clamp(min=_LEAST_CHANCE) * is_tie)[batch.judged]
+    # No pass flips the fourth token before a position without that position, so its neighbours stand in for it.
+    later = torch.zeros_like(batch.judged, dtype=moved.dtype).masked_scatter(batch.judged, (moved * ~is_own).amax(0))
+    later = torch.nn.functional.max_pool1d(later, 3, stride=1, padding=1)[batch.judged]
+    return torch.stack([chances, (moved * is_own).amax(0) * (chances > 0), later]).cpu().numpy()
+
+
+def _run(model: Any, batch: _Batch, errors: Tensor, flipping: Tensor | None = None, near: float = 0) -> _Pass:
+    """Run a batch, in which the `flipping` tokens take the next expert wherever the margin is under `near`."""
+    margins: list[Tensor] = []
+    left = None if flipping is None else _FLIPS_PER_TOKEN * flipping
+
+    def choose(number: int, scores: Tensor, k: int) -> Tensor:
+        values, experts = _levelled(scores).topk(k + 1)
+        margins.append(((values[:, -2] - values[:, -1]) / errors[number]).nan_to_num(torch.inf))
+        if left is None:
+            return scores
+        [tokens] = torch.where((margins[-1] < near) & (left > 0))
+        left[tokens] -= 1
+        return scores.index_put((tokens, experts[tokens, -2]), scores.new_tensor(-torch.inf))
+
+    logits = batch.logits(_Router(model, batch.judged.numel(), choose).edits)
+    return _Pass(logits.float(), torch.stack(margins).view(-1, *batch.judged.shape))
+
+
+def _levelled(scores: Tensor) -> Tensor:
+    """Return probabilities as logarithms, whose errors do not grow with their size, and other scores unchanged."""
+    scores = scores.float()
+    return scores.log() if scores.min() >= 0 and (scores.sum(1) - 1).abs().max() < 0.01 else scores
+
+
+def _margin_errors(reference: Reference, oracle: Oracle, sequences: list[ForcedSequence]) -> Tensor:
+    """Return, for each choice in a forward pass, the standard deviation of bfloat16's error in its margin."""
+    model, chosen = reference.model, select_sequences(sequences, _SAMPLE_TOKENS)
+    replay = Replay(model, oracle.top_ids, [ForcedSequence(each.ids[:_SAMPLE_TOKENS], range(1)) for each in chosen])
+
+    def scores_by_choice() -> list[tuple[Tensor, int]]:
+        seen: dict[int, list[tuple[Tensor, int]]] = {}
+
+        def keep(number: int, scores: Tensor, k: int) -> Tensor:
+            seen.setdefault(number, []).append((_levelled(scores).clone(), k))
+            return scores
+
+        for batch in replay.batches:
+            replay.batch_logits(batch, _Router(model, batch.ids.numel(), keep).edits)
+        return [(torch.cat([scores for scores, _ in parts]), parts[0][1]) for parts in seen.values()]
+
+    exact, errors = scores_by_choice(), []
+    with reference.computing_in("bfloat16"), Float32Accumulation():
+        rounded = scores_by_choice()
+    for (scores, k), (others, _) in zip(exact, rounded, strict=True):
+        moved = (others - scores).gather(1, scores.topk(k + 1).indices[:, -2:]).diff().abs()
+        # A quantile leaves out the tokens that an earlier layer has already sent to another expert.
+        errors.append(float(moved.where(moved.isfinite(), torch.nan).nanquantile(0.8)) / 1.28)
+    return torch.tensor(errors, device=model.device)
+
+
+def _batches(reference: Reference, oracle: Oracle, sequences: list[ForcedSequence]) -> Iterator[_Batch]:
+    """Of a long prompt, only the last tokens are flipped. Each earlier one is too small a part of the whole."""
+    model = reference.model
+    long = [each for each in sequences if len(each.ids) - len(each.lines) > 2 * _TAIL_TOKENS]
+    long = long if long and reference.prefills_in_parts else []
+    if whole := [each for each in sequences if each not in long]:
+        replay = Replay(model, oracle.top_ids, whole)
+        yield from (_Batch(each.judged, each.lines, partial(replay.batch_logits, each)) for each in replay.batches)
+    shared = SharedPrefix(model)
+
+    def tail_logits(sequence: ForcedSequence, edits: list[Edit]) -> Tensor:
+        cut = -len(sequence.lines) - _TAIL_TOKENS
+        stepper = shared.stepper(sequence.ids[:cut])
+        with applied(edits):
+            logits = stepper.extend(torch.tensor([sequence.ids[cut:]], device=model.device), len(sequence.lines))[0]
+        return logits.gather(1, torch.tensor(oracle.top_ids[sequence.lines], device=model.device).long())
+
+    for each in sorted(long, key=lambda each: each.ids[: -len(each.lines)]):
+        judged = torch.arange(_TAIL_TOKENS + len(each.lines), device=model.device)[None] >= _TAIL_TOKENS
+        yield _Batch(judged, np.array(each.lines), partial(tail_logits, each))
