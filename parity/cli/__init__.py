@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -80,11 +81,15 @@ def _common_options(
             raise BadInput(f"cannot change to {folder}: {error.strerror}.") from None
 
 
+_commands = cache(typer.main.get_command)
+"""Building the commands takes longer than many of them do, which counts where one process runs several."""
+
+
 def execute(argv: list[str]) -> int:
     """Run one command and return its exit status. This is the one place where an error becomes a message."""
     try:
         with stdout_kept_for_json() if "--json" in argv and "--help" not in argv else nullcontext():
-            app(argv, prog_name="parity", obj=argv)
+            _commands(app)(argv, prog_name="parity", obj=argv)
     except SystemExit as done:
         return int(done.code or 0)
     except ParityError as error:
