@@ -97,16 +97,25 @@ def _linear(func: Any, states: Tensor, weight: WidenedTensor, bias: Tensor | Non
     return _by_columns(states, weight, weight.stored.T)
 
 
-def _grouped_mm(func: Any, states: Tensor, weight: WidenedTensor, offs: Tensor, *rest: Any, **named: Any) -> Tensor:
-    """Multiply each expert's tokens by its weight. Experts without a token are mostly not converted at all."""
-    ends = [0, *offs.tolist()]
-    result = states.new_zeros(len(states), weight.shape[2])
-    for part in weight.slices(0):
-        start, stop = ends[part.start], ends[min(part.stop, len(offs))]
-        if start < stop:
-            experts = weight.converted(weight.stored[part])
-            result[start:stop] = func(states[start:stop], experts, offs[part] - start, *rest, **named)
-    return result
+def _grouped_mm(func: Any, states: Tensor, weight: WidenedTensor, offs: Tensor, *rest: Any, **named: Any) -> Any:
+    """Multiply each expert's tokens by its weight. Experts without a token are not converted at all.
+
+    torch would launch a float32 product for each expert. Here, those with about as many tokens share a padded one.
+    """
+    if len(parts := weight.slices(0)) == 1:
+        return func(states, weight.converted(), offs, *rest, **named)
+    ends = offs.long()
+    counts, experts = ends.diff(prepend=ends.new_zeros(1)).sort(descending=True)
+    sizes, result = counts.tolist(), states.new_zeros(len(states) + 1, weight.shape[2])
+    active = sum(map(bool, sizes))
+    steps = torch.arange(sizes[0], device=states.device)
+    # The padding reads a row of zeros, and is written to a last row that is dropped.
+    rows = ((ends[experts] - counts)[:, None] + steps).where(steps < counts[:, None], len(states))[:active]
+    states, experts = torch.nn.functional.pad(states, (0, 0, 0, 1)), experts[:active].to(weight.stored.device)
+    for part in (part for part in parts if part.start < active):
+        own = rows[part, : sizes[part.start]]
+        result[own] = torch.bmm(states[own], weight.converted(weight.stored[experts[part]]))
+    return result[:-1]
 
 
 _PRODUCTS: dict[str, Callable[..., Any]] = {
