@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from parity.errors import CannotRun
-from parity.host.sdk import find_rocm
+from parity.host.sdk import find_rocm, roctx_library
 from parity.ledger import receipts
 from parity.schema.codec import digest
 from parity.schema.labels import Label
@@ -32,7 +32,10 @@ def profiler_command(job: JobSpec, folder: Path) -> list[str]:
         return ["ncu", *common, *detail, "--export", str(folder / "trace")]
     # rocprofv3 loads the libraries beside it, so one from PATH could bring in a second tree.
     program = str(rocm.tree / "bin/rocprofv3") if (rocm := find_rocm()) else "rocprofv3"
-    return [program, "--kernel-trace", "--stats", "--output-format", "csv", "--output-directory", str(folder), "--"]
+    if marks_its_start and not roctx_library():
+        raise CannotRun("--profile needs ROCm's librocprofiler-sdk-roctx.so, to leave the inputs out of the trace.")
+    traces = ["--kernel-trace", *["--marker-trace"] * marks_its_start]  # Pausing goes through the marker API.
+    return [program, *traces, "--stats", "--output-format", "csv", "--output-directory", str(folder), "--"]
 
 
 @dataclass(frozen=True, slots=True)

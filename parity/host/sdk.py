@@ -1,9 +1,11 @@
 """The GPU software that a job sees: the image that it runs in, one ROCm library tree, and compile caches of its own."""
 
+import importlib.util
 import os
 import re
 import sys
 import sysconfig
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +23,7 @@ _CACHES = {
     "AITER_JIT_DIR": "aiter",
     "FLYDSL_RUNTIME_CACHE_DIR": "flydsl",
 }
+_BUILD_VARIABLES = ("ROCM_PATH", "ROCM_HOME", "HIP_PATH")
 _COMPILERS = ("torch", "triton", "pytorch_triton", "rocm", "aiter", "amd_aiter", "flydsl", "nvidia_cuda")
 
 
@@ -43,13 +46,16 @@ class Rocm:
     """The ROCm installation that jobs use, and the others on this machine."""
 
     tree: Path
+    """The tree that libraries and rocprofv3 are loaded from."""
+    build_tree: Path
+    """The tree to compile against. For ROCm's Python packages that is devel, since core lacks most headers."""
     others: list[Path]
     strays: list[tuple[str, Path]]
     """Each environment variable that points into one of the other trees, with that tree."""
 
     def environment(self) -> dict[str, str]:
         """Return the variables that make a new process load this tree's libraries and no other's."""
-        changed = dict.fromkeys(("ROCM_PATH", "ROCM_HOME", "HIP_PATH"), str(self.tree))
+        changed = dict.fromkeys(_BUILD_VARIABLES, str(self.build_tree))
         # A compiler may exist only in the devel tree. It is a process of its own, so PATH keeps the others.
         changed["PATH"] = _prepend(self.tree / "bin", _entries("PATH"))
         # With a single tree the loader is left alone, since a torch wheel may bring libraries of its own.
@@ -79,9 +85,16 @@ def find_rocm() -> Rocm | None:
     trees = [*dict.fromkeys(path.resolve() for path in (*packages, *named, SYSTEM_TREE, *loaded) if _is_tree(path))]
     if not trees:
         return None
-    variables = ("LD_LIBRARY_PATH", "LD_PRELOAD", "ROCM_PATH", "ROCM_HOME", "HIP_PATH")
-    strays = [(name, other) for name in variables for other in trees[1:] if _points_into(name, other)]
-    return Rocm(trees[0], trees[1:], strays)
+    devel = trees[0].with_name("_rocm_sdk_devel")
+    build_tree = devel if trees[0].name == "_rocm_sdk_core" and (devel / "include").is_dir() else trees[0]
+    pairs = [(name, other) for name in ("LD_LIBRARY_PATH", "LD_PRELOAD") for other in trees[1:]]
+    pairs += [(name, other) for name in _BUILD_VARIABLES for other in trees[1:] if other != build_tree]
+    return Rocm(trees[0], build_tree, trees[1:], [pair for pair in pairs if _points_into(*pair)])
+
+
+def roctx_library() -> Path | None:
+    """Return the library through which a program pauses rocprofv3, from the tree that rocprofv3 comes from."""
+    return min(rocm.tree.glob("lib/librocprofiler-sdk-roctx.so*"), default=None) if (rocm := find_rocm()) else None
 
 
 def _is_tree(path: Path) -> bool:
@@ -124,4 +137,23 @@ def cache_environment(rocm: Rocm | None = None) -> dict[str, str]:
 def job_environment(backend: str) -> dict[str, str]:
     """Return what to add to the environment of a process that will use this backend."""
     rocm = find_rocm() if backend == "rocm" else None
-    return cache_environment(rocm) | (rocm.environment() if rocm else {})
+    caches = cache_environment(rocm)
+    if backend == "rocm":
+        _link_prebuilt_aiter(Path(caches["AITER_JIT_DIR"]))
+    return caches | (rocm.environment() if rocm else {})
+
+
+def _link_prebuilt_aiter(cache: Path) -> None:
+    """Link the kernels that came with AITER into its cache. It looks nowhere else, and would build them all again.
+
+    AITER deletes a module before it rebuilds it, so it never writes through such a link.
+    """
+    spec = importlib.util.find_spec("aiter")
+    packaged = [Path(folder, "jit") for folder in (spec and spec.submodule_search_locations) or ()]
+    # An image that sets AITER_JIT_DIR has its kernels there, which is the folder above the cache.
+    for module in (module for folder in (cache.parent, *packaged) for module in folder.glob("*.so")):
+        if not (link := cache / module.name).exists():
+            cache.mkdir(parents=True, exist_ok=True)
+            link.unlink(missing_ok=True)  # It may lead into an installation that is gone.
+            with suppress(FileExistsError):  # Another job was quicker.
+                link.symlink_to(module.absolute())
