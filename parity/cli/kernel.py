@@ -153,21 +153,40 @@ def compile_(
     spec: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Compile the kernels that this file lists, in place of a task.")
     ] = None,
+    source: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE[:FUNCTION]",
+            help="Compile every kernel of a HIP file, or those that a Python file's main() launches through FlyDSL.",
+        ),
+    ] = None,
+    includes: Annotated[
+        list[Path] | None,
+        typer.Option("--include", metavar="DIR", exists=True, file_okay=False, help="Headers for --source."),
+    ] = None,
+    matrix: Annotated[bool, typer.Option("--matrix", help="--source must use a matrix instruction.")] = False,
     timeout: Annotated[float, _TIMEOUT] = 600,
     as_json: Json = False,
 ) -> None:
     """Compile every launch without a GPU. Fail on a spill, too much LDS, or a product with no matrix instruction."""
-    from parity.kernels.compiling.batch import compile_all, exit_status
+    from parity.kernels.compiling.batch import CompileOptions, compile_all, exit_status
     from parity.kernels.selection import kernel_rows
+    from parity.kernels.sources import RoleFile
     from parity.kernels.text import compile_lines
 
     if spec and (tasks or every or candidate):
         raise BadInput("pass --spec or name tasks, not both.")
-    workspace = None if spec else find_workspace()
+    if source and (spec or tasks or every or candidate):
+        raise BadInput("--source stands alone. To hold a file to a task's contract, pass it as --candidate.")
+    if (includes or matrix) and not source:
+        raise BadInput("--include and --matrix go with --source.")
+    workspace = None if spec or source else find_workspace()
     names = list(dict.fromkeys(kernel_rows(workspace, tasks or [], every).values())) if workspace else []
     reports = []
     controls: dict[str, int] = {}
-    for report, spills in compile_all(workspace, names, spec, arches, candidate, timeout):
+    file = RoleFile.given(source) if source else None
+    options = CompileOptions(workspace, names, candidate, spec, file, includes or [], matrix, timeout)
+    for report, spills in compile_all(options, arches):
         reports.append(report)
         controls |= {report.arch: spills} if spills else {}
         say_lines(() if as_json else compile_lines(report))

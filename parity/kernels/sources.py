@@ -40,11 +40,15 @@ class RoleFile:
         """
         if given is None:
             return cls(workspace.root / task_path(task, CANDIDATE))
+        return cls.given(given, start)
+
+    @classmethod
+    def given(cls, given: str, start: Path | None = None) -> Self:
         file, colon, function = given.rpartition(":")
         if not (colon and function.isidentifier()):
             file, function = given, ""
         if not (path := ((start or Path.cwd()) / file).resolve()).is_file():
-            raise BadInput(f"there is no file {file}. Give a kernel as FILE.py or FILE.py:FUNCTION.")
+            raise BadInput(f"there is no file {file}. Give a kernel as FILE.py, FILE.py:FUNCTION or FILE.hip.")
         return cls(path, function or None)
 
     def __str__(self) -> str:

@@ -153,13 +153,17 @@ def comparison_lines(comparison: Comparison) -> Iterator[str]:
 
 def compile_lines(report: CompileReport) -> Iterator[str]:
     word = {"pass": "COMPILES", "fail": "FAIL", "not-run": "NOT-RUN"}[report.verdict]
-    yield f"{word:<8} {report.task} for {report.arch}" + f", with Triton {report.triton}" * bool(report.triton)
+    used_triton = report.triton and (not report.compilers or any(each.language == "Triton" for each in report.kernels))
+    compilers = " and ".join([f"Triton {report.triton}"] * bool(used_triton) + report.compilers)
+    yield f"{word:<8} {report.task} for {report.arch}" + f", with {compilers}" * bool(compilers)
     rows = [["case", "kernel", "warps", "registers", "spills", "LDS bytes", "matrix instructions"]]
     yield from table([*rows, *map(_compiled_row, report.kernels)], "  ") if report.kernels else ()
     for reason in dict.fromkeys(report.skipped.values()):
         cases = ", ".join(case for case, why in report.skipped.items() if why == reason)
         yield f"  not compiled ({cases}): {reason}"
     yield from _problem_lines(report.problems)
+    for language in report.controls:
+        yield f"  the {language} controls were caught: a spill, too much LDS, and a product with no matrix instruction"
 
 
 def _compiled_row(kernel: Compiled) -> list[str]:

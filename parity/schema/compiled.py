@@ -1,6 +1,6 @@
 """Records for compiling kernels without their GPU: what to compile, and the resources that the code needs."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -8,6 +8,7 @@ from parity.schema.codec import FORMAT, Record, Sha256
 from parity.schema.judgement import Problem, Verdict
 
 Constant = bool | int | float | str
+Language = Literal["Triton", "HIP", "FlyDSL"]
 
 
 class KernelSpec(Record):
@@ -37,6 +38,9 @@ class Compiled(Record):
     matrix: dict[str, int]
     """How often each matrix instruction occurs in the code."""
     has_dot: bool
+    language: Language = "Triton"
+    scratch: int = 0
+    """Bytes that each lane keeps in memory, whether spilled or an array that was never in registers."""
 
 
 class CompileReport(Record):
@@ -55,3 +59,7 @@ class CompileReport(Record):
     """Why each of these cases was not compiled."""
     problems: list[Problem]
     verdict: Verdict
+    compilers: list[str] = []
+    """Those other than Triton, with their versions."""
+    controls: list[Language] = []
+    """The languages other than Triton whose known-bad controls were all caught."""

@@ -1,1 +1,1 @@
-"""Compiling Triton kernels for a GPU that is not here, and checking the code against that GPU's limits."""
+"""Compiling Triton, HIP and FlyDSL kernels for a GPU that is not here, and checking them against its limits."""

@@ -1,6 +1,8 @@
-"""Compiling a task or a list of kernels, and checking the code against an architecture's limits."""
+"""Compiling a task, a source file or a list of kernels, and checking the code against an architecture's limits."""
 
 import importlib.util
+import re
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from parity.host.console import progress
 from parity.host.files import read_bytes
 from parity.host.process import Child
 from parity.host.python import python_command
+from parity.kernels.compiling.hip import compile_hip
 from parity.kernels.compiling.protocol import ARCHITECTURES, CompileReply, CompileRequest
 from parity.kernels.compiling.states import save_report
 from parity.kernels.files import read_contract
@@ -19,12 +22,16 @@ from parity.kernels.sources import RoleFile, hash_sources
 from parity.kernels.tools import CONTROLS
 from parity.kernels.workers import ask, environment_for
 from parity.schema.codec import FORMAT, convert, now, parse_toml
-from parity.schema.compiled import Compiled, CompileReport, KernelSpecs
+from parity.schema.compiled import Compiled, CompileReport, KernelSpecs, Language
 from parity.schema.judgement import Problem, Verdict
 from parity.schema.kernel import Fault
 from parity.workspace.root import Workspace
 
 _CONTROL_SECONDS = 600.0
+_CONTROL_FILES = {"HIP": ["known-bad.hip", "known-bad-lds.hip"], "FlyDSL": ["known_bad_flydsl.py"]}
+_CONTROL_PROBLEMS = {"sound": [], "spill": ["spill"], "no_matrix": ["no-matrix"], "lds": ["lds"]}
+"""The codes of the problems that each kernel in those files must have."""
+_LDS_ERROR = re.compile(r"local memory \(\d+\) exceeds limit|Shared Memory Overflow")
 
 
 def check_arch(arch: str) -> str:
@@ -40,8 +47,11 @@ def compile_task(workspace: Workspace, task: str, arch: str, given: str | None, 
         raise CannotRun("the candidate is not implemented.")
     sources = hash_sources(workspace, task, candidate)
     job = candidate.job(workspace, task, contract, "cpu", contract.seed)
-    answers = dict(_compile([CompileRequest(arch, case, job) for case in contract.cases], workspace.root, seconds))
-    report = _report(task, arch, answers, set(contract.cases if contract.matrix else ()))
+    if candidate.path.suffix == ".hip":
+        answers = _compile_file(candidate, arch, [], seconds)
+    else:
+        answers = dict(_compile([CompileRequest(arch, case, job) for case in contract.cases], workspace.root, seconds))
+    report = _controlled(_report(task, arch, answers, set(answers if contract.matrix else ())))
     report = replace(report, candidate=candidate.shown(workspace), sources=sources)
     if given is None:
         save_report(workspace, report)
@@ -59,6 +69,50 @@ def compile_specs(path: Path, arch: str, seconds: float) -> CompileReport:
         requests.append(CompileRequest(arch, case, spec=replace(spec, file=str(file.resolve()))))
     products = {request.case for request in requests if request.spec and request.spec.matrix}
     return _report(path.name, arch, dict(_compile(requests, Path.cwd(), seconds)), products)
+
+
+def compile_source(source: RoleFile, arch: str, includes: list[Path], seconds: float, *, matrix: bool) -> CompileReport:
+    """Compile every kernel of a HIP file, or those that a function of a Python file launches through FlyDSL."""
+    answers = _compile_file(source, arch, includes, seconds)
+    return _controlled(_report(source.path.name, arch, answers, set(answers if matrix else ())))
+
+
+def _compile_file(source: RoleFile, arch: str, includes: list[Path], seconds: float) -> dict[str, CompileReply]:
+    name = source.path.name
+    if ARCHITECTURES[arch].target[0] != "hip":
+        raise BadInput(f"{name} can be compiled only for AMD's architectures, not for {arch}.")
+    if source.path.suffix != ".py":
+        return {name: compile_hip(source.path, arch, includes, seconds)}
+    request = CompileRequest(arch, name, source=(str(source.path), source.function or "main"))
+    return dict(_compile([request], Path.cwd(), seconds))
+
+
+def _controlled(report: CompileReport) -> CompileReport:
+    """Return a report, once a pass of HIP or FlyDSL kernels is shown to mean something."""
+    languages = sorted({kernel.language for kernel in report.kernels} - {"Triton"}) if report.verdict == "pass" else []
+    for language in languages:
+        check_controls(language, report.arch)
+    return replace(report, controls=languages)
+
+
+def check_controls(language: Language, arch: str) -> None:
+    """Compile a sound kernel, and one that must fail each check. Raise CannotRun if any is misjudged."""
+    answers = {}
+    for name in _CONTROL_FILES[language]:
+        [answer] = _compile_file(RoleFile(CONTROLS / name), arch, [], _CONTROL_SECONDS).values()
+        if answer.cannot_run:
+            raise CannotRun(f"the {language} controls cannot be compiled: {answer.cannot_run}")
+        for kernel in answer.kernels:
+            case = re.sub(r"_\d+$", "", kernel.kernel)  # FlyDSL numbers its kernels.
+            answers[case] = CompileReply(kernels=[replace(kernel, case=case)])
+        if answer.errors:  # A HIP compiler stops at too much LDS.
+            answers["lds"] = answer
+    problems = _report("controls", arch, answers, {"sound", "no_matrix"}).problems
+    for name, expected in _CONTROL_PROBLEMS.items():
+        found = [problem.code for problem in problems if problem.case == name]
+        if name not in answers or found != expected:
+            seen = ", ".join(found) or "no problem" if name in answers else "no code"
+            raise CannotRun(f"the {language} control '{name}' shows {seen}, so no result would count.")
 
 
 def check_control(arch: str) -> int:
@@ -80,9 +134,12 @@ def _compile(requests: Sequence[CompileRequest], cwd: Path, seconds: float) -> I
     if not importlib.util.find_spec("triton"):
         raise CannotRun("compiling needs Triton. Install parity's extra `kernels`.")
     env = environment_for("cpu", {}) | {"TRITON_INTERPRET": "0"}
-    child = Child(python_command("parity.kernels.compiling.worker"), cwd, env, talks=True)
+    child: Child | None = None
+    scratch = tempfile.TemporaryDirectory(prefix="parity-compile-")
+    command = python_command("parity.kernels.compiling.worker", scratch.name)
     try:
         for request in progress(requests, f"compiling for {requests[0].arch}"):
+            child = child or Child(command, cwd, env, talks=True)
             try:
                 answer = ask(child, msgspec.json.encode(request), seconds, CompileReply)
             except CannotRun as error:
@@ -92,18 +149,24 @@ def _compile(requests: Sequence[CompileRequest], cwd: Path, seconds: float) -> I
                 yield request.case, CompileReply(errors=[f"the compiler {answer.message}"])
                 return
             yield request.case, answer
+            if answer.compiler:
+                # FlyDSL shows a kernel's code only the first time that a process compiles it.
+                child.stop()
+                child = None
     finally:
-        child.stop()
+        if child:
+            child.stop()
+        scratch.cleanup()
 
 
 def _report(name: str, arch: str, answers: dict[str, CompileReply], products: set[str]) -> CompileReport:
     problems = []
     stops = {case: answer.cannot_run for case, answer in answers.items() if answer.cannot_run}
     for case, answer in answers.items():
-        problems += [Problem("compile", error, case) for error in answer.errors]
+        problems += [Problem("lds" if _LDS_ERROR.search(error) else "compile", error, case) for error in answer.errors]
         problems += [problem for kernel in answer.kernels for problem in _exceeded_limits(kernel, arch)]
         if not (answer.kernels or answer.errors or answer.skipped or answer.cannot_run):
-            stops[case] = f"it launches no Triton kernel on case {case}, and only those compile without a card."
+            stops[case] = f"it launches no Triton kernel on case {case}, and no FlyDSL kernel."
         if case in products and answer.kernels and not any(one.matrix or one.has_dot for one in answer.kernels):
             problems.append(Problem("no-matrix", "no kernel of this product uses a matrix instruction", case))
     if stops and not problems:
@@ -113,12 +176,15 @@ def _report(name: str, arch: str, answers: dict[str, CompileReply], products: se
     imported = {path: found for answer in answers.values() for path, found in answer.imported.items()}
     triton = max(answer.triton for answer in answers.values())
     verdict: Verdict = "fail" if problems else "pass" if kernels else "not-run"
-    return CompileReport(FORMAT, name, arch, now(), triton, "", {}, imported, kernels, skipped, problems, verdict)
+    report = CompileReport(FORMAT, name, arch, now(), triton, "", {}, imported, kernels, skipped, problems, verdict)
+    return replace(report, compilers=sorted({answer.compiler for answer in answers.values()} - {""}))
 
 
 def _exceeded_limits(kernel: Compiled, arch: str) -> Iterator[Problem]:
     if kernel.spills:
         yield Problem("spill", f"{kernel.kernel} spills {kernel.spills:,} registers", kernel.case)
+    elif kernel.scratch:
+        yield Problem("spill", f"{kernel.kernel} keeps {kernel.scratch:,} bytes a lane in scratch memory", kernel.case)
     if kernel.shared > (limit := ARCHITECTURES[arch].shared):
         yield Problem(
             "lds", f"{kernel.kernel} needs {kernel.shared:,} bytes of LDS, and {arch} has {limit:,}", kernel.case

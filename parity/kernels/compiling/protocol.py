@@ -26,16 +26,20 @@ ARCHITECTURES = {
 
 
 class CompileRequest(Record):
-    """A request to compile either one case of a job or one specification."""
+    """A request to compile one case of a job, one specification, or what one function of a file launches."""
 
     arch: str
     case: str
     job: RoleJob | None = None
     spec: KernelSpec | None = None
+    source: tuple[str, str] | None = None
+    """A Python file, and the name of a function in it that takes no arguments."""
 
 
 class CompileReply(WorkerReply):
     triton: str = ""
+    compiler: str = ""
+    """The compiler and its version, if it is not Triton."""
     kernels: list[Compiled] = []
     errors: list[str] = []
     skipped: str | None = None

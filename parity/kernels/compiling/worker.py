@@ -1,17 +1,20 @@
 """The compiling process. A candidate is called on tensors that have no data, and each launch is only compiled."""
 
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any, NoReturn
 
 import msgspec
 import torch
 import triton
+from msgspec.structs import replace
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime import Autotuner, JITFunction, KernelInterface
 
 from parity.errors import BadInput, CannotRun, unknown
+from parity.kernels.compiling import fly
 from parity.kernels.compiling.protocol import ARCHITECTURES, CompileReply, CompileRequest
 from parity.kernels.compiling.resources import describe
 from parity.kernels.compiling.signature import resolve
@@ -107,15 +110,31 @@ def compile_spec(spec: KernelSpec, arch: str, where: str) -> CompileReply:
     return CompileReply(kernels=[describe(where, kernel)])
 
 
+def call_source(file: Path, function: str, arch: str) -> CompileReply:
+    """Call a function that takes no arguments, so that FlyDSL compiles whatever it launches."""
+    stand_in_for(ARCHITECTURES[arch].target, torch.device("meta"))
+    sys.dont_write_bytecode = True
+    sys.path.append(str(file.parent))
+    with role_errors(file):
+        if not callable(found := getattr(load_module(file), function, None)):
+            raise BadInput(f"{file.name} defines no {function}(), which must launch each kernel on meta tensors.")
+        found()
+    return CompileReply()
+
+
 def main() -> NoReturn:
     compiler: LaunchCompiler | None = None
+    dumps: fly.FlyDumps | None = None
 
     def answer(line: bytes) -> CompileReply:
-        nonlocal compiler
+        nonlocal compiler, dumps
         request = msgspec.json.decode(line, type=CompileRequest)
+        dumps = dumps or fly.FlyDumps(request.arch, Path(tempfile.mkdtemp(dir=sys.argv[1])))
         try:
             if request.spec:
                 found = compile_spec(request.spec, request.arch, request.case)
+            elif request.source:
+                found = call_source(Path(request.source[0]), request.source[1], request.arch)
             else:
                 assert request.job
                 compiler = compiler or LaunchCompiler(request.job, request.arch)
@@ -123,7 +142,12 @@ def main() -> NoReturn:
         except RoleFailed as failure:
             if failure.stub:
                 raise CannotRun("the candidate is not implemented.") from None
-            raise CannotRun(f"it cannot be called without a GPU ({failure}). Name its kernels with --spec.") from None
-        return msgspec.structs.replace(found, triton=triton.__version__)
+            if fly.is_compile_error(failure):
+                return CompileReply(compiler=fly.version(), errors=[f"it does not compile: {failure}"])
+            advice = "" if request.source else " Name its kernels with --spec."
+            raise CannotRun(f"it cannot be called without a GPU ({failure}).{advice}") from None
+        if kernels := dumps.new_kernels(request.case):
+            found = replace(found, kernels=[*found.kernels, *kernels], compiler=fly.version())
+        return replace(found, triton=triton.__version__)
 
     serve(answer, CompileReply)

@@ -14,7 +14,8 @@ import torch
 
 from parity.errors import BadInput, CannotRun, DidNotStart, ParityError, brief
 from parity.kernels.files import is_candidate_file
-from parity.kernels.harness.file_access import is_installed
+from parity.kernels.harness.file_access import FILE_ACCESS, is_installed
+from parity.kernels.hip.candidate import load_hip
 from parity.schema.kernel import Fault
 
 Kernel = Callable[..., Any]
@@ -43,6 +44,11 @@ def load_module(path: Path) -> ModuleType:
 
 def load_kernel(path: Path, function: str | None, arch: str) -> Kernel:
     """Return the callable that a role's file defines: `function`, or else `run` or `launches`."""
+    if path.suffix == ".hip":
+        with role_errors(path):
+            kernel, headers = load_hip(path, function, arch)
+        FILE_ACCESS.executed.update(headers)  # so that the receipt has their hashes
+        return kernel
     with role_errors(path):
         module = load_module(path)
     name = function or ("run" if hasattr(module, "run") or not hasattr(module, "launches") else "launches")
