@@ -85,6 +85,8 @@ class Reference(TransformersEngine):
         from parity.reference.prefixes import SharingStepper
 
         if not (self._shared and len(batch) == 1 and len(batch[0].ids) > PART_TOKENS and self.prefills_in_parts):
+            if self._shared:
+                self._shared.forget()  # this batch needs the memory
             return super()._decode(batch)
         return decode_batch(self.model, batch, self.job.eos_ids, self.job.top_k, partial(SharingStepper, self._shared))
 

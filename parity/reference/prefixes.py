@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from parity.engines.hf.memory import BATCH_TOKENS
-from parity.engines.hf.steppers import PART_TOKENS, Stepper
+from parity.engines.hf.steppers import PART_TOKENS, Stepper, why_no_graph
 from parity.reference.accumulation import Float32Accumulation
 from parity.reference.replay import ForcedSequence
 from parity.schema.oracle import Floats, Ints
@@ -39,16 +39,23 @@ class SharedPrefix:
         self._model = model
         self._ids: list[int] = []
         self._cache: Any = None
+        # A cache of full attention can be cut back to the prefix after use, which spares a second copy of it.
+        self._can_crop = not why_no_graph(model)
+
+    def forget(self) -> None:
+        self._ids, self._cache = [], None
 
     def stepper(self, prefix: Sequence[int]) -> Stepper:
-        """Return a stepper that has been fed `prefix`, and has a cache of its own."""
+        """Return a stepper that has been fed `prefix`. It may be used until the next one is asked for."""
         if list(prefix[: len(self._ids)]) != self._ids:
-            self._ids, self._cache = [], None
+            self.forget()
+        if self._can_crop and self._ids and (surplus := self._cache.get_seq_length() - len(self._ids)):
+            self._cache.crop(-surplus)
         stepper = Stepper(self._model, self._row([1] * len(self._ids)), 0)
         stepper.cache, start, self._ids, self._cache = self._cache, len(self._ids), [], None
         for at in range(start, len(prefix), PART_TOKENS):
             stepper.extend(self._row(prefix[at : at + PART_TOKENS]))
-        self._ids, self._cache = list(prefix), copy.deepcopy(stepper.cache)
+        self._ids, self._cache = list(prefix), stepper.cache if self._can_crop else copy.deepcopy(stepper.cache)
         return stepper
 
     @torch.no_grad()
