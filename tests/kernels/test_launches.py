@@ -4,8 +4,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from parity.kernels.compiling.gate import compile_task
+from parity.kernels.harness.allocations import GuardedAllocations
 from parity.workspace.root import Workspace
 from testkit.project import Project
 from tests.support.kernels import GPU, needs_gpu
@@ -80,3 +82,12 @@ def test_a_launcher_that_asks_about_its_card_compiles_without_one(project, arch)
     project.write("asks.py", ASKS)
     report = compile_task(Workspace(project.root), "sums", arch, str(project.root / "asks.py"), 600)
     assert (report.verdict, {kernel.kernel for kernel in report.kernels}) == ("pass", {"add_sums"})
+
+
+def test_a_launchers_own_tensors_hold_nan_or_zeros_as_it_asked():
+    x = torch.ones(2, 3)
+    with GuardedAllocations(x.device) as allocations:
+        empty = [torch.empty(2, 3), torch.empty_like(x, dtype=torch.bfloat16), x.new_empty(6)]
+        zeros, columns = torch.zeros_like(x), torch.empty_like(x.T)
+    assert all(one.isnan().all() for one in empty) and not zeros.any()
+    assert (columns.stride(), allocations.stray_write()) == (x.T.stride(), None)

@@ -19,6 +19,8 @@ FAULTS = [
     ("skips_an_fp8_row", "unwritten", "'fp8': left"),
     ("skips_an_int8_row", "unwritten", "'int8': left"),
     ("updates_a_copy", "unwritten", "'cache': left it as it was"),
+    ("returns_an_updated_copy", "unwritten", "'cache': left it as it was"),
+    ("adds_to_the_ids", "reads-output", "zeroed first"),
     ("drops_one_token", "error", "'cache': share outside tolerance"),
     ("clobbers_other_slots", "error", "'cache': share outside tolerance"),
     ("masks_with_a_large_number", "non-finite", "finite where the reference is not"),
@@ -35,7 +37,7 @@ def step(kernel, **options):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kernel", ["run", "returns_a_tuple", "returns_a_dictionary"])
+@pytest.mark.parametrize("kernel", ["run", "returns_a_tuple", "returns_a_dictionary", "returns_what_it_updates_too"])
 def test_a_right_kernel_passes(kernel, device):
     problems, done = step(kernel, device=device)
     assert problems == []

@@ -171,8 +171,7 @@ class CaseChecker:
         slot.reset()
         outputs = self._call_and_wait(slot)
         readings = self._read(slot, outputs, "direct")
-        faults = [reading.code for reading in readings.values() if isinstance(reading, Fault)]
-        if {"non-finite", "unwritten"} & {*faults} and not isinstance(outputs, Fault):
+        if not isinstance(outputs, Fault) and any(_may_hold_marker(readings, slot, name) for name in self._task.filled):
             with suppress(CannotRun):
                 if self._is_right_after_zeroing(slot, outputs):
                     return self._for_each_output(Fault("reads-output", "is right only if the output was zeroed first"))
@@ -184,7 +183,8 @@ class CaseChecker:
         if isinstance(again := self._call_and_wait(slot), Fault):
             return False
         # A gate that forgives a few elements would also pass one that merely stays zero.
-        if not any(widened(again[name])[~widened(outputs[name]).isfinite()].any() for name in self._task.filled):
+        pairs = ((widened(outputs[name]), widened(again[name])) for name in self._task.filled)
+        if not any(new[~old.isfinite() if old.is_floating_point() else old != new].any() for old, new in pairs):
             return False
         return _passed({name: read(again[name], answer) for name, answer in slot.draw.answers.items()}, slot.draw)
 
@@ -303,6 +303,14 @@ class CaseChecker:
 
     def _all_passed(self) -> bool:
         return not any(observation.fails(self._contract) for observation in self._observations.values())
+
+
+def _may_hold_marker(readings: Readings, slot: Slot, name: str) -> bool:
+    """Return whether an output is wrong in a way that adding to the marker would explain."""
+    reading, answer = readings[name], slot.draw.answers[name]
+    if isinstance(reading, Fault):
+        return reading.code in ("non-finite", "unwritten")
+    return not answer.dtype.is_floating_point and not answer.gate.passes(reading)
 
 
 def _passed(readings: Readings, draw: Draw) -> bool:

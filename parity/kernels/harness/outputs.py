@@ -14,23 +14,24 @@ from parity.schema.kernel import Fault, Reading
 def returned(result: Any, names: list[str], buffers: Tensors, arguments: Tensors) -> Tensors | Fault:
     """Return the outputs that a call filled or returned, or a fault if one is malformed.
 
-    A kernel may return nothing, one tensor, or a tuple or dictionary of the outputs in `names`.
+    A kernel may return nothing, one tensor, or a tuple or dictionary of the outputs in `names`. It may return the
+    in-place outputs among them, but those are always read where they lie.
     """
     values = result if isinstance(result, tuple | list) else [result]
     if result is None or not names:
         given = {name: arguments[name] for name in names}
     elif isinstance(result, dict):
         given = result
-    elif len(values) == len(names):
-        given = dict(zip(names, values, strict=True))
+    elif len(values) in (len(names), len(buffers)):
+        given = dict(zip(names if len(values) == len(names) else buffers, values, strict=True))
     else:
         return Fault("shape", f"returned {count(len(values), 'value')} for {', '.join(names)}")
-    if given.keys() != set(names):
+    if not set(names) <= given.keys() <= buffers.keys():
         return Fault("shape", f"returned the keys {', '.join(map(str, given))} for {', '.join(names)}")
     for name in names:
         if fault := malformed(given[name], buffers[name]):
             return fault if len(buffers) == 1 else Fault(fault.code, f"'{name}': {fault.message}")
-    return buffers | given
+    return buffers | {name: given[name] for name in names}
 
 
 def malformed(result: object, like: torch.Tensor) -> Fault | None:

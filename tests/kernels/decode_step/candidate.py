@@ -19,6 +19,19 @@ def returns_a_dictionary(**arguments):
     return dict(reversed([*zip(("ids", "fp8", "int8"), returns_a_tuple(**arguments), strict=True)]))
 
 
+def returns_what_it_updates_too(**arguments):
+    return *returns_a_tuple(**arguments), arguments["cache"], arguments["logits"]
+
+
+def returns_an_updated_copy(cache, **rest):
+    return returns_what_it_updates_too(cache=cache.clone(), **rest)
+
+
+def adds_to_the_ids(ids, **rest):
+    run(ids=(own := torch.empty_like(ids)), **rest)
+    ids += own
+
+
 def returns_too_few(**arguments):
     return returns_a_tuple(**arguments)[0]
 
