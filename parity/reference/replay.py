@@ -16,8 +16,10 @@ from torch import Tensor
 
 from parity.reference import architecture
 from parity.reference.accumulation import Float32Accumulation
+from parity.reference.edges import edges_of
 from parity.reference.packing import can_pack, pack, packed_inputs
 from parity.reference.patching import Edit, ModelChange, applied, on_input
+from parity.schema.edges import ROPE_SWITCH
 from parity.schema.oracle import Floats, Ints, Oracle
 
 _BATCH_TOKENS = 1024
@@ -84,7 +86,9 @@ class Replay:
         self._skippable = architecture.independent_layers(model)
         short = [each for each in sequences if len(each.ids) <= _LONGEST_PACKED] if packed else []
         short = short if len(short) > 1 and can_pack(model) else []
-        groups = [[[each] for each in group] for group in _groups([each for each in sequences if each not in short])]
+        switches = [edge.length for edge in edges_of(model.config) if edge.kind == ROPE_SWITCH]
+        alone = [each for each in sequences if each not in short]
+        groups = [[[each] for each in group] for group in _groups(alone, switches)]
         if short:
             groups.append([[short[index] for index in row] for row in pack([len(each.ids) for each in short])])
         self.batches = [self._batch(candidates, rows) for rows in groups]
@@ -161,11 +165,13 @@ class Replay:
         return torch.cat(parts).cpu().numpy().astype(np.float64)[self._order]
 
 
-def _groups(sequences: Sequence[ForcedSequence]) -> Iterator[list[ForcedSequence]]:
+def _groups(sequences: Sequence[ForcedSequence], switches: list[int]) -> Iterator[list[ForcedSequence]]:
+    """Yield sequences of about one length. RoPE changes its factors for a whole batch, so none spans a switch."""
     group: list[ForcedSequence] = []
     for each in sorted(sequences, key=lambda each: len(each.ids)):
         padded, real = len(each.ids) * (len(group) + 1), len(each.ids) + sum(len(other.ids) for other in group)
-        if group and (padded > _BATCH_TOKENS or padded > _PADDING * real):
+        switching = group and any(len(group[-1].ids) <= switch < len(each.ids) for switch in switches)
+        if group and (padded > _BATCH_TOKENS or padded > _PADDING * real or switching):
             yield group
             group = []
         group.append(each)
