@@ -62,7 +62,7 @@ def capture(
             raise BadInput(f"the model that config.json describes would ignore the tensors {names}. {_ACCEPT}")
     prompts = encode_suite(reference, row, suite, source)
     note(f"capturing {len(prompts)} prompts in float32")
-    with reference.sharing_prefixes():
+    with reference.sharing_prefixes(prompts):
         trace = free_run(reference, prompts, range(len(prompts)), "capturing")
     if trace.problems:
         kind = CannotRun if "OutOfMemoryError" in trace.problems[0].message else BadInput

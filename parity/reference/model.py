@@ -69,11 +69,11 @@ class Reference(TransformersEngine):
         return prefills_in_parts(self.model)
 
     @contextmanager
-    def sharing_prefixes(self) -> Iterator[None]:
+    def sharing_prefixes(self, prompts: list[Expected]) -> Iterator[None]:
         """Decode each long prompt from what it has in common with the one before. The model must not change."""
         from parity.reference.prefixes import SharedPrefix
 
-        self._shared = SharedPrefix(self.model)
+        self._shared = SharedPrefix(self.model, [prompt.prompt_ids for prompt in prompts])
         try:
             yield
         finally:

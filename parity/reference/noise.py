@@ -34,7 +34,8 @@ def errors_along(model: Any, oracle: Oracle, indices: Sequence[int], *, in_parts
     """
     errors = np.full(oracle.top_logprobs.shape, np.nan)
     sequences = [sequence_of(oracle, index) for index in indices]
-    cached, shared = worth_caching(sequences) if in_parts else [], SharedPrefix(model)
+    cached = worth_caching(sequences) if in_parts else []
+    shared = SharedPrefix(model, [each.ids for each in cached])
     if whole := [each for each in sequences if each not in cached]:
         replay = Replay(model, oracle.top_ids, whole)
         errors[replay.lines] = replay.logprobs()

@@ -35,8 +35,9 @@ def worth_caching(sequences: Sequence[ForcedSequence]) -> list[ForcedSequence]:
 class SharedPrefix:
     """Keeps the cache of the latest prefix, and extends it for a longer one. The model must not change meanwhile."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, prompts: Sequence[list[int]] | None = None) -> None:
+        """If the `prompts` are known, a cache is kept only for a prefix that several of them have."""
+        self._model, self._prompts = model, prompts
         self._ids: list[int] = []
         self._cache: Any = None
         # A cache of full attention can be cut back to the prefix after use, which spares a second copy of it.
@@ -45,9 +46,9 @@ class SharedPrefix:
     def forget(self) -> None:
         self._ids, self._cache = [], None
 
-    def stepper(self, prefix: Sequence[int]) -> Stepper:
+    def stepper(self, prefix: list[int]) -> Stepper:
         """Return a stepper that has been fed `prefix`. It may be used until the next one is asked for."""
-        if list(prefix[: len(self._ids)]) != self._ids:
+        if prefix[: len(self._ids)] != self._ids:
             self.forget()
         if self._can_crop and self._ids and (surplus := self._cache.get_seq_length() - len(self._ids)):
             self._cache.crop(-surplus)
@@ -55,7 +56,8 @@ class SharedPrefix:
         stepper.cache, start, self._ids, self._cache = self._cache, len(self._ids), [], None
         for at in range(start, len(prefix), PART_TOKENS):
             stepper.extend(self._row(prefix[at : at + PART_TOKENS]))
-        self._ids, self._cache = list(prefix), stepper.cache if self._can_crop else copy.deepcopy(stepper.cache)
+        if self._prompts is None or sum(each[: len(prefix)] == prefix for each in self._prompts) > 1:
+            self._ids, self._cache = prefix, stepper.cache if self._can_crop else copy.deepcopy(stepper.cache)
         return stepper
 
     @torch.no_grad()

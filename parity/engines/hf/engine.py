@@ -153,9 +153,19 @@ class TransformersEngine(Engine):
         import torch
 
         from parity.engines.hf.decoding import decode_batch
-        from parity.engines.hf.steppers import ChunkedStepper, FrugalStepper, GraphStepper, NotCapturable, Stepper
+        from parity.engines.hf.steppers import (
+            ChunkedStepper,
+            FrugalStepper,
+            GraphStepper,
+            NotCapturable,
+            Stepper,
+            needs_parts,
+        )
 
         arguments = (self.model, batch, self.job.eos_ids, self.job.top_k)
+        if needs_parts(self.model, len(batch[0].ids)):
+            self._paths.add("loop")
+            return decode_batch(*arguments, FrugalStepper)
         if self.job.target.backend != "cpu" and not self._no_graph:
             # One stream throughout, since each has its own cached memory and cuBLAS workspace.
             self._stream = self._stream or torch.cuda.Stream()

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parity.engines.hf.memory import BATCH_TOKENS
+
 _ALIGNMENT = 16
 PART_TOKENS = 512
 _SAME_LOGITS = 1e-4
@@ -136,6 +138,15 @@ def _has_rope_by_length(model: Any) -> bool:
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     tables = [rope, *(each for each in rope.values() if isinstance(each, dict))]
     return any(table.get("rope_type") in ("dynamic", "longrope") for table in tables)
+
+
+def needs_parts(model: Any, length: int) -> bool:
+    """Return whether a prompt is too long for eager attention, whose memory grows by its square, and can be split."""
+    config = model.config.get_text_config()
+    kinds = getattr(config, "layer_types", None) or ()
+    is_plain = all(kind in ("full_attention", "sliding_attention", "chunked_attention") for kind in kinds)
+    is_plain &= not (getattr(model, "_is_stateful", False) or _has_rope_by_length(model))
+    return length > BATCH_TOKENS and config._attn_implementation == "eager" and is_plain
 
 
 @torch.inference_mode()
