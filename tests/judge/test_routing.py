@@ -1,0 +1,122 @@
+"""A near tie in routing excuses a flip, and nothing else."""
+
+import dataclasses
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from parity.engines.follow import follow
+from parity.judge.ties import reach
+from parity.judge.verdict import judge
+from parity.run.measure import LoadedTarget
+from parity.schema.trace import Output, Trace
+from parity.workspace.root import Workspace
+from parity.workspace.rows import read_job
+from testkit.architectures import save_architecture
+from testkit.project import Project
+
+
+def add(folder, model, *arguments):
+    project = Project.new(folder)
+    project.parity("add", "row", "--model", model, "--case", "short", *arguments, expect=0)
+    return lambda target: LoadedTarget.load(read_job(Workspace(project.root), "row", target))
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mixture")
+    return add(folder / "project", save_architecture(folder / "model", "nemotron-h"))("cpu-bf16")
+
+
+def decoded(loaded, plant=lambda routers: None):
+    with loaded.engine() as engine:
+        plant([module for module in engine.model.modules() if type(module).__name__.endswith("Router")])
+        return follow(engine, loaded.oracle.golden.prompts, loaded.prompts())
+
+
+def codes(loaded, trace, **changes):
+    judgement = judge(dataclasses.replace(loaded.oracle, **changes), loaded.target, trace)
+    assert not judgement.inconclusive
+    return {problem.code for problem in judgement.problems}
+
+
+def with_errors(oracle, sizes):
+    """Return the trace of an engine that is exact, but for errors of these sizes in nats."""
+    directions = np.random.default_rng(0).normal(size=oracle.top_logprobs.shape)
+    directions -= directions.mean(1, keepdims=True)
+    logprobs = oracle.top_logprobs + sizes[:, None] * directions / directions.std(1, ddof=1, keepdims=True)
+    order = np.argsort(-logprobs, 1)
+    ids, logprobs = np.take_along_axis(oracle.top_ids, order, 1), np.take_along_axis(logprobs, order, 1)
+    outputs = {at: Output(ids[span, 0].tolist(), ids[span], logprobs[span]) for at, span in enumerate(oracle.spans)}
+    return Trace(list(outputs), outputs)
+
+
+def taking_the_next_expert(within):
+    """Return a patch under which a router swaps its last expert for the next wherever they are this close."""
+    topk = torch.topk
+
+    def other(scores, k, **named):
+        if k == 2 and scores.ndim == 2:
+            values, experts = topk(scores, 3)
+            close = (values[:, 1] - values[:, 2] < within)[:, None]
+            scores = torch.where(close, scores.scatter(1, experts[:, 1:2], -torch.inf), scores)
+        return topk(scores, k, **named)
+
+    return patch.object(torch, "topk", other)
+
+
+def test_the_references_own_arithmetic_passes(mixture):
+    assert not codes(mixture, decoded(mixture))
+
+
+def test_a_flip_is_excused_only_at_a_tie_and_only_up_to_its_size(mixture):
+    oracle = mixture.oracle
+    ties, lines = oracle.ties["bfloat16"], np.arange(len(oracle.top_ids))
+    assert 0.02 < (ties.chances > 0).mean() < 0.5
+    tie, clear, size = lines == ties.own.argmax(), lines == reach(ties).argmin(), ties.own.max()
+    assert not codes(mixture, with_errors(oracle, size * tie))
+    assert "stretch-noise" in codes(mixture, with_errors(oracle, size * clear))
+    assert "stretch-noise" in codes(mixture, with_errors(oracle, 6 * size * tie))
+
+
+def test_an_engine_that_is_wrong_at_every_tie_and_nowhere_else_fails(mixture):
+    assert "expert-flips" in codes(mixture, with_errors(mixture.oracle, mixture.oracle.ties["bfloat16"].own))
+
+
+def test_an_engine_that_stays_just_within_every_allowance_fails(mixture):
+    assert codes(mixture, with_errors(mixture.oracle, 0.95 * reach(mixture.oracle.ties["bfloat16"])))
+
+
+def test_a_router_that_breaks_close_calls_the_wrong_way_fails(mixture):
+    with taking_the_next_expert(within=0.005):
+        assert codes(mixture, decoded(mixture))
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        lambda router: setattr(router, "norm_topk_prob", not router.norm_topk_prob),
+        lambda router: router.e_score_correction_bias.zero_(),
+        lambda router: setattr(router, "routed_scaling_factor", 1.2 * router.routed_scaling_factor),
+    ],
+    ids=["renormalizing", "bias", "scale"],
+)
+def test_a_fault_in_routing_fails(mixture, plant):
+    assert codes(mixture, decoded(mixture, lambda routers: [plant(each) for each in routers]))
+
+
+def test_two_experts_that_tie_exactly_may_go_either_way_in_float32(tmp_path):
+    model = save_architecture(tmp_path / "model", "qwen3-moe", num_hidden_layers=1, num_experts=32)
+    weights = load_file(path := model / "model.safetensors")
+    router = weights["model.layers.0.mlp.gate.weight"]
+    router[1] = router[0]
+    save_file(weights, path, {"format": "pt"})
+    loaded = add(tmp_path / "project", model, "--tokens", 8)("cpu")
+    with taking_the_next_expert(within=1e-9):
+        trace = decoded(loaded)
+    # Only the drift is excused. The exact gate still requires every ID.
+    assert codes(loaded, trace) <= {"divergence"} and "drift" in codes(loaded, trace, ties={})
+    assert "drift" in codes(loaded, with_errors(loaded.oracle, np.full(len(loaded.oracle.top_ids), 0.001)))
