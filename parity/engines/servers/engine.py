@@ -1,5 +1,6 @@
 """The base class of engines behind HTTP. A subclass defines only its wire format."""
 
+import json
 import os
 import re
 from abc import abstractmethod
@@ -165,9 +166,12 @@ class ServerEngine(Engine):
         self._need_context(sizes.values())
         if (context := self.served.context) and self._context_needed > context:
             case = prompts[max(sizes, key=sizes.__getitem__)].case
+            too_long = {prompts[index].case for index, size in sizes.items() if size + self.reserved_tokens > context}
+            fitting = [name for name in dict.fromkeys(each.case for each in prompts.values()) if name not in too_long]
+            fewer = f" Or leave out what does not fit, with `cases = {json.dumps(fitting)}` on the target."
             raise SetupMistake(
                 f"the server's context is {context} tokens, and the case {case} needs {self._context_needed}. "
-                + self._context_advice()
+                f"{self._context_advice()}{fewer if fitting else ''}"
             )
 
     def record_weights(self, served: Served) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import shutil
 import sys
 
 import pytest
@@ -53,6 +54,18 @@ def test_sglang_needs_two_more_tokens_and_records_its_real_dtype(project, server
     assert f"--context-length {needed}" in run(project, expect=3)["reason"] and not server.bodies()
     server.hooks["/server_info"] = lambda body, reply: reply.update(context_length=needed, dtype="auto")
     assert identity(project, run(project, expect=0))["runtime"]["dtype"] == "float16"
+
+
+@pytest.mark.parametrize("kind", ["sglang"])
+def test_a_context_that_is_too_small_names_the_cases_that_fit(project, server):
+    project.write("specs/prompts/tiny/longer.jsonl", '{"text": "One, two, three, four, five, six, seven, eight, nine"}')
+    longer = '[cases.longer]\nprompts = "specs/prompts/tiny/longer.jsonl"\ntokens = 8\n\n[cases.prompts]'
+    project.replace(f"models/{ROW}.toml", "[cases.prompts]", longer)
+    shutil.rmtree(project.root / "goldens" / ROW)
+    project.parity("golden", "capture", ROW, expect=0)
+    server.hooks["/server_info"] = lambda body, reply: reply.update(context_length=40)
+    assert '`cases = ["prompts"]`' in run(project, expect=3)["reason"]
+    run(project, expect=0, cases=["prompts"])
 
 
 def test_a_server_that_stops_on_a_further_token_is_prompted_again(project, server):
