@@ -1,5 +1,7 @@
 """parity reads each format as its makers do, and refuses what it does not understand."""
 
+import inspect
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -42,7 +44,10 @@ def test_weights_are_those_that_transformers_loads(kind, gpt_oss, tmp_path):
             "CompressedTensorsConfig",
         ),
     }[kind]
-    folder, settings = write(original, tmp_path / "model"), getattr(transformers, settings)(dequantize=True)
+    folder, settings = write(original, tmp_path / "model"), getattr(transformers, settings)
+    # transformers 5.12 has another name for this, for compressed-tensors.
+    is_older = "dequantize" not in inspect.signature(settings).parameters
+    settings = settings(run_compressed=False) if is_older else settings(dequantize=True)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings).state_dict()
     ours = [each for each in read(folder).values() if each.allowed_error]
     assert ours and all(error(each.values, theirs[each.name].float()) < 0.004 for each in ours)
