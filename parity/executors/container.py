@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from parity.errors import BadInput
-from parity.executors import worker
+from parity.executors import in_image, worker
 from parity.host import sdk
 from parity.host.containers import Containers, Mount
 from parity.host.files import user_cache
@@ -30,8 +30,6 @@ class ContainerExecutor(Executor):
         containers.prepare(image, job.target.backend)
         # The image need not have git, so the sources are read here.
         sources = SourceTree(job.workspace)
-        for cache in _caches(job):
-            cache.mkdir(parents=True, exist_ok=True)
         with worker.answer_folder(job.workspace) as folder:
             command = container_command(job, folder)
             try:
@@ -42,7 +40,9 @@ class ContainerExecutor(Executor):
 
 
 def container_command(job: JobSpec, answer_folder: Path) -> list[str]:
+    """Return the command that runs a job in its image, and make the cache folders that it mounts."""
     target, image = job.target, _image(job)
+    _make_caches(job)
     variables = [f"{sdk.IMAGE_VARIABLE}={image}", "HOME=/tmp", "USER=parity", f"XDG_CACHE_HOME={user_cache().parent}"]
     variables += [f"HF_HUB_CACHE={_hub_cache()}"] if job.row.model.repo else []
     variables += [name for name in (*_PASSED_VARIABLES, *target.secret_variables) if name in os.environ]
@@ -50,7 +50,7 @@ def container_command(job: JobSpec, answer_folder: Path) -> list[str]:
         f"parity-{answer_folder.name}", target.backend, _mounts(job), variables, host_network=target.borrows_server
     )
     request = worker.encode_request(job.with_options(runtime=None), answer_folder)
-    python, *arguments = python_command(worker.__name__, request, python="python3", home=_HOME)
+    python, *arguments = python_command(in_image.__name__, request, str(answer_folder), python="python3", home=_HOME)
     return [*start, f"--workdir={job.workspace.root}", f"--entrypoint={python}", image, *arguments]
 
 
@@ -73,11 +73,24 @@ def _mounts(job: JobSpec) -> list[Mount]:
     for folder in dict.fromkeys(each.resolve() for each in needed if each):
         if not any(folder.is_relative_to(mount.source) for mount in mounts) and folder.exists():
             mounts.append(Mount(folder, folder))
-    return [*mounts, Mount(PACKAGE, _HOME / PACKAGE.name)]
+    return [Mount(_other_caches(), user_cache().parent, writable=True), *mounts, Mount(PACKAGE, _HOME / PACKAGE.name)]
 
 
 def _caches(job: JobSpec) -> list[Path]:
     return [user_cache(), _hub_cache()] if job.row.model.repo else [user_cache()]
+
+
+def _other_caches() -> Path:
+    """Return the folder that is a container's XDG_CACHE_HOME, for whatever vLLM or a model's own code keeps there."""
+    return user_cache() / "containers"
+
+
+def _make_caches(job: JobSpec) -> None:
+    """Make each cache and its mount point. Those that the container engine makes belong to root."""
+    for cache in _caches(job):
+        cache.mkdir(parents=True, exist_ok=True)
+        if cache.is_relative_to(user_cache().parent):
+            (_other_caches() / cache.relative_to(user_cache().parent)).mkdir(parents=True, exist_ok=True)
 
 
 def _hub_cache() -> Path:

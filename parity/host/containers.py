@@ -52,6 +52,8 @@ class Containers:
         if backend == "rocm":
             flags += [*(f"--device={device}" for device in AMD_DEVICES), "--security-opt=seccomp=unconfined"]
             flags += [f"--group-add={group}" for group in (["keep-groups"] if podman else _device_groups())]
+            # AITER always writes to this folder, which in an image that has used AITER belongs to root.
+            flags.append("--tmpfs=/tmp/aiter_configs:rw,mode=1777")
         elif backend == "cuda":
             flags.append("--device=nvidia.com/gpu=all" if podman else "--gpus=all")
         flags += ["--network=host"] if host_network else []

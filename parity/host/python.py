@@ -12,6 +12,12 @@ _START = (
 )
 
 
+def why_python_is_too_old() -> str:
+    """Return why this Python cannot run parity, or nothing if it can. This module also loads in older ones."""
+    version = sys.version_info[:2]
+    return f"parity needs Python 3.11 or later, and this is {version[0]}.{version[1]}." if version < (3, 11) else ""
+
+
 def python_command(
     module: str, *arguments: str, python: str = sys.executable, home: Path = PACKAGE.parent
 ) -> list[str]:

@@ -28,8 +28,11 @@ def _rocm(rocm: sdk.Rocm | None) -> Iterator[CheckFields]:
     if rocm is None:
         yield "rocm tree", "missing", "No ROCm library tree is installed. torch's own wheels may not need one."
         return
-    unused = f"; not used: {', '.join(map(str, rocm.others))}" if rocm.others else ""
+    others = [str(tree) for tree in rocm.others if tree != rocm.build_tree]
+    unused = f"; not used: {', '.join(others)}" if others else ""
     yield "rocm tree", "ok", f"{rocm.tree}{unused}"
+    if rocm.build_tree != rocm.tree:
+        yield "rocm build tree", "ok", str(rocm.build_tree)
     if rocm.strays:
         named = "; ".join(f"{variable} names {tree}" for variable, tree in rocm.strays)
         advice = "parity's jobs leave that out. Other programs can abort when they load COMGR from both"

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from parity.host import containers
+from parity.host import containers, python
 from tests.support.kernels import PROJECT, add_tasks
 from tests.support.team import ROW
 
@@ -179,6 +179,28 @@ def test_amd_needs_its_device_nodes_and_their_groups(jobs, docker, monkeypatch, 
         node.touch()
     run(jobs, "--runtime", "pinned")
     assert f"--group-add={nodes[0].stat().st_gid}" in docker()[-2]
+
+
+def test_the_whole_cache_is_the_users_and_aiter_has_its_folder(jobs, docker, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache := tmp_path / "cache"))
+    jobs.write("specs/runtimes.toml", RUNTIMES.replace('"cpu"', '"rocm"'))
+    jobs.set_target(ROW, "one", backend="rocm")
+    done = jobs.parity("run", ROW, "--target", "one", "--runtime", "pinned", "--dry-run", "--json", expect=0)
+    argv = done.json["commands"][0]["argv"]
+    assert f"--mount=type=bind,source={cache}/parity/containers,target={cache}" in argv
+    assert (cache / "parity/containers/parity").is_dir() and "--tmpfs=/tmp/aiter_configs:rw,mode=1777" in argv
+
+
+@pytest.mark.parametrize(
+    ("prelude", "words"),
+    [
+        ("sys.version_info = (3, 10, 12)", "parity needs Python 3.11 or later, and this is 3.10"),
+        ("sys.modules['safetensors'] = None", "the image's python3 lacks safetensors"),
+    ],
+)
+def test_an_image_whose_python_cannot_run_a_job_says_why(jobs, docker, monkeypatch, prelude, words):
+    monkeypatch.setattr(python, "_START", f"import sys; {prelude}; {python._START}")
+    assert run(jobs, "--runtime", "pinned", expect=3)["reason"].startswith(words)
 
 
 def test_a_comma_in_a_path_stays_part_of_it(tmp_path):

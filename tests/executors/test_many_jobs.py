@@ -99,6 +99,11 @@ def test_a_backend_gets_only_its_own_maker_s_live_devices():
     ]
 
 
+def test_a_gpu_that_ray_has_no_name_for_gets_rocm_jobs():
+    nodes = [{"Alive": True, "NodeID": name, "Resources": {"GPU": count}} for name, count in (("a", 2), ("b", 0))]
+    assert [accelerators(nodes, backend) for backend in ("rocm", "cuda")] == [{"GPU on node a": 2}, {}]
+
+
 def test_a_cluster_that_is_not_there_cannot_run(team):
     pytest.importorskip("ray")
     assert "no Ray cluster answers" in team.parity("run", "--all", "--ray", f"127.0.0.1:{free_port()}", expect=3).err
@@ -155,3 +160,9 @@ def test_a_ray_cluster_serves_what_it_can_and_a_killed_node_loses_only_its_own_j
     assert process.returncode == 3 and results["here"]["verdict"] == "pass"
     assert {name for name, result in results.items() if result["lost"]} == {"first", "second"}
     assert team.read("started") == "1\n" and team.findings("tiny") == []
+
+    # Ray gives a Radeon card no accelerator type.
+    cluster.add_node(num_cpus=0, num_gpus=1, object_store_memory=100 << 20, node_ip_address="127.0.0.1")
+    add(team, "first", ALONE_ON_THE_GPU, "rocm")
+    out, err = team.spawn(*command, "--target", "first").communicate(timeout=180)
+    assert verdicts(by_target(out)) == {"first": "pass"}, err

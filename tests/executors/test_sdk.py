@@ -3,12 +3,15 @@
 import json
 import sys
 import sysconfig
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from parity.errors import BadInput
 from parity.host import sdk
 from parity.kernels import gate, tools
+from parity.kernels.harness import once
 from parity.status.runtime_checks import runtime_checks
 from tests.support.kernels import add_tasks, run_here
 from tests.support.team import ROW
@@ -62,6 +65,54 @@ def test_core_is_chosen_and_the_other_tree_leaves_the_loaders_path(trees, monkey
     assert (env["ROCM_PATH"], env["LD_LIBRARY_PATH"]) == (str(core), f"{core}/lib:/other/lib")
     assert (env["LD_PRELOAD"], env["PATH"].split(":")[0]) == ("/other/libmine.so", f"{core}/bin")
     assert "ROCM_PATH" not in sdk.job_environment("cuda")
+
+
+def test_compilers_get_the_devel_tree_while_libraries_come_from_core(trees):
+    core, devel = trees
+    (devel / "include").mkdir()
+    env = sdk.job_environment("rocm")
+    assert {env[name] for name in ("ROCM_PATH", "ROCM_HOME", "HIP_PATH")} == {str(devel)}
+    assert (env["LD_LIBRARY_PATH"], env["PATH"].split(":")[0]) == (f"{core}/lib:/other/lib", f"{core}/bin")
+    assert doctor()["rocm build tree"] == ("ok", str(devel)) and "ROCM_PATH" not in doctor()["rocm mixture"][1]
+
+
+def test_aiters_prebuilt_kernels_are_in_its_cache_and_a_rebuilt_one_stays(tmp_path, monkeypatch):
+    (jit := tmp_path / "site/aiter/jit").mkdir(parents=True)
+    (tmp_path / "own").mkdir()
+    for path in (jit.parent / "__init__.py", jit / "gemm.so", jit / "moe.so", tmp_path / "own/mla.so"):
+        path.write_text("prebuilt")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.setenv("AITER_JIT_DIR", str(tmp_path / "own"))
+    cache = Path(sdk.job_environment("rocm")["AITER_JIT_DIR"])
+    (cache / "moe.so").unlink()
+    (cache / "moe.so").write_text("rebuilt")
+    sdk.job_environment("rocm")
+    found = {path.name: path.read_text() for path in cache.iterdir()}
+    assert found == {"gemm.so": "prebuilt", "mla.so": "prebuilt", "moe.so": "rebuilt"}
+
+
+def test_a_rocm_profile_is_paused_outside_the_kernel(jobs, trees, programs, monkeypatch):
+    add_tasks(jobs, monkeypatch, "hgemm")
+    programs(trees[0] / "bin/rocprofv3", PROFILER)
+    run = ("kernel", "run", "hgemm", "--backend", "rocm", "--case", "70x40x208", "--profile", "--json")
+    assert "librocprofiler-sdk-roctx" in jobs.parity(*run, expect=3).result["reason"]
+    (trees[0] / "lib/librocprofiler-sdk-roctx.so.1").touch()
+    monkeypatch.setattr(tools, "once_command", lambda job, cases: ["true"])
+    assert "--marker-trace" in trace_of(jobs, jobs.parity(*run, expect=0).result)
+
+    seen = []
+    roctx = SimpleNamespace(
+        roctxProfilerPause=lambda _: seen.append("pause"), roctxProfilerResume=lambda _: seen.append("resume")
+    )
+    task = SimpleNamespace(inputs=lambda *_: seen.append("inputs"), arguments=lambda *_: {})
+    monkeypatch.setattr(once.ctypes, "CDLL", lambda path: roctx)
+    monkeypatch.setattr(once, "LAUNCHES", SimpleNamespace(watch=str))
+    monkeypatch.setattr(once, "open_device", lambda backend: (SimpleNamespace(type="cpu"), "gfx950", None))
+    monkeypatch.setattr(once, "open_task", lambda *_: task)
+    monkeypatch.setattr(once, "load_kernel", lambda *_: lambda: seen.append("kernel"))
+    job = SimpleNamespace(backend="rocm", file="k.py", function=None, contract=SimpleNamespace(small={}))
+    once.call_each(job, ["one", "two"])
+    assert seen == ["pause", *["inputs", "resume", "kernel", "pause"] * 2]
 
 
 def test_doctor_shows_the_tree_and_warns_only_of_a_mixture(trees, monkeypatch):

@@ -12,15 +12,24 @@ from urllib.parse import urlsplit
 from parity.errors import BadInput, CannotRun, brief
 
 _TYPE = "accelerator_type:"
+UNTYPED = "GPU on node "
+"""With a node's ID, this stands for the type of a card that Ray has no name for."""
 
 
 def accelerators(nodes: list[dict[str, Any]], backend: str) -> Counter[str]:
-    """How many devices of each type the live nodes have for a backend. Ray calls AMD's and NVIDIA's both "GPU"."""
+    """How many devices of each type the live nodes have for a backend. Ray calls AMD's and NVIDIA's both "GPU".
+
+    Ray names every NVIDIA card, but few of AMD's Radeon cards, so a GPU without a type counts as AMD's.
+    """
     found: Counter[str] = Counter()
-    for resources in (each["Resources"] for each in nodes if each["Alive"]):
+    for node in (each for each in nodes if each["Alive"]):
+        resources = node["Resources"]
+        kinds = [name.removeprefix(_TYPE) for name in resources if name.startswith(_TYPE)]
+        if backend == "rocm" and not kinds:
+            found[UNTYPED + node["NodeID"]] += int(resources.get("GPU", 0))
         if backend == "cpu":
             found["CPU"] += int(resources.get("CPU", 0))
-        for kind in (name.removeprefix(_TYPE) for name in resources if name.startswith(_TYPE)):
+        for kind in kinds:
             if not kind.startswith("Intel") and backend == ("rocm" if kind.startswith("AMD") else "cuda"):
                 found[kind] += int(resources.get("GPU", 0))
     return +found

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from parity.errors import BadInput, CannotRun, Lost, brief
 from parity.executors.ray import node
 from parity.executors.ray.bundle import bundle
-from parity.executors.ray.cluster import accelerators, connected
+from parity.executors.ray.cluster import UNTYPED, accelerators, connected
 from parity.executors.registry import executor_here
 from parity.executors.worker import encode_request, new_answer_path, read_answer
 from parity.host.console import step
@@ -78,11 +78,17 @@ class _SubmittedJobs:
         kind = min(sorted(kinds), key=lambda name: queued[name] / kinds[name])
         gpu = job.target.backend != "cpu"
         # A whole GPU each, so that no other job disturbs a timed kernel.
-        needs = {"num_cpus": 0, "num_gpus": 1, "accelerator_type": kind} if gpu else {"num_cpus": 1}
+        needs = {"num_cpus": 0, "num_gpus": 1, **self._placement(kind)} if gpu else {"num_cpus": 1}
         request = encode_request(job, folder := new_answer_path(), root=Path())
         arguments = (str(self._workspace.root), self._marker, self._bundle, self._prefix, request, str(folder), gpu)
         self._running[self._work.options(**needs).remote(*arguments)] = job, kind
         return True
+
+    def _placement(self, kind: str) -> dict[str, Any]:
+        if not kind.startswith(UNTYPED):
+            return {"accelerator_type": kind}
+        on_node = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
+        return {"scheduling_strategy": on_node(kind.removeprefix(UNTYPED), soft=False)}
 
     def gather(self) -> Iterator[FinishedJob]:
         while self._running:
