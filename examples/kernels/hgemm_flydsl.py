@@ -43,8 +43,7 @@ def launch(out: fx.Tensor, a: fx.Tensor, b: fx.Tensor, m: fx.Int32, n: fx.Int32,
 
 
 def run(out, a, b):
-    stream = fx.Stream(torch.cuda.current_stream() if a.is_cuda else None)
-    launch(out, a, b, len(a), len(b), a.shape[1], stream)
+    launch(out, a, b, len(a), len(b), a.shape[1], torch.cuda.current_stream())
 
 
 def main():

@@ -81,8 +81,9 @@ def test_a_kernel_in_a_model_passes_and_a_changed_candidate_makes_both_rows_stal
     assert "changed since: candidate" in both.parity("status", "tiny").out
     [link] = both.parity("status", "hgemm", "--json").json["rows"][0]["links"]
     assert (link["row"], link["status"], link["kernel_status"]) == ("tiny", "stale", "stale")
-    both.parity("report", "--markdown", tmp_path / "report.md")
-    assert "its candidate runs in tiny patched, which is stale" in (tmp_path / "report.md").read_text()
+    for flag in ("--markdown", "--html"):
+        both.parity("report", flag, tmp_path / "report")
+        assert "its candidate runs in tiny patched, which is stale" in (tmp_path / "report").read_text()
 
     both.write(CANDIDATE, PLAIN)
     assert both.status("tiny", "patched") == "passing"

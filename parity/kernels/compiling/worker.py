@@ -2,8 +2,10 @@
 
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
+from unittest.mock import Mock, patch
 
 import msgspec
 import torch
@@ -125,6 +127,9 @@ def call_source(file: Path, function: str, arch: str) -> CompileReply:
 def main() -> NoReturn:
     compiler: LaunchCompiler | None = None
     dumps: fly.FlyDumps | None = None
+    # A FlyDSL launcher takes the stream as an argument.
+    stream = Mock(spec=["cuda_stream"], cuda_stream=0)
+    patch.multiple(torch.cuda, current_stream=lambda device=None: stream, stream=nullcontext).start()
 
     def answer(line: bytes) -> CompileReply:
         nonlocal compiler, dumps
