@@ -8,7 +8,8 @@ import copy
 import json
 from pathlib import Path
 
-from parity.tiny.model import save_model
+from parity.host.files import write_atomic
+from parity.workspace.recipes import weights_file
 
 SLIDING = ["sliding_attention", "full_attention"] * 2
 
@@ -190,5 +191,9 @@ def config_of(name, **changes):
 
 def save_architecture(folder, name, seed=0, **changes):
     """Save a float32 checkpoint of one of `NAMES` in a folder, and return the folder."""
-    save_model(config_of(name, **changes), Path(folder), seed)
+    from parity.tiny.model import config_file, recipe_for
+
+    config = config_of(name, **changes)
+    write_atomic(Path(folder, "config.json"), config_file(config))
+    write_atomic(Path(folder, "model.safetensors"), weights_file(recipe_for(config), seed))
     return folder

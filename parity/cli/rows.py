@@ -1,4 +1,4 @@
-"""Setting up: `init`, `add`, `pin` and `doctor`."""
+"""Setting up: `init`, `add`, `weights`, `pin` and `doctor`."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -40,7 +40,10 @@ def init(
 @app.command()
 def add(
     row: Row,
-    model: Annotated[str, Model],
+    model: Annotated[
+        str,
+        typer.Option(metavar="REPO_OR_DIR", help="A hub name or a model's folder. With --tiny, also a config.json."),
+    ],
     owner: Owner = "",
     prompts: Annotated[
         Path | None,
@@ -58,6 +61,12 @@ def add(
     no_oracle: Annotated[
         bool, typer.Option("--no-oracle", help="Load no weights, and leave the oracle to `parity golden capture`.")
     ] = False,
+    tiny: Annotated[
+        bool, typer.Option("--tiny", help="Track a small model of the same architecture, with seeded weights.")
+    ] = False,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", min=0, max=2**63 - 1, help="The seed for --tiny. Default: 0.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Pin a model, capture its oracle, and write its row and spec."""
@@ -66,22 +75,37 @@ def add(
 
     if prompts and (only or max_length):
         raise BadInput("--case and --max-length choose built-in cases, so they do not go with --prompts.")
-    added = add_model(
-        find_workspace(),
-        NewRow(
-            row, owner, prompts, tokens, backend, accept_incomplete, not no_oracle, CaseChoice(only or (), max_length)
-        ),
-        model,
-        revision,
-        trust_remote_code,
-    )
+    if seed is not None and not tiny:
+        raise BadInput("--seed goes with --tiny.")
+    if tiny and trust_remote_code:
+        raise BadInput("--tiny builds only the architectures of transformers, so it cannot take --trust-remote-code.")
+    cases, folder = CaseChoice(only or (), max_length), None
+    new = NewRow(row, owner, prompts, tokens, backend, accept_incomplete, not no_oracle, cases)
+    if tiny:
+        from parity.rows.tiny import add_tiny
+
+        added, folder = add_tiny(find_workspace(), new, model, revision, seed or 0)
+    else:
+        added = add_model(find_workspace(), new, model, revision, trust_remote_code)
     if as_json:
-        return say_json({"row": row, "cases": list(added.cases), "targets": list(added.targets), "pin": added.model})
+        summary = {"row": row, "cases": list(added.cases), "targets": list(added.targets), "pin": added.model}
+        return say_json(summary | ({"folder": str(folder)} if folder else {}))
+    if folder:
+        say(f"an engine can load the tiny model from {folder}. On any machine, `parity weights {row}` makes it again")
     if no_oracle:
         say(f"added {row}: models/{row}.toml and specs/{row}.md, but no oracle yet")
         return say(f"next: add a target that you trust, then `parity golden capture {row} --from-target T`")
     say(f"added {row}: models/{row}.toml, goldens/{row}/ and specs/{row}.md, which is yours to fill in")
     say(f"next: parity run {row} --backend cpu")
+
+
+@app.command()
+def weights(row: Row, as_json: Json = False) -> None:
+    """Print the folder of a row's model, after downloading or generating it and checking its hashes."""
+    from parity.rows.pin import model_folder
+
+    folder = str(model_folder(find_workspace(), row))
+    return say_json({"row": row, "folder": folder}) if as_json else say(folder)
 
 
 @app.command()

@@ -42,24 +42,31 @@ class NewRow:
     accept_incomplete: bool = False
     with_oracle: bool = True
     cases: CaseChoice = CaseChoice()  # noqa: RUF009 (frozen)
+    description: str = ""
 
 
 def add_model(workspace: Workspace, new: NewRow, model: str, revision: str | None, trust_remote_code: bool) -> Row:
-    check_free(workspace, new.name)
-    # Whatever can be refused without the model is refused before a long download.
-    _check_goldens(workspace, new.name, [oracle_path(new.name)])
-    if own := _own_prompts(new):
-        check_prompts(workspace, new.name, {USER_CASE: (new.tokens, own)})
+    check_new(workspace, new)
     return add_pinned(workspace, new, make_pin(workspace, model, revision, trust_remote_code))
 
 
-def add_pinned(workspace: Workspace, new: NewRow, pin: Pin) -> Row:
+def check_new(workspace: Workspace, new: NewRow) -> None:
+    """Refuse whatever can be refused without the model, before a long download."""
+    check_free(workspace, new.name)
+    _check_goldens(workspace, new.name, [oracle_path(new.name)])
+    if own := _own_prompts(new):
+        check_prompts(workspace, new.name, {USER_CASE: (new.tokens, own)})
+
+
+def add_pinned(
+    workspace: Workspace, new: NewRow, pin: Pin, weights: Path | None = None, files: dict[str, bytes] | None = None
+) -> Row:
+    """Add a row for a pin whose files are in `weights`, if that is given. `files` are written with the row."""
     own, path = _own_prompts(new), oracle_path(new.name)
-    with (Reference if new.with_oracle else WeightlessReference)(workspace, pin, backend=new.backend) as reference:
+    with (Reference if new.with_oracle else WeightlessReference)(workspace, pin, weights, new.backend) as reference:
         cases: Cases = {USER_CASE: (new.tokens, own)} if own else built_in(reference, new.tokens, new.cases)
-        row = Row(
-            pin, cases=case_table(new.name, cases), targets=DEFAULT_TARGETS, owner=new.owner or workspace.git_user
-        )
+        table, owner = case_table(new.name, cases), new.owner or workspace.git_user
+        row = Row(pin, cases=table, targets=DEFAULT_TARGETS, owner=owner, description=new.description)
         suite = {case: with_tokens(prompts, tokens) for case, (tokens, prompts) in cases.items()}
         check_prompts(workspace, new.name, cases)
         source, wanted = str(new.prompts) if own else None, Calibration(accept_incomplete=new.accept_incomplete)
@@ -69,7 +76,7 @@ def add_pinned(workspace: Workspace, new: NewRow, pin: Pin) -> Row:
             goldens[path], floats = earlier or pack(capture(reference, row, suite, source, wanted))
         # Without an oracle, this is also where a prompt that does not fit is refused.
         warn_of_unreached(new.name, reference, encode_suite(reference, row, suite, source))
-    write_row(workspace, new.name, row, cases, goldens, floats)
+    write_row(workspace, new.name, row, cases, goldens, floats, files)
     return row
 
 
@@ -79,7 +86,7 @@ def _earlier_oracle(workspace: Workspace, path: str, row: Row, suite: Suite) -> 
         return None
     golden = read_golden(workspace, path)
     if golden.origin != "captured" or outdated(golden, row, suite):
-        raise _would_overwrite(path, "the oracle of another model or other prompts")
+        raise would_overwrite(path, "the oracle of another model or other prompts")
     floats = read_floats(workspace, path, golden)
     note(f"keeping {path}, which was captured earlier for this model and these prompts")
     return golden, floats
@@ -99,7 +106,7 @@ def write_row(
     dumps: dict[str, bytes] | None = None,
     spec: bytes | None = None,
 ) -> None:
-    """Write a new row with its prompts, its goldens and dumps by path, and its oracle's `floats`.
+    """Write a new row with its prompts, its goldens and other files (`dumps`) by path, and its oracle's `floats`.
 
     Nothing is overwritten. A file that already holds the right content is kept, so an interrupted command is
     finished by running it again. The row's own file comes last, so that it never names a file that is not there.
@@ -111,10 +118,10 @@ def write_row(
         _check_goldens(workspace, name, goldens)
         for path, golden in goldens.items():
             if workspace.has(path) and read_golden(workspace, path) != golden:
-                raise _would_overwrite(path, "another golden")
+                raise would_overwrite(path, "another golden")
         for path, data in dumps.items():
             if workspace.has(path) and workspace.read(path) != data:
-                raise _would_overwrite(path, "other IDs")
+                raise would_overwrite(path, "other IDs")
         scaffold(workspace)
         prompt_files = {row.cases[case].prompts: render_prompts(prompts) for case, (_, prompts) in cases.items()}
         for path, data in (prompt_files | dumps).items():
@@ -126,7 +133,8 @@ def write_row(
         if spec and not workspace.has(path := f"specs/{name}.md"):
             workspace.write(path, spec)
         sizes = {case: (len(prompts), tokens) for case, (tokens, prompts) in cases.items()}
-        write_spec(workspace, name, row.owner, row.model.repo or row.model.path or "A model", sizes)
+        model = row.model.repo or row.model.path or row.description or "A model"
+        write_spec(workspace, name, row.owner, model, sizes)
         workspace.write(row_path(name), render_row(row))
 
 
@@ -141,17 +149,17 @@ def check_prompts(workspace: Workspace, name: str, cases: Cases) -> None:
     for case, table in case_table(name, cases).items():
         path = table.prompts
         if workspace.has(path) and parse_prompts(workspace.read(path), path) != cases[case][1]:
-            raise _would_overwrite(path, "other prompts")
+            raise would_overwrite(path, "other prompts")
 
 
 def _check_goldens(workspace: Workspace, name: str, own: Collection[str]) -> None:
     """Refuse an earlier row's anchors and proposals, which the new row would otherwise take for its own."""
     for path in workspace.list(f"goldens/{name}"):
         if path.endswith(".json") and path not in own:
-            raise _would_overwrite(path, "a golden of an earlier row")
+            raise would_overwrite(path, "a golden of an earlier row")
 
 
-def _would_overwrite(path: str, content: str) -> BadInput:
+def would_overwrite(path: str, content: str) -> BadInput:
     return BadInput(
         f"{path} exists and holds {content}, so nothing was written. Move it away, or choose another name for the "
         "row. If the row's file in models/ was deleted by mistake, restore it from git."

@@ -1,5 +1,6 @@
 """The recipe of a tiny model's weights, from which NumPy alone makes the same file on every machine."""
 
+import math
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -8,6 +9,7 @@ from parity.schema.codec import FORMAT, Record
 
 Shape = tuple[Annotated[int, Meta(ge=0)], ...]
 FloatType = Literal["F32", "F16", "BF16"]
+_MOST_WEIGHTS = 2_000_000_000
 
 
 class RandomTensor(Record, tag="random"):
@@ -32,3 +34,11 @@ class Recipe(Record):
     dtype: FloatType
     tensors: dict[str, RandomTensor | IntegerTensor]
     format: int = FORMAT
+
+    def __post_init__(self) -> None:
+        if self.size > _MOST_WEIGHTS:
+            raise ValueError(f"It describes {self.size:,} weights, and the limit is {_MOST_WEIGHTS:,}")
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self.tensors.values())

@@ -20,10 +20,18 @@ DEFAULT_TOKENS = 32
 
 
 class Seeded(Record):
-    """Synthetic weights, made from a seed for the architecture in `config`."""
+    """Synthetic weights, made from a seed for the Qwen3 in `config`, or for the tiny model in `folder`."""
 
     seed: Annotated[int, Meta(ge=0)]
-    config: dict[str, Any]
+    config: dict[str, Any] = {}
+    folder: str | None = None
+    """Where the workspace keeps the model's other files, and the recipe of its weights."""
+
+    def __post_init__(self) -> None:
+        if bool(self.config) == (self.folder is not None):
+            raise ValueError("Give exactly one of 'config' and 'folder'")
+        if self.folder is not None and (not self.folder.startswith("specs/") or ".." in self.folder.split("/")):
+            raise ValueError("'folder' must lie under specs/")
 
 
 class Pin(Record):

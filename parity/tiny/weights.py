@@ -7,7 +7,12 @@ keep every product's output near the size of its input, so that a fault anywhere
 import math
 import re
 import tempfile
+from pathlib import Path
 from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
 
 from parity.schema.recipe import IntegerTensor, RandomTensor
 
@@ -15,11 +20,13 @@ LOGIT_STD = 2.4
 BLOCK_GAIN = 0.3
 """The size of a block's output, beside an input of size 1."""
 
-_WRITES_BLOCK_OUTPUT = re.compile(
+WRITES_BLOCK_OUTPUT = re.compile(
     r"(o_proj|out_proj|down_proj|output_linear|w2|c_proj|dense_4h_to_h|fc2|fc_out|attention\.dense)(\.weight)?$"
 )
 # The mean and standard deviation. Those of recurrent blocks give some heads a long memory, as in a trained model.
 _BY_NAME = {"A_log": (-2.5, 1.5), "dt_bias": (-2.0, 1.0), "dt_proj.bias": (-2.0, 1.0), "sinks": (1.0, 1.0)}
+_LARGEST = 6e4
+"""It stands for an infinite bound, and fits float16."""
 
 Draws = dict[str, RandomTensor]
 
@@ -37,8 +44,6 @@ def choose_draws(model: Any) -> Draws:
 
 
 def _draw(model: Any, name: str, tensor: Any, hidden: int) -> RandomTensor:
-    from torch import nn
-
     shape, module = tuple(tensor.shape), model.get_submodule(name.rpartition(".")[0])
     if known := next((values for ending, values in _BY_NAME.items() if name.endswith(ending)), None):
         return RandomTensor(shape, std=known[1], mean=known[0])
@@ -47,8 +52,9 @@ def _draw(model: Any, name: str, tensor: Any, hidden: int) -> RandomTensor:
     is_norm = "norm" in type(module).__name__.lower()
     if tensor.ndim < 2 or is_norm or "bias" in name.rpartition(".")[2]:
         first = float(tensor.flatten()[0]) if tensor.numel() else 0.0
-        return RandomTensor(shape, 0.1, mean=_short(first) if bool((tensor == first).all()) else 0.0)
-    writes_output = bool(_WRITES_BLOCK_OUTPUT.search(name))
+        constant = first if bool((tensor == first).all()) else 0.0
+        return RandomTensor(shape, 0.1, mean=_short(max(-_LARGEST, min(constant, _LARGEST))))
+    writes_output = bool(WRITES_BLOCK_OUTPUT.search(name))
     gain = BLOCK_GAIN if writes_output else 1.0
     return RandomTensor(shape, _short(gain / math.sqrt(_inputs(module, shape, hidden, writes_output))))
 
@@ -73,13 +79,13 @@ def as_saved(model: Any, draws: Draws) -> dict[str, RandomTensor | IntegerTensor
 
     transformers renames, splits and joins tensors as it saves them. To follow that, each is filled with its own number.
     """
-    from pathlib import Path
-
-    from safetensors.torch import load_file
-
     state, in_order = model.state_dict(), list(draws.values())
     for number, name in enumerate(draws):
         state[name].fill_(number)
+    for name, table in state.items():
+        if name.endswith("tid2eid"):  # DeepSeek-V4 looks up each token's experts, and starts with expert 0 for all
+            experts = model.get_submodule(name.rpartition(".")[0]).weight.shape[0]
+            table.copy_(torch.arange(table.numel()).remainder(2 * experts - 1).add(1).remainder(experts).view_as(table))
     with tempfile.TemporaryDirectory(prefix="parity-") as scratch:
         model.save_pretrained(scratch)
         saved = load_file(Path(scratch, "model.safetensors"))
@@ -89,5 +95,11 @@ def as_saved(model: Any, draws: Draws) -> dict[str, RandomTensor | IntegerTensor
             draw = in_order[int(tensor.min()) if tensor.numel() else 0]
             tensors[name] = RandomTensor(tuple(tensor.shape), draw.std, draw.mean, draw.either_side)
         else:
-            tensors[name] = IntegerTensor(tuple(tensor.shape), tensor.long().flatten().tolist())
+            tensors[name] = IntegerTensor(tuple(tensor.shape), _one_period(tensor.long().flatten().tolist()))
     return tensors
+
+
+def _one_period(values: list[int]) -> list[int]:
+    """Return the shortest start of a list that gives all of it when it is repeated."""
+    periods = (length for length in range(1, 64) if values[length:] == values[:-length])
+    return values[: next(periods, len(values))]

@@ -68,15 +68,27 @@ class Weights:
 
 def make_pin(workspace: Workspace, model: str, revision: str | None, trust_remote_code: bool) -> Pin:
     """Pin a folder or a hub repository as it is now."""
+    fetch, templates, commit = _source(model, revision)
+    files = _hash(workspace, _model_files(fetch, model, trust_remote_code, templates))
+    if commit:
+        return Pin(files, repo=model, revision=commit, trust_remote_code=trust_remote_code)
+    folder = Path(os.path.abspath(Path(model).expanduser()))  # noqa: PTH100 (a link in the workspace stays relative)
+    place = folder.relative_to(workspace.root) if folder.is_relative_to(workspace.root) else folder
+    return Pin(files, path=place.as_posix(), trust_remote_code=trust_remote_code)
+
+
+def files_but_weights(model: str, revision: str | None) -> dict[str, Path]:
+    """Return the config and the tokenizer's files of a folder or a hub repository. No weights are downloaded."""
+    fetch, templates, _ = _source(model, revision)
+    return {name: path for name in ("config.json", *_OPTIONAL, *_VOCABULARIES, *templates) if (path := fetch(name))}
+
+
+def _source(model: str, revision: str | None) -> tuple[Fetch, list[str], str | None]:
+    """Return how to get a model's files, the names of its further chat templates, and its commit on the hub."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         templates = [path.relative_to(folder).as_posix() for path in folder.glob(f"{_TEMPLATES}/*.jinja")]
-        paths = _model_files(
-            lambda name: path if (path := folder / name).is_file() else None, model, trust_remote_code, templates
-        )
-        folder = Path(os.path.abspath(folder))  # noqa: PTH100 (a link inside the workspace stays a relative path)
-        place = folder.relative_to(workspace.root) if folder.is_relative_to(workspace.root) else folder
-        return Pin(_hash(workspace, paths), path=place.as_posix(), trust_remote_code=trust_remote_code)
+        return lambda name: path if (path := folder / name).is_file() else None, templates, None
     if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
         raise BadInput(f"'{model}' is neither a model's folder nor a hub name such as EleutherAI/pythia-14m.")
     try:
@@ -99,8 +111,7 @@ def make_pin(workspace: Workspace, model: str, revision: str | None, trust_remot
             # To take it for absent would pin the model without, say, its end tokens.
             raise CannotRun(f"{error} Try again, or set HF_HUB_OFFLINE=1 to pin what is already cached.") from None
 
-    paths = _model_files(fetch, model, trust_remote_code, _hub_templates(model, snapshot))
-    return Pin(_hash(workspace, paths), repo=model, revision=commit, trust_remote_code=trust_remote_code)
+    return fetch, _hub_templates(model, snapshot), commit
 
 
 def _hub_templates(repo: str, snapshot: Path) -> list[str]:
@@ -173,9 +184,10 @@ def resolve(workspace: Workspace, pin: Pin, override: Path | None = None) -> Wei
     elif pin.path:
         folder = workspace.root / Path(pin.path).expanduser()
     elif pin.seeded:
-        from parity.workspace.seeded import materialize
+        from parity.workspace.seeded import materialize, materialize_tiny
 
-        folder = materialize(pin.seeded)
+        source = pin.seeded.folder
+        folder = materialize_tiny(workspace.root / source, pin.seeded.seed) if source else materialize(pin.seeded)
     elif pin.repo:
         return _from_hub(workspace, pin, pin.repo)
     else:
@@ -209,7 +221,8 @@ def local_file(workspace: Workspace, pin: Pin, name: str, override: Path | None 
     """Return the path of one pinned file, if it is already on this machine and has the right hash."""
     if name not in pin.files:
         return None
-    if folder := override or (pin.path and workspace.root / Path(pin.path).expanduser()):
+    place = pin.path or (pin.seeded and pin.seeded.folder)
+    if folder := override or (place and workspace.root / Path(place).expanduser()):
         path: Path | None = folder / name
     else:
         path = _cached(pin.repo, name, pin.revision) if pin.repo else None

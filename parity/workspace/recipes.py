@@ -19,6 +19,13 @@ _ITEM_SIZES = {"F32": 4, "F16": 2, "BF16": 2, "I64": 8}
 _CHUNK = 1 << 22
 
 
+def recipe_file(recipe: Recipe) -> bytes:
+    """Return a recipe as JSON, with a line for each tensor."""
+    lines = (b"%s:%s" % (canonical(name), canonical(tensor)) for name, tensor in sorted(recipe.tensors.items()))
+    start = b'{"format":%d,"dtype":%s,"tensors":{\n' % (recipe.format, canonical(recipe.dtype))
+    return start + b",\n".join(lines) + b"\n}}\n"
+
+
 def safetensors_header(tensors: dict[str, tuple[str, tuple[int, ...]]]) -> bytes:
     """Return the start of a safetensors file for these dtypes and shapes. No library lays it out, or can change it."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}

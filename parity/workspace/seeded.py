@@ -1,4 +1,4 @@
-"""Synthetic Qwen3 weights that are the same bytes on every machine."""
+"""Synthetic weights that are the same bytes on every machine."""
 
 import math
 from collections.abc import Iterator
@@ -7,24 +7,44 @@ from typing import Any
 
 import numpy as np
 
-from parity.errors import BadInput
+from parity.errors import BadInput, CannotRun
 from parity.host.console import note
-from parity.host.files import user_cache, write_atomic
-from parity.schema.codec import canonical, digest, readable
+from parity.host.files import read_bytes, sha256, user_cache, write_atomic
+from parity.schema.codec import convert, digest, parse_json, readable
+from parity.schema.recipe import Recipe
 from parity.schema.row import Seeded
+from parity.workspace.recipes import safetensors_header, weights_file
 
+RECIPE = "recipe.json"
 _CHUNK = 1 << 24
 Shapes = dict[str, tuple[int, ...]]
 
 
 def materialize(seeded: Seeded) -> Path:
-    """Return the folder of a seeded model in the user's cache, generating it on first use."""
+    """Return the folder of a seeded Qwen3 in the user's cache, generating it on first use."""
     folder = user_cache() / "seeded" / digest(seeded)[:16]
     if not (folder / "model.safetensors").is_file() or not (folder / "config.json").is_file():
         shapes = _shapes(seeded.config)
         note(f"generating {sum(map(math.prod, shapes.values())):,} seeded weights in {folder}")
         write_atomic(folder / "config.json", readable(dict(sorted(seeded.config.items()))))
         write_atomic(folder / "model.safetensors", _file(shapes, seeded.seed))
+    return folder
+
+
+def materialize_tiny(source: Path, seed: int) -> Path:
+    """Return the folder of a tiny model in the user's cache, generating it on first use from the files in `source`."""
+    if not (source / RECIPE).is_file():
+        raise CannotRun(f"no weights: {source} lacks {RECIPE}, from which they are generated. Restore it from git.")
+    paths = (path for path in source.rglob("[!.]*") if path.is_file())
+    files = {path.relative_to(source).as_posix(): read_bytes(path) for path in paths}
+    folder = user_cache() / "seeded" / digest([seed, {name: sha256(data) for name, data in files.items()}])[:16]
+    recipe_text, where = files.pop(RECIPE), str(source / RECIPE)
+    if not all((folder / name).is_file() for name in (*files, "model.safetensors")):
+        recipe = convert(parse_json(recipe_text, where), Recipe, where)
+        note(f"generating {recipe.size:,} seeded weights in {folder}")
+        for name, data in files.items():
+            write_atomic(folder / name, data)
+        write_atomic(folder / "model.safetensors", weights_file(recipe, seed))
     return folder
 
 
@@ -54,16 +74,8 @@ def _shapes(config: dict[str, Any]) -> Shapes:
 
 
 def _file(shapes: Shapes, seed: int) -> Iterator[bytes]:
-    """Yield a safetensors file in pieces. Its header is laid out here, so that no library can change its hash."""
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    offset = 0
-    for name, shape in shapes.items():
-        end = offset + 2 * math.prod(shape)
-        header[name] = {"dtype": "F16", "shape": shape, "data_offsets": [offset, end]}
-        offset = end
-    encoded = canonical(header)
-    encoded += b" " * (-len(encoded) % 8)
-    yield len(encoded).to_bytes(8, "little") + encoded
+    """Yield a safetensors file in pieces."""
+    yield safetensors_header({name: ("F16", shape) for name, shape in shapes.items()})
     bits = np.random.PCG64(seed)
     for name, shape in shapes.items():
         if len(shape) == 1:
