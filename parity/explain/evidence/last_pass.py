@@ -37,4 +37,4 @@ def changed(differences: list[Difference]) -> Iterator[Cause]:
 def rebuilt(differences: list[Difference]) -> Iterator[Cause]:
     """Yield a cause if the engine's executables changed since the last pass."""
     if programs := [each for each in differences if each.section == "executables" and each.name != "dump"]:
-        yield Cause("runtime", "the engine has been rebuilt since the last pass", listed(programs), programs[0].name)
+        yield Cause("runtime", "the engine's code has changed since the last pass", listed(programs), programs[0].name)
