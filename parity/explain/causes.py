@@ -1,8 +1,12 @@
 """The records that an explanation is made of."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
+from parity.errors import ParityError, brief
+from parity.host.console import step
 from parity.ledger.compare import Difference
 from parity.schema.review import Cause as Blame
 
@@ -27,6 +31,10 @@ Name = Literal[
     "rope-scaling",
     "sliding-window",
     "soft-cap",
+    "qk-norm",
+    "attention-sinks",
+    "chunked-prefill",
+    "prefix-cache",
     "weights",
     "artifact",
     "runtime",
@@ -60,6 +68,17 @@ class Explanation:
     reference_reproduces: bool | None = None
     notes: list[str] = field(default_factory=list)
     """What was checked and found in order, and what could not be checked."""
+
+    @contextmanager
+    def noting_errors(self, what: str) -> Iterator[None]:
+        """Turn an error in one source of evidence into a note, so that the others still count."""
+        try:
+            with step(f"trying to {what}"):
+                yield
+        except ParityError as error:
+            self.notes.append(f"Could not {what}: {str(error).splitlines()[0]}")
+        except Exception as error:  # an unusual architecture fails in its own way
+            self.notes.append(f"Could not {what} ({brief(error)}).")
 
 
 def counted(positions: int) -> str:

@@ -10,16 +10,18 @@ from parity.judge.drift import Errors, Mask, errors_of
 from parity.judge.limits import Bounds, bounds_of, ratio_limit
 from parity.judge.noise import Noise, any_noise, drift_of
 from parity.judge.own_text import OwnText
+from parity.judge.routing import allow_for_flips
+from parity.judge.scorecard import lengths_of
 from parity.judge.verdict import judge
 from parity.schema.judgement import Divergence, Judgement, Problem
-from parity.schema.oracle import Floats, Oracle
+from parity.schema.oracle import Floats, Ints, Oracle
 from parity.schema.receipt import Receipt
 from parity.schema.row import Target
 from parity.schema.scores import Scores
 from parity.schema.trace import Output, Trace
 
 _LEAST_GAIN = 0.2**2
-_ENOUGH = 0.5
+_MOST, _HALF, _AT_NOISE = 0.8, 0.5, 1.1
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,8 @@ class RecordedRun:
 
     @cached_property
     def errors(self) -> Errors:
-        return errors_of(self.oracle, self.outputs)
+        """The errors against the oracle, less what another expert at a near-tie can explain."""
+        return allow_for_flips(errors_of(self.oracle, self.outputs), self.bounds)
 
     @cached_property
     def bounds(self) -> Bounds | None:
@@ -69,6 +72,26 @@ class RecordedRun:
         least = np.sqrt(self.errors.squares / np.maximum(self.errors.counts, 1))
         return np.asarray(np.where(lost, least, self.errors.spread) / self.noise.spread[lines])
 
+    @cached_property
+    def lengths(self) -> Ints:
+        """How many tokens the engine attended to at each judged position."""
+        return lengths_of(self.oracle, self.errors)
+
+    @cached_property
+    def failed(self) -> list[int]:
+        """The prompts whose error a cause must account for. If no check points at some, that is all of them."""
+        prompts, spans, found = self.oracle.golden.prompts, self.errors.spans, set[int]()
+        for problem in self.beyond_rounding:
+            group = [
+                index for index in spans if problem.prompt in (None, index) and problem.case == prompts[index].case
+            ]
+            found.update([index for index in group if not self.is_clean(spans[index])] or group)
+        return sorted(found) or list(spans)
+
+    @property
+    def failed_positions(self) -> Mask:
+        return np.isin(self.errors.prompts, self.failed)
+
     @property
     def has_logprobs(self) -> bool:
         return bool(np.isfinite(self.ratios).any())
@@ -79,7 +102,11 @@ class RecordedRun:
 
     def is_clean(self, where: Mask | slice = slice(None)) -> bool:
         """Return whether rounding can explain the error at some positions."""
-        return self.ratio(where) <= ratio_limit(self.noise, int(np.isfinite(self.ratios[where]).sum()))
+        return self.share_of_limit(where) <= 1
+
+    def share_of_limit(self, where: Mask | slice) -> float:
+        """Return the error at some positions as a share of the most that rounding can explain."""
+        return self.ratio(where) / ratio_limit(self.noise, int(np.isfinite(self.ratios[where]).sum()))
 
     def rounding_explains(self, divergence: Divergence) -> bool | None:
         """Return whether a divergence is a near-tie or within the target's limit on gaps. None if that is unknown."""
@@ -107,6 +134,9 @@ def explained(before: float, after: float) -> float:
     return gain / max(before**2 - 1, gain)
 
 
-def is_enough(share: float) -> bool:
-    """Return whether a share is enough to name a fault. A related but wrong fault seldom reaches a quarter."""
-    return share >= _ENOUGH
+def accounts_for(before: float, after: float, limit: float) -> bool:
+    """Return whether a fault may be named: it leaves the error within `limit`, and removes most of what was beyond.
+
+    All three are multiples of the noise. Close to the noise the share is uncertain, so half is enough there.
+    """
+    return after <= limit and explained(before, after) >= (_HALF if after <= _AT_NOISE else _MOST)

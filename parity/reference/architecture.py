@@ -131,6 +131,17 @@ def is_transposed(product: Any) -> bool:
     return type(product).__name__ == "Conv1D"
 
 
+def having(model: Any, attribute: str) -> list[Any]:
+    """Return the modules inside the layers for which this attribute is set."""
+    modules = (module for layer in layers(model) for module in layer.modules())
+    return [module for module in modules if getattr(module, attribute, None) is not None]
+
+
+def rotary_modules(model: Any) -> list[Any]:
+    """Return the modules that compute RoPE's angles from positions."""
+    return list(dict.fromkeys(module for module, _ in frequencies(model)))
+
+
 def head_counts(model: Any) -> tuple[int, int]:
     """Return the numbers of query heads and of key-value heads."""
     config = model.config.get_text_config()

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from parity.reference import architecture
 from parity.reference.architecture import Block
-from parity.reference.patching import ModelChange, on_input, on_output
-from parity.reference.widening import WidenedTensor
+from parity.reference.patching import ModelChange, on_input, on_output, on_weights
 
 
 def rope_theta(model: Any, factor: float) -> ModelChange:
@@ -58,50 +57,17 @@ def activation(model: Any, name: str) -> ModelChange:
     return ModelChange([(module, "forward", ACT2FN[name].forward) for module in architecture.activations(model)])
 
 
-def tiled_heads(model: Any) -> ModelChange:
-    """Make query head h read key-value head h modulo their number, in place of that of its own group."""
-    heads, groups = architecture.head_counts(model)
-    if groups in (1, heads):
-        return ModelChange()
-    # Moving each query head into the group that it would read, and back afterwards, has the same effect.
-    order = torch.argsort(torch.arange(heads) % groups, stable=True)
-
-    def moved(places: Tensor, states: Tensor) -> Tensor:
-        return states.reshape(*states.shape[:-1], heads, -1)[..., places, :].flatten(-2)
-
-    edits = []
-    for block in architecture.blocks(model):
-        if hasattr(block.module, "q_proj") and block.projection is not None:
-            edits.append(on_output(block.module.q_proj, partial(moved, order)))
-            edits.append(on_input(block.projection, partial(moved, order.argsort())))
-    return ModelChange(edits)
-
-
-def rope_layout(model: Any) -> ModelChange:
-    """Make RoPE pair each dimension with its neighbour, in place of pairing the two halves of a head."""
-    heads, groups = architecture.head_counts(model)
-
-    def paired(count: int, states: Tensor) -> Tensor:
-        return states.reshape(*states.shape[:-1], count, -1, 2).transpose(-1, -2).flatten(-3)
-
-    edits = []
-    for block in architecture.blocks(model) if architecture.frequencies(model) else ():
-        if hasattr(block.module, "q_proj") and not hasattr(block.module, "q_norm"):
-            edits.append(on_output(block.module.q_proj, partial(paired, heads)))
-            edits.append(on_output(block.module.k_proj, partial(paired, groups)))
-    return ModelChange(edits)
-
-
 def rounded_weights(model: Any, rounding: Callable[[Tensor], Tensor]) -> ModelChange:
     """Round each linear weight as it is used, so that no copy is held. `rounding` takes [outputs, inputs]."""
 
-    def multiply(product: Any, states: Tensor) -> Tensor:
-        weight = product.weight.T if architecture.is_transposed(product) else product.weight
-        weight = weight.converted() if isinstance(weight, WidenedTensor) else weight
-        return torch.nn.functional.linear(states, rounding(weight), product.bias)
+    def transposed(weight: Tensor) -> Tensor:
+        return rounding(weight.T).T
 
     return ModelChange(
-        [(product, "forward", partial(multiply, product)) for product in architecture.linear_modules(model)]
+        [
+            on_weights(product, ["weight"], transposed if architecture.is_transposed(product) else rounding)
+            for product in architecture.linear_modules(model)
+        ]
     )
 
 

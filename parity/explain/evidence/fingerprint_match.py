@@ -6,9 +6,10 @@ import math
 import numpy as np
 
 from parity.explain.causes import Cause, Name
-from parity.explain.recorded_run import RecordedRun, explained, is_enough
+from parity.explain.recorded_run import RecordedRun, accounts_for, explained
 from parity.judge.confidence import confidence_matches, has_few
 from parity.judge.fingerprints import INT8, MIN_Z, Match, describe, matches
+from parity.judge.limits import ratio_limit
 from parity.judge.suggest import evident_faults
 from parity.schema.oracle import Fingerprints
 
@@ -21,8 +22,9 @@ _NAMES: dict[str, Name] = {
 }
 _PENALTIES = ("repetition", "presence", "frequency")
 _WEAK_Z = MIN_Z - 1
-_LEAST_R = 0.985
+_LEAST_R = 0.99
 _PART_OF_INT8 = 0.2
+_FAR = 2
 _LEAST_R_OF_BEST = 0.7
 
 
@@ -31,16 +33,18 @@ class FingerprintMatch:
     match: Match
     share: float
     """Of the error beyond the noise."""
-    complete: bool
-    """Nothing worth a search is left once it is taken away."""
+    is_whole: bool = False
+    """It leaves little more than the noise, and its positions include some that failed."""
 
     @property
-    def is_enough(self) -> bool:
-        match = self.match
-        if match.name == INT8 and match.z > MIN_Z and match.r > _PART_OF_INT8:
-            return True  # nothing else resembles how each weight happens to round
-        # Any gross fault pushes the oracle's favourites down, as a smaller logit scale does.
-        return self.complete if match.name == "logit-scale" and match.change < 0 else is_enough(self.share)
+    def is_close(self) -> bool:
+        """Whether it is whole, or leaves only as much as a fault does whose effect is not quite linear."""
+        return self.is_whole or (self.share > 0 and abs(self.match.r) > _LEAST_R)
+
+    @property
+    def is_int8(self) -> bool:
+        """Whether the error follows the way in which each weight happens to round, which nothing else resembles."""
+        return self.match.name == INT8 and self.share > 0 and self.match.z > MIN_Z and self.match.r > _PART_OF_INT8
 
     @property
     def cause(self) -> Cause:
@@ -62,13 +66,17 @@ def fingerprint_matches(run: RecordedRun) -> list[FingerprintMatch]:
     found = matches_with(run, run.oracle.fingerprints)
     lines = run.oracle.fingerprints.positions if run.oracle.fingerprints else run.errors.lines
     found += [each for each in matches_with(run, _penalties(run)) if each.name in _PENALTIES and each.change > 0]
-    before = run.ratio(np.isin(run.errors.lines, lines))
+    covered = np.isin(run.errors.lines, lines)
+    before, limit = run.ratio(covered), ratio_limit(run.noise, int(covered.sum()))
+    # A slight likeness in most prompts says nothing of a large error in a few.
+    worst = max(run.share_of_limit(run.errors.spans[index]) for index in run.failed)
+    is_relevant = (covered & run.failed_positions).any() and not (before <= limit and worst > _FAR)
     results = []
     for match in sorted(found, key=lambda match: -abs(match.r)):
         after = before * math.sqrt(max(1 - match.r**2, 0))
-        share = explained(before, after) if abs(match.z) >= _WEAK_Z or abs(match.r) > _LEAST_R else 0
-        complete = is_enough(share) and (after <= 1.05 or abs(match.r) > _LEAST_R)
-        results.append(FingerprintMatch(match, share, complete))
+        is_sure = is_relevant and match.size > match.chance and (abs(match.z) >= _WEAK_Z or abs(match.r) > _LEAST_R)
+        share = explained(before, after) if is_sure else 0
+        results.append(FingerprintMatch(match, share, share > 0 and accounts_for(before, after, limit)))
     return results
 
 
@@ -77,7 +85,7 @@ def suspected(run: RecordedRun) -> list[FingerprintMatch]:
     target = run.target
     if not run.oracle.has_floats or (run.bounds and not target.limits.drift):
         return []
-    return [FingerprintMatch(each, each.r**2, complete=False) for each in evident_faults(run.oracle, run.errors)[:1]]
+    return [FingerprintMatch(each, each.r**2) for each in evident_faults(run.oracle, run.errors)[:1]]
 
 
 def by_best_logprob(run: RecordedRun) -> list[Cause]:
@@ -86,7 +94,7 @@ def by_best_logprob(run: RecordedRun) -> list[Cause]:
         return []
     found = confidence_matches(run.oracle, run.errors, run.noise, has_few(run.errors))
     sure = [match for match in found[:1] if abs(match.z) > MIN_Z and abs(match.r) > _LEAST_R_OF_BEST]
-    return [FingerprintMatch(match, match.r**2, complete=False).cause for match in sure]
+    return [FingerprintMatch(match, match.r**2).cause for match in sure]
 
 
 def matches_with(run: RecordedRun, fingerprints: Fingerprints | None) -> list[Match]:

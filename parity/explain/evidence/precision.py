@@ -43,6 +43,12 @@ def lower_precision(run: RecordedRun, *, on_size_alone: bool) -> Iterator[Cause]
         return
 
 
+def evident_dtype(run: RecordedRun) -> str:
+    """Return the target's dtype, or bfloat16 if it names a finer one and the engine's logits are bfloat16 numbers."""
+    is_coarser = run.target.dtype in ("float32", "float16") and _on_grid(run, _GRIDS["bfloat16"])
+    return "bfloat16" if is_coarser else run.target.dtype
+
+
 def _on_grid(run: RecordedRun, step: float) -> bool:
     """Return whether most differences between the top logits are multiples of `step`."""
     rows = np.concatenate([output.top_logprobs[:, :3] for output in run.outputs.values()]).astype(np.float64)

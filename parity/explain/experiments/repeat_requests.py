@@ -1,5 +1,6 @@
-"""Sending one failing prompt to the engine again: alone, after another request, and in its batch."""
+"""Sending one failing prompt to the engine again: alone, after other requests, and in its batch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,9 +10,9 @@ from parity.engines.base import Engine
 from parity.engines.follow import batches, follow
 from parity.explain.causes import Cause
 from parity.explain.recorded_run import RecordedRun
-from parity.judge.limits import ratio_limit
 
-_LONGEST = 300
+_SHORT = 300
+_BLOCK, _RELATED = 16, 4
 _CONTRAST = 1.5
 """Rounding alone can take a prompt from just under its limit to just over."""
 
@@ -24,19 +25,18 @@ class ExperimentResult:
     """It goes wrong as the only request of a fresh engine, so neither a batch nor an earlier request is needed."""
 
 
-def repeat_requests(run: RecordedRun, engine: Engine) -> ExperimentResult | None:
-    """Start the engine and repeat the worst short prompt. Return None if no short prompt is over its limit."""
-    prompts = run.oracle.golden.prompts
-    short = [index for index in run.errors.spans if len(prompts[index].prompt_ids) <= _LONGEST]
-    index = max(short, key=lambda index: _share_of_limit(run, index), default=None)
-    if index is None or _share_of_limit(run, index) <= 1:
+def repeat_requests(run: RecordedRun, new_engine: Callable[[], Engine]) -> ExperimentResult | None:
+    """Start the engine and repeat a prompt that is over its limit, if there is one: the worst of the shortest."""
+    prompts, spans = run.oracle.golden.prompts, run.errors.spans
+    lengths = {index: max(len(prompts[index].prompt_ids), _SHORT) for index in spans}
+    wrong = [index for index in run.failed if _share_of_limit(run, index) > 1]
+    if not wrong:
         return None
-    others = [other for other in short if other != index]
+    index = min(wrong, key=lambda index: (lengths[index], -_share_of_limit(run, index)))
+    others = [other for other in spans if other != index and lengths[other] == _SHORT]
     longest = max(others, key=lambda other: len(prompts[other].prompt_ids), default=index)
-    batch = next(each for each in batches(prompts, short, run.target.batch_size) if index in each)
-    # A second prompt after a divergence would itself come after another request.
-    engine.job = engine.job.but(target=structs.replace(engine.job.target, reprompts=0))
-    with engine:
+    batch = next(each for each in batches(prompts, spans, run.target.batch_size) if index in each)
+    with _asking_once(new_engine()) as engine:
         alone = _decode_and_score(run, engine, [index], index)
         _decode_and_score(run, engine, [longest], longest)
         later = _decode_and_score(run, engine, [index], index)
@@ -48,6 +48,17 @@ def repeat_requests(run: RecordedRun, engine: Engine) -> ExperimentResult | None
     if batched and batched > max(1, _CONTRAST * alone):
         evidence = f"asked again, {used}, {later:.0%} after another, and {batched:.0%} in its batch of {len(batch)}"
         return ExperimentResult(Cause("batching", "a prompt is right alone and wrong in a batch", evidence), "")
+    if alone <= 1 and (related := _sharing_a_block(run, index)):
+        # The first engine's cache now holds this prompt's own blocks, which would hide the fault.
+        with _asking_once(new_engine()) as engine:
+            cached = [_decode_and_score(run, engine, [each], each) for each in [*related, index]][-1]
+        if cached > max(1, _CONTRAST * alone):
+            names = f"prompt{'s' * (len(related) > 1)} {', '.join(map(str, related))}"
+            evidence = (
+                f"asked again, {used}, {later:.0%} after an unrelated prompt, "
+                f"and {cached:.0%} after {names}, with which it has tokens in common"
+            )
+            return ExperimentResult(Cause("prefix-cache", "a prompt is wrong once a part is cached", evidence), "")
     if alone <= 1:
         return ExperimentResult(
             None, f"Asked again, prompt {index} was within its limit: the fault is slight, unsteady or gone."
@@ -57,6 +68,23 @@ def repeat_requests(run: RecordedRun, engine: Engine) -> ExperimentResult | None
     return ExperimentResult(
         None, f"Asked again, prompt {index} also goes wrong alone{', in a fresh engine' * is_fresh}.", is_fresh
     )
+
+
+def _asking_once(engine: Engine) -> Engine:
+    """A second prompt after a divergence would itself come after another request."""
+    engine.job = engine.job.but(target=structs.replace(engine.job.target, reprompts=0))
+    return engine
+
+
+def _sharing_a_block(run: RecordedRun, index: int) -> list[int]:
+    """Return the last few earlier prompts that have one of this prompt's cache blocks, at any place."""
+
+    def blocks(index: int) -> set[tuple[int, ...]]:
+        ids = run.oracle.golden.prompts[index].prompt_ids
+        return {tuple(ids[end - _BLOCK : end]) for end in range(_BLOCK, len(ids) + 1, _BLOCK)}
+
+    own = blocks(index)
+    return [other for other in run.errors.spans if other < index and own & blocks(other)][-_RELATED:]
 
 
 def _decode_and_score(run: RecordedRun, engine: Engine, batch: list[int], index: int) -> float:
@@ -69,4 +97,4 @@ def _share_of_limit(run: RecordedRun, index: int) -> float:
     """Return the error of a prompt's first answer, as a share of its limit."""
     span, restarts = run.errors.spans[index], run.outputs[index].restarts
     first = slice(span.start, span.start + restarts[0] if restarts else span.stop)
-    return run.ratio(first) / ratio_limit(run.noise, first.stop - first.start)
+    return run.share_of_limit(first)

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from parity.explain.simulation.model_faults import fixed_fault, scaled_fault
-from parity.explain.simulation.simulator import FaultSimulator, SimulatedFault
+from parity.explain.simulation.fault import SimulatedFault
+from parity.explain.simulation.simulator import FaultSimulator
 from parity.host.console import progress
 from parity.judge.fingerprints import describe
 from parity.reference import architecture, faults
@@ -25,6 +25,7 @@ _PROBES = 3
 _WIDTHS = (16, 32, 64, 128, 256)
 _TAILS = (1, 2, 4, 8, 16, 32, 64, 128)
 _BEST = {"whole": 2, "heads": 3, "tail": 3, "inputs": 3, "outputs": 1, "scores": 2, "int4": 1, "activation": 1}
+_MORE = 12
 
 
 class _Region(NamedTuple):
@@ -34,28 +35,51 @@ class _Region(NamedTuple):
     stop: int = 0
 
 
-def block_faults(simulator: FaultSimulator) -> list[SimulatedFault]:
-    """Return the few faults within a single block that are most worth simulating, likeliest first."""
-    draw = np.random.default_rng(0)
-    errors = [simulator.observed, *(draw.standard_normal(simulator.observed.shape) for _ in range(_PROBES))]
-    errors = [simulator.centred(each) / simulator.spread for each in errors]
-    totals: dict[_Region, float] = defaultdict(float)
-    chance: dict[_Region, float] = defaultdict(float)
-    swaps = _swaps(simulator.model)
-    for batch in progress(simulator.replay.batches, "scoring each block: batch"):
-        rows = np.searchsorted(simulator.replay.lines, batch.lines)
-        for probe, scores in enumerate(_scores(simulator, batch, swaps, [each[rows] for each in errors])):
-            for found, by_token in scores:
-                sums = (by_token**2).sum(0) if probe else by_token.sum(0)
-                for region, value in zip(found, sums.tolist(), strict=True):
-                    (chance if probe else totals)[region] += value / (_PROBES if probe else 1)
-    ranked = sorted((each for each in totals if chance[each] > 0), key=lambda each: -(totals[each] ** 2) / chance[each])
-    room, chosen = dict(_BEST), []
-    for region in ranked:
-        if room[region.family]:
-            room[region.family] -= 1
-            chosen.append(_fault(simulator.model, region, totals[region] / chance[region], swaps))
-    return chosen
+class BlockRanking:
+    """The faults within a single block, ranked by how well each lines up with the error."""
+
+    def __init__(self, simulator: FaultSimulator) -> None:
+        draw = np.random.default_rng(0)
+        errors = [simulator.observed, *(draw.standard_normal(simulator.observed.shape) for _ in range(_PROBES))]
+        errors = [simulator.centred(each) / simulator.spread for each in errors]
+        totals: dict[_Region, float] = defaultdict(float)
+        chance: dict[_Region, float] = defaultdict(float)
+        self._model, self._swaps = simulator.model, _swaps(simulator.model)
+        for batch in progress(simulator.replay.batches, "scoring each block: batch"):
+            rows = np.searchsorted(simulator.replay.lines, batch.lines)
+            for probe, scores in enumerate(_scores(simulator, batch, self._swaps, [each[rows] for each in errors])):
+                for found, by_token in scores:
+                    sums = (by_token**2).sum(0) if probe else by_token.sum(0)
+                    for region, value in zip(found, sums.tolist(), strict=True):
+                        (chance if probe else totals)[region] += value / (_PROBES if probe else 1)
+        self._slopes = {each: totals[each] / chance[each] for each in totals if chance[each] > 0}
+        self._ranked = sorted(self._slopes, key=lambda each: -totals[each] * self._slopes[each])
+
+    def likeliest(self) -> list[SimulatedFault]:
+        """Return the few faults that are most worth simulating, likeliest first."""
+        room, chosen = dict(_BEST), []
+        for region in self._ranked:
+            if room[region.family]:
+                room[region.family] -= 1
+                chosen.append(self._fault(region))
+        return chosen
+
+    def within(self, name: str | None) -> list[SimulatedFault]:
+        """Return more of the faults in the block of this name."""
+        return [self._fault(region) for region in self._ranked if region.block.name == name][:_MORE]
+
+    def layers(self) -> list[int]:
+        """Return the layers' numbers, likeliest first."""
+        return list(dict.fromkeys(region.block.layer for region in self._ranked))
+
+    def _fault(self, region: _Region) -> SimulatedFault:
+        return _fault(self._model, region, self._slopes[region], self._swaps)
+
+
+def scaled_block(block: Block, change: float) -> SimulatedFault:
+    """Return the fault that a block's fingerprint stands for, starting at a relative `change`."""
+    words, scaled = partial(describe, block.name), partial(faults.block_scale, block)
+    return SimulatedFault("layer", words, lambda size: scaled(1 + size), size=max(change, -1), where=block.name)
 
 
 def _swaps(model: Any) -> dict[str, ModelChange]:
@@ -83,7 +107,12 @@ class _BlockRecorder:
 
     def edits(self) -> list[Edit]:
         inner = [] if self.block.projection is None else [on_input(self.block.projection, self._keep)]
-        return [*inner, (self.block.module, "forward", self._run)]
+        # Scaling the whole output before a norm does nothing, so that is scored after it.
+        after = [] if self.block.norm_after is None else [on_output(self.block.norm_after, self._keep_normalized)]
+        return [*inner, *after, (self.block.module, "forward", self._run)]
+
+    def _keep_normalized(self, states: Tensor) -> Tensor:
+        return self.kept.setdefault("normalized", states)
 
     def _keep(self, states: Tensor) -> Tensor:
         return self.kept.setdefault("inputs", states) if torch.is_grad_enabled() else states
@@ -126,8 +155,11 @@ def _scores(
 
 
 def _windows(model: Any, block: Block, side: str, width: int) -> Iterator[_Region]:
-    if side == "outputs":
+    if side == ("outputs" if block.norm_after is None else "normalized"):
         yield _Region(block, "whole", 0, width)
+    if side == "normalized":
+        return
+    if side == "outputs":
         yield from (_Region(block, "outputs", width - tail, width) for tail in _TAILS if tail < width)
         return
     yield from (_Region(block, "tail", width - tail, width) for tail in _TAILS if tail < width)
@@ -140,7 +172,7 @@ def _windows(model: Any, block: Block, side: str, width: int) -> Iterator[_Regio
 def _fault(model: Any, region: _Region, slope: float, swaps: dict[str, ModelChange]) -> SimulatedFault:
     block, family, start, stop = region
     if family == "whole":
-        return scaled_fault(model, block.name, max(slope, -1))
+        return scaled_block(block, slope)
     if family == "scores":
 
         def scores(size: float) -> ModelChange:
@@ -152,7 +184,10 @@ def _fault(model: Any, region: _Region, slope: float, swaps: dict[str, ModelChan
         return SimulatedFault("layer", words, scores, size=max(slope / 10, -0.9), where=block.name)
     if family in swaps:
         wrong = "has its weights rounded to about 4 bits" if family == "int4" else "has the wrong activation"
-        return fixed_fault("layer", f"{block.name} {wrong}", _within(swaps[family], block), block.name)
+        change = _within(swaps[family], block)
+        return SimulatedFault(
+            "layer", lambda _: f"{block.name} {wrong}", lambda _: change, where=block.name, is_rounding=family == "int4"
+        )
     part = f"{'outputs' if family == 'outputs' else 'inputs'} {start} to {stop - 1} of the last product of {block.name}"
     if block.kind == "attention" and family != "outputs" and stop - start == (size := _head_size(model, block)):
         part = f"the values of head {start // size} of {block.name}"

@@ -1,77 +1,199 @@
 """Searching for a fault that gives the reference the same error as the engine."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from functools import cached_property
 
+from parity.explain.causes import Cause
 from parity.explain.evidence.fingerprint_match import FingerprintMatch
+from parity.explain.evidence.onset import Onset
 from parity.explain.recorded_run import RecordedRun
-from parity.explain.simulation.block_faults import block_faults
-from parity.explain.simulation.model_faults import model_faults, scaled_fault
-from parity.explain.simulation.simulator import FaultFit, FaultSimulator, SimulatedFault
+from parity.explain.simulation import families
+from parity.explain.simulation.block_faults import BlockRanking, scaled_block
+from parity.explain.simulation.families import constants, prompts, weights
+from parity.explain.simulation.fault import SimulatedFault
+from parity.explain.simulation.samples import choose_samples
+from parity.explain.simulation.simulator import FAR_BELOW_NOISE, FaultFit, FaultSimulator
 from parity.host.console import note, progress, step
+from parity.judge.limits import ratio_limit
 from parity.reference import architecture
 from parity.reference.model import Reference
 
-_SCREEN_TOKENS, _SIMULATED_TOKENS = 50, 340
-_REFINED = 2
-_SHORTLIST = 3
+_CPU_WORK, _GPU_WORK = 1.2e12, 1e15
+"""Parameters times tokens: the most that is spent on screening faults, between the next two bounds."""
+_FEWEST_PASSES, _MOST_TOKENS = 16, 250_000
+_SHORTLIST, _REFINED = 3, 2
 _PROMISING = 0.08
 _NEAR = 0.25
-_NON_LINEAR = ("rope-theta", "norm-epsilon")
-"""Their effect is far from linear, so a fingerprint gives only a rough size."""
+_LEAD = 0.2
+_CONVINCING, _AT_NOISE = 0.9, 1.15
+_SIZE_GAIN = 0.05
+"""The share of the remaining squared error by which a fault with a fitted size must beat one without."""
 
 
-def measure_size(run: RecordedRun, reference: Reference, matched: FingerprintMatch) -> FaultFit | None:
-    """Measure the size of a matched fault whose effect is not linear. Return None for any other fault."""
-    if matched.match.name not in _NON_LINEAR:
-        return None
-    simulator = FaultSimulator(run, reference.model, _SIMULATED_TOKENS)
-    return simulator.refined(simulator.attempt(scaled_fault(reference.model, matched.match.name, matched.match.change)))
+class FaultSearch:
+    """Screens each round's faults on a few tokens, and fits the best of them on more."""
 
+    def __init__(self, run: RecordedRun, reference: Reference, onset: Onset | None) -> None:
+        self._run, self._reference, self._model = run, reference, reference.model
+        self._onset = onset
+        parameters = self._model.num_parameters(exclude_embeddings=True)
+        self._samples = choose_samples(run, parameters)
+        self._work = (_CPU_WORK if self._model.device.type == "cpu" else _GPU_WORK) / parameters
+        self.fits: list[FaultFit] = []
+        self.tried = self.untried = 0
 
-def search(run: RecordedRun, reference: Reference, fingerprint_matches: list[FingerprintMatch]) -> list[FaultFit]:
-    """Return the faults that were tried, best first. The search stops once one accounts for nearly all the error."""
-    simulator, fits = FaultSimulator(run, reference.model, _SIMULATED_TOKENS), list[FaultFit]()
-    rounds: dict[str, Callable[[], list[SimulatedFault]]] = {
-        "trying the nearest fingerprints": lambda: _nearest_fingerprints(reference, fingerprint_matches),
-        "trying faults of the whole model": lambda: _screened(run, reference),
-        "trying faults in single blocks": lambda: (
-            block_faults(simulator) if architecture.blocks(reference.model) else []
-        ),
-    }
-    for label, faults in rounds.items():
+    @cached_property
+    def _screen(self) -> FaultSimulator:
+        return FaultSimulator(self._run, self._reference, self._samples.screening, requests=1)
+
+    @cached_property
+    def _fitter(self) -> FaultSimulator:
+        return FaultSimulator(self._run, self._reference, self._samples.fitting, requests=3)
+
+    @cached_property
+    def _blocks(self) -> BlockRanking:
+        return BlockRanking(self._fitter)
+
+    @property
+    def cause(self) -> Cause | None:
+        """The fault that accounts for the error, if one does."""
+        best = self._best()
+        return best.cause if best else None
+
+    @property
+    def is_within_limit(self) -> bool:
+        """Whether some fault that was tried leaves no more error than rounding may make, however little it removes."""
+        return any(fit.after <= ratio_limit(self._run.noise, fit.positions) for fit in self.fits)
+
+    @property
+    def lead(self) -> str | None:
+        """The fault that comes nearest, if it accounts for a good part of the error."""
+        best = max(self.fits, key=lambda fit: fit.share, default=None)
+        if best is None or best.share < _LEAD:
+            return None
+        return f"{best.cause.summary}, which leaves {best.after:.3g} of {best.before:.3g} times {best.noise}"
+
+    def try_fingerprints(self, matches: list[FingerprintMatch]) -> None:
+        """Try the faults whose fingerprints are nearest, against those that only this kind of model can have."""
+        faults = [fault for family in families.SPECIFIC for fault in family(self._model)]
+        if self._samples.is_long:
+            faults += [fault for fault in self._general if fault.beyond is not None]
+        self._round("trying the likeliest faults", faults, self._nearest(matches))
+
+    def try_the_rest(self) -> None:
+        """Go through the other rounds, until one fault accounts for nearly all of the error."""
+        model = self._model
+        if not self._is_settled():
+            rest = [fault for fault in self._general if fault.beyond is None or not self._samples.is_long]
+            self._round("trying faults of the whole model", rest)
+        # A wrong block or tensor would show in short prompts as well.
+        if self._samples.is_long or not architecture.blocks(model) or self._is_settled():
+            return
+        self._round("trying faults in single blocks", (), self._blocks.likeliest())
+        if (near := max(self.fits, key=lambda fit: fit.share, default=None)) and near.share:
+            self._round(f"trying more faults in {near.fault.where}", (), self._blocks.within(near.fault.where))
+        self._round("trying wrong tensors in every layer", weights.in_every_layer(model))
+        single = (fault for layer in self._blocks.layers() for fault in weights.in_layer(model, layer))
+        self._round("trying single wrong tensors", single)
+
+    def try_length(self, length: int) -> None:
+        """Try the faults that begin after exactly so many tokens."""
+        self._round(f"trying faults that begin after {length} tokens", self._from([length]), is_bounded=False)
+
+    def _from(self, lengths: list[int]) -> list[SimulatedFault]:
+        return [fault for length in lengths for family in families.FROM_LENGTH for fault in family(self._model, length)]
+
+    @cached_property
+    def _general(self) -> list[SimulatedFault]:
+        faults = [fault for family in families.GENERAL for fault in family(self._model)]
+        faults = [fault for fault in faults if fault.usual_in != self._run.target.dtype]
+        return [
+            *self._from(self._onset.usual_lengths() if self._onset else []),
+            *faults,
+            *prompts.faults(self._reference),
+        ]
+
+    def _nearest(self, matches: list[FingerprintMatch]) -> list[SimulatedFault]:
+        blocks, faults = {block.name: block for block in architecture.blocks(self._model)}, []
+        for match in (each.match for each in matches[:_REFINED] if each.share >= _NEAR):
+            if match.name in constants.NAMES:
+                faults.append(constants.wrong_constant(self._model, match.name, match.change))
+            elif match.name in blocks:
+                faults.append(scaled_block(blocks[match.name], match.change))
+        return faults
+
+    def _round(
+        self,
+        label: str,
+        to_screen: Iterable[SimulatedFault],
+        chosen: Iterable[SimulatedFault] = (),
+        *,
+        is_bounded: bool = True,
+    ) -> None:
+        if self._is_settled():
+            return
+        to_screen, chosen = list(to_screen), list(chosen)
+        if not (to_screen or chosen):
+            return
         note(label)
         with step(label):
-            tried = _tried(simulator, faults(), label)
-        for fit in progress(tried[:_REFINED], "fitting the size of a fault"):
-            if simulator.best_share(fit) >= _PROMISING and not any(each.is_convincing for each in fits):
-                fits.append(simulator.refined(fit))
-        fits += tried
-        if any(fit.is_convincing for fit in fits):
-            break
-    return sorted(fits, key=lambda fit: fit.after)
+            self.tried += len(chosen)
+            faults = [*self._shortlist(to_screen, is_bounded=is_bounded), *chosen]
+            fits = self._attempts(self._fitter, faults, "fitting faults")
+            for place, fit in enumerate(progress(fits, "fitting the size of a fault")):
+                if place < _REFINED and self._fitter.best_share(fit) >= _PROMISING and not self._is_exact(fits):
+                    fit = self._fitter.refined(fit)
+                self.fits.append(self._fitter.with_own_noise(fit) if place < _REFINED else fit)
 
+    def _shortlist(self, faults: list[SimulatedFault], *, is_bounded: bool) -> list[SimulatedFault]:
+        """Try each fault on a few tokens, and return the most promising ones."""
+        if not faults:
+            return []
+        screen = self._screen
+        faults = [fault for fault in faults if (fault.beyond or 0) < screen.longest]
+        if self._samples.is_long:
+            faults.sort(key=self._lateness)
+        allowed = max(min(self._work, _MOST_TOKENS), _FEWEST_PASSES * screen.tokens)
+        best: dict[str, SimulatedFault] = {}
+        for fit in self._attempts(screen, faults, "screening faults", allowed if is_bounded else None):
+            if screen.best_share(fit) > (_PROMISING if self._samples.is_long else 0):
+                # One fault comes at several sizes, which all have the same words at one size.
+                best.setdefault(fit.fault.words(1), fit.fault)
+        return list(best.values())[:_SHORTLIST]
 
-def _nearest_fingerprints(reference: Reference, fingerprint_matches: list[FingerprintMatch]) -> list[SimulatedFault]:
-    """Return the faults whose fingerprints are nearest to the error."""
-    sized = {*_NON_LINEAR, "attention-scale", *(block.name for block in architecture.blocks(reference.model))}
-    near = [each.match for each in fingerprint_matches[:_REFINED] if each.share >= _NEAR and each.match.name in sized]
-    return [scaled_fault(reference.model, match.name, match.change) for match in near]
+    def _lateness(self, fault: SimulatedFault) -> tuple[bool, float]:
+        """Order faults that begin where the error does first, then those that grow, then those that begin earlier."""
+        right = self._onset.right if self._onset else 0
+        return bool(fault.beyond and fault.beyond < right / 2), -(fault.beyond or 0)
 
+    def _attempts(
+        self, simulator: FaultSimulator, faults: list[SimulatedFault], label: str, tokens: float | None = None
+    ) -> list[FaultFit]:
+        """Return the faults' fits, best first. No more are tried once the simulator has replayed so many `tokens`."""
+        fits: list[FaultFit] = []
+        for fault in progress(faults, label):
+            if tokens and simulator.tokens_replayed >= tokens:
+                self.untried += len(faults) - len(fits)
+                break
+            fits.append(simulator.attempt(fault))
+            if self._is_exact(fits[-1:]):
+                break
+        self.tried += len(fits) if tokens else 0
+        return sorted(fits, key=lambda fit: (not self._is_exact([fit]), -simulator.best_share(fit)))
 
-def _screened(run: RecordedRun, reference: Reference) -> list[SimulatedFault]:
-    """Try each whole-model fault on a few tokens, and return the most promising ones."""
-    best: dict[str, SimulatedFault] = {}
-    for fit in _tried(
-        FaultSimulator(run, reference.model, _SCREEN_TOKENS), model_faults(reference), "screening faults"
-    ):
-        best.setdefault(fit.cause.summary if fit.fault.size is None else fit.fault.name, fit.fault)
-    return list(best.values())[:_SHORTLIST]
+    def _is_exact(self, fits: list[FaultFit]) -> bool:
+        """Return whether a fault without a size leaves so little that no other could do better."""
+        whole = (fit for fit in fits if fit.is_whole and fit.fault.size is None and fit.positions > 1)
+        return any(fit.after < min(max(fit.before / 10, _AT_NOISE), fit.before / 3) for fit in whole)
 
+    def _is_settled(self) -> bool:
+        best = self._best()
+        return bool(best and best.share >= _CONVINCING and best.after <= max(_AT_NOISE, best.before / 5))
 
-def _tried(simulator: FaultSimulator, faults: Iterable[SimulatedFault], label: str) -> list[FaultFit]:
-    fits = []
-    for fault in progress(list(faults), label):
-        fits.append(fit := simulator.attempt(fault))
-        if fit.after < fit.before / 100:
-            break
-    return sorted(fits, key=lambda fit: -simulator.best_share(fit))
+    def _best(self) -> FaultFit | None:
+        def remainder(fit: FaultFit) -> float:
+            return (max(fit.after, FAR_BELOW_NOISE) / fit.before) ** 2 * (
+                1 if fit.fault.size is None else 1 + _SIZE_GAIN
+            )
+
+        return min((fit for fit in self.fits if fit.is_whole), key=remainder, default=None)

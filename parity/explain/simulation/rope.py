@@ -1,0 +1,42 @@
+"""Changing RoPE's settings, or the positions that it is given."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from parity.reference import architecture
+from parity.reference.patching import Edit
+
+Settings = dict[str, Any]
+
+
+def rope_settings(config: Any) -> dict[str, Settings]:
+    """Return RoPE's settings by the kind of layer, which is "" if all layers have the same."""
+    settings = getattr(config, "rope_parameters", None) or {}
+    if "rope_theta" in settings:
+        return {"": settings}
+    return {kind: each for kind, each in settings.items() if isinstance(each, dict)}
+
+
+def with_settings(model: Any, changes: dict[str, Settings]) -> list[Edit]:
+    """Return the edits that compute RoPE from other settings, which are given by the kind of layer."""
+    edits: list[Edit] = []
+    for module in architecture.rotary_modules(model) if changes else ():
+        if hasattr(module, "config"):
+            config = copy.deepcopy(module.config)
+            for kind, settings in rope_settings(config).items():
+                settings.update(changes.get(kind, {}))
+            edits.append((module, "forward", type(module)(config).to(model.device).forward))
+    return edits
+
+
+def with_positions(model: Any, alter: Callable[[Tensor], Tensor]) -> list[Edit]:
+    """Return the edits that pass RoPE's positions through `alter`."""
+
+    def altered(forward: Any, states: Tensor, position_ids: Tensor, *arguments: Any, **named: Any) -> Any:
+        return forward(states, alter(position_ids), *arguments, **named)
+
+    return [(module, "forward", partial(altered, module.forward)) for module in architecture.rotary_modules(model)]
