@@ -1,6 +1,7 @@
 """Runs that are decoded once, kept as receipts, and judged again as often as one likes."""
 
-from contextlib import chdir
+import sys
+from contextlib import chdir, redirect_stdout
 
 from msgspec.structs import replace
 
@@ -24,7 +25,7 @@ _JUDGED |= {"noise", "prompt-noise", "stretch-noise", "best-noise", "choices"}
 
 def add_row(folder, row, *arguments):
     folder.mkdir(parents=True, exist_ok=True)
-    with chdir(folder):
+    with chdir(folder), redirect_stdout(sys.stderr):
         assert execute(["init"]) == execute(["add", row, *map(str, arguments)]) == 0
 
 

@@ -3,7 +3,8 @@
     python -m benchmarks.faults WORKSPACE [--set measured reported others] [--dtype float32 bfloat16]
 
 The workspace is made on first use and keeps every receipt, so a second call judges and explains them again without
-decoding. With all four cases, every fault that changes a token prefills the long prompt up to nine times.
+decoding. It runs every built-in case. A fault that changes a token prefills each long prompt up to nine times, so
+`--cases short kv-boundary isolation` is many times quicker.
 """
 
 import argparse
@@ -112,7 +113,7 @@ def main():
     parser.add_argument("workspace", type=Path)
     parser.add_argument("--set", nargs="+", choices=SETS, default=list(SETS))
     parser.add_argument("--dtype", nargs="+", choices=["float32", "bfloat16"], default=["float32", "bfloat16"])
-    parser.add_argument("--cases", nargs="+", default=["short", "kv-boundary", "isolation"])
+    parser.add_argument("--cases", nargs="+", default=[], help="Run only these cases.")
     parser.add_argument("--only", nargs="+", metavar="FAULT")
     parser.add_argument("--no-explain", action="store_true")
     parser.add_argument("--logprobs", type=int, default=TOP_K, help="Judge only the best N of each position.")
