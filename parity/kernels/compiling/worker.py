@@ -116,7 +116,7 @@ def call_source(file: Path, function: str, arch: str) -> CompileReply:
     """Call a function that takes no arguments, so that FlyDSL compiles whatever it launches."""
     stand_in_for(ARCHITECTURES[arch].target, torch.device("meta"))
     sys.dont_write_bytecode = True
-    sys.path.append(str(file.parent))
+    sys.path.insert(0, str(file.parent))  # as for a script
     with role_errors(file):
         if not callable(found := getattr(load_module(file), function, None)):
             raise BadInput(f"{file.name} defines no {function}(), which must launch each kernel on meta tensors.")
@@ -149,8 +149,9 @@ def main() -> NoReturn:
                 raise CannotRun("the candidate is not implemented.") from None
             if fly.is_compile_error(failure):
                 return CompileReply(compiler=fly.version(), errors=[f"it does not compile: {failure}"])
-            advice = "" if request.source else " Name its kernels with --spec."
-            raise CannotRun(f"it cannot be called without a GPU ({failure}).{advice}") from None
+            if request.source:
+                raise CannotRun(f"{request.case} stopped before its kernels were compiled ({failure}).") from None
+            raise CannotRun(f"it cannot be called without a GPU ({failure}). Name its kernels with --spec.") from None
         if kernels := dumps.new_kernels(request.case):
             found = replace(found, kernels=[*found.kernels, *kernels], compiler=fly.version())
         return replace(found, triton=triton.__version__)
