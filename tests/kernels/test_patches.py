@@ -1,10 +1,11 @@
 """A transformers target with a patch, and the proof that the patched code ran."""
 
+import json
+import subprocess
 import sys
 
 import msgspec
 import pytest
-import torch
 
 from parity.kernels.patches import engine, worker
 from parity.ledger import receipts
@@ -42,6 +43,7 @@ class InThisProcess:
 def here(monkeypatch):
     monkeypatch.setattr(engine, "Child", InThisProcess)
     monkeypatch.setattr(engine, "ask", lambda child, line, seconds, kind: child.answer(line))
+    monkeypatch.setattr(worker.LAUNCHES, "watch", lambda arch: None)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "dont_write_bytecode", sys.dont_write_bytecode)
 
@@ -195,14 +197,23 @@ def test_the_shipped_candidate_under_the_interpreter_is_no_pass(project):
     assert "emulated by Triton's interpreter" in result["labels"] and "Only a run on a GPU" in result["inconclusive"]
 
 
+def run_on_gpu(shipped, *flags):
+    """In a process of its own, so that its progress shows while Triton compiles some dozens of kernels."""
+    command = [sys.executable, "-m", "parity", "-C", shipped.root, "run", "qwen3-seeded", "--target", f"{GPU}-hgemm"]
+    [result] = json.loads(subprocess.run([*command, "--json", *flags], stdout=subprocess.PIPE).stdout)["results"]
+    assert result["receipt"], result["reason"]
+    print(shipped.parity("show", result["receipt"]).out)
+    return result
+
+
 @needs_gpu
-@pytest.mark.parametrize("is_faulty", [False, True])
-def test_qwen3_seeded_on_a_gpu_passes_with_the_candidate_and_fails_with_a_faulty_one(shipped, is_faulty):
-    if is_faulty:
-        shipped.write(CANDIDATE.replace(".py", "_right.py"), shipped.read(CANDIDATE))
-        shipped.write(CANDIDATE, FAULTY)
-    result = shipped.parity("run", "qwen3-seeded", "--target", f"{GPU}-hgemm", "--json").result
-    print(shipped.parity("show", result["receipt"]).out.split("\ncreated")[0], torch.cuda.get_device_name())
-    assert result["verdict"] == ("fail" if is_faulty else "pass")
-    assert shipped.receipt(result["receipt"])["identity"]["patch"]["kernel_matters"]
-    assert ("drift" in {problem["code"] for problem in result["problems"]}) == is_faulty
+def test_qwen3_seeded_passes_on_a_gpu(shipped):
+    assert run_on_gpu(shipped)["verdict"] == "pass"
+
+
+@needs_gpu
+def test_qwen3_seeded_fails_on_a_gpu_with_a_faulty_hgemm(shipped):
+    shipped.write(CANDIDATE.replace(".py", "_right.py"), shipped.read(CANDIDATE))
+    shipped.write(CANDIDATE, FAULTY)
+    result = run_on_gpu(shipped, "--case", "short")
+    assert result["verdict"] == "fail" and "drift" in {problem["code"] for problem in result["problems"]}

@@ -83,9 +83,9 @@ def is_compile_error(error: BaseException | None) -> bool:
     """Return whether an error, or one that led to it, was raised while FlyDSL traced or compiled a kernel."""
     if error is None:
         return False
-    files = (frame.filename for frame in traceback.extract_tb(error.__traceback__))
-    in_compiler = any(file.endswith("flydsl/compiler/jit_function.py") for file in files)
-    return in_compiler or is_compile_error(error.__context__)
+    files = {frame.filename.rpartition("flydsl/compiler/")[2] for frame in traceback.extract_tb(error.__traceback__)}
+    # Older releases refuse a meta tensor as an argument, which is no fault of the kernel.
+    return ("jit_function.py" in files and "jit_argument.py" not in files) or is_compile_error(error.__context__)
 
 
 def version() -> str:

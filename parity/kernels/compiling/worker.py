@@ -119,7 +119,9 @@ def call_source(file: Path, function: str, arch: str) -> CompileReply:
     sys.path.insert(0, str(file.parent))  # as for a script
     with role_errors(file):
         if not callable(found := getattr(load_module(file), function, None)):
-            raise BadInput(f"{file.name} defines no {function}(), which must launch each kernel on meta tensors.")
+            raise BadInput(
+                f"{file.name} defines no {function}(), which must launch each kernel on CPU or meta tensors."
+            )
         found()
     return CompileReply()
 

@@ -45,4 +45,4 @@ def launch(data: fx.Tensor):
 
 
 def main():
-    launch(torch.empty(1 << 20, device="meta"))
+    launch(torch.empty(1 << 20))

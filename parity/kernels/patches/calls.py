@@ -62,7 +62,8 @@ class CallRecorder:
         seen, before = self._seen, sys.gettrace()
 
         def on_call(frame: FrameType, event: str, argument: object) -> None:
-            seen[id(frame.f_code)] = frame.f_code
+            code = frame.f_code
+            seen[id(code)] = code
 
         sys.settrace(on_call)
         try:
@@ -76,5 +77,9 @@ class CallRecorder:
         return {code for code in self._seen.values() if code.co_name == "<lambda>" or code.co_name[0] != "<"}
 
     @property
+    def files(self) -> set[str]:
+        return {code.co_filename for code in self._seen.values()}
+
+    @property
     def saw_interpreter(self) -> bool:
-        return any(code.co_filename.endswith(_INTERPRETER) for code in self._seen.values())
+        return any(file.endswith(_INTERPRETER) for file in self.files)

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import sys
+from functools import cache
 from pathlib import Path
 from types import CodeType
 from typing import Any, NoReturn
@@ -17,6 +18,7 @@ from parity.engines.hf.engine import TransformersEngine
 from parity.errors import BadInput, DidNotStart, EngineFailure
 from parity.kernels.files import shown_path
 from parity.kernels.harness.file_access import is_installed
+from parity.kernels.harness.launches import LAUNCHES
 from parity.kernels.harness.loading import Kernel, RoleFailed, load_kernel, load_module, role_errors
 from parity.kernels.harness.worker import open_device, serve
 from parity.kernels.patches.calls import CallRecorder, entry_points, library_functions, name_of
@@ -52,10 +54,10 @@ class PatchedModel(TransformersEngine):
         super().__init__(job)
         self._patch = Patch.of(job.workspace, job.target)
         self._files = self._patch.hashes()
-        self._executed: set[str] = set()
         self._installed: set[CodeType] = set()
         self._replaced: set[CodeType] = set()
         self._recorder = CallRecorder()
+        self._is_users = cache(self._is_users_file)
         self._kernel: CountedKernel | None = None
         self._kernel_calls, self._kernel_matters = 0, False
 
@@ -70,35 +72,29 @@ class PatchedModel(TransformersEngine):
         entries, functions = entry_points(model), library_functions(model)
         sys.dont_write_bytecode = True
         sys.path += [str(path.parent) for path in (patch.file, patch.candidate) if path] + [str(root)]
-        sys.addaudithook(self._on_audit_event)
+        _, arch, _ = open_device(self.job.target.backend)
+        LAUNCHES.watch(arch)
+        loading = CallRecorder()
         try:
-            if patch.candidate:
-                self._kernel = CountedKernel(
-                    load_kernel(patch.candidate, None, open_device(self.job.target.backend)[1])
-                )
-            with role_errors(patch.file):
+            with role_errors(patch.file), loading.recording():
+                self._kernel = CountedKernel(load_kernel(patch.candidate, None, arch)) if patch.candidate else None
                 if not callable(function := getattr(load_module(patch.file), patch.function, None)):
                     raise BadInput(f"{shown_path(root, patch.file)} defines no function '{patch.function}'.")
                 returned = function(model, self._kernel) if self._kernel else function(model)
         except RoleFailed as failure:
             raise DidNotStart(f"the model could not be patched ({failure}).") from None
-        self._hash_executed_files()
+        self._hash_files(loading)
         self._replaced = library_functions(model) - functions
         model = returned if isinstance(returned, torch.nn.Module) and hasattr(returned, "config") else model
         self._installed = entry_points(model) - entries
         return model.eval()
 
-    def _on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "exec":
-            self._executed.add(getattr(arguments[0], "co_filename", ""))
-
-    def _hash_executed_files(self) -> None:
-        """Add the user's own Python files that have been loaded. Each keeps the hash that it had at first."""
-        own = [Path(name).resolve() for name in self._executed if self._is_users(name)]
+    def _hash_files(self, recorder: CallRecorder) -> None:
+        """Add the user's own Python files that have run. Each keeps the hash that it had at first."""
+        own = [Path(name).resolve() for name in recorder.files if self._is_users(name)]
         self._files = hash_files(self.job.workspace.root, own) | self._files
-        self._executed.clear()
 
-    def _is_users(self, name: str) -> bool:
+    def _is_users_file(self, name: str) -> bool:
         file, homes = Path(name).resolve(), (self.job.workspace.root, self._patch.file.parent)
         return any(map(file.is_relative_to, homes)) and not is_installed(file) and file.is_file()
 
@@ -110,7 +106,7 @@ class PatchedModel(TransformersEngine):
         finally:
             calls = self._kernel.calls - before if self._kernel else 0
             self._kernel_calls += calls
-            self._hash_executed_files()
+            self._hash_files(self._recorder)
         if calls and not (self._kernel_matters or self._recorder.saw_interpreter):
             self._kernel_matters = self._differs_without_kernel(requests, outputs)
         return outputs
