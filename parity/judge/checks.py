@@ -12,7 +12,7 @@ from parity.judge.confidence import FEW, confidence_matches, confidence_noise, h
 from parity.judge.divergence import TIE, candidates
 from parity.judge.drift import Errors, Mask
 from parity.judge.fingerprints import INT8, Match, describe, matches
-from parity.judge.limits import Bounds, float32_floor, gate_ratio_limit
+from parity.judge.limits import Bounds, float32_floors, gate_ratio_limit
 from parity.judge.noise import Noise, drift_of
 from parity.judge.routing import check_flips
 from parity.judge.scorecard import Place, Scorecard, by_case, lengths_of
@@ -30,9 +30,10 @@ _TIMES_NOISE = "is {} times the reference's own noise"
 def check_drift(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
     """Check the drift in nats of each case, of each prompt, and of each prompt's worst stretch."""
     oracle, noise = card.oracle, bounds.noise
+    least = None if bounds.measured or bounds.own.drift else float32_floors(oracle)
 
     def floor(where: slice | Mask) -> float:
-        return 0 if bounds.measured or bounds.own.drift else float32_floor(oracle, errors.lines[where])
+        return least(errors.lines[where]) if least else 0
 
     for case, where in by_case(oracle, errors).items():
         limit = max(bounds.drift, floor(where))

@@ -1,10 +1,12 @@
 """Which gate a target gets, and its limits."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from parity.errors import BadInput
 from parity.judge.noise import Noise, any_noise, drift_of, noise_of
+from parity.judge.ties import without_flips
 from parity.schema.oracle import QUANTIZED, Ints, Oracle, Ties
 from parity.schema.row import Gate, Limits, Target
 
@@ -64,7 +66,8 @@ def bounds_of(target: Target, oracle: Oracle) -> Bounds | None:
     if own.drift:
         drift = own.drift
     elif dtype == "float32":
-        drift = max(FLOAT32_DRIFT, FLOAT32_HEADROOM * oracle.golden.noise.get("float32", 0))
+        level = drift_of(without_flips(oracle, dtype)) if ties else oracle.golden.noise.get(dtype, 0)
+        drift = max(FLOAT32_DRIFT, FLOAT32_HEADROOM * level)
     elif own.gap:
         drift = own.gap / _GAP
     else:
@@ -89,7 +92,7 @@ def gate_ratio_limit(noise: Noise, positions: int) -> float:
     return max(ratio_limit(noise, positions), own)
 
 
-def float32_floor(oracle: Oracle, lines: Ints) -> float:
-    """Return the least limit on float32 drift at these positions, since a few can be far noisier than the rest."""
-    runs = oracle.noise.get("float32")
-    return 0 if runs is None else FLOAT32_HEADROOM * drift_of(runs[:, lines])
+def float32_floors(oracle: Oracle) -> Callable[[Ints], float]:
+    """Return a function for the least limit on float32 drift at some positions, since a few can be far noisier."""
+    runs = without_flips(oracle, "float32") if "float32" in oracle.noise else None
+    return lambda lines: 0 if runs is None else FLOAT32_HEADROOM * drift_of(runs[:, lines])

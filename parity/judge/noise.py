@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from parity.judge.ties import cut_down
+from parity.judge.ties import without_flips
 from parity.schema.oracle import QUANTIZED, Floats, Ints, Oracle
 
 SIXTEEN_BIT = ("bfloat16", "float16")
@@ -64,12 +64,7 @@ def noise_of(oracle: Oracle, dtype: str) -> Noise | None:
     labels = [name for name in ([QUANTIZED] if dtype == QUANTIZED else SIXTEEN_BIT) for _ in oracle.noise.get(name, ())]
     if dtype not in labels:
         return None
-    plain = np.concatenate([oracle.noise[name] for name in dict.fromkeys(labels)]).astype(np.float64)
-    for run, label in zip(plain, labels, strict=True):
-        if ties := oracle.ties.get(label):
-            # The reference's own flips are cut down as an engine's are, or they would widen the limits everywhere.
-            sizes = run.std(axis=1, ddof=1)
-            run *= cut_down(ties, slice(None), sizes, max(float(np.nanmedian(sizes)), _TINY))[:, None]
+    plain = np.concatenate([without_flips(oracle, name) for name in dict.fromkeys(labels)])
     errors = centre(plain)
     variances = (errors**2).sum(axis=2) / max(errors.shape[2] - 1, 1)
     shares = variances / _levels(variances)[:, None]

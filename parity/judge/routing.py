@@ -26,6 +26,9 @@ def allow_for_flips(errors: Errors, bounds: Bounds | None) -> Errors:
     if bounds is None or bounds.ties is None:
         return errors
     noise, drift = bounds.noise.spread[errors.lines], np.sqrt(errors.squares / np.maximum(errors.counts, 1))
+    if not bounds.measured:
+        # Such limits are on the drift itself, so an error that has been cut down must fit them with its mean.
+        noise = noise * _SPREAD_PER_MEAN
     sizes = np.fmax(errors.spread, np.maximum(_SPREAD_PER_MEAN * drift, _SPREAD_PER_GAP * errors.gaps))
     shares = cut_down(bounds.ties, errors.lines, sizes, noise)
     is_clear = (shares < 1) & (sizes > _CLEAR_FLIP * noise)

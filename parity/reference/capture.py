@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from parity.engines.follow import free_run
 from parity.errors import BadInput, CannotRun, brief
 from parity.host.console import note, step
+from parity.host.words import count
 from parity.judge.limits import bounds_of
 from parity.reference.edges import edges_of
 from parity.reference.model import Reference
@@ -116,7 +117,7 @@ def calibrate(reference: Reference, oracle: Oracle, wanted: Calibration = _EVERY
     """Return the oracle with the reference's noise in each dtype, and with its fingerprints."""
     from parity.reference.architecture import blocks
     from parity.reference.fingerprints import take_fingerprints
-    from parity.reference.noise import measure_noise
+    from parity.reference.noise import measure_noise, warn_of_large_noise
     from parity.reference.routing import find_ties
 
     noise, drifts, fingerprints, lacks = {}, {}, None, dict[str, str]()
@@ -147,15 +148,18 @@ def calibrate(reference: Reference, oracle: Oracle, wanted: Calibration = _EVERY
                 lacks["fingerprints of single blocks"] = "parity cannot find this architecture's attention and MLP"
     golden = replace(oracle.golden, noise=drifts)
     calibrated = dataclasses.replace(oracle, golden=golden, noise=noise, fingerprints=fingerprints, ties=ties)
+    warn_of_large_noise(calibrated)
     return wanted.lacking(calibrated, lacks)
 
 
 def _warn_of_small_margins(oracle: Oracle, reference: Reference) -> None:
     bounds = bounds_of(reference.job.target, oracle)
     margins = oracle.top_logprobs[:, 0] - oracle.top_logprobs[:, 1]
-    for index, span in enumerate(oracle.spans):
-        if bounds and (margin := margins[span].min()) < bounds.drift:
-            note(
-                f"warning: prompt {index} has a margin of {margin:.2g} nats at position {margins[span].argmin()}, "
-                "too small to be portable: a correct engine may choose the other token. Consider another prompt."
-            )
+    if not (bounds and (small := [at for at, span in enumerate(oracle.spans) if margins[span].min() < bounds.drift])):
+        return
+    own = margins[oracle.spans[index := min(small, key=lambda at: margins[oracle.spans[at]].min())]]
+    others = f" The same holds for {count(len(small) - 1, 'other prompt')}." if small[1:] else ""
+    note(
+        f"warning: prompt {index} has a margin of {own.min():.2g} nats at position {own.argmin()}, too small to be "
+        f"portable: a correct engine may choose the other token. Consider another prompt.{others}"
+    )

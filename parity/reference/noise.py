@@ -7,6 +7,7 @@ import numpy as np
 
 from parity.host.console import note
 from parity.judge.noise import drift_of
+from parity.judge.ties import without_flips
 from parity.reference.model import Reference
 from parity.reference.prefixes import SharedPrefix, worth_caching
 from parity.reference.replay import Replay, sequence_of
@@ -22,9 +23,13 @@ def measure_noise(reference: Reference, oracle: Oracle, dtype: str) -> tuple[Flo
     if not (runs := [run for run in _runs(reference, oracle, dtype) if np.isfinite(run).any()]):
         note(f"warning: the reference overflows in {dtype}, so a {dtype} target needs limits of its own.")
         return None
-    if (drift := float(f"{max(map(drift_of, runs)):.3g}")) > _LARGE_DRIFT[dtype]:
-        note(f"warning: this model drifts {drift:.2g} nats in {dtype} with no fault, which can hide a real one.")
-    return np.stack(runs), drift
+    return np.stack(runs), float(f"{max(map(drift_of, runs)):.3g}")
+
+
+def warn_of_large_noise(oracle: Oracle) -> None:
+    for dtype in oracle.noise:
+        if (drift := max(map(drift_of, without_flips(oracle, dtype)))) > _LARGE_DRIFT[dtype]:
+            note(f"warning: this model drifts {drift:.2g} nats in {dtype} with no fault, which can hide a real one.")
 
 
 def errors_along(model: Any, oracle: Oracle, indices: Sequence[int], *, in_parts: bool = False) -> Floats:

@@ -28,6 +28,7 @@ _PASSES = 4
 """Each pass flips the ties of every fourth token, so that the other three show what a flip does to later tokens."""
 _FLIPS_PER_TOKEN = 2
 """With hundreds of experts in dozens of layers every token has many ties, and their flips are part of the noise."""
+_NO_EFFECT = 1e-5
 _SAMPLE_TOKENS, _TAIL_TOKENS = 400, 96
 _Choose = Callable[[int, Tensor, int], Tensor]
 """Takes the number of a choice in the forward pass, its [token, expert] scores and k, and returns the scores to use."""
@@ -41,6 +42,8 @@ class _Batch:
     lines: Ints
     logits: Callable[[list[Edit]], Tensor]
     """Gives the logits of the oracle's candidates on `lines`, with some edits applied."""
+    after_flips: Callable[[], Tensor] | None = None
+    """For the end of a long prompt, gives them after the float32 ties of all the tokens before have flipped."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,12 +56,13 @@ class _Pass:
 class _Router(TorchFunctionMode):
     """Sees every choice of experts, or of groups of them, since transformers makes each with `topk`."""
 
-    def __init__(self, model: Any, tokens: int, choose: _Choose) -> None:
+    def __init__(self, model: Any, choose: _Choose) -> None:
         super().__init__()
-        self._tokens, self._choose, self._count = tokens, choose, 0
+        self._choose, self._tokens, self._count = choose, 0, 0
         self.edits: list[Edit] = [(each, "forward", partial(self._within, each.forward)) for each in _mixtures(model)]
 
     def _within(self, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        self._tokens = (arguments[0] if arguments else named["hidden_states"]).shape[:-1].numel()
         with self:
             return forward(*arguments, **named)
 
@@ -87,11 +91,15 @@ def find_ties(reference: Reference, oracle: Oracle, dtypes: Collection[str]) -> 
         note("warning: parity cannot see how this model chooses its experts, so it allows for no near tie.")
         return {}
     found = {dtype: np.zeros((3, len(oracle.top_ids))) for dtype in dtypes}
-    for batch in progress(list(_batches(reference, oracle, sequences)), "finding near ties: batch"):
+    for batch in progress(list(_batches(reference, oracle, sequences, errors)), "finding near ties: batch"):
         plain = _run(model, batch, errors)
         for dtype in dtypes:
             if plain.margins.min() < _NEAR * _ROUNDING[dtype]:
                 found[dtype][:, batch.lines] = _effects(model, batch, errors, plain, _ROUNDING[dtype])
+        # In 16 bits so many distant tokens flip that the noise includes them. In float32 there may be just one.
+        if batch.after_flips and "float32" in found:
+            moved = (batch.after_flips() - plain.logits).std(1).cpu().numpy()
+            found["float32"][2, batch.lines] += moved * (moved > _NO_EFFECT)
     return {dtype: Ties(*arrays) for dtype, arrays in found.items() if arrays.any()}
 
 
@@ -100,15 +108,16 @@ def _effects(model: Any, batch: _Batch, errors: Tensor, plain: _Pass, rounding: 
     turns = torch.arange(batch.judged.shape[1], device=errors.device).expand_as(batch.judged) % _PASSES
     passes = [_run(model, batch, errors, (turns == turn).flatten(), _NEAR * rounding) for turn in range(_PASSES)]
     moved = torch.stack([(each.logits - plain.logits).std(1) for each in passes]).nan_to_num()
-    is_own = turns[batch.judged] == torch.arange(_PASSES, device=errors.device)[:, None]
+    is_near = torch.stack([each.margins.amin(0) for each in (plain, *passes)]) < _NEAR * rounding
+    is_own = torch.stack([(is_near[1 + turn] & (turns == turn))[batch.judged] for turn in range(_PASSES)])
     # An earlier token's flip can bring a later token to a tie that it did not have.
-    is_tie = torch.stack([each.margins.amin(0) for each in (plain, *passes)]).amin(0) < _NEAR * rounding
+    is_tie = is_near.any(0)
     chances = 1 - torch.special.ndtr(plain.margins / (_NOISIER_ENGINE * rounding)).prod(0)
     chances = (chances.clamp(min=_LEAST_CHANCE) * is_tie)[batch.judged]
-    # No pass flips the fourth token before a position without that position, so its neighbours stand in for it.
+    # A token's own flip hides those of the earlier tokens of its pass, so its neighbours' effects count for it too.
     later = torch.zeros_like(batch.judged, dtype=moved.dtype).masked_scatter(batch.judged, (moved * ~is_own).amax(0))
     later = torch.nn.functional.max_pool1d(later, 3, stride=1, padding=1)[batch.judged]
-    return torch.stack([chances, (moved * is_own).amax(0) * (chances > 0), later]).cpu().numpy()
+    return torch.stack([chances, (moved * is_own).amax(0), later]).cpu().numpy()
 
 
 def _run(model: Any, batch: _Batch, errors: Tensor, flipping: Tensor | None = None, near: float = 0) -> _Pass:
@@ -117,16 +126,25 @@ def _run(model: Any, batch: _Batch, errors: Tensor, flipping: Tensor | None = No
     left = None if flipping is None else _FLIPS_PER_TOKEN * flipping
 
     def choose(number: int, scores: Tensor, k: int) -> Tensor:
-        values, experts = _levelled(scores).topk(k + 1)
-        margins.append(((values[:, -2] - values[:, -1]) / errors[number]).nan_to_num(torch.inf))
+        margins.append(_margins(scores, k) / errors[number])
         if left is None:
             return scores
-        [tokens] = torch.where((margins[-1] < near) & (left > 0))
-        left[tokens] -= 1
-        return scores.index_put((tokens, experts[tokens, -2]), scores.new_tensor(-torch.inf))
+        is_flipped = (margins[-1] < near) & (left > 0)
+        left[is_flipped] -= 1
+        return _flipped(scores, k, is_flipped)
 
-    logits = batch.logits(_Router(model, batch.judged.numel(), choose).edits)
+    logits = batch.logits(_Router(model, choose).edits)
     return _Pass(logits.float(), torch.stack(margins).view(-1, *batch.judged.shape))
+
+
+def _margins(scores: Tensor, k: int) -> Tensor:
+    values = _levelled(scores).topk(k + 1).values
+    return (values[:, -2] - values[:, -1]).nan_to_num(torch.inf)
+
+
+def _flipped(scores: Tensor, k: int, tokens: Tensor) -> Tensor:
+    """Return scores by which some tokens take the next expert in place of their last."""
+    return torch.where(tokens[:, None], scores.scatter(1, scores.topk(k).indices[:, -1:], -torch.inf), scores)
 
 
 def _levelled(scores: Tensor) -> Tensor:
@@ -148,7 +166,7 @@ def _margin_errors(reference: Reference, oracle: Oracle, sequences: list[ForcedS
             return scores
 
         for batch in replay.batches:
-            replay.batch_logits(batch, _Router(model, batch.ids.numel(), keep).edits)
+            replay.batch_logits(batch, _Router(model, keep).edits)
         return [(torch.cat([scores for scores, _ in parts]), parts[0][1]) for parts in seen.values()]
 
     exact, errors = scores_by_choice(), []
@@ -161,23 +179,29 @@ def _margin_errors(reference: Reference, oracle: Oracle, sequences: list[ForcedS
     return torch.tensor(errors, device=model.device)
 
 
-def _batches(reference: Reference, oracle: Oracle, sequences: list[ForcedSequence]) -> Iterator[_Batch]:
-    """Of a long prompt, only the last tokens are flipped. Each earlier one is too small a part of the whole."""
+def _batches(reference: Reference, oracle: Oracle, sequences: list[ForcedSequence], errors: Tensor) -> Iterator[_Batch]:
+    """Of a long prompt only the last tokens are in a batch, and the rest are prefilled."""
     model = reference.model
     long = [each for each in sequences if len(each.ids) - len(each.lines) > 2 * _TAIL_TOKENS]
     long = long if long and reference.prefills_in_parts else []
     if whole := [each for each in sequences if each not in long]:
         replay = Replay(model, oracle.top_ids, whole)
         yield from (_Batch(each.judged, each.lines, partial(replay.batch_logits, each)) for each in replay.batches)
-    shared = SharedPrefix(model)
 
-    def tail_logits(sequence: ForcedSequence, edits: list[Edit]) -> Tensor:
+    def flip(number: int, scores: Tensor, k: int) -> Tensor:
+        return _flipped(scores, k, _margins(scores, k) < _NEAR * _ROUNDING["float32"] * errors[number % len(errors)])
+
+    plain, flipped, flipping = SharedPrefix(model), SharedPrefix(model), _Router(model, flip).edits
+
+    def tail_logits(sequence: ForcedSequence, shared: SharedPrefix, before: list[Edit], edits: list[Edit]) -> Tensor:
         cut = -len(sequence.lines) - _TAIL_TOKENS
-        stepper = shared.stepper(sequence.ids[:cut])
+        with applied(before):
+            stepper = shared.stepper(sequence.ids[:cut])
         with applied(edits):
             logits = stepper.extend(torch.tensor([sequence.ids[cut:]], device=model.device), len(sequence.lines))[0]
         return logits.gather(1, torch.tensor(oracle.top_ids[sequence.lines], device=model.device).long())
 
     for each in sorted(long, key=lambda each: each.ids[: -len(each.lines)]):
         judged = torch.arange(_TAIL_TOKENS + len(each.lines), device=model.device)[None] >= _TAIL_TOKENS
-        yield _Batch(judged, np.array(each.lines), partial(tail_logits, each))
+        logits, after_flips = partial(tail_logits, each, plain, []), partial(tail_logits, each, flipped, flipping, [])
+        yield _Batch(judged, np.array(each.lines), logits, after_flips)

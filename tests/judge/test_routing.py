@@ -1,14 +1,18 @@
 """A near tie in routing excuses a flip, and nothing else."""
 
 import dataclasses
+import json
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from parity.engines.follow import follow
+from parity.judge.drift import errors_of
+from parity.judge.noise import drift_of
 from parity.judge.ties import reach
 from parity.judge.verdict import judge
 from parity.run.measure import LoadedTarget
@@ -21,14 +25,14 @@ from testkit.project import Project
 
 def add(folder, model, *arguments):
     project = Project.new(folder)
-    project.parity("add", "row", "--model", model, "--case", "short", *arguments, expect=0)
+    project.parity("add", "row", "--model", model, *arguments, expect=0)
     return lambda target: LoadedTarget.load(read_job(Workspace(project.root), "row", target))
 
 
 @pytest.fixture(scope="module")
 def mixture(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixture")
-    return add(folder / "project", save_architecture(folder / "model", "nemotron-h"))("cpu-bf16")
+    return add(folder / "project", save_architecture(folder / "model", "nemotron-h"), "--case", "short")("cpu-bf16")
 
 
 def decoded(loaded, plant=lambda routers: None):
@@ -91,7 +95,7 @@ def test_an_engine_that_stays_just_within_every_allowance_fails(mixture):
 
 
 def test_a_router_that_breaks_close_calls_the_wrong_way_fails(mixture):
-    with taking_the_next_expert(within=0.005):
+    with taking_the_next_expert(within=0.01):
         assert codes(mixture, decoded(mixture))
 
 
@@ -108,15 +112,36 @@ def test_a_fault_in_routing_fails(mixture, plant):
     assert codes(mixture, decoded(mixture, lambda routers: [plant(each) for each in routers]))
 
 
-def test_two_experts_that_tie_exactly_may_go_either_way_in_float32(tmp_path):
-    model = save_architecture(tmp_path / "model", "qwen3-moe", num_hidden_layers=1, num_experts=32)
+@pytest.fixture(scope="module")
+def tied_model(tmp_path_factory):
+    """A model whose first two experts always have the same score in its first layer."""
+    model = save_architecture(tmp_path_factory.mktemp("tied"), "qwen3-moe", num_hidden_layers=2, num_experts=32)
     weights = load_file(path := model / "model.safetensors")
     router = weights["model.layers.0.mlp.gate.weight"]
     router[1] = router[0]
     save_file(weights, path, {"format": "pt"})
-    loaded = add(tmp_path / "project", model, "--tokens", 8)("cpu")
+    return model
+
+
+def test_a_tie_may_go_either_way_in_float32_and_widens_no_other_limit(tmp_path, tied_model):
+    loaded = add(tmp_path, tied_model, "--case", "short", "--tokens", 8)("cpu")
+    oracle = loaded.oracle
     with taking_the_next_expert(within=1e-9):
         trace = decoded(loaded)
     # Only the drift is excused. The exact gate still requires every ID.
     assert codes(loaded, trace) <= {"divergence"} and "drift" in codes(loaded, trace, ties={})
-    assert "drift" in codes(loaded, with_errors(loaded.oracle, np.full(len(loaded.oracle.top_ids), 0.001)))
+
+    # This is the oracle of a capture in which the reference's own second run flipped.
+    flips = errors_of(oracle, trace.outputs).nats[None]
+    flipped = {"noise": {"float32": flips}, "golden": replace(oracle.golden, noise={"float32": drift_of(flips)})}
+    faulty = with_errors(oracle, np.full(len(oracle.top_ids), 0.001))
+    assert "drift" in codes(loaded, faulty, **flipped) and "drift" not in codes(loaded, faulty, **flipped, ties={})
+
+
+def test_a_flip_far_back_in_a_long_prompt_is_allowed_for_in_float32(tmp_path, tied_model):
+    (prompts := tmp_path / "long.jsonl").write_text(json.dumps({"ids": [*range(3, 203), *[7] * 100]}))
+    loaded = add(tmp_path / "project", tied_model, "--prompts", prompts, "--tokens", 4)("cpu")
+    with taking_the_next_expert(within=1e-9):
+        trace = decoded(loaded)
+    assert not loaded.oracle.ties["float32"].chances.any()
+    assert not codes(loaded, trace) and "drift" in codes(loaded, trace, ties={})
