@@ -1,7 +1,7 @@
 """What the reference's scores of an engine's own text show about the cause. This needs no model."""
 
 from parity.explain.causes import Cause, Name
-from parity.explain.recorded_run import RecordedRun, accounts_for
+from parity.explain.recorded_run import RecordedRun, explained
 from parity.judge.own_text import DIRECTION_Z, REPETITION, ScoredCase
 
 _NAMES: dict[str, Name] = {
@@ -10,7 +10,9 @@ _NAMES: dict[str, Name] = {
     "attention-scale": "attention-scale",
     REPETITION: "sampler",
 }
-_WITHIN_NOISE, _NEAR_NOISE = 1.25, 2
+_WITHIN_NOISE = 1.25
+_LEAST_SHARE = 0.5
+"""Flips show an error only roughly, and a large fault is not linear, so more than this cannot be asked."""
 
 
 def by_direction(run: RecordedRun) -> list[Cause]:
@@ -20,7 +22,7 @@ def by_direction(run: RecordedRun) -> list[Cause]:
     before = case.margins.level(case.ranks)
     for found in case.directions()[:1]:
         after = case.level_without(found)
-        if abs(found.z) > DIRECTION_Z and (after <= _WITHIN_NOISE or accounts_for(before, after, _NEAR_NOISE)):
+        if abs(found.z) > DIRECTION_Z and (after <= _WITHIN_NOISE or explained(before, after) >= _LEAST_SHARE):
             evidence = (
                 f"the engine's {int((case.ranks > 0).sum())} flips follow that fault's fingerprint "
                 f"(z = {abs(found.z):.1f}). Beside it, they show {after:.2g} times the noise of {run.target.dtype}"
