@@ -145,6 +145,10 @@ def _compile(requests: Sequence[CompileRequest], cwd: Path, seconds: float) -> I
             except CannotRun as error:
                 yield request.case, CompileReply(cannot_run=str(error))
                 return
+            if isinstance(answer, Fault) and "cannot open shared object file" in answer.message:
+                # In older releases, FlyDSL's `compile` also tries to load the kernel.
+                yield request.case, CompileReply(cannot_run=f"the compiler lacks a library: it {answer.message}.")
+                return
             if isinstance(answer, Fault):
                 yield request.case, CompileReply(errors=[f"the compiler {answer.message}"])
                 return

@@ -120,7 +120,7 @@ def call_source(file: Path, function: str, arch: str) -> CompileReply:
     with role_errors(file):
         if not callable(found := getattr(load_module(file), function, None)):
             raise BadInput(
-                f"{file.name} defines no {function}(), which must launch each kernel on CPU or meta tensors."
+                f"{file.name} defines no {function}(), to launch each kernel on CPU or meta tensors."
             )
         found()
     return CompileReply()
