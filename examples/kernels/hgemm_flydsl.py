@@ -37,13 +37,13 @@ def multiply(out: fx.Tensor, a: fx.Tensor, b: fx.Tensor, m: fx.Int32, n: fx.Int3
 
 
 @flyc.jit
-def launch(out: fx.Tensor, a: fx.Tensor, b: fx.Tensor, m: fx.Int32, n: fx.Int32, k: fx.Int32, stream: fx.Stream):
+def start(out: fx.Tensor, a: fx.Tensor, b: fx.Tensor, m: fx.Int32, n: fx.Int32, k: fx.Int32, stream: fx.Stream):
     grid = ((m + TILE - 1) // TILE, (n + TILE - 1) // TILE, 1)
     multiply(out, a, b, m, n, k).launch(grid=grid, block=(64, 1, 1), stream=stream)
 
 
 def run(out, a, b):
-    launch(out, a, b, len(a), len(b), a.shape[1], torch.cuda.current_stream())
+    start(out, a, b, len(a), len(b), a.shape[1], torch.cuda.current_stream())
 
 
 def main():

@@ -4,6 +4,7 @@ import importlib.util
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
+from itertools import filterfalse
 from pathlib import Path
 
 import msgspec
@@ -100,8 +101,8 @@ def check_controls(language: Language, arch: str) -> None:
     answers = {}
     for name in _CONTROL_FILES[language]:
         [answer] = _compile_file(RoleFile(CONTROLS / name), arch, [], _CONTROL_SECONDS).values()
-        if answer.cannot_run:
-            raise CannotRun(f"the {language} controls cannot be compiled: {answer.cannot_run}")
+        if reason := answer.cannot_run or next(filterfalse(_LDS_ERROR.search, answer.errors), None):
+            raise CannotRun(f"the {language} controls cannot be compiled, so no result would count: {reason}")
         for kernel in answer.kernels:
             case = re.sub(r"_\d+$", "", kernel.kernel)  # FlyDSL numbers its kernels.
             answers[case] = CompileReply(kernels=[replace(kernel, case=case)])

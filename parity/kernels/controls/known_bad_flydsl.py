@@ -12,7 +12,7 @@ HELD = 160
 
 @flyc.kernel
 def sound(data: fx.Tensor):
-    a = fx.Vector.filled(4, data[0].to(fx.Int16), fx.Int16)
+    a = fx.Vector.filled(4, 1, fx.Int16)
     zero = fx.Vector.filled(4, 0.0, fx.Float32)
     data[0] = fx.Vector(rocdl.mfma_f32_16x16x16bf16_1k(T.f32x4, [a, a, zero, 0, 0, 0]))[0]
 
@@ -37,7 +37,7 @@ def lds(data: fx.Tensor):
 
 
 @flyc.jit
-def launch(data: fx.Tensor):
+def launch_each(data: fx.Tensor):
     sound(data).launch(grid=(1, 1, 1), block=(64, 1, 1))
     spill(data).launch(grid=(1, 1, 1), block=(1024, 1, 1))
     no_matrix(data).launch(grid=(1, 1, 1), block=(64, 1, 1))
@@ -45,4 +45,4 @@ def launch(data: fx.Tensor):
 
 
 def main():
-    launch(torch.empty(1 << 20))
+    launch_each(torch.empty(1 << 20))
