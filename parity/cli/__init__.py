@@ -25,6 +25,7 @@ from parity.cli import (
     golden,
     importing,
     kernel,
+    layers,
     ledger,
     report,
     review,
@@ -49,6 +50,7 @@ app.add_typer(report.app)
 app.add_typer(golden.app, name="golden")
 app.add_typer(importing.app, name="import")
 app.add_typer(kernel.app, name="kernel")
+app.add_typer(layers.app, name="layers")
 app.add_typer(signer.app, name="signer")
 app.add_typer(changelog.app, name="changelog")
 

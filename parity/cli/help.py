@@ -6,10 +6,10 @@ from typer.core import TyperGroup
 
 TASKS = {
     "Start here": ("check",),
-    "Set up": ("init", "add", "cases", "import", "doctor"),
+    "Set up": ("init", "add", "cases", "import", "weights", "doctor"),
     "Run": ("run", "ingest"),
     "See results": ("status", "show", "history", "compare", "report"),
-    "Work on a failure": ("explain", "reproduce", "diagnose", "forget", "discard"),
+    "Work on a failure": ("explain", "layers", "reproduce", "diagnose", "forget", "discard"),
     "Change goldens, with review": ("golden", "pin", "revise", "review", "signer", "guard"),
     "Kernels and changelogs": ("kernel", "changelog"),
 }

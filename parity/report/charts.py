@@ -5,10 +5,12 @@ import statistics
 from dataclasses import dataclass
 
 from parity.schema.kernel import Samples
+from parity.schema.layers import LayerComparison
 from parity.schema.receipt import Receipt
 from parity.workspace.row_kind import kind_of
 
 _DECADES = 6
+_MOST_LABELS = 12
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,34 @@ def drift_chart(drifts: list[float], receipt: Receipt) -> DriftChart:
         return round(max(0, 100 * (math.log10(value) - bottom) / (top - bottom)), 1) if value else 0
 
     return DriftChart([height(value) for value in drifts], limit, height(limit), 10.0**top, 10.0**bottom)
+
+
+@dataclass(frozen=True, slots=True)
+class LayerChart:
+    """Relative errors on a logarithmic scale, between two powers of ten."""
+
+    bottom: int
+    top: int
+    labels: dict[str, str]
+    """By stage. A deep model has room for only some."""
+
+    def height(self, error: float) -> float:
+        share = (math.log10(error) - self.bottom) / (self.top - self.bottom) if error else 0
+        return round(100 * min(max(share, 0), 1), 1)
+
+    @property
+    def ticks(self) -> list[tuple[float, float]]:
+        return [(10.0**power, self.height(10.0**power)) for power in range(self.bottom, self.top + 1)]
+
+
+def layer_chart(comparison: LayerComparison) -> LayerChart:
+    limits = [tensor.limit for tensor in comparison.tensors] or [0.1]
+    largest = max([*limits, *(max(tensor.error, tensor.accumulated) for tensor in comparison.tensors)])
+    bottom = min(math.floor(math.log10(min(limits))) - 2, -2)
+    layers = [stage for stage in comparison.stages if stage.startswith("layers.")]
+    labels = {stage: stage.partition(".")[2] for stage in layers[:: math.ceil(len(layers) / _MOST_LABELS)]}
+    ends = {comparison.stages[0]: "in", comparison.stages[-1]: "out"}
+    return LayerChart(bottom, min(math.ceil(math.log10(largest)), 1), labels | ends)
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ from parity.errors import BadInput
 from parity.host.console import progress
 from parity.judge.divergence import candidates, oracle_candidates
 from parity.judge.drift import errors_of
+from parity.layers.stored import latest as latest_comparison
 from parity.ledger import receipts
 from parity.ledger.index import Ledger, ReceiptSummary
 from parity.ledger.receipts import StoredReceipt
@@ -15,6 +16,7 @@ from parity.review.log.working_log import WorkingEventLog
 from parity.run.measure import LoadedTarget
 from parity.schema.codec import now
 from parity.schema.judgement import Divergence, PromptResult, Verdict
+from parity.schema.layers import LayerComparison
 from parity.schema.receipt import Receipt, Source
 from parity.schema.row import Row
 from parity.schema.trace import Output
@@ -86,6 +88,8 @@ class ReportData:
     targets: list[TargetDetail]
     reviews: list[ReviewSummary] = field(default_factory=list)
     """The diagnoses and revisions that wait for a second signer."""
+    comparisons: list[LayerComparison] = field(default_factory=list)
+    """Each row's latest comparison of hidden states."""
 
 
 def report_data(workspace: Workspace) -> ReportData:
@@ -104,9 +108,11 @@ def report_data(workspace: Workspace) -> ReportData:
         details.append(
             _target_detail(workspace, row, target, history, verdicts.get(key, [])[-_MOST_RUNS:], is_detailed)
         )
-    return ReportData(
-        workspace.root.name, now(), describe_source(workspace), standing, details, _reviews(workspace, standing)
+    source, reviews = describe_source(workspace), _reviews(workspace, standing)
+    comparisons = (
+        latest_comparison(workspace, row.row, row.definition.model) for row in standing.rows if row.definition
     )
+    return ReportData(workspace.root.name, now(), source, standing, details, reviews, list(filter(None, comparisons)))
 
 
 def _reviews(workspace: Workspace, standing: Overview) -> list[ReviewSummary]:

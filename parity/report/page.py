@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from parity.host import words
 from parity.host.console import escaped
-from parity.report import charts, judgement, matrix
+from parity.report import charts, judgement, layers, matrix
 from parity.report.data import MOST_DETAILED, MOST_URGENT_FIRST, ReportData
 
 
@@ -37,7 +37,7 @@ def templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(charts=charts, judgement=judgement, matrix=matrix, words=words)
+    environment.globals.update(charts=charts, judgement=judgement, layers=layers, matrix=matrix, words=words)
     environment.globals.update(percent=_percent, streaks=_streaks)
     return environment
 
