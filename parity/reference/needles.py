@@ -63,6 +63,8 @@ def find_needles(
 def _attention_inputs(model: Any, ids: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor, float] | None:
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+    if not model._supports_attention_backend:
+        return None
     config, found = model.config.get_text_config(), []
     kinds = getattr(config, "layer_types", None) or []
     first = next((number for number, kind in enumerate(kinds) if "sliding" in kind), 0)

@@ -112,7 +112,7 @@ def _add_needles(reference: Reference, window: int, texts: list[list[int]]) -> N
 
     special = {*reference.job.eos_ids, *(reference.tokenizer.all_special_ids if reference.tokenizer else ())}
     size = min(reference.vocab_size, len(reference.tokenizer)) if reference.tokenizer else reference.vocab_size
-    candidates = [token for token in range(0, size, max(size // _CANDIDATES, 1)) if token not in special]
+    candidates = [token for token in range(0, size, -(-size // _CANDIDATES)) if token not in special]
     found = find_needles(reference.model, window, texts[0], candidates, candidates)
     queries = sorted(found, key=lambda query: -found[query].strength)
     for text, query in zip(texts, queries, strict=False):
