@@ -14,15 +14,17 @@ class Tiles(NamedTuple):
     """How many keys one split takes, `keys` at a time."""
     merged: int
     """How many columns one program of the merge writes."""
+    overlap: bool = False
+    """Whether the merge is launched while the splits still run. Only Hopper and later can do that."""
 
 
 TUNED = {
-    ("sm_90", 1, 16, 128, 128): Tiles(16, 32, 32, 64),
-    ("sm_90", 2, 16, 128, 256): Tiles(16, 32, 32, 128),
-    ("sm_90", 4, 16, 256, 512): Tiles(16, 32, 32, 64),
-    ("sm_90", 1, 128, 512, 1024): Tiles(16, 64, 64, 512),
-    ("sm_90", 2, 32, 128, 192): Tiles(16, 16, 16, 64),
-    ("sm_90", 1, 64, 128, 256): Tiles(16, 32, 32, 64),
+    ("sm_90", 1, 16, 128, 128): Tiles(16, 32, 32, 64, True),
+    ("sm_90", 2, 16, 128, 256): Tiles(16, 32, 32, 64, True),
+    ("sm_90", 4, 16, 256, 512): Tiles(16, 32, 32, 64, True),
+    ("sm_90", 1, 128, 512, 1024): Tiles(16, 64, 64, 512, True),
+    ("sm_90", 2, 32, 128, 192): Tiles(16, 32, 32, 64, True),
+    ("sm_90", 1, 64, 128, 256): Tiles(16, 32, 32, 64, True),
 }
 """By architecture, sequences, queries times heads, rank and the longest length."""
 
@@ -36,8 +38,10 @@ LOWEST = tl.constexpr(-1e30)
 def attend(
     q, cache, page_table, lengths, sums, tops, weights, PAGES,
     QUERIES: tl.constexpr, HEADS: tl.constexpr, RANK: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr,
-    BR: tl.constexpr, BK: tl.constexpr, SPAN: tl.constexpr,
+    BR: tl.constexpr, BK: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    if OVERLAP:
+        tl.extra.cuda.gdc_launch_dependents()
     ROWS: tl.constexpr = QUERIES * HEADS
     split, seq = tl.program_id(0), tl.program_id(2)
     rows, latent, rope = tl.program_id(1) * BR + tl.arange(0, BR), tl.arange(0, RANK), RANK + tl.arange(0, ROPE)
@@ -70,9 +74,14 @@ def attend(
 
 
 @triton.jit
-def merge(sums, tops, weights, out, SPLITS: tl.constexpr, RANK: tl.constexpr, BS: tl.constexpr, BC: tl.constexpr):
+def merge(
+    sums, tops, weights, out,
+    SPLITS: tl.constexpr, RANK: tl.constexpr, BS: tl.constexpr, BC: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
     row, columns = tl.program_id(0), tl.program_id(1) * BC + tl.arange(0, BC)
     at, real = row * SPLITS + tl.arange(0, BS), tl.arange(0, BS) < SPLITS
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
     top, weight = tl.load(tops + at, real, LOWEST), tl.load(weights + at, real, 0.0)
     parts = tl.load(sums + at[:, None] * RANK + columns[None, :], real[:, None], 0.0)
     fade = tl.exp2(top - tl.max(top))
@@ -92,8 +101,9 @@ def launches(arch, out, q, cache, page_table, lengths):
     sums = out.new_empty((seqs, rows, splits, rank), dtype=torch.float32)
     tops, weights = sums.new_empty(sums.shape[:3]), sums.new_empty(sums.shape[:3])
     scale = 1.4426950408889634 / q.shape[3] ** 0.5  # log2(e), since the kernel's powers are of 2
-    sizes = pages, queries, heads, rank, page, scale, tiles.rows, tiles.keys, tiles.span
+    sizes = pages, queries, heads, rank, page, scale, tiles.rows, tiles.keys, tiles.span, tiles.overlap
     grid = splits, triton.cdiv(rows, tiles.rows), seqs
     yield attend, grid, (q, cache, page_table, lengths, sums, tops, weights, *sizes), OPTIONS
-    sizes = splits, rank, triton.next_power_of_2(splits), tiles.merged
-    yield merge, (seqs * rows, rank // tiles.merged), (sums, tops, weights, out, *sizes), OPTIONS
+    sizes = splits, rank, triton.next_power_of_2(splits), tiles.merged, tiles.overlap
+    options = OPTIONS | ({"launch_pdl": True} if tiles.overlap else {})
+    yield merge, (seqs * rows, rank // tiles.merged), (sums, tops, weights, out, *sizes), options
