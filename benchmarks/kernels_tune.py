@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import re
 import statistics
+import sys
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -29,7 +30,10 @@ from parity.workspace.root import Workspace
 
 WORKSPACE = Workspace(Path(__file__).resolve().parents[1])
 BACKEND = "rocm" if torch.version.hip else "cuda"
-MOE_UP, MOE_DOWN = (64, 4, 3), (64, 512, 4, 3)
+OVERLAPS = (False, True) if BACKEND == "cuda" else (False,)
+MOE_UP, MOE_DOWN = (16, 2, 3), (128, 256, 2, 2)
+# AMD's matrix instructions take at least 16 tokens.
+MOE_REST = (8, True) if BACKEND == "cuda" else (16, False)
 
 
 def hgemm(m, n, k):
@@ -45,25 +49,23 @@ def hgemm(m, n, k):
 
 def batched(batch, m, n, k):
     bm = min(m, 128)
-    plain = [
-        (bm, 64, 256, 4, 4),
-        (bm, 128, 128, 4, 4),
-        (bm, 128, 128, 8, 3),
-        (bm, 256, 128, 8, 3),
-        (bm, 128, 128, 4, 3),
-    ]
-    plain += [(256, 128, 128, 8, 3), (256, 128, 128, 8, 4)] if m >= 256 else []
-    shapes = (16, 256, 4), (32, 256, 4), (64, 64, 4), (64, 128, 4), (64, 128, 8), (128, 64, 8)
-    fused = [(min(m, 256), *shape, stages, True) for shape, stages in product(shapes, (3, 4))]
-    return (m, n, k), plain + fused
+    tiles, parts = ((64, 256, 4, 3), (128, 128, 4, 3), (128, 128, 8, 3)), ((batch, 1), (4, 2), (1, 2), (1, 3))
+    choices = [("separate", bm, *tile, *part, early) for tile, part, early in product(tiles, parts, OVERLAPS)]
+    if k <= 1024:
+        tiles = (16, k, 4, 1, 16), (16, k, 4, 2, 32), (16, k, 4, 4, 64), (32, k, 8, 3, 32)
+        choices += [("resident", bm, *tile, 1, OVERLAPS[-1]) for tile in tiles]
+    elif m <= 128:
+        shapes = product(((64, 256, 4), (64, 512, 4), (64, 512, 8)), (1, 5, 20), OVERLAPS)
+        choices += [("slabs", m, *tile, 1, span, 1, early) for tile, span, early in shapes]
+    return (m, n, k), choices
 
 
 def preshuffle(dtype, m, n, k):
     if m <= 64:
-        shapes = product({min(m, 32), m}, (16, 32, 64), (128, 256), (2, 4), (4, 6))
+        shapes = product({min(m, 32), m}, (16, 32, 64), (128, 256), (1, 2, 4), (4, 5, 6), [False])
     else:
         tiles = (64, 128, 4), (128, 64, 4), (128, 128, 4), (128, 128, 8), (256, 64, 4), (256, 128, 8)
-        shapes = ((bm, bn, 128, warps, stages) for (bm, bn, warps), stages in product(tiles, (3, 4)))
+        shapes = ((bm, bn, 128, warps, *rest) for (bm, bn, warps), *rest in product(tiles, (3, 4), (False, True)))
     return (dtype, m, n, k), list(shapes)
 
 
@@ -71,12 +73,12 @@ def moe(tokens, width, inner, experts, top_k):
     # The two kernels do not affect each other, so each is varied alone.
     ups = [(*up, *MOE_DOWN) for up in product((16, 32, 64), (2, 4), (2, 3, 5))]
     downs = [(*MOE_UP, *down) for down in product((32, 64, 128), (256, 1024), (2, 4), (2, 4))]
-    return (tokens, width), ups + downs
+    return (tokens, width), [(*choice, *MOE_REST) for choice in ups + downs]
 
 
 def mla(seqs, queries, heads, rank, page, length):
     spans = (16, 16), (32, 32), (32, 64), (64, 64), (64, 128)
-    choices = [(rows, *span, merged) for rows, span, merged in product((16, 32), spans, {64, 128, rank})]
+    choices = [(rows, *span, merged, OVERLAPS[-1]) for rows, span, merged in product((16, 32), spans, {64, 128, rank})]
     return (seqs, queries * heads, rank, length), [choice for choice in choices if choice[0] <= queries * heads]
 
 
@@ -91,6 +93,7 @@ SPACES = {
 
 @cache
 def module(task, role):
+    sys.path.append(str(WORKSPACE.root / task_path(task)))
     return load_module(WORKSPACE.root / task_path(task, f"{role}.py"))
 
 
@@ -171,7 +174,7 @@ def best(result):
     choices = [choice for _, choice in result["ranked"]]
     if result["task"] != "fp8-fused-moe":
         return choices[0]
-    up = next(choice[:3] for choice in choices if choice[3:] == MOE_DOWN)
+    up = next(choice[:3] for choice in choices if choice[3:7] == MOE_DOWN)
     return up + next(choice[3:] for choice in choices if choice[:3] == MOE_UP)
 
 
