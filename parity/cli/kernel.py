@@ -126,6 +126,34 @@ def compare(
 
 
 @app.command()
+def peers(
+    task: Annotated[str, typer.Argument(metavar="TASK", help="A kernel task.")],
+    backend: Annotated[Literal["cpu", "cuda", "rocm"], typer.Option(help="The GPU to time on.")],
+    more: Annotated[list[str] | None, typer.Option("--peer", metavar="FILE[:FUNCTION]", help="One more peer.")] = None,
+    candidate: Candidate = None,
+    cases: Cases = None,
+    jobs: Annotated[int, typer.Option(metavar="N", min=1, max=64, help="Kernels to check at once.")] = 1,
+    timeout: Annotated[float, _TIMEOUT] = 600,
+    as_json: Json = False,
+) -> None:
+    """Time the candidate beside the fastest of the task's baseline and peers that meets the contract."""
+    from parity.kernels.files import read_contract
+    from parity.kernels.peers import peer_files, time_beside_peers
+    from parity.kernels.peers_text import peer_lines
+    from parity.kernels.plan import KernelPlan
+    from parity.kernels.sources import RoleFile
+
+    read_contract(workspace := find_workspace(), task)
+    files = RoleFile.candidate(workspace, task, candidate), peer_files(workspace, task, more or [])
+    found = time_beside_peers(workspace, KernelPlan(task, backend, cases or [], seconds=timeout), *files, jobs)
+    if as_json:
+        say_json(found)
+    else:
+        say_lines(peer_lines(found))
+    raise typer.Exit(found.exit_status)
+
+
+@app.command()
 def verify(
     name: Annotated[str, typer.Argument(metavar="RECEIPT|TASK", help="An ID, a file, or a task for its last run.")],
     as_json: Json = False,

@@ -1,0 +1,42 @@
+"""What a task's peers import: torch.compile at its fastest, and kernels from a checkout of another project."""
+
+import os
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
+
+from parity.errors import CannotRun
+from parity.kernels.harness.loading import load_module
+
+_MAX_SHAPES = 1024
+
+
+def autotuned(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `function` compiled as one graph, and autotuned for each shape.
+
+    By default torch stops compiling after eight shapes and runs the rest eagerly, which would flatter the candidate.
+    """
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = _MAX_SHAPES
+    # parity's timer captures the CUDA graph, so torch must not make its own.
+    compiled = torch.compile(function, mode="max-autotune-no-cudagraphs", dynamic=False, fullgraph=True)
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        # Under the mode in which parity guards allocations, torch would compile everything a second time.
+        with _pop_mode_temporarily() if _get_current_function_mode() else nullcontext():
+            return compiled(*arguments, **keywords)
+
+    return call
+
+
+def from_checkout(variable: str, path: str) -> ModuleType:
+    """Load the file at `path` inside the folder that an environment variable names, or raise CannotRun."""
+    if not (folder := os.environ.get(variable)):
+        raise CannotRun(f"set {variable} to a checkout that holds {path}.")
+    if not (file := Path(folder, path).absolute()).is_file():
+        raise CannotRun(f"there is no file {file}. Check {variable}.")
+    return load_module(file)

@@ -1,0 +1,17 @@
+"""torch.compile of the baseline's steps: quantize, and then `_int_mm` for each matrix."""
+
+import torch
+from baseline import quantize
+
+from parity.kernels.peer_support import autotuned
+
+
+@autotuned
+def multiply(x, w):
+    (xq, sx), (wq, sw) = quantize(x), quantize(w)
+    sums = torch.stack([torch._int_mm(xq[index], wq[index].T) for index in range(len(x))])
+    return (sums * sx * sw.mT).bfloat16()
+
+
+def run(out, x, w):
+    return multiply(x, w)
