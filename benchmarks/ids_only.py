@@ -31,8 +31,8 @@ from testkit.models import ARCHITECTURES, save_tiny
 
 TOKENS = 32
 TARGET = Target("file", "cpu", "bfloat16", logprobs=False)
-FIRST_SEED = 100
-"""The prompts of smaller seeds were used in setting the limits."""
+FAULT_SEED, FIRST_SEED = 100, 200
+"""The correct runs start from the second. Those of smaller seeds were used in setting the limits."""
 
 
 class Runs:
@@ -63,7 +63,7 @@ class Runs:
     def _scores(self, oracle, fault, attention):
         prompts = [prompt.prompt_ids for prompt in oracle.golden.prompts]
         texts = generate(self.model, prompts, TOKENS, fault, attention=attention)
-        return score(self.reference(), dict(enumerate(zip(prompts, texts, strict=True))))
+        return score(self.reference(), oracle, dict(enumerate(zip(prompts, texts, strict=True))))
 
     def run(self, seed, fault=None):
         oracle = self._kept(f"oracle-{seed}", lambda: self._oracle(seed))
@@ -104,7 +104,7 @@ def main():
         with ExitStack() as stack:
             runs = Runs(arguments.folder.resolve(), model, arguments.prompts, stack)
             for fault in FAULTS if arguments.faults == [] else arguments.faults or ():
-                faults.append(show(model, fault, runs.run(FIRST_SEED, fault)))
+                faults.append(show(model, fault, runs.run(FAULT_SEED, fault)))
             for seed in range(FIRST_SEED, FIRST_SEED + arguments.correct):
                 correct.append(show(model, "correct", runs.run(seed)))
     print(f"\n{faults.count(False)} of {len(faults)} faults caught")

@@ -38,6 +38,8 @@ class Margins:
 
     below: Floats
     """[position, candidate], best first."""
+    ids: Ints
+    """The candidates' token IDs."""
 
     def mean_gap(self, ranks: Ints) -> float:
         """Return how far the chosen candidates lie below the best, on average."""
@@ -76,7 +78,7 @@ class Margins:
             return 0, 0
         # A few positions move far more than the rest, and must not decide the result alone.
         moves = moves.clip(-_EFFECT_CAP * typical, _EFFECT_CAP * typical)
-        moves = _beyond_noise(moves, self.below[self._ties], chances)
+        moves = _beyond_rounding(moves, self.below[self._ties], self.ids[self._ties], chances)
         found, deviation = _at(moves, ranks[self._ties]).sum(), math.sqrt((chances * moves**2).sum())
         best, gain = 0.0, 0.0
         for tilt in math.copysign(1, found) * _DIRECTION_TILTS / max(deviation, typical):
@@ -105,10 +107,14 @@ def _chances(below: Floats, level: float) -> Floats:
     return np.asarray((1 - _BURST_SHARE) * at(level) + _BURST_SHARE * at(_BURST_SIZE * level))
 
 
-def _beyond_noise(moves: Floats, below: Floats, chances: Floats) -> Floats:
-    """Return the part of `moves` that more or less noise cannot imitate, by changing the number of flips."""
+def _beyond_rounding(moves: Floats, below: Floats, ids: Ints, chances: Floats) -> Floats:
+    """Return the part of `moves` that rounding cannot imitate.
+
+    More or less noise changes the number of flips. And 16-bit logits often tie exactly, which an argmax settles by the
+    tokens' order. That favours common tokens, as some faults do.
+    """
     is_flip = np.broadcast_to(np.arange(below.shape[1]) > 0, below.shape)
-    every = np.stack([moves, is_flip, np.minimum(below, _WIDEST_TIE)])
+    every = np.stack([moves, is_flip, np.minimum(below, _WIDEST_TIE), ids < ids[:, :1]])
     every -= (chances * every).sum(axis=2, keepdims=True)
     products = np.einsum("apc,bpc->ab", every * chances, every)
     shares = np.linalg.lstsq(products[1:, 1:], products[1:, 0], rcond=None)[0]

@@ -50,7 +50,7 @@ class Direction(NamedTuple):
     def text(self) -> str:
         if self.name != REPETITION:
             return describe(self.name, math.expm1(min(self.change, 9)) if self.name == ROPE_THETA else self.change)
-        return "a repetition penalty is applied" if self.change > 0 else "tokens that have occurred are favoured"
+        return "a repetition penalty is applied"
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,9 @@ class ScoredCase:
         strength = max(drift_of(effects), 1e-12)
         # A value that is rounded once and used at every position, such as a weight, gives noise a slight direction.
         chance = max(_LEAST_SIZE, _OWN_BIAS * abs(float((self.rounding * effects).mean())) / strength)
-        return Direction(name, z, change), abs(change) * strength > chance
+        # A correct engine does favour the tokens that it has chosen before, since the same rounding chooses them again.
+        size = change if name == REPETITION else abs(change)
+        return Direction(name, z, change), size * strength > chance
 
     def level_without(self, found: Direction) -> float:
         """Return the noise that the flips show once a fault is allowed for, at about the size that was found."""
@@ -144,7 +146,7 @@ class OwnText:
             spread = self.spread[where := lines & is_new, None]
             effects: dict[str, Floats] = {fault: centre(slope[where]) / spread for fault, slope in slopes.items()}
             rounding = np.nan_to_num(self.scores.errors[where], posinf=0, neginf=0) / spread
-            margins = Margins(-self.scores.top_logits[where] / spread)
+            margins = Margins(-self.scores.top_logits[where] / spread, self.scores.top_ids[where])
             cases.append(
                 ScoredCase(name, margins, self.ranks[where], effects, rounding / max(drift_of(rounding), 1e-9))
             )

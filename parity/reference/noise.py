@@ -13,7 +13,7 @@ from parity.reference.prefixes import SharedPrefix, worth_caching
 from parity.reference.replay import Replay, sequence_of
 from parity.schema.oracle import Floats, Oracle
 
-_EAGER_TOKENS = 512
+EAGER_TOKENS = 512
 """Eager attention needs time and memory by the square of the length, so it skips longer prompts."""
 _LARGE_DRIFT = {"float32": 0.005, "bfloat16": 0.3, "float16": 0.3}
 
@@ -53,7 +53,7 @@ def errors_along(model: Any, oracle: Oracle, indices: Sequence[int], *, in_parts
 def _runs(reference: Reference, oracle: Oracle, dtype: str) -> list[Floats]:
     """Return the errors with the default attention and with eager attention, which is often noisier."""
     lengths = [len(prompt.prompt_ids) + len(prompt.output) for prompt in oracle.golden.prompts]
-    short = [index for index, length in enumerate(lengths) if length <= _EAGER_TOKENS]
+    short = [index for index, length in enumerate(lengths) if length <= EAGER_TOKENS]
     in_parts = len(short) < len(lengths) and reference.prefills_in_parts
     with reference.computing_in(dtype, attention="eager") as model:
         eager = errors_along(model, oracle, short)

@@ -1,6 +1,7 @@
 """The reference along the text that an engine wrote, in one prefill and a few more for the noise and known faults."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
@@ -11,20 +12,21 @@ import torch
 from torch import Tensor
 
 from parity.host.console import progress
-from parity.judge.noise import centre
+from parity.judge.noise import centre, drift_of
 from parity.reference import faults
 from parity.reference.model import Reference
+from parity.reference.noise import EAGER_TOKENS
 from parity.reference.patching import applied, on_input
 from parity.reference.replay import ForcedSequence, Replay
 from parity.schema.golden import TOP_K
-from parity.schema.oracle import Floats, Ints
+from parity.schema.oracle import Floats, Ints, Oracle
 from parity.schema.scores import Scores
 
 Text = tuple[list[int], list[int]]
 """A prompt's IDs, and the IDs that followed it."""
 
 
-def score(reference: Reference, texts: dict[int, Text]) -> Scores:
+def score(reference: Reference, oracle: Oracle, texts: dict[int, Text]) -> Scores:
     """Return what a started reference makes of each token of these texts, which are keyed by their prompt's index."""
     model, ordered = reference.model, [texts[index] for index in sorted(texts)]
     sequences = forced(ordered)
@@ -39,8 +41,21 @@ def score(reference: Reference, texts: dict[int, Text]) -> Scores:
     for name in progress([name for name in changes if changes[name][0]], "scoring: fingerprint"):
         change, size = changes[name]
         slopes[name] = centre(replay.logits(change) - logits) / size
-    errors = rounding_errors(reference, "bfloat16", replay, logits)
+    errors = np.zeros(logits.shape)
+    for attention, group in _by_noisier_attention(oracle, sequences).items():
+        part = Replay(model, top_ids, group)
+        errors[part.lines] = rounding_errors(reference, "bfloat16", part, logits[part.lines], attention)
     return Scores({index: texts[index][1] for index in sorted(texts)}, top_ids, logits - logits[:, :1], errors, slopes)
+
+
+def _by_noisier_attention(oracle: Oracle, sequences: list[ForcedSequence]) -> dict[str | None, list[ForcedSequence]]:
+    """The limits allow for an engine like the oracle's noisier run, so its errors must be the ones that are scored."""
+    runs = [centre(run) for run in oracle.noise.get("bfloat16", ())]
+    is_noisier = len(runs) > 1 and drift_of(runs[1]) > drift_of(runs[0][np.isfinite(runs[1])])
+    groups = defaultdict(list)
+    for each in sequences:
+        groups["eager" if is_noisier and len(each.ids) <= EAGER_TOKENS else None].append(each)
+    return groups
 
 
 def forced(texts: Sequence[Text]) -> list[ForcedSequence]:

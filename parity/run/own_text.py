@@ -61,7 +61,7 @@ def add_scores(reference: Reference, oracle: Oracle, traces: list[Trace]) -> Non
             for trace in traces:
                 known = next((each.scores for each in traces if each.scores and each.texts == trace.texts), None)
                 texts = {index: (prompts[index].prompt_ids, ids) for index, ids in trace.texts.items()}
-                trace.scores = known or score(reference, texts)
+                trace.scores = known or score(reference, oracle, texts)
     except Exception as error:  # an unusual architecture fails in its own way, and so does a lack of memory
         raise CannotRun(
             f"the reference could not score the engine's text ({brief(error).rstrip('.')}). "

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from parity.explain.evidence.flip_direction import by_direction
 from parity.explain.recorded_run import RecordedRun
@@ -146,3 +147,33 @@ def test_scores_that_are_not_those_of_this_run_give_no_pass(text, spoil, reason)
 def test_limits_set_by_hand_are_not_replaced_by_the_scores(text):
     target = Target("file", "cpu", "bfloat16", logprobs=False, limits=Limits(gap=1e-4))
     assert codes(text.judge(text.noise(), target)) == {"gap"}
+
+
+def test_ties_that_go_to_the_lower_id_are_not_taken_for_a_fault():
+    text = Text()
+    text.ids = np.tile(text.draw.permuted(text.ids[:TOKENS], axis=1), (text.count, 1))
+    prompts = [
+        replace(each, output=[(token, None) for token in text.ids[:TOKENS, 0].tolist()])
+        for each in text.oracle.golden.prompts
+    ]
+    text.oracle = dataclasses.replace(
+        text.oracle, golden=replace(text.oracle.golden, prompts=prompts), top_ids=text.ids
+    )
+    order = text.ids % TOP / TOP
+    text.slope = text.slope - order  # as a fault that favours common tokens does
+    ties_settled = text.noise() - 1.5 * NOISE * order
+    assert codes(text.judge(ties_settled)) == set()
+    assert "direction" in codes(text.judge(ties_settled + 0.3 * text.slope))
+
+
+def test_only_a_lean_away_from_tokens_that_have_occurred_is_a_fault():
+    text = Text()
+    occurred = text.draw.random((TOKENS, TOP)) < 0.5
+    prompts = [
+        replace(each, prompt_ids=each.prompt_ids + text.ids[:TOKENS][occurred].tolist())
+        for each in text.oracle.golden.prompts
+    ]
+    text.oracle = dataclasses.replace(text.oracle, golden=replace(text.oracle.golden, prompts=prompts))
+    lean = NOISE * np.tile(occurred, (text.count, 1))
+    assert "direction" in codes(text.judge(text.noise() - lean))
+    assert codes(text.judge(text.noise() + lean)) == set()
