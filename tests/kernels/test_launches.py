@@ -91,3 +91,13 @@ def test_a_launchers_own_tensors_hold_nan_or_zeros_as_it_asked():
         zeros, columns = torch.zeros_like(x), torch.empty_like(x.T)
     assert all(one.isnan().all() for one in empty) and not zeros.any()
     assert (columns.stride(), allocations.stray_write()) == (x.T.stride(), None)
+
+
+def test_a_compiled_step_still_runs_among_guarded_allocations():
+    def halves(x):
+        return torch.empty_like(x).copy_(x).unflatten(0, (2, -1)) + x.new_zeros(1)
+
+    compiled, x = torch.compile(halves, backend="eager", fullgraph=True), torch.arange(4.0)
+    compiled(x)
+    with GuardedAllocations(x.device):
+        assert torch.equal(compiled(x), x.view(2, 2))
