@@ -85,7 +85,9 @@ def of_mlx(folder, dtype, ids):
     # mlx-lm reads these settings under the names that they had before transformers 5.
     rope, older = config.get("rope_parameters") or {}, {"num_experts": config.get("num_local_experts")}
     older["rope_theta"] = rope.get("rope_theta")
-    older["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope | {"type": rope["rope_type"]}
+    older["rope_scaling"] = (
+        None if rope.get("rope_type", "default") == "default" else rope | {"type": rope["rope_type"]}
+    )
     model, _ = example["load_model"](folder, model_config=older | config)
     model.set_dtype(getattr(mx, dtype))
     mx.save_safetensors(str(file := folder.with_suffix(".safetensors")), example["hidden_states"](model, ids))
