@@ -4,6 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
+ROWS_FIRST = tl.constexpr(triton.__version__.startswith("3.6."))
+"""Whether the rows must be a load's first axis to be spread over the warps. Later versions take the second."""
+
 
 @triton.jit
 def to_int8(values, amax):
@@ -16,7 +19,10 @@ def to_int8(values, amax):
 def load_tile(w, rows, K: tl.constexpr, BK: tl.constexpr):
     """Load BK columns of some rows in pieces of 64. That keeps a row within one warp, where its maximum is cheap."""
     along = tl.arange(0, BK // 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
-    return tl.load(w + rows[:, None, None] * K + along[None, :, :], eviction_policy="evict_first")
+    if ROWS_FIRST:
+        return tl.load(w + rows[:, None, None] * K + along[None, :, :], eviction_policy="evict_first")
+    else:
+        return tl.load(w + rows[None, :, None] * K + along[:, None, :], eviction_policy="evict_first").permute(1, 0, 2)
 
 
 @triton.jit

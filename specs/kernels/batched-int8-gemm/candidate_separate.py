@@ -50,7 +50,7 @@ def launches(tiles, options, out, x, w):
     options |= {"launch_pdl": True} if tiles.overlap else {}
     parts = list(zip(out.split(tiles.span), x.split(tiles.span), w.split(tiles.span), strict=True))
     buffers = [(*buffers_for(x_part), *buffers_for(w_part)) for _, x_part, w_part in parts[: tiles.streams]]
-    streams = side_streams(out.device, tiles.streams) if out.is_cuda and tiles.streams > 1 else []
+    streams = side_streams(out.device, tiles.streams) if out.device.type == "cuda" and tiles.streams > 1 else []
     for stream in streams:
         stream.wait_stream(torch.cuda.current_stream())
     for index, (out_part, x_part, w_part) in enumerate(parts):
