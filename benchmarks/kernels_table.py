@@ -1,17 +1,22 @@
-"""The timing table of docs/measurements/kernels.md, from the receipts that `parity kernel run --export DIR` wrote.
+"""The timing table of docs/measurements/kernels.md, from the output of `parity kernel peers TASK --json`.
 
-    python benchmarks/kernels_table.py DIR [--terabytes 3.35] [--teraflops 989]
+    python benchmarks/kernels_table.py FILE... [--terabytes 3.35] [--teraflops 989]
 
 A case's floor is the larger of its least traffic over the card's bandwidth and its arithmetic over the card's rate.
 The defaults are the H100 SXM's data sheet: dense bfloat16, and twice that for 8-bit operands.
 """
 
 import argparse
+import json
 import statistics
 from pathlib import Path
 
-from parity.kernels.verify import report_of
-from parity.ledger import receipts
+from parity.kernels.files import read_contract
+from parity.workspace.root import Workspace
+
+WORKSPACE = Workspace(Path(__file__).resolve().parents[1])
+LONG_MICROSECONDS = 20
+"""In a shorter case, starting the kernel takes too much of the time for the card's limits to say much."""
 
 
 def hgemm(m, n, k):
@@ -48,23 +53,33 @@ WORK = {
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--terabytes", type=float, default=3.35)
     parser.add_argument("--teraflops", type=float, default=989)
     asked = parser.parse_args()
-    found = (receipts.read(path).receipt for path in asked.folder.glob("pass/*.json"))
-    reports = {receipt.row: report_of(receipt) for receipt in found if not receipt.partial}
-    print("| Task | Case | Baseline, us | Candidate, us | Speed-up | Share of the limit |\n|---|---|--:|--:|--:|--:|")
-    for task in (task for task in WORK if task in reports):
-        report = reports[task]
-        for case in report.cases:
-            traffic, operations = WORK[task](**report.contract.cases[case])
+    print("| Task | Case | Candidate, us | Fastest peer, us | Speed-up | Share of the limit | No time for |")
+    print("|---|---|--:|--:|--:|--:|---|")
+    shares = []
+    for found in (json.loads(path.read_bytes()) for path in asked.files):
+        task = found["task"]
+        for case in found["cases"]:
+            if not case["speedup"]:
+                print(f"| `{task}` | {case['case']} | | | | | The candidate, or every peer |")
+                continue
+            traffic, operations = WORK[task](**read_contract(WORKSPACE, task).cases[case["case"]])
             floor, limit = max((traffic / asked.terabytes, "memory"), (operations / asked.teraflops, "compute"))
-            baseline, ours = (report.time(role, case).median for role in ("baseline", "candidate"))
-            share = f"{floor / 1e6 / ours:.0%} of {limit}"
-            print(f"| `{task}` | {case} | {baseline:.1f} | {ours:.1f} | {baseline / ours:.2f} | {share} |")
-        mean = statistics.geometric_mean(map(report.speedup, report.cases))
-        print(f"| `{task}` | geometric mean | | | **{mean:.2f}** | |")
+            ours, theirs = (one["microseconds"] for one in (case["candidate"], case["peers"][case["fastest"]]))
+            shares += [floor / 1e6 / ours] * (ours > LONG_MICROSECONDS)
+            untimed = ", ".join(f"`{name}`" for name, peer in case["peers"].items() if peer["state"] != "timed")
+            cells = f"{ours:.1f} | `{case['fastest']}` {theirs:.1f} | {case['speedup']:.2f} | {floor / 1e6 / ours:.0%}"
+            print(f"| `{task}` | {case['case']} | {cells} of {limit} | {untimed} |")
+        if found["speedup"]:
+            print(f"| `{task}` | geometric mean | | | **{found['speedup']:.2f}** | | |")
+    if shares:
+        mean = statistics.geometric_mean(shares)
+        print(
+            f"\nThe {len(shares)} cases above {LONG_MICROSECONDS} us reach {mean:.0%} of the limit in geometric mean."
+        )
 
 
 if __name__ == "__main__":
