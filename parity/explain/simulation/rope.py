@@ -29,8 +29,18 @@ def with_settings(model: Any, changes: dict[str, Settings]) -> list[Edit]:
             config = copy.deepcopy(module.config)
             for kind, settings in rope_settings(config).items():
                 settings.update(changes.get(kind, {}))
-            edits.append((module, "forward", type(module)(config).to(model.device).forward))
+            edits.append((module, "forward", _rebuilt(module, config).to(model.device).forward))
     return edits
+
+
+def _rebuilt(module: Any, config: Any) -> Any:
+    """Return a rotary module of the same class for another config."""
+    rebuilt, name = type(module)(config), "full_attention_inv_freq"
+    # In transformers 5.12, Gemma 4's global layers get their wider heads only with their own kind of RoPE.
+    if hasattr(rebuilt, name) and len(getattr(rebuilt, name)) != len(getattr(module, name)):
+        config.head_dim = getattr(config, "global_head_dim", config.head_dim)
+        setattr(rebuilt, name, getattr(type(module)(config), name))
+    return rebuilt
 
 
 def with_positions(model: Any, alter: Callable[[Tensor], Tensor]) -> list[Edit]:
