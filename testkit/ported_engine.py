@@ -182,12 +182,12 @@ class Port:
         for tensor in self._tensors("_proj.weight"):
             tensor.copy_(tensor.to(torch.float8_e4m3fn))
 
-    def four_bits(self):
-        """Each block of 32 weights has 16 levels between its least and its greatest, as in GGUF's Q4_1."""
+    def integers(self, bits):
+        """Each block of 32 weights is rounded to even steps between its least and its greatest, as in GGUF's Q4_1."""
         yield
         for blocks in (tensor.view(-1, 32) for tensor in self._tensors("_proj.weight")):
             least, greatest = blocks.aminmax(dim=1, keepdim=True)
-            step = (greatest - least) / 15
+            step = (greatest - least) / (2 ** int(bits) - 1)
             blocks.copy_(((blocks - least) / step).round() * step + least)
 
     def chunks(self, size, lost):

@@ -26,7 +26,7 @@ from parity.schema.trace import NO_TOKEN
 
 FAR_BELOW_NOISE = 1 / 3
 _STEPS = 8
-_LEAST_PROGRESS = 0.97
+_LEAST_PROGRESS, _NEARBY = 0.99, 1.15
 _LONGEST = 48
 _GROSS_ERROR = 0.3
 _FLIPPED = 0.15
@@ -150,12 +150,13 @@ class FaultSimulator:
             step = (rest * slope)[kept].sum() / max((slope[kept] ** 2).sum(), 1e-30)
             size = float(np.clip(fit.size + step, *fit.fault.sizes))
             expected = self._fit(fit.fault, size, fit.effect + (size - fit.size) * slope).after
-            if (
-                expected > _LEAST_PROGRESS * fit.after
-                or stalls == 2
-                or best.after < min(FAR_BELOW_NOISE, best.before / 300)
-            ):
+            if stalls == 2 or best.after < min(FAR_BELOW_NOISE, best.before / 300):
                 break
+            if expected > _LEAST_PROGRESS * fit.after:
+                if last_size or best.is_whole:
+                    break
+                # The slope from no fault at all says little of a large one, so a nearby size gives a better slope.
+                size = float(np.clip(_NEARBY * fit.size, *fit.fault.sizes))
             last_size, last_effect, fit = fit.size, fit.effect, self.attempt(fit.fault, size)
             stalls += fit.after > _LEAST_PROGRESS * best.after
             best = min(best, fit, key=lambda each: each.after)
