@@ -7,6 +7,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+import transformers
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
@@ -32,12 +33,15 @@ def add(folder, model, *arguments):
 @pytest.fixture(scope="module")
 def mixture(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixture")
-    return add(folder / "project", save_architecture(folder / "model", "nemotron-h"), "--case", "short")("cpu-bf16")
+    # The prefill of Mamba in transformers 5.12 is wrong after its first chunk, so there every prompt fits in one.
+    settings = {"chunk_size": 128} if transformers.__version__.startswith("5.12.") else {}
+    model = save_architecture(folder / "model", "nemotron-h", **settings)
+    return add(folder / "project", model, "--case", "short")("cpu-bf16")
 
 
-def decoded(loaded, plant=lambda routers: None):
+def decoded(loaded, plant=lambda modules: None):
     with loaded.engine() as engine:
-        plant([module for module in engine.model.modules() if type(module).__name__.endswith("Router")])
+        plant(engine.model.modules())
         return follow(engine, loaded.oracle.golden.prompts, loaded.prompts())
 
 
@@ -100,16 +104,21 @@ def test_a_router_that_breaks_close_calls_the_wrong_way_fails(mixture):
 
 
 @pytest.mark.parametrize(
-    "plant",
+    ("name", "change"),
     [
-        lambda router: setattr(router, "norm_topk_prob", not router.norm_topk_prob),
-        lambda router: router.e_score_correction_bias.zero_(),
-        lambda router: setattr(router, "routed_scaling_factor", 1.2 * router.routed_scaling_factor),
+        ("norm_topk_prob", lambda value: not value),
+        ("e_score_correction_bias", lambda value: value.zero_()),
+        ("routed_scaling_factor", lambda value: 1.2 * value),
     ],
     ids=["renormalizing", "bias", "scale"],
 )
-def test_a_fault_in_routing_fails(mixture, plant):
-    assert codes(mixture, decoded(mixture, lambda routers: [plant(each) for each in routers]))
+def test_a_fault_in_routing_fails(mixture, name, change):
+    def plant(modules):
+        # Which module holds a setting depends on the release of transformers.
+        for module in (each for each in modules if hasattr(each, name)):
+            setattr(module, name, change(getattr(module, name)))
+
+    assert codes(mixture, decoded(mixture, plant))
 
 
 @pytest.fixture(scope="module")
