@@ -2,13 +2,11 @@
 
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
 from parity.errors import CannotRun
 from parity.kernels.harness.loading import load_module
@@ -23,14 +21,7 @@ def autotuned(function: Callable[..., Any]) -> Callable[..., Any]:
     """
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = _MAX_SHAPES
     # parity's timer captures the CUDA graph, so torch must not make its own.
-    compiled = torch.compile(function, mode="max-autotune-no-cudagraphs", dynamic=False, fullgraph=True)
-
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        # Under the mode in which parity guards allocations, torch would compile everything a second time.
-        with _pop_mode_temporarily() if _get_current_function_mode() else nullcontext():
-            return compiled(*arguments, **keywords)
-
-    return call
+    return torch.compile(function, mode="max-autotune-no-cudagraphs", dynamic=False, fullgraph=True)
 
 
 def from_checkout(variable: str, path: str) -> ModuleType:
