@@ -45,7 +45,9 @@ def test_a_pass_on_the_cpu_is_labelled_and_has_no_time_and_passes_no_gpu_target(
     assert (result["verdict"], result["gate"], result["against"]) == ("pass", "contract", "reference")
     assert "interpreted" in result["labels"][0]
     assert result["kernel"]["speedup"] is None
-    assert set(result["kernel"]["sources"]) == {"harness", "contract", "reference", "checks", "baseline", "candidate"}
+    peers = {f"reference/peer_{name}.py" for name in ("aiter", "compiled", "flydsl")}
+    roles = {"harness", "contract", "reference", "checks", "baseline", "candidate"}
+    assert set(result["kernel"]["sources"]) == roles | peers
     assert [hgemm.status("hgemm", target) for target in ("cpu", "cuda", "rocm")] == ["passing", "not-run", "not-run"]
     assert "70x40x208" in hgemm.parity("show", result["receipt"], expect=0).out
 
