@@ -36,7 +36,7 @@ from testkit.hidden_states import EXAMPLES, RecordingModel, build_llama_cpp_exam
 from testkit.models import SMOLLM2
 
 TOKENS = 48
-MLX_NAMES = ["llama3", "mistral", "gemma2", "qwen3-moe", "deepseek-v3", "lfm2", "granite-hybrid"]
+MLX_NAMES = ["llama3", "mistral", "gemma2", "qwen3-moe", "deepseek-v3", "falcon-h1", "phi3"]
 TEXT = "On day 4 we went to the ferry landing and measured a wall of 61 paces. The key is kept under the green teapot."
 COUNTS, CLOSEST = Counter(), Counter()
 
@@ -104,7 +104,7 @@ def tiny_models(scratch, engine, names, seed):
                 try:
                     correct, broken = list(engine(folder, dtype, ids)), next(engine(faulty, dtype, ids))
                 except Exception as error:  # an engine raises what it likes for a model that it does not support
-                    print(f"{name}: the engine cannot run it ({type(error).__name__}: {str(error)[:80]!r})")
+                    print(f"{name}, {dtype}: the engine cannot run it ({type(error).__name__}: {str(error)[:80]!r})")
                     break
                 for states in correct:
                     judge(reference, ids, states, name, dtype)

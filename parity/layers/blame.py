@@ -50,6 +50,9 @@ def _hint(measured: Measurement, wrong: Point) -> str | None:
     }
     if errors[closest := min(errors, key=errors.__getitem__)] < _MUCH_CLOSER * errors[wrong]:
         return f"it is much closer to the reference's {closest.name}, so its name may be mapped wrongly"
-    if wrong is next(iter(measured.tensors)) and measured.tensors[wrong].error > 0.5:
+    tensor = measured.tensors[wrong]
+    if tensor.error * measured.coarseness < tensor.limit:
+        return "it is within the noise of bfloat16. If the engine is meant to round anything to 16 bits, give --dtype"
+    if wrong is next(iter(measured.tensors)) and tensor.error > 0.5:
         return "no tensor before it matches, so check that the engine ran the same token IDs"
     return None

@@ -32,6 +32,7 @@ class Measurement:
     theirs: States
     unaided: States
     """The reference running on its own, at the usual points too. Of some it holds only the last token."""
+    coarseness: float
 
 
 def coarseness(dtype: str, tokens: int) -> float:
@@ -68,7 +69,7 @@ def measure(reference: Reference, ids: list[int], points: Points, named: NamedTe
         noise = scale * noise.clamp(min=max(float(noise.median()), _LEAST_NOISE))
         accumulated = float(relative_errors(rows, unaided[point][-len(rows) :]).mean())
         tensors[point] = _judged(point, named.sources[point], errors, noise, flips, accumulated, len(ids))
-    return Measurement(tensors, theirs, unaided)
+    return Measurement(tensors, theirs, unaided, scale)
 
 
 def _is_one_row(tensor: Tensor) -> bool:

@@ -62,7 +62,7 @@ def export(request: LayersRequest, out: Path) -> dict[str, Tensor]:
 def compare(request: LayersRequest, files: list[Path], maps: list[str], dtype: str | None) -> LayerComparison:
     """Compare an engine's hidden states with the reference's. A row keeps the result for its report."""
     rules, tensors = read_rules(maps), read_tensors(files)
-    saved = _of_ids(tensors.pop(_IDS).flatten().tolist(), f"the tensor {_IDS}") if _IDS in tensors else None
+    saved = _saved_prompt(tensors.pop(_IDS)) if _IDS in tensors else None
     workspace, pin = _model(request)
     if (prompt := _prompt(workspace, request) or saved) is None:
         raise BadInput(f"give the prompt with --prompt TEXT, --ids 1,2,3 or --index N, or save its IDs as '{_IDS}'.")
@@ -132,6 +132,12 @@ def _prompt(workspace: Workspace, request: LayersRequest) -> Prompt | None:
     return Prompt(ids=prompts[request.index].prompt_ids)
 
 
+def _saved_prompt(tensor: Tensor) -> Prompt:
+    """Read the IDs that were saved with the hidden states, and perhaps widened to float32 with them."""
+    is_exact = tensor.dtype in (torch.float32, torch.float64) and bool((tensor.frac() == 0).all())
+    return _of_ids((tensor.long() if is_exact else tensor).flatten().tolist(), f"the tensor {_IDS}")
+
+
 def _of_ids(ids: list[object], where: str) -> Prompt:
     return convert({"ids": ids}, Prompt, where)
 
@@ -149,7 +155,11 @@ def _dtype(named: NamedTensors, declared: str | None) -> str:
 
     If the engine's is not declared, values that all fit a 16-bit type show it. The embeddings show only the weights'.
     """
-    computed = [tensor for point, tensor in named.tensors.items() if point.stage != "embeddings"]
+    computed = [
+        tensor
+        for point, tensor in named.tensors.items()
+        if point.stage != "embeddings" and (point.stage, point.side) != ("layers.0", "input")  # which may be the same
+    ]
 
     def is_in(dtype: str, tensor: Tensor) -> bool:
         kind, finite = getattr(torch, dtype), tensor[tensor.isfinite()]

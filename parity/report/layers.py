@@ -33,8 +33,9 @@ def details(comparison: LayerComparison) -> Iterator[str]:
         )
         if wrong.hint:
             yield f"hint: {wrong.hint}"
-        if wrong.suspects[1:]:
-            yield f"to narrow it down, also save: {_listed(wrong.suspects)}"
+        given = {each.name for each in comparison.tensors}
+        if wrong.suspects[1:] and (lacking := [name for name in wrong.suspects if name not in given]):
+            yield f"to narrow it down, also save: {_listed(lacking)}"
     if missing := comparison.not_compared:
         yield f"not compared: {', '.join(_ranges(missing))}"
     if len(comparison.prompt_ids) > 1 and (short := sum(tensor.tokens == 1 for tensor in comparison.tensors)):

@@ -47,7 +47,8 @@ def test_a_fault_is_placed_in_its_block_and_a_correct_engine_raises_no_alarm(com
 
 
 def test_a_declared_float32_engine_may_not_round_to_bfloat16(compare, tiny_model):
-    compare(numpy_states(tiny_model, "bfloat16"), "--dtype", "float32", expect=1)
+    states = {name: array.astype("f4") for name, array in numpy_states(tiny_model, "bfloat16").items()}
+    assert "within the noise of bfloat16" in compare(states, "--dtype", "float32", expect=1)["first_wrong"]["hint"]
 
 
 def test_a_fault_in_one_token_is_found_at_its_position(compare, tiny_model):

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 from playwright.sync_api import sync_playwright
@@ -13,6 +14,7 @@ from parity.report.page import html_report
 from parity.schema.codec import now
 from parity.schema.kernel import CaseRun, KernelReport, Machine, RoleRun, Samples
 from parity.workspace.root import Workspace
+from testkit.hidden_states import RecordingModel
 from testkit.tools import need_tool
 
 
@@ -94,3 +96,18 @@ def test_beyond_the_most_urgent_targets_the_page_is_brief_and_still_complete(vis
     page = visit()
     assert "position 3" in page.inner_text("#failures") and "parity show" in page.inner_text("#failures")
     assert page.locator(".exhibit").count() == 0 and page.locator(".target .failing").count() == 1
+
+
+def test_the_error_by_layer_is_plotted_and_changes_no_status(visit, troubled, tiny_model, tmp_path):
+    states = RecordingModel(tiny_model, "float32", "head-mapping", 1).hidden_states(list(range(10, 30)))
+    np.savez(tmp_path / "states.npz", **states, **{"<img src=x>": np.ones(1)})
+    troubled.parity("layers", "compare", "tiny", tmp_path / "states.npz", "--html", tmp_path / "own.html", expect=1)
+    page = visit()
+    assert page.inner_text('[data-target="tiny/dump"] .chip') == "dump passing"
+    for url in (page.url, (tmp_path / "own.html").as_uri()):
+        page.goto(url)
+        assert page.inner_text("[data-layers] h3") == "tiny: layers.1.attention is the first part to go wrong"
+        assert "<img src=x>" in page.inner_text("[data-layers]") and page.locator("img").count() == 0
+        bar, limit = (page.locator(f'[data-stage="layers.1"] .over{each}').bounding_box() for each in ("", " + b"))
+        assert bar["y"] < limit["y"] and page.locator(".by-layer .over").count() == 1
+        assert [each.get_attribute("data-stage") for each in page.locator(".absent").all()] == ["norm", "logits"]
