@@ -108,3 +108,9 @@ def test_a_recipe_gives_the_same_bytes_in_every_release(dtype, start):
         "c": IntegerTensor((5,), [3, 1]),
     }
     assert hashlib.sha256(b"".join(weights_file(Recipe(dtype, tensors), 3))).hexdigest().startswith(start)
+
+
+@pytest.mark.parametrize("row", ["deepseek-v3-tiny", "qwen3-next-tiny"])
+def test_the_shipped_tiny_models_are_made_again_and_give_their_goldens(shipped, row):
+    result = shipped.parity("run", row, "--target", "cpu", "--case", "short", "--json", expect=0).result
+    assert result["verdict"] == "pass" and "synthetic weights" in result["labels"]
