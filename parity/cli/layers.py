@@ -7,6 +7,8 @@ import typer
 
 from parity.cli.common import Json, ReferenceBackend, WeightsFolder, find_workspace, group, say, say_json, say_lines
 from parity.errors import CANNOT_RUN, FAILED, OK, BadInput
+from parity.host.console import note
+from parity.host.files import write_atomic
 
 app = group("Find the first wrong block of an engine from its hidden states.")
 
@@ -71,13 +73,15 @@ def compare(
     if html and (html.resolve() in (Path(each).resolve() for each in files) or (html.exists() and not html.is_file())):
         raise BadInput(f"--html cannot replace {html}. Name another file to write.")
     from parity.layers import entry
-    from parity.report.layers import comparison_json, comparison_lines, write_page
+    from parity.report.layers import comparison_json, comparison_lines
+    from parity.report.page import comparison_page
     from parity.workspace.outputs import remember
 
     request = entry.LayersRequest(row, model, text, ids, index, weights, backend)
     comparison = entry.compare(request, list(map(Path, files)), maps or [], dtype)
     if html:
-        write_page(html, comparison)
+        write_atomic(html.resolve(), comparison_page(comparison).encode())
+        note(f"wrote {html}")
         if row:
             remember(find_workspace(), [html])
     if as_json:

@@ -1,13 +1,13 @@
 """Narrowing a wrong tensor down to the parts of the model that can have caused it."""
 
-from parity.layers.compare import Measurement, relative_errors
+from parity.layers.compare import MeasuredStates, relative_errors
 from parity.layers.points import Point
 from parity.schema.layers import WrongPart
 
 _MUCH_CLOSER = 0.1
 
 
-def first_wrong(measured: Measurement) -> WrongPart | None:
+def first_wrong(measured: MeasuredStates) -> WrongPart | None:
     """Return the part that computes the first wrong tensor from the tensors before it, which all match."""
     point = next((point for point, tensor in measured.tensors.items() if tensor.status == "wrong"), None)
     if point is None:
@@ -19,7 +19,7 @@ def first_wrong(measured: Measurement) -> WrongPart | None:
     return WrongPart(where, layers[0] if len(layers) == 1 else None, list(suspects), point.name, _hint(measured, point))
 
 
-def _suspects(measured: Measurement, wrong: Point) -> dict[str, str]:
+def _suspects(measured: MeasuredStates, wrong: Point) -> dict[str, str]:
     """Return the parts whose work no matching tensor has shown, each with its stage."""
     suspects: dict[str, str] = {}
     for point in measured.unaided:
@@ -38,7 +38,7 @@ def _suspects(measured: Measurement, wrong: Point) -> dict[str, str]:
     return suspects
 
 
-def _hint(measured: Measurement, wrong: Point) -> str | None:
+def _hint(measured: MeasuredStates, wrong: Point) -> str | None:
     """Return a likely mistake in how the tensors were saved or named, if there are signs of one."""
     last = measured.theirs[wrong][-1:]
     if not bool(measured.theirs[wrong].isfinite().all()):

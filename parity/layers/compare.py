@@ -26,7 +26,7 @@ _NOT_FINITE = 1e9
 
 
 @dataclass(frozen=True, slots=True)
-class Measurement:
+class MeasuredStates:
     tensors: dict[Point, ComparedTensor]
     """In the order in which the model reaches them."""
     theirs: States
@@ -44,7 +44,7 @@ def coarseness(dtype: str, tokens: int) -> float:
     return max({"bfloat16": 1.0, "float16": 2.0**-3, "float32": 2.0**-10}[dtype], min(tokens * 2.0**-17, 1.0))
 
 
-def measure(reference: Reference, ids: list[int], points: Points, named: NamedTensors, dtype: str) -> Measurement:
+def measure(reference: Reference, ids: list[int], points: Points, named: NamedTensors, dtype: str) -> MeasuredStates:
     model, scale = reference.model, coarseness(dtype, len(ids))
     short = {point for point, tensor in named.tensors.items() if point.stage == "logits" and _is_one_row(tensor)}
     others = set(points.usual) - set(named.tensors)
@@ -69,7 +69,7 @@ def measure(reference: Reference, ids: list[int], points: Points, named: NamedTe
         noise = scale * noise.clamp(min=max(float(noise.median()), _LEAST_NOISE))
         accumulated = float(relative_errors(rows, unaided[point][-len(rows) :]).mean())
         tensors[point] = _judged(point, named.sources[point], errors, noise, flips, accumulated, len(ids))
-    return Measurement(tensors, theirs, unaided, scale)
+    return MeasuredStates(tensors, theirs, unaided, scale)
 
 
 def _is_one_row(tensor: Tensor) -> bool:

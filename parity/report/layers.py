@@ -1,8 +1,7 @@
-"""A comparison of hidden states as terminal text, JSON and a page."""
+"""A comparison of hidden states in words, for the terminal and the HTML report, and as JSON."""
 
 from collections.abc import Iterator
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 from parity.host import words
@@ -91,12 +90,3 @@ def comparison_lines(comparison: LayerComparison) -> Iterator[str]:
 
 def comparison_json(comparison: LayerComparison) -> dict[str, Any]:
     return {**plain(comparison), "not_compared": comparison.not_compared}
-
-
-def write_page(path: Path, comparison: LayerComparison) -> None:
-    from parity.host.console import note
-    from parity.host.files import write_atomic
-    from parity.report.page import templates
-
-    write_atomic(path.resolve(), templates().get_template("layers_page.html").render(each=comparison).encode())
-    note(f"wrote {path}")

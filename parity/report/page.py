@@ -12,6 +12,7 @@ from parity.host import words
 from parity.host.console import escaped
 from parity.report import charts, judgement, layers, matrix
 from parity.report.data import MOST_DETAILED, MOST_URGENT_FIRST, ReportData
+from parity.schema.layers import LayerComparison
 
 
 def _as_text(value: Any) -> Any:
@@ -40,6 +41,10 @@ def templates() -> Environment:
     environment.globals.update(charts=charts, judgement=judgement, layers=layers, matrix=matrix, words=words)
     environment.globals.update(percent=_percent, streaks=_streaks)
     return environment
+
+
+def comparison_page(comparison: LayerComparison) -> str:
+    return templates().get_template("layers_page.html").render(each=comparison)
 
 
 def html_report(report: ReportData) -> str:

@@ -90,12 +90,12 @@ class Balancer:
         """Run the model as far as a module, and return its output. That of a module which text never reaches is 0."""
 
         def stop(_: Any, arguments: Any, output: Any) -> None:
-            raise _Reached(output)
+            raise _OutputFound(output)
 
         with module.register_forward_hook(stop):
             try:
                 self.logits()
-            except _Reached as reached:
+            except _OutputFound as reached:
                 return reached.args[0]
         return torch.zeros(1)
 
@@ -112,7 +112,7 @@ class Balancer:
             self._state[name].copy_(torch.from_numpy(np.concatenate(pieces)).view_as(self._state[name]))
 
 
-class _Reached(Exception):
+class _OutputFound(Exception):
     """Ends a forward pass early."""
 
 
