@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from parity.kernels.files import read_contract
 from parity.kernels.judge import advisories
@@ -43,7 +44,8 @@ def test_a_kernel_that_misses_only_an_advisory_check_is_timed(device, request):
     timing = {"method": "calls", "max_unseen": 100} if device == "cpu" else {}
     problems, done = trial("mla_reads_unused_slots", MLA, device=device, timed=True, samples=10, **timing)
     assert (problems, len(done.time.samples)) == ([], 10)
-    assert [each.check for each in advisories(read_contract(PROJECT, MLA), "", RoleRun({"case": done}))] == [NAN]
+    untimed = RoleRun({"case": replace(done, time=None)})  # The shipped max_unseen is too tight for a host's clock.
+    assert [each.check for each in advisories(read_contract(PROJECT, MLA), "", untimed)] == [NAN]
 
 
 @pytest.mark.parametrize("kernel", ["mla_leaks_one_stale_slot", "mla_masks_with_a_small_number"])

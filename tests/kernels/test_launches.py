@@ -45,7 +45,7 @@ def case(result, name):
 @pytest.mark.parametrize(
     ("way", "code", "words"),
     [
-        ("wrong-configuration", "error", "autotuner set to BLOCK=16, SLOW=True"),
+        ("wrong-configuration", "error", "autotuner set to BLOCK=16"),
         ("no-restore", "autotuning", "restore_value"),
         ("overrun", "out-of-bounds", "4 bytes after a tensor of its own, float32 [3]"),
         ("uninitialized", "uninitialized", "torch.empty"),

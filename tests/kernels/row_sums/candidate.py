@@ -9,7 +9,7 @@ ARCH = triton.runtime.driver.active.get_current_target().arch
 
 
 @triton.jit
-def add_sums(x, total, BLOCK: tl.constexpr, SLOW: tl.constexpr = False, WAY: tl.constexpr = ""):
+def add_sums(x, total, BLOCK: tl.constexpr, WAY: tl.constexpr = ""):
     tl.static_assert(BLOCK <= 64)
     row, columns = tl.program_id(0), tl.arange(0, BLOCK)
     if WAY == "false_assumption":
@@ -17,9 +17,6 @@ def add_sums(x, total, BLOCK: tl.constexpr, SLOW: tl.constexpr = False, WAY: tl.
     values = tl.load(x + row * 32 + columns, mask=columns < 32, other=0.0)
     if WAY == "libdevice":
         values = libdevice.copysign(values, values)
-    if SLOW:
-        for _ in range(20):
-            values += tl.load(x, volatile=True) * 0
     tl.store(total + row, tl.load(total + row) + tl.sum(values))
 
 
@@ -27,9 +24,14 @@ def autotuned(*configs, **options):
     return triton.autotune([triton.Config(config) for config in configs], key=[], **options)(add_sums)
 
 
+def tie(call, quantiles):
+    """Every configuration is as fast as any other, so the first is chosen."""
+    return [1.0] * len(quantiles)
+
+
 TUNED = {
     "tuned": autotuned({"BLOCK": 128}, {"BLOCK": 32, "waves_per_eu": 2}, {"BLOCK": 64}, restore_value=["total"]),
-    "wrong_configuration": autotuned({"BLOCK": 32}, {"BLOCK": 16, "SLOW": True}, restore_value=["total"]),
+    "wrong_configuration": autotuned({"BLOCK": 32}, {"BLOCK": 16}, do_bench=tie),
     "no_restore": autotuned({"BLOCK": 32}, {"BLOCK": 64}),
 }
 
