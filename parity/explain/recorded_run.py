@@ -12,7 +12,7 @@ from parity.judge.noise import Noise, any_noise, drift_of
 from parity.judge.own_text import OwnText
 from parity.judge.routing import allow_for_flips
 from parity.judge.scorecard import lengths_of
-from parity.judge.verdict import judge
+from parity.judge.verdict import judge, own_text_of
 from parity.schema.judgement import Divergence, Judgement, Problem
 from parity.schema.oracle import Floats, Ints, Oracle
 from parity.schema.receipt import Receipt
@@ -54,10 +54,7 @@ class RecordedRun:
     @cached_property
     def own_text(self) -> OwnText | None:
         """The engine's own text, if the reference scored it."""
-        if not (self.scores and self.bounds):
-            return None
-        own = OwnText(self.oracle, self.scores, self.bounds, self.target.dtype)
-        return None if own.why_unusable(Trace(sorted(self.outputs), self.outputs)) else own
+        return own_text_of(self.oracle, self.target, Trace(sorted(self.outputs), self.outputs, scores=self.scores))[0]
 
     @cached_property
     def noise(self) -> Noise:

@@ -50,7 +50,7 @@ def judge(
     problems = list(dict.fromkeys([*trace.problems, *followed.problems]))
     results = [_result(oracle, golden, followed, index, errors, bounds) for index in followed.asked]
     errors = allow_for_flips(errors, bounds)
-    own, unusable = _own_text(oracle, target, trace)
+    own, unusable = own_text_of(oracle, target, trace)
     if own and not anchored:
         results = [_with_own_text(result, own) for result in results]
     exact, tokens_may_differ = gate == "exact" or bool(anchored), gate == "calibrated" or bool(anchored)
@@ -109,7 +109,7 @@ def judge(
     return replace(judgement, would_catch=controls.graded() or controls.wrong_tokens(), sharper=sharper)
 
 
-def _own_text(oracle: Oracle, target: Target, trace: Trace) -> tuple[OwnText | None, str | None]:
+def own_text_of(oracle: Oracle, target: Target, trace: Trace) -> tuple[OwnText | None, str | None]:
     """Return the engine's own text if the reference has scored it, or else why its scores cannot be used."""
     # No ties are known along another text, so there the reference's own flips stay part of the noise.
     oracle = dataclasses.replace(oracle, ties={})

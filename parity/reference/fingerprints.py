@@ -14,6 +14,7 @@ from parity.reference import architecture, faults
 from parity.reference.patching import ModelChange
 from parity.reference.quantize import to_integers
 from parity.reference.replay import Replay, select_sequences, sequence_of
+from parity.reference.routing import fixed_routing
 from parity.schema.oracle import Fingerprints, Oracle
 
 _FEWEST_TOKENS, _MOST_TOKENS = 256, 800
@@ -40,11 +41,11 @@ def take_fingerprints(model: Any, oracle: Oracle, only: Collection[str] | None =
     sequences = (sequence_of(oracle, index, _POSITIONS_PER_PROMPT) for index in range(len(oracle.spans)))
     replay = Replay(model, oracle.top_ids, select_sequences(sequences, tokens), packed=True)
     rounding = centre(replay.unchanged() - oracle.top_logprobs[replay.lines]).std()
-    slopes = {}
+    slopes, with_same_experts = {}, fixed_routing(replay)
     for name in progress(list(changes), "taking fingerprints"):
         change, size = changes[name]
         # Scaling a block whose output is normalized changes nothing, and leaves only rounding.
-        if (effect := centre(replay.effect(change))).std() > _CLEAR_OF_NOISE * rounding:
+        if (effect := centre(replay.effect(with_same_experts(change)))).std() > _CLEAR_OF_NOISE * rounding:
             slopes[name] = effect / size
     return Fingerprints(list(slopes), replay.lines, np.stack(list(slopes.values()))) if slopes else None
 

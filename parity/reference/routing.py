@@ -1,7 +1,7 @@
 """Finding where a mixture of experts routes a token by a near tie, and what the other choice would do."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from parity.host.console import note, progress
 from parity.reference import architecture
 from parity.reference.accumulation import Float32Accumulation
 from parity.reference.model import Reference
-from parity.reference.patching import Edit, applied
+from parity.reference.patching import Edit, ModelChange, applied
 from parity.reference.prefixes import SharedPrefix
 from parity.reference.replay import ForcedSequence, Replay, select_sequences, sequence_of
 from parity.schema.oracle import Floats, Ints, Oracle, Ties
@@ -56,10 +56,10 @@ class _Pass:
 class _Router(TorchFunctionMode):
     """Sees every choice of experts, or of groups of them, since transformers makes each with `topk`."""
 
-    def __init__(self, model: Any, choose: _Choose) -> None:
+    def __init__(self, mixtures: list[Any], choose: _Choose) -> None:
         super().__init__()
         self._choose, self._tokens, self._count = choose, 0, 0
-        self.edits: list[Edit] = [(each, "forward", partial(self._within, each.forward)) for each in _mixtures(model)]
+        self.edits: list[Edit] = [(each, "forward", partial(self._within, each.forward)) for each in mixtures]
 
     def _within(self, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         self._tokens = (arguments[0] if arguments else named["hidden_states"]).shape[:-1].numel()
@@ -80,6 +80,31 @@ class _Router(TorchFunctionMode):
 
 def _mixtures(model: Any) -> list[Any]:
     return [each for layer in architecture.layers(model) for each in layer.modules() if hasattr(each, "experts")]
+
+
+def fixed_routing(replay: Replay) -> Callable[[ModelChange], ModelChange]:
+    """Return a function that makes a change keep each token of a replay with the experts that it has without it.
+
+    A small change flips the same near ties as rounding does. With those in its effect, noise would resemble it.
+    """
+    chosen: dict[Any, list[Tensor]] = {mixture: [] for mixture in _mixtures(replay.model)}
+
+    def keep(mixture: Any, number: int, scores: Tensor, k: int) -> Tensor:
+        chosen[mixture].append(scores.topk(k).indices)
+        return scores
+
+    def repeat(mixture: Any, number: int, scores: Tensor, k: int) -> Tensor:
+        experts = chosen[mixture][number]
+        return torch.full_like(scores, -torch.inf).scatter(1, experts, scores.gather(1, experts))
+
+    def routed(choose: Callable[..., Tensor], change: ModelChange) -> ModelChange:
+        with applied(change.edits):  # the change may have a `forward` of its own for a mixture
+            edits = [edit for mixture in chosen for edit in _Router([mixture], partial(choose, mixture)).edits]
+        return replace(change, edits=change.edits + edits)
+
+    if chosen:
+        replay.logits(routed(keep, ModelChange()))
+    return partial(routed, repeat)
 
 
 @torch.no_grad()
@@ -133,7 +158,7 @@ def _run(model: Any, batch: _Batch, errors: Tensor, flipping: Tensor | None = No
         left[is_flipped] -= 1
         return _flipped(scores, k, is_flipped)
 
-    logits = batch.logits(_Router(model, choose).edits)
+    logits = batch.logits(_Router(_mixtures(model), choose).edits)
     return _Pass(logits.float(), torch.stack(margins).view(-1, *batch.judged.shape))
 
 
@@ -166,7 +191,7 @@ def _margin_errors(reference: Reference, oracle: Oracle, sequences: list[ForcedS
             return scores
 
         for batch in replay.batches:
-            replay.batch_logits(batch, _Router(model, keep).edits)
+            replay.batch_logits(batch, _Router(_mixtures(model), keep).edits)
         return [(torch.cat([scores for scores, _ in parts]), parts[0][1]) for parts in seen.values()]
 
     exact, errors = scores_by_choice(), []
@@ -191,7 +216,7 @@ def _batches(reference: Reference, oracle: Oracle, sequences: list[ForcedSequenc
     def flip(number: int, scores: Tensor, k: int) -> Tensor:
         return _flipped(scores, k, _margins(scores, k) < _NEAR * _ROUNDING["float32"] * errors[number % len(errors)])
 
-    plain, flipped, flipping = SharedPrefix(model), SharedPrefix(model), _Router(model, flip).edits
+    plain, flipped, flipping = SharedPrefix(model), SharedPrefix(model), _Router(_mixtures(model), flip).edits
 
     def tail_logits(sequence: ForcedSequence, shared: SharedPrefix, before: list[Edit], edits: list[Edit]) -> Tensor:
         cut = -len(sequence.lines) - _TAIL_TOKENS

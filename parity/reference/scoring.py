@@ -18,6 +18,7 @@ from parity.reference.model import Reference
 from parity.reference.noise import EAGER_TOKENS
 from parity.reference.patching import applied, on_input
 from parity.reference.replay import ForcedSequence, Replay
+from parity.reference.routing import fixed_routing
 from parity.schema.golden import TOP_K
 from parity.schema.oracle import Floats, Ints, Oracle
 from parity.schema.scores import Scores
@@ -38,9 +39,10 @@ def score(reference: Reference, oracle: Oracle, texts: dict[int, Text]) -> Score
         "norm-epsilon": (faults.norm_epsilon(model, 10), 9.0),
         "attention-scale": (faults.attention_scale(model, 1.02), 0.02),
     }
+    with_same_experts = fixed_routing(replay)
     for name in progress([name for name in changes if changes[name][0]], "scoring: fingerprint"):
         change, size = changes[name]
-        slopes[name] = centre(replay.logits(change) - logits) / size
+        slopes[name] = centre(replay.logits(with_same_experts(change)) - logits) / size
     errors = np.zeros(logits.shape)
     for attention, group in _by_noisier_attention(oracle, sequences).items():
         part = Replay(model, top_ids, group)
