@@ -8,7 +8,7 @@ from parity.explain.recorded_run import RecordedRun
 from parity.explain.simulation.simulator import sequence_to_simulate
 from parity.reference.replay import select_sequences
 
-_SHORT = 340
+_SHORT, _SLIGHTLY_LONGER = 340, 1.25
 _SCREEN_WORK, _FIT_WORK = 6e9, 4e10
 """Parameters times tokens, for one pass that screens a fault and for one that fits it."""
 _FEWEST_SCREENED, _MOST_FITTED = 50, 1000
@@ -17,14 +17,14 @@ _WEAK, _CONCLUSIVE = 3, 30
 
 
 @dataclass(frozen=True, slots=True)
-class Samples:
+class PromptSamples:
     screening: list[int]
     fitting: list[int]
     is_long: bool
     """Only long prompts show the error clearly, so each pass is dear."""
 
 
-def choose_samples(run: RecordedRun, parameters: int) -> Samples:
+def choose_samples(run: RecordedRun, parameters: int) -> PromptSamples:
     """Prefer short prompts, and add a long one if its error is much larger than theirs."""
     spans = run.errors.spans
     sequences = {index: sequence_to_simulate(run, index) for index in spans}
@@ -43,10 +43,13 @@ def choose_samples(run: RecordedRun, parameters: int) -> Samples:
     clear = [index for index in worse if run.ratio(spans[index]) >= min(worst / 2, _CONCLUSIVE)]
     long = sorted(clear, key=lambda index: len(sequences[index].ids))
     if long and in_short < _WEAK:
+        # The shortest may reach the fault only in decoding. A slightly longer prompt shows what prefill does there too.
+        reach, prompts = len(sequences[long[0]].ids), run.oracle.golden.prompts
+        long.sort(key=lambda index: not reach <= len(prompts[index].prompt_ids) <= _SLIGHTLY_LONGER * reach)
         room = max(_FIT_WORK / parameters / len(sequences[long[0]].ids), 1)
-        return Samples(long[:1], long[: int(min(room, 2))] + best(short, _FEWEST_SCREENED), is_long=True)
+        return PromptSamples(long[:1], long[: int(min(room, 2))] + best(short, _FEWEST_SCREENED), is_long=True)
     # A slight fault takes more positions to see than the prompts that it happened to fail.
     fitting = best(failed_short if in_short >= _WEAK else short, np.clip(_FIT_WORK / parameters, _SHORT, _MOST_FITTED))
     screening = best(failed_short, np.clip(_SCREEN_WORK / parameters, _FEWEST_SCREENED, _SHORT))
     more = long[:1] if in_short < _CONCLUSIVE else []
-    return Samples(screening, sorted({*fitting, *screening, *more}), is_long=False)
+    return PromptSamples(screening, sorted({*fitting, *screening, *more}), is_long=False)
