@@ -60,14 +60,15 @@ class Explainer:
         numeric = [each for each in run.beyond_rounding if each.code not in _TOKEN_PROBLEMS]
         # After NaN or with the wrong files, the numbers say nothing more.
         numbers_are_useless = any(each.cause in ("non-finite", "artifact") for each in shown)
-        if run.target.engine in TEXT_ENGINES and not numbers_are_useless and (misread := few_wrong_prompts(run)):
+        misread = [] if numbers_are_useless else few_wrong_prompts(run)
+        if misread and run.target.engine in TEXT_ENGINES:
             return [*misread, *shown, *golden_faults, *changed, *rebuilt]
         if numeric and not numbers_are_useless:
             shown += by_best_logprob(run) + by_direction(run)
         numerical = NumericalExplainer(run, self.result, None if golden_faults else self.reference, self.runners.engine)
         if run.has_logprobs and not numbers_are_useless and (numeric or not shown):
             shown += numerical.causes(trust_golden=not golden_faults)
-        named = shown + golden_faults
+        named = shown + golden_faults or misread
         if swapped := [each for each in changed if each.cause == "artifact"]:
             # Other files are the likelier reason for whatever the numbers show.
             certain = [each for each in named if each.cause == "artifact"]

@@ -11,6 +11,7 @@ from parity.explain.evidence.error_positions import error_pattern
 from parity.explain.evidence.fingerprint_match import fingerprint_matches, suspected
 from parity.explain.evidence.onset import onset_of
 from parity.explain.evidence.precision import lower_precision
+from parity.explain.evidence.wrong_prompts import few_wrong_prompts
 from parity.explain.experiments.repeat_requests import repeat_requests
 from parity.explain.recorded_run import RecordedRun
 from parity.host.console import note
@@ -33,7 +34,9 @@ class NumericalExplainer:
     new_engine: Callable[[], Engine] | None
 
     def __post_init__(self) -> None:
-        self.matches, self.onset = fingerprint_matches(self.run), onset_of(self.run)
+        self.matches = fingerprint_matches(self.run)
+        # An error that one prompt's tokens cause also vanishes when that prompt is cut, as if its length mattered.
+        self.onset = None if few_wrong_prompts(self.run) else onset_of(self.run)
         self.search: FaultSearch | None = None
 
     def causes(self, *, trust_golden: bool) -> list[Cause]:

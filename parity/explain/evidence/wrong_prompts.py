@@ -18,6 +18,9 @@ def few_wrong_prompts(run: RecordedRun) -> list[Cause]:
     if not wrong or len(wrong) > _MOST_WRONG * len(spans) or len(spans) - len(wrong) < _FEWEST_CLEAN:
         return []
     prompts, inside = run.oracle.golden.prompts, np.isin(run.errors.prompts, wrong)
+    # Any other engine has a text to tokenize only where the prompt was written as one.
+    if run.target.engine not in TEXT_ENGINES and not all(prompts[index].tokenized for index in wrong):
+        return []
     lengths = {index: len(prompts[index].prompt_ids) for index in spans}
     # If only the longest prompts are wrong, their length is the likelier reason.
     if min(lengths[index] for index in wrong) > max(lengths[index] for index in spans if index not in wrong):
