@@ -45,7 +45,7 @@ class RecordedRun:
     @cached_property
     def errors(self) -> Errors:
         """The errors against the oracle, less what another expert at a near-tie can explain."""
-        return allow_for_flips(errors_of(self.oracle, self.outputs), self.bounds)
+        return allow_for_flips(self.oracle, errors_of(self.oracle, self.outputs), self.bounds)
 
     @cached_property
     def bounds(self) -> Bounds | None:

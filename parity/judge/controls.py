@@ -102,7 +102,8 @@ class Controls:
         return f"This model is too noisy in {target.dtype} for so little evidence. Judge more {more}, or use float32."
 
     def _judged(self, output: Output) -> Errors:
-        return allow_for_flips(errors_at(self.oracle, self.errors.prompts, self.errors.positions, output), self.bounds)
+        errors = errors_at(self.oracle, self.errors.prompts, self.errors.positions, output)
+        return allow_for_flips(self.oracle, errors, self.bounds)
 
     def _problems(self, output: Output) -> list[Problem]:
         """Limits that were set by hand must catch a control themselves, without the count of other tokens."""

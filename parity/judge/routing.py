@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from parity.judge.choices import most_by_rounding
+from parity.judge.confidence import best_spread
 from parity.judge.drift import Errors, Mask
 from parity.judge.limits import Bounds
 from parity.judge.scorecard import Place, Scorecard, by_case
@@ -21,7 +22,7 @@ _SPREAD_PER_MEAN, _SPREAD_PER_GAP = 1 / 2, 1 / 3
 """With few log-probabilities or none, the size of an error is told from its mean or from the chosen token's gap."""
 
 
-def allow_for_flips(errors: Errors, bounds: Bounds | None) -> Errors:
+def allow_for_flips(oracle: Oracle, errors: Errors, bounds: Bounds | None) -> Errors:
     """Return the errors with those that a flip can explain cut down, and with the tokens that flipped marked."""
     if bounds is None or bounds.ties is None:
         return errors
@@ -31,13 +32,18 @@ def allow_for_flips(errors: Errors, bounds: Bounds | None) -> Errors:
         noise = noise * _SPREAD_PER_MEAN
     sizes = np.fmax(errors.spread, np.maximum(_SPREAD_PER_MEAN * drift, _SPREAD_PER_GAP * errors.gaps))
     shares = cut_down(bounds.ties, errors.lines, sizes, noise)
+    best = errors.best * shares
+    if bounds.measured:
+        # The best log-probability is also judged by itself, against a noise of its own, to which it must be cut.
+        own_noise = best_spread(oracle, bounds.noise, errors.lines)
+        best = errors.best * np.minimum(shares, cut_down(bounds.ties, errors.lines, np.abs(errors.best), own_noise))
     is_clear = (shares < 1) & (sizes > _CLEAR_FLIP * noise)
     return replace(
         errors,
         nats=errors.nats * shares[:, None],
         ceilings=errors.ceilings * shares[:, None],
         gaps=errors.gaps * shares,
-        best=errors.best * shares,
+        best=best,
         ranks=np.where(is_clear, 0, errors.ranks),
         flips=is_clear & (sizes > reach_of_earlier(bounds.ties)[errors.lines] + CUT_TO * noise),
     )

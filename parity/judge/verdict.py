@@ -49,7 +49,7 @@ def judge(
     against: Against = "anchor" if anchored else "oracle"
     problems = list(dict.fromkeys([*trace.problems, *followed.problems]))
     results = [_result(oracle, golden, followed, index, errors, bounds) for index in followed.asked]
-    errors = allow_for_flips(errors, bounds)
+    errors = allow_for_flips(oracle, errors, bounds)
     own, unusable = own_text_of(oracle, target, trace)
     if own and not anchored:
         results = [_with_own_text(result, own) for result in results]
