@@ -14,7 +14,7 @@ from parity.judge.drift import Errors, Mask
 from parity.judge.limits import Bounds
 from parity.judge.scorecard import Place, Scorecard, by_case
 from parity.judge.ties import CUT_TO, cut_down, reach_of_earlier
-from parity.schema.oracle import Oracle
+from parity.schema.oracle import Floats, Oracle
 
 _CLEAR_FLIP = 3
 """An error counts as a flip from this multiple of the noise."""
@@ -32,7 +32,7 @@ def allow_for_flips(oracle: Oracle, errors: Errors, bounds: Bounds | None) -> Er
         noise = noise * _SPREAD_PER_MEAN
     sizes = np.fmax(errors.spread, np.maximum(_SPREAD_PER_MEAN * drift, _SPREAD_PER_GAP * errors.gaps))
     shares = cut_down(bounds.ties, errors.lines, sizes, noise)
-    best = errors.best * shares
+    best: Floats = errors.best * shares
     if bounds.measured:
         # The best log-probability is also judged by itself, against a noise of its own, to which it must be cut.
         own_noise = best_spread(oracle, bounds.noise, errors.lines)
