@@ -134,7 +134,7 @@ def judge(project: Project, model: Path, size: int, backend: str, *flags: str) -
     oracle_of(project, "row")
     run = ("run", "row", "--target", f"{backend}-bf16")
     parity(project, size, "plain", *run)
-    parity(project, size, "faulty", *run, "--case", "short", expect=1)
+    parity(project, size, "faulty", *run, expect=1)
     first = json.loads(parity(project, size, "faulty", "explain", "row", "--json", *flags))["causes"][0]
     print(f"RoPE theta times {THETA} is explained as: {first['summary']}")
     return first["cause"] == "rope-theta"
