@@ -69,7 +69,7 @@ def run(
     from parity.run.plan import Selection
     from parity.run.record import RunPolicy
     from parity.schema.job import RunOptions
-    from parity.schema.kernel import TrialOptions
+    from parity.schema.kernel_report import TrialOptions
 
     workspace = find_workspace()
     rows = kernel_rows(workspace, tasks or [], every)

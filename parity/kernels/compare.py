@@ -15,7 +15,7 @@ from parity.kernels.sources import RoleFile, hash_sources
 from parity.schema.changes import changed_keys
 from parity.schema.codec import FORMAT, Record, digest
 from parity.schema.judgement import Problem, Verdict
-from parity.schema.kernel import KernelReport, Machine, Samples
+from parity.schema.kernel_report import KernelReport, Machine, Samples
 from parity.workspace.root import Workspace
 
 MAX_ROUNDS = 6

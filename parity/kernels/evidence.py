@@ -2,7 +2,8 @@
 
 from parity.kernels.harness.protocol import ALLOCATIONS, CHOICE, REPEATS
 from parity.schema.judgement import CaughtFault
-from parity.schema.kernel import CaseRun, Contract, KernelReport, PlantedFault, RoleRun
+from parity.schema.kernel_contract import Contract
+from parity.schema.kernel_report import CaseRun, KernelReport, PlantedFault, RoleRun
 
 _ALWAYS = ("first call", "new addresses", "new values", "inputs restored")
 _TIMED = ("first call, as measured", "new values, as measured", "timed calls", "unseen draws")

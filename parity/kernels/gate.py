@@ -17,7 +17,9 @@ from parity.kernels.sources import RoleFile, hash_sources
 from parity.schema.changes import changed_keys
 from parity.schema.codec import FORMAT, now
 from parity.schema.judgement import Problem
-from parity.schema.kernel import Fault, KernelReport, Machine, Role, RoleRun, ToolRun
+from parity.schema.kernel_contract import Fault
+from parity.schema.kernel_report import KernelReport, Machine, Role, RoleRun
+from parity.schema.kernel_tools import ToolRun
 from parity.workspace.root import Workspace
 
 

@@ -6,18 +6,9 @@ from dataclasses import dataclass
 from parity.kernels.evidence import inconclusive
 from parity.kernels.harness.protocol import REPEATS
 from parity.schema.judgement import Check, Problem, Verdict
-from parity.schema.kernel import (
-    OUT,
-    CaseRun,
-    Contract,
-    Fault,
-    KernelReport,
-    Observation,
-    Reading,
-    Role,
-    RoleRun,
-    ToolRun,
-)
+from parity.schema.kernel_contract import OUT, Contract, Fault, Reading
+from parity.schema.kernel_report import CaseRun, KernelReport, Observation, Role, RoleRun
+from parity.schema.kernel_tools import ToolRun
 
 SOURCES_CHANGED = "sources-changed"
 ONLY_ADDED = ", only on an added check's inputs"

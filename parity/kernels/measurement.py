@@ -5,7 +5,7 @@ from parity.kernels.files import is_candidate_file
 from parity.kernels.judge import advisories, failed_tries
 from parity.schema.job import Measurement
 from parity.schema.judgement import Judgement
-from parity.schema.kernel import KernelReport
+from parity.schema.kernel_report import KernelReport
 from parity.schema.labels import Label
 from parity.schema.receipt import Identity
 

@@ -17,7 +17,8 @@ from parity.kernels.roles import StoppedEarly, run_role
 from parity.kernels.sources import RoleFile, hash_sources
 from parity.schema.changes import changed_keys
 from parity.schema.codec import FORMAT, Record
-from parity.schema.kernel import Contract, Machine, RoleRun
+from parity.schema.kernel_contract import Contract
+from parity.schema.kernel_report import Machine, RoleRun
 from parity.workspace.root import Workspace
 
 _PREFIX, _SUFFIX = "peer_", ".py"

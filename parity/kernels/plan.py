@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from parity.errors import BadInput, CannotRun, unknown
 from parity.kernels.files import CONTRACT, read_contract, task_path
 from parity.schema.codec import Record, convert
-from parity.schema.kernel import Contract, TrialOptions
+from parity.schema.kernel_contract import Contract
+from parity.schema.kernel_report import TrialOptions
 from parity.schema.row import Backend
 from parity.workspace.job import JobSpec
 from parity.workspace.root import Workspace

@@ -17,7 +17,8 @@ from parity.host.python import python_command
 from parity.kernels.gpu_lock import GpuLock
 from parity.kernels.harness.protocol import FINISH, LOAD, TIME, RoleJob, RoleReply
 from parity.kernels.workers import ask, environment_for
-from parity.schema.kernel import CaseRun, Fault, Machine, RoleRun
+from parity.schema.kernel_contract import Fault
+from parity.schema.kernel_report import CaseRun, Machine, RoleRun
 
 _STARTUP_SECONDS = 300.0
 _EXIT_SECONDS = 1.0

@@ -10,7 +10,7 @@ from typing import Any
 from parity.kernels.files import CANDIDATE, TOOLS, is_candidate_file, kernel_items, task_path
 from parity.schema.job import Measurement
 from parity.schema.judgement import Problem
-from parity.schema.kernel import CaseTiming
+from parity.schema.kernel_report import CaseTiming
 from parity.schema.keys import Key
 from parity.schema.receipt import Identity, Receipt
 from parity.schema.row import Row

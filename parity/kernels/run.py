@@ -12,7 +12,7 @@ from parity.kernels.plan import KernelPlan, cases_for, plan_for
 from parity.kernels.sources import RoleFile
 from parity.kernels.workers import environment_for
 from parity.schema.job import Measurement
-from parity.schema.kernel import KernelReport
+from parity.schema.kernel_report import KernelReport
 from parity.schema.labels import Label
 from parity.workspace.job import JobSpec
 

@@ -18,7 +18,8 @@ from parity.kernels.files import (
 from parity.kernels.harness.protocol import RoleJob
 from parity.schema.changes import changed_keys
 from parity.schema.codec import digest
-from parity.schema.kernel import Contract, KernelReport
+from parity.schema.kernel_contract import Contract
+from parity.schema.kernel_report import KernelReport
 from parity.schema.row import Backend
 from parity.workspace.root import Workspace
 

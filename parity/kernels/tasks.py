@@ -9,7 +9,7 @@ from parity.host.python import PACKAGE
 from parity.kernels.files import CONTRACT, read_contract, source_hash, task_path
 from parity.kernels.plan import ENGINE
 from parity.schema.codec import FORMAT, check_name
-from parity.schema.kernel import Contract
+from parity.schema.kernel_contract import Contract
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row, row_path
 

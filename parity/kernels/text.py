@@ -13,7 +13,8 @@ from parity.kernels.verify import report_of
 from parity.schema.codec import plain
 from parity.schema.compiled import Compiled, CompileReport
 from parity.schema.judgement import Problem
-from parity.schema.kernel import CaseRun, KernelReport, Role, ToolRun
+from parity.schema.kernel_report import CaseRun, KernelReport, Role
+from parity.schema.kernel_tools import ToolRun
 from parity.schema.receipt import Receipt
 
 _ROLES: tuple[Role, ...] = ("baseline", "candidate")

@@ -23,7 +23,7 @@ from parity.kernels.files import parse_tools, read_tools
 from parity.kernels.gpu_lock import GpuLock
 from parity.kernels.harness.protocol import FINISHED, RoleJob
 from parity.kernels.workers import environment_for
-from parity.schema.kernel import Tool, ToolRun
+from parity.schema.kernel_tools import Tool, ToolRun
 from parity.workspace.root import Workspace
 
 CONTROLS = Path(__file__).parent / "controls"

@@ -13,7 +13,7 @@ from parity.ledger import receipts
 from parity.ledger.index import Ledger
 from parity.ledger.receipts import StoredReceipt
 from parity.schema.changes import changed_keys
-from parity.schema.kernel import KernelReport
+from parity.schema.kernel_report import KernelReport
 from parity.schema.labels import PLACEMENT_LABELS, Label
 from parity.schema.receipt import Receipt
 from parity.workspace.job import JobSpec

@@ -8,7 +8,7 @@ from parity.errors import BadInput, CannotRun, DidNotStart
 from parity.host.process import Child, ReplyTooLong, describe_exit
 from parity.host.sdk import job_environment
 from parity.kernels.harness.protocol import WorkerReply
-from parity.schema.kernel import Fault
+from parity.schema.kernel_contract import Fault
 
 S = TypeVar("S", bound=WorkerReply)
 

@@ -4,7 +4,7 @@ import math
 import statistics
 from dataclasses import dataclass
 
-from parity.schema.kernel import Samples
+from parity.schema.kernel_report import Samples
 from parity.schema.layers import LayerComparison
 from parity.schema.receipt import Receipt
 from parity.workspace.row_kind import kind_of

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from parity.schema.judgement import Judgement, Verdict
-from parity.schema.kernel import KernelReport, TrialOptions
+from parity.schema.kernel_report import KernelReport, TrialOptions
 from parity.schema.receipt import Identity, StoredOutput, StoredScores, UncommittedRun
 
 

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 from parity.errors import unknown
 from parity.schema.job import Measurement
 from parity.schema.judgement import Problem
-from parity.schema.kernel import CaseTiming
+from parity.schema.kernel_report import CaseTiming
 from parity.schema.keys import Key
 from parity.schema.receipt import Identity, Receipt
 from parity.schema.row import Row

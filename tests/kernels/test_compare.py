@@ -11,7 +11,8 @@ from parity.errors import CannotRun
 from parity.kernels import compare, gate
 from parity.kernels.compare import ratio_of
 from parity.kernels.roles import StoppedEarly
-from parity.schema.kernel import CaseRun, Fault, Machine, Observation, RoleRun, Samples
+from parity.schema.kernel_contract import Fault
+from parity.schema.kernel_report import CaseRun, Machine, Observation, RoleRun, Samples
 from tests.support.kernels import checked_case
 
 CARD = Machine("sm_90", {"name": "a card"}, {"triton": "3.6.0"})

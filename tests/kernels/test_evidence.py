@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from parity.kernels import gate
 from parity.kernels.evidence import missing_evidence
 from parity.schema.codec import convert, plain
-from parity.schema.kernel import CaseRun, KernelReport, RoleRun, Samples
+from parity.schema.kernel_report import CaseRun, KernelReport, RoleRun, Samples
 from tests.kernels.test_rows import FOLDER, receipt_file, refinalized, run
 from tests.support.kernels import checked_case, run_here
 

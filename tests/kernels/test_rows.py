@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from parity.kernels.files import read_contract
 from parity.kernels.judge import judge
 from parity.schema.codec import convert, plain
-from parity.schema.kernel import CaseRun, KernelReport, RoleRun, Samples
+from parity.schema.kernel_report import CaseRun, KernelReport, RoleRun, Samples
 from parity.workspace.items import inputs_of
 from parity.workspace.protected import row_items
 from parity.workspace.root import Workspace

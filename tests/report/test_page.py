@@ -12,7 +12,7 @@ from parity.ledger.receipts import find, to_stored
 from parity.report.data import report_data
 from parity.report.page import html_report
 from parity.schema.codec import now
-from parity.schema.kernel import CaseRun, KernelReport, Machine, RoleRun, Samples
+from parity.schema.kernel_report import CaseRun, KernelReport, Machine, RoleRun, Samples
 from parity.workspace.root import Workspace
 from testkit.hidden_states import RecordingModel
 from testkit.tools import need_tool

@@ -14,7 +14,8 @@ from parity.kernels.harness.loading import RoleFailed, load_kernel
 from parity.kernels.harness.task import KernelTask
 from parity.kernels.judge import role_problems
 from parity.schema.codec import convert, parse_toml
-from parity.schema.kernel import CaseRun, Contract, Machine, Observation, RoleRun, Samples
+from parity.schema.kernel_contract import Contract
+from parity.schema.kernel_report import CaseRun, Machine, Observation, RoleRun, Samples
 from parity.workspace.root import Workspace
 
 PROJECT = Workspace(Path(__file__).parents[2])

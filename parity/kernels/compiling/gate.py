@@ -25,7 +25,7 @@ from parity.kernels.workers import ask, environment_for
 from parity.schema.codec import FORMAT, convert, now, parse_toml
 from parity.schema.compiled import Compiled, CompileReport, KernelSpecs, Language
 from parity.schema.judgement import Problem, Verdict
-from parity.schema.kernel import Fault
+from parity.schema.kernel_contract import Fault
 from parity.workspace.root import Workspace
 
 _CONTROL_SECONDS = 600.0

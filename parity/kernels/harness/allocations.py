@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 
 from parity.kernels.harness.buffers import OUTPUT_FILL, GuardedBuffer, poison
-from parity.schema.kernel import Fault
+from parity.schema.kernel_contract import Fault
 
 _ALLOCATORS = {torch: ("empty", "empty_like", "zeros", "zeros_like"), torch.Tensor: ("new_empty", "new_zeros")}
 

@@ -5,7 +5,7 @@ import math
 import torch
 
 from parity.kernels.harness.task import Draw, Operands, as_bytes, tensors_of
-from parity.schema.kernel import Fault
+from parity.schema.kernel_contract import Fault
 
 _MARKERS = {2: (torch.int16, 0x7FA5), 4: (torch.int32, 0x7FA5_7FA5), 8: (torch.int64, 0x7FA5_7FA5_7FA5_7FA5)}
 """By an element's size. They are NaN in bfloat16, float16 and float32, and no arithmetic produces these bits."""

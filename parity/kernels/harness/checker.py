@@ -18,7 +18,8 @@ from parity.kernels.harness.outputs import read, returned
 from parity.kernels.harness.planting import FaultPlanter, weakest
 from parity.kernels.harness.protocol import ALLOCATIONS, CHOICE, REPEATS
 from parity.kernels.harness.task import Draw, KernelTask, Tensors, same_bytes, scalars_of
-from parity.schema.kernel import OUT, CaseRun, Fault, Observation, Reading, Samples
+from parity.schema.kernel_contract import OUT, Fault, Reading
+from parity.schema.kernel_report import CaseRun, Observation, Samples
 
 Readings = dict[str, Reading]
 """The reading of each output after one call."""

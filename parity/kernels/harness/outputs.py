@@ -8,7 +8,7 @@ from parity.host.words import count
 from parity.kernels.harness.answers import Answer, differs, rounded, widened
 from parity.kernels.harness.buffers import poisoned
 from parity.kernels.harness.task import Tensors, same_bytes
-from parity.schema.kernel import Fault, Reading
+from parity.schema.kernel_contract import Fault, Reading
 
 
 def returned(result: Any, names: list[str], buffers: Tensors, arguments: Tensors) -> Tensors | Fault:

@@ -8,7 +8,7 @@ import torch
 
 from parity.kernels.harness.answers import Answer, widened
 from parity.kernels.harness.outputs import measure
-from parity.schema.kernel import PlantedFault
+from parity.schema.kernel_report import PlantedFault
 
 _SCALES = (1.0, 0.5, 0.25, 0.1, 0.05, 0.03, 0.02, 0.01)
 _SHARES = (1.0, 0.5, 0.25, 0.1, 0.05, 0.02, 0.01, 0.005, 0.002, 0.001, 0.0)

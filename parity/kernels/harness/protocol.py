@@ -1,7 +1,8 @@
 """The messages between parity and a role's process: the job, and then one request and one reply for each step."""
 
 from parity.schema.codec import Record, Sha256
-from parity.schema.kernel import CaseRun, Contract, Fault, Machine
+from parity.schema.kernel_contract import Contract, Fault
+from parity.schema.kernel_report import CaseRun, Machine
 from parity.schema.row import Backend
 
 LOAD, TIME, FINISH = b":load", b":time", b":finish"

@@ -24,7 +24,8 @@ from parity.kernels.harness.loading import Kernel, RoleFailed, load_kernel
 from parity.kernels.harness.protocol import FINISH, LOAD, TIME, RoleJob, RoleReply
 from parity.kernels.harness.task import KernelTask
 from parity.schema.codec import Record
-from parity.schema.kernel import Fault, Machine
+from parity.schema.kernel_contract import Fault
+from parity.schema.kernel_report import Machine
 from parity.schema.row import Backend
 
 

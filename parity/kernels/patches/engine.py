@@ -17,7 +17,7 @@ from parity.host.python import python_command
 from parity.kernels.patches.files import Patch
 from parity.kernels.patches.protocol import PatchJob, PatchReply
 from parity.kernels.workers import ask, environment_for
-from parity.schema.kernel import Fault
+from parity.schema.kernel_contract import Fault
 from parity.schema.receipt import Identity
 from parity.schema.trace import Output, Request
 from parity.workspace.pins import resolve

@@ -6,7 +6,7 @@ from typing import Any, Self
 from parity.engines.base import Job
 from parity.kernels.harness.protocol import WorkerReply
 from parity.schema.codec import Record, plain
-from parity.schema.kernel import Fault
+from parity.schema.kernel_contract import Fault
 from parity.schema.receipt import Identity, StoredOutput
 from parity.schema.row import Pin
 from parity.schema.target_table import parse_target
