@@ -3,8 +3,7 @@
     python -m benchmarks.faults WORKSPACE [--set measured reported others] [--dtype float32 bfloat16]
 
 The workspace is made on first use and keeps every receipt, so a second call judges and explains them again without
-decoding. It runs every built-in case. A fault that changes a token prefills each long prompt up to nine times, so
-`--cases short kv-boundary isolation` is many times quicker.
+decoding. It runs every built-in case, of which `--cases short kv-boundary isolation` are the quick ones.
 """
 
 import argparse

@@ -154,7 +154,9 @@ class Model:
         blocks = []
         for start in range(0, len(queries), QUERY_BLOCK):
             block = queries[start : start + QUERY_BLOCK].transpose(1, 0, 2)
-            visible = self._visible(slot, slot.length + start + 1 + np.arange(block.shape[1]))
+            visible = slot.length + start + 1 + np.arange(block.shape[1])
+            if slot.length and len(queries) == 1:
+                visible = self._visible_in_decoding(slot, visible)
             keys, values = slot.rows[layer, :, :, : visible.max()][:, source]
             scores = block @ keys.transpose(0, 2, 1)
             if self.fault == "non-finite":
@@ -165,12 +167,11 @@ class Model:
             blocks.append((shares @ values / shares.sum(axis=-1, keepdims=True)).transpose(1, 0, 2))
         return np.concatenate(blocks).reshape(len(queries), -1)
 
-    def _visible(self, slot, lengths):
-        """How many rows of the cache each query reads."""
-        decoding = slot.length > 0
-        if decoding and self.fault == "kv-boundary":
+    def _visible_in_decoding(self, slot, lengths):
+        """How many rows of the cache the query reads."""
+        if self.fault == "kv-boundary":
             return np.where(lengths % PAGE == 0, lengths + PAGE, lengths)
-        if decoding and self.fault == "request-state":
+        if self.fault == "request-state":
             return np.maximum(lengths, slot.previous_length)
         return lengths
 

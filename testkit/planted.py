@@ -8,6 +8,7 @@ A fault is a name from `faulty_engine.FAULTS`, or one of the methods of `Planted
 
 import json
 import sys
+from os.path import commonprefix
 
 import numpy as np
 
@@ -17,6 +18,8 @@ else:
     from faulty_engine import FAULTS, Model
 
 _OUTPUTS = {"attention": "self_attn.o_proj", "mlp": "mlp.down_proj"}
+_WORTH_KEEPING = 100
+"""The shortest prompt whose keys and values are kept for later prompts that begin alike."""
 
 
 def command(folder, dtype="float32", fault=None):
@@ -26,6 +29,7 @@ def command(folder, dtype="float32", fault=None):
 class Planted(Model):
     def __init__(self, folder, dtype="float32", fault=None):
         super().__init__(folder, fault if fault in FAULTS else None, dtype)
+        self.prefilled = {}
         self.prefix, self.penalty, self.uses_gelu, self.scales = [], None, False, {}
         if fault and fault not in FAULTS:
             name, *arguments = fault.split(":")
@@ -100,6 +104,23 @@ class Planted(Model):
             best = np.argpartition(-logprobs, top_k)[:top_k].tolist()
             output["logprobs"].append([[token, float(logprobs[token])] for token in best])
         return output
+
+    def _forward(self, feed):
+        """Prefill through a correct prefix cache, since a long prompt is sent again after every divergence."""
+        long = {row: tuple(ids) for row, (ids, _) in feed.items() if len(ids) >= _WORTH_KEEPING}
+        rest = dict(feed)
+        for row, ids in long.items():
+            # Two tokens are left, so that the rest is still a prefill.
+            shared = {text: len(commonprefix([text, ids[:-2]])) for text in self.prefilled}
+            if length := max(shared.values(), default=0):
+                known = self.prefilled[max(shared, key=shared.get)]
+                self.slots[row].rows[..., :length, :], self.slots[row].length = known[..., :length, :], length
+                rest[row] = (list(ids[length:]), length)
+        logprobs = super()._forward(rest)
+        for row, ids in long.items():
+            self.prefilled = {text: rows for text, rows in self.prefilled.items() if text != ids[: len(text)]}
+            self.prefilled[ids] = self.slots[row].rows[..., : len(ids), :].copy()
+        return logprobs
 
     def _linear(self, x, name):
         if self.uses_gelu and name.endswith("down_proj"):
