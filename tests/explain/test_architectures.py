@@ -19,23 +19,25 @@ LOCAL = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attent
 SETTINGS = {"gemma3": LOCAL, "gpt-oss": LOCAL}
 
 
-def prompts():
+def prompts(longest):
     """Short prompts, longer ones, and then some that share their blocks of 16."""
     text = [3 + (at * at * 7 + at * 13) % 500 for at in range(400)]
     first, second, rest = text[200:216], text[220:236], text[240:258]
     alone = [text[start : start + length] for start, length in enumerate((4, 5, 6, 7, 8, 9, 30, 52))]
     shared = [first + rest, second + text[260:278], second + rest]
+    if longest:
+        alone, shared = [*alone[:6], text[:longest]], []
     return "".join(json.dumps({"ids": ids, "batch": f"alone-{at}"}) + "\n" for at, ids in enumerate(alone + shared))
 
 
 @pytest.fixture(scope="module")
 def planted(tmp_path_factory):
     top = tmp_path_factory.mktemp("architectures")
-    (top / "prompts.jsonl").write_text(prompts())
 
-    def explained(model, fault, dtype="float32", computes_in=None, engine=True, reprompts=1):
-        folder, weights = top / model, top / f"{model}-weights"
+    def explained(model, fault, dtype="float32", computes_in=None, engine=True, reprompts=1, longest=None):
+        folder, weights = top / f"{model}-{longest}", top / f"{model}-{longest}-weights"
         if not folder.exists():
+            (top / "prompts.jsonl").write_text(prompts(longest))
             save_architecture(weights, model, num_hidden_layers=2, **SETTINGS.get(model, {}))
             add_row(folder, "tiny", "--model", weights, "--prompts", top / "prompts.jsonl", "--tokens", 5)
         options = {"folder": str(weights), "fault": fault, "dtype": computes_in or dtype}
@@ -74,6 +76,11 @@ def planted(tmp_path_factory):
 def test_a_fault_is_named(planted, model, fault, dtype, cause, words):
     [first] = planted(model, fault, dtype).causes
     assert first.cause == cause and words in first.summary, first
+
+
+def test_a_fault_that_shows_at_only_a_few_positions_is_named(planted):
+    [first] = planted("gemma3", "window-plus-one", "bfloat16", reprompts=4, longest=23).causes
+    assert first.cause == "sliding-window" and "one token too long" in first.summary
 
 
 def test_two_faults_at_once_are_unknown_although_one_accounts_for_most(planted):
