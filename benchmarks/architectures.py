@@ -18,7 +18,7 @@ from testkit.architectures import NAMES, save_architecture
 from testkit.blocked_attention import blocked_eager_attention
 from testkit.project import Project
 
-SEEDS = range(102, 107)
+SEEDS = range(104, 109)
 """No limit was set with these in view."""
 DTYPES = ("float32", "bfloat16")
 ATTENTIONS = ("usual", "eager")
