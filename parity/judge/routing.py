@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from parity.judge.choices import most_by_rounding
-from parity.judge.confidence import best_spread
+from parity.judge.confidence import FEW, best_spread
 from parity.judge.drift import Errors, Mask
 from parity.judge.limits import Bounds
 from parity.judge.scorecard import Place, Scorecard, by_case
@@ -38,13 +38,15 @@ def allow_for_flips(oracle: Oracle, errors: Errors, bounds: Bounds | None) -> Er
         own_noise = best_spread(oracle, bounds.noise, errors.lines)
         best = errors.best * np.minimum(shares, cut_down(bounds.ties, errors.lines, np.abs(errors.best), own_noise))
     is_clear = (shares < 1) & (sizes > _CLEAR_FLIP * noise)
+    # Where the two lists share no candidate, the error may be of any size, so the token still counts as another one.
+    is_unrelated = (errors.listed > FEW) & ~errors.seen.any(axis=1)
     return replace(
         errors,
         nats=errors.nats * shares[:, None],
         ceilings=errors.ceilings * shares[:, None],
         gaps=errors.gaps * shares,
         best=best,
-        ranks=np.where(is_clear, 0, errors.ranks),
+        ranks=np.where(is_clear & ~is_unrelated, 0, errors.ranks),
         flips=is_clear & (sizes > reach_of_earlier(bounds.ties)[errors.lines] + CUT_TO * noise),
     )
 

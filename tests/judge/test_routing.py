@@ -98,6 +98,16 @@ def test_an_engine_that_stays_just_within_every_allowance_fails(mixture):
     assert codes(mixture, with_errors(mixture.oracle, 0.95 * reach(mixture.oracle.ties["bfloat16"])))
 
 
+def test_unrelated_candidates_fail_however_far_a_flip_could_reach(mixture):
+    oracle, ties = mixture.oracle, mixture.oracle.ties["bfloat16"]
+    wide = {"bfloat16": dataclasses.replace(ties, earlier=np.full_like(ties.earlier, 20))}
+    trace = with_errors(oracle, np.zeros(len(oracle.top_ids)))
+    right, unlisted = trace.outputs[0], oracle.top_ids.max() + 1 + np.arange(oracle.top_ids.shape[1])
+    ids = np.broadcast_to(unlisted, right.top_ids.shape)
+    trace.outputs[0] = Output(ids[:, 0].tolist(), ids, right.top_logprobs)
+    assert "choices" in codes(mixture, trace, ties=wide)
+
+
 def test_a_router_that_breaks_close_calls_the_wrong_way_fails(mixture):
     with taking_the_next_expert(within=0.01):
         assert codes(mixture, decoded(mixture))
