@@ -112,7 +112,7 @@ def main():
     parser.add_argument("workspace", type=Path)
     parser.add_argument("--set", nargs="+", choices=SETS, default=list(SETS))
     parser.add_argument("--dtype", nargs="+", choices=["float32", "bfloat16"], default=["float32", "bfloat16"])
-    parser.add_argument("--cases", nargs="+", default=[], help="Run only these cases.")
+    parser.add_argument("--cases", nargs="+", help="Run only these cases.")
     parser.add_argument("--only", nargs="+", metavar="FAULT")
     parser.add_argument("--no-explain", action="store_true")
     parser.add_argument("--logprobs", type=int, default=TOP_K, help="Judge only the best N of each position.")
