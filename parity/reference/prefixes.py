@@ -60,7 +60,6 @@ class SharedPrefix:
             self._ids, self._cache = prefix, stepper.cache if self._can_crop else copy.deepcopy(stepper.cache)
         return stepper
 
-    @torch.inference_mode()
     def logprobs(self, sequence: ForcedSequence, candidates: Ints) -> Floats:
         """Return the log-probabilities of the candidates on a sequence's lines, as a replay does."""
         count = len(sequence.lines)

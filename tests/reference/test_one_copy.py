@@ -12,7 +12,7 @@ from parity.reference.model import Reference
 from parity.reference.replay import ForcedSequence, Replay
 from parity.workspace.pins import make_pin
 from parity.workspace.root import Workspace
-from testkit.models import save_tiny
+from testkit.models import VOCABULARY, save_tiny
 
 SMALL = {"intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 16}
 CONFIGS = {
@@ -59,6 +59,23 @@ def test_one_copy_computes_what_a_model_loaded_in_each_dtype_does(empty, tmp_pat
                 assert model.config._attn_implementation == plain.config._attn_implementation
                 allowed = 2e-5 if dtype == "float32" else 8 * torch.finfo(plain.dtype).eps
                 np.testing.assert_allclose(logprobs(model), logprobs(plain), atol=allowed)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
+def test_a_capture_of_long_prompts_never_widens_the_whole_head(empty, tmp_path, monkeypatch, architecture):
+    monkeypatch.setattr(widening, "_CPU_PART", 5000)
+    convert, shapes = widening.WidenedTensor.converted, set()
+
+    def converted(*arguments):
+        shapes.add((result := convert(*arguments)).shape)
+        return result
+
+    monkeypatch.setattr(widening.WidenedTensor, "converted", converted)
+    folder = save_narrow(tmp_path / "model", architecture, max_position_embeddings=1024)
+    text = [at * 7 % 250 for at in range(560)]
+    prompts = empty.write("prompts.jsonl", f'{{"ids": {text[:530]}}}\n{{"ids": {text}}}\n')
+    empty.parity("add", "row", "--model", folder, "--prompts", prompts, "--tokens", 4, expect=0)
+    assert shapes and not any(VOCABULARY in shape for shape in shapes)
 
 
 def test_a_backward_pass_keeps_no_widened_weight_and_none_can_be_changed():

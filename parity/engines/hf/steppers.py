@@ -37,6 +37,8 @@ class Stepper:
         self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
         return self._forward(ids, positions, self.mask)
 
+    # Outside this mode, torch multiplies the last positions by an expanded head, which the reference must widen whole.
+    @torch.inference_mode()
     def extend(self, ids: Tensor, keep: int = 1) -> Tensor:
         """Feed several more tokens to a batch without padding, and return the logits at the last `keep` of them."""
         start = self.mask.shape[1]
