@@ -34,12 +34,12 @@ def prompts(longest):
 def planted(tmp_path_factory):
     top = tmp_path_factory.mktemp("architectures")
 
-    def explained(model, fault, dtype="float32", computes_in=None, engine=True, reprompts=1, longest=None):
+    def explained(model, fault, dtype="float32", computes_in=None, engine=True, reprompts=1, longest=None, tokens=5):
         folder, weights = top / f"{model}-{longest}", top / f"{model}-{longest}-weights"
         if not folder.exists():
             (top / "prompts.jsonl").write_text(prompts(longest))
             save_architecture(weights, model, num_hidden_layers=2, **SETTINGS.get(model, {}))
-            add_row(folder, "tiny", "--model", weights, "--prompts", top / "prompts.jsonl", "--tokens", 5)
+            add_row(folder, "tiny", "--model", weights, "--prompts", top / "prompts.jsonl", "--tokens", tokens)
         options = {"folder": str(weights), "fault": fault, "dtype": computes_in or dtype}
         subject = subject_for(
             folder, "tiny", "mine", make_target("ported", "cpu", dtype, options=options, reprompts=reprompts)
@@ -79,7 +79,7 @@ def test_a_fault_is_named(planted, model, fault, dtype, cause, words):
 
 
 def test_a_fault_that_shows_at_only_a_few_positions_is_named(planted):
-    [first] = planted("gemma3", "window-plus-one", "bfloat16", reprompts=4, longest=23).causes
+    [first] = planted("gemma3", "window-plus-one", "bfloat16", reprompts=4, longest=11, tokens=16).causes
     assert first.cause == "sliding-window" and "one token too long" in first.summary
 
 

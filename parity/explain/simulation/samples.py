@@ -12,7 +12,6 @@ _SHORT, _SLIGHTLY_LONGER = 340, 1.25
 _SCREEN_WORK, _FIT_WORK = 6e9, 4e10
 """Parameters times tokens, for one pass that screens a fault and for one that fits it."""
 _FEWEST_SCREENED, _MOST_FITTED = 50, 1000
-_FEWEST_POSITIONS = 4
 _WEAK, _CONCLUSIVE = 3, 30
 """An error in short prompts, as a multiple of the noise: too weak to screen faults on, and enough by itself."""
 
@@ -47,8 +46,6 @@ def choose_samples(run: RecordedRun, parameters: int) -> PromptSamples:
         # The shortest may reach the fault only in decoding. A slightly longer prompt shows what prefill does there too.
         reach, prompts = len(sequences[long[0]].ids), run.oracle.golden.prompts
         long.sort(key=lambda index: not reach <= len(prompts[index].prompt_ids) <= _SLIGHTLY_LONGER * reach)
-        # One that ends after a token or two shows too little.
-        long.sort(key=lambda index: len(sequences[index].lines) < _FEWEST_POSITIONS)
         room = max(_FIT_WORK / parameters / len(sequences[long[0]].ids), 1)
         return PromptSamples(long[:1], long[: int(min(room, 2))] + best(short, _FEWEST_SCREENED), is_long=True)
     # A slight fault takes more positions to see than the prompts that it happened to fail.

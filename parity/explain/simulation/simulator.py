@@ -32,8 +32,8 @@ _GROSS_ERROR = 0.3
 _FLIPPED = 0.15
 """The share of positions at which 16-bit rounding may choose another expert than the faulty reference does."""
 _LEAST_Z, _SURE_Z = 2, 4
-_FEWEST_CANDIDATES = 20
-"""No fault matches the errors of so many log-probabilities by chance."""
+_FEWEST_CANDIDATES, _CLEAR_EFFECT = 20, 2
+"""No fault matches the errors of so many log-probabilities by chance, if it moves them this many times the noise."""
 _ONE_PROMPT = 1.5
 """The multiple of its limit that a single prompt may keep."""
 _OF_FAILURE = 0.5
@@ -197,9 +197,9 @@ class FaultSimulator:
         gains = (observed[kept] ** 2 - rest[kept] ** 2).sum(axis=1)
         # A gain at very few positions can be chance, and merely flattening the logits halves a gross error.
         z = float(gains.sum() / max(np.linalg.norm(gains), 1e-30))
+        is_significant = z >= (_LEAST_Z if before > self._limit(kept) else _SURE_Z)
         is_sure = after < before / 3 or (
-            not self._is_gross
-            and (z >= (_LEAST_Z if before > self._limit(kept) else _SURE_Z) or self._removes_outliers(observed, rest))
+            not self._is_gross and (is_significant or self._matches_where_it_acts(observed, rest))
         )
         failed = kept & self._failed
         is_whole = after <= before * (_ROUNDING_REST if fault.is_rounding else _FLOAT32_REST) or (
@@ -211,15 +211,14 @@ class FaultSimulator:
         share = explained(before, after) if is_sure else 0
         return FaultFit(fault, size, effect, before, after, int(kept.sum()), z, share, is_whole and after < before)
 
-    def _removes_outliers(self, observed: Floats, rest: Floats) -> bool:
-        """Return whether a fault gives the error at the few positions that are wrong, as a wrong window's edge does.
+    def _matches_where_it_acts(self, observed: Floats, rest: Floats) -> bool:
+        """Return whether a fault gives the error at the few positions that it moves, as a wrong window's edge does.
 
         In a mixture, any slight fault could do so by flipping the same ties as the engine's rounding.
         """
-        known = np.isfinite(rest[:, 0])
-        wrong = known & ((observed**2).mean(axis=1) > ratio_limit(self._run.noise, 1) ** 2)
-        is_enough = self._listed[wrong].sum() >= _FEWEST_CANDIDATES and not self._may_flip
-        return bool(is_enough and self._level(rest, wrong) < self._level(observed, wrong) / 3)
+        moved = np.nan_to_num((observed - rest) ** 2).mean(axis=1) > _CLEAR_EFFECT**2
+        is_enough = self._listed[moved].sum() >= _FEWEST_CANDIDATES and not self._may_flip
+        return bool(is_enough and self._level(rest, moved) < self._level(observed, moved) / 3)
 
     def _kept(self, rest: Floats) -> Mask:
         """Return the positions that were simulated, without those that another expert could explain."""
