@@ -11,6 +11,7 @@ from parity.explain.causes import Explanation
 from parity.explain.explainer import Explainer, Runners
 from parity.explain.recorded_run import RecordedRun
 from parity.explain.simulation import search
+from parity.reference import fingerprints
 from parity.schema.target_table import make_target
 from testkit import ported_engine
 from testkit.architectures import save_architecture
@@ -105,3 +106,12 @@ def test_the_search_stops_at_its_bound_and_says_so(planted, monkeypatch):
     monkeypatch.setattr(search, "_CPU_WORK", 1)
     result = planted("llama3", "transposed:layers.1.self_attn.o_proj.weight")
     assert result.causes[0].cause == "unknown" and any("reached its bound" in note for note in result.notes)
+
+
+def test_a_fingerprint_that_is_slight_in_short_prompts_is_tried_on_the_long_one(planted, monkeypatch):
+    # As with a real model, no fingerprint covers the long prompt, and the search can afford few passes over it.
+    monkeypatch.setattr(fingerprints, "_MOST_TOKENS", 350)
+    monkeypatch.setattr(search, "_MOST_TOKENS", 0)
+    monkeypatch.setattr(search, "_FEWEST_PASSES", 2)
+    first = planted("mistral", "rope:rope_theta:10700", "bfloat16", longest=400, tokens=40).causes[0]
+    assert first.cause == "rope-theta"

@@ -42,6 +42,11 @@ class FingerprintMatch:
         return self.is_whole or (self.share > 0 and abs(self.match.r) > _LEAST_R)
 
     @property
+    def is_evident(self) -> bool:
+        """Whether it would fail the gate. It may still say nothing of a far larger error in other prompts."""
+        return self.match.size > self.match.limit()
+
+    @property
     def is_int8(self) -> bool:
         """Whether the error follows the way in which each weight happens to round, which nothing else resembles."""
         return self.match.name == INT8 and self.share > 0 and self.match.z > MIN_Z and self.match.r > _PART_OF_INT8

@@ -76,9 +76,12 @@ class FaultSearch:
     def try_fingerprints(self, matches: list[FingerprintMatch]) -> None:
         """Try the faults whose fingerprints are nearest, against those that only this kind of model can have."""
         faults = [fault for family in families.SPECIFIC for fault in family(self._model)]
-        if self._samples.is_long:
-            faults += [fault for fault in self._general if fault.beyond is not None]
-        self._round("trying the likeliest faults", faults, self._nearest(matches))
+        growing = [fault for fault in self._general if fault.beyond is not None] if self._samples.is_long else []
+        if nearest := self._nearest(matches):
+            self._round("trying the likeliest faults", faults, nearest)
+            self._round("trying faults that show in long prompts", growing)
+        else:
+            self._round("trying the likeliest faults", faults + growing)
 
     def try_the_rest(self) -> None:
         """Go through the other rounds, until one fault accounts for nearly all of the error."""
@@ -115,7 +118,7 @@ class FaultSearch:
 
     def _nearest(self, matches: list[FingerprintMatch]) -> list[SimulatedFault]:
         blocks, faults = {block.name: block for block in architecture.blocks(self._model)}, []
-        for match in (each.match for each in matches[:_REFINED] if each.share >= _NEAR):
+        for match in (each.match for each in matches[:_REFINED] if each.share >= _NEAR or each.is_evident):
             if match.name in constants.NAMES:
                 faults.append(constants.wrong_constant(self._model, match.name, match.change))
             elif match.name in blocks:
