@@ -8,7 +8,7 @@ A fault is a name from `faulty_engine.FAULTS`, or one of the methods of `Planted
 
 import json
 import sys
-from os.path import commonprefix
+from itertools import takewhile
 
 import numpy as np
 
@@ -24,6 +24,10 @@ _WORTH_KEEPING = 100
 
 def command(folder, dtype="float32", fault=None):
     return [sys.executable, __file__, str(folder), dtype, *([fault] if fault else [])]
+
+
+def _common_length(first, second):
+    return sum(takewhile(bool, (one == other for one, other in zip(first, second, strict=False))))
 
 
 class Planted(Model):
@@ -111,7 +115,7 @@ class Planted(Model):
         rest = dict(feed)
         for row, ids in long.items():
             # Two tokens are left, so that the rest is still a prefill.
-            shared = {text: len(commonprefix([text, ids[:-2]])) for text in self.prefilled}
+            shared = {text: _common_length(text, ids[:-2]) for text in self.prefilled}
             if length := max(shared.values(), default=0):
                 known = self.prefilled[max(shared, key=shared.get)]
                 self.slots[row].rows[..., :length, :], self.slots[row].length = known[..., :length, :], length
