@@ -11,6 +11,7 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface, AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from parity.engines import Engine, Identity, Output
+from parity.engines.hf.steppers import cache_argument
 
 ENTRY = {"ported": f"{__name__}:PortedEngine"}
 BLOCK = 16
@@ -71,7 +72,8 @@ class Port:
         self.model.get_decoder().rotary_emb.register_forward_pre_hook(hook, with_kwargs=True)
 
     def step(self, ids, cache):
-        return self.model(torch.tensor([ids]), cache=cache, use_cache=True, logits_to_keep=1).logits[0, -1]
+        named = {cache_argument(self.model): cache}
+        return self.model(torch.tensor([ids]), use_cache=True, logits_to_keep=1, **named).logits[0, -1]
 
     def _whole_prefill(self, ids):
         cache = self.new_cache()

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from testkit.architectures import save_architecture
 from testkit.models import ARCHITECTURES, END, save_tiny
 from tests.support.gpu import pretend_gpu
 
@@ -47,6 +48,13 @@ def test_the_oracle_is_what_generate_gives_even_where_prompts_end_early(empty, t
     assert empty.oracle_ids("model") == expected
     result = empty.parity("run", "model", "--backend", "cpu", "--json", expect=0).result
     assert [prompt["judged"] for prompt in result["prompts"]] == [len(ids) for ids in expected]
+
+
+def test_a_model_with_no_attention_decodes_a_padded_batch(empty, tmp_path):
+    prompts = empty.write("prompts.jsonl", '{"ids": [5, 6, 7]}\n{"ids": [20, 30, 40, 50, 60]}\n')
+    folder = save_architecture(tmp_path / "model", "mamba2", num_hidden_layers=2)
+    empty.parity("add", "row", "--model", folder, "--prompts", prompts, "--tokens", 4, expect=0)
+    assert empty.oracle("row")["noise"]["float32"] < 1e-4
 
 
 def test_sampling_settings_are_ignored(empty, tmp_path):

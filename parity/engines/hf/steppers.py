@@ -20,6 +20,12 @@ class NotCapturable(Exception):
     """The model's forward pass cannot be recorded as a graph."""
 
 
+def cache_argument(model: Any) -> str:
+    """Return the name under which a model takes and gives its cache, which depends on the release of transformers."""
+    accepted = inspect.signature(model.forward).parameters
+    return next((name for name in ("cache", "past_key_values", "cache_params") if name in accepted), "past_key_values")
+
+
 class Stepper:
     """Feeds a left-padded batch a token at a time. Each call gives the last position's logits alone."""
 
@@ -27,8 +33,7 @@ class Stepper:
         self.model, self.mask = model, mask
         self.cache: Any = None
         self._accepted = inspect.signature(model.forward).parameters
-        # transformers has renamed it.
-        self._cache_name = "cache" if "cache" in self._accepted else "past_key_values"
+        self._cache_name = cache_argument(model)
 
     def prefill(self, ids: Tensor, positions: Tensor) -> Tensor:
         return self._forward(ids, positions, self.mask)
@@ -53,6 +58,8 @@ class Stepper:
         optional = {"position_ids": positions, "logits_to_keep": keep}
         extra = {name: value for name, value in optional.items() if name in self._accepted}
         extra[self._cache_name] = self.cache
+        # Mamba in transformers 5.12 takes a mask of the new tokens alone.
+        mask = mask[:, -ids.shape[1] :] if self._cache_name == "cache_params" else mask
         result = self.model(input_ids=ids, attention_mask=mask, use_cache=True, **extra)
         self.cache = getattr(result, self._cache_name)
         logits: Tensor = result.logits[:, -keep:]
