@@ -46,7 +46,7 @@ def describe(name: str, change: float) -> str:
     if name == INT8:
         return "the weights are rounded to 8-bit integers"
     what = _DESCRIPTIONS.get(name, f"the output of {name}")
-    if change >= 1:
+    if round(change, 2) >= 1:
         return f"{what} is about {float(f'{1 + change:.2g}'):g} times too high"
     if change <= -0.95:
         return f"{what} is far too low"
