@@ -10,11 +10,13 @@ from xml.etree import ElementTree
 
 import pytest
 
+from parity.host.files import HashCache
 from testkit.project import Project
 from tests.compatibility import scenarios
 from tests.compatibility.scenarios import CLOSED_STAGES, OPEN_STAGES, FixtureWorkspace
 
 RELEASED = json.loads(scenarios.ANSWERS.read_text())
+RELEASED_PYTHON = "f1ee188b790e43cac8701a497db3c780abc4557ec9c5f55b0d11a49de3958347"
 STORED = ("models", "goldens", "specs", "findings", ".parity/receipts")
 
 
@@ -22,6 +24,17 @@ STORED = ("models", "goldens", "specs", "findings", ".parity/receipts")
 def workspace(tmp_path, monkeypatch):
     scenarios.install_plugin(tmp_path / "site", monkeypatch)
     return FixtureWorkspace.unpack(tmp_path / "fixture")
+
+
+@pytest.fixture
+def same_software(monkeypatch):
+    """The old passes are rightly stale under another Python and other libraries than those that they ran with."""
+    versions = {"torch": "2.13.0", "transformers": "5.27.1", "triton": "3.9.0"}
+    monkeypatch.setattr("parity.status.staleness._installed_version", versions.get)
+    sha256 = HashCache.sha256
+    monkeypatch.setattr(
+        HashCache, "sha256", lambda cache, path: RELEASED_PYTHON if path.name == "python" else sha256(cache, path)
+    )
 
 
 def lost_values(old, new, path=""):
@@ -73,7 +86,7 @@ def test_every_command_still_has_its_flags(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("ledger", ["kept", "deleted"])
-def test_the_record_reads_as_it_did_and_reading_changes_no_file(workspace, ledger):
+def test_the_record_reads_as_it_did_and_reading_changes_no_file(workspace, same_software, ledger):
     before = workspace.files(*STORED)
     if ledger == "deleted":
         (workspace.root / ".parity/ledger.db").unlink()
@@ -174,7 +187,7 @@ def test_a_plug_in_s_faults_and_errors_mean_what_they_did(workspace, target, cha
     assert words in workspace.parity("run", "own", "--target", target, "--json", expect=exit_status).text
 
 
-def test_an_old_pass_goes_stale_with_its_evidence(workspace):
+def test_an_old_pass_goes_stale_with_its_evidence(workspace, same_software):
     assert (workspace.status("softmax", "cpu"), workspace.status("tiny", "fixed")) == ("passing", "passing")
     workspace.replace("specs/kernels/softmax/candidate.py", "x, 1", "x, 0")
     workspace.write_dump("fixed", wrong_at=2)

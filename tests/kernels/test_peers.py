@@ -144,7 +144,10 @@ def test_the_shipped_peers_in_plain_torch_are_right_and_the_others_say_what_they
                 load_kernel(files[name].path, None, "cpu")
         for name in files.keys() & {"compiled", "sdpa"}:
             for case in read_contract(PROJECT, task).small:
-                assert trial("run", task, case=case, file=files[name].path)[0] == []
+                problems = trial("run", task, case=case, file=files[name].path)[0]
+                # On a CPU, `_scaled_mm` of torch 2.10 takes no scale for each row.
+                is_lacking = torch.__version__ < "2.11" and case.startswith("fp8-")
+                assert [each for each in problems if not (is_lacking and "per-tensor scaling" in each.message)] == []
     finally:
         for path in folder.glob("*.py"):
             sys.modules.pop(path.stem, None)

@@ -24,7 +24,7 @@ def reference_of(empty, tmp_path):
     return reference_of
 
 
-@pytest.mark.parametrize("name", ["gemma3", "lfm2"])
+@pytest.mark.parametrize("name", ["gemma3", "qwen3.5"])
 def test_prompts_that_begin_alike_share_a_prefill_and_give_what_they_give_alone(reference_of, name):
     texts = [TEXT[:520], TEXT[:600], TEXT[:1030], TEXT[1:530]]
     prompts, fed = [Expected("case", ids, 3, [], batch=str(len(ids))) for ids in texts], []
@@ -46,10 +46,14 @@ def test_prompts_that_begin_alike_share_a_prefill_and_give_what_they_give_alone(
 
 
 def test_a_model_that_forgets_its_state_between_parts_is_not_prefilled_in_parts(reference_of):
-    with reference_of("lfm2") as reference:
+    with reference_of("qwen3.5") as reference:
         assert prefills_in_parts(reference.model)
-        block = reference.model.model.layers[0].conv
-        block.register_forward_pre_hook(lambda _, given, named: (given, named | {"cache": None}), with_kwargs=True)
+        block = reference.model.model.layers[0].linear_attn
+
+        def without_cache(_, given, named):
+            return given, named | {name: None for name in ("cache", "cache_params") if name in named}
+
+        block.register_forward_pre_hook(without_cache, with_kwargs=True)
         assert not prefills_in_parts(reference.model)
 
 
