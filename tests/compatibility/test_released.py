@@ -17,6 +17,7 @@ from tests.compatibility.scenarios import CLOSED_STAGES, OPEN_STAGES, FixtureWor
 
 RELEASED = json.loads(scenarios.ANSWERS.read_text())
 RELEASED_PYTHON = "f1ee188b790e43cac8701a497db3c780abc4557ec9c5f55b0d11a49de3958347"
+"""The SHA-256 of the interpreter that the fixture's receipts record."""
 STORED = ("models", "goldens", "specs", "findings", ".parity/receipts")
 
 

@@ -21,7 +21,10 @@ SETTINGS = {"gemma3": LOCAL, "gpt-oss": LOCAL}
 
 
 def prompts(longest):
-    """Short prompts, longer ones, and then some that share their blocks of 16."""
+    """Short prompts, longer ones, and then some that share their blocks of 16.
+
+    With `longest`, the short prompts are followed only by one of that many tokens.
+    """
     text = [3 + (at * at * 7 + at * 13) % 500 for at in range(400)]
     first, second, rest = text[200:216], text[220:236], text[240:258]
     alone = [text[start : start + length] for start, length in enumerate((4, 5, 6, 7, 8, 9, 30, 52))]

@@ -37,6 +37,7 @@ def test_an_installed_parity_works_in_an_empty_repository(tmp_path, tiny_model, 
         source.commit()
         requirement = f"git+{source.root.as_uri()}"
     # The new environment borrows this one's dependencies, but not its link to the checkout.
+    # A copied interpreter would not find the shared libraries of a conda environment.
     venv.create(home := tmp_path / "environment", symlinks=True)
     next(home.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text(sysconfig.get_path("purelib"))
     call(home / "bin/python", "-m", "pip", "install", *alone, "--ignore-installed", requirement)
