@@ -157,6 +157,24 @@ class Port:
         settings[name] = settings[value] if value in settings else json.loads(value)
         yield
 
+    def theta(self, factor):
+        """Every kind of layer has RoPE's theta multiplied."""
+        settings = self.text.rope_parameters
+        for each in [settings] if "rope_theta" in settings else settings.values():
+            each["rope_theta"] *= float(factor)
+        yield
+
+    def epsilon(self, value):
+        yield
+        for name in ("variance_epsilon", "eps"):
+            for norm in self._modules(name):
+                setattr(norm, name, float(value))
+
+    def scores(self, factor):
+        yield
+        for attention in self._modules("scaling"):
+            attention.scaling *= float(factor)
+
     def attribute(self, name, value):
         yield
         for module in self._modules(name):

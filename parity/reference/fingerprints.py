@@ -15,13 +15,16 @@ from parity.reference.patching import ModelChange
 from parity.reference.quantize import to_integers
 from parity.reference.replay import Replay, select_sequences, sequence_of
 from parity.reference.routing import fixed_routing
-from parity.schema.oracle import Fingerprints, Oracle
+from parity.schema.oracle import Fingerprints, Floats, Oracle
 
 _FEWEST_TOKENS, _MOST_TOKENS = 256, 800
 _CPU_WORK = 1.4e13
 """Parameters times tokens times fingerprints: what a CPU is asked to do, between the two bounds on tokens."""
 _POSITIONS_PER_PROMPT = 64
 _CLEAR_OF_NOISE = 10
+_LONG_PROMPT = range(2048, 2304)
+"""One prompt of such a length gets the constants' fingerprints too. Those of all blocks would take minutes there."""
+_CONSTANTS = ("rope-theta", "norm-epsilon", "attention-scale")
 
 
 def take_fingerprints(model: Any, oracle: Oracle, only: Collection[str] | None = None) -> Fingerprints | None:
@@ -38,16 +41,38 @@ def take_fingerprints(model: Any, oracle: Oracle, only: Collection[str] | None =
     if model.device.type == "cpu":
         work = model.num_parameters(exclude_embeddings=True) * len(changes)
         tokens = int(np.clip(_CPU_WORK / work, _FEWEST_TOKENS, _MOST_TOKENS))
-    sequences = (sequence_of(oracle, index, _POSITIONS_PER_PROMPT) for index in range(len(oracle.spans)))
-    replay = Replay(model, oracle.top_ids, select_sequences(sequences, tokens), packed=True)
+    sequences = [sequence_of(oracle, index, _POSITIONS_PER_PROMPT) for index in range(len(oracle.spans))]
+    chosen = select_sequences(sequences, tokens)
+    replay = Replay(model, oracle.top_ids, chosen, packed=True)
     rounding = centre(replay.unchanged() - oracle.top_logprobs[replay.lines]).std()
     slopes, with_same_experts = {}, fixed_routing(replay)
     for name in progress(list(changes), "taking fingerprints"):
         change, size = changes[name]
         # Scaling a block whose output is normalized changes nothing, and leaves only rounding.
         if (effect := centre(replay.effect(with_same_experts(change)))).std() > _CLEAR_OF_NOISE * rounding:
-            slopes[name] = effect / size
-    return Fingerprints(list(slopes), replay.lines, np.stack(list(slopes.values()))) if slopes else None
+            slopes[name] = np.zeros(oracle.top_ids.shape)
+            slopes[name][replay.lines] = effect / size
+    if not slopes:
+        return None
+    lines = replay.lines
+    long = [each for each in sequences if len(each.ids) in _LONG_PROMPT and each not in chosen]
+    constants = {name: changes[name] for name in _CONSTANTS if name in slopes}
+    if long and constants:
+        replay = Replay(model, oracle.top_ids, long[:1])
+        for name, slope in slopes_along(replay, replay.logits(), constants).items():
+            slopes[name][replay.lines] = slope
+        lines = np.union1d(lines, replay.lines)
+    return Fingerprints(list(slopes), lines, np.stack([slope[lines] for slope in slopes.values()]))
+
+
+def slopes_along(replay: Replay, logits: Floats, changes: dict[str, tuple[ModelChange, float]]) -> dict[str, Floats]:
+    """Return how far a change of 100% moves a replay's `logits`, without holding any layer's output."""
+    with_same_experts = fixed_routing(replay)
+    slopes = {}
+    for name in progress(list(changes), "taking fingerprints"):
+        change, size = changes[name]
+        slopes[name] = centre(replay.logits(with_same_experts(change)) - logits) / size
+    return slopes
 
 
 def _faults_with_sizes(model: Any) -> dict[str, tuple[ModelChange, float]]:

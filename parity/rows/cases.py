@@ -101,8 +101,8 @@ def _makers(reference: Reference, tokens: int, max_length: int | None) -> dict[s
     makers: dict[str, tuple[int, _Maker]] = {"short": (tokens, partial(_short, reference, excerpt, tokens))}
     if room >= BOUNDARIES[0] + 6:
         makers["kv-boundary"] = (12, partial(_kv_boundary, excerpt, room))
-    if room >= LONG + 12:
-        makers["long"] = (12, lambda: [Prompt(ids=_long(reference, excerpt))])
+    if room >= LONG + DEFAULT_TOKENS:
+        makers["long"] = (DEFAULT_TOKENS, lambda: [Prompt(ids=_long(reference, excerpt))])
     if room >= 80:
         makers["isolation"] = (8, partial(_isolation, excerpt))
     if room >= 3 * _CACHE_BLOCK + 16:
