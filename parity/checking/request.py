@@ -22,6 +22,7 @@ class CheckRequest:
     dump: Path | None = None
     dtype: str | None = None
     quantized: str | None = None
+    attention_sums: str | None = None
     backend: Backend | None = None
     logprobs: bool = True
     prompts: Path | None = None

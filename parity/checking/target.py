@@ -44,6 +44,8 @@ def check_target(
 ) -> Target:
     """Return the target of this check. `config` is the model's config.json."""
     keys = keys | {"backend": request.backend or "cpu", "logprobs": request.logprobs}
+    if request.attention_sums:
+        keys["attention_sums"] = request.attention_sums
     if quantized := _quantized(request, server):
         keys["quantized"] = quantized
     shown = server.facts.dtype if server else None

@@ -46,6 +46,10 @@ def check(
     quantized: Annotated[
         str | None, typer.Option(metavar="FILE", help="The quantized weights that it runs: a file, folder or hub name.")
     ] = None,
+    attention_sums: Annotated[
+        Literal["float16", "float32"] | None,
+        typer.Option(help="What a float16 engine sums attention in. Default: float32, but for llama.cpp."),
+    ] = None,
     backend: Annotated[
         _Backend | None, typer.Option(help="Where the engine runs. Default: as it says, or cpu.")
     ] = None,
@@ -94,6 +98,7 @@ def check(
         dump=dump,
         dtype=dtype,
         quantized=quantized,
+        attention_sums=attention_sums,
         backend=backend,
         logprobs=not no_logprobs,
         prompts=prompts,

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -23,18 +23,28 @@ _MOST_EXTRA_END_TOKENS = 3
 """A server that stops on more different tokens than this is not stopping on end tokens."""
 _REPROMPT_LENGTH, _SHORTEST_REPROMPT = 1.5, 4
 """A further prompt asks for this multiple of the mean distance between its divergences, and at least so many tokens."""
+_DIVERGENCES_PER_ROUND = 8
 _PREFILL_PER_TOKEN = 8
 """About this many prompt tokens cost as much as one generated token."""
 
 
-def follow(engine: Engine, prompts: Sequence[Expected], asked: Iterable[int], label: str = "decoding") -> Trace:
-    """Decode along the golden, prompting again after each divergence. A batch that fails does not stop the others."""
-    return _DecodeLoop(engine, prompts, list(asked), on_path=True).run(label)
+def follow(
+    engine: Engine,
+    prompts: Sequence[Expected],
+    asked: Iterable[int],
+    label: str = "decoding",
+    has_failed: Callable[[Trace], bool] = lambda _: False,
+) -> Trace:
+    """Decode along the golden, prompting again after each divergence. A batch that fails does not stop the others.
+
+    If prompts keep diverging, `has_failed` is asked whether the rest is still worth having.
+    """
+    return _DecodeLoop(engine, prompts, list(asked), on_path=True).run(label, has_failed)
 
 
 def free_run(engine: Engine, prompts: Sequence[Expected], asked: Iterable[int], label: str = "decoding") -> Trace:
     """Decode without a golden, so that the engine continues from its own tokens."""
-    return _DecodeLoop(engine, prompts, list(asked), on_path=False).run(label)
+    return _DecodeLoop(engine, prompts, list(asked), on_path=False).run(label, lambda _: False)
 
 
 def batches(prompts: Sequence[Expected], asked: Iterable[int], size: int) -> Iterator[list[int]]:
@@ -59,16 +69,29 @@ class _DecodeLoop:
         own = (index for index, prompt in enumerate(prompts) if not cases or prompt.case in cases)
         self.request_indices = {index: place for place, index in enumerate(own)}
 
-    def run(self, label: str) -> Trace:
+    def run(self, label: str, has_failed: Callable[[Trace], bool]) -> Trace:
         planned = list(batches(self.prompts, self.trace.asked, self.job.target.batch_size))
         # Every first answer comes before any second prompt, so that requests arrive in the order of the suite.
         unfinished = [self._decode_batch(batch) for batch in progress(planned, f"{label}: batch")]
-        if self.engine.resumable and any(unfinished):
-            for pending in progress(unfinished, f"{label}: prompting again, batch"):
-                while pending:
-                    pending = self._decode_batch(pending)
+        reprompts = self.job.target.reprompts
+        most = _DIVERGENCES_PER_ROUND if reprompts is None else reprompts
+        while self.engine.resumable and any(unfinished):
+            pending = progress(unfinished, f"{label}: prompting again, batch")
+            unfinished = [self._prompt_again(batch, most) for batch in pending]
+            if reprompts is not None or (any(unfinished) and has_failed(self.trace)):
+                break
+            most *= 2
         self._report_stops()
         return self.trace
+
+    def _prompt_again(self, batch: list[int], most: int) -> list[int]:
+        """Go on with each prompt until it has diverged more than `most` times, and return those that have."""
+        waiting = []
+        while batch:
+            waiting += [index for index in batch if self.divergences[index] > most]
+            batch = [index for index in batch if index not in waiting]
+            batch = self._decode_batch(batch) if batch else []
+        return sorted(waiting)
 
     def _decode_batch(self, batch: list[int]) -> list[int]:
         """Decode a batch from where each prompt stands, and return the prompts that have positions left."""
@@ -147,18 +170,16 @@ class _DecodeLoop:
         for code, message, position in defects:
             log = "" if self.trace.problems else self.engine.log()
             self.trace.problems.append(Problem(code, with_log(message, log), prompt.case, index, done + position))
-        expected, has_diverged = prompt.ids[done:], False
+        expected = prompt.ids[done:]
         if self.on_path and request.path is None:
             # Tokens after a divergence follow another prefix, so they are no evidence.
             same = first_difference(expected, output.ids)
-            if has_diverged := same < min(len(expected), len(output.ids)):
+            if same < min(len(expected), len(output.ids)):
                 output = replace(output, unknown=None)
                 self.divergences[index] += 1
             output = output.head(same + 1)
         self.trace.outputs[index] = self.trace.outputs[index].then(output) if done else output
         if defects or not output.ids or output.unknown not in (None, "hidden-token"):
-            return False
-        if has_diverged and self.divergences[index] > self.job.target.reprompts:
             return False
         if self.on_path:
             return len(output.ids) < len(expected)

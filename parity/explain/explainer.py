@@ -63,7 +63,7 @@ class Explainer:
         misread = [] if numbers_are_useless else few_wrong_prompts(run)
         if misread and run.target.engine in TEXT_ENGINES:
             return [*misread, *shown, *golden_faults, *changed, *rebuilt]
-        if numeric and not numbers_are_useless:
+        if (numeric or run.own_text) and not numbers_are_useless:
             shown += by_best_logprob(run) + by_direction(run)
         numerical = NumericalExplainer(run, self.result, None if golden_faults else self.reference, self.runners.engine)
         if run.has_logprobs and not numbers_are_useless and (numeric or not shown):
@@ -108,7 +108,7 @@ class Explainer:
         elif run.has_logprobs:
             evidence = f"the error is {run.ratio():.2f} times the noise of {run.target.dtype} and breaks no limit"
         elif run.own_text:
-            evidence = "neither the mean gap nor the direction of its flips breaks a limit"
+            evidence = "neither the number nor the direction of its flips breaks a limit"
         else:
             evidence = "without log-probabilities a small fault would not show"
         if differing := sum(len(result.divergences) for result in run.judgement.prompts):

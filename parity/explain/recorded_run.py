@@ -1,18 +1,18 @@
 """A recorded run, with its errors against the oracle and the noise to expect."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from msgspec.structs import replace
 
+from parity.judge.checks import Sample
 from parity.judge.drift import Errors, Mask, errors_of
-from parity.judge.limits import Bounds, bounds_of, ratio_limit
+from parity.judge.limits import Bounds, bounds_of
 from parity.judge.noise import Noise, any_noise, drift_of
-from parity.judge.own_text import OwnText
-from parity.judge.routing import allow_for_flips
 from parity.judge.scorecard import lengths_of
-from parity.judge.verdict import judge, own_text_of
+from parity.judge.verdict import judge, sample_of
 from parity.schema.judgement import Divergence, Judgement, Problem
 from parity.schema.oracle import Floats, Ints, Oracle
 from parity.schema.receipt import Receipt
@@ -20,6 +20,7 @@ from parity.schema.row import Target
 from parity.schema.scores import Scores
 from parity.schema.trace import Output, Trace
 
+_LEAST_RATIO, _SAMPLING = 1.2, 3.0
 _LEAST_GAIN = 0.2**2
 _MOST, _HALF, _AT_NOISE = 0.8, 0.5, 1.1
 
@@ -36,7 +37,8 @@ class RecordedRun:
     def of(cls, oracle: Oracle, target: Target, receipt: Receipt) -> "RecordedRun":
         outputs = {stored.index: Output.restored(stored) for stored in receipt.outputs}
         scores = Scores.restored(receipt.scores) if receipt.scores else None
-        return cls(oracle, replace(target, dtype=receipt.dtype), outputs, receipt.judgement, scores)
+        target = replace(target, dtype=receipt.dtype).as_shown(receipt.identity.runtime)
+        return cls(oracle, target, outputs, receipt.judgement, scores)
 
     @property
     def problems(self) -> list[Problem]:
@@ -45,16 +47,19 @@ class RecordedRun:
     @cached_property
     def errors(self) -> Errors:
         """The errors against the oracle, less what another expert at a near-tie can explain."""
-        return allow_for_flips(self.oracle, errors_of(self.oracle, self.outputs), self.bounds)
+        errors = errors_of(self.oracle, self.outputs)
+        return self.bounds.less_flips(errors) if self.bounds else errors
 
     @cached_property
     def bounds(self) -> Bounds | None:
         return bounds_of(self.target, self.oracle)
 
     @cached_property
-    def own_text(self) -> OwnText | None:
+    def own_text(self) -> Sample | None:
         """The engine's own text, if the reference scored it."""
-        return own_text_of(self.oracle, self.target, Trace(sorted(self.outputs), self.outputs, scores=self.scores))[0]
+        trace = Trace(sorted(self.outputs), self.outputs, scores=self.scores)
+        sample, _ = sample_of(self.oracle, self.target, trace, self.errors, self.bounds)
+        return sample if sample and sample.oracle is not self.oracle else None
 
     @cached_property
     def noise(self) -> Noise:
@@ -121,6 +126,16 @@ class RecordedRun:
             return [] if all(self.rounding_explains(each) for each in found) else self.problems
         trace = Trace(sorted(self.outputs), self.outputs, scores=self.scores)
         return judge(self.oracle, replace(self.target, gate="calibrated"), trace, needs_logprobs=False).problems
+
+
+def ratio_limit(noise: Noise, positions: int) -> float:
+    """Return the most error, as a multiple of the noise, that a cause may leave unexplained at so many positions.
+
+    This decides no verdict. It is wider for few positions, and for a model whose noise strikes unevenly.
+    """
+    squares = noise.held_out[np.isfinite(noise.held_out)] ** 2
+    unevenness = float(squares.std() / squares.mean()) if squares.any() else 0
+    return _LEAST_RATIO + _SAMPLING * max(unevenness, 1) / math.sqrt(max(positions, 1))
 
 
 def explained(before: float, after: float) -> float:

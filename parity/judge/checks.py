@@ -1,53 +1,114 @@
-"""The checks of an engine's output against the oracle's log-probabilities."""
+"""The checks of an engine's output against the reference, one case at a time.
 
-import math
+A case's false-alarm budget has four equal parts. Two go to the direction of the error, one to its size in the
+log-probabilities, and one to the chosen tokens.
+"""
+
 from collections.abc import Iterator
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from parity.judge.choices import most_by_rounding, other_choices
-from parity.judge.confidence import FEW, confidence_matches, confidence_noise, has_few
+from parity.judge.constants import FLOAT32_HEADROOM, FROM_DRIFT, PAGE, STRETCH
 from parity.judge.divergence import TIE, candidates
 from parity.judge.drift import Errors, Mask
-from parity.judge.fingerprints import INT8, Match, describe, matches
-from parity.judge.limits import Bounds, float32_floors, gate_ratio_limit
-from parity.judge.noise import Noise, drift_of
-from parity.judge.routing import check_flips
-from parity.judge.scorecard import Place, Scorecard, by_case, lengths_of
+from parity.judge.fingerprints import INT8, Match, deviations_for, evidence_of, matches
+from parity.judge.limits import Bounds
+from parity.judge.noise import drift_of
+from parity.judge.readings import Candidates, Choices, Confidence, Reading
+from parity.judge.scorecard import Place, Scorecard, by_case, first_copies, lengths_of
+from parity.judge.sizes import Sizes, runner_up_evidence
 from parity.schema.judgement import Problem
 from parity.schema.oracle import Floats, Ints, Oracle
 from parity.schema.trace import Output
 
-STRETCH = 4
-PAGE = 16
-_CONFIDENCE_ROOM = 1.5
-"""One value a position scatters more than the mean of ten."""
-_TIMES_NOISE = "is {} times the reference's own noise"
+_DIRECTION, _LOGPROBS, _TOKENS = 1 / 2, 1 / 4, 1 / 4
+_GROUPS = 5
+"""The size of the error is judged in the case, at its first tokens, at its blocks' edges, by prompt and by stretch."""
 
 
-def check_drift(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
-    """Check the drift in nats of each case, of each prompt, and of each prompt's worst stretch."""
-    oracle, noise = card.oracle, bounds.noise
-    least = None if bounds.measured or bounds.own.drift else float32_floors(oracle)
+@dataclass(frozen=True)
+class Sample:
+    """An engine's errors along some text, with the reference's numbers for that text and what they are held to."""
 
-    def floor(where: slice | Mask) -> float:
-        return least(errors.lines[where]) if least else 0
+    oracle: Oracle
+    errors: Errors
+    bounds: Bounds
 
-    for case, where in by_case(oracle, errors).items():
-        limit = max(bounds.drift, floor(where))
-        if bounds.measured:
-            # The noise checks are the sharp ones. This one adds what they leave out: each position's mean error.
-            local = drift_of(noise.spread[errors.lines[where]]) / noise.level
-            limit *= local * gate_ratio_limit(noise, int(where.sum()))
-        card.check("drift", errors.drift(where), limit, Place(case))
-    for prompt, span in errors.spans.items():
-        limit = bounds.own.prompt_drift or max(bounds.prompt_drift, floor(span))
-        card.check("prompt-drift", errors.drift(span), limit, card.place(prompt))
+    @cached_property
+    def calm(self) -> Errors:
+        return self.bounds.less_flips(self.errors)
+
+    @property
+    def flipped(self) -> Mask:
+        """The positions with an error that only another expert explains."""
+        return np.asarray(self.calm.squares < self.errors.squares)
+
+    @cached_property
+    def cases(self) -> dict[str, Mask]:
+        return by_case(self.oracle, self.errors)
+
+    @cached_property
+    def first_copies(self) -> Mask:
+        return first_copies(self.oracle, self.errors)
+
+    @cached_property
+    def choices(self) -> Choices:
+        return Choices(self.oracle, self.errors, self.bounds.noise)
+
+    @cached_property
+    def directions(self) -> dict[str, list[tuple[Reading, Match]]]:
+        """Each case's matches with the fingerprints. Limits in nats expect rounded weights, so those are left out."""
+        noise = self.bounds.noise
+        readings = Candidates(self.oracle, self.calm, noise), Confidence(self.oracle, self.calm, noise), self.choices
+        return {
+            case: [
+                (reading, match)
+                for reading in readings
+                for match in matches(reading, where & self.first_copies)
+                if self.bounds.measured or match.name != INT8
+            ]
+            for case, where in self.cases.items()
+        }
+
+    def drift_limit(self, name: str, where: slice | Mask) -> float | None:
+        """Return one of the limits on drift, for some positions."""
+        usual: float | None = getattr(self.bounds.limits, name)
+        if not usual or self.bounds.float32_errors is None or getattr(self.bounds.own, name):
+            return usual
+        return max(usual, FLOAT32_HEADROOM * drift_of(self.bounds.float32_errors[:, self.errors.lines[where]]))
+
+    def direction_limit(self, case: str) -> float:
+        """Return the standard deviations at which one of a case's matches fails."""
+        return deviations_for(_DIRECTION * Scorecard(self.oracle).budgets[case] / len(self.directions[case]))
+
+
+def check_all(sample: Sample, *, tokens_may_differ: bool, by_direction: bool = True) -> Scorecard:
+    """Make every check. Where each token must be the golden's, that leaves only the size of the error."""
+    card, bounds = Scorecard(sample.oracle), sample.bounds
+    check_drift(card, sample)
+    for kind in (Candidates, Confidence) if bounds.measured else ():
+        check_size(card, "noise", sample, Sizes(kind(sample.oracle, sample.errors, bounds.noise), bounds.ties))
+    if tokens_may_differ:
+        check_tokens(card, sample)
+        if by_direction and bounds.uses_fingerprints:
+            check_direction(card, sample)
+    return card
+
+
+def check_drift(card: Scorecard, sample: Sample) -> None:
+    """Hold each case, each prompt and each prompt's worst stretch to its limit in nats, where there is one."""
+    errors, bounds, limit = sample.calm, sample.bounds, sample.drift_limit
+    for case, where in sample.cases.items():
+        card.measure("drift", errors.drift(where), limit("drift", where), Place(case), "drift is {}")
+    for prompt, span in errors.spans.items() if bounds.limits.prompt_drift else ():
+        card.measure("prompt-drift", errors.drift(span), limit("prompt_drift", span), card.place(prompt), "drift is {}")
+    for prompt, span in errors.spans.items() if bounds.limits.stretch_drift else ():
         start, value = worst_stretch(errors.squares[span], errors.counts[span])
-        limit = bounds.own.stretch_drift or max(bounds.stretch_drift, floor(slice(span.start + start, span.stop)))
-        card.check("stretch-drift", value, limit, card.place(prompt, start), f"drift over {STRETCH} positions is {{}}")
+        most, message = limit("stretch_drift", slice(span.start + start, span.stop)), f"drift over {STRETCH} positions"
+        card.measure("stretch-drift", value, most, card.place(prompt, start), f"{message} is {{}}")
 
 
 def worst_stretch(squares: Floats, counts: Ints | Mask) -> tuple[int, float | None]:
@@ -59,78 +120,94 @@ def worst_stretch(squares: Floats, counts: Ints | Mask) -> tuple[int, float | No
     return int(means.argmax()), float(np.sqrt(means.max())) if known.any() else None
 
 
-def check_noise(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
-    """Check the error as a multiple of the reference's own at each position, so that quiet positions count fully."""
-    oracle, noise = card.oracle, bounds.noise
-    ratios = np.where(errors.listed > 1, errors.spread / noise.spread[errors.lines], np.nan)
-    known = np.isfinite(ratios)
-    # The error of a few candidates scatters more than that of all, so such a position counts for less than one.
-    width = errors.seen.shape[1]
-    worth = known * np.sqrt(np.clip((errors.listed - 1) / max(width - 1, 1), 0, 1))
-    limit_for = cache(partial(gate_ratio_limit, noise))
+def check_size(card: Scorecard, name: str, sample: Sample, sizes: Sizes) -> None:
+    """Weigh the size of one reading's error in every group of positions. It takes half of its part of the budget."""
+    errors, reading, own = sample.errors, sizes.reading, sample.bounds.own
+    share = (_TOKENS if name == "choices" else _LOGPROBS) / 2 / _GROUPS
 
-    def check_group(name: str, where: slice | Mask, place: Place, what: str = "the error") -> None:
-        if count := math.ceil(worth[where].sum()):
-            card.check(name, drift_of(ratios[where]), limit_for(count), place, f"{what} {_TIMES_NOISE}")
+    def words(lead: str, where: Mask | slice) -> str:
+        return lead + reading.words(where)
 
     # A fault in prefill, or at the edge of a cache block, touches too few positions to show in the whole case.
-    groups = {
-        "at first tokens": errors.positions == 0,
-        f"at the edges of blocks of {PAGE}": lengths_of(oracle, errors) % PAGE <= 1,
-    }
-    for case, where in by_case(oracle, errors).items():
-        check_group("noise", where, Place(case))
-        if (few := where & has_few(errors)).any():
-            value, limit = confidence_noise(oracle, errors, noise, few), _CONFIDENCE_ROOM * limit_for(int(few.sum()))
-            card.check("best-noise", value, limit, Place(case), f"the error of the best log-probability {_TIMES_NOISE}")
-        for name, group in groups.items() if not bounds.own.stretch_drift else ():
-            if (where & group & known).sum() >= STRETCH:
-                check_group("stretch-noise", where & group, Place(case), f"the error {name}")
-    for prompt, span in errors.spans.items():
-        if not bounds.own.prompt_drift:
-            check_group("prompt-noise", span, card.place(prompt))
-        if not bounds.own.stretch_drift:
-            start, _ = worst_stretch(np.nan_to_num(ratios[span]) ** 2, known[span])
-            stretch = slice(span.start + start, min(span.start + start + STRETCH, span.stop))
-            check_group("stretch-noise", stretch, card.place(prompt, start), f"the error over {STRETCH} positions")
+    groups = {"": reading.known}
+    if not own.stretch_drift:
+        groups["at first tokens, "] = errors.positions == 0
+        groups[f"at the edges of blocks of {PAGE}, "] = lengths_of(sample.oracle, errors) % PAGE <= 1
+    for case, where in sample.cases.items():
+        if not (where & reading.known).any():
+            continue
+        for lead, group in groups.items():
+            inside = where & group & sample.first_copies
+            card.weigh(name, sizes.of_group(inside), card.spend(case, share), Place(case), partial(words, lead, inside))
+        spans = {prompt: span for prompt, span in errors.spans.items() if where[span.start]}
+        for prompt, span in spans.items():
+            length = span.stop - span.start
+            if not own.prompt_drift:
+                chance = card.spend(case, share / len(spans))
+                card.weigh(
+                    name, sizes.of_windows(span, length)[0], chance, card.place(prompt), partial(words, "", span)
+                )
+            if not own.stretch_drift:
+                size = min(STRETCH, length)
+                each = sizes.of_windows(span, size)
+                start, chance = int(each.argmax()), card.spend(case, share * length / where.sum()) / len(each)
+                said = partial(words, f"over {size} positions, ", slice(span.start + start, span.start + start + size))
+                card.weigh(name, each[start], chance, card.place(prompt, start), said)
 
 
-def check_gaps(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
-    """Check that each chosen token is no further below the oracle's best than rounding can explain."""
-    limits = np.full(len(errors.lines), bounds.gap)
-    if bounds.measured and not bounds.own.gap:
-        limits *= bounds.noise.spread[errors.lines] / bounds.noise.level
-    for prompt, span in errors.spans.items():
-        used = errors.gaps[span] / limits[span]
-        position = int((used > 1).argmax() if used.max() > 1 else used.argmax())
-        gap, limit = errors.gaps[span][position], limits[span][position]
-        unlisted = errors.ranks[span][position] == errors.seen.shape[1]
-        message = f"the chosen token is {'at least ' * bool(unlisted)}{{}} below the oracle's best"
-        card.check("gap", gap, limit, card.place(prompt, position), message)
+def check_tokens(card: Scorecard, sample: Sample) -> None:
+    """Check each chosen token's gap, how many tokens are not the reference's best, and whom near ties favour."""
+    errors, bounds, choices = sample.errors, sample.bounds, sample.choices
+    if bounds.limits.gap:
+        # Such limits say how large the noise may be, and not how large it usually is.
+        level = max(bounds.noise.level, bounds.limits.drift or 0, bounds.limits.gap / FROM_DRIFT["gap"])
+        choices = Choices(sample.oracle, errors, bounds.noise.at(level))
+    sizes, evidence = Sizes(choices, bounds.ties), np.zeros(len(errors.lines))
+
+    def words(line: int, gap: str) -> str:
+        unlisted = errors.ranks[line] == errors.seen.shape[1]
+        return f"the chosen token is {'at least ' * bool(unlisted)}{gap} nats below the reference's best"
+
+    for case, where in sample.cases.items():
+        evidence[where], chance = sizes.of_tokens(where), card.spend(case, _TOKENS / 4)
+        for prompt in np.unique(errors.prompts[where]).tolist():
+            span = errors.spans[prompt]
+            used = sample.calm.gaps[span] / bounds.limits.gap if bounds.limits.gap else evidence[span] / -np.log(chance)
+            position = int((used > 1).argmax() if used.max() > 1 else used.argmax())
+            line, place = span.start + position, card.place(prompt, position)
+            if bounds.limits.gap:
+                card.measure("gap", sample.calm.gaps[line], bounds.limits.gap, place, words(line, "{}"))
+            else:
+                card.weigh("gap", evidence[line], chance, place, partial(words, line, f"{errors.gaps[line]:.3g}"))
+        favour, flips, ties = runner_up_evidence(choices, where & sample.first_copies)
+        said = partial("the runner-up was chosen at {} of the {} closest ties".format, flips, ties)
+        card.weigh("choices", favour, card.spend(case, _TOKENS / 4), Place(case), said)
+    check_size(card, "choices", sample, sizes)
 
 
-def check_choices(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
-    """Rounding may explain each of many other tokens, and still not explain how many there are.
+def check_direction(card: Scorecard, sample: Sample) -> None:
+    """Check that no case's error matches the fingerprint of a known fault."""
+    allowed = sample.bounds.limits.fingerprint
 
-    A gap is only a lower bound for a token outside the oracle's list, so such tokens are also counted by themselves.
-    """
-    failed = {Place(each.case, prompt) for each in card.problems if each.case for prompt in (None, each.prompt)}
-    groups: dict[Place, slice | Mask] = {Place(case): where for case, where in by_case(card.oracle, errors).items()}
-    groups |= {card.place(prompt): span for prompt, span in errors.spans.items()}
-    for what, chosen, chances in other_choices(card.oracle, errors, bounds):
-        for place, where in groups.items():
-            if place in failed or not (count := int(chosen[where].sum())):
-                continue
-            limit = most_by_rounding(chances[where])
-            # With log-probabilities the other checks are far sharper, so this one is shown only if it fails.
-            if count > limit or errors.listed[where].max() <= FEW:
-                card.check("choices", count, limit, place, f"{{}} of {len(chosen[where])} tokens are {what}")
+    def deviations(match: Match, limit: float) -> float:
+        """A limit in nats takes the place of the lean that rounding has."""
+        return min(abs(match.z), limit * match.size / allowed) if allowed else match.deviations
+
+    def words(match: Match) -> str:
+        return f"the error looks as if {match.text} (r = {match.r:.2f}, z = {match.z:.1f}), by {match.size:.3g} nats"
+
+    for case, directions in sample.directions.items():
+        if found := [match for _, match in directions]:
+            limit, chance = sample.direction_limit(case), card.spend(case, _DIRECTION) / len(found)
+            breaches = [match for match in found if deviations(match, limit) > limit]
+            match = breaches[0] if breaches else max(found, key=partial(deviations, limit=limit))
+            card.weigh("fingerprint", evidence_of(deviations(match, limit)), chance, Place(case), partial(words, match))
 
 
-def check_argmax(card: Scorecard, errors: Errors, outputs: dict[int, Output]) -> None:
+def check_argmax(card: Scorecard, outputs: dict[int, Output]) -> None:
     """Check that each chosen token is the best of the engine's own log-probabilities."""
-    for prompt in errors.spans:
-        for position in not_argmax(outputs[prompt]):
+    for prompt, output in outputs.items():
+        for position in not_argmax(output):
             message = "the chosen token is not the best of the engine's own log-probabilities"
             card.problems.append(Problem("not-argmax", message, *card.place(prompt, position)))
             break
@@ -142,35 +219,3 @@ def not_argmax(output: Output) -> Iterator[int]:
             own = candidates(output.top_ids[position], output.top_logprobs[position])
             if own and max(own.values()) - own.get(output.ids[position], min(own.values())) > TIE:
                 yield position
-
-
-def check_fingerprints(card: Scorecard, errors: Errors, bounds: Bounds) -> None:
-    """Check that no case's error matches the fingerprint of a known fault."""
-    for case, where in by_case(card.oracle, errors).items():
-        if found := judged_matches(card.oracle, errors, bounds.noise, where, quantized=not bounds.measured):
-            breaches = [match for match in found if match.size > match.limit(bounds.fingerprint)]
-            match = breaches[0] if breaches else max(found, key=lambda each: each.size / each.limit(bounds.fingerprint))
-            resemblance = f"{describe(match.name, match.change)} (r = {match.r:.2f}, z = {match.z:.1f})"
-            message = f"the error looks as if {resemblance}. That part of it is {{}}"
-            card.check("fingerprint", match.size, match.limit(bounds.fingerprint), Place(case), message)
-
-
-def judged_matches(oracle: Oracle, errors: Errors, noise: Noise, where: Mask, *, quantized: bool) -> list[Match]:
-    """Return the fingerprint matches that count. A quantized target is expected to have rounded weights."""
-    found = matches(oracle, errors, noise, where) + confidence_matches(oracle, errors, noise, where & has_few(errors))
-    return [match for match in found if not (quantized and match.name == INT8)]
-
-
-def check_limits(oracle: Oracle, errors: Errors, bounds: Bounds, *, tokens_may_differ: bool) -> Scorecard:
-    """Make every check of an output against the oracle's log-probabilities."""
-    card = Scorecard(oracle)
-    check_drift(card, errors, bounds)
-    if bounds.measured:
-        check_noise(card, errors, bounds)
-    check_flips(card, errors, bounds)
-    if tokens_may_differ:
-        check_gaps(card, errors, bounds)
-        if bounds.uses_fingerprints:
-            check_fingerprints(card, errors, bounds)
-        check_choices(card, errors, bounds)
-    return card

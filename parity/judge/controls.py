@@ -1,185 +1,158 @@
-"""Faults planted in a run's own outputs. A gate counts only if it catches them.
-
-A control keeps the run's judged positions, its number of log-probabilities at each, and its rounding, and is held to
-the same limits.
-"""
+"""What a run that did not fail could have caught. A gate counts only if it could have failed."""
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from parity.judge.checks import check_drift, check_fingerprints, check_limits, judged_matches
-from parity.judge.confidence import best_spread, has_few, normalized
-from parity.judge.coverage import LEAST_OF_RUN, how_to_judge_more
-from parity.judge.drift import Errors, Mask, errors_at
-from parity.judge.fingerprints import INT8, LOGIT_SCALE, ROPE_THETA, slopes_at
-from parity.judge.limits import Bounds
-from parity.judge.routing import allow_for_flips
-from parity.judge.scorecard import Scorecard, by_case
-from parity.schema.judgement import CaughtFault, Problem, PromptResult
-from parity.schema.oracle import Floats, Ints, Oracle
+from parity.judge.checks import Sample, check_all
+from parity.judge.constants import LINEAR_EPSILON, LINEAR_UP_TO, MARGIN
+from parity.judge.drift import TINY, Mask, errors_at, softmax_error
+from parity.judge.fingerprints import CONSTANTS, INT8, LOGIT_SCALE, REPETITION, ROPE_THETA, slopes_at
+from parity.judge.noise import centre
+from parity.judge.readings import Candidates
+from parity.schema.judgement import CaughtFault, Problem
 from parity.schema.row import Limits, Target
 from parity.schema.trace import NO_TOKEN, Output
 
-BLOCK, NORM_EPSILON = "block", "norm-epsilon"
-# Each fault in words, and the largest change for which its fingerprint is trusted. Theta's is a logarithm.
-GRADED = {
-    ROPE_THETA: ("RoPE theta", math.log(1.9)),
-    BLOCK: ("any one block", 0.5),
-    "attention-scale": ("the attention scale", 0.5),
-    LOGIT_SCALE: ("the logit scale", 0.5),
-    NORM_EPSILON: ("the norms' epsilon", 9.0),
+BLOCK = "block"
+_WORDS = {
+    ROPE_THETA: CONSTANTS[ROPE_THETA],
+    BLOCK: "any one block",
+    "attention-scale": CONSTANTS["attention-scale"],
+    LOGIT_SCALE: "the logit scale",
+    "norm-epsilon": CONSTANTS["norm-epsilon"],
 }
-_MARGIN = 1.5
-"""A real fault rounds differently and is not quite linear, so the size stated is this multiple of the size caught."""
-_MARGIN_FOR_FEW = 3
-"""The best log-probability also moves with the tokens outside the oracle's list, which no fingerprint records."""
-_STEP = 1.4
-_FIRST_TRY = 0.25
-"""The search starts at a fault that is this share of the noise."""
-_HARDEST_BLOCKS = 2
+_WANTED_THETA = math.log(1.3)
 
 
-@dataclass(frozen=True)
-class Controls:
-    oracle: Oracle
-    errors: Errors
-    bounds: Bounds
-    tokens_may_differ: bool
+def why_too_weak(sample: Sample, target: Target) -> str | None:
+    """Return why the run is inconclusive, if it cannot tell a fault or if a gross one that is planted in it passes."""
+    errors = sample.errors
+    if sample.flipped.mean() > 1 / 2:
+        return (
+            "most positions have an error that a fault or an early change of expert would give alike. "
+            "Judge more prompts, so that one such change cannot reach most of them."
+        )
+    if target.limits != Limits():
+        remedy = "Tighten the target's `limits`."
+    else:
+        more = "tokens" if errors.listed.min() >= errors.seen.shape[1] else "log-probabilities or tokens"
+        remedy = f"This model is too noisy in {target.dtype} for so little evidence. Judge more {more}, or use float32."
+    every_other = np.arange(len(errors.lines)) % 2 == 0
+    if errors.listed.any():
+        control, what = _unrelated(sample, np.ones_like(every_other)), "unrelated tokens at every position"
+    else:
+        # Of a token outside the list, IDs alone show no more than that it is as bad as the last one in it.
+        ids = np.where(every_other, sample.oracle.top_ids[errors.lines, -1], errors.output.ids)
+        control, what = Output.of(ids.tolist()), "an unlikely token at every other position"
+    failed = {each.case for each in _problems(sample, control)}
+    for case in sample.cases:
+        if case not in failed:
+            return f"{what} of case {case} would also have passed. {remedy}"
+    if errors.listed.any() and not _problems(sample, _unrelated(sample, every_other)):
+        return f"an unrelated token at every other position would also have passed. {remedy}"
+    return None
 
-    def missed(self, results: list[PromptResult], target: Target) -> str | None:
-        """Return why the run is inconclusive, if grossly wrong output would have passed."""
-        count, remedy = len(self.errors.lines), self._remedy(target)
-        problems = self._problems(self._unrelated(np.ones(count, bool)))
-        cases, prompts = {each.case for each in problems}, {each.prompt for each in problems}
-        for case in by_case(self.oracle, self.errors):
-            if case not in cases:
-                return f"unrelated tokens at every position of case {case} would also have passed. {remedy}"
-        if not self._problems(self._unrelated(np.arange(count) % 2 == 0)):
-            return f"an unrelated token at every other position would also have passed. {remedy}"
-        for result in results:
-            if result.judged < LEAST_OF_RUN * result.positions and result.index not in prompts:
-                return (
-                    f"only {result.judged} of the {result.positions} positions of prompt {result.index} were judged, "
-                    f"and unrelated tokens there would also have passed. {how_to_judge_more(target)}"
+
+def wrong_tokens(sample: Sample) -> list[CaughtFault]:
+    """Return what the choice of tokens alone shows, for a run that is not too weak."""
+    caught = [CaughtFault("unrelated-tokens", "unrelated tokens throughout a case")]
+    second = sample.oracle.top_ids[sample.errors.lines, min(1, sample.oracle.top_ids.shape[1] - 1)]
+    if _problems(sample, Output.of(second.tolist())):
+        caught.append(CaughtFault("second-best", "the second-best token at every position"))
+    return caught
+
+
+def _problems(sample: Sample, output: Output) -> list[Problem]:
+    """Limits that were set by hand must catch a control themselves, without the count of other tokens."""
+    errors = errors_at(sample.oracle, sample.errors.prompts, sample.errors.positions, output)
+    by_hand = sample.bounds.own.drift or sample.bounds.own.gap
+    card = check_all(replace(sample, errors=errors), tokens_may_differ=True, by_direction=False)
+    return [problem for problem in card.problems if not (by_hand and problem.code == "choices")]
+
+
+def _unrelated(sample: Sample, where: Mask) -> Output:
+    """Return the run's output with tokens that the oracle never lists at these positions."""
+    output, unlisted = sample.errors.output, int(sample.oracle.top_ids.max()) + 1
+    replaced = where[:, None] & (output.top_ids != NO_TOKEN)
+    top_ids = np.where(replaced, unlisted + np.arange(output.top_ids.shape[1]), output.top_ids)
+    return Output(np.where(where, unlisted, output.ids).tolist(), top_ids, output.top_logprobs)
+
+
+def least_caught(sample: Sample, *, tokens_may_differ: bool) -> dict[str, float]:
+    """Return, for each known fault, a size at which it would have failed in either direction."""
+    by_direction = tokens_may_differ and sample.bounds.uses_fingerprints
+    sizes: dict[str, float] = {}
+    for name, size in [*_shown_in_drift(sample), *(_shown_in_direction(sample) if by_direction else ())]:
+        sizes[name] = min(sizes.get(name, math.inf), MARGIN * size)
+    stored = sample.oracle.fingerprints.names if sample.oracle.fingerprints else []
+    if blocks := [name for name in stored if name not in (*CONSTANTS, INT8, REPETITION)]:
+        sizes[BLOCK] = max(sizes.get(name, math.inf) for name in blocks)
+    return sizes
+
+
+def _shown_in_direction(sample: Sample) -> Iterator[tuple[str, float]]:
+    """A fault must cancel whatever lean the run has, and then reach the limit."""
+    for case, directions in sample.directions.items():
+        for reading, match in directions:
+            limit = sample.direction_limit(case)
+            if match.reach > limit:
+                by_chance = limit * match.scatter / math.sqrt(1 - (limit / match.reach) ** 2)
+                needed = max(by_chance, sample.bounds.limits.fingerprint or limit * match.lean)
+                # The best log-probability also moves with the tokens outside the list, which no fingerprint records.
+                is_partial = reading.errors.listed.any() and not isinstance(reading, Candidates)
+                yield (
+                    match.name,
+                    (needed + max(match.size, match.scatter)) / match.strength * (MARGIN if is_partial else 1),
                 )
-        return None
-
-    def wrong_tokens(self) -> list[CaughtFault]:
-        """Return what the choice of tokens alone shows, for a run that `missed` nothing."""
-        caught = [CaughtFault("unrelated-tokens", "unrelated tokens throughout a case")]
-        second = self.oracle.top_ids[self.errors.lines, min(1, self.oracle.top_ids.shape[1] - 1)]
-        if self._problems(Output.of(second.tolist())):
-            caught.append(CaughtFault("second-best", "the second-best token at every position"))
-        return caught
-
-    def graded(self) -> list[CaughtFault]:
-        """Return each known fault that would have been caught in either direction, with a size that is enough."""
-        if not self.errors.seen[self._fingerprints[2]].any():
-            return []
-        names, caught = self._fingerprints[0], []
-        margin = _MARGIN_FOR_FEW if has_few(self.errors).mean() > 0.5 else _MARGIN
-        for fault, (what, largest) in GRADED.items():
-            numbers = self._hardest_blocks() if fault == BLOCK else [names.index(fault)] if fault in names else []
-            size = 0.0
-            for number in numbers:
-                size = self._least_caught(number, size, largest / margin)
-            if 0 < size < math.inf:
-                caught.append(stated(fault, what, margin * size))
-        return caught
-
-    @property
-    def _by_direction(self) -> bool:
-        """Whether the gate looks for fingerprints, which show a fault that is smaller than the noise."""
-        return self.tokens_may_differ and self.bounds.uses_fingerprints
-
-    def _remedy(self, target: Target) -> str:
-        if target.limits != Limits():
-            return "Tighten the target's `limits`."
-        more = "tokens" if self.errors.listed.min() >= self.errors.seen.shape[1] else "log-probabilities or tokens"
-        return f"This model is too noisy in {target.dtype} for so little evidence. Judge more {more}, or use float32."
-
-    def _judged(self, output: Output) -> Errors:
-        errors = errors_at(self.oracle, self.errors.prompts, self.errors.positions, output)
-        return allow_for_flips(self.oracle, errors, self.bounds)
-
-    def _problems(self, output: Output) -> list[Problem]:
-        """Limits that were set by hand must catch a control themselves, without the count of other tokens."""
-        card = check_limits(self.oracle, self._judged(output), self.bounds, tokens_may_differ=True)
-        by_hand = self.bounds.own.drift or self.bounds.own.gap
-        return [problem for problem in card.problems if not (by_hand and problem.code == "choices")]
-
-    def _unrelated(self, where: Mask) -> Output:
-        """Return the run's output with tokens that the oracle never lists at these positions."""
-        output, unlisted = self.errors.output, int(self.oracle.top_ids.max()) + 1
-        replaced = where[:, None] & (output.top_ids != NO_TOKEN)
-        top_ids = np.where(replaced, unlisted + np.arange(output.top_ids.shape[1]), output.top_ids)
-        return Output(np.where(where, unlisted, output.ids).tolist(), top_ids, output.top_logprobs)
-
-    @cached_property
-    def _fingerprints(self) -> tuple[list[str], Floats, Mask]:
-        """Their names, how each moves the log-probabilities, and the judged positions that they cover."""
-        names, slopes, covered = slopes_at(self.oracle, self.errors, self.errors.listed > 0)
-        return names, normalized(names, slopes, self.oracle.top_logprobs[self.errors.lines[covered]]), covered
-
-    @cached_property
-    def _strengths(self) -> Floats:
-        """For each fingerprint, how far a change of 100% moves what the engine listed, as a multiple of the noise."""
-        _, slopes, covered = self._fingerprints
-        lines, noise = self.errors.lines[covered], self.bounds.noise
-        few = has_few(self.errors)[covered]
-        best = slopes[:, :, 0] / best_spread(self.oracle, noise, lines)
-        moved = np.where(few, best**2, slopes.var(axis=2) / noise.spread[lines] ** 2)
-        return np.asarray(np.maximum(np.sqrt(moved.mean(axis=1)), 1e-12))
-
-    def _hardest_blocks(self) -> list[int]:
-        """Return the blocks that move the output least, and those whose direction rounding has most of."""
-        names, _, covered = self._fingerprints
-        blocks = [number for number, name in enumerate(names) if name not in (*GRADED, INT8)]
-        found = judged_matches(self.oracle, self.errors, self.bounds.noise, covered, quantized=False)
-        bars = {match.name: match.chance + match.size for match in found}
-        weakest = sorted(blocks, key=lambda number: self._strengths[number])
-        hidden = sorted(blocks, key=lambda number: self._strengths[number] / bars[names[number]])
-        return list(dict.fromkeys([*hidden[:_HARDEST_BLOCKS], *weakest[:1]]))
-
-    def _least_caught(self, number: int, least: float, largest: float) -> float:
-        """Return a size from `least` upward at which a fingerprint is caught with both signs, or else infinity."""
-        first = _FIRST_TRY if self._by_direction else 1
-        size = max(least, first / float(self._strengths[number]))
-        for sign in (1, -1):
-            while size <= largest and not self._is_caught(number, sign * size):
-                size *= _STEP
-        return size if size <= largest else math.inf
-
-    @cached_property
-    def _columns(self) -> tuple[Ints, Mask]:
-        """Where each of the engine's candidates is in the oracle's list, and whether it is there at all."""
-        covered = self._fingerprints[2]
-        same = self.errors.output.top_ids[covered, :, None] == self.oracle.top_ids[self.errors.lines[covered], None]
-        return same.argmax(axis=2), np.asarray(same.any(axis=2))
-
-    def _is_caught(self, number: int, change: float) -> bool:
-        """Only the checks that grow steadily with a fault count, so that no size rests on luck."""
-        (_, slopes, covered), (columns, known), output = self._fingerprints, self._columns, self.errors.output
-        slope, logprobs = slopes[number], output.top_logprobs.copy()
-        logprobs[covered] += change * np.where(known, np.take_along_axis(slope, columns, 1), slope.mean(1)[:, None])
-        errors, card = self._judged(Output(output.ids, output.top_ids, logprobs)), Scorecard(self.oracle)
-        if not (self.bounds.measured and self._by_direction):
-            check_drift(card, errors, self.bounds)
-        if self._by_direction and not card.problems:
-            check_fingerprints(card, errors, self.bounds)
-        return bool(card.problems)
 
 
-def stated(fault: str, what: str, size: float) -> CaughtFault:
-    """Round the size up to two digits. An epsilon cannot be more than 100% too low, so a large one is a factor."""
-    size = math.expm1(size) if fault == ROPE_THETA else size
-    if size >= 1:
-        factor = math.ceil(1 + size)
-        return CaughtFault(fault, f"{what} {factor} times too high", factor - 1.0)
-    step = 10.0 ** (math.floor(math.log10(size)) - 1)
-    size = float(f"{math.ceil(size / step) * step:.2g}")
-    percent = np.format_float_positional(100 * size, precision=2, fractional=False, trim="-")
-    return CaughtFault(fault, f"{what} off by {percent}%", size)
+def _shown_in_drift(sample: Sample) -> Iterator[tuple[str, float]]:
+    """A fault must cancel whatever drift the run has, and then reach the limit on a case's."""
+    errors = sample.calm
+    for where in sample.cases.values():
+        limit, drift = sample.drift_limit("drift", where), errors.drift(where)
+        if limit and drift is not None:
+            names, slopes, covered = slopes_at(sample.oracle, errors, where)
+            needed = limit + drift
+            if errors.listed.max() > 1:
+                slopes = centre(slopes)
+            else:
+                needed = MARGIN * (needed + softmax_error(sample.oracle))
+            strengths = np.sqrt((slopes**2 * errors.seen[covered]).sum(axis=(1, 2)) / errors.counts[where].sum())
+            yield from zip(names, (needed / np.maximum(strengths, TINY)).tolist(), strict=True)
+
+
+def stated(sizes: dict[str, float]) -> list[CaughtFault]:
+    """Return the faults whose size is one that a fingerprint can predict, with that size rounded up."""
+    caught = []
+    for fault, what in _WORDS.items():
+        if (size := sizes.get(fault, math.inf)) > (LINEAR_EPSILON if fault == "norm-epsilon" else LINEAR_UP_TO):
+            continue
+        size = rounded_up(math.expm1(size) if fault == ROPE_THETA else size)
+        if size >= 1:  # an epsilon cannot be more than 100% too low
+            caught.append(CaughtFault(fault, f"{what} {math.ceil(1 + size)} times too high", float(math.ceil(size))))
+        else:
+            percent = np.format_float_positional(100 * size, precision=2, fractional=False, trim="-")
+            caught.append(CaughtFault(fault, f"{what} off by {percent}%", size))
+    if REPETITION in sizes:
+        size = rounded_up(sizes[REPETITION])
+        caught.append(CaughtFault(REPETITION, f"a penalty of {size:g} nats on repeated tokens", size))
+    return caught
+
+
+def tokens_for_sharper_verdict(sample: Sample, sizes: dict[str, float]) -> str:
+    """Say how many tokens a sharper verdict would need. The size that is caught falls as their square root."""
+    tokens = max(int((where & sample.first_copies).sum()) for where in sample.cases.values())
+    growth, fault = 4.0, "faults of half the size"
+    if _WANTED_THETA < sizes.get(ROPE_THETA, math.inf) < math.inf:
+        growth, fault = (sizes[ROPE_THETA] / _WANTED_THETA) ** 2, "RoPE theta off by 30%"
+    return f"to catch {fault}, judge about {rounded_up(growth * tokens):,.0f} tokens in one case"
+
+
+def rounded_up(value: float) -> float:
+    """Return a value rounded up to two digits."""
+    step = 10.0 ** (math.floor(math.log10(value)) - 1)
+    return float(f"{math.ceil(value / step) * step:.2g}")

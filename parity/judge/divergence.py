@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Literal
 
+from parity.judge.constants import NEAR_TIE
 from parity.schema.golden import Expected
 from parity.schema.judgement import Divergence
 from parity.schema.oracle import Floats, Ints, Oracle
 from parity.schema.trace import NO_TOKEN, Output
 
 TIE = 1e-6
-NEAR_TIE, WIDEST_NEAR_TIE = 0.1, 0.5
-"""A near-tie reaches up to the target's limit on gaps, kept between these two margins in nats."""
 _CONTEXT = 60
 _OUTSIDE_TOP_20 = 99_999_000
 
@@ -22,7 +21,7 @@ def divergences(
     oracle: Oracle, index: int, golden: Expected, output: Output, gap_limit: float = 0
 ) -> Iterator[Divergence]:
     """Yield each position at which `output` differs from `golden`, which is the oracle's prompt or an anchor's."""
-    expected, near_tie = golden.ids, min(max(NEAR_TIE, gap_limit), WIDEST_NEAR_TIE)
+    expected, near_tie = golden.ids, min(max(NEAR_TIE[0], gap_limit), NEAR_TIE[1])
     if expected == output.ids:
         return
     for position, (wanted, actual) in enumerate(zip_longest(expected, output.ids)):

@@ -10,6 +10,8 @@ from parity.schema.oracle import Floats, Ints, Oracle
 from parity.schema.trace import NO_TOKEN, Output
 
 Mask = NDArray[np.bool_]
+TINY = 1e-9
+"""It stands in for zero in a divisor."""
 _SOFTMAX_LANES = 8
 """The running sums that torch keeps on the narrowest CPU."""
 
@@ -36,8 +38,8 @@ class Errors:
     """The engine's highest log-probability minus the oracle's highest. NaN where the engine listed none."""
     output: Output
     """What the engine gave at these positions, with the prompts end to end."""
-    flips: Mask | None = None
-    """Which tokens seem to have gone to another expert at a near tie, once that has been allowed for."""
+    floors: Floats
+    """For each of the engine's candidates that the oracle does not list, the least error that explains it."""
 
     @cached_property
     def listed(self) -> Ints:
@@ -69,6 +71,14 @@ class Errors:
         return np.where(counts > 1, np.sqrt((self.centred**2).sum(axis=1) / np.maximum(counts - 1, 1)), np.nan)
 
     @cached_property
+    def least_spread(self) -> Floats:
+        """The same, also counting the tokens that have entered the list, and however few are left of the oracle's."""
+        entered = np.maximum(self.floors - self.offsets, 0)
+        squares = (self.centred**2).sum(axis=1) + (entered**2).sum(axis=1)
+        counts = (self.seen | (self.centred != 0)).sum(axis=1)
+        return np.asarray(np.sqrt(squares / np.maximum(counts - 1, 1)))
+
+    @cached_property
     def spans(self) -> dict[int, slice]:
         """Each prompt's lines."""
         prompts, starts, counts = np.unique(self.prompts, return_index=True, return_counts=True)
@@ -97,12 +107,14 @@ def errors_at(oracle: Oracle, prompts: Ints, positions: Ints, output: Output) ->
     ranks = (chosen.cumsum(axis=1) == 0).sum(axis=1)
     highest = logprobs.max(axis=1, initial=-np.inf)
     gaps = highest - np.where(chosen, logprobs, logprobs[:, -1:]).max(axis=1, initial=-np.inf)
-    nats, seen, ceilings = _differences(ids, logprobs, output)
-    ceilings = ceilings - (shift := _softmax_error(nats, seen, oracle.golden.vocab_size or 0))
+    nats, seen, ceilings, floors = _differences(ids, logprobs, output)
+    shift = np.where(seen, nats, 0).sum(axis=1, keepdims=True) / np.maximum(seen.sum(axis=1, keepdims=True), 1)
+    shift = shift.clip(-softmax_error(oracle), softmax_error(oracle))
+    ceilings = ceilings - shift
     nats = np.where(seen, nats - shift, np.minimum(ceilings, 0))
     own = np.where(output.top_ids != NO_TOKEN, output.top_logprobs, -np.inf).max(axis=1, initial=-np.inf)
     best = np.where(np.isfinite(own), own - highest - shift[:, 0], np.nan)
-    return Errors(prompts, positions, lines, nats, seen, gaps, ceilings, ranks, best, output)
+    return Errors(prompts, positions, lines, nats, seen, gaps, ceilings, ranks, best, output, floors - shift)
 
 
 def _joined(outputs: list[Output]) -> Output:
@@ -115,17 +127,15 @@ def _joined(outputs: list[Output]) -> Output:
     return Output(ids, top_ids, top_logprobs)
 
 
-def _softmax_error(nats: Floats, seen: Mask, vocab_size: int) -> Floats:
-    """A float32 softmax loses the terms too small to move its sum, which shifts all of a position's candidates alike.
+def softmax_error(oracle: Oracle) -> float:
+    """Return how far a float32 softmax can shift all of a position's candidates, by losing the smallest terms.
 
-    Correct engines sum in different orders, so a common shift of up to what can be lost is no drift.
+    Correct engines sum in different orders, so a common shift of up to that is no drift.
     """
-    most = vocab_size / _SOFTMAX_LANES * 2.0**-24
-    shift = np.where(seen, nats, 0).sum(axis=1, keepdims=True) / np.maximum(seen.sum(axis=1, keepdims=True), 1)
-    return np.asarray(shift.clip(-most, most))
+    return float((oracle.golden.vocab_size or 0) / _SOFTMAX_LANES * 2.0**-24)
 
 
-def _differences(ids: Ints, logprobs: Floats, output: Output) -> tuple[Floats, Mask, Floats]:
+def _differences(ids: Ints, logprobs: Floats, output: Output) -> tuple[Floats, Mask, Floats, Floats]:
     listed = (output.top_ids != NO_TOKEN) & np.isfinite(output.top_logprobs)
     values = np.where(listed, output.top_logprobs, 0).astype(np.float64)
     same = (ids[:, :, None] == output.top_ids[:, None, :]) & listed[:, None, :]
@@ -133,4 +143,5 @@ def _differences(ids: Ints, logprobs: Floats, output: Output) -> tuple[Floats, M
     found = np.where(same, values[:, None, :], -np.inf).max(axis=2, initial=-np.inf)
     # A candidate that the engine left out can be no likelier than the last one that it listed.
     ceilings = np.where(listed, values, np.inf).min(axis=1, keepdims=True, initial=np.inf) - logprobs
-    return np.where(seen, found - logprobs, np.minimum(ceilings, 0)), seen, ceilings
+    floors = np.where(listed & ~same.any(axis=1), values - logprobs[:, -1:], -np.inf) if ids.size else values
+    return np.where(seen, found - logprobs, np.minimum(ceilings, 0)), seen, ceilings, floors

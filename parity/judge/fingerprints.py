@@ -1,24 +1,25 @@
-"""Detecting an error that is smaller than the noise, by projecting it on the fingerprints of known faults."""
+"""Evidence that an error points the way that a known fault does. It shows a fault that is smaller than the noise."""
 
 import math
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 
-from parity.judge.drift import Errors, Mask
-from parity.judge.noise import Noise, centre, drift_of
+from parity.judge.constants import FALSE_ALARMS, LEAST_LEAN, OWN_LEAN
+from parity.judge.drift import TINY, Errors, Mask
+from parity.judge.noise import centre, drift_of
+from parity.judge.readings import Choices, Confidence, Reading
 from parity.schema.oracle import Floats, Oracle
 
-INT8, LOGIT_SCALE, ROPE_THETA = "int8-weights", "logit-scale", "rope-theta"
-MIN_Z = 5
-"""Standard errors. A run is held to about a hundred fingerprints, so chance alone gets there once in 10,000 runs."""
-_LEAST_SIZE = 0.2
-_OWN_BIAS = 2
-_DESCRIPTIONS = {
-    "rope-theta": "RoPE theta",
+INT8, LOGIT_SCALE, ROPE_THETA, REPETITION = "int8-weights", "logit-scale", "rope-theta", "repetition-penalty"
+LOGPROB_SCALE = "logprob-scale"
+CONSTANTS = {
+    ROPE_THETA: "RoPE theta",
     "norm-epsilon": "the norms' epsilon",
     "attention-scale": "the attention scale",
-    "logit-scale": "the scale of the logits",
+    LOGIT_SCALE: "the scale of the logits",
+    LOGPROB_SCALE: "the scale of the logits",
 }
 
 
@@ -27,25 +28,67 @@ class Match:
     """The part of an engine's error that lies along one fingerprint."""
 
     name: str
-    change: float
-    """The relative change that would make it: 0.3 is 30% too high."""
-    size: float
-    """In nats."""
+    slope: float
+    """How many times the fingerprint would make it."""
+    strength: float
+    """How far the fingerprint moves the reading, in nats."""
     r: float
     z: float
-    chance: float
-    """The size that the reference's own rounding can reach along this fingerprint."""
+    """How many standard errors it lies from zero, if the positions are independent."""
+    scatter: float
+    """The standard error of `size`."""
+    lean: float
+    """The standard deviation of the `size` that rounding gives a correct engine, however many positions there are."""
+    reach: float
+    """The most that `z` can be, since a fingerprint that moves only a few positions cannot be told from chance."""
 
-    def limit(self, allowed: float | None = None) -> float:
-        """Return the size at which this match fails: it must exceed what is allowed and be significant."""
-        return max(allowed or self.chance, MIN_Z * self.size / max(abs(self.z), 1e-9), 1e-12)
+    @property
+    def size(self) -> float:
+        """In nats."""
+        return abs(self.slope) * self.strength
+
+    @property
+    def change(self) -> float:
+        """The relative change that would make it: 0.3 is 30% too high."""
+        return math.expm1(min(self.slope, 9)) if self.name == ROPE_THETA else self.slope
+
+    @property
+    def deviations(self) -> float:
+        """How many standard deviations it lies beyond what rounding gives."""
+        # A correct engine does favour the tokens that it has chosen before, since the same rounding chooses them again.
+        if self.name == REPETITION and self.slope < 0:
+            return 0
+        return min(abs(self.z), self.size / self.lean)
+
+    @property
+    def text(self) -> str:
+        return describe(self.name, self.change)
+
+
+def deviations_for(chance: float) -> float:
+    """Return how many standard deviations are reached, in either direction, with this chance."""
+    return -NormalDist().inv_cdf(chance / 2)
+
+
+def evidence_of(deviations: float) -> float:
+    """Return the logarithm of N, where so many standard deviations are reached once in N runs."""
+    chance = math.erfc(deviations / math.sqrt(2))
+    return math.log(1 / chance) if chance > 1e-300 else deviations**2 / 2
+
+
+SURE_Z = deviations_for(FALSE_ALARMS / 1000)
+"""A match this clear is no accident, even as the best of a thousand."""
+LEAST_FAULT = SURE_Z * LEAST_LEAN
+"""An error under this share of the noise never counts as a fault."""
 
 
 def describe(name: str, change: float) -> str:
     """Return a fault and its size in words."""
     if name == INT8:
         return "the weights are rounded to 8-bit integers"
-    what = _DESCRIPTIONS.get(name, f"the output of {name}")
+    if name == REPETITION:
+        return "a repetition penalty is applied"
+    what = CONSTANTS.get(name, f"the output of {name}")
     if round(change, 2) >= 1:
         return f"{what} is about {float(f'{1 + change:.2g}'):g} times too high"
     if change <= -0.95:
@@ -53,67 +96,50 @@ def describe(name: str, change: float) -> str:
     return f"{what} is about {float(f'{100 * abs(change):.2g}'):g}% too {'high' if change > 0 else 'low'}"
 
 
-def matches(oracle: Oracle, errors: Errors, noise: Noise, where: Mask) -> list[Match]:
-    """Match the error against each fingerprint, best first. Each position is weighted by the inverse of its noise."""
-    names, slopes, covered = slopes_at(oracle, errors, where & (errors.seen.sum(axis=1) > 1))
+def matches(reading: Reading, where: Mask) -> list[Match]:
+    """Match a reading against each fingerprint, best first. Each position is weighted by the inverse of its noise."""
+    oracle, errors, noise = reading.oracle, reading.errors, reading.noise
+    names, slopes, covered = slopes_at(oracle, errors, where & reading.has_direction)
     if not covered.any():
         return []
-    lines = errors.lines[covered]
-    spread = noise.spread[lines, None]
-    found, directions = _completed(errors, covered, spread) / spread, slopes / spread
-    whole = math.sqrt(len(lines) * (found.shape[1] - 1))
-    return projected(names, found, directions, noise.runs[:, lines], whole, drift_of(spread), noise.quietest)
+    if isinstance(reading, Confidence):
+        # An engine may also scale its log-probabilities after the softmax, which moves the best one the other way.
+        names, slopes = [*names, LOGPROB_SCALE], np.concatenate([slopes, reading.logprobs[None, covered]])
+    found, view, length, scatter, nats = reading.linear(covered)
+    directions, runs = view(slopes), view(noise.errors_at(errors.lines[covered]))
 
-
-def projected(
-    names: list[str], found: Floats, directions: Floats, runs: Floats, whole: float, nats: float, quietest: float
-) -> list[Match]:
-    """Project the error `found` on each of `directions`, and return the matches, best first.
-
-    These and the reference's `runs` are in multiples of the noise, which is `nats` and has a length of `whole`.
-    """
-    lengths = np.maximum(np.sqrt(np.einsum("fpc,fpc->f", directions, directions)), 1e-30)
+    squares = np.einsum("fpc,fpc->fp", directions, directions)
+    lengths = np.sqrt(np.maximum(squares.sum(axis=1), TINY**2))
     products = np.einsum("pc,fpc->fp", found, directions)
     along = products.sum(axis=1) / lengths
-    z = products.sum(axis=1) / np.maximum(np.sqrt((products**2).sum(axis=1)), 1e-30)
-    r = along / max(np.linalg.norm(found), 1e-30)
+    # This blend of the observed and the expected variance keeps z's tail normal even if a few positions dominate.
+    scatters = np.sqrt(((products**2).sum(axis=1) / lengths**2 + 2 * scatter**2) / 3) + TINY
+    reaches = math.sqrt(3) * lengths**2 / np.sqrt((squares**2).sum(axis=1) + TINY**4)
 
-    own = np.abs(np.einsum("dpc,fpc->df", runs, directions)) / lengths / whole
-    # A value that is rounded once and used at every position, such as a weight, gives noise a slight direction.
-    chance = np.maximum(_OWN_BIAS * own.max(axis=0, initial=0), max(_LEAST_SIZE, MIN_Z * drift_of(own)))
-    # An engine as quiet as the reference's quieter run has as little of that direction.
-    chance *= np.clip(np.linalg.norm(found) / whole, quietest, 1)
-    changes = np.where(np.array(names) == ROPE_THETA, np.expm1(np.clip(along / lengths, -9, 9)), along / lengths)
-    columns = (changes, np.abs(along) / whole * nats, r, z, chance * nats)
-    every = [Match(*fields) for fields in zip(names, *(column.tolist() for column in columns), strict=True)]
-    return sorted(every, key=lambda match: -abs(match.r))
+    own = np.abs(np.einsum("dpc,fpc->df", runs, directions)) / lengths / length
+    leans = np.maximum(OWN_LEAN * own.max(axis=0, initial=0), max(LEAST_LEAN, drift_of(own)))
+    # An engine as quiet as the reference's quieter run has as little of that lean.
+    leans *= np.clip(scatter, noise.quietest, 1)
+    r = along / max(float(np.linalg.norm(found)), TINY)
+    columns = (along / lengths, lengths / length * nats, r, along / scatters, scatters / length * nats, leans * nats)
+    every = [Match(*fields) for fields in zip(names, *(each.tolist() for each in (*columns, reaches)), strict=True)]
+    is_blind = isinstance(reading, Choices)  # no scale of the logits changes a greedy choice
+    shown = [each for each in every if each.reach > 1 and not (is_blind and each.name == LOGIT_SCALE)]
+    return sorted(shown, key=lambda match: -abs(match.r))
 
 
 def slopes_at(oracle: Oracle, errors: Errors, where: Mask) -> tuple[list[str], Floats, Mask]:
-    """Return the fingerprints' names, their slopes, and the positions that they cover. The logit scale is added."""
+    """Return the fingerprints' names, how they move the log-probabilities, and the positions that they cover."""
     if stored := oracle.fingerprints:
         where = where & np.isin(errors.lines, stored.positions)
     lines = errors.lines[where]
-    names, slopes = [LOGIT_SCALE], [oracle.top_logprobs[None, lines]]
+    logprobs = oracle.top_logprobs[lines].astype(np.float64)
+    names, logits = [LOGIT_SCALE], centre(logprobs)[None]
     if stored:
         names += stored.names
-        slopes.append(stored.slopes[:, np.searchsorted(stored.positions, lines)])
-    return names, centre(np.concatenate(slopes, dtype=np.float64)), where
-
-
-def _completed(errors: Errors, where: Mask, spread: Floats) -> Floats:
-    """Centred errors, with the error to expect of each candidate that the engine left out.
-
-    Only a candidate that rounding pushed down leaves the list. Without it, noise looks like a smaller logit scale.
-    """
-    seen, centred = errors.seen[where], errors.centred[where]
-    scale = spread * max(drift_of(errors.spread[where, None] / spread), 1e-9)
-    offsets = errors.offsets[where]
-    for _ in range(3):
-        bounds = np.clip((errors.ceilings[where] - offsets) / scale, -30, 30)
-        below = np.ones(bounds.shape)
-        below[~seen] = [math.erfc(-bound / math.sqrt(2)) / 2 for bound in bounds[~seen].tolist()]
-        expected = -scale * np.exp(-(bounds**2) / 2) / math.sqrt(2 * math.pi) / below
-        filled = np.where(seen, errors.nats[where], offsets + np.minimum(expected, centred))
-        offsets = filled.mean(axis=1, keepdims=True)
-    return centre(filled)
+        logits = np.concatenate([logits, centre(stored.slopes[:, np.searchsorted(stored.positions, lines)])])
+    # The probabilities still add up to one. A wrong scale moves the tokens outside the list like its last one.
+    shares = np.exp(logprobs)
+    moved = (logits * shares).sum(axis=2)
+    moved[0] += np.maximum(1 - shares.sum(axis=1), 0) * logits[0, :, -1]
+    return names, logits - moved[:, :, None], where

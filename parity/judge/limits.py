@@ -1,47 +1,52 @@
-"""Which gate a target gets, and its limits."""
+"""Which gate a target gets, and what its error is held to: the reference's noise, or else limits in nats."""
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from parity.errors import BadInput
-from parity.judge.noise import Noise, any_noise, drift_of, noise_of
-from parity.judge.ties import without_flips
-from parity.schema.oracle import QUANTIZED, Ints, Oracle, Ties
-from parity.schema.row import Gate, Limits, Target
+from msgspec.structs import asdict
 
-FLOAT32_DRIFT = 0.0003
-FLOAT32_HEADROOM = 4
-# Multiples of the limit on a case's drift, for a target whose limits are in nats.
-_PROMPT, _STRETCH, _GAP, _FINGERPRINT = 2.5, 4, 5, 0.5
-# Multiples of the noise.
-_LEAST_GAP, _LEAST_RATIO, _SAMPLING, _MEAN_ERROR = 6, 1.2, 3.0, 1.5
-# Multiples of the worst that the reference itself did.
-_OWN_GAP, _OWN_WORST = 3, 1.5
-_SMALL_GROUP = 64
+from parity.errors import BadInput
+from parity.judge.constants import DRIFT_PER_NOISE, FLOAT32_DRIFT, FLOAT32_HEADROOM, FROM_DRIFT, ROUNDING_GAP
+from parity.judge.drift import Errors
+from parity.judge.noise import Noise, any_noise, centre, drift_of, noise_of
+from parity.judge.ties import less_flips, without_flips
+from parity.schema.oracle import QUANTIZED, Floats, Oracle, Ties
+from parity.schema.row import Gate, Limits, Target
 
 
 @dataclass(frozen=True, slots=True)
 class Bounds:
-    """A target's limits in nats. If they are `measured` from the reference, checks scale them by the local noise."""
-
-    drift: float
-    prompt_drift: float
-    stretch_drift: float
-    gap: float
     noise: Noise
-    measured: bool = False
-    own: Limits = Limits()  # noqa: RUF009 (frozen)
+    measured: bool
+    """Whether the noise is the reference's own in this dtype. If not, it is what the limit on drift implies."""
+    limits: Limits
+    """The limits in nats. Beside measured noise these are only the target's own, and each replaces one check."""
+    own: Limits
+    """Those that the target sets."""
     ties: Ties | None = None
+    float32_errors: Floats | None = None
+    """The reference's own, where the limits follow from them. A few positions can be far noisier than the rest."""
+    has_long_sums: bool = False
+    """Whether the noise has been widened for an engine that sums attention in float16."""
 
     @property
-    def fingerprint(self) -> float | None:
-        return self.own.fingerprint or (None if self.measured else _FINGERPRINT * self.drift)
+    def gap(self) -> float:
+        """The widest margin that rounding overturns at a typical position."""
+        return self.limits.gap or rounding_gap(self.noise.level)
 
     @property
     def uses_fingerprints(self) -> bool:
         """In float32 the limit on drift is already below anything that a fingerprint could add."""
         return bool(self.measured or self.own.drift or self.own.fingerprint)
+
+    def float32_tie(self, line: int) -> float:
+        """Return the widest margin at a position that float32 itself cannot settle."""
+        errors = self.float32_errors
+        return 0 if errors is None else ROUNDING_GAP * max(drift_of(centre(errors)), drift_of(centre(errors[:, line])))
+
+    def less_flips(self, errors: Errors) -> Errors:
+        """Return the errors with those that another expert can explain cut down, for sums of them."""
+        # A limit in nats is on the drift itself, so an error that has been cut down must fit it with its mean.
+        return less_flips(errors, self.ties, self.noise.spread / (1 if self.measured else DRIFT_PER_NOISE))
 
 
 def gate_of(target: Target, oracle: Oracle) -> Gate:
@@ -56,43 +61,28 @@ def _arithmetic(target: Target, oracle: Oracle) -> str:
 
 
 def bounds_of(target: Target, oracle: Oracle) -> Bounds | None:
-    """Return the target's limits, or None if it sets none and the oracle has no noise for its dtype."""
+    """Return what the target is held to, or None if it sets no limits and the oracle has no noise for its dtype."""
     own, dtype = target.limits, _arithmetic(target, oracle)
-    ties = oracle.ties.get(dtype)
+    ties, float32_errors = oracle.ties.get(dtype), None
     if not own.drift and (noise := noise_of(oracle, dtype)):
-        drift = _MEAN_ERROR * oracle.golden.noise.get(dtype, noise.level)
-        gap = own.gap or max(_LEAST_GAP, _OWN_GAP * noise.worst(1)) * noise.level
-        return Bounds(drift, own.prompt_drift or math.inf, own.stretch_drift or math.inf, gap, noise, True, own, ties)
+        has_long_sums = dtype == "float16" and target.sums_in_float16
+        noise = noise.with_long_sums(oracle) if has_long_sums else noise
+        return Bounds(noise, measured=True, limits=own, own=own, ties=ties, has_long_sums=has_long_sums)
     if own.drift:
         drift = own.drift
     elif dtype == "float32":
+        float32_errors = without_flips(oracle, dtype) if dtype in oracle.noise else None
         level = drift_of(without_flips(oracle, dtype)) if ties else oracle.golden.noise.get(dtype, 0)
         drift = max(FLOAT32_DRIFT, FLOAT32_HEADROOM * level)
     elif own.gap:
-        drift = own.gap / _GAP
+        drift = own.gap / FROM_DRIFT["gap"]
     else:
         return None
-    prompt, stretch = own.prompt_drift or _PROMPT * drift, own.stretch_drift or _STRETCH * drift
-    return Bounds(drift, prompt, stretch, own.gap or _GAP * drift, any_noise(oracle).at(drift / 2), False, own, ties)
+    implied = {name: multiple * drift for name, multiple in FROM_DRIFT.items()} | {"drift": drift}
+    limits = Limits(**{name: value or implied[name] for name, value in asdict(own).items()})
+    return Bounds(any_noise(oracle).at(drift / DRIFT_PER_NOISE), False, limits, own, ties, float32_errors)
 
 
 def rounding_gap(spread: float) -> float:
     """Return the widest margin that rounding can overturn at a position whose noise is `spread` nats."""
-    return max(_LEAST_GAP * spread, FLOAT32_DRIFT)
-
-
-def ratio_limit(noise: Noise, positions: int) -> float:
-    """Return the limit on an error as a multiple of the noise. It is wider for few positions than for many."""
-    return _LEAST_RATIO + _SAMPLING * max(noise.burstiness, 1) / math.sqrt(max(positions, 1))
-
-
-def gate_ratio_limit(noise: Noise, positions: int) -> float:
-    """Return `ratio_limit`, raised for a small group to clear the reference's own worst group of that size."""
-    own = _OWN_WORST * noise.worst(positions) if 0 < positions <= _SMALL_GROUP else 0
-    return max(ratio_limit(noise, positions), own)
-
-
-def float32_floors(oracle: Oracle) -> Callable[[Ints], float]:
-    """Return a function for the least limit on float32 drift at some positions, since a few can be far noisier."""
-    runs = without_flips(oracle, "float32") if "float32" in oracle.noise else None
-    return lambda lines: 0 if runs is None else FLOAT32_HEADROOM * drift_of(runs[:, lines])
+    return max(ROUNDING_GAP * spread, FLOAT32_DRIFT)

@@ -1,26 +1,22 @@
 """Limits for a target whose dtype has no measured noise, from one of its runs."""
 
-import math
-
 import numpy as np
 
-from parity.judge.checks import judged_matches, worst_stretch
+from parity.judge.checks import worst_stretch
+from parity.judge.constants import BROKEN_AGREEMENT, FROM_DRIFT, MARGIN, NEAR_TIE, OPAQUE_DRIFT, SUSPECT_R
+from parity.judge.controls import rounded_up
 from parity.judge.drift import Errors, Mask
-from parity.judge.fingerprints import LOGIT_SCALE, MIN_Z, ROPE_THETA, Match, describe
+from parity.judge.fingerprints import CONSTANTS, INT8, LEAST_FAULT, LOGIT_SCALE, LOGPROB_SCALE, SURE_Z, Match, matches
 from parity.judge.noise import any_noise
+from parity.judge.readings import Candidates, Confidence
 from parity.judge.scorecard import by_case
 from parity.schema.codec import plain
 from parity.schema.oracle import Oracle
 from parity.schema.row import Limits
 
-_HEADROOM = 1.5
-_LEAST = 0.001
-_BROKEN_DRIFT = 1.0
-_OPAQUE_DRIFT = 0.4
-"""A gross fault is not linear and matches no fingerprint, so an error as large as its own may be hiding one."""
-_BROKEN_AGREEMENT = 0.7
-_SUSPECT_R = 0.5
-_CONSTANTS = (ROPE_THETA, "norm-epsilon", "attention-scale")
+_LEAST, _MOST = 0.001, 1e6
+"""The range of a limit that is worth writing down."""
+_SCALES = {LOGIT_SCALE, LOGPROB_SCALE}
 _USE_QUANTIZED = "name them in the target's `quantized`, which needs no limits"
 
 
@@ -49,20 +45,16 @@ def evident_faults(oracle: Oracle, errors: Errors) -> list[Match]:
     evident = [
         match
         for match in _matches(oracle, errors, groups)
-        if abs(match.z) > MIN_Z and (match.name in _CONSTANTS or abs(match.r) > _SUSPECT_R)
+        if abs(match.z) > SURE_Z and (match.name in CONSTANTS.keys() - _SCALES or abs(match.r) > SUSPECT_R)
     ]
-    return sorted(evident, key=lambda match: (match.name == LOGIT_SCALE, -abs(match.r)))
+    return sorted(evident, key=lambda match: (match.name in _SCALES, -abs(match.r)))
 
 
 def _doubts(oracle: Oracle, errors: Errors) -> list[str]:
-    doubts = [
-        f"its error looks as if {describe(each.name, each.change)}" for each in evident_faults(oracle, errors)[:1]
-    ]
-    if (drift := errors.drift()) is not None and drift > _BROKEN_DRIFT:
-        doubts.append(f"a drift of {drift:.2g} nats is more than quantization usually costs")
-    elif drift is not None and drift > _OPAQUE_DRIFT:
+    doubts = [f"its error looks as if {each.text}" for each in evident_faults(oracle, errors)[:1]]
+    if (drift := errors.drift()) is not None and drift > OPAQUE_DRIFT:
         doubts.append(f"a drift of {drift:.2g} nats is large enough to hide a gross one")
-    if drift is None and (agreement := float((errors.ranks == 0).mean())) < _BROKEN_AGREEMENT:
+    if drift is None and (agreement := float((errors.ranks == 0).mean())) < BROKEN_AGREEMENT:
         doubts.append(f"only {agreement:.0%} of its tokens are the oracle's")
     return doubts
 
@@ -70,7 +62,8 @@ def _doubts(oracle: Oracle, errors: Errors) -> list[str]:
 def _matches(oracle: Oracle, errors: Errors, groups: list[Mask]) -> list[Match]:
     drift = max(errors.drift(where) or 0 for where in groups)
     noise = any_noise(oracle).at(max(drift, _LEAST))
-    return [match for where in groups for match in judged_matches(oracle, errors, noise, where, quantized=True)]
+    readings = Candidates(oracle, errors, noise), Confidence(oracle, errors, noise)
+    return [each for where in groups for reading in readings for each in matches(reading, where) if each.name != INT8]
 
 
 def _limits(oracle: Oracle, errors: Errors) -> Limits:
@@ -78,20 +71,17 @@ def _limits(oracle: Oracle, errors: Errors) -> Limits:
     cases, spans = list(by_case(oracle, errors).values()), errors.spans.values()
     gap = float(errors.gaps.max(initial=0))
     if (whole := errors.drift()) is None:
-        return Limits(gap=_rounded_up(max(gap, 0.1)))
-    sure = [match for match in _matches(oracle, errors, cases) if abs(match.z) >= MIN_Z / _HEADROOM]
+        return Limits(gap=_with_margin(max(gap, NEAR_TIE[0])))
+    sure = [match for match in _matches(oracle, errors, cases) if abs(match.z) >= SURE_Z / MARGIN]
     return Limits(
-        drift=_rounded_up(max(errors.drift(where) or 0 for where in cases)),
-        prompt_drift=_rounded_up(max(errors.drift(span) or 0 for span in spans)),
-        stretch_drift=_rounded_up(max(worst_stretch(errors.squares[s], errors.counts[s])[1] or 0 for s in spans)),
+        drift=_with_margin(max(errors.drift(where) or 0 for where in cases)),
+        prompt_drift=_with_margin(max(errors.drift(span) or 0 for span in spans)),
+        stretch_drift=_with_margin(max(worst_stretch(errors.squares[s], errors.counts[s])[1] or 0 for s in spans)),
         # Which tokens flip is chance, so one run's largest gap says little.
-        gap=_rounded_up(max(gap, 3 * whole)),
-        fingerprint=_rounded_up(max([0.2 * whole, *(match.size for match in sure)])),
+        gap=_with_margin(max(gap, FROM_DRIFT["gap"] / MARGIN * whole)),
+        fingerprint=_with_margin(max([LEAST_FAULT * whole, *(match.size for match in sure)])),
     )
 
 
-def _rounded_up(measured: float) -> float:
-    """Return the value with headroom, rounded up to two digits."""
-    value = min(max(_HEADROOM * measured, _LEAST), 1e6)
-    step = 10.0 ** (math.floor(math.log10(value)) - 1)
-    return float(f"{math.ceil(value / step) * step:.2g}")
+def _with_margin(measured: float) -> float:
+    return rounded_up(min(max(MARGIN * measured, _LEAST), _MOST))

@@ -1,34 +1,57 @@
-"""How far the flips of near ties in routing can move each position."""
+"""Near ties in the routing of a mixture of experts, where rounding decides which expert gets a token.
+
+Such a flip moves the output many times as far as other rounding does.
+"""
+
+from dataclasses import replace
 
 import numpy as np
 
+from parity.judge.constants import DRIFT_PER_NOISE, FLIP_CUT, FLIP_ROOM, FLOAT32_DRIFT, FLOAT32_HEADROOM
+from parity.judge.drift import TINY, Errors
 from parity.schema.oracle import Floats, Ints, Oracle, Ties
 
-CUT_TO = 1.6
-"""An error that flips can explain counts as this multiple of the noise, which is too much for a whole case."""
-_OWN_ROOM, _EARLIER_ROOM = 2.5, 1.5
-_USUAL_FLIP = 0.75
-"""An engine may flip another tie than the reference did, so every tie is allowed this quantile of the flips' sizes."""
-_TINY, _MOST_IN_FLOAT32 = 1e-9, 3e-5
+_QUIET_FLOAT32 = FLOAT32_DRIFT / FLOAT32_HEADROOM / FLIP_CUT
+"""Flips that are cut down from this noise leave the limit on float32 drift at its floor."""
 
 
-def reach_of_earlier(ties: Ties) -> Floats:
-    """Return the error in nats that the flips of earlier tokens can explain at each position."""
-    return _EARLIER_ROOM * ties.earlier
+def own_flips(ties: Ties) -> Floats:
+    """Return the effect of a flip at each position that is near a tie. It may be another tie than the capture's."""
+    return np.asarray(np.maximum(ties.own, _usual_flip(ties)) * (ties.chances > 0))
+
+
+def anywhere(ties: Ties, positions: int) -> Ties:
+    """Return the ties to expect along another text, where nobody has looked for them."""
+    usual = ties.chances.mean(), _usual_flip(ties), np.sqrt((ties.earlier**2).mean())
+    return Ties(*(np.full(positions, value) for value in usual))
+
+
+def _usual_flip(ties: Ties) -> float:
+    flips = ties.own[ties.own > 0]
+    return float(np.sqrt((flips**2).mean())) if flips.size else 0
 
 
 def reach(ties: Ties) -> Floats:
-    """Return the error in nats that any flips can explain at each position."""
-    is_tie = ties.chances > 0
-    usual = np.quantile(ties.own[is_tie], _USUAL_FLIP) if is_tie.any() else 0
-    return np.asarray(np.hypot(_OWN_ROOM * np.maximum(ties.own, usual) * is_tie, reach_of_earlier(ties)))
+    """Return the error in nats that flips can explain at each position."""
+    return np.asarray(np.hypot(FLIP_ROOM * own_flips(ties), FLIP_CUT * ties.earlier))
 
 
 def cut_down(ties: Ties, lines: Ints | slice, sizes: Floats, noise: Floats | float) -> Floats:
-    """Return the share of each error that counts. That is all of it, unless flips can explain its size."""
-    cut = CUT_TO * noise
+    """Return the share of each error that counts in a sum. That is all of it, unless flips can explain its size."""
+    cut = FLIP_CUT * noise
     is_explained = (sizes > cut) & (sizes <= cut + reach(ties)[lines])
     return np.where(is_explained, cut / np.where(is_explained, sizes, 1), 1.0)
+
+
+def less_flips(errors: Errors, ties: Ties | None, spread: Floats) -> Errors:
+    """Return an engine's errors with those that a flip can explain cut down. `spread` is the oracle's noise."""
+    if ties is None:
+        return errors
+    drift = np.sqrt(errors.squares / np.maximum(errors.counts, 1))
+    shares = cut_down(ties, errors.lines, np.fmax(errors.spread, drift / DRIFT_PER_NOISE), spread[errors.lines])
+    nats, ceilings, floors = (each * shares[:, None] for each in (errors.nats, errors.ceilings, errors.floors))
+    gaps, best = errors.gaps * shares, errors.best * shares
+    return replace(errors, nats=nats, ceilings=ceilings, floors=floors, gaps=gaps, best=best)
 
 
 def without_flips(oracle: Oracle, dtype: str) -> Floats:
@@ -37,6 +60,6 @@ def without_flips(oracle: Oracle, dtype: str) -> Floats:
     for run in runs if dtype in oracle.ties else ():
         sizes = run.std(axis=1, ddof=1)
         # In float32 a flip stands out however far back it was, so it can disturb most of the positions.
-        usual = np.clip(np.nanmedian(sizes), _TINY, _MOST_IN_FLOAT32 if dtype == "float32" else None)
+        usual = np.clip(np.nanmedian(sizes), TINY, _QUIET_FLOAT32 if dtype == "float32" else None)
         run *= cut_down(oracle.ties[dtype], slice(None), sizes, usual)[:, None]
     return runs

@@ -78,7 +78,7 @@ class ReceiptSummary:
             revision=source.revision if source else None,
             dirty=bool(source and source.dirty),
             partial=receipt.partial,
-            drift=next((check.value for check in judgement.checks if check.name == "drift"), None),
+            drift=next((check.value for check in judgement.checks if check.name == "drift"), judgement.drift),
             problem=judgement.problems[0].code if judgement.problems else None,
             labels=receipt.labels,
             inputs=receipt.inputs,

@@ -155,7 +155,8 @@ def calibrate(reference: Reference, oracle: Oracle, wanted: Calibration = _EVERY
 def _warn_of_small_margins(oracle: Oracle, reference: Reference) -> None:
     bounds = bounds_of(reference.job.target, oracle)
     margins = oracle.top_logprobs[:, 0] - oracle.top_logprobs[:, 1]
-    if not (bounds and (small := [at for at, span in enumerate(oracle.spans) if margins[span].min() < bounds.drift])):
+    ties = (at for at, span in enumerate(oracle.spans) if bounds and margins[span].min() < (bounds.limits.drift or 0))
+    if not (small := list(ties)):
         return
     own = margins[oracle.spans[index := min(small, key=lambda at: margins[oracle.spans[at]].min())]]
     others = f" The same holds for {count(len(small) - 1, 'other prompt')}." if small[1:] else ""

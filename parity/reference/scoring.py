@@ -14,11 +14,11 @@ from torch import Tensor
 from parity.host.console import progress
 from parity.judge.noise import centre, drift_of
 from parity.reference import faults
+from parity.reference.fingerprints import slopes_along
 from parity.reference.model import Reference
 from parity.reference.noise import EAGER_TOKENS
 from parity.reference.patching import applied, on_input
 from parity.reference.replay import ForcedSequence, Replay
-from parity.reference.routing import fixed_routing
 from parity.schema.golden import TOP_K
 from parity.schema.oracle import Floats, Ints, Oracle
 from parity.schema.scores import Scores
@@ -33,16 +33,13 @@ def score(reference: Reference, oracle: Oracle, texts: dict[int, Text]) -> Score
     sequences = forced(ordered)
     chosen = np.array([token for _, ids in ordered for token in ids])
     top_ids, logits = best_tokens(model, sequences, chosen[:, None])
-    replay, slopes = Replay(model, top_ids, sequences), {}
+    replay = Replay(model, top_ids, sequences)
     changes = {
         "rope-theta": (faults.rope_theta(model, 1.2), math.log(1.2)),
         "norm-epsilon": (faults.norm_epsilon(model, 10), 9.0),
         "attention-scale": (faults.attention_scale(model, 1.02), 0.02),
     }
-    with_same_experts = fixed_routing(replay)
-    for name in progress([name for name in changes if changes[name][0]], "scoring: fingerprint"):
-        change, size = changes[name]
-        slopes[name] = centre(replay.logits(with_same_experts(change)) - logits) / size
+    slopes = slopes_along(replay, logits, {name: each for name, each in changes.items() if each[0]})
     errors = np.zeros(logits.shape)
     for attention, group in _by_noisier_attention(oracle, sequences).items():
         part = Replay(model, top_ids, group)

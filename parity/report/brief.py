@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from parity.host.words import indented, table
-from parity.judge.own_text import OWN_TEXT_CHECKS
 from parity.report.judgement import (
     caveat_lines,
     conclusion_lines,
@@ -76,7 +75,7 @@ def _mismatch(judgement: Judgement) -> str:
     if _has_wrong_tokens(judgement) and diverging:
         share = f" in {diverging} of {prompts} prompts" if prompts > 1 else ""
         return f"the tokens differ from the {judgement.against}'s{share}"
-    if all(problem.code in ("choices", *OWN_TEXT_CHECKS) for problem in judgement.problems):
+    if judgement.drift is None or all(problem.code == "choices" for problem in judgement.problems):
         return "more tokens differ from the oracle's than rounding can explain"
     tokens = "" if diverging else "the tokens match, but "
     return f"{tokens}the log-probabilities drift too far from the oracle's"
@@ -102,7 +101,7 @@ def _clearest_breach(judgement: Judgement) -> Problem | None:
     def rank(problem: Problem) -> tuple[bool, float, bool]:
         place = f"prompt {problem.prompt}" + ("" if problem.position is None else f", position {problem.position}")
         place = f"case {problem.case}" if problem.prompt is None else place
-        return problem.code in ("fingerprint", "direction"), used[problem.code], (problem.code, place) in worst_places
+        return problem.code == "fingerprint", used[problem.code], (problem.code, place) in worst_places
 
     return max((problem for problem in judgement.problems if problem.code in used), key=rank, default=None)
 

@@ -105,7 +105,7 @@ def ran(receipt: Receipt) -> str:
 
 
 def caveats(receipt: Receipt) -> list[str]:
-    notes = list(receipt.labels)
+    notes = [*receipt.labels, *receipt.judgement.allowances]
     if receipt.scope == "some-cases" and not receipt.has_label(Label.SOME_CASES):
         notes.append(Label.SOME_CASES.text())
     if receipt.tries > 1:

@@ -213,6 +213,7 @@ def _judgement_json(result: RunResult) -> dict[str, Any]:
         "cases": judgement.cases,
         "problems": judgement.problems,
         "inconclusive": judgement.inconclusive,
+        "allowances": judgement.allowances,
         "would_catch": judgement.would_catch,
         "sharper": judgement.sharper,
         "margins": [{**plain(each), "is_rounding": each.is_rounding} for each in judgement.margins],

@@ -39,14 +39,15 @@ def _why_pass_is_invalid(loaded: LoadedTarget, receipt: Receipt) -> str | None:
     trace, anchored = trace_of(loaded, receipt), None
     if anchor := loaded.anchor(receipt.identity.platform):
         anchored = Anchored(anchor, _along_anchor(anchor, loaded.oracle.golden, trace))
-    again = judge(loaded.oracle, loaded.target, trace, anchored, needs_logprobs=loaded.engine().gives_logprobs)
+    target = loaded.target.as_shown(receipt.identity.runtime)
+    again = judge(loaded.oracle, target, trace, anchored, needs_logprobs=loaded.engine().gives_logprobs)
     if again.problems or again.inconclusive:
         return f"judged again, {again.problems[0].message if again.problems else again.inconclusive}"
     if (built_in := receipt.judgement.uncommitted) and (built_in.problems or built_in.inconclusive):
         return "its built-in cases did not pass"
     # A receipt from parity's first release states neither what it would have caught nor any caveat.
     stated = receipt.judgement
-    if (stated.would_catch or stated.caveats) and not anchored and stated.caveats != again.caveats:
+    if (stated.would_catch or stated.caveats) and not anchored and not {*stated.caveats} >= {*again.caveats}:
         return "judged again, it has other caveats"
     return None
 

@@ -119,7 +119,7 @@ def _measure(loaded: LoadedTarget, engine: Engine | None) -> Measurement:
     check_dtype(loaded.oracle.golden, target)
     if not asked:
         raise CannotRun(f"this target does not run the case {', '.join(options.cases)}.")
-    tries = _judged(loaded, _decode(loaded, engine, asked), needs_logprobs=engine.gives_logprobs)
+    tries = _judged(loaded, engine, _decode(loaded, engine, asked))
     failures = [each for each in tries if each[1].problems]
     trace, judgement = (failures or [each for each in tries if each[1].inconclusive] or tries)[0]
     made_for = loaded.oracle.golden.quantization
@@ -142,15 +142,12 @@ def _measure(loaded: LoadedTarget, engine: Engine | None) -> Measurement:
 
 
 def _judged(
-    loaded: LoadedTarget, tries: list[tuple[Trace, Anchored | None]], *, needs_logprobs: bool
+    loaded: LoadedTarget, engine: Engine, tries: list[tuple[Trace, Anchored | None]]
 ) -> list[tuple[Trace, Judgement]]:
     """Judge each try, once the reference has scored the texts of those that gave a whole answer."""
 
     def each_judged() -> list[tuple[Trace, Judgement]]:
-        return [
-            (trace, judge(loaded.oracle, loaded.target, trace, anchored, needs_logprobs=needs_logprobs))
-            for trace, anchored in tries
-        ]
+        return [(trace, _judgement(loaded, engine, trace, anchored)) for trace, anchored in tries]
 
     try:
         if unscored := [trace for trace, _ in tries if trace.texts and not trace.problems]:
@@ -163,20 +160,35 @@ def _judged(
     return each_judged()
 
 
+def _judgement(loaded: LoadedTarget, engine: Engine, trace: Trace, anchored: Anchored | None = None) -> Judgement:
+    target = loaded.target.as_shown(engine.identity().runtime)
+    return judge(loaded.oracle, target, trace, anchored, needs_logprobs=engine.gives_logprobs)
+
+
 def _decode(loaded: LoadedTarget, engine: Engine, asked: list[int]) -> list[tuple[Trace, Anchored | None]]:
     """Return each try's trace along the oracle and, where the target has an anchor here, along the anchor."""
     prompts, label = loaded.oracle.golden.prompts, str(loaded.job)
     tries: list[tuple[Trace, Anchored | None]] = []
     problems: list[Problem] = []
+
+    def has_failed(trace: Trace) -> bool:
+        return bool(problems or _judgement(loaded, engine, trace).problems)
+
     try:
         with engine:
             problems += engine.check_prompts({index: prompts[index] for index in asked})
             is_scored = should_score(loaded.job, loaded.oracle, engine, asked)
             for _ in range(loaded.job.options.repeat):
-                tries.append((trace := (decode_freely if is_scored else follow)(engine, prompts, asked, label), None))
+                if is_scored:
+                    trace = decode_freely(engine, prompts, asked, label)
+                else:
+                    trace = follow(engine, prompts, asked, label, has_failed)
+                tries.append((trace, None))
                 if anchor := loaded.anchor(engine.identity().platform):
                     same = all(anchor.prompts[index].ids == prompts[index].ids for index in asked)
-                    tries[-1] = trace, Anchored(anchor, trace if same else follow(engine, anchor.prompts, asked, label))
+                    # An engine that has left its anchor has failed.
+                    along = trace if same else follow(engine, anchor.prompts, asked, label, lambda _: True)
+                    tries[-1] = trace, Anchored(anchor, along)
             engine.finish()
     except EngineFailure as failure:
         problems.append(Problem(failure.code, str(failure)))
@@ -194,8 +206,6 @@ def _decode(loaded: LoadedTarget, engine: Engine, asked: list[int]) -> list[tupl
 def labels_of(loaded: LoadedTarget, identity: Identity, judgement: Judgement) -> list[str]:
     """Return what a reader must know before trusting the verdict."""
     job = loaded.job
-    has_drift = any(check.name == "drift" for check in judgement.checks)
-    has_drift |= bool(judgement.inconclusive) and any(each.drift is not None for each in judgement.prompts)
     other_anchors = loaded.goldens.list(anchor_path(job.row_name, job.target_name, "").rpartition("/")[0])
     beyond = loaded.oracle.golden.edges_beyond(loaded.prompts())
     applies = {
@@ -203,7 +213,7 @@ def labels_of(loaded: LoadedTarget, identity: Identity, judgement: Judgement) ->
         Label.REPORTED.text(): job.target.reported_by,
         **dict.fromkeys(origin_labels(loaded.oracle.golden), True),
         Label.EDGES_NOT_REACHED.text(" or ".join(map(str, beyond))): beyond,
-        Label.IDS_ONLY.text(): not has_drift and any(each.judged for each in judgement.prompts),
+        Label.IDS_ONLY.text(): judgement.drift is None and any(each.judged for each in judgement.prompts),
         Label.UNCOMMITTED.text(): judgement.uncommitted,
         Label.WEIGHTS_UNVERIFIED.text(): identity.weights == "unverified",
         Label.DEVICE_UNVERIFIED.text(): job.target.backend != "cpu"

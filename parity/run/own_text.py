@@ -7,7 +7,7 @@ from parity.engines.base import Engine
 from parity.engines.follow import free_run
 from parity.errors import CannotRun, brief
 from parity.host.console import note, step
-from parity.judge.own_text import can_score
+from parity.judge.scored import can_score
 from parity.reference.model import Reference
 from parity.schema.changes import first_difference
 from parity.schema.golden import Expected

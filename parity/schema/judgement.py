@@ -1,5 +1,6 @@
 """What the judge concludes from a run."""
 
+import math
 from typing import Literal
 
 from parity.schema.codec import Record
@@ -46,7 +47,10 @@ class PromptResult(Record):
 
 
 class Check(Record):
-    """A measured value against its limit, at the place where it came closest."""
+    """A value against its limit, at the place where it came closest.
+
+    Beside measured noise both are evidence: a correct engine reaches a value of 4 once in 10,000 runs.
+    """
 
     name: str
     value: float
@@ -112,9 +116,21 @@ class Judgement(Record):
     margins: list[ReferenceMargin] = []
     uncommitted: "Judgement | None" = None
     """That of the built-in cases, against a reference computed for this run. Its problems are also in `problems`."""
+    allowances: list[str] = []
+    """What this engine was allowed beyond the reference's noise."""
 
     @property
     def cases(self) -> dict[str, Verdict]:
         failed = {problem.case for problem in self.problems}
         prompts = self.prompts + (self.uncommitted.prompts if self.uncommitted else [])
-        return {result.case: "fail" if {result.case, None} & failed else "pass" for result in prompts}
+        otherwise: Verdict = "not-run" if self.inconclusive else "pass"
+        return {result.case: "fail" if {result.case, None} & failed else otherwise for result in prompts}
+
+    @property
+    def drift(self) -> float | None:
+        """The drift of the case that drifts most, in nats. None without log-probabilities."""
+        by_case: dict[str, list[float]] = {}
+        for result in self.prompts:
+            if result.drift is not None:
+                by_case.setdefault(result.case, []).extend([result.drift] * result.judged)
+        return max((math.hypot(*each) / math.sqrt(len(each)) for each in by_case.values() if each), default=None)

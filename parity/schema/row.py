@@ -17,6 +17,9 @@ Argv = Annotated[list[str], Meta(min_length=1)]
 
 REFERENCE_DTYPES = ("float32", "bfloat16", "float16")
 DEFAULT_TOKENS = 32
+_FLASH_ATTENTION_OFF = re.compile(
+    r"(?<!\S)(-fa|--flash-attn|LLAMA_ARG_FLASH_ATTN|OLLAMA_FLASH_ATTENTION)[ =](off|disabled|false|0)(?!\S)"
+)
 
 
 class Seeded(Record):
@@ -114,7 +117,8 @@ class Target(Record):
     cases: Annotated[list[str], Meta(min_length=1)] | None = None
     platform: Name | None = None
     runtime: Name | None = None
-    reprompts: Annotated[int, Meta(ge=0, le=4096)] = 8
+    reprompts: Annotated[int, Meta(ge=0, le=4096)] | None = None
+    """The most times that a prompt is sent again. By default that goes on until all is judged or the run has failed."""
     build: Argv | None = None
     required: bool = False
     """Wherever its backend's device is present, a run in which this target does not really run exits with 3."""
@@ -124,6 +128,8 @@ class Target(Record):
     """The file, folder or hub name of the quantized weights that it runs. `dtype` is then that of its activations."""
     kv_cache: CacheType | None = None
     """The type of its KV cache, if that is quantized."""
+    attention_sums: Literal["float16", "float32"] | None = None
+    """What a float16 engine keeps attention's running sum in. The default is float32, but for llama.cpp's servers."""
     env: dict[str, str] = {}
     options: dict[str, Any] = {}
     """Free-form settings, for an engine or a kind of row that declares none of its own."""
@@ -132,6 +138,20 @@ class Target(Record):
     def is_quantized(self) -> bool:
         """Whether its weights or its KV cache are quantized, so that it has a golden of its own."""
         return bool(self.quantized or self.kv_cache)
+
+    @property
+    def sums_in_float16(self) -> bool:
+        """Whether it declares that, or is llama.cpp, which does so unless its flash attention is off on a CPU."""
+        if self.attention_sums:
+            return self.attention_sums == "float16"
+        settings = " ".join([*(self.program or ()), *(f"{name}={value}" for name, value in self.env.items())])
+        is_plain = self.backend == "cpu" and _FLASH_ATTENTION_OFF.search(settings)
+        return self.engine in ("llama-cpp", "ollama") and not is_plain
+
+    def as_shown(self, runtime: dict[str, Any]) -> Self:
+        """Return this target with what its engine showed of itself: the OpenAI route may lead to llama.cpp too."""
+        is_llama_cpp = self.engine == "openai" and runtime.get("owner") == "llamacpp"
+        return structs.replace(self, attention_sums=self.attention_sums or "float16") if is_llama_cpp else self
 
     # These keys mean the same to every engine that declares them, so parity can act on them without loading it.
 

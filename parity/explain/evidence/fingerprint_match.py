@@ -6,10 +6,9 @@ import math
 import numpy as np
 
 from parity.explain.causes import Cause, Name
-from parity.explain.recorded_run import RecordedRun, accounts_for, explained
-from parity.judge.confidence import confidence_matches, has_few
-from parity.judge.fingerprints import INT8, MIN_Z, Match, describe, matches
-from parity.judge.limits import ratio_limit
+from parity.explain.recorded_run import RecordedRun, accounts_for, explained, ratio_limit
+from parity.judge.fingerprints import INT8, LOGPROB_SCALE, SURE_Z, Match, matches
+from parity.judge.readings import Candidates, Confidence
 from parity.judge.suggest import evident_faults
 from parity.schema.oracle import Fingerprints
 
@@ -18,10 +17,11 @@ _NAMES: dict[str, Name] = {
     "norm-epsilon": "norm-epsilon",
     "attention-scale": "attention-scale",
     "logit-scale": "logit-scale",
+    LOGPROB_SCALE: "logit-scale",
     INT8: "precision",
 }
 _PENALTIES = ("repetition", "presence", "frequency")
-_WEAK_Z = MIN_Z - 1
+_WEAK_Z = SURE_Z - 1
 _LEAST_R = 0.99
 _PART_OF_INT8 = 0.2
 _FAR = 2
@@ -44,12 +44,12 @@ class FingerprintMatch:
     @property
     def is_evident(self) -> bool:
         """Whether it would fail the gate. It may still say nothing of a far larger error in other prompts."""
-        return self.match.size > self.match.limit()
+        return self.match.deviations > SURE_Z
 
     @property
     def is_int8(self) -> bool:
         """Whether the error follows the way in which each weight happens to round, which nothing else resembles."""
-        return self.match.name == INT8 and self.share > 0 and self.match.z > MIN_Z and self.match.r > _PART_OF_INT8
+        return self.match.name == INT8 and self.share > 0 and self.match.z > SURE_Z and self.match.r > _PART_OF_INT8
 
     @property
     def cause(self) -> Cause:
@@ -61,7 +61,7 @@ class FingerprintMatch:
         if match.name in _PENALTIES:
             return Cause("sampler", f"a {match.name} penalty is applied to the log-probabilities", evidence)
         name = _NAMES.get(match.name, "layer")
-        return Cause(name, describe(match.name, match.change), evidence, match.name if name == "layer" else None)
+        return Cause(name, match.text, evidence, match.name if name == "layer" else None)
 
 
 def fingerprint_matches(run: RecordedRun) -> list[FingerprintMatch]:
@@ -79,7 +79,8 @@ def fingerprint_matches(run: RecordedRun) -> list[FingerprintMatch]:
     results = []
     for match in sorted(found, key=lambda match: -abs(match.r)):
         after = before * math.sqrt(max(1 - match.r**2, 0))
-        is_sure = is_relevant and match.size > match.chance and (abs(match.z) >= _WEAK_Z or abs(match.r) > _LEAST_R)
+        is_clear = abs(match.z) >= _WEAK_Z or abs(match.r) > _LEAST_R
+        is_sure = is_relevant and is_clear and match.size > SURE_Z * match.lean
         share = explained(before, after) if is_sure else 0
         results.append(FingerprintMatch(match, share, share > 0 and accounts_for(before, after, limit)))
     return results
@@ -97,14 +98,14 @@ def by_best_logprob(run: RecordedRun) -> list[Cause]:
     """Name the fingerprint that the best log-probability follows, for an engine that lists only one."""
     if not run.oracle.has_floats or run.errors.listed.max(initial=0) != 1:
         return []
-    found = confidence_matches(run.oracle, run.errors, run.noise, has_few(run.errors))
-    sure = [match for match in found[:1] if abs(match.z) > MIN_Z and abs(match.r) > _LEAST_R_OF_BEST]
+    found = matches(Confidence(run.oracle, run.errors, run.noise), run.errors.listed > 0)
+    sure = [match for match in found[:1] if abs(match.z) > SURE_Z and abs(match.r) > _LEAST_R_OF_BEST]
     return [FingerprintMatch(match, match.r**2).cause for match in sure]
 
 
 def matches_with(run: RecordedRun, fingerprints: Fingerprints | None) -> list[Match]:
     oracle = dataclasses.replace(run.oracle, fingerprints=fingerprints)
-    return matches(oracle, run.errors, run.noise, np.ones(len(run.errors.lines), bool))
+    return matches(Candidates(oracle, run.errors, run.noise), run.errors.listed > 0)
 
 
 def _penalties(run: RecordedRun) -> Fingerprints:

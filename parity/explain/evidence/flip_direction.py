@@ -1,8 +1,10 @@
 """What the reference's scores of an engine's own text show about the cause. This needs no model."""
 
+import numpy as np
+
 from parity.explain.causes import Cause, Name
 from parity.explain.recorded_run import RecordedRun, explained
-from parity.judge.own_text import DIRECTION_Z, REPETITION, ScoredCase
+from parity.judge.fingerprints import REPETITION, slopes_at
 
 _NAMES: dict[str, Name] = {
     "rope-theta": "rope-theta",
@@ -11,32 +13,40 @@ _NAMES: dict[str, Name] = {
     REPETITION: "sampler",
 }
 _WITHIN_NOISE = 1.25
+_SIZES = (0.5, 0.7, 1, 1.4, 2)
 _LEAST_SHARE = 0.5
 """Flips show an error only roughly, and a large fault is not linear, so more than this cannot be asked."""
 
 
 def by_direction(run: RecordedRun) -> list[Cause]:
     """Name the known fault that the flips follow, if it accounts for most of what is beyond the noise."""
-    if (case := _largest_case(run)) is None:
+    sample, case = run.own_text, _largest_case(run)
+    if not (sample and case and sample.directions[case]):
         return []
-    before = case.margins.level(case.ranks)
-    for found in case.directions()[:1]:
-        after = case.level_without(found)
-        if abs(found.z) > DIRECTION_Z and (after <= _WITHIN_NOISE or explained(before, after) >= _LEAST_SHARE):
-            evidence = (
-                f"the engine's {int((case.ranks > 0).sum())} flips follow that fault's fingerprint "
-                f"(z = {abs(found.z):.1f}). Beside it, they show {after:.2g} times the noise of {run.target.dtype}"
-            )
-            return [Cause(_NAMES[found.name], found.text, evidence)]
-    return []
+    choices, where = sample.choices, sample.cases[case] & sample.first_copies
+    found = max((match for _, match in sample.directions[case]), key=lambda match: match.deviations)
+    if found.deviations <= sample.direction_limit(case):
+        return []
+    names, slopes, _ = slopes_at(sample.oracle, sample.errors, where)
+    after = choices.level(where, np.multiply.outer(_SIZES, found.slope * slopes[names.index(found.name)]))
+    if after > _WITHIN_NOISE and explained(choices.level(where), after) < _LEAST_SHARE:
+        return []
+    evidence = (
+        f"the engine's {int((sample.errors.ranks[where] > 0).sum())} flips follow that fault's fingerprint "
+        f"(z = {abs(found.z):.1f}). Beside it, they show {after:.2g} times the noise of {run.target.dtype}"
+    )
+    return [Cause(_NAMES[found.name], found.text, evidence)]
 
 
 def flips_in_words(run: RecordedRun) -> str | None:
     """Say how noisy a scored run's choices are, for a failure that no direction explains."""
-    if (case := _largest_case(run)) is None:
+    sample, case = run.own_text, _largest_case(run)
+    if not (sample and case):
         return None
-    flips = f"the engine left the reference's best token at {(case.ranks > 0).sum()} of {len(case.ranks)} positions"
-    if (level := case.margins.level(case.ranks)) <= _WITHIN_NOISE:
+    where = sample.cases[case] & sample.first_copies
+    ranks = sample.errors.ranks[where]
+    flips = f"the engine left the reference's best token at {(ranks > 0).sum()} of {len(ranks)} positions"
+    if (level := sample.choices.level(where)) <= _WITHIN_NOISE:
         return f"{flips}, which fit no known fault. Most are near-ties, so the fault may strike at only a few positions"
     return (
         f"{flips}, as {level:.2g} times the noise of {run.target.dtype} would, and no known fault's direction accounts "
@@ -44,8 +54,8 @@ def flips_in_words(run: RecordedRun) -> str | None:
     )
 
 
-def _largest_case(run: RecordedRun) -> ScoredCase | None:
+def _largest_case(run: RecordedRun) -> str | None:
     """Return the largest of the cases that failed."""
+    cases = run.own_text.cases if run.own_text else {}
     failed = {problem.case for problem in run.problems}
-    cases = [case for case in run.own_text.cases if case.name in failed] if run.own_text else []
-    return max(cases, key=lambda case: len(case.ranks), default=None)
+    return max((case for case in cases if case in failed), key=lambda case: cases[case].sum(), default=None)

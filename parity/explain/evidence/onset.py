@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from parity.explain.causes import Cause, Name
-from parity.explain.recorded_run import RecordedRun
-from parity.judge.limits import ratio_limit
+from parity.explain.recorded_run import RecordedRun, ratio_limit
 from parity.schema import edges
 
 _FEWEST_RIGHT = 16

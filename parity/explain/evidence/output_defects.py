@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from parity.explain.causes import Cause, Name, counted
 from parity.explain.recorded_run import RecordedRun
-from parity.judge.checks import not_argmax
+from parity.judge.checks import Sample, not_argmax
 from parity.schema.judgement import Problem
 from parity.schema.review import Cause as Blame
 
@@ -50,7 +50,8 @@ def _nan_id(run: RecordedRun) -> Iterator[Cause]:
 
 def _choices(run: RecordedRun) -> Iterator[Cause]:
     """Yield a cause for chosen tokens that the engine's or the oracle's log-probabilities rank below another."""
-    prompts, ends = run.oracle.golden.prompts, run.oracle.golden.eos_ids
+    oracle = run.own_text.oracle if run.own_text else run.oracle
+    prompts, ends = oracle.golden.prompts, oracle.golden.eos_ids
     passed_over = [
         (index, position, int(output.top_ids[position, 0]))
         for index, output in run.outputs.items()
@@ -58,11 +59,8 @@ def _choices(run: RecordedRun) -> Iterator[Cause]:
     ]
     source = "its own best"
     if not passed_over:
-        gaps = (problem for problem in run.beyond_rounding if problem.code == "gap")
-        places = [
-            (each.prompt, each.position) for each in gaps if each.prompt is not None and each.position is not None
-        ]
-        passed_over, source = [(index, at, prompts[index].ids[at]) for index, at in places], "the oracle's clear best"
+        passed_over = [(index, at, int(oracle.top_ids[oracle.spans[index]][at, 0])) for index, at in _wide_gaps(run)]
+        source = "the oracle's clear best"
     if not passed_over:
         return
     where = "prompt {}, position {}".format(*passed_over[0])
@@ -76,3 +74,14 @@ def _choices(run: RecordedRun) -> Iterator[Cause]:
         yield Cause("sampler", "a repetition penalty is applied", evidence, where)
     elif source == "its own best":
         yield Cause("sampler", "the engine does not decode greedily", evidence, where)
+
+
+def _wide_gaps(run: RecordedRun) -> Iterator[tuple[int, int]]:
+    """Yield each prompt's first position with a gap that rounding seldom makes, if the run's tokens have failed."""
+    sample = run.own_text or (run.bounds and Sample(run.oracle, run.errors, run.bounds))
+    if not (sample and any(problem.code in ("gap", "choices") for problem in run.beyond_rounding)):
+        return
+    is_wide = sample.calm.gaps > sample.bounds.gap * sample.choices.spread / sample.bounds.noise.level
+    for index, span in sample.errors.spans.items():
+        if is_wide[span].any():
+            yield index, int(is_wide[span].argmax())

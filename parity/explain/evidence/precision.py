@@ -6,9 +6,8 @@ import numpy as np
 
 from parity.explain.causes import Cause
 from parity.explain.evidence.fingerprint_match import matches_with
-from parity.explain.recorded_run import RecordedRun
-from parity.judge.fingerprints import MIN_Z
-from parity.judge.limits import ratio_limit
+from parity.explain.recorded_run import RecordedRun, ratio_limit
+from parity.judge.fingerprints import SURE_Z
 from parity.judge.noise import SIXTEEN_BIT, drift_of, noise_of
 from parity.schema.oracle import QUANTIZED, Fingerprints, Floats
 
@@ -60,7 +59,7 @@ def _rounds_alike(run: RecordedRun, dtype: str) -> bool:
     """Return whether the error follows the reference's own rounding error in `dtype`."""
     runs = np.nan_to_num(run.oracle.noise[dtype].astype(np.float64))
     fingerprints = Fingerprints([dtype] * len(runs), np.arange(runs.shape[1]), runs)
-    return any(match.name == dtype and match.z > MIN_Z and match.r > 0.15 for match in matches_with(run, fingerprints))
+    return any(match.name == dtype and match.z > SURE_Z and match.r > 0.15 for match in matches_with(run, fingerprints))
 
 
 def _is_even(ratios: Floats, own: Floats) -> bool:

@@ -9,9 +9,8 @@ from parity.engines.base import Engine
 from parity.engines.follow import free_run
 from parity.errors import CannotRun
 from parity.explain.evidence.onset import Onset
-from parity.explain.recorded_run import RecordedRun
+from parity.explain.recorded_run import RecordedRun, ratio_limit
 from parity.host.console import progress
-from parity.judge.limits import ratio_limit
 from parity.reference.replay import ForcedSequence, Replay
 from parity.schema.golden import Expected
 from parity.schema.trace import NO_TOKEN

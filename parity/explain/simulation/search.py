@@ -6,7 +6,7 @@ from functools import cached_property
 from parity.explain.causes import Cause
 from parity.explain.evidence.fingerprint_match import FingerprintMatch
 from parity.explain.evidence.onset import Onset
-from parity.explain.recorded_run import RecordedRun
+from parity.explain.recorded_run import RecordedRun, ratio_limit
 from parity.explain.simulation import families
 from parity.explain.simulation.block_faults import BlockRanking, scaled_block
 from parity.explain.simulation.families import constants, prompts, weights
@@ -14,7 +14,6 @@ from parity.explain.simulation.fault import SimulatedFault
 from parity.explain.simulation.samples import choose_samples
 from parity.explain.simulation.simulator import FAR_BELOW_NOISE, FaultFit, FaultSimulator
 from parity.host.console import note, progress, step
-from parity.judge.limits import ratio_limit
 from parity.reference import architecture
 from parity.reference.model import Reference
 

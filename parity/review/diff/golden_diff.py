@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from parity.errors import BadInput
-from parity.judge.divergence import WIDEST_NEAR_TIE, context, oracle_candidates
+from parity.judge.constants import NEAR_TIE
+from parity.judge.divergence import context, oracle_candidates
 from parity.review.diff.changes import find_staged
 from parity.schema.changes import first_difference
 from parity.schema.codec import digest, parse_json, plain
@@ -43,7 +44,7 @@ class TokenChange:
     @property
     def is_suspicious(self) -> bool:
         """Whether it is wider than a near-tie in any dtype, and does not lead to the oracle's token."""
-        is_wide = self.margin is not None and self.margin.nats > WIDEST_NEAR_TIE
+        is_wide = self.margin is not None and self.margin.nats > NEAR_TIE[1]
         return (is_wide or None in (self.old, self.new)) and self.direction != "toward the oracle"
 
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from parity.schema.review import Change
 
 _LOOSER_WHEN_LARGER = ("limits.", "timeout", "gate.atol", "gate.rtol", "timing.max_", "noise.")
-_LOOSER_WHEN_SMALLER = ("reprompts", "gate.within")
+_LOOSER_WHEN_SMALLER = ("gate.within",)
 _LOOSER_WHEN_OFF = ("logprobs", "tokenize", "ignore_eos")
 """These are on unless a target sets them."""
 _PRECISION = {"float32": 3, "float16": 2, "bfloat16": 1}
-_DEFAULTS = {"timeout": 600, "reprompts": 8}
+_DEFAULTS = {"timeout": 600}
 
 
 class Setting(NamedTuple):
@@ -37,6 +37,8 @@ class Setting(NamedTuple):
             return _PRECISION.get(str(after), 0) < _PRECISION.get(str(before), 0)
         if name == "cases" and isinstance(after, list):
             return not isinstance(before, list) or not set(before) <= set(after)
+        if name == "attention_sums":
+            return bool(after != "float32")
         if name in ("required", "patch", "kernel_row"):
             return not after
         return (name == "gate" and after != "exact") or (name in _LOOSER_WHEN_OFF and after is False)

@@ -11,7 +11,7 @@ from parity.workspace.rows import row_names
 
 _FIELDS_THAT_ONLY_JUDGE = frozenset(
     {"limits", "gate", "logprobs", "timeout", "reprompts", "cases", "ignore_eos", "tokenize"}
-    | {"platform", "required", "sources"}
+    | {"platform", "required", "sources", "attention_sums"}
 )
 
 
