@@ -1,3 +1,8 @@
+import pytest
+
+from parity.engines import Engine, Expected, Job, Output
+from parity.engines.follow import follow
+from parity.schema.row import Pin, Target
 from tests.support.engines import noted, problems, run, scripted, survivors
 from tests.support.team import ROW
 
@@ -25,6 +30,21 @@ def test_prompting_again_is_bounded_and_the_judged_positions_are_counted(project
     assert [(each["judged"], each["positions"]) for each in result["prompts"]] == [(3, 8)] * 3
     assert len(noted(project, "requests")) == 3
     assert "9 of 24 positions judged" in project.parity("show", result["receipt"]).out
+
+
+class AlwaysAnother(Engine):
+    def decode(self, requests):
+        return [Output.of([1] * each.max_new_tokens) for each in requests]
+
+    def identity(self):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize(("has_failed", "judged"), [(False, 40), (True, 9)])
+def test_an_engine_is_followed_to_the_end_unless_its_run_has_failed(has_failed, judged):
+    engine = AlwaysAnother(Job(None, Pin(), Target("mine", "cpu", "bfloat16")))
+    trace = follow(engine, [Expected("case", [0], 40, [(0, None)] * 40)], [0], has_failed=lambda _: has_failed)
+    assert len(trace.outputs[0].ids) == judged
 
 
 def test_a_crash_in_one_case_leaves_the_others_to_run(with_cases):

@@ -7,12 +7,15 @@ import pytest
 from msgspec.structs import replace
 
 from parity.errors import BadInput
+from parity.judge.verdict import judge
 from parity.reference import faults
 from parity.reference import noise as calibration
 from parity.reference.architecture import blocks
 from parity.reference.model import Reference
 from parity.reference.replay import Replay, sequence_of
 from parity.run.measure import LoadedTarget
+from parity.schema.row import Target
+from parity.schema.trace import Output, Trace
 from parity.workspace.oracles import pack, unpack
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_job
@@ -43,6 +46,23 @@ def test_each_architecture_gets_noise_and_fingerprints_and_passes_its_own_gate(e
         empty.set_target(ROW, "narrow", engine="transformers", dtype=dtype, batch_size=2)
         done = empty.parity("run", ROW, "--target", "narrow", "--verbose", expect=0)
         assert "calibrated gate" in done.out and "limits used" in done.out
+
+
+def test_the_long_case_shows_a_wrong_constant_that_is_below_the_noise(empty, tmp_path):
+    model = save_tiny(tmp_path / "model", max_position_embeddings=4096, end_ids=[])
+    empty.parity("add", ROW, "--model", model, "--case", "short", "--case", "long", expect=0)
+    oracle, target = subject_of(empty).oracle, Target("command", "cpu", "bfloat16")
+    span, stored = oracle.spans[-1], oracle.fingerprints
+    assert span.stop - span.start == 32
+    slope = stored.slopes[stored.names.index("rope-theta"), np.isin(stored.positions, range(span.start, span.stop))]
+    below_the_noise = slope * 0.8 * oracle.noise["bfloat16"][0, span].astype(float).std() / slope.std()
+    for error, expected in ((0, set()), (below_the_noise, {"fingerprint"})):
+        logprobs = oracle.top_logprobs[span] + error
+        order = np.argsort(-logprobs, axis=1)
+        ids, logprobs = (np.take_along_axis(each, order, 1) for each in (oracle.top_ids[span], logprobs))
+        last = len(oracle.spans) - 1
+        judgement = judge(oracle, target, Trace([last], {last: Output(ids[:, 0].tolist(), ids, logprobs)}))
+        assert {problem.code for problem in judgement.problems} == expected
 
 
 def test_a_change_that_starts_at_its_layer_equals_a_whole_pass_and_is_undone(project):

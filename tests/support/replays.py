@@ -9,11 +9,11 @@ from parity.schema.trace import Output, Trace
 from testkit.rounding import with_fewer
 
 
-def replayed(oracle, dtype="float32", scale=1.0, renormalized=True):
+def replayed(oracle, dtype="float32", scale=1.0, renormalized=True, run=-1):
     """Each prompt's output with the reference's own rounding in `dtype`, and its logits multiplied by `scale`."""
     if not oracle.has_floats:
         return [Output.of(prompt.ids) for prompt in oracle.golden.prompts]
-    plain = np.minimum(oracle.top_logprobs + np.nan_to_num(oracle.noise[dtype][-1]), 0).astype(np.float64)
+    plain = np.minimum(oracle.top_logprobs + np.nan_to_num(oracle.noise[dtype][run]), 0).astype(np.float64)
     logprobs = scale * plain
     if renormalized and scale != 1:
         # The rest of the probability is taken to lie three nats below the last candidate.
@@ -36,7 +36,7 @@ def trace_of(oracle, outputs, logprobs=10, reprompts=None):
 
 
 def judged(oracle, outputs, dtype="bfloat16", logprobs=10, reprompts=None, engine="command", **settings):
-    target = Target(engine, "cpu", dtype, logprobs=logprobs > 0, reprompts=reprompts or 0, **settings)
+    target = Target(engine, "cpu", dtype, logprobs=logprobs > 0, reprompts=reprompts, **settings)
     trace = trace_of(oracle, outputs, logprobs, reprompts)
     return judge(oracle, target, trace, needs_logprobs=oracle.has_floats)
 
