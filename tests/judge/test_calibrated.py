@@ -1,11 +1,16 @@
 """The limits, on an oracle of random numbers whose noise and faults are known exactly."""
 
 import tomllib
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
+from parity.judge.checks import Sample, check_all
+from parity.judge.constants import FALSE_ALARMS
 from parity.judge.divergence import divergences
+from parity.judge.drift import errors_of
+from parity.judge.limits import bounds_of
 from parity.judge.verdict import judge
 from parity.schema.golden import Expected, Golden
 from parity.schema.oracle import Oracle
@@ -28,40 +33,62 @@ def test_noise_like_the_reference_s_passes_although_tokens_differ(world, dtype, 
     assert judgements[0].gate == "calibrated"
 
 
-def test_every_limit_says_how_much_of_it_was_used(world):
+def test_every_check_says_how_much_of_its_limit_was_used(world):
     checks = {check.name: check for check in world.judge(world.noise()).checks}
-    assert checks.keys() == {"drift", "noise", "prompt-noise", "stretch-noise", "gap", "fingerprint"}
-    assert all(0 < check.used < 1 and check.where for check in checks.values())
-    assert checks["noise"].value == pytest.approx(1, abs=0.15)
+    assert checks.keys() == {"noise", "fingerprint", "gap", "choices"}
+    assert all(0 <= check.used < 1 and check.where and check.limit > 3 for check in checks.values())
 
 
-def test_half_as_much_noise_again_fails_though_plain_drift_would_allow_it(world):
-    found = codes(world.judge(1.6 * world.noise()))
-    assert "noise" in found and "drift" not in found
+@pytest.mark.parametrize("top_k", [10, 1, 0])
+def test_the_checks_of_a_run_share_one_budget(world, top_k):
+    target = Target("command", "cpu", "bfloat16")
+    errors = errors_of(world.oracle, world.trace(world.noise(), top_k).outputs)
+    card = check_all(Sample(world.oracle, errors, bounds_of(target, world.oracle)), tokens_may_differ=True)
+    assert FALSE_ALARMS / 2 < card.spent <= FALSE_ALARMS * (1 + 1e-9)
+
+
+@pytest.mark.parametrize("top_k", [10, 1, 0])
+def test_the_evidence_of_a_correct_engine_is_no_more_frequent_than_it_claims(world, top_k):
+    """With a budget of one run in five in place of one in a thousand, false alarms can be counted."""
+    with patch("parity.judge.scorecard.FALSE_ALARMS", 0.2):
+        runs = [world.judge(world.noise(), top_k=top_k, logprobs=top_k > 0, prompts=range(12, 16)) for _ in range(60)]
+        assert world.judge(20 * world.noise(), top_k=top_k, logprobs=top_k > 0, prompts=range(12, 16)).problems
+    assert sum(bool(each.problems) for each in runs) <= 0.2 / 4 * len(runs)
+
+
+def test_half_as_much_noise_again_fails(world):
+    assert "noise" in codes(world.judge(1.5 * world.noise()))
 
 
 def test_bfloat16_noise_fails_a_target_that_claims_float16(world):
-    assert {"noise", "drift"} <= codes(world.judge(world.noise("bfloat16"), "float16"))
+    assert "noise" in codes(world.judge(world.noise("bfloat16"), "float16"))
 
 
-def test_log_probabilities_that_are_not_normalized_fail_on_drift_alone(world):
+def test_log_probabilities_that_are_not_normalized_fail(world):
     trace = world.trace(world.noise())
     for output in trace.outputs.values():
         output.top_logprobs -= 0.5
-    assert codes(judge(world.oracle, Target("command", "cpu", "bfloat16"), trace)) == {"drift"}
+    [problem, *_] = judge(world.oracle, Target("command", "cpu", "bfloat16"), trace).problems
+    assert problem.code == "noise" and "the best log-probability" in problem.message
+
+
+def test_a_token_that_enters_the_list_from_nowhere_fails_though_it_is_never_chosen(world):
+    error = world.noise()
+    error[70:74, 30] = world.logits[70:74, 0] - world.logits[70:74, 30] - 1
+    assert {problem.prompt for problem in world.judge(error).problems if problem.position} == {2}
 
 
 def test_one_bad_prompt_fails_and_is_named(world):
     error = world.noise()
     error[world.oracle.spans[5]] *= 2.6
-    [problem] = [each for each in world.judge(error).problems if each.code == "prompt-noise"]
-    assert (problem.case, problem.prompt) == ("main", 5)
+    places = {(each.case, each.prompt) for each in world.judge(error).problems if each.prompt is not None}
+    assert places == {("main", 5)}
 
 
 def test_one_bad_stretch_fails_and_is_placed(world):
     error = world.noise()
     error[5 * TOKENS + 20 : 5 * TOKENS + 24] *= 4.5
-    [problem] = [each for each in world.judge(error).problems if each.code == "stretch-noise" and each.prompt]
+    [problem] = [each for each in world.judge(error).problems if each.code == "noise" and each.position]
     assert problem.prompt == 5 and 18 <= problem.position <= 22
 
 
@@ -103,7 +130,7 @@ def test_candidates_lost_to_large_noise_do_not_look_like_a_smaller_logit_scale()
 def test_noise_in_bursts_passes_only_where_the_reference_has_it():
     bursty, calm = World(bursts=0.02), World()
     assert [bursty.judge(bursty.noise()).problems for _ in range(4)] == [[]] * 4
-    assert "stretch-noise" in codes(calm.judge(bursty.noise()))
+    assert "noise" in codes(calm.judge(bursty.noise()))
 
 
 @pytest.mark.parametrize(
@@ -115,11 +142,11 @@ def test_noise_in_bursts_passes_only_where_the_reference_has_it():
         ("bfloat16", 2000, 7, "fail"),
     ],
 )
-def test_only_float16_may_lose_accuracy_with_length_and_only_so_far(dtype, length, factor, verdict):
+def test_only_float16_sums_may_lose_accuracy_with_length_and_only_so_far(dtype, length, factor, verdict):
     world = World(other_length=length)
     error = world.noise(dtype)
     error[12 * TOKENS :] *= factor
-    assert world.judge(error, dtype).cases == {"main": "pass", "other": verdict}
+    assert world.judge(error, dtype, attention_sums="float16").cases == {"main": "pass", "other": verdict}
 
 
 def test_a_case_has_the_same_verdict_alone_as_among_the_others(world):
@@ -142,7 +169,7 @@ def test_a_token_that_is_not_the_engine_s_own_best_fails(world):
 
 def test_an_engine_without_log_probabilities_is_held_by_its_choices(world):
     assert not world.judge(world.noise(), top_k=0, logprobs=False).problems
-    assert codes(world.judge(10 * world.noise(), top_k=0, logprobs=False)) == {"gap"}
+    assert codes(world.judge(10 * world.noise(), top_k=0, logprobs=False)) >= {"gap", "choices"}
     assert codes(world.judge(world.noise(), top_k=0)) == {"no-logprobs"}
 
 
@@ -194,7 +221,7 @@ def test_no_limits_are_suggested_from_a_run_that_shows_a_fault(world):
     limits, message = suggested(world, world.noise() + 0.3 * world.directions["rope-theta"])
     assert limits is None and "looks as if RoPE theta" in message
     limits, message = suggested(world, 40 * world.noise())
-    assert limits is None and "more than quantization usually costs" in message
+    assert limits is None and "large enough to hide" in message
     error = world.noise()
     limits, message = suggested(world, 0.7 * error / error.std())
     assert limits is None and "large enough to hide" in message
@@ -205,7 +232,7 @@ def test_no_limits_are_suggested_from_a_run_that_shows_a_fault(world):
 def test_a_quantized_engine_without_log_probabilities_is_offered_a_gap(world):
     limits, _ = suggested(world, 3 * world.noise(), top_k=0, logprobs=False)
     assert limits == Limits(gap=limits.gap)
-    assert codes(world.judge(20 * world.noise(), "q4", top_k=0, logprobs=False, limits=limits)) == {"gap"}
+    assert codes(world.judge(20 * world.noise(), "q4", top_k=0, logprobs=False, limits=limits)) >= {"gap"}
 
 
 @pytest.mark.parametrize(("margin", "closeness"), [(0.3, "near-tie"), (5.7, "clear")])

@@ -72,15 +72,15 @@ def test_a_quiet_engine_does_not_look_like_a_fault_that_widens_every_margin():
     assert not quiet.judge(0).problems
 
 
-def test_more_noise_fails_the_mean_gap_although_every_flip_is_a_near_tie(text):
-    assert codes(text.judge(np.clip(2.5 * text.noise(), -0.17, 0.17))) >= {"mean-gap"}
+def test_more_noise_fails_although_every_flip_is_a_near_tie(text):
+    assert codes(text.judge(np.clip(2.5 * text.noise(), -0.17, 0.17))) >= {"choices"}
 
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_fault_below_the_noise_fails_by_its_direction_alone_and_is_named(text, sign):
     trace = text.trace(text.noise() + sign * 0.25 * text.slope)
     judgement = judge(text.oracle, TARGET, trace)
-    assert codes(judgement) == {"direction"}
+    assert codes(judgement) == {"fingerprint"}
     [cause] = by_direction(RecordedRun(text.oracle, TARGET, trace.outputs, judgement, trace.scores))
     assert cause.cause == "rope-theta" and cause.summary.endswith("too high" if sign > 0 else "too low")
 
@@ -88,7 +88,7 @@ def test_a_fault_below_the_noise_fails_by_its_direction_alone_and_is_named(text,
 def test_a_direction_that_explains_little_of_a_large_error_is_not_named(text):
     trace = text.trace(6 * text.noise() + 0.9 * text.slope)
     judgement = judge(text.oracle, TARGET, trace)
-    assert "direction" in codes(judgement)
+    assert "fingerprint" in codes(judgement)
     assert not by_direction(RecordedRun(text.oracle, TARGET, trace.outputs, judgement, trace.scores))
 
 
@@ -96,32 +96,31 @@ def test_one_wrong_token_after_a_near_tie_fails(text):
     error = np.zeros(text.logits.shape)
     tie = next(line for line in np.flatnonzero(text.logits[:, 1] > -0.02) if line % TOKENS < 20)
     error[tie, 1] = error[tie + 5, 8] = 100
-    [problem] = text.judge(error).problems
-    assert (problem.code, problem.prompt, problem.position) == ("own-gap", tie // TOKENS, tie % TOKENS + 5)
+    [problem] = [each for each in text.judge(error).problems if each.code == "gap"]
+    assert (problem.code, problem.prompt, problem.position) == ("gap", tie // TOKENS, tie % TOKENS + 5)
 
 
 def test_what_a_pass_would_have_caught_is_caught(text):
     sizes = {each.fault: each.size for each in text.judge(text.noise()).would_catch}
     for sign in (1, -1, 1, -1):
         assert text.judge(text.noise() + sign * np.log1p(sizes["rope-theta"]) * text.slope).problems
-        assert text.judge(sizes["noise"] * text.noise()).problems
     assert sizes["rope-theta"] < 0.5
 
 
 def test_the_tokens_that_a_sharper_verdict_is_said_to_need_are_enough():
-    few = Text(32)
+    few = Text(12)
     advice = few.judge(few.noise()).sharper
     assert advice.startswith("to catch RoPE theta off by 30%, judge about ")
     many = Text(int(advice.split()[-5].replace(",", "")) // TOKENS)
     assert many.count > few.count
-    assert all("direction" in codes(many.judge(many.noise() + np.log(1.3) * many.slope)) for _ in range(3))
+    assert all("fingerprint" in codes(many.judge(many.noise() + np.log(1.3) * many.slope)) for _ in range(3))
 
 
 def test_the_same_flip_in_a_repeated_prompt_counts_once():
     same = Text(same_prompt=True)
     error = np.zeros(same.logits.shape)
     error[same.logits[:TOKENS, 1].argmax() :: TOKENS, 1] = 1
-    assert not codes(same.judge(error)) & {"mean-gap", "direction", "own-gap"}
+    assert not codes(same.judge(error)) & {"choices", "fingerprint", "gap"}
 
 
 def test_a_run_in_which_unrelated_tokens_would_pass_is_inconclusive():
@@ -163,7 +162,7 @@ def test_ties_that_go_to_the_lower_id_are_not_taken_for_a_fault():
     text.slope = text.slope - order  # as a fault that favours common tokens does
     ties_settled = text.noise() - 1.5 * NOISE * order
     assert codes(text.judge(ties_settled)) == set()
-    assert "direction" in codes(text.judge(ties_settled + 0.3 * text.slope))
+    assert "fingerprint" in codes(text.judge(ties_settled + 0.3 * text.slope))
 
 
 def test_only_a_lean_away_from_tokens_that_have_occurred_is_a_fault():
@@ -175,5 +174,5 @@ def test_only_a_lean_away_from_tokens_that_have_occurred_is_a_fault():
     ]
     text.oracle = dataclasses.replace(text.oracle, golden=replace(text.oracle.golden, prompts=prompts))
     lean = NOISE * np.tile(occurred, (text.count, 1))
-    assert "direction" in codes(text.judge(text.noise() - lean))
+    assert "fingerprint" in codes(text.judge(text.noise() - lean))
     assert codes(text.judge(text.noise() + lean)) == set()

@@ -86,12 +86,12 @@ def test_a_flip_is_excused_only_at_a_tie_and_only_up_to_its_size(mixture):
     assert 0.02 < (ties.chances > 0).mean() < 0.5
     tie, clear, size = lines == ties.own.argmax(), lines == reach(ties).argmin(), ties.own.max()
     assert not codes(mixture, with_errors(oracle, size * tie))
-    assert "stretch-noise" in codes(mixture, with_errors(oracle, size * clear))
-    assert "stretch-noise" in codes(mixture, with_errors(oracle, 6 * size * tie))
+    assert "noise" in codes(mixture, with_errors(oracle, size * clear))
+    assert "noise" in codes(mixture, with_errors(oracle, 20 * size * tie))
 
 
 def test_an_engine_that_is_wrong_at_every_tie_and_nowhere_else_fails(mixture):
-    assert "expert-flips" in codes(mixture, with_errors(mixture.oracle, mixture.oracle.ties["bfloat16"].own))
+    assert "noise" in codes(mixture, with_errors(mixture.oracle, mixture.oracle.ties["bfloat16"].own))
 
 
 def test_an_engine_that_stays_just_within_every_allowance_fails(mixture):

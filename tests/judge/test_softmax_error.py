@@ -1,8 +1,8 @@
 import numpy as np
 import torch
 
+from parity.judge.constants import FLOAT32_DRIFT
 from parity.judge.drift import errors_of
-from parity.judge.limits import FLOAT32_DRIFT
 from parity.schema.golden import Expected, Golden
 from parity.schema.oracle import Oracle
 from parity.schema.trace import Output

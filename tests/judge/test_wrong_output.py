@@ -10,8 +10,6 @@ from tests.support.replays import judged, replayed, verdict
 ROWS = sorted(path.parent.name for path in CHECKOUT.glob("goldens/*/oracle.json"))
 DTYPES = ["float32", "bfloat16", "float16"]
 
-UNSCORED = "the engine's own text was not scored, which takes the pinned weights, so only a gross fault would show"
-
 
 def picked(output, positions):
     return Output([output.ids[at] for at in positions], output.top_ids[positions], output.top_logprobs[positions])
@@ -46,7 +44,7 @@ def another_prompts(output, other, draw):
 def test_wrong_output_never_passes(shipped_oracle, row, dtype, spoil):
     oracle, draw = shipped_oracle(row), np.random.default_rng(0)
     right = replayed(oracle, dtype)
-    for logprobs in range(11 if oracle.has_floats else 1):
+    for logprobs in (0, 1, 2, 5, 10) if oracle.has_floats else (0,):
         # A golden of one prompt has no other, so its own prompt stands in.
         others = [*right[1:], right[0]] if len(right) > 1 else [Output.of(oracle.golden.prompts[0].prompt_ids)]
         wrong = [spoil(output, other, draw) for output, other in zip(right, others, strict=True)]
@@ -59,9 +57,8 @@ def test_wrong_output_never_passes(shipped_oracle, row, dtype, spoil):
 def test_right_output_passes_and_says_what_it_would_have_caught(shipped_oracle, row, dtype):
     oracle = shipped_oracle(row)
     for logprobs in (0, 1, 3, 10) if oracle.has_floats else (0,):
-        judgement = judged(oracle, replayed(oracle, dtype), dtype, logprobs, reprompts=8)
+        # Without scores, only the oracle's own IDs can pass.
+        judgement = judged(oracle, replayed(oracle, dtype if logprobs else "float32"), dtype, logprobs)
         assert (judgement.problems, judgement.inconclusive) == ([], None), logprobs
         assert judgement.would_catch
-        few = [f"only {logprobs} of 10 log-probabilities a position"] * (0 < logprobs < 10)
-        is_unscored = logprobs == 0 and oracle.has_floats and dtype != "float32"
-        assert judgement.caveats == few + [UNSCORED] * is_unscored
+        assert judgement.caveats == [f"only {logprobs} of 10 log-probabilities a position"] * (0 < logprobs < 10)

@@ -21,7 +21,7 @@ LOOSE = {"engine": "file", "dtype": "bfloat16", "limits": {"drift": 0.45}}
         ("cases", None, ["a"]),
         ("required", True, None),
         ("timeout", None, 900.0),
-        ("reprompts", None, 0),
+        ("attention_sums", "float32", "float16"),
         ("gate.atol", 0.01, 0.1),
         ("gate.within", 0.999, 0.9),
     ],

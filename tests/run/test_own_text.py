@@ -44,18 +44,17 @@ def dump(project, fault=None):
     return ids
 
 
-def test_a_dump_is_judged_at_every_position_and_without_the_weights_says_that_it_is_not(row):
+def test_a_dump_is_judged_at_every_position_and_without_the_weights_is_inconclusive(row):
     ids = dump(row)
     result = row.parity(*RUN, expect=0).result
     assert [each["judged"] for each in result["prompts"]] == list(map(len, ids)) and ids != row.oracle_ids("tiny")
     assert "rope-theta" in {each["fault"] for each in result["would_catch"]} and "tokens" in result["sharper"]
-    assert "IDs only" in result["labels"] and "not scored" not in str(result["labels"])
+    assert "IDs only" in result["labels"]
     assert result["sharper"] in row.parity(*RUN[:-1]).out
 
     shutil.rmtree(row.root / "weights")
-    result = row.parity(*RUN).result
-    assert sum(each["judged"] for each in result["prompts"]) < sum(map(len, ids))
-    assert "not scored" in str(result["labels"]) and not result["sharper"]
+    result = row.parity(*RUN, expect=3).result
+    assert "--weights DIR" in result["inconclusive"] and set(result["cases"].values()) == {"not-run"}
 
 
 def test_a_command_is_asked_once_for_each_prompt(row):
@@ -87,7 +86,7 @@ for line in sys.stdin:
 )
 def test_a_fault_fails_and_the_receipt_alone_names_it(row, fault, cause):
     dump(row, fault)
-    assert {"mean-gap", "direction"} & {each["code"] for each in row.parity(*RUN, expect=1).result["problems"]}
+    assert {"choices", "fingerprint"} & {each["code"] for each in row.parity(*RUN, expect=1).result["problems"]}
     shutil.rmtree(row.root / "weights")
     assert row.parity("explain", "tiny", "--target", "ids", "--json").json["causes"][0]["cause"] == cause
 
@@ -117,7 +116,7 @@ def test_an_error_in_scoring_is_no_pass_and_hides_no_failure(row, monkeypatch):
     row.write("ids.json", json.dumps(row.oracle_ids("tiny")))
     assert "could not score the engine's text (MemoryError: no room)" in row.parity(*RUN, expect=3).result["reason"]
     row.set_target("tiny", "ids", score=False)
-    assert "not scored" in str(row.parity(*RUN, expect=0).result["labels"])
+    row.parity(*RUN, expect=0)
 
     row.set_target("tiny", "ids", score=True)
     dump(row, "head:1:0")
