@@ -20,7 +20,7 @@ from testkit.rounding import with_fewer
 
 # The problems that judging finds again.
 _JUDGED = {"divergence", "drift", "prompt-drift", "stretch-drift", "gap", "not-argmax", "fingerprint"}
-_JUDGED |= {"noise", "prompt-noise", "stretch-noise", "best-noise", "choices"}
+_JUDGED |= {"noise", "choices"}
 
 
 def add_row(folder, row, *arguments):

@@ -143,7 +143,7 @@ def judge(project: Project, model: Path, size: int, backend: str, *flags: str) -
 def limited(project: Project, model: Path, size: int, backend: str) -> bool:
     import numpy as np
 
-    from parity.judge.limits import FLOAT32_DRIFT
+    from parity.judge.constants import FLOAT32_DRIFT
     from parity.judge.noise import drift_of
 
     for mode in ("plain", "small"):

@@ -36,7 +36,7 @@ class Diverging(Engine):
 
 
 def main():
-    job = Job(Workspace(Path.cwd()), Pin(), make_target("command", "cpu", "bfloat16"))
+    job = Job(Workspace(Path.cwd()), Pin(), make_target("command", "cpu", "bfloat16", reprompts=8))
     print("| Tokens a prompt | Positions that diverge | Asking for all that remain | parity | Requests, each way |")
     print("|---|---|---|---|---|")
     for tokens in (32, 256):

@@ -1,5 +1,7 @@
 """The engines whose traces make up the corpus. All but llama-server run in this process."""
 
+from contextlib import nullcontext
+
 import torch
 
 from parity.engines import Engine, Identity, Output
@@ -29,7 +31,7 @@ class Transformers(Engine):
     @torch.no_grad()
     def decode(self, requests):
         self.port.batch_size = len(requests)
-        with Float32Accumulation():
+        with Float32Accumulation() if self.job.target.dtype == "float16" else nullcontext():
             if self.port.prefill != self.port._whole_prefill:
                 return [self._one_by_one(request) for request in requests]
             model, job = self.port.model, self.job
@@ -56,11 +58,12 @@ def _round_between_modules(model, dtype):
         is_float = isinstance(output, torch.Tensor) and output.is_floating_point()
         return (output * scale).to(dtype).float() / scale if is_float else output
 
-    draw = torch.Generator().manual_seed(0)
-    for module in model.float().get_decoder().modules():
+    draw, head = torch.Generator().manual_seed(0), model.get_output_embeddings()
+    # Rounding the logits on two grids in a row would bend them as a wrong scale does.
+    for module in [each for each in model.float().get_decoder().modules() if each is not head]:
         scale = 1 + float(torch.rand((), generator=draw))
         module.register_forward_hook(lambda *seen, scale=scale: rounded(scale, *seen))
-    model.get_output_embeddings().register_forward_hook(lambda *seen: rounded(1, *seen))
+    head.register_forward_hook(lambda *seen: rounded(1, *seen))
 
 
 class NumPy(Engine):

@@ -1,4 +1,4 @@
-"""Which models, prompts and engines make up the corpus. Even seeds are the half to tune on, and odd ones are held out."""
+"""The models, prompts and engines of the corpus. Even seeds are the half to tune on, and odd ones are held out."""
 
 import random
 from dataclasses import dataclass, field
