@@ -1,5 +1,6 @@
 """Comparing a quantized model's constants and tokenizer with the original's."""
 
+import json
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -39,6 +40,7 @@ _NO_EFFECT = (
     ),
     "tie_word_embeddings",  # the tensors show whether the head is the right one
 )
+_SAMPLE = "It's 2024, and I'LL pay  1234567.89 (don't ask)...\n\n\tdef f(x_1):\n        return self.name  # café\r\n  7"
 
 
 def folder_differences(quantized: Checkpoint, original: Checkpoint) -> list[Problem]:
@@ -55,6 +57,7 @@ def folder_differences(quantized: Checkpoint, original: Checkpoint) -> list[Prob
     if (own := read_tokenizer(quantized)) and (pinned := read_tokenizer(original)):
         problems += vocabulary_differences(tokens_of(own), tokens_of(pinned))
         problems += merge_differences(merges_of(own), merges_of(pinned))
+        problems = problems or encoding_differences(own, pinned, "the quantized model's tokenizer")
     return problems
 
 
@@ -101,6 +104,18 @@ def merge_differences(found: list[str], expected: list[str]) -> list[Problem]:
     if found == expected:
         return []
     return [Problem("prompt-tokens", f"the tokenizer's {len(found):,} merges are not the pin's {len(expected):,}")]
+
+
+def sample_ids(tokenizer: Any, text: str = _SAMPLE) -> list[int]:
+    from tokenizers import Tokenizer
+
+    return list(Tokenizer.from_str(json.dumps(tokenizer | {"padding": None, "truncation": None})).encode(text).ids)
+
+
+def encoding_differences(found: Any, expected: Any, what: str) -> list[Problem]:
+    if sample_ids(found) == sample_ids(expected):
+        return []
+    return [Problem("prompt-tokens", f"{what} turns a text into other tokens than the pin's does")]
 
 
 def _flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Comparing a GGUF file's constants and tokenizer with the pin's."""
+"""Comparing a GGUF file's constants with the pin's."""
 
 from typing import Any
 
@@ -7,24 +7,21 @@ import torch
 from parity.quantization.checkpoint import Checkpoint
 from parity.quantization.constants import (
     constant_differences,
-    merge_differences,
-    merges_of,
-    read_tokenizer,
-    tokens_of,
-    vocabulary_differences,
 )
 from parity.quantization.gguf.file import GgufFile
-from parity.schema.codec import parse_json
+from parity.quantization.gguf.tokenizer import tokenizer_differences
 from parity.schema.judgement import Problem
 
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 """Tensors that the converter works out from the constants."""
 _DEFAULT_THETA = 10_000.0
-_OPTIONAL = {
+_EPSILONS = {
     "attention.layer_norm_rms_epsilon": ("rms_norm_eps", "norm_eps"),
     "attention.layer_norm_epsilon": ("layer_norm_eps", "layer_norm_epsilon", "norm_epsilon", "norm_eps"),
-    "attention.sliding_window": ("sliding_window",),
+}
+_OPTIONAL = _EPSILONS | {
     "attention.scale": ("attention_multiplier",),
+    "attention.clamp_kqv": ("clip_qkv",),
     "attn_logit_softcapping": ("attn_logit_softcapping",),
     "final_logit_softcapping": ("final_logit_softcapping",),
     "expert_count": ("num_experts", "num_local_experts", "n_routed_experts"),
@@ -37,25 +34,64 @@ _OPTIONAL = {
     "use_parallel_residual": ("use_parallel_residual",),
 }
 """Keys that only some architectures have, each with the names that a `config.json` may give it."""
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "gemma2": {"attn_logit_softcapping": 50, "final_logit_softcapping": 30, "attention.sliding_window": 4096},
+    "qwen2moe": {"expert_weights_norm": False},
+    "qwen3moe": {"expert_weights_norm": True},
+    "olmoe": {"expert_weights_norm": False},
+}
+"""What llama.cpp takes for a key that a file of this architecture lacks."""
+_WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "olmo2": 4, "cohere2": 4, "gpt-oss": 2}
+"""The architectures in which llama.cpp applies a window. By default every layer has it but each Nth."""
 
 
 def metadata_differences(file: GgufFile, original: Checkpoint) -> list[Problem]:
     config = original.config.get_text_config()
-    heads = config.num_attention_heads
+    heads, own_heads = config.num_attention_heads, _single(file.constant("attention.head_count"))
     pairs = {
         "num_hidden_layers": (file.constant("block_count"), config.num_hidden_layers),
         "hidden_size": (file.constant("embedding_length"), config.hidden_size),
-        "num_attention_heads": (own_heads := _single(file.constant("attention.head_count")), heads),
+        "num_attention_heads": (own_heads, heads),
         "num_key_value_heads": (
             _single(file.constant("attention.head_count_kv", own_heads)),
             getattr(config, "num_key_value_heads", None) or heads,
         ),
     }
+    pairs |= _optional(file, config) | _window(file, config) | _rope(file, config)
+    return constant_differences(pairs) + _rope_factors(file, config) + tokenizer_differences(file, original)
+
+
+def _optional(file: GgufFile, config: Any) -> dict[str, tuple[Any, Any]]:
+    """Return each constant that the pin has, with the file's value or else what llama.cpp takes in its place."""
+    any_epsilon = next(filter(None, map(file.constant, _EPSILONS)), None)
+    defaults = dict.fromkeys(_EPSILONS, any_epsilon) | {"attention.scale": _head_size(config) ** -0.5}
+    defaults |= dict.fromkeys(("expert_weights_scale", "embedding_scale", "residual_scale", "logit_scale"), 1)
+    defaults |= _DEFAULTS.get(file.architecture, {})
+    pairs = {}
     for key, names in _OPTIONAL.items():
         name = next((name for name in names if getattr(config, name, None) is not None), None)
-        if name and (found := file.constant(key)) is not None:
+        found = file.constant(key, defaults.get(key))
+        # Whether the experts' weights are normalized is often part of an architecture's code, and then has no key.
+        if name and (found is not None or key != "expert_weights_norm"):
             pairs[name] = (found, getattr(config, name))
-    return constant_differences(pairs | _rope(file, config)) + _rope_factors(file, config) + _tokenizer(file, original)
+    return pairs
+
+
+def _window(file: GgufFile, config: Any) -> dict[str, tuple[Any, Any]]:
+    """Return the window's size, and the layers that have it. The converter writes none that llama.cpp ignores."""
+    key, size = "attention.sliding_window", getattr(config, "sliding_window", None)
+    found = file.constant(key, _DEFAULTS.get(file.architecture, {}).get(key)) or None
+    if file.architecture not in _WINDOW_PERIODS:
+        return {"sliding_window": (found, size)} if size and (found or file.architecture == "phi3") else {}
+    kinds = getattr(config, "layer_types", None) or ()
+    pinned = [layer for layer, kind in enumerate(kinds) if kind == "sliding_attention"]
+    if pinned and found != size:
+        return {"sliding_window": (found, size)}
+    pattern = file.constant("attention.sliding_window_pattern", _WINDOW_PERIODS[file.architecture])
+    if not isinstance(pattern, list):
+        pattern = [pattern == 0 or (layer + 1) % pattern != 0 for layer in range(config.num_hidden_layers)]
+    own = [layer for layer, slides in enumerate(pattern) if slides and found]
+    return {"the list of layers with a sliding_window": (own, pinned)}
 
 
 def _single(value: Any) -> Any:
@@ -97,6 +133,9 @@ def _rope(file: GgufFile, config: Any) -> dict[str, tuple[Any, Any]]:
             file.constant("rope.scaling.original_context_length", file.constant("context_length")),
             rope.get("original_max_position_embeddings", config.max_position_embeddings),
         )
+        for name, default in (("beta_fast", 32.0), ("beta_slow", 1.0)):
+            own_beta = file.constant(f"rope.scaling.yarn_{name}", default)
+            pairs[f"rope_scaling's {name}"] = (own_beta, rope.get(name) or default)
     return pairs
 
 
@@ -118,31 +157,3 @@ def _rope_factors(file: GgufFile, config: Any) -> list[Problem]:
         if found.shape != wanted.shape or not torch.allclose(found, wanted, rtol=1e-3):
             return [Problem("rope-scaling", f"{name} does not follow from the pin's RoPE scaling")]
     return []
-
-
-def _tokenizer(file: GgufFile, original: Checkpoint) -> list[Problem]:
-    if not (pinned := read_tokenizer(original)):
-        return []
-    # The converter writes the mark of a space in an added token as a space.
-    found, expected = (
-        {number: token.replace("▁", " ") for number, token in tokens}
-        for tokens in (enumerate(file.value("tokenizer.ggml.tokens", [])), tokens_of(pinned).items())
-    )
-    size = original.config.get_text_config().vocab_size
-    problems = vocabulary_differences(found, {number: token for number, token in expected.items() if number < size})
-    if file.value("tokenizer.ggml.model") == "gpt2":
-        problems += merge_differences(file.value("tokenizer.ggml.merges", []), merges_of(pinned))
-    end, ends = file.value("tokenizer.ggml.eos_token_id"), _end_tokens(original, tokens_of(pinned))
-    if ends and end not in (None, *ends):
-        problems.append(Problem("stopping", f"the end token is {end} in the quantized model, and {ends} in the pin"))
-    return problems
-
-
-def _end_tokens(original: Checkpoint, tokens: dict[int, str]) -> list[int]:
-    """Return every ID that one of the pin's files calls an end token."""
-    named = [getattr(original.config.get_text_config(), "eos_token_id", None)]
-    for path in (original.folder / name for name in ("generation_config.json", "tokenizer_config.json")):
-        settings = parse_json(path.read_bytes(), str(path)) if path.exists() else {}
-        text = token["content"] if isinstance(token := settings.get("eos_token"), dict) else token
-        named += [settings.get("eos_token_id"), *(number for number, each in tokens.items() if each == text)]
-    return sorted({end for each in named for end in (each if isinstance(each, list) else [each]) if end is not None})
