@@ -14,7 +14,7 @@ from parity.layers.compare import measure
 from parity.layers.files import check_destination, read_tensors, write_tensors
 from parity.layers.names import NamedTensors, NameRule, match_names, read_rules
 from parity.layers.passes import run_pass
-from parity.layers.points import Points
+from parity.layers.points import Point, Points
 from parity.layers.stored import store
 from parity.reference.model import Reference
 from parity.schema.codec import convert, digest, now
@@ -88,6 +88,12 @@ def compare_tensors(
     points = Points(reference.model)
     named = match_names(tensors, rules, points)
     dtype = _dtype(named, dtype)
+    coarser = [getattr(torch, name) for name in _COARSEST_FIRST[: _COARSEST_FIRST.index(dtype)]]
+    if odd := [point for point, tensor in _computed(named).items() if tensor.dtype in coarser]:
+        raise BadInput(
+            f"{named.sources[odd[0]]} is stored in {str(named.tensors[odd[0]].dtype).removeprefix('torch.')}, and the "
+            f"rest in {dtype}. Save it like the rest or, if the engine computes in that type, give it as --dtype."
+        )
     measured = measure(reference, ids, points, named, dtype)
     unreached = [source for point, source in named.sources.items() if point not in measured.tensors]
     wrong, compared = first_wrong(measured), list(measured.tensors.values())
@@ -150,20 +156,27 @@ def _shown(ids: list[int]) -> str:
     return f"{', '.join(map(str, ids[:12]))}{', ...' if ids[12:] else ''} ({len(ids):,} in all)"
 
 
-def _dtype(named: NamedTensors, declared: str | None) -> str:
-    """Return the dtype whose noise is allowed: the engine's, or that of the files if they are coarser.
-
-    If the engine's is not declared, values that all fit a 16-bit type show it. The embeddings show only the weights'.
-    """
-    computed = [
-        tensor
+def _computed(named: NamedTensors) -> dict[Point, Tensor]:
+    """Leave out the embeddings, which show only the weights' dtype, and the first layer's input, which may be them."""
+    return {
+        point: tensor
         for point, tensor in named.tensors.items()
-        if point.stage != "embeddings" and (point.stage, point.side) != ("layers.0", "input")  # which may be the same
-    ]
+        if point.stage != "embeddings" and (point.stage, point.side) != ("layers.0", "input")
+    }
+
+
+def _dtype(named: NamedTensors, declared: str | None) -> str:
+    """Return the dtype whose noise is allowed: the engine's, or that of most of the files if they are coarser.
+
+    If the engine's is not declared, values that all fit a 16-bit type show it. One such tensor may itself be the fault.
+    """
 
     def is_in(dtype: str, tensor: Tensor) -> bool:
         kind, finite = getattr(torch, dtype), tensor[tensor.isfinite()]
         return bool(tensor.dtype == kind or (not declared and finite.any() and (finite.to(kind) == finite).all()))
 
-    found = (dtype for dtype in _COARSEST_FIRST if dtype == declared or any(is_in(dtype, each) for each in computed))
-    return next(found, "float32")
+    computed = _computed(named).values()
+    for dtype in _COARSEST_FIRST:
+        if dtype == declared or 2 * sum(is_in(dtype, tensor) for tensor in computed) > len(computed):
+            return dtype
+    return "float32"

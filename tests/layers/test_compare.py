@@ -51,6 +51,16 @@ def test_a_declared_float32_engine_may_not_round_to_bfloat16(compare, tiny_model
     assert "within the noise of bfloat16" in compare(states, "--dtype", "float32", expect=1)["first_wrong"]["hint"]
 
 
+def test_one_tensor_in_bfloat16_loosens_no_limit(compare, tiny_model):
+    states = numpy_states(tiny_model)
+    assert compare(states, expect=0)["dtype"] == "float32"
+    states["layers.0.mlp"] = torch.tensor(states["layers.0.mlp"]).bfloat16().float().numpy()
+    result = compare(states, expect=1)
+    assert (result["dtype"], result["first_wrong"]["where"]) == ("float32", "layers.0.mlp")
+    states["layers.0.mlp"] = states["layers.0.mlp"].astype("f2")
+    assert "layers.0.mlp is stored in float16" in compare(states, expect=2)
+
+
 def test_a_fault_in_one_token_is_found_at_its_position(compare, tiny_model):
     states = numpy_states(tiny_model, "bfloat16")
     states["layers.1.mlp"][17] *= 1.25
