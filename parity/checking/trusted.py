@@ -5,7 +5,9 @@ The server gives the tokens and their log-probabilities. The reference only says
 
 import dataclasses
 import math
+import socket
 from typing import get_args
+from urllib.parse import urlsplit
 
 import numpy as np
 from msgspec.structs import replace
@@ -33,7 +35,7 @@ _LEAST_SHARE = 0.5
 
 def trusted_target(request: CheckRequest, trusted: FoundServer, target: Target) -> Target:
     """Return the target that reaches the trusted server, unless a comparison with it could give no sound verdict."""
-    if trusted.url == target.server_url:
+    if target.server_url and _places(trusted.url) & _places(target.server_url):
         raise BadInput("--url and --reference-url are the same server, so the comparison would show nothing.")
     if target.quantized or trusted.facts.quantization:
         raise BadInput(
@@ -49,6 +51,26 @@ def trusted_target(request: CheckRequest, trusted: FoundServer, target: Target) 
         )
     backend = next((each for each in get_args(Backend) if each == trusted.facts.device), "cpu")
     return make_target(backend=backend, dtype=dtype, **trusted.target_keys())
+
+
+def _places(url: str) -> set[tuple[str, int, str]]:
+    """Return each address, port and path that a URL leads to. All of this machine's addresses count as one."""
+    parts = urlsplit(url)
+    host, port = parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
+    try:
+        addresses = [(family, str(address[0])) for family, *_, address in socket.getaddrinfo(host, port)]
+    except socket.gaierror:  # only a proxy knows this name
+        return {(host, port, parts.path)}
+    return {("here" if _is_own(family, address) else address, port, parts.path) for family, address in addresses}
+
+
+def _is_own(family: socket.AddressFamily, address: str) -> bool:
+    try:
+        with socket.socket(family) as probe:
+            probe.bind((address, 0))
+    except OSError:
+        return False
+    return True
 
 
 def decode_trusted(

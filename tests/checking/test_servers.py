@@ -120,6 +120,7 @@ def test_the_reference_server_may_be_finer_than_the_engine_but_not_coarser(user)
 def test_a_reference_server_that_shows_nothing_gives_no_verdict(user, server):
     options = ("--reference-url", server.url, "--dtype", "float32")
     assert "the same server" in user.refusal("--url", f"{server.url}/", *options, expect=2)
+    assert "the same server" in user.refusal("--url", server.url.replace("127.0.0.1", "localhost"), *options, expect=2)
     server.hooks["/completion"] = lambda body, reply: reply.update(completion_probabilities=[])
     assert "log-probabilities for only 0 of" in user.refusal(*user.command()[:2], *options, expect=3)
     server.hooks["/completion"] = lambda body, reply: server.error(500, "out of memory")
