@@ -1,5 +1,6 @@
 """Starting another Python process on this very copy of parity."""
 
+import hashlib
 import sys
 from pathlib import Path
 
@@ -10,6 +11,11 @@ _START = (
     "import sys; sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]; import parity; del sys.path[0]; "
     "from {} import main; main()"
 )
+
+
+def own_code_digest() -> str:
+    """Return a digest of all of parity's modules, since two commits may share a version number."""
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(PACKAGE.rglob("*.py")))).hexdigest()
 
 
 def why_python_is_too_old() -> str:

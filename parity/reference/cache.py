@@ -12,9 +12,9 @@ from typing import TypeVar
 
 import msgspec
 
-from parity import __version__
 from parity.host.console import note
 from parity.host.files import sha256, user_cache, write_atomic
+from parity.host.python import own_code_digest
 from parity.schema.codec import digest
 from parity.schema.golden import Golden
 from parity.schema.oracle import Oracle
@@ -23,8 +23,6 @@ from parity.workspace.oracles import pack, unpack
 
 T = TypeVar("T")
 
-_CODE = ("reference", "quantization", "engines/hf", "rows", "checking")
-"""The packages of parity whose code decides what is cached."""
 _HASH_LENGTH = 64
 
 
@@ -82,10 +80,7 @@ def _write(path: Path, value: object) -> None:
 
 @cache
 def _versions() -> list[str | None]:
-    root = Path(__file__).parents[1]
-    files = sorted(path for package in _CODE for path in (root / package).rglob("*.py"))
-    code = sha256(b"".join(path.read_bytes() for path in files))
-    return [__version__, code, *map(_installed, ("torch", "transformers", "tokenizers"))]
+    return [own_code_digest(), *map(_installed, ("torch", "transformers", "tokenizers", "numpy", "gguf"))]
 
 
 def _installed(package: str) -> str | None:

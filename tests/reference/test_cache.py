@@ -1,5 +1,9 @@
 """The cache of oracles and suites."""
 
+import shutil
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -7,6 +11,7 @@ from parity.reference.cache import cached_folder, cached_oracle, cached_suite
 from parity.schema.golden import Expected, Golden
 from parity.schema.oracle import Oracle
 from parity.schema.row import Prompt
+from testkit.project import CHECKOUT
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +31,18 @@ def test_an_oracle_is_captured_once_for_each_key():
     again = cached_oracle("key", lambda: oracle(4))
     assert (again.golden, again.top_ids.tolist(), again.texts) == (first.golden, [[3, 9]], {3: "a", 9: "b"})
     assert cached_oracle("another key", lambda: oracle(4)).top_ids.tolist() == [[4, 9]]
+
+
+def test_an_entry_that_other_code_made_is_not_used(tmp_path):
+    def cached(text):
+        script = f"from parity.reference.cache import *; print(*cached_suite('key', lambda: {{{text!r}: []}}))"
+        return subprocess.check_output([sys.executable, "-Bc", script], cwd=tmp_path, text=True).strip()
+
+    shutil.copytree(CHECKOUT / "parity", tmp_path / "parity", dirs_exist_ok=True)
+    assert (cached("first"), cached("second")) == ("first", "first")
+    with (tmp_path / "parity/engines/follow.py").open("a") as file:
+        file.write("# edited\n")
+    assert cached("third") == "third"
 
 
 def test_a_suite_keeps_its_prompts_and_their_order():
