@@ -1,12 +1,15 @@
 """The records that an explanation is made of."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from parity.errors import ParityError, brief
 from parity.host.console import step
+from parity.host.python import PACKAGE
 from parity.ledger.compare import Difference
 from parity.schema.review import Cause as Blame
 
@@ -71,13 +74,17 @@ class Explanation:
 
     @contextmanager
     def noting_errors(self, what: str) -> Iterator[None]:
-        """Turn an error in one source of evidence into a note, so that the others still count."""
+        """Note evidence that cannot be had, so that the rest still counts. A mistake in parity's own code is raised."""
         try:
             with step(f"trying to {what}"):
                 yield
         except ParityError as error:
             self.notes.append(f"Could not {what}: {str(error).splitlines()[0]}")
-        except Exception as error:  # an unusual architecture fails in its own way
+        except Exception as error:
+            # An unusual architecture fails inside its own code or in one of torch's operations, as does a full memory.
+            place = Path(traceback.extract_tb(error.__traceback__)[-1].filename).resolve()
+            if place.is_relative_to(PACKAGE) and not isinstance(error, RuntimeError | MemoryError):
+                raise
             self.notes.append(f"Could not {what} ({brief(error)}).")
 
 
