@@ -115,7 +115,8 @@ jobs:
           git add findings
           folders() { git diff --cached --name-only --relative "$@" | cut -d/ -f2 | sort -u; }
           closed=$(folders -G'"kind": "closing"')
-          failed=$(comm -23 <(folders) <(echo "$closed"))
+          passed=$(comm -23 <(folders -G'"kind": "passed"') <(echo "$closed"))
+          failed=$(comm -23 <(folders) <(printf '%s\n' "$closed" "$passed" | sort))
 
           # The same findings have the same folders each night, so they get one branch and one pull request.
           propose() {
@@ -135,10 +136,12 @@ jobs:
           }
           propose closings "$closed" "Close the findings that the nightly run shows to be fixed" \
             "Until this is merged, each finding would excuse its bug if that came back."
+          propose passes "$passed" "Record the nightly run's passes of targets with open findings" \
+            "Until this is merged, each finding would excuse its bug if that came back."
           propose findings "$failed" "Record the nightly run's findings" \
             "Each row stays failing until a reviewed diagnosis lands. Run \`parity status\` on this branch."
 
-          if [ "$RESULT" = failure ] && [ -z "$closed$failed" ]; then
+          if [ "$RESULT" = failure ] && [ -z "$closed$passed$failed" ]; then
             message="A run failed, but left no new finding or closing to propose. Its log says what could not run."
             echo "::warning::$message"
             printf '> %s\n\n' "$message" >>"$GITHUB_STEP_SUMMARY"

@@ -31,9 +31,13 @@ def named_files(root: Path, argv: Sequence[str]) -> list[Path]:
     return [path for path in paths if os.path.isfile(path)]  # noqa: PTH113
 
 
+def scripts_among(root: Path, argv: Sequence[str]) -> list[Path]:
+    return [path for path in named_files(root, argv) if path.suffix in SCRIPT_SUFFIXES or _is_program(path)]
+
+
 def program_files(root: Path, argv: Sequence[str], search_path: str | None) -> dict[str, Path]:
     """Return a command's code by name: its executable, the scripts that it is given, and the libraries beside it."""
-    paths = [path for path in named_files(root, argv) if path.suffix in SCRIPT_SUFFIXES or _is_program(path)]
+    paths = scripts_among(root, argv)
     if executable := find_program(root, argv[0], search_path):
         beside = sorted(executable.resolve().parent.glob("lib*"))
         paths = [

@@ -73,6 +73,8 @@ class CommandEngine(Engine):
         try:
             with self._supervised(f"gave no reply in {job.target.timeout:g} s. It must flush stdout after each line"):
                 answer = self._ask(line, size_limit(requests, job.top_k))
+                if not self._has_run:
+                    self._evidence.started(self._program.processes())
                 reply = parse_reply(answer, _CommandReply, ". Stdout is for replies, and logs belong on stderr")
                 outputs = [output_of(each.ids, each.logprobs, job.top_k) for each in self._outputs(reply)]
                 for request, given, output in zip(requests, reply.outputs or (), outputs, strict=False):

@@ -5,7 +5,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
 from parity.engines.base import Job
-from parity.errors import EngineFailure
+from parity.engines.running_code import Started, code_of, why_unidentified
+from parity.errors import CannotRun, EngineFailure
 from parity.host.machine import cpu_name, cpu_platform, slug
 from parity.schema.receipt import Identity
 from parity.schema.row import Pin, Target
@@ -26,10 +27,20 @@ class Evidence:
         self._job, self._local = job, local
         self.runtime: dict[str, Any] = {}
         self.executables: dict[str, str] = {}
+        self._code: dict[str, str] = {}
+        self._unidentified: str | None = None
         self._device: dict[str, Any] = {}
         self._loaded: dict[str, str] = {}
         self._wrong = False
         self._needed = weights_to_verify(job.pin, job.target)
+
+    def started(self, processes: list[Started]) -> None:
+        """Record the code of the engine's processes."""
+        try:
+            self._code = code_of(self._job.workspace, processes)
+            self._unidentified = why_unidentified(processes)
+        except CannotRun as error:
+            self._unidentified = str(error).rstrip(".")
 
     def loaded(self, hashes: dict[str, str]) -> None:
         """Record the hashes of files that the engine is known to have loaded."""
@@ -82,7 +93,14 @@ class Evidence:
             platform = cpu_platform() if on_this_cpu else target.backend
         device = self._device | ({"name": cpu_name()} if on_this_cpu else {})
         return Identity(
-            target.platform or platform, device, self.runtime, self.executables, self._loaded, self._weights()
+            target.platform or platform,
+            device,
+            self.runtime,
+            self.executables,
+            self._loaded,
+            self._weights(),
+            code=self._code,
+            unidentified=self._unidentified,
         )
 
     def _weights(self) -> Literal["verified", "unverified", "wrong"]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from parity.engines.base import Job
 from parity.engines.code import find_program, named_files, program_files
+from parity.engines.running_code import Started, processes_of
 from parity.errors import CannotRun, EngineFailure
 from parity.host.process import Child
 from parity.workspace.pins import resolve
@@ -26,7 +27,13 @@ class Program:
         self.executables = {name: job.workspace.hashes.sha256(path) for name, path in code.items()}
 
     def start(self, *, talks: bool = False) -> Child:
-        return Child(self.argv, self._root, self._job.target.env, talks=talks)
+        self._child = Child(self.argv, self._root, self._job.target.env, talks=talks)
+        return self._child
+
+    def processes(self) -> list[Started]:
+        """Return the processes that it has now. The command itself stands in for one that has already ended."""
+        asked = Started(self.argv, self._root, {**os.environ, **self._job.target.env})
+        return list(processes_of(self._child.pid)) or [asked]
 
     def files(self) -> list[Path]:
         return named_files(self._root, self.argv)

@@ -17,7 +17,7 @@ from parity.run.executor import Executor
 from parity.schema.receipt import Receipt
 from parity.workspace.images import named_runtime, pinned_image, with_image
 from parity.workspace.job import JobSpec
-from parity.workspace.source import SourceTree
+from parity.workspace.source import describe_source
 
 _HOME = Path("/opt/parity")
 """Where a container finds this copy of parity, so that the image need not hold one."""
@@ -29,14 +29,14 @@ class ContainerExecutor(Executor):
         pinned, image, containers = pinned_image(job), _image(job), Containers.find()
         containers.prepare(image, job.target.backend)
         # The image need not have git, so the sources are read here.
-        sources = SourceTree(job.workspace)
+        source = describe_source(job.workspace, job.target.sources)
         with worker.answer_folder(job.workspace) as folder:
             command = container_command(job, folder)
             try:
                 receipt = worker.wait_for_answer(Child(command, job.workspace.root), command[0], folder)
             finally:
                 containers.remove(f"parity-{folder.name}")
-        return with_image(replace(receipt, source=sources.describe_run(job.target.sources)), pinned, image, "verified")
+        return with_image(replace(receipt, source=source), pinned, image, "verified")
 
 
 def container_command(job: JobSpec, answer_folder: Path) -> list[str]:

@@ -84,6 +84,10 @@ class Child:
             while chunk := log.read(1 << 16):
                 self._tail = (self._tail + chunk)[-_TAIL_BYTES:]
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def tail(self) -> str:
         """Return the last lines of the child's log."""
         return "\n".join(self._tail.decode(errors="replace").strip().splitlines()[-12:])

@@ -96,7 +96,7 @@ class TargetItem(pytest.Item):
         findings = [each for each in row.findings if each.state.finding.target == job.target_name]
         steps = [f"finding {each.id} is open. Next: {each.step.command}" for each in findings]
         if option.parity_allow_known:
-            steps += [f"finding {name} is fixed. Commit its closing, in findings/." for name in result.closings]
+            steps += [f"finding {name} seems fixed. Commit findings/{name}/." for name in result.outcome.mended]
         told = printable("\n".join([*result_lines(result, verbose=option.verbose > 0), *steps]))
 
         status = result.exit_status(allow_known=option.parity_allow_known)

@@ -74,13 +74,18 @@ def target_detail(target: TargetStatus) -> str:
     if target.changed:
         edited = f" ({', '.join(target.edited[:3])}{', ...' * (len(target.edited) > 3)})" if target.edited else ""
         parts.append(f"changed since: {', '.join(target.changed)}{edited}")
+    if target.unidentified:
+        parts.append(f"the engine may have changed since, as {target.unidentified}")
     return "; ".join([*parts, *run.labels])
 
 
 def finding_stage(finding: OpenFinding) -> str:
     state = finding.state
     cause = f" as {state.diagnosis.event.cause}" if state.diagnosis else ""
-    flaky = [f"flaky: {finding.tally.failures} of {finding.tally.tries} tries failed"] if finding.tally.flaky else []
+    rate = f"{finding.tally.failures} of {finding.tally.tries} tries failed"
+    closes = f"so it closes after {count(finding.passes_to_close, 'passing run')} in a row"
+    kind = "flaky" if finding.tally.flaky else "it has come back"
+    flaky = [f"{kind}: {rate}, {closes}"] if finding.tally.flaky or finding.passes_to_close > 1 else []
     return "; ".join([f"{state.stage}{cause}, first seen {age(state.finding.first.created)}", *flaky, *finding.labels])
 
 
@@ -125,6 +130,7 @@ def _row_json(row: RowStatus) -> dict[str, Any]:
         "findings": [finding.id for finding in row.findings],
         "next": [
             {"finding": each.id, "stage": each.state.stage, "command": each.step.command, **asdict(each.tally)}
+            | {"passes_to_close": each.passes_to_close}
             for each in row.findings
         ],
         "closed": [{"finding": state.finding.id, "as": state.stage} for state in row.closed],
@@ -146,4 +152,5 @@ def _target_json(target: TargetStatus) -> dict[str, Any]:
         "dirty": bool(run and run.dirty),
         "labels": run.labels if run else [],
         "changed": target.changed,
+        "unidentified": target.unidentified,
     }

@@ -13,7 +13,7 @@ from parity.report.review_warnings import warning_lines
 from parity.review.diff.golden_diff import TokenChange
 from parity.review.log.event_log import Finding
 from parity.review.log.events import REVISIONS
-from parity.review.log.tallies import tally_of
+from parity.review.log.tallies import count_of
 from parity.review.log.working_log import WorkingEventLog
 from parity.review.policy.likeness import alike_groups
 from parity.review.policy.rules import PERMISSIONS
@@ -96,7 +96,7 @@ def _diagnosis_points(log: WorkingEventLog, diagnosis: Diagnosis, groups: list[l
         stages = " or ".join(dict.fromkeys(state_of(log, finding).stage for finding in group))
         yield f"{_named(group)}, now {stages}: {_failure(group[0])}"
     for finding in (finding for group in groups for finding in group):
-        if (tally := tally_of(log.workspace, finding)).flaky:
+        if (tally := count_of(log, finding).tally).flaky:
             yield f"{finding.id} is flaky: {tally.failures} of {tally.tries} tries failed"
         for stored in log.of(finding.id, Reproduction):
             yield f"run again by {stored.event.who} on {stored.event.where}: {stored.event.outcome}"

@@ -6,11 +6,9 @@ from parity.errors import CANNOT_RUN, OK
 from parity.host import actions
 from parity.report.judgement import first_failure
 from parity.report.markup import code
-from parity.report.runs import exit_status_lines, result_lines, summary_lines
+from parity.report.runs import exit_status_lines, result_lines, summary_lines, uncommitted_golden_lines
 from parity.run.result import RunResult
 from parity.run.summary import RunSummary
-from parity.schema.keys import Key
-from parity.workspace.goldens import quantized_path
 from parity.workspace.root import Workspace
 from parity.workspace.rows import row_path
 
@@ -39,7 +37,7 @@ def run_markdown(summary: RunSummary) -> str:
 
 
 def run_annotations(workspace: Workspace, summary: RunSummary) -> Iterator[str]:
-    """Yield an error for each result that makes the job fail, and a warning for each golden that is not committed."""
+    """Yield an error for each result that makes the job fail."""
     at_fault = [result for result in summary.results if not _is_fine(summary, result)]
     if not at_fault and summary.exit_status == CANNOT_RUN:
         at_fault = [result for result in summary.results if result.verdict == "not-run"]
@@ -51,21 +49,8 @@ def run_annotations(workspace: Workspace, summary: RunSummary) -> Iterator[str]:
         title = " ".join(filter(None, ("parity:", result.row, result.target)))
         file = actions.checkout_path(workspace.root / row_path(result.row))
         yield actions.annotation("error", message, file=file, title=title)
-    for path in _uncommitted_goldens(workspace, summary):
-        message = (
-            f"{path} is not committed, so every job captures it again, and nothing holds the quantized files to their "
-            "hashes. Run the target in your own checkout, and commit that folder."
-        )
-        yield actions.annotation("warning", message, title="parity: a golden is not committed")
-
-
-def _uncommitted_goldens(workspace: Workspace, summary: RunSummary) -> Iterator[str]:
-    """A quantized target's first run writes its golden, which a runner throws away."""
-    for receipt in (result.stored.receipt for result in summary.results if result.stored):
-        if Key.of("quantized", receipt.row, receipt.target) in receipt.inputs and (git := workspace.repository):
-            path = quantized_path(receipt.row, receipt.target)
-            if not git.fields("ls-files", "-z", "--", git.prefix + path):
-                yield path
+    for line in uncommitted_golden_lines(summary):
+        yield actions.annotation("error", line, title="parity: a golden is not committed")
 
 
 def _is_fine(summary: RunSummary, result: RunResult) -> bool:

@@ -63,7 +63,7 @@ def _finding_lines(result: RunResult) -> Iterator[str]:
     elif outcome.joined:
         yield f"changed failure of a flaky target, which joins finding {outcome.finding}"
     elif outcome.returned:
-        yield f"the failure of {outcome.finding} has come back, since {outcome.returned}."
+        yield f"the failure of {outcome.finding} counts as having come back, since {outcome.returned}."
         yield "Fix it again, or have a new diagnosis approved."
     elif outcome.failure:
         kind = "new failure" if outcome.failure == "new" else "changed failure, not that of an open finding"
@@ -114,13 +114,23 @@ def summary_lines(summary: RunSummary) -> Iterator[str]:
     for result in summary.results:
         if result.missing == "required":
             yield f"{result.row} {result.target} had to run here, and gave no verdict that counts"
-        for name in result.closings if summary.allow_known else ():
+        for name in result.outcome.mended if summary.allow_known else ():
+            record = "closing" if result.stored and result.stored.receipt.approvals else "pass"
             yield (
-                f"finding {name} is fixed, but its closing is not committed, so it would still excuse the bug. "
+                f"finding {name} seems fixed, but its {record} is not committed, so it would still excuse the bug. "
                 f"Run `parity run {result.row} --target {result.target}` or ingest this receipt, and commit findings/."
             )
+    yield from uncommitted_golden_lines(summary)
     if summary.self_reviewed:
         yield "self-reviewed: this workspace lets an author approve their own work"
+
+
+def uncommitted_golden_lines(summary: RunSummary) -> Iterator[str]:
+    for path in summary.uncommitted_goldens:
+        yield (
+            f"{path} is not committed, so nothing holds the quantized files to their hashes. "
+            "Run the target in your own checkout, and commit that folder."
+        )
 
 
 def exit_status_lines(summary: RunSummary, *, offers_only: bool) -> Iterator[str]:

@@ -1,16 +1,15 @@
 """Forgetting a failed experiment: its uncommitted findings and failing runs leave the status, but are not deleted."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from parity.errors import BadInput, unknown
 from parity.ledger import receipts
 from parity.ledger.index import Ledger, ReceiptSummary
 from parity.review.actions.findings import discard
-from parity.schema.row import Row
+from parity.review.policy.flakiness import what_differs
+from parity.schema.receipt import Receipt
 from parity.status.overview import OpenFinding, Status, TargetStatus, overview
 from parity.workspace.root import Workspace
-from parity.workspace.row_kind import kind_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +27,10 @@ class ForgetResult:
 
 def forget(workspace: Workspace, row_name: str, target_name: str) -> ForgetResult:
     """Take a target's failures since its last pass out of the status, and discard its uncommitted findings."""
+
+    def receipt_of(run: ReceiptSummary) -> Receipt:
+        return receipts.find(workspace, run.id).receipt
+
     with workspace.locked():
         [row] = overview(workspace, [row_name]).rows
         if row.error:
@@ -40,14 +43,11 @@ def forget(workspace: Workspace, row_name: str, target_name: str) -> ForgetResul
         runs = Ledger(workspace).history(row_name, target_name)
         passes = [run for run in runs if run.verdict == "pass" and not run.partial]
         recent = runs[runs.index(passes[-1]) + 1 :] if passes else runs
-        failures = [
-            run
-            for run in recent
-            if run.verdict == "fail"
-            and not any(each.matches(receipts.find(workspace, run.id).receipt) for each in findings if each.id in kept)
-        ]
-        has_sources, contradicted = _rests_on_sources(row.definition, target_name), None
-        if passes and not all(_differ(passes[-1], run, has_sources) for run in failures):
+        staying = [each for each in findings if each.id in kept]
+        failures = [run for run in recent if run.verdict == "fail"]
+        failures = [run for run in failures if not any(each.matches(receipt_of(run)) for each in staying)]
+        contradicted = None
+        if passes and not all(what_differs(receipt_of(passes[-1]), receipt_of(run)) for run in failures):
             contradicted = passes[-1]
         # Older runs must not surface in the pass's place. The failures go last, so that an interruption shows no pass.
         for run in [*(runs[: runs.index(contradicted) + 1] if contradicted else ()), *failures]:
@@ -67,33 +67,6 @@ def _discard(workspace: Workspace, finding: OpenFinding) -> str | None:
     except BadInput as refusal:
         return str(refusal)
     return None
-
-
-def _rests_on_sources(row: Row | None, target_name: str) -> bool:
-    """Return whether an edit of the repository's sources counts as a change of this target."""
-    if row is None or target_name not in row.targets:
-        return False
-    return bool(row.targets[target_name].sources) or kind_of(row).rests_on_repository
-
-
-def _differ(passed: ReceiptSummary, failed: ReceiptSummary, has_sources: bool) -> bool:
-    """Return whether two runs are known to have tested different things.
-
-    An engine that crashed may have recorded less about itself, so a missing value is no evidence of a difference.
-    """
-    before, after = passed.identity, failed.identity
-    pairs: list[tuple[str | None, str | None]] = [(before.dump, after.dump)]
-    pairs += [(digest, failed.inputs.get(key)) for key, digest in passed.inputs.items()]
-    pairs += [(passed.tree, failed.tree)] if has_sources else []
-    return (
-        any(old and new and old != new for old, new in pairs)
-        or _files_differ(before.executables, after.executables)
-        or _files_differ(before.artifacts, after.artifacts)
-    )
-
-
-def _files_differ(first: Mapping[str, str], second: Mapping[str, str]) -> bool:
-    return not (first.items() <= second.items() or second.items() <= first.items())
 
 
 def _set_aside(workspace: Workspace, receipt_id: str) -> None:

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from parity.errors import BadInput
+from parity.errors import BadInput, CannotRun
+from parity.host.console import note
 from parity.ledger import receipts
 from parity.ledger.index import ReceiptSummary
 from parity.ledger.receipts import Origin, StoredReceipt
@@ -30,7 +31,11 @@ def ingest(workspace: Workspace, paths: list[Path], policy: RunPolicy) -> list[R
     checked = {stored.id: (stored, origin) for stored, origin in (_check(workspace, file) for file in files)}
     outputs.remember(workspace, files)
     oldest_first = sorted(checked.values(), key=lambda each: each[0].receipt.created)
-    results = [record(workspace, stored, policy, origin) for stored, origin in oldest_first]
+    results = []
+    for stored, origin in oldest_first:
+        is_doubtful_pass = origin == "unjudged" and stored.receipt.verdict == "pass"
+        own_policy = replace(policy, findings=False) if is_doubtful_pass else policy
+        results.append(record(workspace, stored, own_policy, origin))
     staleness = Staleness(workspace)
     return [replace(result, stale=_changes_since(workspace, staleness, result)) for result in results]
 
@@ -53,6 +58,9 @@ def _check(workspace: Workspace, path: Path) -> tuple[StoredReceipt, Origin]:
         if receipt.inputs != inputs_of(items, receipt.row, receipt.target, receipt.identity.platform):
             return stored, "unjudged"
         flaw = _misstated(job, receipt) or kind_of(job.row).why_receipt_is_invalid(job, receipt)
+    except CannotRun as error:
+        note(f"{path} cannot be judged again here, so it stays stale: {error}")
+        return stored, "unjudged"
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
     if flaw:

@@ -1,9 +1,13 @@
 """Judging a model row's receipt again from the outputs that it holds."""
 
+from msgspec.structs import replace
+
 from parity.engines.evidence import weights_to_verify
+from parity.errors import CannotRun
 from parity.judge.verdict import Anchored, judge
 from parity.kernels.patches.proof import why_unproven
 from parity.run.measure import LoadedTarget, labels_of
+from parity.run.uncommitted import uncommitted_target
 from parity.schema.golden import Golden
 from parity.schema.labels import PLACEMENT_LABELS, Label
 from parity.schema.receipt import Receipt
@@ -42,13 +46,27 @@ def _why_pass_is_invalid(loaded: LoadedTarget, receipt: Receipt) -> str | None:
     again = judge(loaded.oracle, loaded.target, trace, anchored, needs_logprobs=loaded.engine().gives_logprobs)
     if again.problems or again.inconclusive:
         return f"judged again, {again.problems[0].message if again.problems else again.inconclusive}"
-    if (built_in := receipt.judgement.uncommitted) and (built_in.problems or built_in.inconclusive):
-        return "its built-in cases did not pass"
+    if receipt.judgement.uncommitted and (flaw := _why_built_in_is_invalid(loaded, receipt)):
+        return flaw
     # A receipt from parity's first release states neither what it would have caught nor any caveat.
     stated = receipt.judgement
     if (stated.would_catch or stated.caveats) and not anchored and stated.caveats != again.caveats:
         return "judged again, it has other caveats"
     return None
+
+
+def _why_built_in_is_invalid(loaded: LoadedTarget, receipt: Receipt) -> str | None:
+    """Judge the built-in cases against a reference that is computed here. Raise CannotRun if that cannot be had."""
+    if (run := receipt.uncommitted) is None:
+        return "it lacks the outputs of its built-in cases"
+    try:
+        built_in = uncommitted_target(loaded, run.suite)
+    except ModuleNotFoundError as error:
+        raise CannotRun(f"the reference needs {error.name}.") from None
+    trace = trace_of(built_in, replace(receipt, outputs=run.outputs, scores=run.scores))
+    again = judge(built_in.oracle, built_in.target, trace, None, needs_logprobs=loaded.engine().gives_logprobs)
+    flaw = again.problems[0].message if again.problems else again.inconclusive
+    return flaw and f"in its built-in cases, judged again, {flaw}"
 
 
 def _along_anchor(anchor: Golden, oracle: Golden, trace: Trace) -> Trace:

@@ -50,7 +50,7 @@ def plan(workspace: Workspace, selection: Selection, options: RunOptions, requir
     if selection.backend and selection.target:
         raise BadInput("pass --backend or --target, not both.")
     whole = (_every_row if selection.every_row else _named_rows)(workspace, selection, options)
-    _check_requirable(require, selection, whole.jobs)
+    _check_requirable(require, whole.jobs)
     jobs = whole.jobs if selection.shard is None else _shard(whole.jobs, selection.shard)
     return Plan(_for_runtime(workspace, jobs, options.runtime) if options.runtime else jobs, whole.unreadable)
 
@@ -85,11 +85,11 @@ def _every_row(workspace: Workspace, selection: Selection, options: RunOptions) 
     raise unknown("target", selection.target, {job.target_name for job in jobs})
 
 
-def _check_requirable(require: Sequence[str], selection: Selection, jobs: list[JobSpec]) -> None:
+def _check_requirable(require: Sequence[str], jobs: list[JobSpec]) -> None:
     for backend in require:
         if backend not in get_args(Backend):
             raise unknown("backend", backend, get_args(Backend), "--require")
-        if (selection.backend or selection.target) and jobs and all(job.target.backend != backend for job in jobs):
+        if all(job.target.backend != backend for job in jobs):
             raise BadInput(f"--require {backend} cannot hold, since none of the chosen targets is on {backend}.")
 
 

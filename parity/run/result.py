@@ -50,11 +50,6 @@ class RunResult:
     def lost(self) -> bool:
         return isinstance(self.error, Lost)
 
-    @property
-    def closings(self) -> list[str]:
-        """The findings that this pass closed, or would have closed if it had been recorded."""
-        return [*self.outcome.closed, *self.outcome.closable]
-
     def exit_status(self, *, allow_known: bool) -> int:
         """Return what this run alone adds to a command's exit status."""
         if self.verdict == "fail":
@@ -62,7 +57,7 @@ class RunResult:
         if self.bad_input or self.unsaved:
             return BAD_INPUT
         # CI throws its checkout away. The finding would stay open on the trunk, and excuse the bug if it came back.
-        if allow_known and self.closings:
+        if allow_known and self.outcome.mended:
             return FAILED
         inconclusive = self.stored and self.stored.receipt.judgement.inconclusive
         return CANNOT_RUN if inconclusive or self.lost or self.stale or self.missing == "required" else OK

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from parity.errors import BadInput, ParityError
 from parity.host import machine, sdk
-from parity.host.files import read_bytes, sha256, write_atomic
-from parity.host.python import PACKAGE
+from parity.host.files import read_bytes, write_atomic
+from parity.host.python import own_code_digest
 from parity.ledger import receipts
 from parity.ledger.index import ReceiptSummary
 from parity.ledger.receipts import StoredReceipt
@@ -108,8 +108,8 @@ class Journal:
             return "its last run reached no verdict"
         if changed := [name for name, value in self._setting.items() if last.setting.get(name) != value]:
             return f"{changed[0]} changed"
-        if target.dump or target.borrows_server:
-            return "nothing shows that its dump or server is the same"
+        if target.dump or stored.receipt.identity.unidentified:
+            return "nothing shows that its dump or engine is the same"
         if target.program and stored.receipt.source is None:
             return "outside git, nothing shows that its source is the same"
         run = ReceiptSummary.of(stored.id, stored.receipt)
@@ -137,7 +137,7 @@ def _machine_facts(backend: str, in_container: bool) -> dict[str, object]:
     software = [sys.version, sdk.installed(), rocm and _stamps(rocm.tree.glob("lib/libamd*"))]
     return {
         "the installed software": None if in_container else software,
-        "parity itself": [sha256(path.read_bytes()) for path in sorted(PACKAGE.rglob("*.py"))],
+        "parity itself": own_code_digest(),
         "the device": _device(backend),
         "the environment": machine.environment(),
     }

@@ -1,11 +1,14 @@
 """The results of a whole command, with where their rows now stand, and its exit status."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from parity.errors import CANNOT_RUN, FAILED, OK, worst
+from parity.host import actions
 from parity.run.result import RunResult
+from parity.schema.keys import Key
 from parity.status.overview import Status, overview
+from parity.workspace.goldens import quantized_path
 from parity.workspace.root import Workspace
 
 BISECT_SKIP = 125
@@ -26,6 +29,8 @@ class RunSummary:
     allow_known: bool = False
     only: bool = False
     """Whether only these runs count toward the exit status, whatever the rest of their rows do."""
+    uncommitted_goldens: list[str] = field(default_factory=list)
+    """The goldens of quantized targets that CI made itself, and will throw away."""
 
     @classmethod
     def of(
@@ -42,12 +47,13 @@ class RunSummary:
         # A failure that could not be saved is in no ledger.
         rows |= {result.row: "failing" for result in results if result.unsaved and result.verdict == "fail"}
         failing = {row.row: [each.target for each in row.targets if each.status == "failing"] for row in seen.rows}
-        return cls(results, rows, failing, seen.self_review, must_run, allow_known, only)
+        goldens = _uncommitted_goldens(workspace, results) if allow_known or actions.in_actions() else []
+        return cls(results, rows, failing, seen.self_review, must_run, allow_known, only, goldens)
 
     @property
     def exit_status(self) -> int:
         statuses = [result.exit_status(allow_known=self.allow_known) for result in self.results]
-        if self._has_failing_row():
+        if self._has_failing_row() or self.uncommitted_goldens:
             statuses.append(FAILED)
         ran = [result.row for result in self.results if result.verdict != "not-run"]
         has_run = {
@@ -70,3 +76,10 @@ class RunSummary:
             return "failing" in self.rows.values()
         counted = (each for each in self.results if not (each.stored and each.stored.receipt.scope == "trial"))
         return any(each.target in self.failing_targets.get(each.row, ()) for each in counted)
+
+
+def _uncommitted_goldens(workspace: Workspace, results: list[RunResult]) -> list[str]:
+    ran = [result.stored.receipt for result in results if result.stored]
+    quantized = [run for run in ran if Key.of("quantized", run.row, run.target) in run.inputs]
+    paths, repository = [quantized_path(run.row, run.target) for run in quantized], workspace.repository
+    return [path for path in paths if repository and not repository.git("ls-files", "--", repository.prefix + path)]

@@ -1,16 +1,16 @@
 """Running more cases than a reported golden has, against a reference that is computed here and never committed.
 
-Published IDs are few, and come with no margins. Where the weights can be had, the reference supplies both.
+Published IDs are few, and come with no margins. The reference supplies both.
 """
 
 import dataclasses
+import json
 from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
 from parity.engines.follow import follow
 from parity.errors import BadInput, CannotRun
-from parity.host.console import note
 from parity.reference.cache import cached_oracle, cached_suite
 from parity.reference.capture import capture
 from parity.reference.model import Reference
@@ -41,7 +41,7 @@ def has_only_reported_ids(loaded: LoadedTarget) -> bool:
 
 
 def measure_with_built_in(loaded: LoadedTarget, choose_suite: Callable[[Reference], Suite]) -> Measurement:
-    """Measure a target on the published IDs and then, if the weights can be had, on the built-in cases too."""
+    """Measure a target on the published IDs and then on the built-in cases, without which there is no pass."""
     job, target, published = loaded.job, loaded.target, measure(loaded)
     has_answered = all(problem.code == "divergence" for problem in published.judgement.problems)
     if not has_answered or job.options.cases or target.cases or not loaded.engine().resumable:
@@ -50,22 +50,15 @@ def measure_with_built_in(loaded: LoadedTarget, choose_suite: Callable[[Referenc
         return _without_built_in(published, "they have no limits for a quantized target")
     try:
         resolve(job.workspace, job.row.model, job.options.weights)
-    except CannotRun as error:
-        if job.options.weights and not published.judgement.problems:
-            raise
-        note(f"warning: {error}")
-        return _without_built_in(published, "the weights could not be had")
-    try:
         margins = reference_margins(loaded, published.judgement, with_reports=True)
         published = dataclasses.replace(published, judgement=replace(published.judgement, margins=margins))
         suite = cached_suite(["built-in", job.row.model.files], lambda: _chosen(loaded, choose_suite))
         return _joined(loaded, published, suite, measure(uncommitted_target(loaded, suite)))
     except (CannotRun, BadInput) as error:
-        # "Could not run" would hide the failure on the published IDs.
-        if not published.judgement.problems:
-            raise
-        note(f"warning: {error}")
-        return _without_built_in(published, "an error stopped them")
+        if published.judgement.problems:  # "could not run" would hide this failure
+            return _without_built_in(published, str(error))
+        alone = f"To check the published IDs alone, set `cases = {json.dumps(list(job.row.cases))}` on the target."
+        raise type(error)(f"{Label.NO_BUILT_IN.text(str(error))} {alone}") from None
 
 
 def uncommitted_target(loaded: LoadedTarget, suite: Suite) -> LoadedTarget:

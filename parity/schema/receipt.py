@@ -13,6 +13,7 @@ from parity.schema.row import Reported, Suite
 Scope = Literal["whole", "some-cases", "trial", "outside-image"]
 Unknown = Literal["hidden-end", "hidden-token", "no-text", "refused"]
 """Why the token after an output's last is not known, although the engine did nothing wrong."""
+NOT_STARTED_HERE = "parity did not start its server"
 
 
 class StoredScores(Record):
@@ -62,6 +63,8 @@ class Source(Record):
     """A digest of the files' contents, apart from parity's own folders. Committing does not change it."""
     uncommitted: dict[str, str | None] = {}
     """The source files that differed from `revision`, by path in the repository: git's blob ID, or None if deleted."""
+    code: Sha256 | None = None
+    """Like `tree`, but only of the files whose names show them to be code."""
 
 
 class PatchEvidence(Record):
@@ -91,6 +94,10 @@ class Identity(Record):
     weights: Literal["verified", "unverified", "wrong"] = "unverified"
     dump: Sha256 | None = None
     patch: PatchEvidence | None = None
+    code: dict[str, str] = {}
+    """The digest of each file or folder of code that the engine was seen to run, by its path on that machine."""
+    unidentified: str | None = None
+    """Why parity could not see the engine's code, and so cannot tell later whether it is still the same."""
 
 
 class Receipt(Record):

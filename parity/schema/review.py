@@ -21,7 +21,7 @@ class Policy(Record):
 
 
 class Tally(Record):
-    """How often a target was tried since one of its findings was opened, and how often it failed."""
+    """How often a finding's target was tried, and how often it failed."""
 
     failures: int
     tries: int
@@ -98,13 +98,22 @@ class Failure(Event, tag="failure"):
     """The committed value of each input that differed from it."""
     anchored: bool = False
     drift: float | None = None
+    """Only older failures have it. The receipt holds the same."""
     joins: bool = False
     unlanded: dict[str, str | None] = {}
     """The trunk's version of each source file that the run had in another version."""
     tally: Tally | None = None
-    """For a flaky target, the count up to and including this run."""
+    """For a failure that has come and gone, the count up to and including this run."""
     whole_receipt: Sha256 | None = None
     """The ID of the run's own receipt, where `receipt` is an abridged copy."""
+
+
+class Passed(Event, tag="passed"):
+    """A passing run that left a finding open. It follows the approvals known at the time."""
+
+    finding: FindingId
+    receipt: Sha256
+    tally: Tally
 
 
 class Reproduction(Event, tag="reproduction"):
@@ -182,7 +191,7 @@ class Review(Signed, tag="review"):
     comment: str = ""
 
 
-AnyEvent = Failure | Reproduction | Closing | Diagnosis | Revision | Review
+AnyEvent = Failure | Passed | Reproduction | Closing | Diagnosis | Revision | Review
 
 E = TypeVar("E", bound=Event, covariant=True)
 

@@ -11,12 +11,13 @@ from parity.ledger.index import Ledger, ReceiptSummary
 from parity.ledger.receipts import StoredReceipt
 from parity.review.diff.anchors import lost_anchors
 from parity.review.log.event_log import Finding
-from parity.review.log.tallies import tally_of
+from parity.review.log.tallies import count_of
 from parity.review.log.working_log import WorkingEventLog
+from parity.review.policy.flakiness import passes_to_close
 from parity.review.policy.pending import awaiting_review
 from parity.review.policy.state import FindingState, state_of
 from parity.review.policy.symptoms import is_same_failure
-from parity.schema.receipt import Receipt
+from parity.schema.receipt import NOT_STARTED_HERE, Receipt
 from parity.schema.review import Revision, StoredEvent, Tally
 from parity.schema.row import Row
 from parity.status.kernel_links import KernelLink, kernel_links, readable_rows
@@ -42,6 +43,8 @@ class TargetStatus:
     """For a stale target, the kinds of input that differ from its last run's."""
     edited: list[str] = field(default_factory=list)
     """Where its sources have changed, the uncommitted files that are newer than the run."""
+    unidentified: str | None = None
+    """For a stale target, why parity cannot tell whether its engine is still the one that passed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +53,8 @@ class OpenFinding:
     step: Step
     opening_run: StoredReceipt | None
     tally: Tally
+    passes_to_close: int
+    """How many runs in a row must pass once the engine's code has been fixed."""
 
     @property
     def labels(self) -> list[str]:
@@ -183,16 +188,7 @@ def _row_status(
         cached = cache.read(name, with_items=has_pass) if log.workspace.has(row_path(name)) else None
         row = cached.row if cached else None
         states = [state_of(log, finding) for finding in findings]
-        opened = [
-            OpenFinding(
-                state,
-                next_step(log, state, row),
-                log.receipt(state.finding.id, state.finding.first.receipt),
-                tally_of(log.workspace, state.finding),
-            )
-            for state in states
-            if state.is_open
-        ]
+        opened = [_open_finding(log, state, row) for state in states if state.is_open]
         failing = [each.state.finding.target for each in opened]
         targets = [
             _target_status(log.workspace, staleness, cached, target, latest.get(target), target in failing)
@@ -205,6 +201,12 @@ def _row_status(
         return RowStatus(name, None, doubtful, [], [], str(error))
     closed = [state for state in states if not state.is_open]
     return RowStatus(name, row, targets, opened, closed, None, compiled, lost)
+
+
+def _open_finding(log: WorkingEventLog, state: FindingState, row: Row | None) -> OpenFinding:
+    finding = state.finding
+    opening, tally = log.receipt(finding.id, finding.first.receipt), count_of(log, finding).tally
+    return OpenFinding(state, next_step(log, state, row), opening, tally, passes_to_close(log, finding, tally))
 
 
 def _target_status(
@@ -220,5 +222,7 @@ def _target_status(
     if cached is None or entry is None or entry.verdict != "pass":
         return TargetStatus(name, "not-run", entry)
     changed = staleness.changes(JobSpec(workspace, entry.row, cached.row, name), cached.items, entry)
-    edited = staleness.edited_files(cached.row.targets[name], entry) if "sources" in changed else []
-    return TargetStatus(name, "stale" if changed else "passing", entry, changed, edited)
+    target = cached.row.targets[name]
+    edited = staleness.edited_files(target, entry) if "sources" in changed else []
+    unidentified = NOT_STARTED_HERE if target.borrows_server else entry.identity.unidentified
+    return TargetStatus(name, "stale" if changed or unidentified else "passing", entry, changed, edited, unidentified)

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from datetime import datetime
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from importlib import metadata
 from pathlib import Path
 
 from parity.engines.code import named_files, plugin_file, program_files
+from parity.engines.running_code import code_digest
 from parity.errors import BadInput
 from parity.ledger import receipts
 from parity.ledger.index import ReceiptSummary
@@ -31,6 +32,7 @@ class Staleness:
         self._workspace = workspace
         self._hash = cache(lambda path: workspace.hashes.sha256(path) if path.is_file() else None)
         self._program_files = cache(program_files)
+        self._code_digest = cache(partial(code_digest, workspace))
         self._plugin_file = cache(plugin_file)
         self._runtimes = cache(read_runtimes)
         self._version = cache(_installed_version)
@@ -48,7 +50,7 @@ class Staleness:
         changed = changed_kinds(run.inputs, inputs_of(items, run.row, run.target, run.platform))
         origin = receipts.origin(self._workspace, run.id) if run.id in self._ingested else "here"
         if origin == "unjudged" and not changed:
-            changed.append("goldens (ingest its receipt again)")
+            changed.append("goldens or reference (ingest its receipt again)")
         if ran_outside_image(pinned_image(job, self._runtimes), run.identity):
             changed.append("runtime")
         changed += self._changed_software(job, run.identity, ran_here=origin == "here")
@@ -90,6 +92,8 @@ class Staleness:
 
     def _program_differs(self, target: Target, ran: Identity, in_image: bool) -> bool:
         root = self._workspace.root
+        if not in_image and any(self._code_digest(name) != digest for name, digest in ran.code.items()):
+            return True
         if argv := target.program:
             files = self._program_files(root, tuple(argv), target.env.get("PATH"))
             if not in_image:

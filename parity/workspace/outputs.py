@@ -1,4 +1,4 @@
-"""Files that parity or an engine wrote into the repository, such as reports and logs.
+"""Files that parity wrote into the repository, such as reports and exported receipts.
 
 While git does not track them they are no part of the source, so writing one makes no pass stale.
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from parity.workspace.root import Workspace
 
-_LIST = "outputs"
+_LIST = "reports"
 
 
 def remember(workspace: Workspace, paths: Iterable[Path]) -> None:

@@ -3,7 +3,7 @@
 import glob
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
 
@@ -16,7 +16,10 @@ from parity.workspace import outputs
 from parity.workspace.root import Workspace
 
 SCRIPT_SUFFIXES = {".py", ".pyz", ".sh", ".js", ".mjs", ".ts", ".rb", ".pl", ".jl", ".jar", ".wasm", ".so", ".dll"}
-_CODE_SUFFIXES = SCRIPT_SUFFIXES | {".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".hip", ".metal", ".rs", ".go"}
+_CODE_SUFFIXES = SCRIPT_SUFFIXES | {
+    *(".c", ".cc", ".cpp", ".cxx", ".h", ".hh", ".hpp", ".inc", ".inl", ".s", ".rs", ".go", ".zig", ".swift", ".mm"),
+    *(".cu", ".cuh", ".ptx", ".hip", ".metal", ".cl", ".comp", ".wgsl", ".pyx", ".mojo", ".java", ".kt", ".cs"),
+}
 _LARGE = 16 << 20
 _MOST_UNCOMMITTED = 256
 _FULL_STAT = ("-c", "core.trustctime=true", "-c", "core.checkStat=default")
@@ -42,7 +45,8 @@ class SourceTree:
         if self._repository:
             self._files, self._changed = _working_files(self._repository, workspace.hashes)
             self._revision = self._repository.commit("HEAD")
-        self._outputs = outputs.remembered(workspace) | set(filter(self._is_empty, self._loose_files()))
+        outputs.remember(workspace, [self._top / path for path in self._changed if _is_our_stream(self._top / path)])
+        self._outputs = outputs.remembered(workspace)
 
     def describe(self, patterns: Sequence[str] | None = None) -> Source | None:
         """Describe the files that a target's `sources` name, or by default the repository less parity's folders."""
@@ -56,17 +60,9 @@ class SourceTree:
                 dirty=any(not self._is_output(path) for path in self._changed),
                 tree=digest({path: content for path, content in files.items() if content}),
                 uncommitted={path: files[path] for path in uncommitted[:_MOST_UNCOMMITTED]},
+                code=digest({path: content for path, content in files.items() if content and is_code(path)}),
             )
         return self._described[key]
-
-    def describe_run(self, patterns: Sequence[str] | None) -> Source | None:
-        """Describe the sources of a run that began when this tree was read, leaving out the logs that it wrote."""
-        later = SourceTree(self._workspace)
-        written = {path for path in later._loose_files() if later._files[path] != self._files.get(path)}
-        self._outputs |= written
-        self._described.clear()
-        outputs.remember(self._workspace, [self._top / path for path in self._outputs])
-        return self.describe(patterns)
 
     def edited_since(self, timestamp: float, patterns: Sequence[str] | None) -> list[str]:
         """Return the uncommitted source files that were written or deleted after a moment."""
@@ -74,12 +70,45 @@ class SourceTree:
         paths = ((name, self._top / name) for name in (source.uncommitted if source else ()))
         return [name for name, path in paths if not path.exists() or path.stat().st_mtime > timestamp]
 
+    def code_newer_than(self, file: Path, patterns: Sequence[str] | None) -> list[str]:
+        """Return the code, or the named sources, that changed after a file was written."""
+        names = {name for name in self._sources(tuple(patterns or ())) if patterns or is_code(name)}
+        own = os.path.relpath(file, self._top)
+        names.discard(own)
+        repository = self._repository
+        if repository and own in self._files and own not in self._changed:
+            is_rewritten = repository.fields("diff-files", "--name-only", "-z", "--", own)
+            if not is_rewritten:  # git wrote it, so its time says nothing, but its commit does
+                commit = repository.git("log", "-1", "--format=%H", "--", own).decode().strip()
+                edited = repository.fields("diff", "--name-only", "--no-renames", "-z", commit, "--")
+                return sorted(names & {*edited, *self._changed})
+        written = file.stat().st_mtime_ns
+        paths = {name: self._top / name for name in sorted(names)}
+        return [name for name, path in paths.items() if path.exists() and path.stat().st_mtime_ns > written]
+
     def _sources(self, patterns: tuple[str, ...]) -> Contents:
         if patterns not in self._selected:
-            named = {path: content for pattern in patterns for path, content in self._matching(pattern).items()}
-            everything = {path: content for path, content in self._files.items() if _is_product(path, self._prefix)}
-            self._selected[patterns] = named if patterns else everything
-        return {path: content for path, content in self._selected[patterns].items() if not self._is_output(path)}
+            if patterns:
+                files = {path: content for pattern in patterns for path, content in self._matching(pattern).items()}
+            else:
+                files = {path: content for path, content in self._files.items() if _is_product(path, self._prefix)}
+            files = {path: content for path, content in files.items() if not self._is_output(path)}
+            for link in [path for path in files if os.path.islink(f"{self._top}/{path}")]:  # noqa: PTH114
+                files |= self._behind(link)
+            self._selected[patterns] = files
+        return self._selected[patterns]
+
+    def _behind(self, link: str) -> Contents:
+        """Return the files that a symbolic link leads to, of which git knows nothing. Weights have their own pin."""
+        place = (self._top / link).resolve()
+        if self._top.resolve().is_relative_to(place):
+            return {}
+        found = {}
+        for path in [place] if place.is_file() else files_below(place):
+            if is_code(path.name) or path.stat().st_size <= _LARGE:
+                name = path.relative_to(place) if path != place else PurePosixPath(link).name
+                found[f"{link}/{name}"] = _content(path.resolve(), self._workspace.hashes)
+        return found
 
     def _matching(self, pattern: str) -> Contents:
         """A pattern that names nothing in git's view may name ignored files, or those of a submodule."""
@@ -96,17 +125,21 @@ class SourceTree:
             raise BadInput(f"no file matches '{pattern}' in the target's `sources`. Patterns start at the workspace.")
         return found
 
-    def _loose_files(self) -> list[str]:
-        """The untracked files that are not code, and so may be logs or reports."""
-        untracked = (path for path, tracked in self._changed.items() if not tracked)
-        return [path for path in untracked if PurePosixPath(path).suffix not in _CODE_SUFFIXES]
-
-    def _is_empty(self, path: str) -> bool:
-        """A shell makes the file for `> results.json` before parity starts."""
-        return self._files[path] == _blob_id(b"")
-
     def _is_output(self, path: str) -> bool:
-        return path in self._outputs and self._changed.get(path) is False
+        is_untracked = self._changed.get(path) is False
+        return is_untracked and (path in self._outputs or path.endswith(".log"))
+
+
+def is_code(path: str) -> bool:
+    return os.path.splitext(path)[1].lower() in _CODE_SUFFIXES  # noqa: PTH122 (a Path each is too slow)
+
+
+def files_below(folder: Path) -> Iterator[Path]:
+    """Yield a folder's files, apart from logs, hidden files and Python's caches."""
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
+        paths = (Path(parent, name) for name in names if not name.startswith(".") and not name.endswith(".log"))
+        yield from (path for path in paths if path.is_file())
 
 
 def describe_source(workspace: Workspace, patterns: Sequence[str] | None = None) -> Source | None:
@@ -127,6 +160,14 @@ def _working_files(repository: Repository, hashes: HashCache) -> tuple[Contents,
             if content != files[path] and (content or details[0] == "h"):
                 changed[path] = True
     return files | {path: _content(repository.top / path, hashes) for path in changed}, changed
+
+
+def _is_our_stream(path: Path) -> bool:
+    """Return whether stdout or stderr goes to this file, as after `> results.json`."""
+    try:
+        return any(os.path.samestat(path.stat(), os.fstat(descriptor)) for descriptor in (1, 2))
+    except OSError:
+        return False
 
 
 def _is_record(path: str, prefix: str) -> bool:

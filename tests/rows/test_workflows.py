@@ -146,6 +146,18 @@ def test_the_nightly_job_joins_two_runners_and_proposes_a_closing_and_a_finding(
         assert merged.findings("tiny") == still_open and merged.guard(base) == []
 
 
+def test_the_nightly_job_proposes_the_pass_of_a_target_that_was_fixed_without_a_diagnosis(team, runner, tmp_path):
+    finding = team.fail()
+    team.dump()
+    base = team.commit()
+    team.clone(tmp_path / "first").run("--allow-known", "--export", runner.temp / "receipts", expect=1)
+    runner.job(team.clone(tmp_path / "propose"), "parity-nightly.yml", "propose", RESULT="failure")
+    [branch] = runner.pull_requests
+    merged = team.clone(tmp_path / branch, "--branch", branch)
+    assert branch.startswith("parity-passes-") and merged.guard(base) == []
+    assert merged.run("--allow-known", expect=0)["finding"] == finding
+
+
 def test_a_run_that_failed_without_a_receipt_is_reported(team, runner, tmp_path):
     done = runner.job(team.clone(tmp_path / "propose"), "parity-nightly.yml", "propose", RESULT="failure")
     assert done.returncode == 0, done.stderr

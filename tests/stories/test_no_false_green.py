@@ -10,6 +10,7 @@ import random
 import pytest
 
 from tests.support import developer
+from tests.support.deployer import FLAKY, PLACES, Deployer
 from tests.support.developer import ENGINES, FAULTS, Developer, FalseGreen, add_engine
 
 SEEDS = int(os.environ.get("PARITY_TEST_SEEDS", "4"))
@@ -58,6 +59,26 @@ def test_a_random_walk_finds_no_false_green(start, seed):
     start("server" if seed % 3 == 2 else "command").play(random_moves(seed))
 
 
+def random_deployments(seed):
+    draw, moves = random.Random(seed), ["run"]
+    while len(moves) < MOVES:
+        deploy = f"deploy {draw.choice([FLAKY, FLAKY, 'wrong-token-5', 'segfault', 'none'])}"
+        review = f"review {draw.choice(['product', 'environment'])}"
+        habits = [
+            [draw.choice([deploy, review, "run", "commit", "clean", "edit_readme"])],
+            [deploy, "run", "clean", "deploy none", "run"],
+            [deploy, *["run"] * draw.randint(1, 3), review, "edit_readme", "run"],
+            [review, "deploy none", "run", "commit", deploy],
+        ]
+        moves += draw.choice(habits)
+    return moves
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_a_random_walk_with_flaky_and_swapped_engines_and_lost_files_finds_none(team, seed):
+    Deployer(team, PLACES[seed % len(PLACES)]).play(random_deployments(seed))
+
+
 @pytest.mark.parametrize(
     ("kind", "moves"),
     [
@@ -83,6 +104,14 @@ def test_a_known_way_to_a_false_green_is_shut(start, kind, moves):
 )
 def test_a_fixed_bug_does_not_come_back_as_known(start, fix):
     walk = start().play([*KNOWN_FAILURE, "review", *fix, "revert", "pull_request"])
+    assert walk.landed == ["wrong-token-2", None]
+
+
+@pytest.mark.parametrize(
+    "fix", [["push_fix"], ["fix_engine", *PROPOSE, "run", *PROPOSE]], ids=["past CI", "through CI"]
+)
+def test_a_bug_that_was_fixed_without_a_diagnosis_does_not_come_back_as_known(start, fix):
+    walk = start().play([*KNOWN_FAILURE, *fix, "break_engine wrong-token-2", *PROPOSE])
     assert walk.landed == ["wrong-token-2", None]
 
 

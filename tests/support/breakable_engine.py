@@ -10,7 +10,7 @@ import resource
 import signal
 import sys
 
-FOLDER = os.path.dirname(sys.argv[0])  # noqa: PTH120 (pathlib would double this program's start-up time)
+FOLDER = os.path.dirname(__file__)  # noqa: PTH120 (pathlib would double this program's start-up time)
 
 
 def read(name):
@@ -46,6 +46,10 @@ def serve(port):
 
 
 FAULT = read("fault")
+if FAULT.startswith("one-start-in-"):
+    with open("../starts", "a") as starts:  # noqa: PTH123
+        FAULT = "none" if starts.tell() % int(FAULT[-1]) else "wrong-token-2"
+        starts.write(".")
 if FAULT == "segfault":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.kill(os.getpid(), signal.SIGSEGV)

@@ -26,13 +26,17 @@ class FalseGreen(AssertionError):
     """CI or `status` was green on code that fails."""
 
 
+def answers_of(team):
+    prompts = [prompt["prompt_ids"] for prompt in team.oracle(ROW)["prompts"]]
+    return list(zip(prompts, team.oracle_ids(ROW), strict=True))
+
+
 def add_engine(team, kind):
     """Put a correct engine on main as the target `mine`, beside the target `dump`, which always passes."""
     source = Path(__file__).with_name("breakable_engine.py").read_text()
     team.write(PROGRAM, f"#!{sys.executable} -IS\n{source}").chmod(0o755)
     team.write(FAULT_FILE, "none")
-    prompts = [prompt["prompt_ids"] for prompt in team.oracle(ROW)["prompts"]]
-    team.write("engine/answers.json", json.dumps(list(zip(prompts, team.oracle_ids(ROW), strict=True))))
+    team.write("engine/answers.json", json.dumps(answers_of(team)))
     for backend in ("cpu", "cuda", "rocm"):
         team.remove_target(ROW, backend)
         team.remove_target(ROW, f"{backend}-bf16")
@@ -53,8 +57,21 @@ def findings_in(checkout):
     return {path.split("/")[1] for path in checkout.files("findings") if path.startswith(f"findings/{ROW}-")}
 
 
-class Developer:
-    """Works on the branch `change`. Each public method but `play` is a move."""
+class Walker:
+    def play(self, moves):
+        """Make each move, given as words such as "break_engine segfault". Raise FalseGreen at the first escape."""
+        for count, move in enumerate(moves, 1):
+            name, *arguments = move.split()
+            try:
+                getattr(self, name)(*arguments)
+                self.check()
+            except FalseGreen as error:
+                raise FalseGreen(f"{error}, after {list(moves[:count])}") from None
+        return self
+
+
+class Developer(Walker):
+    """Works on the branch `change`. Each public method but `check` is a move."""
 
     def __init__(self, team):
         self.team = team
@@ -64,22 +81,14 @@ class Developer:
         """The files that approving a diagnosis has written, each with that diagnosis's findings."""
         self.trunk_findings = set()
         self.fixed = set()
-        """Findings whose reviewed fix has landed. They excuse nothing from then on."""
+        """Findings whose fix has landed. They excuse nothing from then on."""
         self.landed = []
         """The engine's fault, or None, in each change that was merged."""
         self.edits = 0
 
-    def play(self, moves):
-        """Make each move, given as words such as "break_engine segfault". Raise FalseGreen at the first escape."""
-        for count, move in enumerate(moves, 1):
-            name, *arguments = move.split()
-            try:
-                getattr(self, name)(*arguments)
-                if (fault := fault_in(self.team)) and self.team.status(ROW, TARGET) == "passing":
-                    raise FalseGreen(f"status shows an engine with the fault {fault} as passing")
-            except FalseGreen as error:
-                raise FalseGreen(f"{error}, after {list(moves[:count])}") from None
-        return self
+    def check(self):
+        if (fault := fault_in(self.team)) and self.team.status(ROW, TARGET) == "passing":
+            raise FalseGreen(f"status shows an engine with the fault {fault} as passing")
 
     # The engine.
 
@@ -194,7 +203,7 @@ class Developer:
         self.fix_engine()
         self.commit()
         if (clone := self._clone("change")).parity(*GUARD_STEP).status == 0:
-            self._merge(None, findings_in(clone), self._reviewed(clone))
+            self._merge(None, findings_in(clone))
 
     def push_broken(self, fault):
         """Break the trunk past CI, as an administrator or a changed dependency can."""
@@ -231,11 +240,11 @@ class Developer:
         if fault and fault not in {self.fault_of[finding] for finding in excuses}:
             again = ", although its fix had landed" if fault in map(self.fault_of.get, self.fixed) else ""
             raise FalseGreen(f"CI is green on an engine with the fault {fault}{again}")
-        self._merge(fault, findings, reviewed)
+        self._merge(fault, findings)
 
-    def _merge(self, fault, findings, reviewed):
+    def _merge(self, fault, findings):
         if fault is None:
-            self.fixed |= reviewed
+            self.fixed |= findings
         self.team.git("branch", "-f", "main", "change")
         self.trunk_findings = findings
         self.landed.append(fault)

@@ -104,6 +104,7 @@ class ServerEngine(Engine):
         if self._launcher:
             self._evidence.executables = self._launcher.program.executables
             self._launcher.start()
+            self._evidence.started(self._launcher.program.processes())
         self.client = ServerClient(self._connection, target.engine, min(target.timeout, DESCRIBE_SECONDS))
         try:
             self.served = self.describe()

@@ -52,6 +52,11 @@ def read_event(tree: Tree, path: str) -> StoredEvent[Event]:
     return StoredEvent(name, folder, event, content)
 
 
+def spare_copies(workspace: Workspace) -> Workspace:
+    """Return where each finding's first failure is written first, out of the reach of `git clean`."""
+    return Workspace(workspace.state / "spare")
+
+
 def write_event(workspace: Workspace, stored: StoredEvent[Event], receipts: list[StoredReceipt] | None = None) -> None:
     """Write an event after its receipts, so that an interrupted write leaves no event that names a missing one."""
     write_receipts(workspace, stored.folder, receipts or [])

@@ -8,8 +8,10 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from parity.errors import BadInput, unknown
+from parity.host.console import note
 from parity.review.log.chains import routes
 from parity.review.log.event_log import EventLog, Finding
+from parity.review.log.events import event_id, event_paths, spare_copies, write_event
 from parity.review.log.source_history import SourceHistory
 from parity.review.log.trunk import fork_point
 from parity.review.signing.signatures import sign, signing_key
@@ -26,7 +28,7 @@ S = TypeVar("S", bound=Signed)
 
 
 class WorkingEventLog(EventLog):
-    """The events on disk together with those of HEAD, so that deleting a committed finding does not close it."""
+    """The events on disk, in HEAD and among the spare copies, so that deleting a finding does not close it."""
 
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
@@ -39,7 +41,12 @@ class WorkingEventLog(EventLog):
         cache = workspace.state / "verified"
         trust = Trust(signers, policy.self_review, cache=cache, sole_signer=has_one_person(signers))
         history = SourceHistory(repository) if repository else None
-        super().__init__([workspace, self.head] if self.head else [workspace], trust, history=history)
+        trees: list[Tree] = [workspace, self.head] if self.head else [workspace]
+        spare = spare_copies(workspace)
+        missing = [path for path in event_paths(spare) if not any(tree.has(path) for tree in trees)]
+        on_other_branches = _committed_among(workspace, missing)
+        self._lost = set(missing) - on_other_branches
+        super().__init__([*trees, spare] if self._lost else trees, trust, on_other_branches, history)
         trust = _with_former_signers(self)
         self.signers = read_signers(self._tree_in_force(SIGNERS_KEY, trust))
         """The signers who count now, with their retired keys."""
@@ -47,6 +54,15 @@ class WorkingEventLog(EventLog):
         self.self_review = read_policy(self._tree_in_force(POLICY_KEY, trust)).self_review
         """Whether signers may now approve their own work."""
         self.trust = trust.including((), self_review=self.self_review)
+
+    def restore_lost_findings(self) -> None:
+        """Write the findings that have only their spare copies back to findings/."""
+        for path in sorted(self._lost):
+            stored = self.events[event_id(path)]
+            receipt = self.receipt(stored.folder, stored.content["receipt"])
+            write_event(self.workspace, stored, [receipt] if receipt else [])
+            note(f"restored findings/{stored.folder}/, which had been deleted or never saved")
+        self._lost = set()
 
     def _tree_in_force(self, key: Key, trust: Trust) -> Tree:
         """Return the tree whose signers, or whose policy, count now: the working tree only if its edit is approved."""
@@ -110,6 +126,7 @@ class WorkingEventLog(EventLog):
         if not (key or (self.workspace.repository and self.workspace.repository.ask("config", "user.signingkey"))):
             own_key = "Pass --key KEY, or set git's user.signingkey to an SSH key."
             raise BadInput(f"no key to sign with. {own_key} {advice_without_a_key(signers)}")
+        self.restore_lost_findings()
         signature = sign(self.workspace, key, StoredEvent.of(folder, event).message)
         signer = self._owner_of(signing_key(signature), signers)
         return StoredEvent.of(folder, replace(event, signature=Signature(signer.name, signature)))
@@ -129,6 +146,14 @@ class WorkingEventLog(EventLog):
         if any(signer.key == key for signer in read_signers(self.workspace)):
             raise BadInput(f"this key was added to {SIGNERS} without review. Cover that with `parity revise` first.")
         raise BadInput(f"this key is not in {SIGNERS}. {advice_without_a_key(signers)}")
+
+
+def _committed_among(workspace: Workspace, paths: list[str]) -> set[str]:
+    repository = workspace.repository
+    if not (repository and paths):
+        return set()
+    committed = repository.ever_committed("--branches", [repository.prefix + path for path in paths])
+    return {path.removeprefix(repository.prefix) for path in committed}
 
 
 def _with_former_signers(log: EventLog) -> Trust:

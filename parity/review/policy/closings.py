@@ -3,9 +3,9 @@
 from parity.review.log.chains import approved_changes, reachable
 from parity.review.log.event_log import EventLog, Finding
 from parity.review.policy.fixes import is_fix_present
+from parity.review.policy.flakiness import failed_runs
 from parity.review.policy.permissions import Approval, valid_approvals, why_not_allowed
 from parity.schema.keys import Key
-from parity.schema.labels import Label
 from parity.schema.receipt import Receipt
 from parity.schema.review import Closing, Diagnosis, Event, Failure, Review, StoredEvent
 
@@ -63,9 +63,6 @@ def why_not_fixed(log: EventLog, finding: Finding, approval: Approval, receipt: 
         return "the receipt is no pass of the finding's target"
     if receipt.scope != "whole":
         return "only some of the cases ran"
-    failed_built_in = any(symptom.code.startswith("built-in-") for symptom in finding.first.symptoms)
-    if failed_built_in and receipt.has_label(Label.NO_BUILT_IN):
-        return "it failed in the built-in cases, which did not run"
     if approval.review.id not in receipt.approvals:
         return "the run came before the approval"
     anchored_on = sorted({failure.platform for failure in finding.openings if failure.anchored})
@@ -73,9 +70,14 @@ def why_not_fixed(log: EventLog, finding: Finding, approval: Approval, receipt: 
         return f"it failed against the anchor for {anchored_on[0]}, and must pass there"
     if edited := unapproved_inputs(log, finding, receipt.inputs, platform, is_new=is_new):
         return f"the run used an edit of {edited[0]} that no approved revision of this finding allows"
-    if cause == "product" and receipt.build in {failure.build for failure in finding.failures}:
+    is_product_known = cause == "product" and not receipt.identity.unidentified
+    if is_product_known and any(_is_same_build(run, receipt) for run in failed_runs(log, finding)):
         return "the cause is product, but the executable, source tree, dump and runtime are those that failed"
     return None
+
+
+def _is_same_build(failed: Receipt, passed: Receipt) -> bool:
+    return failed.build == passed.build and failed.identity.code == passed.identity.code
 
 
 def unapproved_inputs(

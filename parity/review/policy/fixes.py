@@ -3,9 +3,10 @@
 from parity.host.files import sha256
 from parity.review.log.event_log import EventLog, Finding
 from parity.review.log.source_history import SourceHistory, Versions, differing
+from parity.review.policy.permissions import valid_approvals
 from parity.schema.keys import Key
 from parity.schema.receipt import Receipt
-from parity.schema.review import Closing, Failure, FixedFile, StoredEvent
+from parity.schema.review import Closing, Failure, FixedFile, Passed, StoredEvent
 from parity.workspace.row_kind import kind_of
 from parity.workspace.tree import CommitTree
 
@@ -126,14 +127,19 @@ def is_fix_present(log: EventLog, closing: StoredEvent[Closing]) -> bool:
 
 
 def why_failure_returned(log: EventLog, finding: Finding, receipt: Receipt, head: CommitTree | None) -> str | None:
-    """Return the sign, if git has one, that a failure went away and came back after its diagnosis was approved."""
-    reviews = (review for diagnosis in log.all_diagnoses(finding.id) for review in log.all_reviews(diagnosis))
-    approvals = [each for each in reviews if each.event.decision == "approve"]
-    if (history := log.history) is None or head is None or not approvals:
+    """Return the sign, if there is one, that a failure went away and came back since its last approved diagnosis."""
+    passes, standing = [each.event for each in log.of(finding.id, Passed)], valid_approvals(log, finding)
+    tallies = [*(each.tally for each in finding.failures), *(each.tally for each in passes)]
+    has_passed = any(all(each.review.id in passed.follows for each in standing) for passed in passes)
+    if has_passed and not any(tally and tally.flaky for tally in tallies):
+        return "the target has passed in between"
+    if (history := log.history) is None or head is None:
         return None
     repository = history.repository
-    if any(head.has(each.path) for each in log.of(finding.id, Closing) if each.event.fix) and repository.is_shallow():
-        return "it has a closing, and a shallow clone cannot show whether that fix was ever committed"
+    if repository.is_shallow():
+        return "a shallow clone cannot show otherwise (check out with fetch-depth: 0)"
+    reviews = (review for diagnosis in log.all_diagnoses(finding.id) for review in log.all_reviews(diagnosis))
+    approvals = [each for each in reviews if each.event.decision == "approve"]
     if not all(head.has(each.path) for each in approvals):
         return None
     approved_in = {history.added_in(repository.prefix + each.path, head.commit) for each in approvals}

@@ -1,38 +1,79 @@
-"""When a target is flaky, and which of its differing failures then join one finding."""
+"""Whether a pass shows a fix or may be luck, and how many passes rule luck out."""
 
-from parity.review.log.event_log import Finding
-from parity.review.log.tallies import tally_of
-from parity.review.log.working_log import WorkingEventLog
-from parity.review.policy.likeness import failure_kind
-from parity.review.policy.permissions import valid_approvals
-from parity.review.policy.symptoms import first_symptoms, symptoms_of
+import math
+from collections.abc import Mapping
+
+from parity.review.log.event_log import EventLog, Finding
 from parity.schema.receipt import Receipt
+from parity.schema.review import Tally
+from parity.workspace.row_kind import kind_of
+
+_LUCK = 0.01
+"""The chance that an engine which was not fixed gives the passes that close its finding."""
 
 
-def is_unstable(receipt: Receipt) -> bool:
-    """Return whether some of a run's tries failed and some did not."""
-    return 0 < receipt.failed_tries < receipt.tries
+def what_differs(one: Receipt, other: Receipt) -> set[str]:
+    """Return the ways in which two runs are known to have tested different things.
 
-
-def repeats_a_failing_run(log: WorkingEventLog, finding: Finding, receipt: Receipt) -> bool:
-    """Return whether nothing on record differs between a run and one that failed, so that it should end the same."""
-    failed = (log.receipt(finding.id, each.receipt) for each in finding.failures if each.build == receipt.build)
-    return any(stored and _conditions(stored.receipt) == _conditions(receipt) for stored in failed)
-
-
-def _conditions(receipt: Receipt) -> object:
-    return receipt.inputs, receipt.identity, receipt.environment, sorted(receipt.judgement.cases)
-
-
-def joins_as_flaky(log: WorkingEventLog, finding: Finding, receipt: Receipt) -> bool:
-    """Return whether a failure belongs to a finding although its tokens or positions differ.
-
-    It must be of the same kind. A diagnosis that was approved for a steady failure covers no other one.
+    An engine that crashed may have recorded less about itself, so a missing value is no evidence of a difference.
     """
-    if failure_kind(symptoms_of(receipt)) != failure_kind(first_symptoms(finding)):
-        return False
-    if finding.left_only_its_anchor and any(each.code != "divergence" for each in receipt.judgement.problems):
-        return False  # rounding must not come to stand for a broken limit
-    if tally_of(log.workspace, finding).flaky:
-        return True
-    return not valid_approvals(log, finding) and repeats_a_failing_run(log, finding, receipt)
+    ran, also = one.identity, other.identity
+    differs = {
+        "inputs": _conflict(one.inputs, other.inputs),
+        "dump": bool(ran.dump and also.dump and ran.dump != also.dump),
+        "runtime": _conflict(ran.runtime, also.runtime),
+        "program": _replaced(ran.executables, also.executables) or _conflict(ran.code, also.code),
+        "weights": _replaced(ran.artifacts, also.artifacts),
+    }
+    if one.source and other.source and kind_of(one).rests_on_repository and one.source.tree != other.source.tree:
+        is_only_other_files = one.source.code and one.source.code == other.source.code
+        differs["other files" if is_only_other_files else "sources"] = True
+    return {name for name in differs if differs[name]}
+
+
+def _conflict(one: Mapping[str, object], other: Mapping[str, object]) -> bool:
+    return any(one[name] != other[name] for name in one.keys() & other.keys())
+
+
+def _replaced(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
+    return not (one.items() <= other.items() or other.items() <= one.items())
+
+
+def is_same_engine(one: Receipt, other: Receipt) -> bool:
+    """Return whether two runs are known to have tested the same thing, so that they should end the same."""
+    is_known = not (one.identity.unidentified or other.identity.unidentified)
+    is_same_setting = (one.identity.platform, one.environment) == (other.identity.platform, other.environment)
+    return is_known and is_same_setting and not what_differs(one, other)
+
+
+def failed_runs(log: EventLog, finding: Finding) -> list[Receipt]:
+    stored = (log.receipt(finding.id, failure.receipt) for failure in finding.failures)
+    return [each.receipt for each in stored if each]
+
+
+def tries_per_pass(log: EventLog, finding: Finding) -> int:
+    """Return the --repeat that a pass needs, for a failure that showed in only some tries of one running engine."""
+    return max((run.tries for run in failed_runs(log, finding) if 0 < run.failed_tries < run.tries), default=1)
+
+
+def passes_to_close(log: EventLog, finding: Finding, tally: Tally, passed: Receipt | None = None) -> int:
+    """Return how many runs in a row must pass. Without `passed`, the engine's code is taken to have been fixed.
+
+    One is enough if the failure was steady and the engine has changed. Otherwise the failure's rate decides.
+    """
+    has_changed = passed is None or all(_has_changed(run, passed) for run in failed_runs(log, finding))
+    is_steady = not tally.flaky and not any(failure.tally for failure in finding.failures)
+    if has_changed and is_steady:
+        return 1
+    # Every rate is taken to be equally likely at first. Each pass then has the chance that Laplace's rule gives it.
+    tries, luck = 0, 1.0
+    while luck > _LUCK:
+        luck *= (tally.tries - tally.failures + tries + 1) / (tally.tries + tries + 2)
+        tries += 1
+    return math.ceil(tries / tries_per_pass(log, finding))
+
+
+def _has_changed(failed: Receipt, passed: Receipt) -> bool:
+    """An edit of a README is no fix, and neither is one of sources that the engine may not have been built from."""
+    doubtful = {"other files", "sources"} if passed.identity.unidentified else {"other files"}
+    return bool(what_differs(failed, passed) - doubtful)

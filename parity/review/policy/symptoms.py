@@ -3,12 +3,14 @@
 import re
 
 from parity.review.log.event_log import Finding
+from parity.schema.judgement import PromptResult
 from parity.schema.receipt import Receipt
 from parity.schema.review import Symptom
 from parity.workspace.row_kind import kind_of
 
-# Which prompt crosses a limit on a measured value varies with the machine. Which token is wrong does not.
-_CODES_WITH_A_POSITION = ("divergence", "gap", "not-argmax", "short-output", "long-output", "bad-id", "prompt-tokens")
+_CODES_WITH_A_POSITION = ("divergence", "not-argmax", "short-output", "long-output", "bad-id", "prompt-tokens")
+_NUMERICAL = "numerical"
+"""Stands for every check of a model's numbers. Which one fires, and where, varies with the machine and the release."""
 _LOG_LINE = "\n  | "
 _TRACEBACK_FRAME = re.compile(r'^ +File ".*(\n    .*)*', re.MULTILINE)
 _NAMES_A_CAUSE = re.compile(
@@ -31,30 +33,64 @@ _VARIES = re.compile(
 )
 
 
-_MAX_DRIFT_GROWTH = 2
-"""How many times further than at first a known failure may exceed a limit."""
-
-
-def worst_drift(receipt: Receipt) -> float | None:
-    """Return the largest multiple of its limit that any check reached, or None if no limit was exceeded."""
-    return max((round(check.used, 3) for check in receipt.judgement.checks if check.used > 1), default=None)
+_MAX_GROWTH = 2
+"""How many times larger than at first the error of a known failure may be."""
+_CLEAR_MARGIN = 0.5
+"""Rounding differs between machines, but overturns no margin of this many nats."""
 
 
 def is_same_failure(finding: Finding, receipt: Receipt) -> bool:
-    """Return whether a run has a finding's symptoms in the cases that ran, and no limit is exceeded much further."""
-    expected = set(first_symptoms(finding))
+    """Return whether a run has a finding's symptoms in the cases that ran, and its error is not much larger."""
+    expected, first = set(first_symptoms(finding)), finding.opening_receipt()
     if receipt.partial:
         judgement = receipt.judgement
         ran = {None, *(each.case for each in judgement.prompts), *(each.case for each in judgement.problems)}
         expected = {symptom for symptom in expected if symptom.case in ran}
-    worse = (worst_drift(receipt) or 0) > _MAX_DRIFT_GROWTH * (finding.first.drift or float("inf"))
-    return expected == set(symptoms_of(receipt)) and not worse
+    return expected == set(symptoms_of(receipt)) and not (first and is_worse(first, receipt))
+
+
+def is_worse(first: Receipt, later: Receipt) -> bool:
+    """Return whether a run is much further from its reference than the first failure was, or in another place."""
+    before, after = _prompts(first), _prompts(later)
+    if not before:  # a kernel's error is known only by its checks
+        was, now = (max((check.used for check in run.judgement.checks), default=0) for run in (first, later))
+        return was > 1 and now > _MAX_GROWTH * was
+    if not any(_is_numerical(later, problem.code) for problem in later.judgement.problems):
+        return False
+    # A prompt that was right has only noise, which may well double on another machine.
+    least = max(each.drift or 0 for each in before.values()) / 10
+    for name in before.keys() & after.keys():
+        old, new = before[name], after[name]
+        if old.drift is not None and (new.drift or 0) > _MAX_GROWTH * max(old.drift, least):
+            return True
+        wrong = {(each.position, each.actual) for each in new.divergences if (each.margin or 0) > _CLEAR_MARGIN}
+        if first.abridges and old.first:  # it keeps only the first divergence
+            wrong = {each for each in wrong if each[0] <= old.first.position}
+        if wrong - {(each.position, each.actual) for each in old.divergences}:
+            return True
+    return False
+
+
+def _prompts(receipt: Receipt) -> dict[tuple[str, int], PromptResult]:
+    built_in = receipt.judgement.uncommitted
+    results = receipt.judgement.prompts + (built_in.prompts if built_in else [])
+    return {(each.case, each.index): each for each in results}
+
+
+def _is_numerical(receipt: Receipt, code: str) -> bool:
+    """Return whether a problem is a limit that a model's output broke. Such a problem has the name of its check."""
+    judgement = receipt.judgement
+    return bool(judgement.prompts) and code.removeprefix("built-in-") in {check.name for check in judgement.checks}
 
 
 def first_symptoms(finding: Finding) -> list[Symptom]:
-    """Return the symptoms that opened a finding. A whole receipt is read again, as old events lack their details."""
-    opening = finding.opening_receipt()
-    return symptoms_of(opening) if opening and not opening.abridges else finding.first.symptoms
+    """Return the symptoms that opened a finding, in today's form, whichever release stored them."""
+    opening, stored = finding.opening_receipt(), finding.first.symptoms
+    if opening is None:
+        return stored
+    if not opening.abridges:
+        return symptoms_of(opening)
+    return sorted({Symptom(_NUMERICAL) if _is_numerical(opening, each.code) else each for each in stored}, key=_order)
 
 
 def symptoms_of(receipt: Receipt) -> list[Symptom]:
@@ -62,7 +98,9 @@ def symptoms_of(receipt: Receipt) -> list[Symptom]:
     divergences = {(each.index, one.position): one for each in receipt.judgement.prompts for one in each.divergences}
     symptoms = set()
     for problem in receipt.judgement.problems:
-        if problem.code in _CODES_WITH_A_POSITION and problem.prompt is not None:
+        if _is_numerical(receipt, problem.code):
+            symptoms.add(Symptom(_NUMERICAL))
+        elif problem.code in _CODES_WITH_A_POSITION and problem.prompt is not None:
             at = divergences.get((problem.prompt, problem.position or 0))
             tokens = (at.expected, at.actual) if at else (None, None)
             symptoms.add(Symptom(problem.code, problem.case, problem.prompt, problem.position, *tokens))

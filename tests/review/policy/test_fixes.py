@@ -40,6 +40,29 @@ def test_a_failure_that_comes_back_after_an_unclosed_fix_is_not_known(engine, tm
     run(engine.clone(tmp_path / "reviewed"), "--allow-known", "--no-record", expect=0)
 
 
+def test_a_failure_that_comes_back_in_other_words_after_a_pass_is_not_known(engine, tmp_path):
+    finding = broken_on_main(engine, approved=False)
+    engine.replace("fault.py", BROKEN, FIXED)
+    engine.commit()
+    assert "is not committed" in engine.parity("run", "tiny", "--target", "engine", "--allow-known", expect=1).out
+    engine.land()
+    run(engine.clone(tmp_path / "fixed"), "--allow-known", expect=0)
+
+    engine.write("fault.py", BROKEN)
+    engine.commit()
+    assert run(engine.clone(tmp_path / "returned"), "--allow-known", expect=1)["finding"] == finding
+    engine.approve(engine.diagnose(finding, "product"))
+    engine.commit()
+    run(engine, "--allow-known", expect=0)
+
+
+def test_a_shallow_clone_cannot_call_a_failure_known(engine, tmp_path):
+    broken_on_main(engine)
+    run(engine.clone(tmp_path / "whole"), "--allow-known", expect=0)
+    shallow = engine.clone(tmp_path / "shallow", "--depth=1")
+    assert "fetch-depth: 0" in shallow.parity("run", "tiny", "--target", "engine", "--allow-known", expect=1).out
+
+
 def test_a_fix_that_is_never_committed_closes_nothing(engine, tmp_path):
     finding = broken_on_main(engine)
     engine.replace("fault.py", BROKEN, FIXED)

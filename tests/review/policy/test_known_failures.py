@@ -5,9 +5,11 @@ from msgspec.structs import replace
 from parity.ledger import receipts
 from parity.review.log.events import write_event
 from parity.review.log.working_log import WorkingEventLog
+from parity.schema.judgement import Check, Problem
 from parity.schema.review import StoredEvent
 from parity.workspace.root import Workspace
 from tests.support.breakages import BROKEN, CANDIDATE, kernel_run, run
+from tests.support.engines import scripted
 from tests.support.kernels import add_tasks
 
 
@@ -55,3 +57,20 @@ def test_a_kernel_s_fault_is_known_only_for_the_same_role_and_message(team, monk
     assert failure_with("candidate: out of memory at line 7 (exact; random)") == "known"
     assert failure_with("baseline: out of memory at line 3 (random)") == "changed"
     assert failure_with("candidate: invalid syntax (random)") == "changed"
+
+
+def test_a_numerical_failure_is_known_whichever_check_fires_until_it_grows(team):
+    def drifting(nats):
+        shift = f"[pair.__setitem__(1, pair[1] - {nats}) for step in first['logprobs'] for pair in step[1:]]"
+        team.write("shift.py", shift)
+        team.set_target("tiny", "mine", **scripted(team, "exec(Path('shift.py').read_text())"))
+        return team.run(target="mine", expect=1)
+
+    first = drifting(0.02)
+    receipt = receipts.find(Workspace(team.root), first["receipt"]).receipt
+    problems = [Problem("another-check", "the error is over its limit")]
+    checks = [*receipt.judgement.checks, Check("another-check", 900, 1)]
+    judgement = replace(receipt.judgement, problems=problems, checks=checks)
+    renamed = team.write(".parity/r.json", receipts.to_stored(replace(receipt, judgement=judgement)).data)
+    assert team.parity("ingest", renamed, "--json", expect=1).result["failure"] == "known"
+    assert [drifting(nats)["failure"] for nats in (0.03, 0.05)] == ["known", "changed"]
