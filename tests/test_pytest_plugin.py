@@ -21,6 +21,7 @@ def run_pytest(team, *arguments, expect):
 
 def test_each_target_is_a_test_beside_the_user_s_own(team):
     team.write("test_own.py", "def test_own(): pass")
+    team.dump()
     shown = run_pytest(team, "--parity", expect=0)
     assert "models/tiny.toml::dump PASSED" in shown and "::absent SKIPPED" in shown and "2 passed, 1 skipped" in shown
     assert team.status("tiny", "dump") == "passing"

@@ -173,7 +173,7 @@ def test_amd_needs_its_device_nodes_and_their_groups(jobs, docker, monkeypatch, 
     nodes = tmp_path / "kfd", tmp_path / "dri"
     monkeypatch.setattr(containers, "AMD_DEVICES", nodes)
     jobs.write("specs/runtimes.toml", RUNTIMES.replace('"cpu"', '"rocm"'))
-    jobs.set_target(ROW, "one", backend="rocm")
+    jobs.set_target(ROW, "one", backend="rocm", env={"DEVICE": "rocm"})
     assert "kfd does not exist" in run(jobs, "--runtime", "pinned", expect=3)["reason"]
     for node in nodes:
         node.touch()

@@ -19,7 +19,7 @@ from tests.support.engines import scripted
 
 MI355X = "AMD-Instinct-MI355X-OAM"
 SAY_DEVICES = "reply['runtime'] = {'visible': os.environ.get('CUDA_VISIBLE_DEVICES')}"
-ALONE_ON_THE_GPU = "os.mkdir('gpu'); time.sleep(0.5); os.rmdir('gpu')"
+ALONE_ON_THE_GPU = "os.mkdir('gpu'); time.sleep(0.5); os.rmdir('gpu'); reply['runtime'] = {'device': 'rocm'}"
 
 
 @pytest.fixture

@@ -158,7 +158,7 @@ def test_caches_are_kept_apart_by_abi_image_and_compiler(monkeypatch, tmp_path):
 
 def watched(jobs, backend, *flags, expect=0):
     command = [sys.executable, "engine/main.py", "one", "LD_LIBRARY_PATH", "TRITON_CACHE_DIR"]
-    jobs.set_target(ROW, "one", backend=backend, command=command)
+    jobs.set_target(ROW, "one", backend=backend, env={"DEVICE": backend}, command=command)
     return jobs.parity("run", ROW, "--target", "one", "--json", *flags, expect=expect).result
 
 

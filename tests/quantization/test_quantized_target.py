@@ -42,11 +42,12 @@ def test_a_fault_in_the_server_fails_and_is_named(served, flags, cause):
     assert first_cause(served) == cause
 
 
-def test_a_ci_run_warns_until_the_golden_is_committed(served, monkeypatch):
+def test_ci_is_red_until_the_golden_is_committed(served, monkeypatch):
+    served.run("--allow-known", target="q4", expect=1)
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
-    assert f"{GOLDEN} is not committed" in served.parity("run", ROW, "--target", "q4", expect=0).out
+    assert f"{GOLDEN} is not committed" in served.parity("run", ROW, "--target", "q4", expect=1).out
     served.commit()
-    assert "::warning" not in served.parity("run", ROW, "--target", "q4", expect=0).out
+    assert "::error" not in served.parity("run", ROW, "--target", "q4", expect=0).out
 
 
 def test_a_server_with_another_file_fails(served, gguf_of):

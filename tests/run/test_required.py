@@ -42,8 +42,7 @@ def test_a_missing_binary_is_warned_of_and_can_be_required(ci, monkeypatch):
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
     done = ci.parity(*CI, expect=0)
     assert "WARNING: tiny mine did not run" in done.err and "::warning" in done.out
-    ci.parity(*CI, "--require", "rocm", expect=0)
-    assert "tiny mine had to run" in ci.parity(*CI, "--require", "rocm", "--require", "cpu", expect=3).out
+    assert "tiny mine had to run" in ci.parity(*CI, "--require", "cpu", expect=3).out
     ci.set_target("tiny", "mine", required=True)
     ci.parity(*CI, expect=3)
     ci.parity("run", "tiny", expect=3)
@@ -59,6 +58,7 @@ def test_a_required_target_is_required_only_where_its_device_is(ci, monkeypatch,
 def test_a_requirement_that_cannot_hold_is_refused(ci):
     assert "Did you mean 'cuda'" in ci.parity(*CI, "--require", "cude", expect=2).err
     assert "cannot hold" in ci.parity(*CI, "--backend", "cpu", "--require", "cuda", expect=2).err
+    assert "cannot hold" in ci.parity(*CI, "--require", "cuda", expect=2).err
 
 
 @pytest.mark.parametrize("flags", [[], ["--jobs", 2]])

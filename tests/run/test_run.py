@@ -31,7 +31,7 @@ def test_a_pass_writes_only_a_receipt_that_says_what_ran(project, monkeypatch):
 
 
 def test_a_dirty_tree_is_recorded(team):
-    team.write("engine.c", "int main;")
+    team.write("notes.txt", "text")
     assert team.receipt(team.run(expect=0)["receipt"])["source"]["dirty"]
 
 

@@ -57,11 +57,10 @@ def test_status_names_the_commit_that_was_tested_and_the_edited_file(built):
 
 
 def test_logs_reports_and_exports_are_no_sources(built):
-    built.write("results.json", "")
     run(built, "--export", "receipts", expect=0)
-    built.write("results.json", "{}")
+    built.write("engine.log", "text")
     built.parity("report", "--html", "report.html", expect=0)
-    assert (built.root / "pids").exists() and changed(built) == []
+    assert changed(built) == []
 
 
 def test_committing_what_was_tested_leaves_a_pass_fresh(built):

@@ -3,17 +3,13 @@
 import hashlib
 import json
 import shutil
-from unittest.mock import Mock
 
 import pytest
 from msgspec.structs import replace
 
 from parity.errors import CannotRun
 from parity.ledger import receipts
-from parity.review.log.working_log import WorkingEventLog
-from parity.review.policy.closings import why_not_fixed
 from parity.schema.codec import digest
-from parity.schema.labels import Label
 from parity.workspace import pins
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_row
@@ -81,21 +77,36 @@ def test_a_fault_that_the_published_ids_miss_fails_and_is_named(row, model):
     assert (result["cases"]["published"], result["cases"]["kv-boundary"]) == ("pass", "fail") and result["finding"]
     assert row.parity("explain", *target).json["causes"][0]["cause"] == "kv-boundary"
 
-    [finding] = WorkingEventLog(workspace := Workspace(row.root)).findings.values()
-    failed = receipts.find(workspace, result["receipt"]).receipt
-    passed = replace(failed, verdict="pass", judgement=replace(failed.judgement, problems=[], uncommitted=None))
-    unchecked = replace(passed, labels=[Label.NO_BUILT_IN.text("no weights")])
-    assert "did not run" in why_not_fixed(None, finding, Mock(), unchecked, is_new=True)
+
+def offline(*arguments):
+    raise CannotRun("the hub does not answer.")
 
 
-def test_without_the_weights_the_run_says_that_the_built_in_cases_did_not_run(row, model, monkeypatch):
-    def offline(*arguments):
-        raise CannotRun("the hub does not answer.")
-
+def test_without_the_weights_only_a_target_that_names_its_cases_can_pass(row, model, monkeypatch):
     monkeypatch.setattr(pins, "_download", offline)
     row.set_target("qwen3", "own", engine="command", command=planted.command(model[0]))
-    result = row.parity("run", "qwen3", "--target", "own", "--json", expect=0).result
-    assert set(result["cases"]) == {"published"} and "built-in cases did not run" in str(result["labels"])
+    assert 'set `cases = ["published"]`' in row.parity("run", "qwen3", "--target", "own", expect=3).err
+    row.set_target("qwen3", "own", cases=["published"])
+    assert set(row.parity("run", "qwen3", "--target", "own", "--json", expect=0).result["cases"]) == {"published"}
+
+
+def test_ingest_judges_the_built_in_cases_again(row, model, tmp_path, monkeypatch):
+    run = ("run", "qwen3", "--backend", "cpu", "--weights", model[0], "--json")
+    passed = receipts.find(Workspace(row.root), row.parity(*run, expect=0).result["receipt"]).receipt
+    first, *others = passed.uncommitted.outputs
+    outputs = [replace(first, ids=[first.ids[0] ^ 1, *first.ids[1:]]), *others]
+    edited = replace(passed, uncommitted=replace(passed.uncommitted, outputs=outputs))
+    for name, receipt in (("right", replace(passed, seconds=0)), ("wrong", edited)):
+        (tmp_path / f"{name}.json").write_bytes(receipts.to_stored(receipt).data)
+    assert "in its built-in cases, judged again" in row.parity("ingest", tmp_path / "wrong.json", expect=2).err
+    with monkeypatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path / "another cache"))
+        patch.setattr(pins, "_download", offline)
+        assert (
+            "cannot be judged again here"
+            in row.parity("ingest", tmp_path / "right.json", "--allow-known", expect=3).err
+        )
+    row.parity("ingest", tmp_path / "right.json", "--allow-known", expect=0)
 
 
 def test_explain_says_whether_the_reported_failure_is_rounding(row, model):

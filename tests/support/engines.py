@@ -40,6 +40,7 @@ def scripted(project, before_reply="", at_exit=""):
         logprobs = [list(zip(*step, strict=True)) for step in steps]
         answers.append({"prompt": prompt.prompt_ids, "ids": prompt.ids, "logprobs": logprobs})
     project.write("answers.json", json.dumps(answers))
+    project.write(".git/info/exclude", "pids\nrequests\n")
     return {"engine": "command", "command": [sys.executable, "-S", str(SCRIPTED), before_reply, at_exit]}
 
 

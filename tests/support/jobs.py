@@ -20,7 +20,8 @@ while os.path.exists(f".parity/hold-{name}"):
 for line in sys.stdin:
     outputs = [{"ids": answers[str(prompt["ids"])]} for prompt in json.loads(line)["prompts"]]
     seen = {key: value for key, value in os.environ.items() if key in sys.argv[2:]}
-    print(json.dumps({"outputs": outputs, "runtime": {"seen": seen, "container": "my own claim"}}), flush=True)
+    runtime = {"seen": seen, "container": "my own claim", "device": os.environ.get("DEVICE")}
+    print(json.dumps({"outputs": outputs, "runtime": runtime}), flush=True)
 """
 
 
