@@ -16,6 +16,7 @@ from tests.support.team import Team
 
 HERE = Path(__file__).parent
 ARCHIVE, ANSWERS = HERE / "fixture.tar.xz", HERE / "fixture-answers.json"
+LATER_ARCHIVE, LATER_TARGETS = HERE / "later-fixture.tar.xz", ("flaky", "abridged", "fixed")
 ENTRY_POINTS = "[parity.engines]\nin-process = released_plugin:InProcess\nover-http = released_plugin:OverHttp\n"
 OPEN_STAGES = ("open", "diagnosed", "rejected", "reviewed")
 CLOSED_STAGES = ("fixed", "superseded", "retired")
@@ -51,6 +52,11 @@ class FixtureWorkspace(Team):
         if wrong_at is not None:
             ids[0][wrong_at] = (ids[0][wrong_at] + 1) % 256
         self.write(f"out/{target}.json", json.dumps(ids))
+
+    def run_later(self, target, drift, *flags):
+        """Run a target of the row `later`, whose engine replays its oracle with some drift."""
+        self.write(".parity/plan.json", json.dumps({"drift": drift}))
+        return self.parity("run", "later", "--target", target, "--json", *flags).result
 
     def ask(self, name, *arguments, by=None):
         """Run a command, and keep its exit status and JSON under `name`."""
