@@ -143,10 +143,8 @@ def check_size(card: Scorecard, name: str, sample: Sample, sizes: Sizes) -> None
         for prompt, span in spans.items():
             length = span.stop - span.start
             if not own.prompt_drift:
-                chance = card.spend(case, share / len(spans))
-                card.weigh(
-                    name, sizes.of_windows(span, length)[0], chance, card.place(prompt), partial(words, "", span)
-                )
+                [evidence], chance = sizes.of_windows(span, length), card.spend(case, share / len(spans))
+                card.weigh(name, evidence, chance, card.place(prompt), partial(words, "", span))
             if not own.stretch_drift:
                 size = min(STRETCH, length)
                 each = sizes.of_windows(span, size)

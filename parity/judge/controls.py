@@ -41,7 +41,8 @@ def why_too_weak(sample: Sample, target: Target) -> str | None:
         more = "tokens" if errors.listed.min() >= errors.seen.shape[1] else "log-probabilities or tokens"
         remedy = f"This model is too noisy in {target.dtype} for so little evidence. Judge more {more}, or use float32."
     every_other = np.arange(len(errors.lines)) % 2 == 0
-    if errors.listed.any():
+    rests_on_flips = errors.ranks.any() and not errors.listed.any()
+    if not rests_on_flips:
         control, what = _unrelated(sample, np.ones_like(every_other)), "unrelated tokens at every position"
     else:
         # Of a token outside the list, IDs alone show no more than that it is as bad as the last one in it.
@@ -51,7 +52,7 @@ def why_too_weak(sample: Sample, target: Target) -> str | None:
     for case in sample.cases:
         if case not in failed:
             return f"{what} of case {case} would also have passed. {remedy}"
-    if errors.listed.any() and not _problems(sample, _unrelated(sample, every_other)):
+    if not rests_on_flips and not _problems(sample, _unrelated(sample, every_other)):
         return f"an unrelated token at every other position would also have passed. {remedy}"
     return None
 

@@ -29,7 +29,7 @@ def why_unjudged(results: list[PromptResult], trace: Trace, target: Target) -> s
     left = sum(each.positions - each.judged for each in results if not trace.outputs[each.index].unknown)
     if not left:
         return None
-    remedy = "This engine cannot be prompted again after another token. Run it as a command, or give it an anchor."
+    remedy = "This engine cannot be prompted again. Have the pinned weights at hand to score it, or give it an anchor."
     if target.reprompts is not None:
         remedy = f"Remove the target's `reprompts`, which is {target.reprompts}, or give it an anchor."
     positions = sum(each.positions for each in results)

@@ -195,9 +195,10 @@ class Choices(Reading):
         Those are in nats, as [move, position, candidate].
         """
         below = self.below[None, where] - (0 if moves is None else _with_last(moves) / self.spread[where, None])
-        chances = self.chances(_LEVELS[:, None, None], below - below.min(axis=-1, keepdims=True))
+        below = below - below.min(axis=-1, keepdims=True)
+        chances = np.stack([_at(self.chances(level, below), self.errors.ranks[where]) for level in _LEVELS])
         # A few tokens that no level explains, such as those of another expert, must not decide the level.
-        likelihoods = np.log(_at(chances, self.errors.ranks[where]) + 1 / (1 + where.sum())).sum(axis=-1)
+        likelihoods = np.log(chances + 1 / (1 + where.sum())).sum(axis=-1)
         return float(_LEVELS[likelihoods.max(axis=1).argmax()])
 
     def linear(self, where: Mask) -> Linear:

@@ -59,7 +59,7 @@ class Sizes:
         """[wrong engine, position]"""
         reading, (sizes, chances) = self.reading, self._mixture()
         levels = self._loudest * np.concatenate([[1], _FACTORS])
-        logarithms = reading.log_likelihood(np.hypot(levels[:, None, None], sizes))
+        logarithms = np.stack([reading.log_likelihood(np.hypot(level, sizes)) for level in levels])
         logarithms = np.where(reading.known, logarithms, 0)
         unit = logarithms.max(axis=(0, 1))
         by_kind = np.exp(logarithms - unit)

@@ -21,7 +21,7 @@ from parity.judge.drift import Errors, errors_of
 from parity.judge.limits import Bounds, bounds_of, gate_of
 from parity.judge.noise import long_sums
 from parity.judge.scorecard import Scorecard
-from parity.judge.scored import can_score, scored_sample, why_unusable
+from parity.judge.scored import along_own_text, can_score, scored_sample, why_unusable
 from parity.judge.suggest import suggestion
 from parity.schema.golden import Golden
 from parity.schema.judgement import Against, CaughtFault, Judgement, Problem, PromptResult
@@ -60,7 +60,8 @@ def judge(
     if needs_logprobs and target.logprobs:
         problems += _without_logprobs(oracle, trace)
     if not sample and gate == "calibrated" and not problems and not _unanswered(golden, trace):
-        return Judgement(gate, against, results, inconclusive=suggestion(oracle, errors, target.dtype))
+        shown = along_own_text(oracle, trace.scores) if trace.scores else (oracle, errors)
+        return Judgement(gate, against, results, inconclusive=suggestion(*shown, target.dtype))
     card = check_all(sample, tokens_may_differ=tokens_may_differ) if sample else Scorecard(oracle)
     if sample and tokens_may_differ:
         check_argmax(card, {index: trace.outputs[index] for index in errors.spans})
