@@ -37,9 +37,6 @@ def verify(workspace: Workspace, name: str) -> tuple[StoredReceipt, list[str]]:
     stored = receipts.find(workspace, name)
     report = report_of(stored.receipt)
     reasons = _mismatches(workspace, report)
-    if not report.planted:
-        # It comes from parity's first release, whose harness is not this one. That alone does not outdate it.
-        reasons = [reason for reason in reasons if reason != "harness has changed"]
     if not reasons and report.verdict != stored.receipt.verdict:
         reasons = ["its verdict is not its report's"]
     return stored, reasons

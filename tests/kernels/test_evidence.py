@@ -123,7 +123,7 @@ def test_each_fault_that_a_pass_would_catch_does_fail(softmax, limits):
     assert verdict(f"y *= 1 + {sizes['scale']} / 5") == "pass"
 
 
-def test_a_report_from_before_planted_faults_still_verifies_and_is_ingested(hgemm):
+def test_a_report_from_before_planted_faults_is_ingested_and_says_that_its_harness_has_changed(hgemm):
     receipt = receipt_file(hgemm, run(hgemm))
     report = convert(receipt["kernel"], KernelReport, "")
     roles = {
@@ -133,7 +133,9 @@ def test_a_report_from_before_planted_faults_still_verifies_and_is_ingested(hgem
     old = replace(report, roles=roles, planted=False, sources=report.sources | {"harness": "0" * 64})
     del receipt["judgement"]["would_catch"]
     hgemm.write("old.json", json.dumps({**receipt, "kernel": plain(old.finalized())}))
-    assert hgemm.parity("kernel", "verify", "old.json", "--json", expect=0).json["verdict"] == "pass"
+    verified = hgemm.parity("kernel", "verify", "old.json", "--json", expect=1).json
+    assert (verified["verdict"], verified["reasons"]) == ("pass", ["harness has changed"])
+    hgemm.parity("kernel", "verify", "hgemm", expect=0)
     hgemm.parity("ingest", "old.json", expect=0)
     hgemm.write("new.json", json.dumps({**receipt, "kernel": plain(replace(old, planted=True).finalized())}))
     assert "would also accept" in hgemm.parity("kernel", "verify", "new.json", expect=1).out
