@@ -134,6 +134,52 @@ def test_a_patch_passes_only_if_what_it_put_in_place_ran(project, here, body, re
     assert reason in result["inconclusive"] if reason else result["labels"] == ["patched by specs/patches/own.py:patch"]
 
 
+FALLS_BACK = """
+import numpy
+import torch
+
+def fast(x, weight):
+    assert WORKS
+    return x @ weight.T
+
+def supported(x):
+    return WORKS
+
+WORKS = {works}
+optional = fast if WORKS else None
+
+def patch(model):
+    weight, original = model.lm_head.weight, model.lm_head.forward
+
+    def forward(x):
+        if x.dim() > 9:
+            raise ValueError(x.shape)
+        {body}
+
+    model.lm_head.forward = forward
+"""
+IF = "if supported(x):\n            return {}\n        return {}"
+
+
+@pytest.mark.parametrize(
+    ("body", "name"),
+    [
+        (IF.format("fast(x, weight)", "torch.nn.functional.linear(x, weight)"), "fast in own.py, line 22"),
+        ("return optional(x, weight) if optional else x @ weight.T", "optional in own.py"),
+        (
+            "try:\n            return fast(x, weight)\n        except AssertionError:\n            return original(x)",
+            "fast",
+        ),
+        (IF.format("torch.matmul(x, weight.T)", "original(x)"), "torch.matmul"),
+        (IF.format("torch.tensor(numpy.matmul(x.numpy(), weight.detach().numpy().T))", "x @ weight.T"), "numpy.matmul"),
+    ],
+)
+def test_a_patch_that_falls_back_from_its_own_kernel_is_no_pass(project, here, body, name):
+    result = run(project, FALLS_BACK.format(works=False, body=body), 3)
+    assert f"never called {name}" in result["inconclusive"]
+    assert run(project, FALLS_BACK.format(works=True, body=body), 0)["verdict"] == "pass"
+
+
 def test_a_file_that_the_patch_imports_is_hashed(project, here, monkeypatch):
     project.write("specs/patches/own_hooks.py", "def hook(*arguments):\n    pass\n")
     run(project, "import own_hooks\ndef patch(model):\n    model.register_forward_hook(own_hooks.hook)\n", 0)

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
+
+from parity.kernels.patches.fallbacks import FunctionTrace, code_of
 
 _INTERPRETER = "triton/runtime/interpreter.py"
 
@@ -41,9 +43,7 @@ def library_functions(model: Any) -> set[CodeType]:
 def _code_of(function: Any) -> CodeType | None:
     while isinstance(function, partial):
         function = function.func
-    if not hasattr(function, "__code__") and callable(function):
-        function = function.__call__
-    return getattr(function, "__code__", None)
+    return code_of(function) or (code_of(function.__call__) if callable(function) else None)
 
 
 def name_of(code: CodeType) -> str:
@@ -53,7 +53,10 @@ def name_of(code: CodeType) -> str:
 class CallRecorder:
     """Collects the Python functions that are called while it is recording."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_followed: Callable[[str], bool] = lambda file: False) -> None:
+        self._is_followed = is_followed
+        self.traces: dict[int, FunctionTrace] = {}
+        """For each function in a file that is followed, which of its calls were made."""
         self._seen: dict[int, CodeType] = {}
         """By identity, since a code object computes its hash anew each time."""
 
@@ -61,10 +64,20 @@ class CallRecorder:
     def recording(self) -> Iterator[None]:
         seen, before = self._seen, sys.gettrace()
 
-        def on_call(frame: FrameType, event: str, argument: object) -> None:
+        def on_call(frame: FrameType, event: str, argument: object) -> Any:
             code = frame.f_code
-            seen[id(code)] = code
+            if id(code) not in seen:
+                seen[id(code)] = code
+                if self._is_followed(code.co_filename) and code.co_name != "<module>":
+                    self.traces[id(code)] = FunctionTrace(code)
+            if id(code) not in self.traces:
+                return None
+            frame.f_trace = self.traces[id(code)].follow
+            frame.f_trace_opcodes = True
+            return frame.f_trace
 
+        # Python 3.12 reports instructions only if some frame has asked for them before tracing starts.
+        sys._getframe().f_trace_opcodes = True
         sys.settrace(on_call)
         try:
             yield

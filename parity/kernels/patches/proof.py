@@ -18,7 +18,7 @@ def why_unproven(target: Target, ran: Identity) -> str | None:
     elif not (patch.called or patch.uncalled):
         return f"the patch {name} changed none of the code that the model runs"
     if patch.uncalled:
-        return f"the model never called {', '.join(patch.uncalled[:3])}, which the patch put in place"
+        return f"the model never called {'; '.join(patch.uncalled[:3])}, which the patch put in place"
     if patch.emulated:
         return "Triton's interpreter emulated the kernel on the CPU. Only a run on a GPU can pass"
     if row and not patch.kernel_matters:

@@ -56,8 +56,10 @@ class PatchedModel(TransformersEngine):
         self._files = self._patch.hashes()
         self._installed: set[CodeType] = set()
         self._replaced: set[CodeType] = set()
-        self._recorder = CallRecorder()
+        self._own_entries: set[CodeType] = set()
         self._is_users = cache(self._is_users_file)
+        # A kernel row's candidate is counted and switched off, which shows more than its callers' code can.
+        self._recorder = CallRecorder() if self._patch.candidate else CallRecorder(self._is_users)
         self._kernel: CountedKernel | None = None
         self._kernel_calls, self._kernel_matters = 0, False
 
@@ -69,7 +71,7 @@ class PatchedModel(TransformersEngine):
 
     def _patched(self, model: Any) -> Any:
         patch, root = self._patch, self.job.workspace.root
-        entries, functions = entry_points(model), library_functions(model)
+        self._own_entries, functions = entry_points(model), library_functions(model)
         sys.dont_write_bytecode = True
         sys.path += [str(path.parent) for path in (patch.file, patch.candidate) if path] + [str(root)]
         _, arch, _ = open_device(self.job.target.backend)
@@ -86,7 +88,7 @@ class PatchedModel(TransformersEngine):
         self._hash_files(loading)
         self._replaced = library_functions(model) - functions
         model = returned if isinstance(returned, torch.nn.Module) and hasattr(returned, "config") else model
-        self._installed = entry_points(model) - entries
+        self._installed = entry_points(model) - self._own_entries
         return model.eval()
 
     def _hash_files(self, recorder: CallRecorder) -> None:
@@ -127,10 +129,13 @@ class PatchedModel(TransformersEngine):
         patched = {code for code in called if code.co_filename in users} | (called & (self._installed | self._replaced))
         # A library may replace more functions than this model has a use for.
         expected = self._installed | {code for code in self._replaced if code.co_filename in users}
+        passed_over = [
+            name for trace in self._recorder.traces.values() for name in trace.passed_over(self._own_entries)
+        ]
         evidence = PatchEvidence(
             files=sorted(self._files),
             called=sorted(map(name_of, patched))[:_MOST_NAMES],
-            uncalled=sorted(map(name_of, expected - called))[:_MOST_NAMES],
+            uncalled=sorted([*map(name_of, expected - called), *passed_over])[:_MOST_NAMES],
             kernel_calls=self._kernel_calls,
             kernel_matters=self._kernel_matters,
             emulated=self._recorder.saw_interpreter,
