@@ -74,6 +74,16 @@ def _arithmetic(original: Callable[..., Any]) -> Callable[..., Any]:
     return operate
 
 
+def _summing(original: Callable[..., Any]) -> Callable[..., Any]:
+    def add_up(self: Any, values: Any) -> Any:
+        if not _is_narrow(values.handle):
+            return original(self, values)
+        sums = original(self, self.to_tensor(_widened(values.handle).data, tl.float32))
+        return [each.to(values.dtype) for each in sums] if isinstance(sums, list) else sums.to(values.dtype)
+
+    return add_up
+
+
 def patch_interpreter() -> None:
     """Patch the interpreter, and raise CannotRun unless it then computes a known product exactly."""
     try:
@@ -95,6 +105,8 @@ def _patch() -> None:
     builder.cast_impl, builder.create_fp_to_fp = _cast(builder.cast_impl), _cast(builder.create_fp_to_fp)
     for name in ("unary_op", "binary_op", "create_fma"):
         setattr(builder, name, _arithmetic(getattr(builder, name)))
+    interpreter.ReduceOps.sum = _summing(interpreter.ReduceOps.sum)
+    interpreter.ScanOps.cumsum = _summing(interpreter.ScanOps.cumsum)
     builder.get_bf16 = lambda self, value: _converted(self.get_fp32(value), tl.bfloat16)
     dot, patch_tensor = builder.create_dot, interpreter._patch_lang_tensor
 
@@ -130,7 +142,8 @@ def _control(a: Any, out: Any, steps: Any) -> None:
     for _ in range(steps):
         values = tl.load(a + at)
         rounded = values.to(tl.float32).to(tl.float8e4nv).to(tl.bfloat16)
-        tl.store(out + at, tl.dot(values + values, rounded))
+        sums = tl.sum(values, 1).to(tl.bfloat16)[:, None].to(tl.float32) + tl.cumsum(values, 1).to(tl.bfloat16)
+        tl.store(out + at, tl.dot(values + values, rounded) + sums)
 
 
 def _control_is_exact() -> bool:
@@ -138,4 +151,5 @@ def _control_is_exact() -> bool:
     a = (torch.arange(256.0) - 100).view(16, 16).bfloat16()
     out = torch.empty_like(a)
     triton.jit(_control)[(1,)](a, out, 2)
-    return torch.equal(out, (2 * a.float() @ a.to(torch.float8_e4m3fn).float()).bfloat16())
+    sums = a.float().sum(1, keepdim=True).bfloat16().float() + a.float().cumsum(1).bfloat16()
+    return torch.equal(out, (2 * a.float() @ a.to(torch.float8_e4m3fn).float() + sums).bfloat16())
