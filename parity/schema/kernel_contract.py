@@ -1,6 +1,7 @@
 """A kernel task's contract, and the readings that its gates judge."""
 
 from typing import Annotated, Literal
+from urllib.parse import quote
 
 from msgspec import Meta
 from msgspec.structs import replace
@@ -10,7 +11,9 @@ from parity.schema.row import Limit
 
 Version = Annotated[int, Meta(ge=1)]
 Tolerance = Annotated[float, Meta(ge=0, le=1e6)]
-Parameters = dict[str, int | float | bool | str]
+Size = Annotated[int, Meta(ge=1, le=2**40)]
+Value = int | float | bool | str
+Parameters = dict[str, Value]
 """One case: the keywords that the reference's `inputs` takes."""
 Need = Literal["required", "advisory"]
 FloatType = Literal["bfloat16", "float16", "float32"]
@@ -90,6 +93,30 @@ class Timing(Record):
     """The most that the second kernel of a comparison may be slower than the first, as a share."""
 
 
+class Sizes(Record):
+    """The multiples of `step` from `min` to `max`."""
+
+    min: Size
+    max: Size
+    step: Size = 1
+
+    def __post_init__(self) -> None:
+        if self.min > self.max or self.min % self.step or self.max % self.step:
+            raise ValueError("Give 'min' and 'max' in that order, each a multiple of 'step'")
+
+    def __contains__(self, value: object) -> bool:
+        return type(value) is int and self.min <= value <= self.max and value % self.step == 0
+
+
+def shape_name(parameters: Parameters) -> str:
+    """Return the name of a case that no contract lists, such as `m=37,n=1208,k=5000`. It holds the whole case."""
+    return ",".join(f"{key}={_spelled(value)}" for key, value in parameters.items())
+
+
+def _spelled(value: Value) -> str:
+    return quote(str(value), safe="")
+
+
 class EarlierContract(Record):
     version: Version
     gate: ErrorGate
@@ -122,6 +149,10 @@ class Contract(Record):
     """The inputs that are the kernel's workspace. Each is filled once, and then keeps what the kernel leaves in it."""
     checks: dict[str, Need] = {}
     """Whether each added check, by its name in checks.py, can fail a run. One that is not listed is required."""
+    shapes: dict[str, Sizes | Annotated[list[Value], Meta(min_length=1)]] = {}
+    """The values that each parameter may take. A kernel must be right for every combination of them."""
+    unscaled: list[str] = []
+    """The operands whose magnitude is part of the task, such as probabilities. The others are scaled up and down."""
 
     def __post_init__(self) -> None:
         if twice := self.cases.keys() & self.small.keys():
@@ -131,6 +162,44 @@ class Contract(Record):
             raise ValueError("Each [[earlier]] needs a version of its own, below the contract's")
         if twice := self.outputs.keys() & self.scratch:
             raise ValueError(f"'{min(twice)}' is in both [outputs] and scratch")
+        for key, allowed in self.shapes.items():
+            values = [case[key] for case in self.listed.values() if key in case]
+            if not values:
+                raise ValueError(f"[shapes] has '{key}', which no case has")
+            if isinstance(allowed, Sizes) and any(type(value) is not int for value in values):
+                raise ValueError(f"'{key}' is no whole number, so give [shapes] a list of its values")
+
+    @property
+    def listed(self) -> dict[str, Parameters]:
+        return self.cases | self.small
+
+    def parameters(self, case: str) -> Parameters:
+        """Return a listed case, or the shape that a name spells. Raise KeyError unless it is within `shapes`."""
+        if case in self.listed:
+            return self.listed[case]
+        shape: Parameters = {}
+        for key, _, text in (part.partition("=") for part in case.split(",")):
+            allowed = self.shapes.get(key)
+            listed = [each[key] for each in self.listed.values() if key in each]
+            choices = {_spelled(value): value for value in (allowed if isinstance(allowed, list) else listed)}
+            is_size = text.isdecimal() and (isinstance(allowed, Sizes) or not self.shapes)
+            shape[key] = int(text) if is_size and text not in choices else choices[text]
+            if allowed and shape[key] not in allowed:
+                raise KeyError(case)
+        if not any(shape.keys() == each.keys() | self.shapes.keys() for each in self.listed.values()):
+            raise KeyError(case)
+        return shape
+
+    def has_case(self, case: str) -> bool:
+        try:
+            self.parameters(case)
+        except KeyError:
+            return False
+        return True
+
+    def is_promised(self, case: str) -> bool:
+        """Return whether a kernel must take a case. Without `shapes` it may refuse one that is not listed."""
+        return bool(self.shapes) or case in self.listed
 
     @property
     def all_outputs(self) -> dict[str, KernelOutput]:
