@@ -8,9 +8,15 @@ def quantize(rows):
     return (rows / scale).round_().to(torch.int8), scale
 
 
+def padded(xq):
+    """_int_mm needs more than 16 rows."""
+    return xq if xq.shape[1] > 16 else torch.nn.functional.pad(xq, (0, 0, 0, 32 - xq.shape[1]))
+
+
 def run(out, x, w):
     (xq, sx), (wq, sw) = quantize(x), quantize(w)
-    sums = torch.empty_like(out, dtype=torch.int32)
+    xq = padded(xq)
+    sums = out.new_empty((*xq.shape[:2], out.shape[2]), dtype=torch.int32)
     for index in range(len(x)):
         torch._int_mm(xq[index], wq[index].T, out=sums[index])
-    torch.mul(sums * sx, sw.mT, out=out)
+    torch.mul(sums[:, : x.shape[1]] * sx, sw.mT, out=out)
