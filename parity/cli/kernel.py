@@ -44,7 +44,9 @@ def run(
     repeat: Repeat = 1,
     candidate: Candidate = None,
     contract: Annotated[int | None, typer.Option(metavar="N", min=1, help="Judge by an earlier contract.")] = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", min=0, max=2**63 - 1, help="Draw other inputs.")] = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", min=0, max=2**63 - 1, help="Draw inputs and shapes with this seed.")
+    ] = None,
     tools: Annotated[list[str] | None, typer.Option("--tool", metavar="TOOL", help="Also run this checker.")] = None,
     timeout: Annotated[float | None, _TIMEOUT] = None,
     runtime: Runtime = None,
@@ -133,6 +135,10 @@ def peers(
     candidate: Candidate = None,
     cases: Cases = None,
     jobs: Annotated[int, typer.Option(metavar="N", min=1, max=64, help="Kernels to check at once.")] = 1,
+    unlisted: Annotated[int, typer.Option(metavar="N", min=0, max=1000, help="Shapes to draw and time as well.")] = 5,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", min=0, max=2**63 - 1, help="Draw these shapes again.")
+    ] = None,
     timeout: Annotated[float, _TIMEOUT] = 600,
     as_json: Json = False,
 ) -> None:
@@ -142,10 +148,12 @@ def peers(
     from parity.kernels.peers_text import peer_lines
     from parity.kernels.plan import KernelPlan
     from parity.kernels.sources import RoleFile
+    from parity.schema.kernel_report import TrialOptions
 
     read_contract(workspace := find_workspace(), task)
     files = RoleFile.candidate(workspace, task, candidate), peer_files(workspace, task, more or [])
-    found = time_beside_peers(workspace, KernelPlan(task, backend, cases or [], seconds=timeout), *files, jobs)
+    plan = KernelPlan(task, backend, cases or [], seconds=timeout, trial=TrialOptions(seed=seed))
+    found = time_beside_peers(workspace, plan, *files, jobs, unlisted)
     if as_json:
         say_json(found)
     else:

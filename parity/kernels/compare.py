@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from parity.errors import BadInput, CannotRun
 from parity.kernels.evidence import role_gap
+from parity.kernels.harness.protocol import LEAST_LAUNCHES
 from parity.kernels.judge import role_problems, why_report_is_invalid
 from parity.kernels.plan import KernelPlan, cases_for, contract_for
 from parity.kernels.roles import StoppedEarly, run_role
@@ -93,6 +94,8 @@ def compare(workspace: Workspace, plan: KernelPlan, first: RoleFile, second: Rol
     gap = None
     for side in ("first", "second", "second", "first") * MAX_ROUNDS:
         job = files[side].job(workspace, task, contract, plan.backend, contract.seed)
+        # Only each kernel's first process compares many launches.
+        job = job if times[side] else replace(job, launches=LEAST_LAUNCHES)
         try:
             machine, run = run_role(job, cases, plan.seconds, plan.env)
         except StoppedEarly as stopped:

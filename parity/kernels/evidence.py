@@ -1,6 +1,6 @@
 """Deciding whether a run in which nothing failed showed enough to pass, and which faults it could have caught."""
 
-from parity.kernels.harness.protocol import ALLOCATIONS, CHOICE, REPEATS
+from parity.kernels.harness.protocol import ALLOCATIONS, CHOICE, REPEATS, SCALED, SOAK
 from parity.schema.judgement import CaughtFault
 from parity.schema.kernel_contract import Contract
 from parity.schema.kernel_report import CaseRun, KernelReport, PlantedFault, RoleRun
@@ -33,7 +33,7 @@ def inconclusive(report: KernelReport) -> list[str]:
 def missing_evidence(report: KernelReport) -> str | None:
     """Return the first case, check or timing that a role lacks, or None.
 
-    Both roles get the same inputs, so both must have the same checks, but for those that only Triton gets.
+    Both roles get the same inputs, so both must have the same checks, but for an autotuner's and the candidate's own.
     """
     for role, run in report.roles.items():
         if gap := role_gap(report.contract, run, report.cases, timed=report.backend != "cpu", repeat=report.repeat):
@@ -43,11 +43,24 @@ def missing_evidence(report: KernelReport) -> str | None:
         for role, own in checks.items():
             if lacking := set().union(*checks.values()) - own:
                 return f"the {role} has no reading for '{min(lacking)}' on case {case}"
+    for case in report.more_cases:
+        result = report.roles["candidate"].cases.get(case, CaseRun([]))
+        is_excused = result.refused and not report.contract.is_promised(case)
+        if not is_excused and not any(seen.readings for seen in result.observations):
+            return f"the candidate has no reading on case {case}"
+    if report.shape_seed is not None and report.backend != "cpu" and not _fewest_launches(report):
+        return "the candidate's launches were not compared with each other"
     return None
 
 
 def _common_checks(result: CaseRun) -> set[str]:
-    return {seen.check for seen in result.observations if not seen.check.startswith((CHOICE, ALLOCATIONS))}
+    return {
+        seen.check for seen in result.observations if not seen.check.startswith((CHOICE, ALLOCATIONS, SCALED, SOAK))
+    }
+
+
+def _fewest_launches(report: KernelReport) -> int:
+    return min(report.roles["candidate"].cases[case].launches for case in report.cases)
 
 
 def role_gap(contract: Contract, run: RoleRun, cases: list[str], *, timed: bool, repeat: int = 0) -> str | None:
@@ -103,6 +116,11 @@ def would_catch(report: KernelReport) -> list[CaughtFault]:
         if None not in sizes:
             size = max(filter(None, sizes), default=0.0)
             found.append(CaughtFault(fault, _describe_fault(fault, size), None if fault == "shift" else size))
+    # A fault with a rate of 3 in n launches shows in n launches with a probability of 95%.
+    period = _fewest_launches(report) // 3
+    if period > 1:
+        text = f"a fault in one launch of {period:,} on any one case, with 95% confidence"
+        found.append(CaughtFault("race", text, 1 / period))
     return found
 
 

@@ -5,19 +5,20 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from parity.errors import BadInput, CannotRun
-from parity.kernels import tools
+from parity.host.process import Child
+from parity.kernels import shapes, tools
 from parity.kernels.files import CANDIDATE, task_path
-from parity.kernels.harness.protocol import RoleJob
-from parity.kernels.history import had_candidate
-from parity.kernels.judge import SOURCES_CHANGED, judge, role_problems, tool_problems, verdict_of
+from parity.kernels.harness.protocol import LEAST_LAUNCHES, RoleJob
+from parity.kernels.history import failed_cases, had_candidate
+from parity.kernels.judge import SOURCES_CHANGED, case_faults, judge, role_problems, tool_problems, verdict_of
 from parity.kernels.plan import KernelPlan as KernelPlan
 from parity.kernels.plan import cases_for, contract_for
-from parity.kernels.roles import StoppedEarly, run_role
+from parity.kernels.roles import StoppedEarly, run_role, started_early
 from parity.kernels.sources import RoleFile, hash_sources
 from parity.schema.changes import changed_keys
 from parity.schema.codec import FORMAT, now
 from parity.schema.judgement import Problem
-from parity.schema.kernel_contract import Fault
+from parity.schema.kernel_contract import Contract, Fault
 from parity.schema.kernel_report import KernelReport, Machine, Role, RoleRun
 from parity.schema.kernel_tools import ToolRun
 from parity.workspace.root import Workspace
@@ -29,22 +30,27 @@ def run_task(workspace: Workspace, plan: KernelPlan) -> KernelReport:
     cases = cases_for(contract, task, plan.backend, plan.cases)
     chosen = tools.chosen(workspace, plan.trial.tools, plan.backend)
     seed = contract.seed if plan.trial.seed is None else plan.trial.seed
+    shape_seed = shapes.new_seed() if plan.trial.seed is None else plan.trial.seed
+    more_cases = [] if plan.only_cases else _more_cases(workspace, plan, contract, cases, shape_seed)
     candidate = RoleFile.candidate(workspace, task, plan.trial.candidate)
     sources = hash_sources(workspace, task, candidate)
 
     baseline = RoleFile(workspace.root / task_path(task, "baseline.py"))
-    job = baseline.job(workspace, task, contract, plan.backend, seed, plan.repeat)
-    machine, baseline_run = _run_baseline(plan, job, cases)
+    baseline_job = baseline.job(workspace, task, contract, plan.backend, seed, plan.repeat)
     job = candidate.job(workspace, task, contract, plan.backend, seed, plan.repeat)
-    candidate_run, stop = _run_candidate(workspace, plan, job, cases)
+    with started_early(job, plan.env) as process:
+        machine, baseline_run, more_cases = _run_baseline(plan, baseline_job, cases, more_cases)
+        soaked = replace(job, untimed=more_cases, launches=LEAST_LAUNCHES)
+        candidate_run, stop = _run_candidate(workspace, plan, soaked, cases + more_cases, process)
     roles: dict[Role, RoleRun] = {"baseline": baseline_run, "candidate": candidate_run}
-    problems, checks = judge(contract, roles)
+    problems, checks = judge(contract, roles, more_cases)
 
     tool_runs: list[ToolRun] = []
     if candidate_run.implemented and not stop and not any(problem.code == "timeout" for problem in problems):
         for name, tool in chosen.items():
-            # Overhanging tiles are where addresses go wrong, and only the small cases have them.
-            watched = [*contract.small, *(cases if tool.cases == "all" or not contract.small else ())]
+            # Overhanging tiles are where addresses go wrong, and the full cases seldom have them.
+            taken = [case for case, result in candidate_run.cases.items() if case in more_cases and not result.refused]
+            watched = [*contract.small, *(cases + taken if tool.cases == "all" or not contract.small else ())]
             watched = cases if plan.cases else list(dict.fromkeys(watched))
             try:
                 tool_runs.append(tools.watch(workspace, name, tool, job, watched, plan.seconds, plan.env))
@@ -69,28 +75,54 @@ def run_task(workspace: Workspace, plan: KernelPlan) -> KernelReport:
         verdict="not-run",
         tools=tool_runs,
         planted=True,
+        more_cases=more_cases,
+        shape_seed=None if plan.only_cases else shape_seed,
     )
     if stop and not problems:
         raise stop
     return replace(report, verdict=verdict_of(problems, report)).finalized()
 
 
-def _run_baseline(plan: KernelPlan, job: RoleJob, cases: list[str]) -> tuple[Machine, RoleRun]:
-    """Return the baseline's run. Raise CannotRun if it stopped early without having failed."""
+def _more_cases(workspace: Workspace, plan: KernelPlan, contract: Contract, cases: list[str], seed: int) -> list[str]:
+    """Return the small cases, the shapes that have failed before, and then new ones."""
+    small = [] if plan.backend == "cpu" else list(contract.small)
+    failed = failed_cases(workspace, plan.row, plan.backend) if plan.row else []
+    again = [case for case in failed if case not in contract.listed and contract.has_case(case)]
+    drawn = shapes.shapes_to_check(contract, cases, plan.backend, seed)
+    return [case for case in dict.fromkeys(small + again + drawn) if case not in cases]
+
+
+def _run_baseline(
+    plan: KernelPlan, job: RoleJob, cases: list[str], more_cases: list[str]
+) -> tuple[Machine, RoleRun, list[str]]:
+    """Return the baseline's run, and those of `more_cases` that the candidate must face.
+
+    Where the contract promises no shapes, a drawn one counts only if the reference and the baseline can take it.
+    Raise CannotRun if the baseline stopped early without having failed.
+    """
+    guesses = [case for case in more_cases if not job.contract.is_promised(case)]
     try:
-        return run_role(job, cases, plan.seconds, plan.env)
+        machine, run = run_role(replace(job, untimed=guesses, part="baseline"), cases + guesses, plan.seconds, plan.env)
     except StoppedEarly as stopped:
-        if not role_problems(job.contract, "baseline", stopped.run):
+        machine, run = stopped.machine, stopped.run
+        if not role_problems(job.contract, "baseline", _on(run, cases)):
             raise stopped.cause from None
-        return stopped.machine, stopped.run
+    met = [case for case, result in run.cases.items() if not (result.refused or case_faults(job.contract, result))]
+    return machine, _on(run, cases), [case for case in more_cases if case in met or case not in guesses]
+
+
+def _on(run: RoleRun, cases: list[str]) -> RoleRun:
+    return replace(run, cases={case: result for case, result in run.cases.items() if case in cases})
 
 
 def _run_candidate(
-    workspace: Workspace, plan: KernelPlan, job: RoleJob, cases: list[str]
+    workspace: Workspace, plan: KernelPlan, job: RoleJob, cases: list[str], process: Child | None
 ) -> tuple[RoleRun, CannotRun | None]:
     """Return the candidate's run, and what kept it from finishing. That counts only if nothing else has failed."""
     try:
-        run = run_role(job, cases, plan.seconds, plan.env)[1] if Path(job.file).exists() else RoleRun(implemented=False)
+        run = RoleRun(implemented=False)
+        if Path(job.file).exists():
+            _, run = run_role(job, cases, plan.seconds, plan.env, process=process)
     except StoppedEarly as stopped:
         return stopped.run, stopped.cause
     except CannotRun as error:

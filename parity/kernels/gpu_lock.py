@@ -36,6 +36,7 @@ class GpuLock:
 
     def share(self) -> None:
         """Wait until no job is being timed, and then hold the GPU together with other jobs."""
+        self._lock("card", fcntl.LOCK_UN)
         self._lock("queue", fcntl.LOCK_EX)
         self._lock("card", fcntl.LOCK_SH)
         self._lock("queue", fcntl.LOCK_UN)
@@ -48,7 +49,6 @@ class GpuLock:
         self._lock("queue", fcntl.LOCK_SH)
         self._lock("card", fcntl.LOCK_EX)
         yield
-        self._lock("card", fcntl.LOCK_UN)
         self._lock("queue", fcntl.LOCK_UN)
         self.share()
 

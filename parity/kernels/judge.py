@@ -1,6 +1,6 @@
 """Judging each role's readings by the contract. It reads no files, so a stored report can be judged again anywhere."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from parity.kernels.evidence import inconclusive
@@ -11,8 +11,9 @@ from parity.schema.kernel_report import CaseRun, KernelReport, Observation, Role
 from parity.schema.kernel_tools import ToolRun
 
 SOURCES_CHANGED = "sources-changed"
+UNLISTED_SHAPE = "unlisted-shape"
 ONLY_ADDED = ", only on an added check's inputs"
-_OF_VALUES = ("error", "inexact", "unwritten", "non-finite", "zeros", "stale")
+_OF_VALUES = ("error", "inexact", "unwritten", "non-finite", "zeros", "stale", "range", "race")
 """The codes of faults that lie in one output. The others are faults of the whole call."""
 
 
@@ -28,15 +29,36 @@ class Advisory:
     cases: list[str]
 
 
-def judge(contract: Contract, roles: dict[Role, RoleRun]) -> tuple[list[Problem], list[Check]]:
+def judge(
+    contract: Contract, roles: dict[Role, RoleRun], more_cases: Sequence[str] = ()
+) -> tuple[list[Problem], list[Check]]:
     """Return the roles' problems, and how close each role came to the contract's limits."""
     problems, checks = [], []
     for role, run in roles.items():
-        problems += role_problems(contract, role, run)
+        problems += _by_shape(contract, role, role_problems(contract, role, run), more_cases)
         checks += _worst_readings(contract, role, run)
     if (least := contract.timing.min_speedup) and len(roles) == 2:
         problems += _too_slow(roles["baseline"], roles["candidate"], least)
     return problems, checks
+
+
+def _by_shape(contract: Contract, role: str, problems: list[Problem], more_cases: Sequence[str]) -> list[Problem]:
+    """Return the problems on the run's own cases, or else one for the first of the other shapes that failed.
+
+    Each run draws other shapes, so naming them all would make the same failure look new each time.
+    """
+    own = [problem for problem in problems if problem.case not in more_cases]
+    if any(problem.case for problem in own) or own == problems:
+        return own
+    first = next(problem for problem in problems if problem.case in more_cases)
+    failed = len({problem.case for problem in problems} - {None})
+    message = (
+        f"{role}: is right on the listed cases, and wrong on {failed} of {len(more_cases)} other shapes, as when "
+        f"a kernel needs sizes that fill its tiles. On this one, {first.code}{first.message.removeprefix(role)}"
+    )
+    if not contract.is_promised(str(first.case)):
+        message += ". If it is not meant for this shape, make it raise an error, or state [shapes] in contract.toml"
+    return [*own, Problem(UNLISTED_SHAPE, message, first.case)]
 
 
 def _too_slow(baseline: RoleRun, candidate: RoleRun, least: float) -> Iterator[Problem]:
@@ -68,9 +90,10 @@ def why_report_is_invalid(report: KernelReport) -> str | None:
     cases = (case for run in report.roles.values() for case in run.cases.values())
     if {seen.output for case in cases for seen in case.observations} - report.contract.all_outputs.keys():
         return "it has readings of an output that its contract lacks"
-    problems = judge(report.contract, report.roles)[0] + tool_problems(report.tools)
+    problems = judge(report.contract, report.roles, report.more_cases)[0] + tool_problems(report.tools)
     problems += [problem for problem in report.problems if problem.code == SOURCES_CHANGED]
-    if report.verdict == "pass" and any(list(run.cases) != report.cases for run in report.roles.values()):
+    owed = {"baseline": report.cases, "candidate": report.cases + report.more_cases}
+    if report.verdict == "pass" and any(list(run.cases) != owed[role] for role, run in report.roles.items()):
         return "it lacks some of its cases"
     if (verdict := verdict_of(problems, report)) != report.verdict:
         reason = f": {inconclusive(report)[0]}" if verdict == "not-run" else ""
@@ -83,7 +106,7 @@ def role_problems(contract: Contract, role: str, run: RoleRun) -> list[Problem]:
     if role == "baseline" and not run.implemented:
         problems.append(Problem("unimplemented", "baseline: is not implemented, so nothing qualifies the task"))
     for case, result in run.cases.items():
-        problems += [Problem(fault.code, f"{role}: {fault.message}", case) for fault in _case_faults(contract, result)]
+        problems += [Problem(fault.code, f"{role}: {fault.message}", case) for fault in case_faults(contract, result)]
     return problems
 
 
@@ -107,7 +130,7 @@ def advisories(contract: Contract, role: str, run: RoleRun) -> list[Advisory]:
     """Return the advisory checks that a role missed. A case that failed outright says nothing about their causes."""
     found: dict[str, Advisory] = {}
     for case, result in run.cases.items():
-        if _case_faults(contract, result):
+        if case_faults(contract, result):
             continue
         for check, fault, cause in _advisory_misses(contract, result):
             advisory = found.setdefault(check, Advisory(check, role, fault.code, fault.message, cause, []))
@@ -120,12 +143,15 @@ def _advisory_misses(contract: Contract, result: CaseRun) -> Iterator[tuple[str,
     for observation in result.observations:
         if (check := observation.added) and (misses := observation.misses(contract)):
             yield check, _fault(contract, observation, misses[0]), result.causes.get(check, "")
+    if result.refused:
+        cause = "The contract states no [shapes], so a kernel may refuse any that it does not list."
+        yield "unlisted_shapes", Fault("refused", result.refused.removesuffix(".")), cause
     if result.false_assumptions:
         fault = Fault("undefined", f"the condition of tl.assume is false in {'; '.join(result.false_assumptions)}")
         yield "false_assumption", fault, "The values are right here, but a compiler may then produce any code."
 
 
-def _case_faults(contract: Contract, result: CaseRun) -> list[Fault]:
+def case_faults(contract: Contract, result: CaseRun) -> list[Fault]:
     """Return one fault for each code that occurred on a case, naming the checks that found it.
 
     If only added checks failed, each gets a fault of its own, which gives the cause that the check looks for.
@@ -138,7 +164,7 @@ def _case_faults(contract: Contract, result: CaseRun) -> list[Fault]:
         if observation.check.startswith(REPEATS):
             code = fault.code if len(misses) == tries else "flaky"
             fault = Fault(code, f"failed {len(misses)} of {tries} tries, the first time so: {fault.message}")
-        added = observation.added if only_added else None
+        added = observation.added if only_added and fault.code != "race" else None
         cause = result.causes.get(added or "", "").removesuffix(".")
         message = fault.message + ONLY_ADDED * bool(added) + f". {cause}" * bool(cause)
         by_kind.setdefault((fault.code, added), (message, []))[1].append(observation.check)

@@ -1,5 +1,6 @@
 """Turning a kernel report into what its receipt says: the identity, the judgement and the labels."""
 
+from parity.host.words import count
 from parity.kernels.evidence import inconclusive, would_catch
 from parity.kernels.files import is_candidate_file
 from parity.kernels.judge import advisories, failed_tries
@@ -42,7 +43,18 @@ def _labels(report: KernelReport, *, trial: bool, some_cases: bool) -> list[str]
     ]
     # A failure needs no more evidence, and the checks that follow a wrong first answer are skipped on purpose.
     reasons = inconclusive(report) if report.verdict != "fail" else []
-    return [*(label for label, holds in labels.items() if holds), *stops, *missed, *reasons]
+    return [*(label for label, holds in labels.items() if holds), *stops, *missed, *_left_to_torch(report), *reasons]
+
+
+def _left_to_torch(report: KernelReport) -> list[str]:
+    """Say where the candidate's speed is not its own. That fails nothing."""
+    runs = [run for case, run in report.roles["candidate"].cases.items() if case in report.cases]
+    products = ", ".join(sorted({name for run in runs for name in run.torch_products}))
+    if runs and all(run.only_torch for run in runs):
+        return ["the candidate has no kernel of its own: it only calls torch, the baseline's library"]
+    leaning = [run for run in runs if run.only_torch or run.torch_products]
+    cases = f"{len(leaning)} of {count(len(runs), 'case')}"
+    return [f"the candidate leaves {products or 'all'} to torch, the baseline's library, on {cases}"] if leaning else []
 
 
 def _executables(report: KernelReport) -> dict[str, str]:

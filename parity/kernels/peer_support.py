@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from parity.errors import CannotRun
-from parity.kernels.harness.loading import load_module
+from parity.kernels.harness.loading import Kernel, load_module
 
 _MAX_SHAPES = 1024
 
@@ -22,6 +22,19 @@ def autotuned(function: Callable[..., Any]) -> Callable[..., Any]:
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = _MAX_SHAPES
     # parity's timer captures the CUDA graph, so torch must not make its own.
     return torch.compile(function, mode="max-autotune-no-cudagraphs", dynamic=False, fullgraph=True)
+
+
+def prepared(**preparations: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[Kernel], Kernel]:
+    """Give a peer's `run` these inputs in its own layout, made outside the timed calls, as when weights are loaded.
+
+    Each function keeps its input's shape and type. A candidate or a baseline always gets the contract's layout.
+    """
+
+    def mark(run: Kernel) -> Kernel:
+        vars(run)["preparations"] = preparations
+        return run
+
+    return mark
 
 
 def from_checkout(variable: str, path: str) -> ModuleType:

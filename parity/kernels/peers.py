@@ -1,24 +1,30 @@
 """Timing a candidate beside its peers: the other kernels that a user could pick for the same task."""
 
 import statistics
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
 from multiprocessing.pool import ThreadPool
 from typing import Literal
 
 from msgspec.structs import replace
 
 from parity.errors import CANNOT_RUN, FAILED, OK, BadInput
+from parity.host.console import note
+from parity.host.files import write_atomic
+from parity.host.words import count
+from parity.kernels import shapes
 from parity.kernels.evidence import role_gap
-from parity.kernels.files import task_files, task_path
-from parity.kernels.harness.protocol import RoleJob
+from parity.kernels.files import shown_path, task_files, task_path
+from parity.kernels.harness.protocol import LEAST_LAUNCHES, RoleJob
 from parity.kernels.judge import role_problems
 from parity.kernels.plan import KernelPlan, cases_for, contract_for
 from parity.kernels.roles import StoppedEarly, run_role
 from parity.kernels.sources import RoleFile, hash_sources
 from parity.schema.changes import changed_keys
-from parity.schema.codec import FORMAT, Record
+from parity.schema.codec import FORMAT, Record, readable
 from parity.schema.kernel_contract import Contract
-from parity.schema.kernel_report import Machine, RoleRun
+from parity.schema.kernel_report import CaseRun, Machine, RoleRun
 from parity.workspace.root import Workspace
 
 _PREFIX, _SUFFIX = "peer_", ".py"
@@ -30,6 +36,12 @@ class KernelOutcome(Record):
     state: Literal["timed", "failed", "not-run"]
     microseconds: float | None = None
     reason: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.microseconds:.2f} us" if self.microseconds else self.state
+
+
+_NOT_REACHED = KernelOutcome("not-run", reason="the run had not reached it.")
 
 
 class PeerCase(Record):
@@ -51,12 +63,17 @@ class PeerComparison(Record):
     cases: list[PeerCase]
     speedup: float | None
     """The geometric mean over the cases, if every one has a speed-up."""
+    unlisted: list[PeerCase]
+    """Shapes that were drawn from the contract's range, for which no kernel can have been tuned."""
+    unlisted_speedup: float | None
+    shape_seed: int
+    finished: bool
 
     @property
     def exit_status(self) -> int:
-        if any(case.candidate.state == "failed" for case in self.cases):
+        if any(case.candidate.state == "failed" for case in self.cases + self.unlisted):
             return FAILED
-        return OK if self.speedup else CANNOT_RUN
+        return OK if self.speedup and (self.unlisted_speedup or not self.unlisted) else CANNOT_RUN
 
 
 def peer_files(workspace: Workspace, task: str, given: Sequence[str]) -> dict[str, RoleFile]:
@@ -74,45 +91,77 @@ def peer_files(workspace: Workspace, task: str, given: Sequence[str]) -> dict[st
 
 
 def time_beside_peers(
-    workspace: Workspace, plan: KernelPlan, candidate: RoleFile, peers: dict[str, RoleFile], jobs: int
+    workspace: Workspace, plan: KernelPlan, candidate: RoleFile, peers: dict[str, RoleFile], jobs: int, unlisted: int
 ) -> PeerComparison:
-    """Check and time each kernel in a process of its own. Up to `jobs` are checked at once, and each is timed alone."""
+    """Check and time each kernel in a process of its own. Up to `jobs` are checked at once, and each is timed alone.
+
+    Each result is shown as it comes, and the comparison so far is saved, so that stopping the run loses nothing.
+    """
     if plan.backend == "cpu":
         raise BadInput("the CPU only interprets kernels, so it times nothing. Use --backend cuda or rocm.")
     if not candidate.path.is_file():
         raise BadInput(f"{candidate.shown(workspace)} is missing, so there is nothing to time.")
     contract, sources = contract_for(workspace, plan), hash_sources(workspace, plan.task, candidate)
     cases = cases_for(contract, plan.task, plan.backend, plan.cases)
+    seed = shapes.new_seed() if plan.trial.seed is None else plan.trial.seed
+    drawn = [] if plan.cases else shapes.shapes_to_time(contract, plan.backend, seed, unlisted)
+    saved, lock = workspace.state / "peers" / f"{plan.task}.json", threading.Lock()
+    outcomes: dict[tuple[str | None, str], KernelOutcome] = {}
+    """By peer and case. The candidate is None."""
 
-    def measure(file: RoleFile) -> tuple[Machine, dict[str, KernelOutcome]]:
-        return _measure(file.job(workspace, plan.task, contract, plan.backend, contract.seed), cases, plan)
+    def save(machine: Machine, *, finished: bool) -> PeerComparison:
+        listed, others = ([_ranked(case, list(peers), outcomes) for case in some] for some in (cases, drawn))
+        about = plan.task, contract.version, candidate.shown(workspace), machine, sources
+        found = PeerComparison(FORMAT, *about, listed, _mean(listed), others, _mean(others), seed, finished)
+        write_atomic(saved, readable(found))
+        return found
 
+    def keep(peer: str | None, machine: Machine, case: str, outcome: KernelOutcome) -> None:
+        with lock:
+            if outcomes.get((peer, case)) != outcome:
+                outcomes[peer, case] = outcome
+                save(machine, finished=False)
+                note(f"{case}, {peer or 'candidate'}: {outcome}")
+
+    def measure(peer: str | None) -> Machine:
+        job = (peers[peer] if peer else candidate).job(workspace, plan.task, contract, plan.backend, contract.seed)
+        job = (
+            replace(job, part="baseline" if peer == "baseline" else "peer")
+            if peer
+            else replace(job, launches=LEAST_LAUNCHES)
+        )
+        return _measure(job, cases + drawn, plan, partial(keep, peer))
+
+    note(f"timing {count(len(cases + drawn), 'case')}. Each result is added to {shown_path(workspace.root, saved)}")
     # This pool's threads do not keep an interrupted parity alive, as those of concurrent.futures would.
     with ThreadPool(jobs) as pool:
-        (machine, ours), *theirs = pool.imap(measure, [candidate, *peers.values()])
+        machine, *_ = pool.imap(measure, [None, *peers])
     if edited := changed_keys(sources, hash_sources(workspace, plan.task, candidate)):
+        saved.unlink()
         raise BadInput(f"{', '.join(edited)} changed while the kernels ran. Time them again.")
-    by_peer = {name: outcomes for name, (_, outcomes) in zip(peers, theirs, strict=True)}
-    results = [_ranked(case, ours[case], {name: found[case] for name, found in by_peer.items()}) for case in cases]
-    speedups = [result.speedup for result in results if result.speedup]
-    mean = statistics.geometric_mean(speedups) if len(speedups) == len(cases) else None
-    return PeerComparison(
-        FORMAT, plan.task, contract.version, candidate.shown(workspace), machine, sources, results, mean
-    )
+    return save(machine, finished=True)
 
 
-def _measure(job: RoleJob, cases: list[str], plan: KernelPlan) -> tuple[Machine, dict[str, KernelOutcome]]:
-    """Return a kernel's outcome on every case. A case that ends its process does not keep it from the later ones."""
-    outcomes: dict[str, KernelOutcome] = {}
-    while left := [case for case in cases if case not in outcomes]:
+def _measure(
+    job: RoleJob, cases: list[str], plan: KernelPlan, keep: Callable[[Machine, str, KernelOutcome], None]
+) -> Machine:
+    """Hand on a kernel's outcome on every case. A case that ends its process does not keep it from the later ones."""
+
+    def on_case(machine: Machine, case: str, result: CaseRun) -> None:
+        keep(machine, case, _outcome(job.contract, RoleRun({case: result}), case))
+
+    while cases:
         try:
-            machine, run = run_role(job, left, plan.seconds, plan.env)
+            machine, run = run_role(job, cases, plan.seconds, plan.env, on_case)
         except StoppedEarly as stopped:
             machine, run = stopped.machine, stopped.run
         # A process that finished no case has probably failed to load, and would do so again.
-        reached = left[: len(run.cases) + bool(run.cannot_run)] if run.cases else left
-        outcomes |= {case: _outcome(job.contract, run, case) for case in reached}
-    return machine, outcomes
+        reached = len(run.cases) + bool(run.cannot_run) if run.cases else len(cases)
+        # A fault that shows only as the process ends counts against all of its cases.
+        for case in cases[:reached]:
+            keep(machine, case, _outcome(job.contract, run, case))
+        cases = cases[reached:]
+    return machine
 
 
 def _outcome(contract: Contract, run: RoleRun, case: str) -> KernelOutcome:
@@ -128,7 +177,14 @@ def _outcome(contract: Contract, run: RoleRun, case: str) -> KernelOutcome:
     return KernelOutcome("timed", time.median)
 
 
-def _ranked(case: str, ours: KernelOutcome, peers: dict[str, KernelOutcome]) -> PeerCase:
+def _mean(cases: list[PeerCase]) -> float | None:
+    speedups = [case.speedup for case in cases if case.speedup]
+    return statistics.geometric_mean(speedups) if cases and len(speedups) == len(cases) else None
+
+
+def _ranked(case: str, names: list[str], outcomes: dict[tuple[str | None, str], KernelOutcome]) -> PeerCase:
+    ours = outcomes.get((None, case), _NOT_REACHED)
+    peers = {name: outcomes.get((name, case), _NOT_REACHED) for name in names}
     times = {name: outcome.microseconds for name, outcome in peers.items() if outcome.microseconds}
     fastest = min(times, key=times.__getitem__, default=None)
     speedup = times[fastest] / ours.microseconds if fastest and ours.microseconds else None

@@ -15,22 +15,22 @@ def peer_lines(found: PeerComparison) -> Iterator[str]:
     yield f"{_HEADINGS[found.exit_status]:<7} {found.task}: {found.candidate} beside {count(len(names), 'peer')}"
     yield f"  ran: {found.machine.device['name']}, contract {found.contract}, one process for each kernel"
     rows = [["case", "candidate", *names, "fastest peer", "speed-up"]]
-    for case in found.cases:
-        times = map(_cell, (case.candidate, *case.peers.values()))
+    cases = found.cases + found.unlisted
+    for case in cases:
+        times = map(str, (case.candidate, *case.peers.values()))
         rows.append([case.case, *times, case.fastest or "-", f"{case.speedup:.2f}x" if case.speedup else "-"])
     yield from table(rows, "  ")
-    yield from _reasons("the candidate", {case.case: case.candidate for case in found.cases})
+    yield from _reasons("the candidate", {case.case: case.candidate for case in cases})
     for name in names:
-        yield from _reasons(name, {case.case: case.peers[name] for case in found.cases})
+        yield from _reasons(name, {case.case: case.peers[name] for case in cases})
     if found.speedup:
         mean = f"{found.speedup:.2f}x, the geometric mean of {count(len(found.cases), 'case')}"
         yield f"  speed-up over the fastest peer: {mean}"
-    if absent := [name for name in names if any(case.peers[name].state == "not-run" for case in found.cases)]:
+    if found.unlisted_speedup:
+        shapes = f"{count(len(found.unlisted), 'unlisted shape')}, drawn with seed {found.shape_seed}"
+        yield f"  on {shapes}: {found.unlisted_speedup:.2f}x"
+    if absent := [name for name in names if any(case.peers[name].state == "not-run" for case in cases)]:
         yield f"  note: a peer that did not run might be faster: {', '.join(absent)}"
-
-
-def _cell(outcome: KernelOutcome) -> str:
-    return f"{outcome.microseconds:.2f} us" if outcome.microseconds else outcome.state
 
 
 def _reasons(name: str, outcomes: dict[str, KernelOutcome]) -> Iterator[str]:

@@ -34,6 +34,8 @@ class KernelPlan:
     env: dict[str, str] = field(default_factory=dict)
     trial: TrialOptions = field(default_factory=TrialOptions)
     row: str | None = None
+    only_cases: bool = False
+    """Whether the command line named the cases, so that no others are added."""
 
 
 def plan_for(job: JobSpec) -> KernelPlan:
@@ -45,7 +47,8 @@ def plan_for(job: JobSpec) -> KernelPlan:
     trial = replace(options.trial, tools=[*own_tools, *options.trial.tools])
     cases, repeat = options.cases or target.cases or [], options.repeat if options.repeat > 1 else 0
     seconds = trial.timeout or target.timeout
-    return KernelPlan(str(job.row.kernel), target.backend, cases, repeat, seconds, target.env, trial, job.row_name)
+    task, only_cases = str(job.row.kernel), bool(options.cases)
+    return KernelPlan(task, target.backend, cases, repeat, seconds, target.env, trial, job.row_name, only_cases)
 
 
 def contract_for(workspace: Workspace, plan: KernelPlan) -> Contract:
@@ -61,11 +64,12 @@ def contract_for(workspace: Workspace, plan: KernelPlan) -> Contract:
 
 def cases_for(contract: Contract, task: str, backend: Backend, asked: list[str]) -> list[str]:
     """Return the cases that were asked for, or else the small ones on the CPU and the full ones on a GPU."""
-    every = contract.cases | contract.small
     for case in asked:
-        if case not in every:
-            raise unknown("case", case, every, task_path(task, CONTRACT))
+        if "=" in case and not contract.has_case(case):
+            raise BadInput(f"{case} is not among the shapes of {task_path(task, CONTRACT)}. Give every parameter.")
+        if not contract.has_case(case):
+            raise unknown("case", case, contract.listed, task_path(task, CONTRACT))
     default = contract.small if backend == "cpu" else contract.cases
-    if cases := [case for case in every if case in asked] or list(default):
+    if cases := [case for case in dict.fromkeys([*contract.listed, *asked]) if case in asked] or list(default):
         return cases
     raise CannotRun(f"{task} has no cases for the CPU. Add a [small] table to its contract.")

@@ -2,7 +2,8 @@
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -24,6 +25,9 @@ _STARTUP_SECONDS = 300.0
 _EXIT_SECONDS = 1.0
 _NO_TORCH = re.compile("No module named 'torch'|cannot open shared object file")
 
+CaseListener = Callable[[Machine, str, CaseRun], None]
+"""Is told of each case as it ends."""
+
 
 class StoppedEarly(Exception):
     """A role could not go on. `run` holds the cases that it had finished, which may have failed."""
@@ -33,12 +37,34 @@ class StoppedEarly(Exception):
         self.cause, self.machine, self.run = cause, machine, run
 
 
-def run_role(job: RoleJob, cases: Sequence[str], seconds: float, env: dict[str, str]) -> tuple[Machine, RoleRun]:
+@contextmanager
+def started_early(job: RoleJob, env: dict[str, str]) -> Iterator[Child | None]:
+    """On a GPU, let a role's process load torch while another role runs. It opens the device only in `run_role`."""
+    child = _start(job, env) if job.backend != "cpu" and has_device(job.backend) else None
+    try:
+        yield child
+    finally:
+        if child:
+            child.stop()
+
+
+def _start(job: RoleJob, env: dict[str, str]) -> Child:
+    command = python_command("parity.kernels.harness.worker")
+    return Child(command, Path(job.root), environment_for(job.backend, env), talks=True)
+
+
+def run_role(
+    job: RoleJob,
+    cases: Sequence[str],
+    seconds: float,
+    env: dict[str, str],
+    on_case: CaseListener = lambda *_: None,
+    process: Child | None = None,
+) -> tuple[Machine, RoleRun]:
     """Check one role on each case, and on a GPU time it. Loading the role, and each case, may take `seconds`."""
     if not has_device(job.backend):  # torch would take seconds to find this out
         raise CannotRun(f"no {job.backend} device: {DEVICE_NODES[job.backend]} does not exist.")
-    command = python_command("parity.kernels.harness.worker")
-    child = Child(command, Path(job.root), environment_for(job.backend, env), talks=True)
+    child = process or _start(job, env)
     greeting = RoleReply()
     runs: dict[str, CaseRun] = {}
     with step(f"running {Path(job.file).name}"), SUBREAPER, GpuLock(job.backend) as gpu_lock:
@@ -47,7 +73,20 @@ def run_role(job: RoleJob, cases: Sequence[str], seconds: float, env: dict[str, 
             if greeting.machine is None:
                 return _startup_failure(job, greeting.fault or Fault("crash", "did not say where it runs"))
             gpu_lock.share()
-            return greeting.machine, _run_cases(child, greeting.pid, gpu_lock, job, cases, seconds, runs)
+            loaded = _ask(child, LOAD, seconds)
+            if loaded.fault:
+                return greeting.machine, RoleRun(implemented=False) if loaded.unimplemented else RoleRun(
+                    faults=[loaded.fault]
+                )
+            for case in progress(cases, f"{Path(job.folder).name}, {Path(job.file).name}"):
+                result = _run_case(child, gpu_lock, case, seconds)
+                if result is None:
+                    return greeting.machine, RoleRun(implemented=False)
+                runs[case] = result
+                on_case(greeting.machine, case, result)
+                if result.fatal:
+                    return greeting.machine, RoleRun(runs)
+            return greeting.machine, _finish(child, greeting.pid, runs, seconds)
         except CannotRun as error:
             if greeting.machine is None:
                 raise
@@ -66,33 +105,20 @@ def _startup_failure(job: RoleJob, fault: Fault) -> tuple[Machine, RoleRun]:
     return machine, RoleRun(faults=[Fault(fault.code, f"while opening the device and the task, it {fault.message}")])
 
 
-def _run_cases(
-    child: Child,
-    pid: int,
-    gpu_lock: GpuLock,
-    job: RoleJob,
-    cases: Sequence[str],
-    seconds: float,
-    runs: dict[str, CaseRun],
-) -> RoleRun:
-    """Load the role and run its cases.
+def _run_case(child: Child, gpu_lock: GpuLock, case: str, seconds: float) -> CaseRun | None:
+    """Check a case, and time it if it is right. Return None if the role turns out not to be implemented."""
+    gpu_lock.share()  # This lets in any job that is waiting to be timed.
+    reply = _ask(child, case.encode(), seconds)
+    if reply.unimplemented:
+        return None
+    checked = reply.case.observations if reply.case else []
+    if reply.timeable:
+        with gpu_lock.alone():
+            reply = _ask(child, TIME, seconds)
+    return reply.case or CaseRun(checked, fatal=reply.fault)
 
-    Each is added to `runs` as it ends, so that the caller keeps it even if a later one cannot run.
-    """
-    reply = _ask(child, LOAD, seconds)
-    if reply.fault:
-        return RoleRun(implemented=False) if reply.unimplemented else RoleRun(faults=[reply.fault])
-    for case in progress(cases, f"{Path(job.folder).name}, {Path(job.file).name}"):
-        reply = _ask(child, case.encode(), seconds)
-        if reply.unimplemented:
-            return RoleRun(implemented=False)
-        checked = reply.case.observations if reply.case else []
-        if reply.timeable:
-            with gpu_lock.alone():
-                reply = _ask(child, TIME, seconds)
-        runs[case] = reply.case or CaseRun(checked, fatal=reply.fault)
-        if runs[case].fatal:
-            return RoleRun(runs)
+
+def _finish(child: Child, pid: int, runs: dict[str, CaseRun], seconds: float) -> RoleRun:
     reply = _ask(child, FINISH, seconds)
     run = RoleRun(runs, [reply.fault] if reply.fault else [], imported=reply.imported)
     children = descendants(pid)

@@ -20,7 +20,7 @@ from parity.workspace.root import Workspace
 from parity.workspace.row_kind import RowKind
 from parity.workspace.tree import Tree
 
-_MEASURED = ("error", "inexact", "slow", "unseen-cost", "flaky")
+_MEASURED = ("error", "inexact", "slow", "unseen-cost", "flaky", "range", "race", "wears-out", "unlisted-shape")
 """The codes of problems whose messages hold measured values, which vary between runs."""
 
 

@@ -1,6 +1,7 @@
 """Kernel runs, comparisons, compilations and tools, as text and as JSON."""
 
 import statistics
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from parity.host.words import count, table
 from parity.kernels.compare import Comparison
 from parity.kernels.harness.protocol import CHOICE
-from parity.kernels.judge import Advisory, advisories, gated_readings
+from parity.kernels.judge import Advisory, advisories, case_faults, gated_readings
 from parity.kernels.verify import report_of
 from parity.schema.codec import plain
 from parity.schema.compiled import Compiled, CompileReport
@@ -31,7 +32,7 @@ def kernel_lines(receipt: Receipt) -> Iterator[str]:
     rows = [["case", "verdict", f"{heading}: baseline", "candidate"]]
     timed = any(report.time(role, case) for role in _ROLES for case in report.cases)
     rows[0] += ["time: baseline", "candidate", "speed-up"] * timed
-    for case in _cases(report):
+    for case in _cases(report, report.cases):
         errors = [" / ".join(_format(case[role]["errors"][name], "{:.3%}") for name in gates) for role in _ROLES]
         times = [
             *(_format(case[role]["microseconds"], "{:.2f} us") for role in _ROLES),
@@ -41,10 +42,19 @@ def kernel_lines(receipt: Receipt) -> Iterator[str]:
     yield from table(rows, "  ")
     if mean := _mean_speedup(report):
         yield f"  speed-up over the baseline: {mean:.2f}x, the geometric mean of {count(len(report.cases), 'case')}"
+    if report.shape_seed is not None:
+        yield f"  also checked: {_more_cases_text(report)}"
     yield from _advisory_lines(report)
     yield from _launch_lines(report)
     for tool in report.tools:
         yield from (f"  {line}" for line in tool_lines(tool))
+
+
+def _more_cases_text(report: KernelReport) -> str:
+    verdicts = Counter(case["verdict"] for case in _cases(report, report.more_cases))
+    tally = ", ".join(f"{number} {verdict}" for verdict, number in verdicts.items()) or "none"
+    source = "from [shapes]" if report.contract.shapes else "near the listed cases, as the contract states no [shapes]"
+    return f"{count(len(report.more_cases), 'other shape')} ({tally}), drawn with seed {report.shape_seed} {source}"
 
 
 def _advisories(report: KernelReport) -> list[Advisory]:
@@ -53,7 +63,7 @@ def _advisories(report: KernelReport) -> list[Advisory]:
 
 def _advisory_lines(report: KernelReport) -> Iterator[str]:
     for each in _advisories(report):
-        cases = f"{len(each.cases)} of {count(len(report.cases), 'case')}"
+        cases = f"{len(each.cases)} of {count(len(report.cases + report.more_cases), 'case')}"
         yield f"  advisory {each.check} ({each.role}, {cases}): {each.message}. {each.cause}".rstrip()
 
 
@@ -62,6 +72,8 @@ def _launch_lines(report: KernelReport) -> Iterator[str]:
     if ignored := sorted({option for result in cases.values() for option in result.ignored_options}):
         yield f"  launched without AMD's options, which this card does not have: {', '.join(ignored)}"
     for case, result in cases.items():
+        if case in report.more_cases:
+            continue
         checked = len({seen.check for seen in result.observations if seen.check.startswith(CHOICE)})
         for kernel, config in result.tuned.items():
             yield f"  autotuned ({case}): {kernel} chose {config}; {count(checked, 'configuration')} checked"
@@ -69,19 +81,24 @@ def _launch_lines(report: KernelReport) -> Iterator[str]:
 
 def kernel_json(receipt: Receipt) -> dict[str, Any]:
     report = report_of(receipt)
-    cases = _cases(report)
+    cases, more_cases = _cases(report, report.cases), _cases(report, report.more_cases)
     kernel = {"task": report.task, "contract": report.contract.version, "candidate": report.candidate, "cases": cases}
     kernel |= {"speedup": _mean_speedup(report), "sources": report.sources, "tools": [*map(tool_json, report.tools)]}
     kernel["advisories"] = [*map(asdict, _advisories(report))]
+    kernel |= {"more_cases": more_cases, "shape_seed": report.shape_seed}
     return {"cases": {case["case"]: case["verdict"] for case in cases}, "kernel": kernel}
 
 
-def _cases(report: KernelReport) -> list[dict[str, Any]]:
+def _cases(report: KernelReport, names: list[str]) -> list[dict[str, Any]]:
     failed = {problem.case for problem in report.problems}
     cases, conclusive = [], report.verdict != "not-run"
-    for case in report.cases:
-        ran = all(case in run.cases for run in report.roles.values())
-        verdict = "fail" if {case, None} & failed else "pass" if ran and conclusive else "not-run"
+    for case in names:
+        results = [run.cases[case] for run in report.roles.values() if case in run.cases]
+        ran = len(results) == (len(report.roles) if case in report.cases else 1) and not any(
+            result.refused for result in results
+        )
+        is_wrong = {case, None} & failed or any(case_faults(report.contract, result) for result in results)
+        verdict = "fail" if is_wrong else "pass" if ran and conclusive else "not-run"
         roles: dict[str, Any] = {role: _role(report, role, case) for role in _ROLES}
         cases.append({"case": case, "verdict": verdict, **roles, "speedup": report.speedup(case)})
     return cases
@@ -98,6 +115,7 @@ def _role(report: KernelReport, role: Role, case: str) -> dict[str, Any]:
         "error": max((error for error in errors.values() if error is not None), default=None),
         "errors": errors,
         "microseconds": time.median if time else None,
+        "launches": run.launches,
         "tuned": run.tuned,
         "ignored_options": run.ignored_options,
     }

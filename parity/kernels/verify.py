@@ -8,6 +8,7 @@ from parity.kernels.files import CANDIDATE, read_contract, task_path
 from parity.kernels.judge import why_report_is_invalid
 from parity.kernels.measurement import measurement_of
 from parity.kernels.plan import cases_for, plan_for
+from parity.kernels.shapes import shapes_to_check
 from parity.kernels.sources import RoleFile, changed_imports, changed_task, hash_sources
 from parity.ledger import receipts
 from parity.ledger.index import Ledger
@@ -81,10 +82,13 @@ def why_pass_is_invalid(job: JobSpec, receipt: Receipt) -> str | None:
     if changed := changed_task(workspace, report):
         return f"it was made with another {changed[0]}"
     required = [name for name, tool in tools.chosen(workspace, plan.trial.tools).items() if tool.required]
-    done = {*report.cases, *(tool.name for tool in report.tools if tool.clean)}
-    missing = [
-        name for name in (*cases_for(contract, plan.task, plan.backend, plan.cases), *required) if name not in done
-    ]
+    cases = cases_for(contract, plan.task, plan.backend, plan.cases)
+    if contract.shapes:
+        if report.shape_seed is None:
+            return "it lacks the shapes that a run draws"
+        cases += shapes_to_check(contract, cases, plan.backend, report.shape_seed)
+    done = {*report.cases, *report.more_cases, *(tool.name for tool in report.tools if tool.clean)}
+    missing = [name for name in (*cases, *required) if name not in done]
     return f"it lacks {missing[0]}" if missing else None
 
 

@@ -82,6 +82,14 @@ class CaseRun(Record):
     """The launch options that only AMD's compiler knows, and that were left out on another card."""
     false_assumptions: list[str] = []
     """The file and line of each `tl.assume` whose condition was false. Only the interpreter can tell."""
+    launches: int = 0
+    """How many launches were compared with each other."""
+    refused: str | None = None
+    """The error with which the role turned down a shape that the contract does not promise."""
+    torch_products: list[str] = []
+    """The matrix products that the role left to torch."""
+    only_torch: bool = False
+    """Whether torch's own operators computed every output."""
 
 
 class RoleRun(Record):
@@ -139,6 +147,10 @@ class KernelReport(Record):
     tools: list[ToolRun] = []
     planted: bool = False
     """Whether the run tested its gate with planted faults. Reports from parity's first release did not."""
+    more_cases: list[str] = []
+    """The cases that were checked but not timed: drawn shapes, and on a GPU the small cases."""
+    shape_seed: int | None = None
+    """The seed of the drawn shapes, if any were to be drawn."""
     seal: Sha256 | None = None
     """The digest of all other fields, which `finalized` sets. A report without it was never finished."""
 

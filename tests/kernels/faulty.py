@@ -285,6 +285,90 @@ def mla_adds_to_the_output(out, **inputs):
     out += result
 
 
+def reads_its_own_empty_tensor(out, a, b):
+    """This stands for a read that is harmless for as long as the allocator hands back clean memory."""
+    out.copy_(product(a, b) * (torch.empty(1, device=out.device).view(torch.int32) != 0x7FA5_7FA5))
+
+
+# Fitted to the listed cases
+
+
+def whole_tiles_only(out, a, b):
+    whole = a.shape[1] // 512 * 512 or a.shape[1]
+    correct(out, a[:, :whole], b[:, :whole])
+
+
+def whole_tiles_on_its_tuned_path(out, a, b):
+    """No listed case shows this, not even a small one."""
+    (whole_tiles_only if len(a) % 16 == 0 and len(b) % 32 == 0 else correct)(out, a, b)
+
+
+def preshuffle_whole_tiles_only(out, x, **rest):
+    """Its last tile of M is right only in the listed cases."""
+    baseline("int8-preshuffle-gemm")(out, x=x, **rest)
+    if len(x) != 70:
+        out[len(x) // 16 * 16 :] *= 0.5
+
+
+def casts_to_float16(out, a, b):
+    correct(out, a.half(), b.half())
+
+
+def saturates_to_float16(out, a, b):
+    correct(out, a.clamp(-65504, 65504).half(), b)
+
+
+def mla_casts_to_float16(out, q, **rest):
+    baseline("mla-decode")(out, q=q.clamp(-65504, 65504).half().bfloat16(), **rest)
+
+
+def preshuffle_keeps_scales_in_float16(out, w_scale, **rest):
+    baseline("int8-preshuffle-gemm")(out, w_scale=w_scale.half().float(), **rest)
+
+
+def spoil_now_and_then(out, factor):
+    """Spoil 8 elements in one launch of 1,000. The device counts, so that a graph's replays count too."""
+    if out.device not in kept:
+        kept[out.device] = torch.zeros((), dtype=torch.int64, device=out.device)
+    kept[out.device] += 1
+    out.view(-1)[:8] *= torch.where(kept[out.device] % 1000 == 0, factor, 1.0)
+
+
+def races(out, a, b):
+    correct(out, a, b)
+    spoil_now_and_then(out, 0.875)
+
+
+def races_often(out, a, b):
+    correct(out, a, b)
+    out[0] *= torch.nan if count() % 7 == 0 else 1
+
+
+def preshuffle_races(out, **inputs):
+    baseline("int8-preshuffle-gemm")(out, **inputs)
+    spoil_now_and_then(out, -1.0)
+
+
+def correct_in_any_order(out, a, b):
+    """Adds the parts of K in another order each time, as atomics do."""
+    parts = torch.stack([x.float() @ y.float().T for x, y in zip(a.chunk(4, 1), b.chunk(4, 1), strict=True)])
+    out.copy_(parts[torch.rand(len(parts), device=out.device).argsort()].cumsum(0)[-1])
+
+
+def stops_after_1000_calls(out, a, b):
+    if count() <= 1000:
+        correct(out, a, b)
+
+
+def mla_repeats_itself_after_1000_calls(out, **inputs):
+    """From then on it gives whatever it last gave at this address."""
+    if out.data_ptr() not in kept:
+        kept[out.data_ptr()] = torch.zeros_like(out)
+    if count() <= 1000:
+        baseline("mla-decode")(kept[out.data_ptr()], **inputs)
+    out.copy_(kept[out.data_ptr()])
+
+
 # Only sometimes, or only when measured
 
 

@@ -50,6 +50,25 @@ def multiply_if_changed(a, b, answer, changed, N: tl.constexpr, K: tl.constexpr)
         tl.store(answer + rows[:, None] * N + columns[None, :], total)
 
 
+@triton.jit
+def add_slab(a, b, sums, M, N, K):
+    rows, columns = tl.program_id(0) * 64 + tl.arange(0, 64), tl.program_id(1) * 64 + tl.arange(0, 64)
+    total = tl.zeros((64, 64), tl.float32)
+    for start in range(tl.program_id(2) * 512, tl.program_id(2) * 512 + 512, 64):
+        ks = start + tl.arange(0, 64)
+        left = tl.load(a + rows[:, None] * K + ks[None, :], (rows < M)[:, None] & (ks < K)[None, :], 0.0)
+        right = tl.load(b + columns[None, :] * K + ks[:, None], (columns < N)[None, :] & (ks < K)[:, None], 0.0)
+        total = tl.dot(left, right, total)
+    tl.atomic_add(sums + rows[:, None] * N + columns[None, :], total, (rows < M)[:, None] & (columns < N)[None, :])
+
+
+def correct_with_atomics(out, a, b):
+    (m, k), n = a.shape, len(b)
+    sums = torch.zeros_like(out, dtype=torch.float32)
+    add_slab[triton.cdiv(m, 64), triton.cdiv(n, 64), triton.cdiv(k, 512)](a, b, sums, m, n, k)
+    out.copy_(sums)
+
+
 def caches_inside_the_graph(out, a, b):
     """Always right. The card itself compares the first rows with those that it last met at these addresses."""
     key = torch.cat([a[0], b[0]])

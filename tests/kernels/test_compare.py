@@ -35,7 +35,7 @@ class FakeGpu:
         for module in (compare, gate):
             monkeypatch.setattr(module, "run_role", self.run_role)
 
-    def run_role(self, job, cases, seconds, env):
+    def run_role(self, job, cases, seconds, env, **_):
         self.order.append(Path(job.file).stem)
         machine, text = self.machines[len(self.order) % len(self.machines)], Path(job.file).read_text()
         if text == "wrong":

@@ -38,7 +38,7 @@ def emptied(case):
     ],
 )
 def test_a_role_that_reports_too_little_is_inconclusive(hgemm, monkeypatch, role, spoil, words):
-    def run_role(job, *rest):
+    def run_role(job, *rest, **_):
         machine, done = run_here(job, *rest)
         if Path(job.file).stem == role:
             done = RoleRun({CASE: case} if (case := spoil(done.cases[CASE])) else {})
@@ -69,7 +69,7 @@ def test_a_gpu_run_owes_its_cases_and_their_timing(hgemm):
 def test_a_stored_pass_without_observations_is_not_ingested(hgemm):
     receipt = receipt_file(hgemm, run(hgemm))
     empty = RoleRun({case: CaseRun([]) for case in receipt["kernel"]["cases"]})
-    report = refinalized(receipt["kernel"], roles={"baseline": empty, "candidate": empty}, planted=False)
+    report = refinalized(receipt["kernel"], roles={"baseline": empty, "candidate": empty}, planted=False, more_cases=[])
     hgemm.write("empty.json", json.dumps({**receipt, "kernel": report}))
     assert "no reading for 'first call'" in hgemm.parity("ingest", "empty.json", expect=2).err
 

@@ -36,6 +36,10 @@ FAULTS = [
     ("writes_past_the_output", "hgemm", "out-of-bounds", "2 bytes after 'out'"),
     ("writes_before_an_input", "hgemm", "out-of-bounds", "2 bytes before 'b'"),
     ("reads_past_an_input", "hgemm", "non-finite", "first call"),
+    ("reads_its_own_empty_tensor", "hgemm", "uninitialized", "torch.empty"),
+    ("casts_to_float16", "hgemm", "range", "'a' has values up to 1e+12"),
+    ("saturates_to_float16", "hgemm", "range", "scaled a up; scaled a down"),
+    ("mla_casts_to_float16", MLA, "range", "'q' has values up to 1e+06"),
     ("truncates_the_result", "hgemm", "inexact", "added wide_a"),
     ("adds_halves_in_bfloat16", "hgemm", "inexact", "added wide_a"),
     ("batched_does_not_quantize", BATCHED, "error", ""),
@@ -91,7 +95,8 @@ def test_a_faulty_kernel_is_rejected_for_its_fault(kernel, task, code, words, de
 @pytest.mark.parametrize(("kernel", "task", "check"), HOLES, ids=[f"{hole[0]}-{hole[2]}" for hole in HOLES])
 def test_an_added_check_closes_a_hole_in_the_contract(kernel, task, check, device, tmp_path):
     shutil.copy(PROJECT.root / "specs/kernels" / task / "reference.py", tmp_path)
-    assert trial(kernel, task, device=device, folder=tmp_path, samples=10)[0] == []
+    # Scaled operands find two of these kernels too.
+    assert {problem.code for problem in trial(kernel, task, device=device, folder=tmp_path, samples=10)[0]} <= {"range"}
     problems, run = trial(kernel, task, device=device)
     assert problems
     assert f"added {check}" in failed_checks(run, 0.001 if task == "hgemm" else 0.013)

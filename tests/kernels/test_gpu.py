@@ -49,6 +49,27 @@ def test_ncu_leaves_a_trace_beside_the_receipt(shipped):
     assert trace.suffix == ".ncu-rep" and trace.stat().st_size
 
 
+@pytest.mark.parametrize(
+    ("task", "kernel", "code"),
+    [
+        ("hgemm", "faulty.py:whole_tiles_on_its_tuned_path", "unlisted-shape"),
+        ("int8-preshuffle-gemm", "faulty.py:preshuffle_whole_tiles_only", "unlisted-shape"),
+        ("hgemm", "faulty.py:casts_to_float16", "range"),
+        ("mla-decode", "faulty.py:mla_casts_to_float16", "range"),
+        ("hgemm", "faulty.py:races", "race"),
+        ("int8-preshuffle-gemm", "faulty.py:preshuffle_races", "race"),
+        ("hgemm", "faulty.py:stops_after_1000_calls", "wears-out"),
+        ("mla-decode", "faulty.py:mla_repeats_itself_after_1000_calls", "wears-out"),
+        ("hgemm", "faulty_triton.py:correct_with_atomics", None),
+    ],
+)
+def test_a_whole_run_names_a_kernel_that_fits_the_listed_cases(shipped, task, kernel, code):
+    flags = "--backend", GPU, "--candidate", KERNELS.parent / kernel, "--seed", 1, "--json"
+    problems = shipped.parity("kernel", "run", task, *flags, expect=1 if code else 0).result["problems"]
+    print(*(f"{each['code']} ({each['case']}): {each['message']}" for each in problems), sep="\n")
+    assert [problem["code"] for problem in problems[:1]] == [code] * bool(code)
+
+
 def test_a_comparison_gives_a_wrong_kernel_no_ratio(shipped):
     wrong = f"{KERNELS}:caches_inside_the_graph"
     found = shipped.parity("kernel", "compare", "hgemm", wrong, *CASE, "--json", expect=1).json

@@ -1,5 +1,6 @@
 """Timing a candidate beside its peers. The checks are real, and only the clock is a stand-in."""
 
+import json
 import re
 import sys
 from pathlib import Path
@@ -18,7 +19,7 @@ from parity.kernels.roles import StoppedEarly
 from parity.kernels.tasks import shipped
 from parity.schema.kernel_contract import Fault
 from parity.schema.kernel_report import CaseRun, Machine, RoleRun, Samples
-from tests.support.kernels import PROJECT, run_here, trial
+from tests.support.kernels import PROJECT, checked_case, run_here, trial
 
 FOLDER, (FIRST, SECOND) = "specs/kernels/hgemm", ("16x32x5120", "70x40x208")
 CARD = Machine("sm_90", {"name": "a card"}, {})
@@ -96,6 +97,43 @@ def test_a_kernel_that_edits_a_peer_voids_the_comparison(compare, hgemm):
     assert "baseline changed while" in compare(candidate=editing + RIGHT + "# 1 1 us", expect=2).err
 
 
+def test_only_a_peer_gets_its_inputs_prepared(compare):
+    flipped = "from parity.kernels.peer_support import prepared\n@prepared(b=lambda b: b.flip(0))\n"
+    flipped += RIGHT.replace("b.float()", "b.flip(0).float()") + "# 5 5 us"
+    assert compare("--json", peer_flipped=flipped).json["speedup"] == pytest.approx(0.5)
+    assert compare("--json", candidate=flipped, expect=1).json["cases"][0]["candidate"]["state"] == "failed"
+
+
+def test_unlisted_shapes_are_timed_apart(hgemm, monkeypatch):
+    def slow_off_the_list(job, cases, *rest):
+        off_list = 40 if "candidate" in job.file else 20
+        times = {case: off_list if case not in job.contract.cases else 50 - off_list for case in cases}
+        return CARD, RoleRun({case: checked_case(Samples(2, [], [time] * 100, [time])) for case, time in times.items()})
+
+    monkeypatch.setattr(peers, "run_role", slow_off_the_list)
+    command = "kernel", "peers", "hgemm", "--backend", "cuda", "--seed", 3
+    found = hgemm.parity(*command, "--json", expect=0).json
+    assert (len(found["cases"]), len(found["unlisted"]), found["shape_seed"]) == (5, 5, 3)
+    assert (found["speedup"], found["unlisted_speedup"]) == pytest.approx((3, 0.5))
+    text = hgemm.parity(*command, expect=0).out
+    assert found["unlisted"][0]["case"] in text and "on 5 unlisted shapes, drawn with seed 3: 0.50x" in text
+
+
+def test_each_case_is_shown_and_saved_as_it_ends(compare, hgemm, monkeypatch):
+    def stops_after_one_case(job, cases, seconds, env, on_case):
+        machine, run = with_stand_in_clock(job, cases, seconds, env)
+        on_case(machine, FIRST, run.cases[FIRST])
+        raise CannotRun("stopped.")
+
+    compare()
+    assert json.loads(hgemm.read(".parity/peers/hgemm.json"))["finished"]
+    monkeypatch.setattr(peers, "run_role", stops_after_one_case)
+    assert f"{FIRST}, candidate: 10.00 us" in compare(expect=3).err
+    saved = json.loads(hgemm.read(".parity/peers/hgemm.json"))
+    assert [case["candidate"]["state"] for case in saved["cases"]] == ["timed", "not-run"]
+    assert (saved["finished"], saved["speedup"]) == (False, None)
+
+
 def test_bad_requests_are_refused(compare, hgemm):
     assert "there is no file gone.py" in compare("--peer", "gone.py", expect=2).err
     assert "times nothing" in compare("--backend", "cpu", expect=2).err
@@ -142,7 +180,7 @@ def test_the_shipped_peers_in_plain_torch_are_right_and_the_others_say_what_they
         for name in files.keys() & {"aiter", "flydsl"}:
             with pytest.raises(CannotRun, match=r"AGENT_KERNEL_ARENA|only on AMD"):
                 load_kernel(files[name].path, None, "cpu")
-        for name in files.keys() & {"compiled", "sdpa"}:
+        for name in files.keys() & {"compiled", "library", "sdpa"}:
             for case in read_contract(PROJECT, task).small:
                 problems = trial("run", task, case=case, file=files[name].path)[0]
                 # On a CPU, `_scaled_mm` of torch 2.10 takes no scale for each row.

@@ -84,6 +84,22 @@ def test_a_job_is_timed_only_once_the_others_have_left_the_card(tmp_path, monkey
     thread.join()
 
 
+def test_a_job_that_is_never_timed_lets_a_waiting_one_in_between_its_cases(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+    def wait_for_the_card():
+        with GpuLock("cuda") as card, card.alone():
+            pass
+
+    with ThreadPoolExecutor() as pool, GpuLock("cuda") as checking:
+        checking.share()
+        timed, deadline = pool.submit(wait_for_the_card), time.monotonic() + 30
+        while not timed.done() and time.monotonic() < deadline:
+            checking.share()
+            time.sleep(0.01)
+        assert timed.done()
+
+
 def test_many_jobs_all_get_their_turn_and_none_is_timed_beside_another(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     busy, company = set(), []

@@ -33,7 +33,7 @@ for method, (name, case, check, tiles) in {METHODS}.items():
     task = KernelTask(Path(task_path(name)), read_contract(Workspace(Path.cwd()), name), torch.device("cpu"), 0)
     candidate = load_module(Path(task_path(name, "candidate.py")))
     candidate.untuned = lambda *_: candidate.Tiles(*tiles)
-    changes = task.changes(case, task.draw(case, "first"))
+    changes = task.added_draws(case, task.draw(case, "first"))
     slot = Slot(next(draw for label, draw in changes if label == "added " + check))
     launching(candidate.launches, "cpu")(**slot.arguments())
     print(method, slot.stray_write() or read(slot.outputs["out"], slot.draw.answers["out"]))

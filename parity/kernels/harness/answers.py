@@ -23,6 +23,12 @@ class Answer:
     They are the finite ones that the reference writes. The rest of a large cache would otherwise hide a wrong update.
     """
 
+    @property
+    def peak(self) -> float:
+        """The largest magnitude among the counted elements."""
+        counted = self.select(self.expected)
+        return float(counted.abs().max()) if len(counted) else 0.0
+
     def select(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return the counted elements of a tensor that has the output's shape."""
         return tensor.flatten() if self.counted is None else tensor[self.counted]

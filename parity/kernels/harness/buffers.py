@@ -1,11 +1,15 @@
 """The memory that a role is given: its inputs and its outputs, each between two guard bands."""
 
 import math
+from collections.abc import Callable, Mapping
 
 import torch
 
 from parity.kernels.harness.task import Draw, Operands, as_bytes, tensors_of
 from parity.schema.kernel_contract import Fault
+
+Preparations = Mapping[str, Callable[[torch.Tensor], torch.Tensor]]
+"""For each input that a peer takes in another layout, the function that puts it into that one."""
 
 _MARKERS = {2: (torch.int16, 0x7FA5), 4: (torch.int32, 0x7FA5_7FA5), 8: (torch.int64, 0x7FA5_7FA5_7FA5_7FA5)}
 """By an element's size. They are NaN in bfloat16, float16 and float32, and no arithmetic produces these bits."""
@@ -60,7 +64,8 @@ class GuardedBuffer:
 class Slot:
     """One set of input and output buffers, and the draw that they hold."""
 
-    def __init__(self, draw: Draw) -> None:
+    def __init__(self, draw: Draw, preparations: Preparations | None = None) -> None:
+        self._preparations = preparations or {}
         self._buffers = {
             name: GuardedBuffer(answer.expected.shape, answer.dtype, answer.expected.device, OUTPUT_FILL)
             for name, answer in draw.answers.items()
@@ -82,8 +87,10 @@ class Slot:
 
     def load(self, draw: Draw) -> None:
         self.draw = draw
+        prepared = {name: prepare(draw.inputs[name].clone()) for name, prepare in self._preparations.items()}
+        self._private = draw.inputs | prepared
         for name in self._read_only:
-            self._buffers[name].bytes.copy_(as_bytes(draw.inputs[name]))
+            self._buffers[name].bytes.copy_(as_bytes(self._private[name]))
         self.reset()
 
     def reset(self) -> None:
@@ -106,7 +113,7 @@ class Slot:
         if overwritten:
             return Fault("out-of-bounds", "wrote " + " and ".join(f"{where} '{name}'" for name, where in overwritten))
         for name in self._read_only:
-            if not torch.equal(given := self._buffers[name].bytes, private := as_bytes(self.draw.inputs[name])):
+            if not torch.equal(given := self._buffers[name].bytes, private := as_bytes(self._private[name])):
                 changed = int((given != private).count_nonzero())
                 self.load(self.draw)
                 return Fault("input-changed", f"changed {changed:,} bytes of its input '{name}'")

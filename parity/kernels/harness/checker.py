@@ -1,8 +1,9 @@
 """Running every check of one role on one case, and then timing it."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -11,13 +12,16 @@ from parity.errors import BadInput, CannotRun
 from parity.kernels.harness import timing
 from parity.kernels.harness.allocations import GuardedAllocations
 from parity.kernels.harness.answers import differs, rounded, widened
-from parity.kernels.harness.buffers import Slot, poison
+from parity.kernels.harness.buffers import Preparations, Slot, poison
 from parity.kernels.harness.launches import LAUNCHES
+from parity.kernels.harness.library import TorchCalls
 from parity.kernels.harness.loading import Kernel, RoleFailed, role_errors
+from parity.kernels.harness.magnitudes import scaled_draws
 from parity.kernels.harness.outputs import read, returned
 from parity.kernels.harness.planting import FaultPlanter, weakest
-from parity.kernels.harness.protocol import ALLOCATIONS, CHOICE, REPEATS
-from parity.kernels.harness.task import Draw, KernelTask, Tensors, same_bytes, scalars_of
+from parity.kernels.harness.protocol import ALLOCATIONS, CHOICE, REPEATS, SOAK
+from parity.kernels.harness.soak import RACING, Soak, Spread
+from parity.kernels.harness.task import Draw, KernelTask, Tensors, same_bytes, scalars_of, tensors_of
 from parity.schema.kernel_contract import OUT, Fault, Reading
 from parity.schema.kernel_report import CaseRun, Observation, Samples
 
@@ -25,12 +29,29 @@ Readings = dict[str, Reading]
 """The reading of each output after one call."""
 
 _MIN_UNSEEN, _MAX_UNSEEN = 3, 20
+SOAK_SECONDS = {"cpu": (0.0, 3.0), "cuda": (0.25, 15.0)}
+"""The least and the most time for each way of launching. A fast kernel gets more launches, and a slow one fewer."""
+_BRIEF_SOAK = 64
+_RETRIES = 4
+_MISSED_ONCE = Fault("race", f"{RACING}: it missed the gate, and then met it")
 
 
 class CaseChecker:
-    def __init__(self, task: KernelTask, case: str, kernel: Kernel, file: Path, *, timed: bool) -> None:
+    def __init__(
+        self,
+        task: KernelTask,
+        case: str,
+        kernel: Kernel,
+        file: Path,
+        *,
+        timed: bool,
+        launches: int = 0,
+        scaled: bool = True,
+        preparations: Preparations | None = None,
+    ) -> None:
         self._task, self._case, self._kernel, self._file, self._timed = task, case, kernel, file, timed
-        self._contract = task.contract
+        self._contract, self._least_launches, self._preparations = task.contract, launches, preparations
+        self._scaled = scaled and case in task.contract.listed
         self._observations: dict[tuple[str, str], Observation] = {}
         self._slots: list[Slot] = []
         self._results: list[Tensors] = []
@@ -40,10 +61,34 @@ class CaseChecker:
         self._last: dict[tuple[str, str], tuple[Draw, torch.Tensor]] = {}
         """The last right answer for each way of calling and each output."""
         self._planters = {name: FaultPlanter() for name in task.contract.all_outputs}
+        self._soak = Soak(self._wait)
+        self._torch_products: list[str] = []
+        self._only_torch = False
 
     def check(self, repeat: int) -> CaseRun:
         LAUNCHES.forget()
         return self._run_step(lambda: self._check(repeat))
+
+    def check_values(self) -> CaseRun:
+        """Check a case that is there for its shape. The role, or the task, may refuse one that is not promised."""
+        LAUNCHES.forget()
+        try:
+            run = self._run_step(self._check_values)
+        except BadInput as error:
+            if self._contract.is_promised(self._case) or not self._all_passed():
+                raise
+            return CaseRun([], refused=str(error))
+        may_refuse = not (self._contract.is_promised(self._case) or run.observations)
+        if may_refuse and run.fatal and self._device_works():
+            return CaseRun([], refused=run.fatal.message)
+        return run
+
+    def _device_works(self) -> bool:
+        try:
+            self._wait()
+        except RuntimeError:
+            return False
+        return True
 
     @property
     def timeable(self) -> bool:
@@ -54,11 +99,11 @@ class CaseChecker:
         return self._run_step(self._time)
 
     def _run_step(self, step: Callable[[], Samples | None]) -> CaseRun:
-        time = None
+        samples = None
         try:
-            time = step()
+            samples = step()
         except RoleFailed as failure:
-            if failure.stub and not self._observations:
+            if failure.stub and not self._observations and self._case in self._contract.listed:
                 raise
             self._fatal = failure.fault
         except (CannotRun, torch.OutOfMemoryError):
@@ -69,7 +114,7 @@ class CaseChecker:
         missed = [each.added for each in observations if each.added and each.misses(self._contract)]
         return CaseRun(
             observations,
-            time,
+            samples,
             self._fatal,
             planted={fault: self._planters[name].caught[fault] for fault, name in outputs.items()},
             weakest=outputs if len(self._planters) > 1 else {},
@@ -77,31 +122,120 @@ class CaseChecker:
             tuned=LAUNCHES.tuned,
             ignored_options=sorted(LAUNCHES.ignored_options),
             false_assumptions=sorted(LAUNCHES.false_assumptions),
+            launches=self._soak.launches,
+            torch_products=self._torch_products,
+            only_torch=self._only_torch,
         )
 
     def _check(self, repeat: int) -> None:
         first = self._first_draw()
-        self._slots = [slot := Slot(first)]
+        slot = self._add_slot(first)
         self._record("first call", self._first_call(slot), first)
         # After a wrong first answer every other check would only say the same again.
         if self._all_passed():
             self._plant(first)
-            count = timing.slots_for(slot.size) if self._timed else 2
-            self._slots += [Slot(self._task.draw(self._case, f"slot {n}")) for n in range(1, count)]
-            self._record("new addresses", self._call(self._slots[1]), first)
+            self._keep_for_soak(first)
+            for number in range(1, timing.slots_for(slot.size) if self._timed else 2):
+                self._add_slot(self._task.draw(self._case, f"slot {number}"))
+            self._record("new addresses", self._call_watching_torch(self._slots[1]), first)
             if self._timed:
                 self._prepare_timing()
-            for check, draw in self._task.changes(self._case, first):
+            for check, draw in chain(self._task.changes(self._case, first), self._task.added_draws(self._case, first)):
                 self._check_draw(check, draw)
                 self._plant(draw)
+                if draw.added or check == "new values":
+                    self._keep_for_soak(draw)
                 # Going back each time makes "only this operand changed" true of the call before, too.
                 self._check_draw("inputs restored", first)
-            self._check_choices(slot)
-            if LAUNCHES.launched and self._all_passed():
-                self._record(ALLOCATIONS, self._call_with_guarded_allocations(slot), first)
+            self._check_further(first, self._least_launches, SOAK_SECONDS[self._task.device.type])
         for number in range(repeat):
             self._check_draw(REPEATS, self._task.draw(self._case, f"repeat {number}"))
         slot.load(first)
+
+    def _check_values(self) -> None:
+        first = self._task.draw(self._case, "first")
+        self._record("first call", self._first_call(self._add_slot(first)), first)
+        if self._all_passed():
+            self._keep_for_soak(first)
+            for check, draw in self._task.added_draws(self._case, first):
+                self._check_draw(check, draw)
+                self._keep_for_soak(draw)
+            self._slots[0].load(first)
+            self._check_further(first, min(self._least_launches, _BRIEF_SOAK), (0.0, 1.0))
+
+    def _check_further(self, first: Draw, launches: int, seconds: tuple[float, float]) -> None:
+        """Run the checks that name a cause, each only while nothing else has failed."""
+        self._check_choices(self._slots[0])
+        if self._all_passed():
+            self._record(ALLOCATIONS, self._call_with_guarded_allocations(self._slots[0]), first)
+        # The interpreter takes long over each call, and runs one program at a time, so that nothing can race.
+        is_interpreted = LAUNCHES.launched and self._task.device.type == "cpu"
+        if self._all_passed() and self._scaled:
+            self._check_magnitudes(first)
+        if self._all_passed() and launches and not is_interpreted:
+            self._check_many_launches(launches, seconds)
+
+    def _add_slot(self, draw: Draw) -> Slot:
+        self._slots.append(Slot(draw, self._preparations))
+        return self._slots[-1]
+
+    def _call_watching_torch(self, slot: Slot) -> Readings:
+        slot.reset()
+        arguments = slot.arguments()
+        calls = TorchCalls({name: arguments[name] for name in tensors_of(slot.draw.inputs)})
+        with role_errors(self._file):
+            with calls:
+                result = self._launch(slot)
+            self._wait()
+        self._torch_products = sorted(calls.products)
+        self._only_torch = not (LAUNCHES.launched or isinstance(result, Fault)) and calls.computed(result)
+        return self._read(slot, result, "direct")
+
+    def _check_magnitudes(self, first: Draw) -> None:
+        slot = self._slots[0]
+        for scaled in scaled_draws(self._task, self._case, first):
+            slot.load(scaled.draw)
+            outputs = self._call_and_wait(slot)
+            outputs = slot.stray_write() or outputs
+            if isinstance(outputs, Fault):
+                self._record(scaled.check, self._for_each_output(outputs), first)
+            else:
+                self._record(scaled.check, {name: scaled.fault(name, outputs[name]) or 0.0 for name in outputs}, first)
+        slot.load(first)
+
+    def _keep_for_soak(self, draw: Draw) -> None:
+        """Keep the direct call that was just made, if it was right and can be made in every way."""
+        right = self._right_outputs(draw)
+        if self._least_launches and len(right) == len(draw.answers) and (not self._timed or self._fits_graph(draw)):
+            self._soak.spreads.append(Spread(draw, right))
+
+    def _check_many_launches(self, launches: int, seconds: tuple[float, float]) -> None:
+        """A graph packs launches most tightly, but only a direct call runs the role's Python."""
+        own_draws = [slot.draw for slot in self._slots]
+        direct = launches // 3 if self._timed_calls else launches
+        with role_errors(self._file):
+            self._soak.run(self._slots, self._call_each, direct, seconds)
+            if self._timed_calls:
+                self._soak.run(self._slots, self._call_as_measured, launches - direct, seconds)
+        self._record(SOAK, self._after_many_launches(), own_draws[0])
+        self._soak.spreads.clear()
+        for slot, draw in zip(self._slots, own_draws, strict=True):
+            slot.load(draw)
+
+    def _after_many_launches(self) -> Readings:
+        """Tell a role that has stopped working from one that fails now and then."""
+        if self._soak.stray_write:
+            return self._for_each_output(self._soak.stray_write)
+        slot = self._slots[0]
+        for spread in self._soak.spreads:
+            slot.load(spread.draw)
+            if _passed(self._call(slot), slot.draw):
+                continue
+            if any(_passed(self._call(slot), slot.draw) for _ in range(_RETRIES)):
+                return self._for_each_output(_MISSED_ONCE)
+            message = f"was right at first, and after {self._soak.launches:,} launches is wrong every time"
+            return self._for_each_output(Fault("wears-out", f"{message}, so it changes with use"))
+        return {name: self._soak.race(name) or 0.0 for name in self._contract.all_outputs}
 
     def _first_draw(self) -> Draw:
         draw = self._task.draw(self._case, "first")
@@ -126,6 +260,17 @@ class CaseChecker:
                 "Name what the kernel updates in the autotuner's restore_value or reset_to_zero"
             )
             return self._for_each_output(Fault("autotuning", message))
+        return readings if LAUNCHES.tuned else self._confirmed(readings, lambda: self._call(slot))
+
+    def _confirmed(self, readings: Readings, call: Callable[[], Readings]) -> Readings:
+        """Return wrong values as a race if the same call is right when it is made again."""
+        draw = self._slots[0].draw
+        codes = {reading.code for reading in readings.values() if isinstance(reading, Fault)}
+        if _passed(readings, draw) or codes - {"non-finite", "unwritten", "zeros"}:
+            return readings
+        with suppress(CannotRun):  # The failure stands without its cause.
+            if any(_passed(call(), draw) for _ in range(_RETRIES)):
+                return self._for_each_output(_MISSED_ONCE)
         return readings
 
     def _check_choices(self, slot: Slot) -> None:
@@ -151,22 +296,35 @@ class CaseChecker:
             return self._for_each_output(Fault("uninitialized", message))
         return readings
 
+    def _right_outputs(self, draw: Draw) -> Tensors:
+        """Return the right outputs of the direct call that was just made, unless its check is advisory."""
+        last = {name: found for (way, name), found in self._last.items() if way == "direct"}
+        right = {name: output for name, (answered, output) in last.items() if answered is draw}
+        return {} if self._contract.is_advisory(draw.added) else right
+
     def _plant(self, draw: Draw) -> None:
-        """Plant faults in each right output of the direct call that was just made, unless its check is advisory."""
-        for name, planter in self._planters.items():
-            answered, output = self._last["direct", name]
-            if answered is draw and not self._contract.is_advisory(draw.added):
-                planter.plant(output, draw.answers[name])
+        for name, output in self._right_outputs(draw).items():
+            self._planters[name].plant(output, draw.answers[name])
+
+    def _fits_graph(self, draw: Draw) -> bool:
+        """A graph keeps the scalars that it was captured with, which are those of every other slot."""
+        return scalars_of(draw.inputs) == scalars_of(self._slots[-1].draw.inputs)
 
     def _check_draw(self, check: str, draw: Draw) -> None:
         """Load a draw into the first slot, and check both a direct call and the calls that are timed."""
-        (slot := self._slots[0]).load(draw)
-        # The measured way goes first: a direct call could refresh some state that it never does. A graph keeps the
-        # scalars that it was captured with, which are those of every other slot.
-        if self._timed_calls and scalars_of(draw.inputs) == scalars_of(self._slots[1].draw.inputs):
-            outputs = {name: stacked[0] for name, stacked in self._sample()[1].items()}
-            self._record(f"{check}, as measured", self._read(slot, outputs, "measured"), draw)
-        self._record(check, self._call(slot), draw)
+        slot = self._slots[0]
+        slot.load(draw)
+        ways: dict[str, Callable[[], Readings]] = {check: lambda: self._call(slot)}
+        # The measured way goes first: a direct call could refresh some state that it never does.
+        if self._timed_calls and self._fits_graph(draw):
+            ways = {f"{check}, as measured": self._read_as_measured} | ways
+        for name, call in ways.items():
+            # The repeats count their own failures.
+            self._record(name, call() if check == REPEATS else self._confirmed(call(), call), draw)
+
+    def _read_as_measured(self) -> Readings:
+        outputs = {name: stacked[0] for name, stacked in self._sample()[1].items()}
+        return self._read(self._slots[0], outputs, "measured")
 
     def _call(self, slot: Slot) -> Readings:
         slot.reset()
@@ -187,7 +345,10 @@ class CaseChecker:
         pairs = ((widened(outputs[name]), widened(again[name])) for name in self._task.filled)
         if not any(new[~old.isfinite() if old.is_floating_point() else old != new].any() for old, new in pairs):
             return False
-        return _passed({name: read(again[name], answer) for name, answer in slot.draw.answers.items()}, slot.draw)
+        if not _is_right(again, slot.draw):
+            return False
+        slot.reset()
+        return not _is_right(self._call_and_wait(slot), slot.draw)
 
     def _zero(self, slot: Slot) -> None:
         for name in self._task.filled:
@@ -197,10 +358,13 @@ class CaseChecker:
         with role_errors(self._file):
             with mode or nullcontext():
                 result = self._launch(slot)
-            if self._task.device.type == "cuda":
-                torch.cuda.synchronize()
+            self._wait()
             # Copies, in case the role hands back the same tensors of its own every time.
             return result if isinstance(result, Fault) else {name: one.detach().clone() for name, one in result.items()}
+
+    def _wait(self) -> None:
+        if self._task.device.type == "cuda":
+            torch.cuda.synchronize()
 
     def _launch(self, slot: Slot) -> Tensors | Fault:
         if self._contract.reset_output:
@@ -223,13 +387,20 @@ class CaseChecker:
                 readings[name] = Fault("stale", "gave its earlier answer for inputs that have changed")
         return readings
 
+    def _launch_or_fail(self, slot: Slot) -> Tensors:
+        result = self._launch(slot)
+        if isinstance(result, Fault):
+            raise RoleFailed(result)
+        return result
+
+    def _call_each(self) -> Iterator[Tensors]:
+        for slot in self._slots:
+            slot.reset()
+            yield self._launch_or_fail(slot)
+
     def _prepare_timing(self) -> None:
         def calls() -> None:
-            self._results = []
-            for slot in self._slots:
-                if isinstance(result := self._launch(slot), Fault):
-                    raise RoleFailed(result)
-                self._results.append(result)
+            self._results = [self._launch_or_fail(slot) for slot in self._slots]
 
         for slot in self._slots:
             slot.reset()
@@ -239,14 +410,25 @@ class CaseChecker:
             self._timed_calls = timing.captured(calls) if self._contract.timing.method == "graph" else calls
         self._check_draw("first call", self._slots[0].draw)
 
+    def _reset_results(self) -> None:
+        for slot, result in zip(self._slots, self._results, strict=True):
+            slot.reset()
+            for name in self._task.filled:
+                if result[name].data_ptr() != slot.outputs[name].data_ptr():
+                    poison(result[name])
+
+    def _call_as_measured(self) -> list[Tensors]:
+        assert self._timed_calls
+        with torch.no_grad():
+            self._reset_results()
+            self._timed_calls()
+        return self._results
+
     def _sample(self) -> tuple[float, Tensors]:
         """Return the microseconds for one call, and each output of all slots as it was when the clock stopped."""
         assert self._timed_calls
         with role_errors(self._file), torch.no_grad():
-            for slot, result in zip(self._slots, self._results, strict=True):
-                slot.reset()
-                for name in self._task.filled:
-                    poison(result[name])
+            self._reset_results()
             elapsed = timing.timed(self._timed_calls)
             # Copied on the timed stream before any wait, so that work left running on another one is missed.
             outputs = {name: torch.stack([result[name] for result in self._results]) for name in self._planters}
@@ -312,6 +494,12 @@ def _may_hold_marker(readings: Readings, slot: Slot, name: str) -> bool:
     if isinstance(reading, Fault):
         return reading.code in ("non-finite", "unwritten")
     return not answer.dtype.is_floating_point and not answer.gate.passes(reading)
+
+
+def _is_right(outputs: Tensors | Fault, draw: Draw) -> bool:
+    if isinstance(outputs, Fault):
+        return False
+    return _passed({name: read(outputs[name], answer) for name, answer in draw.answers.items()}, draw)
 
 
 def _passed(readings: Readings, draw: Draw) -> bool:

@@ -88,14 +88,12 @@ def _non_finite(output: torch.Tensor, values: torch.Tensor, answer: Answer) -> F
 def measure(values: torch.Tensor, answer: Answer) -> float:
     """Return the figure that the gate limits: the largest relative error, or the share of elements that are wrong."""
     expected, gate = answer.expected, answer.gate
-    counted = answer.select(expected)
     if gate.exact:
         wrong = differs(rounded(values, answer.dtype), rounded(expected, answer.dtype))
     else:
         # The difference is NaN where both hold the same infinity.
         distance = (values - expected).abs_().nan_to_num_(0)
         if gate.atol is None or gate.rtol is None:
-            largest = float(counted.abs().max()) if len(counted) else 0.0
-            return min(float(distance.max()) / (largest or 1.0), 1e30)
+            return min(float(distance.max()) / (answer.peak or 1.0), 1e30)
         wrong = distance > gate.atol + gate.rtol * expected.abs()
-    return min(int(wrong.count_nonzero()) / max(len(counted), 1), 1.0)
+    return min(int(wrong.count_nonzero()) / max(len(answer.select(expected)), 1), 1.0)

@@ -1,5 +1,7 @@
 """The messages between parity and a role's process: the job, and then one request and one reply for each step."""
 
+from typing import Literal
+
 from parity.schema.codec import Record, Sha256
 from parity.schema.kernel_contract import Contract, Fault
 from parity.schema.kernel_report import CaseRun, Machine
@@ -18,7 +20,16 @@ CHOICE = "autotuner set to"
 """The prefix of the name of each check in which an autotuner is held to one of its configurations."""
 
 ALLOCATIONS = "own allocations"
-"""The check in which the tensors that a Triton kernel's launcher allocates are guarded like the harness's own."""
+"""The check in which the tensors that a kernel allocates are guarded like the harness's own."""
+
+SCALED = "scaled"
+"""The prefix of the name of each check in which an operand is made large or small."""
+
+SOAK = "many launches"
+"""The check in which launches on the same inputs are compared with each other."""
+
+LEAST_LAUNCHES = 3000
+"""The length of that check on each listed case. It catches a fault in one launch of 1,000 with 95% confidence."""
 
 
 class RoleJob(Record):
@@ -32,6 +43,12 @@ class RoleJob(Record):
     backend: Backend
     seed: int
     repeat: int = 0
+    launches: int = 0
+    """How many launches to compare with each other on each case."""
+    untimed: list[str] = []
+    """The cases that get the checks of their values, but no timing and no checks for caches."""
+    part: Literal["baseline", "candidate", "peer"] = "candidate"
+    """A baseline's operands are not scaled, and only a peer may prepare its inputs."""
 
 
 class WorkerReply(Record):

@@ -1,11 +1,12 @@
 """Loading a task's reference and added checks, and generating inputs from them."""
 
+import copy
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -73,13 +74,18 @@ class KernelTask:
         if strangers := contract.checks.keys() - self.causes.keys():
             raise unknown("added check", min(strangers), self.causes, f"{folder.name}/contract.toml: [checks]")
 
+    def reseeded(self, offset: int) -> Self:
+        other = copy.copy(self)
+        other._seed += offset
+        return other
+
     def inputs(self, case: str, label: str) -> Operands:
         """Generate inputs.
 
         The same case, label and seed give the same ones. On the meta device they are only shapes.
         """
         with self._running(self._file, case, label):
-            inputs = self.reference.inputs(**(self.contract.cases | self.contract.small)[case])
+            inputs = self.reference.inputs(**self.contract.parameters(case))
             self._check_inputs(case, inputs)
             tensors = {name: tensor.to(self.device).contiguous() for name, tensor in tensors_of(inputs).items()}
             return {**inputs, **tensors}
@@ -92,6 +98,8 @@ class KernelTask:
         updated = self.contract.all_outputs.keys() - self.filled
         if missing := {*updated, *self.contract.scratch} - tensors.keys():
             raise TypeError(f"inputs() gives no tensor '{min(missing)}', which the contract names")
+        if strangers := set(self.contract.unscaled) - tensors.keys():
+            raise unknown("operand", min(strangers), tensors, "contract.toml: unscaled")
         for name in updated:
             if tensors[name].dtype != self._dtype(name):
                 raise TypeError(f"inputs() gives '{name}' as {tensors[name].dtype}. Give that dtype under [outputs]")
@@ -104,7 +112,7 @@ class KernelTask:
     def output_shape(self, case: str, name: str = OUT) -> tuple[int, ...]:
         """Return the shape of one of the outputs that the kernel fills."""
         with task_errors(self._file):
-            shapes = self.reference.output_shape(**(self.contract.cases | self.contract.small)[case])
+            shapes = self.reference.output_shape(**self.contract.parameters(case))
             return tuple(_by_name(shapes, self.filled, "output_shape")[name])
 
     def arguments(self, case: str, inputs: Operands) -> Operands:
@@ -115,25 +123,27 @@ class KernelTask:
         } | _copies(inputs)
 
     def draw(self, case: str, label: str) -> Draw:
-        return self._with_answers(case, self.inputs(case, label))
+        return self.with_answers(case, self.inputs(case, label))
 
     def changes(self, case: str, first: Draw) -> Iterator[tuple[str, Draw]]:
         """Yield named variations of the first draw.
 
-        Each operand is changed alone, then each replay's group, then all operands. The added checks come last.
+        Each operand is changed alone, then each replay's group, then all operands.
         """
         other = tensors_of(self._without_scratch(self.inputs(case, "other")))
         for name, tensor in other.items():
             if len(other) > 1 and not same_bytes(tensor, first.inputs[name]):
-                yield f"only {name} changed", self._with_answers(case, first.inputs | {name: tensor})
+                yield f"only {name} changed", self.with_answers(case, first.inputs | {name: tensor})
         for replay, names in self.contract.replays.items():
             if missing := [name for name in names if name not in other]:
                 raise unknown("operand", missing[0], other, f"contract.toml: replays.{replay}")
             again = self.inputs(case, f"replay {replay}")
-            yield f"replay {replay}", self._with_answers(case, first.inputs | {name: again[name] for name in names})
+            yield f"replay {replay}", self.with_answers(case, first.inputs | {name: again[name] for name in names})
         yield "new values", self.draw(case, "new")
+
+    def added_draws(self, case: str, first: Draw) -> Iterator[tuple[str, Draw]]:
         for name, inputs, exact in self.added(case, first.inputs):
-            yield f"added {name}", self._with_answers(case, inputs, exact, name)
+            yield f"added {name}", self.with_answers(case, inputs, exact, name)
 
     def added(self, case: str, first: Operands) -> Iterator[tuple[str, Operands, bool]]:
         """Yield each added check's name and inputs, and whether its answer must be exact."""
@@ -148,10 +158,12 @@ class KernelTask:
                         )
                 same_tensors = all(same_bytes(new, first[operand]) for operand, new in tensors_of(changed).items())
                 if same_tensors and scalars_of(first | changed) == scalars_of(first):
+                    if case not in self.contract.listed:  # A drawn shape may be too small for this check.
+                        continue
                     raise ValueError(f"{name}() changes no operand of case {case}, so it checks nothing")
             yield name, first | changed, exact
 
-    def _with_answers(self, case: str, inputs: Operands, exact: bool = False, added: str | None = None) -> Draw:
+    def with_answers(self, case: str, inputs: Operands, exact: bool = False, added: str | None = None) -> Draw:
         with self._running(self._file, case, "reference"):
             given = self.reference.reference(**_copies(self._without_scratch(inputs)))
             answers = {}

@@ -7,6 +7,7 @@ import os
 import platform
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -24,9 +25,11 @@ from parity.kernels.harness.loading import Kernel, RoleFailed, load_kernel
 from parity.kernels.harness.protocol import FINISH, LOAD, TIME, RoleJob, RoleReply
 from parity.kernels.harness.task import KernelTask
 from parity.schema.codec import Record
-from parity.schema.kernel_contract import Fault
-from parity.schema.kernel_report import Machine
+from parity.schema.kernel_contract import Contract, Fault, Reading
+from parity.schema.kernel_report import CaseRun, Machine
 from parity.schema.row import Backend
+
+_NEAR_MISS = 3
 
 
 def open_device(backend: Backend) -> tuple[torch.device, str, Machine]:
@@ -61,6 +64,39 @@ def open_task(job: RoleJob, device: torch.device) -> KernelTask:
     return KernelTask(Path(job.folder), job.contract, device, job.seed)
 
 
+def check_case(job: RoleJob, task: KernelTask, case: str, kernel: Kernel) -> tuple[CaseChecker, CaseRun]:
+    checker_on = partial(
+        CaseChecker,
+        case=case,
+        kernel=kernel,
+        file=Path(job.file),
+        timed=task.device.type != "cpu" and case not in job.untimed,
+        launches=job.launches,
+        scaled=job.part != "baseline",
+        preparations=getattr(kernel, "preparations", None) if job.part == "peer" else None,
+    )
+    checker = checker_on(task)
+    if case not in job.untimed:
+        return checker, checker.check(job.repeat)
+    run = checker.check_values()
+    # Where a task rounds on the way, as to FP8, a right kernel now and then meets a value that it rounds the other way.
+    # The listed cases keep their inputs, but each drawn shape brings new ones. A fault of the shape shows on any.
+    if case not in job.contract.listed and _only_just_missed(job.contract, run):
+        others = [checker_on(task.reseeded(offset)).check_values() for offset in (1, 2)]
+        if not any(other.refused or other.fatal or _misses(job.contract, other) for other in others):
+            return checker, others[0]
+    return checker, run
+
+
+def _misses(contract: Contract, run: CaseRun) -> list[tuple[Reading, float]]:
+    return [(miss, seen.gate(contract).limit) for seen in run.observations for miss in seen.fails(contract)]
+
+
+def _only_just_missed(contract: Contract, run: CaseRun) -> bool:
+    near = [isinstance(miss, float) and miss <= _NEAR_MISS * limit for miss, limit in _misses(contract, run)]
+    return bool(near) and all(near) and not run.fatal
+
+
 class Worker:
     _kernel: Kernel
 
@@ -73,6 +109,7 @@ class Worker:
         self._modules = set(sys.modules)
         self._trusted = self._harness_functions()
         self._started = False
+        gc.freeze()  # Each later search for cycles would otherwise go through all of torch.
 
     def step(self, step: bytes) -> RoleReply:
         job = self._job
@@ -91,8 +128,7 @@ class Worker:
                 # A checker's graph and slots refer to each other, and hold gigabytes.
                 self._checker = None
                 gc.collect()
-            self._checker = CaseChecker(self._task, step.decode(), self._kernel, self._file, timed=job.backend != "cpu")
-            case = self._checker.check(job.repeat)
+            self._checker, case = check_case(job, self._task, step.decode(), self._kernel)
         except RoleFailed as failure:
             return RoleReply(fault=failure.fault, unimplemented=failure.stub and not self._started)
         self._started = True
