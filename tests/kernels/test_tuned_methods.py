@@ -12,6 +12,7 @@ METHODS = {
     "slabs": ("batched-int8-gemm", "24x40x256", "integers", ("slabs", 32, 32, 128, 4, 1, 2)),
     "parts": ("batched-int8-gemm", "24x40x256", "integers", ("separate", 32, 64, 256, 4, 2, 1)),
     "descriptors": ("int8-preshuffle-gemm", "fp8-70x48x208", "integers", (64, 32, 128, 4, 2, True)),
+    "hgemm-descriptors": ("hgemm", "70x40x208", "wide_a", (16, 32, 64, 4, 2, True)),
     "several-passes": ("fp8-fused-moe", "3x256", "crowded_experts", (128, 4, 2, 128, 256, 4, 2, 2)),
 }
 
@@ -32,7 +33,7 @@ for method, (name, case, check, tiles) in {METHODS}.items():
     sys.path.append(task_path(name))
     task = KernelTask(Path(task_path(name)), read_contract(Workspace(Path.cwd()), name), torch.device("cpu"), 0)
     candidate = load_module(Path(task_path(name, "candidate.py")))
-    candidate.untuned = lambda *_: candidate.Tiles(*tiles)
+    candidate.choose_tiles = lambda *_: candidate.Tiles(*tiles)
     changes = task.added_draws(case, task.draw(case, "first"))
     slot = Slot(next(draw for label, draw in changes if label == "added " + check))
     launching(candidate.launches, "cpu")(**slot.arguments())
@@ -50,4 +51,4 @@ def readings():
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_method_gives_the_reference_answer(readings, method):
-    assert float(readings[method]) <= (0 if METHODS[method][2] == "integers" else 0.01)
+    assert float(readings[method]) <= (0 if METHODS[method][2] in ("integers", "wide_a") else 0.01)

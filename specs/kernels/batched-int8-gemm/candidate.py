@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 import candidate_resident
 import candidate_separate
 import candidate_slabs
+import triton
 
 
 class Tiles(NamedTuple):
@@ -29,26 +30,29 @@ class Tiles(NamedTuple):
     """Whether to start a kernel or a read while the one before still runs. Only Hopper and later can do that."""
 
 
-TUNED = {
-    ("sm_90", 32, 1280, 8192): Tiles("slabs", 32, 64, 512, 4, 1, 20, 1, True),
-    ("sm_90", 128, 1280, 8192): Tiles("slabs", 128, 64, 1024, 8, 1, 20, 1, True),
-    ("sm_90", 512, 1280, 8192): Tiles("separate", 128, 128, 128, 4, 3, 4, 2, False),
-    ("sm_90", 64, 8192, 1024): Tiles("resident", 64, 16, 1024, 4, 4, 64, 1, True),
-    ("sm_90", 256, 8192, 1024): Tiles("separate", 128, 128, 128, 4, 3, 1, 2, True),
-}
-"""By architecture, M, N and K."""
-
 METHODS = {"resident": candidate_resident, "slabs": candidate_slabs, "separate": candidate_separate}
 
 
-def untuned(batch, m, k):
-    if m <= 64 and k in (256, 512, 1024):
-        return Tiles("resident", 64, 16, k, 4, 1, 16)
-    return Tiles("separate", 64, 64, 128, 4, 2, batch) if m <= 64 else Tiles("separate", 128, 128, 128, 8, 2, batch)
+def choose_tiles(arch, batch, m, n, k):
+    is_resident = m <= 64 and k in (256, 512, 1024)
+    if arch != "sm_90":
+        if is_resident:
+            return Tiles("resident", 64, 16, k, 4, 1, 16)
+        return Tiles("separate", 64, 64, 128, 4, 2, batch) if m <= 64 else Tiles("separate", 128, 128, 128, 8, 2, batch)
+    # Each span leaves about one program for each processor, or two where two fit.
+    if is_resident:
+        return Tiles("resident", 64, 16, k, 4, 4, triton.cdiv(batch * n, 16 * 128), 1, True)
+    if m <= 128 and k in (2048, 4096, 8192):
+        slab, warps, programs = (512, 4, 256) if m <= 32 else (1024, 8, 128)
+        span = triton.cdiv(n, 64 * max(1, programs // (batch * k // slab)))
+        return Tiles("slabs", max(32, triton.next_power_of_2(m)), 64, slab, warps, 1, span, 1, True)
+    side = 64 if m <= 64 or batch * m * n < 128**3 else 128
+    span = min(batch, triton.cdiv(128, triton.cdiv(m, 128) * triton.cdiv(n, 128)))
+    return Tiles("separate", side, side, 128, 4, 3, span, 1 if span == batch else 2, span == 1)
 
 
 def launches(arch, out, x, w):
     (batch, m, k), n = x.shape, w.shape[1]
-    tiles = TUNED.get((arch, m, n, k)) or untuned(batch, m, k)
+    tiles = choose_tiles(arch, batch, m, n, k)
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
     yield from METHODS[tiles.method].launches(tiles, options, out, x, w)

@@ -27,13 +27,6 @@ class Tiles(NamedTuple):
     """Whether each kernel is launched while the one before still runs. Only Hopper and later can do that."""
 
 
-TUNED = {
-    ("sm_90", 16, 7168): Tiles(16, 2, 3, 128, 256, 2, 2, 8, True),
-    ("sm_90", 32, 7168): Tiles(16, 2, 3, 128, 256, 2, 2, 8, True),
-    ("sm_90", 32, 6144): Tiles(16, 2, 3, 128, 256, 2, 2, 8, True),
-}
-"""By architecture, tokens and width."""
-
 BLOCK = tl.constexpr(128)
 SEARCHED = tl.constexpr(32)
 """How many tokens one program searches for those of its expert."""
@@ -69,6 +62,15 @@ def route(topk_ids, T, TOP_K: tl.constexpr, SLOTS: tl.constexpr):
 
 
 @triton.jit
+def count_and_wait(found, OVERLAP: tl.constexpr):
+    """Return how many pairs `route` found. The wait must come before any loop, whose loads Triton may start early."""
+    count = tl.sum((found >= 0).to(tl.int32))
+    if count > 0:
+        wait_for_earlier_kernels(OVERLAP)
+    return count
+
+
+@triton.jit
 def compacted(found, skipped, BT: tl.constexpr):
     """Return the next BT of the pairs that `route` found, padded with -1."""
     places = tl.cumsum((found >= 0).to(tl.int32)) - 1 - skipped
@@ -85,12 +87,11 @@ def gate_and_up(
     first = tl.program_id(1).to(tl.int64) * 2 * INNER + tl.program_id(0) * BN
     w1 += first * WIDTH + tl.arange(0, BN)[:, None] * WIDTH + tl.arange(0, BLOCK)[None, :]
     w1_scale += first // BLOCK * GROUPS
-    for skipped in range(0, tl.sum((found >= 0).to(tl.int32)), BT):
+    for skipped in range(0, count_and_wait(found, OVERLAP), BT):
         pairs = compacted(found, skipped, BT)
         routed, tokens = pairs >= 0, pairs // TOP_K
         xs = x + tokens[None, :] * WIDTH + tl.arange(0, BLOCK)[:, None]
         gate, up = tl.zeros((BN, BT), tl.float32), tl.zeros((BN, BT), tl.float32)
-        wait_for_earlier_kernels(OVERLAP)
         for group in range(GROUPS):
             values = tl.load(xs + group * BLOCK, routed[None, :], 0.0)
             scale = tl.load(x_scale + tokens * GROUPS + group, routed, 0.0)
@@ -112,11 +113,10 @@ def down(
     expert = tl.program_id(1).to(tl.int64)
     w2 += expert * WIDTH * INNER + tl.arange(0, BLOCK)[None, :]
     w2_scale += expert * (WIDTH // BLOCK) * GROUPS
-    for skipped in range(0, tl.sum((found >= 0).to(tl.int32)), BT):
+    for skipped in range(0, count_and_wait(found, OVERLAP), BT):
         pairs = compacted(found, skipped, BT)
         routed = pairs >= 0
         hs = h + pairs[None, :] * INNER + tl.arange(0, BLOCK)[:, None]
-        wait_for_earlier_kernels(OVERLAP)
         for step in range(SPAN // BN):
             first = tl.program_id(0) * SPAN + step * BN
             columns = first + tl.arange(0, BN)
@@ -142,8 +142,10 @@ def combine(
     tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
 
 
-def untuned(width):
-    return Tiles(64, 4, 2, 128, 512 if width % 512 == 0 else 128, 4, 2)
+def choose_tiles(arch, width, tokens_per_expert):
+    if arch != "sm_90":
+        return Tiles(64, 4, 2, 128, 512 if width % 512 == 0 else 128, 4, 2)
+    return Tiles(16, 2, 3, 128, 256 if width % 256 == 0 else 128, 2, 2, 8 if tokens_per_expert <= 4 else 16, True)
 
 
 def quantizing(source, overlap, options):
@@ -155,7 +157,7 @@ def quantizing(source, overlap, options):
 
 def launches(arch, out, hidden, w1, w1_scale, w2, w2_scale, topk_ids, topk_weights):
     (tokens, top_k), (experts, width, inner) = topk_ids.shape, w2.shape
-    tiles = TUNED.get((arch, tokens, width)) or untuned(width)
+    tiles = choose_tiles(arch, width, min(tokens, SEARCHED.value) * top_k / experts)
     sizes = tokens, width, inner, top_k, tiles.tokens, triton.next_power_of_2(top_k), tiles.overlap
     each_expert = experts, triton.cdiv(tokens, SEARCHED.value)
     activated = out.new_empty((tokens * top_k, inner), dtype=torch.float32)

@@ -18,21 +18,6 @@ class Tiles(NamedTuple):
     """Whether tiles move by tensor descriptors, which Hopper hands to its copy engine."""
 
 
-TUNED = {
-    ("sm_90", "int8", 16, 5120, 1280): Tiles(16, 16, 256, 1, 5, False),
-    ("sm_90", "int8", 64, 5120, 1280): Tiles(64, 64, 256, 4, 5, False),
-    ("sm_90", "int8", 512, 5120, 1280): Tiles(128, 64, 128, 4, 3, True),
-    ("sm_90", "int8", 2048, 5120, 1280): Tiles(128, 128, 128, 4, 4, True),
-    ("sm_90", "int8", 1024, 8192, 1024): Tiles(256, 64, 128, 4, 3, True),
-    ("sm_90", "fp8", 16, 5120, 1280): Tiles(16, 32, 128, 2, 6, False),
-    ("sm_90", "fp8", 64, 5120, 1280): Tiles(32, 64, 256, 4, 4, False),
-    ("sm_90", "fp8", 512, 5120, 1280): Tiles(128, 64, 128, 4, 3, True),
-    ("sm_90", "fp8", 2048, 5120, 1280): Tiles(128, 128, 128, 4, 3, True),
-    ("sm_90", "fp8", 1024, 8192, 1024): Tiles(256, 64, 128, 4, 3, True),
-}
-"""By architecture, dtype, M, N and K."""
-
-
 @triton.jit
 def add_product(bits, tiled, xs):
     """Add w x^T to a sum that is held as the bits of int32 or float32.
@@ -95,15 +80,28 @@ def multiply_by_descriptors(
     out.store([row, column], scaled(bits, x_scales, w_scales, x.dtype == tl.int8))
 
 
-def untuned(m):
+def choose_tiles(arch, integers, m, n):
+    if arch != "sm_90":
+        if m <= 16:
+            return Tiles(16, 32, 256, 2, 2)
+        return Tiles(64, 32, 128, 4, 2) if m <= 128 else Tiles(128, 128, 128, 8, 2)
     if m <= 16:
-        return Tiles(16, 32, 256, 2, 2)
-    return Tiles(64, 32, 128, 4, 2) if m <= 128 else Tiles(128, 128, 128, 8, 2)
+        return Tiles(16, 16, 256, 1, 5) if integers else Tiles(16, 32, 128, 2, 6)
+    # Take the largest tile that still leaves work for each of the 132 processors.
+    programs = triton.cdiv(m, 128) * triton.cdiv(n, 64)
+    if m <= 64 or programs < 100:
+        has_enough_tiles = m > 32 and triton.cdiv(m, 64) * triton.cdiv(n, 64) > (64 if integers else 132)
+        return Tiles(64, 64, 256, 4, 5) if has_enough_tiles else Tiles(32, 64, 256, 4, 4)
+    if programs < 512:
+        return Tiles(128, 64, 128, 4, 3, True)
+    if m <= 1024 and triton.cdiv(m, 128) % 2 == 0:
+        return Tiles(256, 64, 128, 4, 3, True)
+    return Tiles(128, 128, 128, 4, 4 if integers else 3, True)
 
 
 def launches(arch, out, x, w, x_scale, w_scale):
     (m, k), n = x.shape, len(w)
-    tiles = TUNED.get((arch, "int8" if x.dtype == torch.int8 else "fp8", m, n, k)) or untuned(m)
+    tiles = choose_tiles(arch, x.dtype == torch.int8, m, n)
     if tiles.descriptors:
         x = TensorDescriptor.from_tensor(x, [tiles.m, tiles.k])
         # The copy engine is fastest on lines of 128 bytes, so each strip is described as such lines.

@@ -18,16 +18,6 @@ class Tiles(NamedTuple):
     """Whether the merge is launched while the splits still run. Only Hopper and later can do that."""
 
 
-TUNED = {
-    ("sm_90", 1, 16, 128, 128): Tiles(16, 32, 32, 64, True),
-    ("sm_90", 2, 16, 128, 256): Tiles(16, 32, 32, 64, True),
-    ("sm_90", 4, 16, 256, 512): Tiles(16, 32, 32, 64, True),
-    ("sm_90", 1, 128, 512, 1024): Tiles(16, 64, 64, 512, True),
-    ("sm_90", 2, 32, 128, 192): Tiles(16, 32, 32, 64, True),
-    ("sm_90", 1, 64, 128, 256): Tiles(16, 32, 32, 64, True),
-}
-"""By architecture, sequences, queries times heads, rank and the longest length."""
-
 OPTIONS = {"num_warps": 4, "num_stages": 2}
 ROPE = tl.constexpr(64)
 # Stands in for minus infinity, whose difference from itself is NaN.
@@ -88,15 +78,19 @@ def merge(
     tl.store(out + row * RANK + columns, tl.sum(parts * fade[:, None], 0) / tl.sum(weight * fade))
 
 
-def untuned(rank, longest):
+def choose_tiles(arch, seqs, rows, rank, longest):
     """At most 32 splits, so that the merge holds all of them at once."""
-    return Tiles(16, 32, 32 * max(2, triton.cdiv(longest, 32 * 32)), min(rank, 128))
+    if arch != "sm_90":
+        return Tiles(16, 32, 32 * max(2, triton.cdiv(longest, 32 * 32)), min(rank, 128))
+    # Split only until there are two programs for each of the 132 processors.
+    keys, splits = 64 if rank > 256 else 32, max(1, min(32, 264 // (seqs * triton.cdiv(rows, 16))))
+    return Tiles(16, keys, keys * triton.cdiv(longest, keys * splits), rank if seqs * rows >= 128 else 64, True)
 
 
 def launches(arch, out, q, cache, page_table, lengths):
     (seqs, queries, heads, rank), page, pages = out.shape, cache.shape[1], page_table.shape[1]
     rows, longest = queries * heads, pages * page
-    tiles = TUNED.get((arch, seqs, rows, rank, longest)) or untuned(rank, longest)
+    tiles = choose_tiles(arch, seqs, rows, rank, longest)
     splits = triton.cdiv(longest, tiles.span)
     sums = out.new_empty((seqs, rows, splits, rank), dtype=torch.float32)
     tops, weights = sums.new_empty(sums.shape[:3]), sums.new_empty(sums.shape[:3])
