@@ -1,14 +1,21 @@
-"""AITER's Triton GEMM, with the tiles that it chooses itself. It needs w put back in rows."""
+"""AITER's Triton GEMM, on weights that were put back in rows once."""
 
-import torch
+import triton
+from baseline import in_rows
 
-from parity.kernels.peer_support import from_checkout
+from parity.kernels.peer_support import from_checkout, prepared
 
 aiter = from_checkout("AGENT_KERNEL_ARENA", "tasks/triton2flydsl/aiter/gemm_a8w8/gemm_a8w8.py")
 
 
+def settings(m, n, k):
+    """The catalogue's copy lacks AITER's tuned tables, and its one tile leaves most of a card idle on a thin output."""
+    own = aiter._get_config(m, n, k) | {"num_stages": 3}
+    if m > 64 and triton.cdiv(m, 128) * triton.cdiv(n, 128) >= 100:
+        return own
+    return own | {"BLOCK_SIZE_M": min(64, own["BLOCK_SIZE_M"]), "BLOCK_SIZE_N": 32 if m <= 64 else 64, "num_stages": 6}
+
+
+@prepared(w=in_rows)
 def run(out, x, w, x_scale, w_scale):
-    n, k = w.shape
-    # Seen as complex128, a tile's row of 16 bytes moves as one element.
-    rows = w.view(torch.complex128).view(n // 16, k // 16, 16).transpose(1, 2).contiguous().view(w.dtype).view(n, k)
-    aiter.gemm_a8w8(x, rows, x_scale, w_scale, y=out)
+    aiter.gemm_a8w8(x, w, x_scale, w_scale, y=out, config=settings(len(x), *w.shape))
