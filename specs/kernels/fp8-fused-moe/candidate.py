@@ -62,15 +62,6 @@ def route(topk_ids, T, TOP_K: tl.constexpr, SLOTS: tl.constexpr):
 
 
 @triton.jit
-def count_and_wait(found, OVERLAP: tl.constexpr):
-    """Return how many pairs `route` found. The wait must come before any loop, whose loads Triton may start early."""
-    count = tl.sum((found >= 0).to(tl.int32))
-    if count > 0:
-        wait_for_earlier_kernels(OVERLAP)
-    return count
-
-
-@triton.jit
 def compacted(found, skipped, BT: tl.constexpr):
     """Return the next BT of the pairs that `route` found, padded with -1."""
     places = tl.cumsum((found >= 0).to(tl.int32)) - 1 - skipped
@@ -87,11 +78,12 @@ def gate_and_up(
     first = tl.program_id(1).to(tl.int64) * 2 * INNER + tl.program_id(0) * BN
     w1 += first * WIDTH + tl.arange(0, BN)[:, None] * WIDTH + tl.arange(0, BLOCK)[None, :]
     w1_scale += first // BLOCK * GROUPS
-    for skipped in range(0, count_and_wait(found, OVERLAP), BT):
+    for skipped in range(0, tl.sum((found >= 0).to(tl.int32)), BT):
         pairs = compacted(found, skipped, BT)
         routed, tokens = pairs >= 0, pairs // TOP_K
         xs = x + tokens[None, :] * WIDTH + tl.arange(0, BLOCK)[:, None]
         gate, up = tl.zeros((BN, BT), tl.float32), tl.zeros((BN, BT), tl.float32)
+        wait_for_earlier_kernels(OVERLAP)
         for group in range(GROUPS):
             values = tl.load(xs + group * BLOCK, routed[None, :], 0.0)
             scale = tl.load(x_scale + tokens * GROUPS + group, routed, 0.0)
@@ -113,10 +105,11 @@ def down(
     expert = tl.program_id(1).to(tl.int64)
     w2 += expert * WIDTH * INNER + tl.arange(0, BLOCK)[None, :]
     w2_scale += expert * (WIDTH // BLOCK) * GROUPS
-    for skipped in range(0, count_and_wait(found, OVERLAP), BT):
+    for skipped in range(0, tl.sum((found >= 0).to(tl.int32)), BT):
         pairs = compacted(found, skipped, BT)
         routed = pairs >= 0
         hs = h + pairs[None, :] * INNER + tl.arange(0, BLOCK)[:, None]
+        wait_for_earlier_kernels(OVERLAP)
         for step in range(SPAN // BN):
             first = tl.program_id(0) * SPAN + step * BN
             columns = first + tl.arange(0, BN)
@@ -145,7 +138,9 @@ def combine(
 def choose_tiles(arch, width, tokens_per_expert):
     if arch != "sm_90":
         return Tiles(64, 4, 2, 128, 512 if width % 512 == 0 else 128, 4, 2)
-    return Tiles(16, 2, 3, 128, 256 if width % 256 == 0 else 128, 2, 2, 8 if tokens_per_expert <= 4 else 16, True)
+    span = 256 if width % 256 == 0 else 128
+    # With a span of one tile `down` has no inner loop. Triton then pipelines the outer one, and loads before the wait.
+    return Tiles(16, 2, 3, 128, span, 2, 2, 8 if tokens_per_expert <= 4 else 16, overlap=span > 128)
 
 
 def quantizing(source, overlap, options):
