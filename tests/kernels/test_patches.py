@@ -149,15 +149,21 @@ WORKS = {works}
 optional = fast if WORKS else None
 
 def patch(model):
-    weight, original = model.lm_head.weight, model.lm_head.forward
+    weight, bias, original = model.lm_head.weight, model.lm_head.bias, model.lm_head.forward
 
     def forward(x):
-        if x.dim() > 9:
-            raise ValueError(x.shape)
+        if bias is not None:
+            raise ValueError(bias.to(x.dtype))
         {body}
 
     model.lm_head.forward = forward
 """
+IMPORTS = """try:
+            if not WORKS:
+                import no_such_kernels
+        except ImportError:
+            pass
+        return x @ weight.T"""
 IF = "if supported(x):\n            return {}\n        return {}"
 
 
@@ -170,6 +176,7 @@ IF = "if supported(x):\n            return {}\n        return {}"
             "try:\n            return fast(x, weight)\n        except AssertionError:\n            return original(x)",
             "fast",
         ),
+        (IMPORTS, "no_such_kernels in own.py"),
         (IF.format("torch.matmul(x, weight.T)", "original(x)"), "torch.matmul"),
         (IF.format("torch.tensor(numpy.matmul(x.numpy(), weight.detach().numpy().T))", "x @ weight.T"), "numpy.matmul"),
     ],

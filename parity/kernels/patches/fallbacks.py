@@ -66,6 +66,8 @@ class FunctionTrace:
         nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
         calls = {(node.end_lineno, node.end_col_offset): node for node in nodes if isinstance(node, ast.Call)}
         for instruction, following in pairwise(dis.get_instructions(self._code)):
+            if instruction.opname == "IMPORT_NAME" and instruction.offset in self._raised:
+                yield CallSite(f"{instruction.argval} in {Path(file).name}", None, False, False)
             at = instruction.positions
             call = calls.get((at.end_lineno, at.end_col_offset)) if at and "CALL" in instruction.opname else None
             if call and instruction.opname != "PRECALL" and not _takes_only_literals(call):
@@ -85,8 +87,9 @@ class FunctionTrace:
             if ast.unparse(node.value) == "super()":
                 return super
             owner = self._value(node.value)
-            is_unset_local = owner is None and ast.unparse(node.value) in self._code.co_varnames
-            return _MISSING if owner is _MISSING or is_unset_local else getattr(owner, node.attr, None)
+            # An argument or a tensor may well be None, as a bias is. Anything else was probably not imported.
+            may_be_none = ast.unparse(node.value) in self._code.co_varnames or hasattr(torch.Tensor, node.attr)
+            return _MISSING if owner is _MISSING or (owner is None and may_be_none) else getattr(owner, node.attr, None)
         return _MISSING
 
 
