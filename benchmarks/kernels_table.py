@@ -1,4 +1,4 @@
-"""The timing table of docs/measurements/kernels.md, from the output of `parity kernel peers TASK --json`.
+"""Each case's time beside the card's limit, from the output of `parity kernel peers TASK --json`.
 
     python benchmarks/kernels_table.py FILE... [--terabytes 3.35] [--teraflops 989]
 
@@ -62,19 +62,20 @@ def main():
     shares = []
     for found in (json.loads(path.read_bytes()) for path in asked.files):
         task = found["task"]
-        for case in found["cases"]:
+        for case in found["cases"] + found["unlisted"]:
             if not case["speedup"]:
                 print(f"| `{task}` | {case['case']} | | | | | The candidate, or every peer |")
                 continue
-            traffic, operations = WORK[task](**read_contract(WORKSPACE, task).cases[case["case"]])
+            traffic, operations = WORK[task](**read_contract(WORKSPACE, task).parameters(case["case"]))
             floor, limit = max((traffic / asked.terabytes, "memory"), (operations / asked.teraflops, "compute"))
             ours, theirs = (one["microseconds"] for one in (case["candidate"], case["peers"][case["fastest"]]))
             shares += [floor / 1e6 / ours] * (ours > LONG_MICROSECONDS)
             untimed = ", ".join(f"`{name}`" for name, peer in case["peers"].items() if peer["state"] != "timed")
             cells = f"{ours:.1f} | `{case['fastest']}` {theirs:.1f} | {case['speedup']:.2f} | {floor / 1e6 / ours:.0%}"
             print(f"| `{task}` | {case['case']} | {cells} of {limit} | {untimed} |")
-        if found["speedup"]:
-            print(f"| `{task}` | geometric mean | | | **{found['speedup']:.2f}** | | |")
+        for name, mean in (("listed", found["speedup"]), ("unlisted", found["unlisted_speedup"])):
+            if mean:
+                print(f"| `{task}` | geometric mean, {name} | | | **{mean:.2f}** | | |")
     if shares:
         mean = statistics.geometric_mean(shares)
         print(
