@@ -8,6 +8,7 @@ from parity.kernels.files import CANDIDATE, read_contract, task_path
 from parity.kernels.judge import why_report_is_invalid
 from parity.kernels.measurement import measurement_of
 from parity.kernels.plan import cases_for, plan_for
+from parity.kernels.shapes import shapes_to_check
 from parity.kernels.sources import RoleFile, changed_imports, changed_task, hash_sources
 from parity.ledger import receipts
 from parity.ledger.index import Ledger
@@ -37,9 +38,6 @@ def verify(workspace: Workspace, name: str) -> tuple[StoredReceipt, list[str]]:
     stored = receipts.find(workspace, name)
     report = report_of(stored.receipt)
     reasons = _mismatches(workspace, report)
-    if not report.planted:
-        # It comes from parity's first release, whose harness is not this one. That alone does not outdate it.
-        reasons = [reason for reason in reasons if reason != "harness has changed"]
     if not reasons and report.verdict != stored.receipt.verdict:
         reasons = ["its verdict is not its report's"]
     return stored, reasons
@@ -84,10 +82,13 @@ def why_pass_is_invalid(job: JobSpec, receipt: Receipt) -> str | None:
     if changed := changed_task(workspace, report):
         return f"it was made with another {changed[0]}"
     required = [name for name, tool in tools.chosen(workspace, plan.trial.tools).items() if tool.required]
-    done = {*report.cases, *(tool.name for tool in report.tools if tool.clean)}
-    missing = [
-        name for name in (*cases_for(contract, plan.task, plan.backend, plan.cases), *required) if name not in done
-    ]
+    cases = cases_for(contract, plan.task, plan.backend, plan.cases)
+    if contract.shapes:
+        if report.shape_seed is None:
+            return "it lacks the shapes that a run draws"
+        cases += shapes_to_check(contract, cases, plan.backend, report.shape_seed)
+    done = {*report.cases, *report.more_cases, *(tool.name for tool in report.tools if tool.clean)}
+    missing = [name for name in (*cases, *required) if name not in done]
     return f"it lacks {missing[0]}" if missing else None
 
 

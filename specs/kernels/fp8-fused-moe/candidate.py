@@ -27,13 +27,6 @@ class Tiles(NamedTuple):
     """Whether each kernel is launched while the one before still runs. Only Hopper and later can do that."""
 
 
-TUNED = {
-    ("sm_90", 16, 7168): Tiles(16, 2, 3, 128, 256, 2, 2, 8, True),
-    ("sm_90", 32, 7168): Tiles(16, 2, 3, 128, 256, 2, 2, 8, True),
-    ("sm_90", 32, 6144): Tiles(16, 2, 3, 128, 256, 2, 2, 8, True),
-}
-"""By architecture, tokens and width."""
-
 BLOCK = tl.constexpr(128)
 SEARCHED = tl.constexpr(32)
 """How many tokens one program searches for those of its expert."""
@@ -142,8 +135,12 @@ def combine(
     tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
 
 
-def untuned(width):
-    return Tiles(64, 4, 2, 128, 512 if width % 512 == 0 else 128, 4, 2)
+def choose_tiles(arch, width, tokens_per_expert):
+    if arch != "sm_90":
+        return Tiles(64, 4, 2, 128, 512 if width % 512 == 0 else 128, 4, 2)
+    span = 256 if width % 256 == 0 else 128
+    # With a span of one tile `down` has no inner loop. Triton then pipelines the outer one, and loads before the wait.
+    return Tiles(16, 2, 3, 128, span, 2, 2, 8 if tokens_per_expert <= 4 else 16, overlap=span > 128)
 
 
 def quantizing(source, overlap, options):
@@ -155,7 +152,7 @@ def quantizing(source, overlap, options):
 
 def launches(arch, out, hidden, w1, w1_scale, w2, w2_scale, topk_ids, topk_weights):
     (tokens, top_k), (experts, width, inner) = topk_ids.shape, w2.shape
-    tiles = TUNED.get((arch, tokens, width)) or untuned(width)
+    tiles = choose_tiles(arch, width, min(tokens, SEARCHED.value) * top_k / experts)
     sizes = tokens, width, inner, top_k, tiles.tokens, triton.next_power_of_2(top_k), tiles.overlap
     each_expert = experts, triton.cdiv(tokens, SEARCHED.value)
     activated = out.new_empty((tokens * top_k, inner), dtype=torch.float32)
