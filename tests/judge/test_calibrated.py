@@ -138,7 +138,7 @@ def test_noise_in_bursts_passes_only_where_the_reference_has_it():
     [
         ("float16", 2000, 7, "pass"),
         ("float16", 100, 7, "fail"),
-        ("float16", 9000, 20, "fail"),
+        ("float16", 9000, 30, "fail"),
         ("bfloat16", 2000, 7, "fail"),
     ],
 )

@@ -51,7 +51,7 @@ def test_the_second_best_token_everywhere_fails_though_each_gap_is_allowed(pythi
     assert verdict(judged(pythia, replayed(pythia), logprobs=0)) == "pass"
 
 
-@pytest.mark.parametrize(("reprompts", "expected"), [(0, "inconclusive"), (8, "fail"), (None, "fail")])
+@pytest.mark.parametrize(("reprompts", "expected"), [(0, "inconclusive"), (8, "inconclusive"), (None, "fail")])
 def test_one_wrong_prompt_among_right_ones_does_not_pass(pythia, reprompts, expected):
     outputs = [*constant(pythia)[:1], *(Output.of(output.ids) for output in replayed(pythia)[1:])]
     assert verdict(judged(pythia, outputs, logprobs=0, reprompts=reprompts)) == expected

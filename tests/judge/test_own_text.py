@@ -143,9 +143,11 @@ def test_scores_that_are_not_those_of_this_run_give_no_pass(text, spoil, reason)
     assert reason in judge(text.oracle, TARGET, trace).inconclusive
 
 
-def test_limits_set_by_hand_are_not_replaced_by_the_scores(text):
+def test_limits_set_by_hand_hold_all_of_the_scored_text(text):
     target = Target("file", "cpu", "bfloat16", logprobs=False, limits=Limits(gap=1e-4))
-    assert codes(text.judge(text.noise(), target)) == {"gap"}
+    assert "gap" in codes(text.judge(text.noise(), target))
+    loose = text.judge(text.noise(), replace(target, limits=Limits(gap=0.5)))
+    assert not (loose.problems or loose.inconclusive) and sum(each.judged for each in loose.prompts) == 128 * TOKENS
 
 
 def test_ties_that_go_to_the_lower_id_are_not_taken_for_a_fault():

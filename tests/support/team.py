@@ -3,6 +3,8 @@
 import json
 import subprocess
 
+from safetensors.numpy import load_file
+
 from testkit.project import Project
 
 ROW = "tiny"
@@ -31,6 +33,12 @@ class Team(Project):
         if wrong_at is not None:
             ids[0][wrong_at] = (ids[0][wrong_at] + by) % 256
         self.write("out/ids.json", json.dumps(ids))
+
+    def dump_runner_up(self):
+        """Write a text that loose limits accept: the first prompt ends on the oracle's second-best token."""
+        ids, [floats] = self.oracle_ids(ROW), self.root.glob(f"goldens/{ROW}/oracle-*.safetensors")
+        ids[0][-1] = int(load_file(floats)["top_ids"][len(ids[0]) - 1, 1])
+        self.dump(ids=ids)
 
     def run(self, *flags, expect=None, target=TARGET):
         return self.parity("run", ROW, "--target", target, "--json", *flags, expect=expect).result
