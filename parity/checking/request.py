@@ -18,6 +18,7 @@ class CheckRequest:
     engine: str | None = None
     served_model: str | None = None
     api_key_env: str | None = None
+    concurrency: int | None = None
     command: str | None = None
     dump: Path | None = None
     dtype: str | None = None
@@ -41,6 +42,8 @@ class CheckRequest:
             )
         if self.url is None and (self.engine or self.served_model):
             raise BadInput(f"{'--engine' if self.engine else '--served-model'} describes a server, so it needs --url.")
+        if self.concurrency and not (self.url or self.reference_url):
+            raise BadInput("--concurrency limits the requests to a server, so it needs --url.")
         if self.dump and not self.prompts:
             raise BadInput("--dump needs --prompts FILE, with the prompts from which the engine made those IDs.")
         if self.prompts and self.prompt_count:

@@ -27,6 +27,7 @@ class FoundServer:
     url: str
     key_variable: str | None
     facts: Detected
+    concurrency: int | None
 
     @classmethod
     def at(cls, url: str, request: CheckRequest, engine: str | None = None, name: str | None = None) -> "FoundServer":
@@ -35,11 +36,12 @@ class FoundServer:
         facts = detect(url, variable, engine=engine, model=name or request.model)
         shown = [facts.version, facts.quantization or facts.dtype, facts.context and f"a context of {facts.context:,}"]
         note(f"found {', '.join(map(str, filter(None, [facts.engine, *shown])))}")
-        return cls(facts.url, variable, facts)
+        return cls(facts.url, variable, facts, request.concurrency)
 
     def target_keys(self, name: str | None = None) -> dict[str, Any]:
-        keys = {"url": self.url, "model": name or self.facts.model, "api_key_env": self.key_variable}
-        return {"engine": self.facts.engine} | {key: value for key, value in keys.items() if value}
+        keys: dict[str, Any] = {"url": self.url, "model": name or self.facts.model, "api_key_env": self.key_variable}
+        keys |= {"engine": self.facts.engine, "batch_size": self.concurrency}
+        return {key: value for key, value in keys.items() if value}
 
     def check_model(self, request: CheckRequest, pin: Pin, config: dict[str, Any]) -> None:
         """Refuse a server whose model has another shape than `config` describes, or is from another repository."""

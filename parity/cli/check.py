@@ -40,6 +40,9 @@ def check(
     api_key_env: Annotated[
         str | None, typer.Option(metavar="VAR", help="The variable with the server's key. Default: PARITY_API_KEY.")
     ] = None,
+    concurrency: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=4096, help="The most requests in flight. Default: 16.")
+    ] = None,
     dtype: Annotated[
         str | None, typer.Option(metavar="D", help="float32, bfloat16 or float16. Default: what the engine shows.")
     ] = None,
@@ -94,6 +97,7 @@ def check(
         engine=engine,
         served_model=served_model,
         api_key_env=api_key_env,
+        concurrency=concurrency,
         command=command,
         dump=dump,
         dtype=dtype,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from parity.engines.base import Engine, Job
+from parity.engines.base import Engine, Job, SetupMistake
 from parity.engines.follow import follow
 from parity.engines.registry import engine_for, plugin_hashes
 from parity.errors import BadInput, CannotRun, EngineFailure, unknown
@@ -196,7 +196,10 @@ def _decode(loaded: LoadedTarget, engine: Engine, asked: list[int]) -> list[tupl
         # Once an engine has answered, "could not run" would hide whatever it has got wrong so far.
         if not (tries or problems):
             raise
-        problems.append(Problem("crash", str(error)))
+        if tries and isinstance(error, SetupMistake):
+            tries[-1][0].refusal = str(error)
+        else:
+            problems.append(Problem("crash", str(error)))
     tries = tries or [(Trace(asked), None)]
     for trace, _ in tries:
         trace.problems[:0] = problems

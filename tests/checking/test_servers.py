@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,21 @@ def test_the_kind_of_server_is_detected(user, kind):
 
 def test_a_server_that_hides_its_dtype_needs_the_flag(user, server):
     assert "Pass --dtype" in user.refusal("--url", server.url, expect=2)
+
+
+def test_concurrency_bounds_the_requests_in_flight(user, server):
+    in_flight, seen = [], []
+
+    def count(body, reply):
+        in_flight.append(body)
+        time.sleep(0.1)
+        seen.append(len(in_flight))
+        in_flight.pop()
+
+    server.hooks["/completion"] = server.hooks["/tokenize"] = count
+    user.check("--url", server.url, "--dtype", "float32", "--concurrency", 1, expect=0)
+    assert seen == [1] * 8
+    assert "needs --url" in user.refusal(*user.command(), "--concurrency", 1, expect=2)
 
 
 def test_a_wrong_url_is_named_before_the_model_is_looked_for(user):

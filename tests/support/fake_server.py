@@ -21,7 +21,7 @@ NAME = "served"
 
 
 class FakeServer(ThreadingHTTPServer):
-    """`hooks[route](body, reply)` may edit a reply, or return (status, JSON or bytes), or a function of the handler."""
+    """`hooks[route](body, reply)` may edit a reply, or return (status, body[, headers]) or a handler's function."""
 
     request_queue_size = 64
 
@@ -114,10 +114,11 @@ class _Handler(BaseHTTPRequestHandler):
                 return changed(self)
             self._send(*changed or ((404, {"detail": "Not Found"}) if reply is None else (200, reply)))
 
-    def _send(self, status, reply):
+    def _send(self, status, reply, headers=()):
         data = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
         self.send_response(status)
-        self.send_header("Content-Length", str(len(data)))
+        for name, value in {"Content-Length": str(len(data)), **dict(headers)}.items():
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(data)
 

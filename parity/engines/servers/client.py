@@ -61,6 +61,8 @@ class ServerClient:
             reply = self.connection.get(route, self.seconds)
         except EngineFailure as failure:
             raise CannotRun(f"no {self.engine} server answers at {self.connection.url}: {failure}.") from None
+        if reply.rate_limited:
+            raise CannotRun(f"{reply.error_message()}.")
         try:
             return parse_reply(reply.body, dict[str, Any]) if reply.ok else {}
         except EngineFailure:

@@ -235,6 +235,8 @@ class ServerEngine(Engine):
     def _refusal(self, reply: HttpReply, otherwise: str) -> SetupMistake:
         """Return the error for a request that the server refused, with the setting that its message points to."""
         message = reply.error_message()
+        if reply.rate_limited:
+            return SetupMistake(f"{message}. Try later, or send fewer requests at once: --concurrency or `batch_size`.")
         advice = (
             (_ABOUT_LOGPROBS, self.logprobs_setting),
             (_ABOUT_CONTEXT, self._context_advice()),

@@ -6,8 +6,10 @@ import json
 import os
 import re
 import ssl
+import time
 from contextlib import suppress
 from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
 from functools import cached_property
 from typing import Any
 
@@ -15,10 +17,13 @@ import httpx
 
 from parity.engines.replies import excerpt
 from parity.errors import BadInput, CannotRun, EngineFailure
+from parity.host.console import step
 
 # A 503 also comes for a request that was under way: from SGLang's own time limit, or from a proxy whose server died.
 _UNDER_WAY = re.compile(rb"running timeout|\breset\b|\babort", re.IGNORECASE)
 RETRY_PAUSES = (0.1, 0.4, 1.5)
+PATIENCE = 120.0
+"""The most seconds for which a server that limits its rate may turn every request away."""
 _CONNECT_SECONDS = 10.0
 
 
@@ -27,6 +32,7 @@ class HttpReply:
     route: str
     status: int
     body: bytes
+    retry_after: float | None = None
 
     @property
     def ok(self) -> bool:
@@ -37,14 +43,19 @@ class HttpReply:
         return self.status in (404, 405, 501)
 
     @property
+    def rate_limited(self) -> bool:
+        return self.status == 429 or (self.status == 503 and self.retry_after is not None)
+
+    @property
     def busy(self) -> bool:
         """Whether the server refused the request before starting on it."""
-        return self.status in (429, 503) and not _UNDER_WAY.search(self.body)
+        return self.status == 503 and not _UNDER_WAY.search(self.body)
 
     @property
     def refused(self) -> bool:
         """Whether the server would not take the request. llama-server says so with HTTP 500 if its cache is full."""
-        return self.status in (400, 413, 422) or (not self.ok and b"Context size has been exceeded" in self.body)
+        is_full = not self.ok and b"Context size has been exceeded" in self.body
+        return self.status in (400, 413, 422) or self.rate_limited or is_full
 
     @property
     def never_started(self) -> bool:
@@ -70,6 +81,7 @@ class Connection:
         self._key = _read_key(key_variable) if key_variable else ""
         # A key such as "1" or "id" also occurs by chance, so it cannot be taken out of a reply that is to be parsed.
         self._key_is_distinct = len(self._key) >= 12 and not self._key.isdigit()
+        self._limited_since: float | None = None
 
     @property
     def is_local(self) -> bool:
@@ -122,12 +134,32 @@ class Connection:
         self, client: httpx.AsyncClient, route: str, body: Any, seconds: float, limit: int, pauses: tuple[float, ...]
     ) -> HttpReply:
         """Send a request, and retry it only if the server never started on it."""
-        for pause in pauses:
-            with suppress(_Refused):
-                if not (reply := await self._send(client, route, body, seconds, limit)).busy:
+        left = list(pauses)
+        while True:
+            try:
+                reply = await self._send(client, route, body, seconds, limit)
+            except _Refused:
+                if not left:
+                    raise
+            else:
+                if reply.rate_limited and pauses:
+                    if await self._waited(reply.retry_after, pauses[0]):
+                        continue
                     return reply
+                self._limited_since = None
+                if not (reply.busy and left):
+                    return reply
+            await asyncio.sleep(left.pop(0))
+
+    async def _waited(self, asked: float | None, least: float) -> bool:
+        """Wait as long as the server asks, or else ever longer. Return False if that would outlast our patience."""
+        self._limited_since = self._limited_since or time.monotonic()
+        so_far = time.monotonic() - self._limited_since
+        if so_far + (pause := max(asked or so_far / 2, least)) > PATIENCE:
+            return False
+        with step("waiting for the server's rate limit"):
             await asyncio.sleep(pause)
-        return await self._send(client, route, body, seconds, limit)
+        return True
 
     async def _send(self, client: httpx.AsyncClient, route: str, body: Any, seconds: float, limit: int) -> HttpReply:
         data, method = bytearray(), "GET" if body is None else "POST"
@@ -146,7 +178,7 @@ class Connection:
             raise EngineFailure("crash", f"the server broke off its answer to {route} ({self._why(error)})") from None
         if self._key_is_distinct or not response.is_success:
             data = bytearray(self.hide(data.decode(errors="replace")).encode())
-        return HttpReply(route, response.status_code, bytes(data))
+        return HttpReply(route, response.status_code, bytes(data), _seconds(response.headers.get("Retry-After", "")))
 
     def _why(self, error: Exception) -> str:
         return excerpt(self.hide(str(error))).rstrip(".") or type(error).__name__
@@ -154,6 +186,14 @@ class Connection:
 
 class _Refused(CannotRun):
     """Nothing accepted the connection."""
+
+
+def _seconds(retry_after: str) -> float | None:
+    """Read a Retry-After header, which holds a number of seconds or a date."""
+    with suppress(ValueError, OverflowError):
+        is_number = retry_after.replace(".", "").isdigit()
+        return float(retry_after) if is_number else parsedate_to_datetime(retry_after).timestamp() - time.time()
+    return None
 
 
 def _base_url(text: str) -> httpx.URL:

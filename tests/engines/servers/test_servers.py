@@ -3,6 +3,7 @@
 import itertools
 import threading
 import time
+from email.utils import formatdate
 
 import pytest
 
@@ -115,6 +116,36 @@ def test_a_request_that_was_turned_away_is_sent_again(project, server, status):
     server.hooks[server.route] = lambda *_: server.error(status, "busy") if next(tries) < 2 else None
     run(project, expect=0)
     assert len(server.bodies()) == 5
+
+
+def test_a_rate_limit_is_waited_out_for_as_long_as_the_server_asks(project, server):
+    times = []
+
+    def limit(body, reply):
+        times.append(time.monotonic())
+        return (429, {"error": "the limit will reset soon"}, {"Retry-After": "0.1"}) if 1 < len(times) < 8 else None
+
+    server.hooks[server.route] = limit
+    run(project, expect=0, batch_size=1)
+    assert len(times) == 9 and times[7] - times[1] >= 0.6
+
+
+@pytest.mark.parametrize(
+    ("status", "wait", "answered"), [(429, "", 0), (429, "3600", 1), (503, formatdate(2**32, usegmt=True), 3)]
+)
+def test_a_rate_limit_that_never_relents_is_no_failure(project, server, monkeypatch, status, wait, answered):
+    monkeypatch.setattr(http, "PATIENCE", 0.2)
+    tries = itertools.count()
+    server.hooks[server.route] = lambda *_: None if next(tries) < answered else (status, {}, {"Retry-After": wait})
+    project.set_target(ROW, "mine", batch_size=1)
+    assert "--concurrency" in project.parity("run", ROW, "--target", "mine", "--repeat", 2, expect=3).text
+    assert not project.findings(ROW)
+
+
+def test_a_rate_limit_does_not_hide_a_wrong_answer(project, server):
+    server.model.fault, tries = "head-mapping", itertools.count()
+    server.hooks[server.route] = lambda *_: None if next(tries) < 2 else (429, {}, {"Retry-After": "3600"})
+    assert "divergence" in problems(run(project, expect=1, batch_size=1))
 
 
 def test_a_server_that_stays_busy_is_not_run_unless_it_had_begun(project, server):
