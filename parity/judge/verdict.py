@@ -68,6 +68,8 @@ def judge(
     problems = problems or _unanswered(golden, trace) or _unanswered(golden, followed) or _cut_short(results)
 
     caveats = logprob_caveats(oracle, errors) + unknown_caveats(golden, followed)
+    if trace.speculative:
+        caveats.append("speculative decoding: a drafted token without log-probabilities is judged by its ID alone")
     # An anchor does not hold the tokens that were asked for after it was made, so only the limits hold those.
     by_limits = [index for index in trace.asked if not exact or index in golden.held]
     if anchored and by_limits:
@@ -203,8 +205,11 @@ def _without_logprobs(oracle: Oracle, trace: Trace) -> list[Problem]:
     """Return a problem for each case that mostly lacks log-probabilities. A server may skip a few."""
     message = "the engine gave no log-probabilities. If it cannot, declare `logprobs = false` on the target"
     first_without: dict[str, int] = {}
-    # An output may also end three tokens into a character.
-    unfinished = 3 * any((output.top_ids != NO_TOKEN).any() for output in trace.outputs.values())
+    has_some = [(output.top_ids != NO_TOKEN).any() for output in trace.outputs.values() if output.ids]
+    # Any token but the first of a prompt may have been drafted.
+    if trace.speculative and sum(has_some) >= LEAST_LOGPROBS * len(has_some):
+        return []
+    unfinished = 3 * any(has_some)  # an output may also end three tokens into a character
     for index, output in trace.outputs.items():
         given = (output.top_ids != NO_TOKEN).any(axis=1).sum()
         if given < LEAST_LOGPROBS * (len(output.ids) - unfinished):

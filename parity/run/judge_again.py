@@ -28,7 +28,8 @@ def trace_of(loaded: LoadedTarget, receipt: Receipt) -> Trace:
     outputs = {stored.index: Output.restored(stored) for stored in receipt.outputs}
     asked = [index for index in loaded.prompts() if not receipt.partial or index in outputs]
     scores = Scores.restored(receipt.scores) if receipt.scores else None
-    return Trace(asked, {index: outputs[index] for index in asked if index in outputs}, scores=scores)
+    outputs = {index: outputs[index] for index in asked if index in outputs}
+    return Trace(asked, outputs, scores=scores, speculative=receipt.identity.runtime.get("speculative") is True)
 
 
 def _why_pass_is_invalid(loaded: LoadedTarget, receipt: Receipt) -> str | None:

@@ -161,7 +161,8 @@ def _judged(
 
 
 def _judgement(loaded: LoadedTarget, engine: Engine, trace: Trace, anchored: Anchored | None = None) -> Judgement:
-    target = loaded.target.as_shown(engine.identity().runtime)
+    target = loaded.target.as_shown(runtime := engine.identity().runtime)
+    trace.speculative = runtime.get("speculative") is True
     return judge(loaded.oracle, target, trace, anchored, needs_logprobs=engine.gives_logprobs)
 
 

@@ -99,3 +99,5 @@ class Trace:
     texts: dict[int, list[int]] = field(default_factory=dict)
     """All that the engine wrote for each prompt, where the reference is to score that."""
     scores: Scores | None = None
+    speculative: bool = False
+    """The engine drafted tokens, for which it need give no log-probabilities."""

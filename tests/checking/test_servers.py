@@ -198,6 +198,18 @@ def test_real_servers_that_round_differently_agree_and_a_wrong_theta_is_named(us
             assert user.result("--url", url, "--reference-url", trusted, expect=1)["causes"][0]["cause"] == "rope-theta"
 
 
+@pytest.mark.parametrize("engine", ["llama-cpp", "openai"])
+def test_a_real_server_with_a_draft_model_passes_and_a_wrong_theta_fails(user, tiny_gguf, engine):
+    user.model, gguf = tiny_gguf
+    drafting = ("-md", gguf, "--spec-type", "draft-simple", "--spec-draft-p-min", "0")
+    options = ("--engine", engine, "--dtype", "float16") if engine == "openai" else ()
+    with llama.running(gguf, *map(str, drafting)) as url:
+        result = user.result("--url", url, *options, expect=0)
+    assert "speculative decoding" in str(result["labels"]) and "log-probabilities at only" in str(result["labels"])
+    with llama.running(gguf, *map(str, drafting), "--rope-freq-base", "13000") as url:
+        assert user.result("--url", url, *options, expect=1)["causes"][0]["cause"] == "rope-theta"
+
+
 def test_a_real_openai_route_is_checked_when_asked_for(user, tiny_gguf):
     user.model, gguf = tiny_gguf
     with llama.running(gguf) as url:

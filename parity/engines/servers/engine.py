@@ -161,6 +161,10 @@ class ServerEngine(Engine):
             )
         return output
 
+    def record_drafting(self) -> None:
+        """Record that a reply shows speculative decoding."""
+        self._evidence.runtime["speculative"] = True
+
     def check_context(self, prompts: dict[int, Expected]) -> None:
         """Raise SetupMistake if some prompt and its output do not fit. Several servers would cut them in silence."""
         sizes = {index: len(prompt.prompt_ids) + prompt.tokens for index, prompt in prompts.items()}

@@ -55,6 +55,7 @@ class _LlamaCompletion(msgspec.Struct):
     completion_probabilities: list[_LlamaStep] = []
     tokens_evaluated: int | None = None
     stop_type: str | None = None
+    timings: dict[str, Any] = {}
 
 
 def describe(client: ServerClient, wanted: str | None, *, required: bool = False) -> Served:
@@ -120,6 +121,8 @@ class LlamaCppEngine(ServerEngine):
     def output(self, request: Request, reply: bytes) -> Output:
         completion = parse_reply(reply, _LlamaCompletion)
         check_prompt_length(request, completion.tokens_evaluated)
+        if completion.timings.get("draft_n"):
+            self.record_drafting()
         logprobs: list[Scored] = [[] for _ in completion.tokens]
         steps = completion.completion_probabilities
         for step, position in zip(steps, align(completion.tokens, [step.id for step in steps]), strict=True):

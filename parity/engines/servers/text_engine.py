@@ -72,6 +72,12 @@ class TextServerEngine(ServerEngine):
             )
         if (count := max(completion.count or 0, len(completion.tokens))) > asked:
             raise EngineFailure("long-output", f"the server generated {count} tokens, and {asked} were asked for")
+        # llama-server lists a drafted token as certain, and without candidates.
+        if {each.logprob for each in completion.tokens if not each.candidates} == {0}:
+            if any(each.candidates for each in completion.tokens):
+                self.record_drafting()
+            tokens = [each if each.candidates else replace(each, logprob=None) for each in completion.tokens]
+            completion = replace(completion, tokens=tokens)
         positions, is_whole = read_tokens(completion, self.vocabulary)
         ids = [token for token, _ in positions]
         logprobs = [candidates for _, candidates in positions] if self.job.target.logprobs else None

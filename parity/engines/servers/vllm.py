@@ -22,6 +22,7 @@ _RECORDED = {
     "quantization": ("model_config", "quantization"),
     "kv_cache_dtype": ("cache_config", "cache_dtype"),
     "attention_backend": ("attention_config", "backend"),
+    "speculative_method": ("speculative_config", "method"),
 }
 
 

@@ -6,11 +6,14 @@ import time
 from email.utils import formatdate
 
 import pytest
+from msgspec.structs import replace
 
 from parity.engines.servers import http
 from parity.engines.servers.llama_cpp import align
 from parity.errors import EngineFailure
 from parity.host.process import free_port
+from parity.ledger import receipts
+from parity.workspace.root import Workspace
 from tests.support.engines import identity, problems, run
 from tests.support.fake_server import DECODE_ROUTES, NAME, serving
 from tests.support.team import ROW
@@ -305,3 +308,23 @@ def test_probabilities_that_fit_two_positions_are_left_out():
 def test_most_tokens_may_lack_probabilities_only_as_far_as_utf8_explains(project, server, listed, status):
     server.hooks[server.route] = lambda body, reply: reply["completion_probabilities"].__delitem__(slice(listed, None))
     assert list(problems(run(project, expect=status))) == ["no-logprobs"] * status
+
+
+@pytest.mark.parametrize("kind", ["llama-cpp"])
+def test_a_drafting_server_is_judged_by_its_ids_and_its_pass_says_so(project, server, tmp_path):
+    def draft(body, reply):
+        reply["timings"] = {"draft_n": drafted}
+        for step in reply["completion_probabilities"][listed:]:
+            step["top_logprobs"] = []
+
+    server.hooks[server.route], drafted, listed = draft, 7, 1
+    result = run(project, expect=0)
+    assert identity(project, result)["runtime"]["speculative"] is True
+    assert "speculative decoding" in str(result["labels"]) and "at only 3 of 24 positions" in str(result["labels"])
+    elsewhere = replace(receipts.find(Workspace(project.root), result["receipt"]).receipt, seconds=0)
+    (tmp_path / "drafted.json").write_bytes(receipts.to_stored(elsewhere).data)
+    project.parity("ingest", tmp_path / "drafted.json", expect=0)
+    for drafted, listed in ((0, 1), (7, 0)):  # noqa: B007 (the hook reads them)
+        assert list(problems(run(project, expect=1))) == ["no-logprobs"]
+    server.model.fault, listed = "head-mapping", 1
+    assert "divergence" in problems(run(project, expect=1))
