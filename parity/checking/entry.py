@@ -141,8 +141,10 @@ def _run(job: JobSpec) -> tuple[RunResult, StoredReceipt]:
 def _quantized_golden_cached(job: JobSpec) -> AbstractContextManager[None]:
     """A quantized target's first run writes a golden of its own, which a later check of the same weights reuses."""
     workspace, target = job.workspace, job.target
-    if not target.quantized:
+    if not target.is_quantized:
         return nullcontext()
-    weights = hashes_of(workspace, locate(workspace, target.quantized))
+    weights = target.quantized and hashes_of(workspace, locate(workspace, target.quantized))
     key = [sha256(workspace.read(oracle_path(job.row_name))), weights, target.engine, target.dtype, target.logprobs]
-    return cached_folder(key, (workspace.root / quantized_path(job.row_name, job.target_name)).parent)
+    return cached_folder(
+        [*key, target.kv_cache], (workspace.root / quantized_path(job.row_name, job.target_name)).parent
+    )

@@ -37,7 +37,7 @@ def calibration_for(request: CheckRequest, target: Target) -> Calibration:
     """
     dtypes = REFERENCE_DTYPES if target.dtype == "float32" else _SIXTEEN_BIT
     fingerprints: Collection[str] | None = None if target.dtype == "bfloat16" else _OF_WHOLE_MODEL
-    if request.has_only_ids or target.quantized:
+    if request.has_only_ids or target.is_quantized:
         # Scoring takes fingerprints along the engine's own text, and a quantized target's golden holds its own.
         fingerprints = ()
     return Calibration(dtypes, fingerprints, request.accept_incomplete)

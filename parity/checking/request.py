@@ -23,6 +23,7 @@ class CheckRequest:
     dump: Path | None = None
     dtype: str | None = None
     quantized: str | None = None
+    kv_cache: str | None = None
     attention_sums: str | None = None
     backend: Backend | None = None
     logprobs: bool = True

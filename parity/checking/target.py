@@ -2,7 +2,7 @@
 
 import shlex
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from parity.checking.request import CheckRequest
 from parity.checking.server import FoundServer
@@ -12,6 +12,7 @@ from parity.engines.registry import engine_class, standard_dtype
 from parity.errors import BadInput, CannotRun, EngineFailure, unknown
 from parity.host.console import note
 from parity.host.files import read_bytes
+from parity.schema.quantization import CacheType
 from parity.schema.row import REFERENCE_DTYPES, Pin, Target
 from parity.schema.target_table import make_target
 from parity.schema.trace import Request
@@ -24,6 +25,8 @@ def engine_keys(request: CheckRequest, server: FoundServer | None, prompt_count:
     """Return the target's keys that say how to reach the engine. This needs no model, so it finds a typo at once."""
     if request.dtype:
         _known_dtype(request.dtype)
+    if request.kv_cache and request.kv_cache not in get_args(CacheType):
+        raise unknown("type", request.kv_cache, get_args(CacheType), "--kv-cache")
     if server:
         return server.target_keys(request.served_model)
     if request.dump:
@@ -44,8 +47,7 @@ def check_target(
 ) -> Target:
     """Return the target of this check. `config` is the model's config.json."""
     keys = keys | {"backend": request.backend or "cpu", "logprobs": request.logprobs}
-    if request.attention_sums:
-        keys["attention_sums"] = request.attention_sums
+    keys |= {"attention_sums": request.attention_sums, "kv_cache": request.kv_cache}
     if quantized := _quantized(request, server):
         keys["quantized"] = quantized
     shown = server.facts.dtype if server else None

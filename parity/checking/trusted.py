@@ -37,9 +37,9 @@ def trusted_target(request: CheckRequest, trusted: FoundServer, target: Target) 
     """Return the target that reaches the trusted server, unless a comparison with it could give no sound verdict."""
     if target.server_url and _places(trusted.url) & _places(target.server_url):
         raise BadInput("--url and --reference-url are the same server, so the comparison would show nothing.")
-    if target.quantized or trusted.facts.quantization:
+    if target.is_quantized or trusted.facts.quantization:
         raise BadInput(
-            "--reference-url cannot compare quantized weights. Leave it out, and check each server against its file."
+            "--reference-url cannot compare quantized weights or caches. Leave it out, and check each server alone."
         )
     if request.has_only_ids and target.dtype != "float32":
         raise BadInput(f"--reference-url needs log-probabilities to compare in {target.dtype}. Leave it out.")

@@ -49,6 +49,9 @@ def check(
     quantized: Annotated[
         str | None, typer.Option(metavar="FILE", help="The quantized weights that it runs: a file, folder or hub name.")
     ] = None,
+    kv_cache: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="The type of its KV cache, if that is quantized, as q8_0 or fp8.")
+    ] = None,
     attention_sums: Annotated[
         Literal["float16", "float32"] | None,
         typer.Option(help="What a float16 engine sums attention in. Default: float32, but for llama.cpp."),
@@ -102,6 +105,7 @@ def check(
         dump=dump,
         dtype=dtype,
         quantized=quantized,
+        kv_cache=kv_cache,
         attention_sums=attention_sums,
         backend=backend,
         logprobs=not no_logprobs,

@@ -210,6 +210,16 @@ def test_a_real_server_with_a_draft_model_passes_and_a_wrong_theta_fails(user, t
         assert user.result("--url", url, *options, expect=1)["causes"][0]["cause"] == "rope-theta"
 
 
+def test_a_real_servers_quantized_cache_passes_only_as_it_is_declared(user, tiny_gguf):
+    user.model, gguf = tiny_gguf
+    with llama.running(gguf, "-ctk", "q4_0", "-ctv", "q4_0", "-fa", "on") as url:
+        assert "Did you mean 'q4_0'" in user.refusal("--url", url, "--kv-cache", "q40", expect=2)
+        user.check("--url", url, expect=1)
+        assert user.result("--url", url, "--kv-cache", "q4_0", expect=0)["quality"]["method"] == "q4_0 KV cache"
+        assert "capturing" not in user.check("--url", url, "--kv-cache", "q4_0", expect=0).err
+        user.check("--url", url, "--kv-cache", "q8_0", expect=1)
+
+
 def test_a_real_openai_route_is_checked_when_asked_for(user, tiny_gguf):
     user.model, gguf = tiny_gguf
     with llama.running(gguf) as url:
