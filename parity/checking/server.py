@@ -33,7 +33,7 @@ class FoundServer:
     def at(cls, url: str, request: CheckRequest, engine: str | None = None, name: str | None = None) -> "FoundServer":
         """Ask a server what it is. `engine` and `name` are its kind and its name for the model, if they are known."""
         variable = request.api_key_env or (KEY_VARIABLE if os.environ.get(KEY_VARIABLE) else None)
-        facts = detect(url, variable, engine=engine, model=name or request.model)
+        facts = detect(url, variable, engine=engine, model=name or request.model, required=bool(name))
         shown = [facts.version, facts.quantization or facts.dtype, facts.context and f"a context of {facts.context:,}"]
         note(f"found {', '.join(map(str, filter(None, [facts.engine, *shown])))}")
         return cls(facts.url, variable, facts, request.concurrency)

@@ -89,6 +89,15 @@ def test_another_model_is_named_before_anything_is_decoded(user, server, shape, 
     assert "holds another model" in message and words in message and not server.bodies()
 
 
+@pytest.mark.parametrize("kind", ["llama-cpp", "vllm", "sglang"])
+def test_a_mistyped_served_model_is_named_before_anything_is_computed(user, kind):
+    with serving(kind, user.model) as server:
+        options = ("--url", server.url, "--dtype", "float32", "--served-model")
+        assert "no model 'serverd'. It holds served" in user.refusal(*options, "serverd", expect=3)
+        assert not server.bodies()
+        user.check(*options, "served", expect=0)
+
+
 def test_a_server_that_loaded_another_repository_is_named(user):
     with serving("vllm", user.model) as server:
         server.source, user.model = "someone/another-model", PYTHIA

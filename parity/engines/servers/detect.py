@@ -8,10 +8,10 @@ from pathlib import Path
 from parity.engines.servers import llama_cpp, ollama, openai, sglang, vllm
 from parity.engines.servers.client import KeyRefused, ServerClient
 from parity.engines.servers.http import Connection
-from parity.engines.servers.served import ModelNotChosen, Served
+from parity.engines.servers.served import ModelNotChosen, Served, choose_model
 from parity.errors import BadInput, CannotRun, unknown
 
-_DESCRIBERS: dict[str, Callable[[ServerClient, str | None], Served]] = {
+_DESCRIBERS: dict[str, Callable[..., Served]] = {
     "llama-cpp": llama_cpp.describe,
     "vllm": vllm.describe,
     "sglang": sglang.describe,
@@ -41,11 +41,17 @@ class Detected:
 
 
 def detect(
-    url: str, api_key_env: str | None = None, *, engine: str | None = None, model: str | None = None
+    url: str,
+    api_key_env: str | None = None,
+    *,
+    engine: str | None = None,
+    model: str | None = None,
+    required: bool = False,
 ) -> Detected:
     """Describe the server at `url`, or raise one error that says what to change.
 
-    `engine` is the user's choice, which must suit the server. `model` chooses among several models.
+    `engine` is the user's choice, which must suit the server. `model` chooses among several models, and
+    the server must have it if it is `required`.
     """
     if engine and engine not in _DESCRIBERS:
         raise unknown("engine", engine, _DESCRIBERS, "--engine")
@@ -54,7 +60,7 @@ def detect(
     except BadInput as error:
         raise BadInput(_with_flags(str(error))) from None
     try:
-        return _detect(ServerClient(connection, engine or "LLM"), engine, model)
+        return _detect(ServerClient(connection, engine or "LLM"), engine, model, required)
     except KeyRefused:
         if api_key_env:
             raise KeyRefused(f"the server at {connection.url} refuses the API key in {api_key_env}.") from None
@@ -66,7 +72,7 @@ def detect(
         raise ModelNotChosen(_with_flags(str(error))) from None
 
 
-def _detect(client: ServerClient, wanted: str | None, model: str | None) -> Detected:
+def _detect(client: ServerClient, wanted: str | None, model: str | None, required: bool) -> Detected:
     url = client.connection.url
     client.ask(object, "/v1/models")  # This shows a missing key, or a server that is still loading.
     found = client.identify()
@@ -79,7 +85,9 @@ def _detect(client: ServerClient, wanted: str | None, model: str | None) -> Dete
             f"something answers at {url}, but it is not llama-server, vLLM, SGLang or Ollama, and it has no "
             "/v1/models. Check --url, or add --engine openai if it serves /v1/completions."
         )
-    served = _DESCRIBERS[engine](client, model)
+    served = _DESCRIBERS[engine](client, model, required=required)
+    if required and served.aliases:
+        choose_model(served.aliases, model, required=True)
     path = Path(served.source or "")
     is_here = client.connection.is_local and path.is_absolute() and "\0" not in str(path) and os.access(path, os.R_OK)
     return Detected(

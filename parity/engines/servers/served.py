@@ -46,11 +46,16 @@ class Served:
             return "/".join(cached.groups())
         return self.source if _HUB_NAME.fullmatch(self.source) else None
 
+    @property
+    def aliases(self) -> list[str]:
+        """Every name by which a user may mean one of its models."""
+        sources = [self.source, PurePath(self.source).name, self.repo] if self.source else []
+        return list(dict.fromkeys(filter(None, [*self.names, *sources])))
+
     def contradiction(self, job: Job, wanted: str | None, *, verified: bool) -> str | None:
         """Return why this cannot be the row's model. Weights `verified` by hash may come from any repository."""
         pinned = job.pin.repo
-        names = [*self.names, *([self.source, PurePath(self.source).name, self.repo] if self.source else [])]
-        if wanted and names and wanted not in names:
+        if wanted and self.aliases and wanted not in self.aliases:
             return f"the server holds {', '.join(self.names) or self.source}, and the target names {wanted}"
         if self.vocab_size and job.vocab_size not in (None, self.vocab_size):
             return f"the server's model has {self.vocab_size} tokens, and the row's has {job.vocab_size}"

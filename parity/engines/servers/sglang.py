@@ -52,7 +52,9 @@ class _SglangGeneration(msgspec.Struct):
     meta_info: _SglangMetaInfo = msgspec.field(default_factory=_SglangMetaInfo)
 
 
-def describe(client: ServerClient, wanted: str | None = None, *, pinned: dict[str, Any] | None = None) -> Served:
+def describe(
+    client: ServerClient, wanted: str | None = None, *, required: bool = False, pinned: dict[str, Any] | None = None
+) -> Served:
     """Describe the server, which holds one model. `pinned` is the config to go by where its own cannot be read."""
     server = client.ask(dict[str, Any], "/server_info", "/get_server_info") or {}
     model = client.ask(_SglangModelInfo, "/model_info", "/get_model_info") or _SglangModelInfo()
