@@ -38,7 +38,7 @@ class ServerClient:
                 else:
                     [reply] = self.connection.post(route, [body], self.seconds, 8 << 20)
                 if reply.ok:
-                    return parse_reply(reply.body, kind)
+                    return parse_reply(_as_object(reply.body), kind)
                 if not reply.no_such_route:
                     raise (KeyRefused if reply.status in (401, 403) else CannotRun)(f"{reply.error_message()}.")
         except EngineFailure as failure:
@@ -51,7 +51,7 @@ class ServerClient:
             if key in self.peek(route):
                 return engine
         if not isinstance(models := self.peek("/v1/models").get("data"), list):
-            return None
+            return "openai" if isinstance(self.peek("/models").get("data"), list) else None
         is_vllm = any(isinstance(each, dict) and (each.get("owned_by") == "vllm" or "root" in each) for each in models)
         return "vllm" if is_vllm and "version" in self.peek("/version") else "openai"
 
@@ -64,6 +64,11 @@ class ServerClient:
         if reply.rate_limited:
             raise CannotRun(f"{reply.error_message()}.")
         try:
-            return parse_reply(reply.body, dict[str, Any]) if reply.ok else {}
+            return parse_reply(_as_object(reply.body), dict[str, Any]) if reply.ok else {}
         except EngineFailure:
             return {}
+
+
+def _as_object(body: bytes) -> bytes:
+    """Together gives its models as a bare list, where others put them under `data`."""
+    return b'{"data": %s}' % body if body.lstrip().startswith(b"[") else body

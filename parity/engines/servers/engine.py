@@ -55,7 +55,7 @@ class ServerSettings(EngineSettings):
 class ServerEngine(Engine):
     settings_type: ClassVar[type[EngineSettings]] = ServerSettings
     config: ServerSettings
-    route: ClassVar[str]
+    route: str
     kind: ClassVar[str | None] = None
     """The only kind of server that this engine can talk to, as `ServerClient.identify` names it."""
     reserved_tokens: ClassVar[int] = 0

@@ -11,10 +11,12 @@ from parity.engines.servers.client import ServerClient
 from parity.engines.servers.gguf_type import precision_of
 from parity.engines.servers.served import Served, choose_model
 from parity.engines.servers.text_engine import TextServerEngine
-from parity.engines.servers.token_text import ListedToken, TextReply
+from parity.engines.servers.token_text import ListedToken, TextReply, unfinished_end
 from parity.errors import CannotRun
 
 _WEIGHTS = re.compile(r"^FROM (.*sha256-[0-9a-f]{64})$", re.MULTILINE)
+_OWN_RUNNER = re.compile(r"0\.([1-9]|[12]\d)\.")
+"""The versions before 0.30, since when Ollama passes on llama-server's tokens without their IDs and bytes."""
 # Left unset, these would come from the Modelfile or from Ollama's defaults, which include a repetition penalty.
 _GREEDY = {"temperature": 0, "top_k": 1, "repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "stop": []}
 
@@ -96,6 +98,12 @@ class OllamaEngine(TextServerEngine):
     kind = "ollama"
     context_setting = "Set `options = { num_ctx = {} }` on the target, or start Ollama with OLLAMA_CONTEXT_LENGTH={}."
 
+    def start(self) -> None:
+        super().start()
+        self._wraps_llama_server = not _OWN_RUNNER.match(str(self.served.runtime.get("version")))
+        if self._wraps_llama_server:
+            self.vocabulary.learn_listing(lambda _, data: data.removesuffix(unfinished_end(data)))
+
     def describe(self) -> Served:
         served = describe(self.client, self.config.model or self.job.pin.repo, required=bool(self.config.model))
         if not served.model:
@@ -125,7 +133,7 @@ class OllamaEngine(TextServerEngine):
             "shift": False,
             # Only the log-probabilities show where one token ends and the next begins.
             "logprobs": True,
-            "top_logprobs": self.job.top_k if self.job.target.logprobs else 0,
+            "top_logprobs": self.job.top_k if self.job.target.logprobs else 1,
             "options": self.config.options | _GREEDY | {"num_predict": max_new_tokens},
         }
 
@@ -133,4 +141,4 @@ class OllamaEngine(TextServerEngine):
         generation = parse_reply(reply, _OllamaGeneration)
         tokens = [each.listed() for each in generation.logprobs or ()]
         counts = generation.prompt_eval_count, generation.eval_count
-        return TextReply(generation.response, tokens, *counts, generation.done_reason)
+        return TextReply(generation.response, tokens, *counts, generation.done_reason, self._wraps_llama_server)

@@ -1,23 +1,31 @@
 """The `openai` engine: /v1/completions on any server that follows OpenAI's API."""
 
 import re
+from dataclasses import replace
 from typing import Annotated, Any
 
 import msgspec
 
+from parity.engines.base import SetupMistake
 from parity.engines.replies import parse_reply
 from parity.engines.servers.client import ServerClient
 from parity.engines.servers.served import Served, choose_model
 from parity.engines.servers.text_engine import TextServerEngine, TextServerSettings
 from parity.engines.servers.token_text import ListedToken, TextReply
 from parity.errors import CannotRun, EngineFailure
+from parity.host.console import note
+from parity.schema.trace import Output, Request
 
 _Byte = Annotated[int, msgspec.Meta(ge=0, le=255)]
 _ESCAPED_BYTE = re.compile(rb"\\x([0-9a-fA-F]{2})")
+_USUAL_CAP = 5
+"""OpenAI's completions route lists no more candidates than this, and many hosts follow it."""
+_MLX, _TENSORRT = "mlx_lm", "tensorrt_llm"
 
 
 class _OpenAiModel(msgspec.Struct):
     id: str
+    created: Any = None
     owned_by: str | None = None
     max_model_len: int | None = None
     context_length: int | None = None
@@ -73,7 +81,12 @@ class OpenAiSettings(TextServerSettings):
 
 
 def describe(client: ServerClient, wanted: str | None, *, required: bool = False) -> Served:
-    models = (client.ask(_OpenAiModelList, "/v1/models") or _OpenAiModelList()).data
+    models = (client.ask(_OpenAiModelList, "/v1/models", "/models") or _OpenAiModelList()).data
+    # mlx_lm.server lists whatever it could load, even below that route, and calls the one that it has loaded this.
+    is_ownerless = models is not None and all(each.created and not each.owned_by for each in models)
+    if is_ownerless and client.peek("/v1/models/no/such").get("object") == "list":
+        models = [_OpenAiModel(name, owned_by=_MLX) for name in ("default_model", *(each.id for each in models or ()))]
+        wanted = wanted if required else "default_model"
     if not models:
         return Served({"model": wanted}, model=wanted)
     name = choose_model([each.id for each in models], wanted, required=required)
@@ -100,16 +113,35 @@ class OpenAiEngine(TextServerEngine):
         served = describe(self.client, self.config.model or self.job.pin.repo, required=bool(self.config.model))
         if served.runtime.get("owner") == "library" and self.client.identify() == "ollama":
             raise CannotRun("Ollama's /v1/completions puts the prompt in a chat template. Use the engine `ollama`.")
+        if not self.client.peek("/v1/models") and self.client.peek("/models"):
+            self.route = "/completions"  # a host's base URL need not end in /v1
         return served
 
-    @property
-    def _top_k(self) -> int:
-        """Even a target without log-probabilities asks for one, since only then are the tokens listed."""
-        return min(self.job.top_k, self.config.top_logprobs or self.job.top_k) if self.job.target.logprobs else 1
+    def start(self) -> None:
+        super().start()
+        self._owner = self.served.runtime.get("owner")
+        # Even a target without log-probabilities asks for one, since only then are the tokens listed.
+        self._top_k = min(self.job.top_k, self.config.top_logprobs or self.job.top_k) if self.job.target.logprobs else 1
+        if self._owner == _TENSORRT:
+            self.vocabulary.learn_listing(lambda token, _: self.vocabulary.decoded_alone(token))
+
+    def decode(self, requests: list[Request]) -> list[Output]:
+        try:
+            return super().decode(requests)
+        except SetupMistake as mistake:
+            if self.config.top_logprobs or self._top_k <= _USUAL_CAP or self.logprobs_setting not in str(mistake):
+                raise
+        note(f"warning: the server refuses {self._top_k} log-probabilities, so it is asked for {_USUAL_CAP}.")
+        self._top_k = _USUAL_CAP
+        return super().decode(requests)
 
     def text_body(self, text: str, max_new_tokens: int) -> dict[str, Any]:
         greedy = {"temperature": 0, "presence_penalty": 0, "frequency_penalty": 0}
         request = {"prompt": text, "max_tokens": max_new_tokens, "logprobs": self._top_k, "stream": False}
+        if self._owner == _MLX:
+            request |= {"logprobs": True, "top_logprobs": self._top_k}
+        if self._owner == _TENSORRT:
+            request["detokenize"] = False  # it then gives the IDs
         return ({"model": self.served.model} if self.served.model else {}) | self.config.options | greedy | request
 
     def text_reply(self, reply: bytes) -> TextReply:
@@ -117,10 +149,20 @@ class OpenAiEngine(TextServerEngine):
         choice, usage = completion.choices[0], completion.usage or _OpenAiUsage()
         logprobs = choice.logprobs or _OpenAiLogprobs()
         tokens = [each.listed() for each in logprobs.content or ()] or self._from_lists(logprobs)
+        if self._owner == _MLX and tokens:
+            tokens = [self._best_of(each) for each in tokens]
+            if tokens[0].data.startswith(b" ") and not choice.text.startswith(" "):
+                choice.text = f" {choice.text}"  # it drops the space before its text
         if choice.token_ids and len(tokens) in (0, len(choice.token_ids)):
             listed = zip(choice.token_ids, tokens or [ListedToken(b"")] * len(choice.token_ids), strict=True)
             tokens = [ListedToken(each.data, each.logprob, token, each.candidates) for token, each in listed]
         return TextReply(choice.text, tokens, usage.prompt_tokens, usage.completion_tokens, choice.finish_reason)
+
+    def _best_of(self, listed: ListedToken) -> ListedToken:
+        """mlx_lm.server lists any candidate as its choice. The best is given no ID, so that the text must show it."""
+        best = min(listed.candidates or [listed], key=lambda each: (-(each.logprob or 0), each.id or 0))
+        data = None if best.id is None else self.vocabulary.bytes_of(best.id)
+        return replace(best, data=data or b"", id=None, candidates=listed.candidates)
 
     def _from_lists(self, logprobs: _OpenAiLogprobs) -> list[ListedToken]:
         texts = logprobs.tokens or []
@@ -130,7 +172,8 @@ class OpenAiEngine(TextServerEngine):
         listed = []
         for text, value, top in zip(texts, values, tops, strict=True):
             candidates = [ListedToken(_bytes_of(key), each) for key, each in (top or {}).items()]
-            if len(candidates) < self._top_k and any(not key or "\ufffd" in key for key in top or ()):
+            may_clash = self._owner == _TENSORRT or any(not key or "\ufffd" in key for key in top or ())
+            if may_clash and len(candidates) < self._top_k:
                 # Candidates with the same text have replaced each other, so only the best keeps its rank for certain.
                 candidates = []
             listed.append(ListedToken(_bytes_of(text), value, candidates=candidates))

@@ -36,6 +36,8 @@ class TextReply:
     count: int | None
     """How many tokens the server says that it generated, whether or not it lists them all."""
     finish_reason: str | None
+    joins: bool = False
+    """An entry may also hold the tokens before it that ended inside a character."""
 
 
 def read_tokens(reply: TextReply, vocabulary: Vocabulary) -> tuple[list[tuple[int, Scored]], bool]:
@@ -45,6 +47,11 @@ def read_tokens(reply: TextReply, vocabulary: Vocabulary) -> tuple[list[tuple[in
     positions: list[tuple[int, Scored]] = []
     rest = reply.text.encode(errors="replace")
     for listed in reply.tokens:
+        if listed.data.strip() and rest.startswith(b" " + listed.data):
+            return [], False  # The server drops leading spaces, so the tokens before this one are in doubt too.
+        # Only a token that stands alone is among its own candidates.
+        if reply.joins and not (listed.data.isascii() or any(_is_same(each, listed) for each in listed.candidates)):
+            return positions, False
         data = _restored(listed.data, rest)
         token = vocabulary.id_of(data) if data else None
         if token is None:
@@ -80,8 +87,11 @@ def _id_of(listed: ListedToken, vocabulary: Vocabulary) -> int | None:
         return listed.id
     if not listed.data or _REPLACEMENT in listed.data:
         return None
-    token = vocabulary.id_of(listed.data)
-    return vocabulary.id_of_spelling(listed.data.decode(errors="replace")) if token is None else token
+    return vocabulary.id_of_listed(listed.data)
+
+
+def _is_same(candidate: ListedToken, chosen: ListedToken) -> bool:
+    return candidate.id is None and (candidate.data, candidate.logprob) == (chosen.data, chosen.logprob)
 
 
 def _candidates(listed: ListedToken, chosen: int, vocabulary: Vocabulary) -> Scored:
@@ -95,8 +105,7 @@ def _candidates(listed: ListedToken, chosen: int, vocabulary: Vocabulary) -> Sco
         return [(chosen, broken[0].logprob)]
     known: dict[int, float | None] = {}
     for each in sorted(listed.candidates, key=lambda each: -(each.logprob or 0)):
-        is_chosen = each.id is None and (each.data, each.logprob) == (listed.data, listed.logprob)
-        token = chosen if is_chosen else _id_of(each, vocabulary)
+        token = chosen if _is_same(each, listed) else _id_of(each, vocabulary)
         if token is None or token in known:
             break
         known[token] = each.logprob
@@ -123,13 +132,14 @@ def _joined_bytes(listed: ListedToken, vocabulary: Vocabulary) -> bytes:
     """Return the bytes of the earlier tokens that an entry holds before those of its own."""
     own = None if listed.id is None else vocabulary.bytes_of(listed.id)
     before = listed.data.removesuffix(own) if own and listed.data.endswith(own) else b""
-    return before if _is_unfinished(before) else b""
+    return before if unfinished_end(before) else b""
 
 
-def _is_unfinished(data: bytes) -> bool:
+def unfinished_end(data: bytes) -> bytes:
+    """Return the bytes at the end that begin a character and do not finish it."""
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     decoder.decode(data)
-    return bool(decoder.getstate()[0])
+    return decoder.getstate()[0]
 
 
 def _fewest_tokens(data: bytes, vocabulary: Vocabulary) -> list[list[int]]:
@@ -140,7 +150,7 @@ def _fewest_tokens(data: bytes, vocabulary: Vocabulary) -> list[list[int]]:
             yield from [[]] * (start == len(data))
             return
         for end in range(start + 1, len(data) + 1):
-            if (token := vocabulary.id_of(data[start:end])) is not None and _is_unfinished(data[:end]):
+            if (token := vocabulary.id_of(data[start:end])) is not None and unfinished_end(data[:end]):
                 yield from ([token, *rest] for rest in ways(end, count - 1))
 
     counts = range(2 * LONGEST_UNFINISHED + 1) if len(data) <= _LONGEST_JOINED else ()

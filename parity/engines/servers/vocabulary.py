@@ -3,6 +3,7 @@
 import json
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
@@ -37,6 +38,7 @@ class Vocabulary:
         self._is_byte_level = '"ByteLevel"' in json.dumps(json.loads(path.read_bytes()).get("decoder"))
         self._added = self._tokenizer.get_added_tokens_decoder()
         self._opening, self._closing = self._around("a", self._tokenizer.encode("a").ids) or ([], [])
+        self._altered: dict[bytes, int | None] = {}
 
     @classmethod
     def of(cls, job: Job) -> "Vocabulary":
@@ -59,6 +61,21 @@ class Vocabulary:
         if around := self._around(prompt.text or "", prompt.prompt_ids):
             self._opening, self._closing = around
 
+    def learn_listing(self, listed: Callable[[int, bytes], bytes]) -> None:
+        """Learn how a server alters the tokens that it lists. `listed` gives its text for an ID and its bytes."""
+        alike = defaultdict(list)
+        for token, data in self._bytes.items():
+            alike[listed(token, data)].append(token)
+        self._altered = {
+            text: tokens[0] if len(tokens) == 1 else None
+            for text, tokens in alike.items()
+            if any(self._bytes[token] != text for token in tokens)
+        }
+
+    def decoded_alone(self, token: int) -> bytes:
+        """Return the tokenizer's own text for one token, in which SentencePiece drops a leading space."""
+        return str(self._tokenizer.decode([token], skip_special_tokens=False)).encode()
+
     def text_of(self, ids: list[int]) -> str | None:
         """Return the text that a correct server turns into exactly these IDs, or None if there is no such text."""
         inner = ids[len(self._opening) : len(ids) - len(self._closing)]
@@ -69,9 +86,11 @@ class Vocabulary:
         """Return the one token with these bytes, or None if there is none or several."""
         return self._ids.get(data)
 
-    def id_of_spelling(self, spelling: str) -> int | None:
-        """Return the token that the vocabulary itself spells this way, as in "ĠParis"."""
-        token: int | None = self._tokenizer.token_to_id(spelling)
+    def id_of_listed(self, text: bytes) -> int | None:
+        """Return the one token that a server lists this way, which may be the vocabulary's spelling, as in "ĠParis"."""
+        if text in self._altered:
+            return self._altered[text]
+        token: int | None = self._ids.get(text, self._tokenizer.token_to_id(text.decode(errors="replace")))
         return token
 
     def bytes_of(self, token: int) -> bytes | None:
