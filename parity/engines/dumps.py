@@ -43,7 +43,13 @@ def parse_npy(data: bytes, where: str) -> Ints:
 def parse_i32(data: bytes, where: str) -> Ints:
     if len(data) % 4:
         raise BadInput(f"{where} has {len(data)} bytes, which is no whole number of 32-bit IDs.")
-    return np.frombuffer(data, "<i4")
+    ids = np.frombuffer(data, "<i4")
+    # The upper half of a 64-bit ID is 0, and that of the padding is -1.
+    if len(ids) >= 8 and ids.max() > 0 and np.array_equal(ids[1::2], ids[::2] >> 31):
+        raise BadInput(
+            f"{where} seems to hold 64-bit integers, since every other ID is 0. Write int32, or a .npy file."
+        )
+    return ids
 
 
 def _json_rows(value: Any, where: str) -> list[list[int]]:

@@ -68,6 +68,7 @@ def test_the_side_that_ended_is_null(team):
         ("ids.npy", npy(np.zeros((3, 8))), "float64"),
         ("ids.npy", npy(np.array([{}], object)), "not a readable .npy"),
         ("ids.i32", b"12345", "5 bytes"),
+        ("ids.i32", np.array([[5, 0, 7, -1]] * 3, "<i8").tobytes(), "64-bit integers"),
         ("ids.txt", b"1 2 3", "must end in"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -140,3 +140,21 @@ def test_a_huge_or_endless_file_is_refused(tmp_path):
 
 def test_utf_16_without_a_byte_order_mark_gives_the_clean_file_s_prompts():
     assert parse_prompts("a\nb".encode("utf-16-le"), "file") == parse_prompts(b"a\nb", "file")
+
+
+@pytest.mark.parametrize("name", ["prompts.txt", "prompts.json"])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_gives_the_clean_file_s_prompts(name, indent):
+    data = json.dumps(["One, two", {"text": "Three"}], indent=indent).encode()
+    assert parse_prompts(data, name) == parse_prompts(b"One, two\nThree", "prompts.txt")
+
+
+@pytest.mark.parametrize("data", [b'id,prompt\n1,"One, two"', b"prompt\nOne", b'"a";"b"\r\n1;2', b",text\n0,One"])
+def test_csv_is_not_taken_for_a_prompt_on_each_line(data):
+    with pytest.raises(BadInput, match="looks like CSV"):
+        parse_prompts(data, "prompts.txt")
+
+
+@pytest.mark.parametrize("text", ["One, two\nThree, four", "a,b,c\nThe sky is", "[1, 2]", '["a"]\n["b"]', "text"])
+def test_prompts_that_only_resemble_another_format_stay_as_they_are(text):
+    assert [prompt.text for prompt in parse_prompts(text.encode(), "prompts.txt")] == text.split("\n")
