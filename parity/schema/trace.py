@@ -52,7 +52,9 @@ class Output:
         top_logprobs = np.zeros((len(ids), top_k), np.float32)
         for position, candidates in enumerate(logprobs[: len(ids)]):
             # NaN sorts first, so that cutting to k cannot hide it.
-            best = sorted(candidates, key=lambda pair: (pair[1] == pair[1], -pair[1]))[:top_k]
+            best = sorted(candidates, key=lambda pair: (pair[1] == pair[1], -pair[1]))
+            first = dict(reversed(best))  # a token that is listed again is no further candidate
+            best = [(token, first[token]) for token in dict.fromkeys(token for token, _ in best)][:top_k]
             top_ids[position, : len(best)] = [token for token, _ in best]
             with np.errstate(over="ignore"):
                 top_logprobs[position, : len(best)] = [logprob for _, logprob in best]

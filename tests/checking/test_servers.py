@@ -98,6 +98,28 @@ def test_a_mistyped_served_model_is_named_before_anything_is_computed(user, kind
         user.check(*options, "served", expect=0)
 
 
+def test_sizes_that_are_strings_are_read_as_numbers(user, server):
+    options = ("--url", server.url, "--dtype", "float32")
+    server.hooks["/v1/models"] = lambda body, reply: reply["data"][0]["meta"].update(n_vocab="257")
+    with_context(server, "128")
+    user.check(*options, expect=0)
+    with_context(server, "30")
+    assert "holds 30 tokens" in user.refusal(*options, expect=3)
+    with_context(server, "large")
+    assert "its context as no whole number" in user.refusal(*options, expect=3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_token_that_is_listed_ten_times_is_one_candidate(user, server, dtype):
+    def repeat(body, reply):
+        for step in reply["completion_probabilities"]:
+            step["top_logprobs"] = step["top_logprobs"][:1] * 10
+
+    server.hooks["/completion"] = repeat
+    labels = user.result("--url", server.url, "--dtype", dtype, expect=0)["labels"]
+    assert "only 1 of 10 log-probabilities a position" in labels
+
+
 def test_a_server_that_loaded_another_repository_is_named(user):
     with serving("vllm", user.model) as server:
         server.source, user.model = "someone/another-model", PYTHIA

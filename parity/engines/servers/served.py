@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
+import msgspec
+
 from parity.engines.base import Job, SetupMistake
+from parity.errors import CannotRun
 from parity.workspace.pins import local_file
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -36,6 +39,13 @@ class Served:
     """The lowest precision that it uses. None also where the weights are quantized."""
     quantization: str | None = None
     hidden_size: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("vocab_size", "context", "hidden_size"):
+            try:  # some servers write a number as a string
+                object.__setattr__(self, name, msgspec.convert(getattr(self, name), int | None, strict=False))
+            except msgspec.ValidationError:
+                raise CannotRun(f"the server gives its {name.replace('_', ' ')} as no whole number.") from None
 
     @property
     def repo(self) -> str | None:
