@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 import threading
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -100,18 +100,31 @@ def execute(argv: list[str]) -> int:
         message, status = f"{error.filename or 'cannot go on'}: {error.strerror or error}.", BAD_INPUT
     note(f"parity: {message}")
     if "--json" in argv:
-        say_json({"error": message})
+        with suppress(OSError):  # stdout may be what failed, and stderr has the message
+            say_json({"error": message})
     return status
+
+
+_interrupted = threading.Event()
+
+
+def _interrupt(*_: object) -> NoReturn:
+    _interrupted.set()
+    raise KeyboardInterrupt
 
 
 def main() -> NoReturn:
     # Unwinding, unlike the default action, stops servers and removes scratch folders.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, _interrupt)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         with heartbeat("starting"):
             status = execute(sys.argv[1:])
-    except Exception as error:  # Python's own exit status, 1, would read as a failed gate
+    except (Exception, KeyboardInterrupt) as error:  # Python's own exit status, 1, would read as a failed gate
+        if _interrupted.is_set():  # an import that is interrupted may raise anything
+            _exit(128 + signal.SIGINT)
         if os.environ.get("PARITY_TRACEBACK"):
             raise
         note(f"parity: internal error ({brief(error)}). Please report it, with the output under PARITY_TRACEBACK=1.")

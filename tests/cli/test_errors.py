@@ -1,7 +1,9 @@
 """The one error path."""
 
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -34,3 +36,35 @@ def test_the_quick_exit_lets_a_plug_in_finish(plugin):
     code = f"import atexit, sys, threading, parity.cli; sys.modules['torch'] = sys; {plugin}; parity.cli.main()"
     done = subprocess.run([sys.executable, "-c", code, "status", "--bad"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (2, "cleaned up\n")
+
+
+def test_a_full_disk_under_json_is_named(project):
+    with Path("/dev/full").open("w") as full:
+        argv = [sys.executable, "-m", "parity", "status", "--json"]
+        done = subprocess.run(argv, cwd=project.root, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 2 and done.stderr.endswith("parity: cannot go on: No space left on device.\n")
+
+
+INTERRUPTED_IMPORT = """
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+module = sys.argv.pop(1)
+
+def watch(event, arguments):
+    if event == "import" and arguments[0] == module:
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            raise ImportError("as an extension module reports it") from None
+
+sys.addaudithook(watch)
+from parity.__main__ import main
+main()
+"""
+
+
+@pytest.mark.parametrize(("module", "status"), [("typer", -signal.SIGINT), ("parity.status.overview", 130)])
+def test_ctrl_c_during_an_import_is_no_internal_error(project, module, status):
+    argv = [sys.executable, "-c", INTERRUPTED_IMPORT, module, "status"]
+    done = subprocess.run(argv, cwd=project.root, capture_output=True, text=True)
+    assert done.returncode == status and "Error" not in done.stderr
