@@ -61,9 +61,12 @@ def _path(key: object) -> Path:
 
 def _read(path: Path, kind: type[T]) -> T | None:
     """An entry is its own SHA-256 followed by MessagePack, so that a damaged one is never used."""
-    if not path.is_file():
+    try:
+        entry = path.read_bytes()
+    except OSError as error:
+        if not isinstance(error, FileNotFoundError):
+            note(f"warning: cannot read {path} ({error.strerror}), so it is computed again.")
         return None
-    entry = path.read_bytes()
     if entry[:_HASH_LENGTH] == sha256(data := entry[_HASH_LENGTH:]).encode():
         return msgspec.msgpack.decode(data, type=kind)
     note(f"warning: {path} is damaged, so it is computed again.")

@@ -122,6 +122,11 @@ def write_row(
         for path, data in dumps.items():
             if workspace.has(path) and workspace.read(path) != data:
                 raise would_overwrite(path, "other IDs")
+        # Only the lock's holder writes in these folders, so a half-written file is that of a killed command.
+        own = {str(Path(path).parent) for path in (*goldens, *dumps, *(case.prompts for case in row.cases.values()))}
+        for folder in (*own, "models", "specs", "goldens", "findings"):
+            for partial in (workspace.root / folder).glob(f".{'[0-9a-f]' * 12}.partial"):
+                partial.unlink()
         scaffold(workspace)
         prompt_files = {row.cases[case].prompts: render_prompts(prompts) for case, (_, prompts) in cases.items()}
         for path, data in (prompt_files | dumps).items():

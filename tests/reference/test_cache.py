@@ -59,6 +59,15 @@ def test_a_damaged_entry_is_computed_again(folder, capsys):
     assert "is damaged" in capsys.readouterr().err
 
 
+def test_an_entry_that_cannot_be_read_is_computed_again_and_replaced(folder, capsys):
+    cached_oracle("key", lambda: oracle(3))
+    [entry] = folder.iterdir()
+    entry.unlink()
+    entry.symlink_to(entry)  # unlike a missing permission, this also stops root
+    assert [cached_oracle("key", lambda token=token: oracle(token)).top_ids[0, 0] for token in (4, 5)] == [4, 4]
+    assert "cannot read" in capsys.readouterr().err
+
+
 def test_a_cache_that_cannot_be_written_loses_no_result(folder, capsys):
     folder.parent.write_text("a file in the way")
     assert cached_oracle("key", lambda: oracle(3)).top_ids.tolist() == [[3, 9]]

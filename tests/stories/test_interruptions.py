@@ -93,6 +93,14 @@ def test_an_interrupted_add_leaves_no_row_and_can_be_repeated(empty, tiny_model,
     assert Project(empty.root).status("new") == "not-run"
 
 
+def test_repeating_a_killed_add_removes_its_half_written_files(empty, tiny_model):
+    folders = ("models", "specs", "specs/prompts/new", "goldens/new")
+    left = [empty.write(f"{folder}/.0123456789ab.partial", "half") for folder in folders]
+    in_use = empty.write("goldens/other/.0123456789ab.partial", "half")
+    empty.parity("add", "new", "--model", tiny_model, "--tokens", 1, "--prompts", empty.write("p.txt", "a"), expect=0)
+    assert in_use.exists() and not any(path.exists() for path in left)
+
+
 def test_runs_side_by_side_keep_every_receipt_and_open_one_finding(team):
     team.dump(wrong_at=2)
     team.land()
