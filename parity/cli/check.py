@@ -40,11 +40,17 @@ def check(
     api_key_env: Annotated[
         str | None, typer.Option(metavar="VAR", help="The variable with the server's key. Default: PARITY_API_KEY.")
     ] = None,
+    concurrency: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=4096, help="The most requests in flight. Default: 16.")
+    ] = None,
     dtype: Annotated[
         str | None, typer.Option(metavar="D", help="float32, bfloat16 or float16. Default: what the engine shows.")
     ] = None,
     quantized: Annotated[
         str | None, typer.Option(metavar="FILE", help="The quantized weights that it runs: a file, folder or hub name.")
+    ] = None,
+    kv_cache: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="The type of its KV cache, if that is quantized, as q8_0 or fp8.")
     ] = None,
     attention_sums: Annotated[
         Literal["float16", "float32"] | None,
@@ -94,10 +100,12 @@ def check(
         engine=engine,
         served_model=served_model,
         api_key_env=api_key_env,
+        concurrency=concurrency,
         command=command,
         dump=dump,
         dtype=dtype,
         quantized=quantized,
+        kv_cache=kv_cache,
         attention_sums=attention_sums,
         backend=backend,
         logprobs=not no_logprobs,

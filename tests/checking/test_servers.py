@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,21 @@ def test_a_server_that_hides_its_dtype_needs_the_flag(user, server):
     assert "Pass --dtype" in user.refusal("--url", server.url, expect=2)
 
 
+def test_concurrency_bounds_the_requests_in_flight(user, server):
+    in_flight, seen = [], []
+
+    def count(body, reply):
+        in_flight.append(body)
+        time.sleep(0.1)
+        seen.append(len(in_flight))
+        in_flight.pop()
+
+    server.hooks["/completion"] = server.hooks["/tokenize"] = count
+    user.check("--url", server.url, "--dtype", "float32", "--concurrency", 1, expect=0)
+    assert seen == [1] * 8
+    assert "needs --url" in user.refusal(*user.command(), "--concurrency", 1, expect=2)
+
+
 def test_a_wrong_url_is_named_before_the_model_is_looked_for(user):
     user.model, url = "no/such model", f"http://127.0.0.1:{free_port()}"
     assert url in user.refusal("--url", url, expect=3)
@@ -71,6 +87,37 @@ def test_another_model_is_named_before_anything_is_decoded(user, server, shape, 
     server.hooks["/v1/models"] = lambda body, reply: reply["data"][0]["meta"].update(shape)
     message = user.refusal("--url", server.url, "--dtype", "float32", expect=3)
     assert "holds another model" in message and words in message and not server.bodies()
+
+
+@pytest.mark.parametrize("kind", ["llama-cpp", "vllm", "sglang"])
+def test_a_mistyped_served_model_is_named_before_anything_is_computed(user, kind):
+    with serving(kind, user.model) as server:
+        options = ("--url", server.url, "--dtype", "float32", "--served-model")
+        assert "no model 'serverd'. It holds served" in user.refusal(*options, "serverd", expect=3)
+        assert not server.bodies()
+        user.check(*options, "served", expect=0)
+
+
+def test_sizes_that_are_strings_are_read_as_numbers(user, server):
+    options = ("--url", server.url, "--dtype", "float32")
+    server.hooks["/v1/models"] = lambda body, reply: reply["data"][0]["meta"].update(n_vocab="257")
+    with_context(server, "128")
+    user.check(*options, expect=0)
+    with_context(server, "30")
+    assert "holds 30 tokens" in user.refusal(*options, expect=3)
+    with_context(server, "large")
+    assert "its context as no whole number" in user.refusal(*options, expect=3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_token_that_is_listed_ten_times_is_one_candidate(user, server, dtype):
+    def repeat(body, reply):
+        for step in reply["completion_probabilities"]:
+            step["top_logprobs"] = step["top_logprobs"][:1] * 10
+
+    server.hooks["/completion"] = repeat
+    labels = user.result("--url", server.url, "--dtype", dtype, expect=0)["labels"]
+    assert "only 1 of 10 log-probabilities a position" in labels
 
 
 def test_a_server_that_loaded_another_repository_is_named(user):
@@ -180,6 +227,28 @@ def test_real_servers_that_round_differently_agree_and_a_wrong_theta_is_named(us
             assert user.result("--url", url, "--reference-url", trusted, expect=0)["quality"]["kl"] > 0
         with llama.running(gguf, "--rope-freq-base", "11500") as url:
             assert user.result("--url", url, "--reference-url", trusted, expect=1)["causes"][0]["cause"] == "rope-theta"
+
+
+@pytest.mark.parametrize("engine", ["llama-cpp", "openai"])
+def test_a_real_server_with_a_draft_model_passes_and_a_wrong_theta_fails(user, tiny_gguf, engine):
+    user.model, gguf = tiny_gguf
+    drafting = ("-md", gguf, "--spec-type", "draft-simple", "--spec-draft-p-min", "0")
+    options = ("--engine", engine, "--dtype", "float16") if engine == "openai" else ()
+    with llama.running(gguf, *map(str, drafting)) as url:
+        result = user.result("--url", url, *options, expect=0)
+    assert "speculative decoding" in str(result["labels"]) and "log-probabilities at only" in str(result["labels"])
+    with llama.running(gguf, *map(str, drafting), "--rope-freq-base", "13000") as url:
+        assert user.result("--url", url, *options, expect=1)["causes"][0]["cause"] == "rope-theta"
+
+
+def test_a_real_servers_quantized_cache_passes_only_as_it_is_declared(user, tiny_gguf):
+    user.model, gguf = tiny_gguf
+    with llama.running(gguf, "-ctk", "q4_0", "-ctv", "q4_0", "-fa", "on") as url:
+        assert "Did you mean 'q4_0'" in user.refusal("--url", url, "--kv-cache", "q40", expect=2)
+        user.check("--url", url, expect=1)
+        assert user.result("--url", url, "--kv-cache", "q4_0", expect=0)["quality"]["method"] == "q4_0 KV cache"
+        assert "capturing" not in user.check("--url", url, "--kv-cache", "q4_0", expect=0).err
+        user.check("--url", url, "--kv-cache", "q8_0", expect=1)
 
 
 def test_a_real_openai_route_is_checked_when_asked_for(user, tiny_gguf):

@@ -55,7 +55,7 @@ class ServerSettings(EngineSettings):
 class ServerEngine(Engine):
     settings_type: ClassVar[type[EngineSettings]] = ServerSettings
     config: ServerSettings
-    route: ClassVar[str]
+    route: str
     kind: ClassVar[str | None] = None
     """The only kind of server that this engine can talk to, as `ServerClient.identify` names it."""
     reserved_tokens: ClassVar[int] = 0
@@ -161,6 +161,10 @@ class ServerEngine(Engine):
             )
         return output
 
+    def record_drafting(self) -> None:
+        """Record that a reply shows speculative decoding."""
+        self._evidence.runtime["speculative"] = True
+
     def check_context(self, prompts: dict[int, Expected]) -> None:
         """Raise SetupMistake if some prompt and its output do not fit. Several servers would cut them in silence."""
         sizes = {index: len(prompt.prompt_ids) + prompt.tokens for index, prompt in prompts.items()}
@@ -235,6 +239,8 @@ class ServerEngine(Engine):
     def _refusal(self, reply: HttpReply, otherwise: str) -> SetupMistake:
         """Return the error for a request that the server refused, with the setting that its message points to."""
         message = reply.error_message()
+        if reply.rate_limited:
+            return SetupMistake(f"{message}. Try later, or send fewer requests at once: --concurrency or `batch_size`.")
         advice = (
             (_ABOUT_LOGPROBS, self.logprobs_setting),
             (_ABOUT_CONTEXT, self._context_advice()),

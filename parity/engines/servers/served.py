@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
+import msgspec
+
 from parity.engines.base import Job, SetupMistake
+from parity.errors import CannotRun
 from parity.workspace.pins import local_file
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -37,6 +40,13 @@ class Served:
     quantization: str | None = None
     hidden_size: int | None = None
 
+    def __post_init__(self) -> None:
+        for name in ("vocab_size", "context", "hidden_size"):
+            try:  # some servers write a number as a string
+                object.__setattr__(self, name, msgspec.convert(getattr(self, name), int | None, strict=False))
+            except msgspec.ValidationError:
+                raise CannotRun(f"the server gives its {name.replace('_', ' ')} as no whole number.") from None
+
     @property
     def repo(self) -> str | None:
         """The hub repository, where `source` is one or lies in the hub's cache."""
@@ -46,11 +56,16 @@ class Served:
             return "/".join(cached.groups())
         return self.source if _HUB_NAME.fullmatch(self.source) else None
 
+    @property
+    def aliases(self) -> list[str]:
+        """Every name by which a user may mean one of its models."""
+        sources = [self.source, PurePath(self.source).name, self.repo] if self.source else []
+        return list(dict.fromkeys(filter(None, [*self.names, *sources])))
+
     def contradiction(self, job: Job, wanted: str | None, *, verified: bool) -> str | None:
         """Return why this cannot be the row's model. Weights `verified` by hash may come from any repository."""
         pinned = job.pin.repo
-        names = [*self.names, *([self.source, PurePath(self.source).name, self.repo] if self.source else [])]
-        if wanted and names and wanted not in names:
+        if wanted and self.aliases and wanted not in self.aliases:
             return f"the server holds {', '.join(self.names) or self.source}, and the target names {wanted}"
         if self.vocab_size and job.vocab_size not in (None, self.vocab_size):
             return f"the server's model has {self.vocab_size} tokens, and the row's has {job.vocab_size}"

@@ -3,13 +3,17 @@
 import itertools
 import threading
 import time
+from email.utils import formatdate
 
 import pytest
+from msgspec.structs import replace
 
 from parity.engines.servers import http
 from parity.engines.servers.llama_cpp import align
 from parity.errors import EngineFailure
 from parity.host.process import free_port
+from parity.ledger import receipts
+from parity.workspace.root import Workspace
 from tests.support.engines import identity, problems, run
 from tests.support.fake_server import DECODE_ROUTES, NAME, serving
 from tests.support.team import ROW
@@ -115,6 +119,36 @@ def test_a_request_that_was_turned_away_is_sent_again(project, server, status):
     server.hooks[server.route] = lambda *_: server.error(status, "busy") if next(tries) < 2 else None
     run(project, expect=0)
     assert len(server.bodies()) == 5
+
+
+def test_a_rate_limit_is_waited_out_for_as_long_as_the_server_asks(project, server):
+    times = []
+
+    def limit(body, reply):
+        times.append(time.monotonic())
+        return (429, {"error": "the limit will reset soon"}, {"Retry-After": "0.1"}) if 1 < len(times) < 8 else None
+
+    server.hooks[server.route] = limit
+    run(project, expect=0, batch_size=1)
+    assert len(times) == 9 and times[7] - times[1] >= 0.6
+
+
+@pytest.mark.parametrize(
+    ("status", "wait", "answered"), [(429, "", 0), (429, "3600", 1), (503, formatdate(2**32, usegmt=True), 3)]
+)
+def test_a_rate_limit_that_never_relents_is_no_failure(project, server, monkeypatch, status, wait, answered):
+    monkeypatch.setattr(http, "PATIENCE", 0.2)
+    tries = itertools.count()
+    server.hooks[server.route] = lambda *_: None if next(tries) < answered else (status, {}, {"Retry-After": wait})
+    project.set_target(ROW, "mine", batch_size=1)
+    assert "--concurrency" in project.parity("run", ROW, "--target", "mine", "--repeat", 2, expect=3).text
+    assert not project.findings(ROW)
+
+
+def test_a_rate_limit_does_not_hide_a_wrong_answer(project, server):
+    server.model.fault, tries = "head-mapping", itertools.count()
+    server.hooks[server.route] = lambda *_: None if next(tries) < 2 else (429, {}, {"Retry-After": "3600"})
+    assert "divergence" in problems(run(project, expect=1, batch_size=1))
 
 
 def test_a_server_that_stays_busy_is_not_run_unless_it_had_begun(project, server):
@@ -274,3 +308,23 @@ def test_probabilities_that_fit_two_positions_are_left_out():
 def test_most_tokens_may_lack_probabilities_only_as_far_as_utf8_explains(project, server, listed, status):
     server.hooks[server.route] = lambda body, reply: reply["completion_probabilities"].__delitem__(slice(listed, None))
     assert list(problems(run(project, expect=status))) == ["no-logprobs"] * status
+
+
+@pytest.mark.parametrize("kind", ["llama-cpp"])
+def test_a_drafting_server_is_judged_by_its_ids_and_its_pass_says_so(project, server, tmp_path):
+    def draft(body, reply):
+        reply["timings"] = {"draft_n": drafted}
+        for step in reply["completion_probabilities"][listed:]:
+            step["top_logprobs"] = []
+
+    server.hooks[server.route], drafted, listed = draft, 7, 1
+    result = run(project, expect=0)
+    assert identity(project, result)["runtime"]["speculative"] is True
+    assert "speculative decoding" in str(result["labels"]) and "at only 3 of 24 positions" in str(result["labels"])
+    elsewhere = replace(receipts.find(Workspace(project.root), result["receipt"]).receipt, seconds=0)
+    (tmp_path / "drafted.json").write_bytes(receipts.to_stored(elsewhere).data)
+    project.parity("ingest", tmp_path / "drafted.json", expect=0)
+    for drafted, listed in ((0, 1), (7, 0)):  # noqa: B007 (the hook reads them)
+        assert list(problems(run(project, expect=1))) == ["no-logprobs"]
+    server.model.fault, listed = "head-mapping", 1
+    assert "divergence" in problems(run(project, expect=1))
