@@ -19,7 +19,7 @@ from parity.judge.limits import Bounds
 from parity.judge.noise import drift_of
 from parity.judge.readings import Candidates, Choices, Confidence, Reading
 from parity.judge.scorecard import Place, Scorecard, by_case, first_copies, lengths_of
-from parity.judge.sizes import Sizes, runner_up_evidence
+from parity.judge.sizes import SizeEvidence, runner_up_evidence
 from parity.schema.judgement import Problem
 from parity.schema.oracle import Floats, Ints, Oracle
 from parity.schema.trace import Output
@@ -90,7 +90,7 @@ def check_all(sample: Sample, *, tokens_may_differ: bool, by_direction: bool = T
     card, bounds = Scorecard(sample.oracle), sample.bounds
     check_drift(card, sample)
     for kind in (Candidates, Confidence) if bounds.measured else ():
-        check_size(card, "noise", sample, Sizes(kind(sample.oracle, sample.errors, bounds.noise), bounds.ties))
+        check_size(card, "noise", sample, SizeEvidence(kind(sample.oracle, sample.errors, bounds.noise), bounds.ties))
     if tokens_may_differ:
         check_tokens(card, sample)
         if by_direction and bounds.uses_fingerprints:
@@ -120,7 +120,7 @@ def worst_stretch(squares: Floats, counts: Ints | Mask) -> tuple[int, float | No
     return int(means.argmax()), float(np.sqrt(means.max())) if known.any() else None
 
 
-def check_size(card: Scorecard, name: str, sample: Sample, sizes: Sizes) -> None:
+def check_size(card: Scorecard, name: str, sample: Sample, sizes: SizeEvidence) -> None:
     """Weigh the size of one reading's error in every group of positions. It takes half of its part of the budget."""
     errors, reading, own = sample.errors, sizes.reading, sample.bounds.own
     share = (_TOKENS if name == "choices" else _LOGPROBS) / 2 / _GROUPS
@@ -160,7 +160,7 @@ def check_tokens(card: Scorecard, sample: Sample) -> None:
         # Such limits say how large the noise may be, and not how large it usually is.
         level = max(bounds.noise.level, bounds.limits.drift or 0, bounds.limits.gap / FROM_DRIFT["gap"])
         choices = Choices(sample.oracle, errors, bounds.noise.at(level))
-    sizes, evidence = Sizes(choices, bounds.ties), np.zeros(len(errors.lines))
+    sizes, evidence = SizeEvidence(choices, bounds.ties), np.zeros(len(errors.lines))
 
     def words(line: int, gap: str) -> str:
         unlisted = errors.ranks[line] == errors.seen.shape[1]

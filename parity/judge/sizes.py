@@ -25,7 +25,7 @@ _FLIP_SIZES = FLIP_ROOM ** np.arange(-3.0, 2)
 
 
 @dataclass(frozen=True)
-class Sizes:
+class SizeEvidence:
     """One reading's evidence, for any group of its positions."""
 
     reading: Reading
