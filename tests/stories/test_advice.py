@@ -247,18 +247,6 @@ def two_targets(team):
     team.run(target="twin", expect=1)
 
 
-def too_strict(team):
-    team.dump_runner_up()
-    team.run(expect=1)
-    team.land()
-
-
-def both_too_strict(team):
-    team.set_target("tiny", "twin", engine="file", path=DUMP)
-    too_strict(team)
-    team.run(target="twin", expect=1)
-
-
 def loosen_both(team):
     for name in ("dump", "twin"):
         team.set_target("tiny", name, gate="calibrated", limits={"drift": 0.45})
@@ -284,7 +272,7 @@ FAILING = {
     "product": (landed_finding, "product", lambda team: team.dump()),
     "environment": (landed_finding, "environment", lambda team: team.dump()),
     "artifact": (landed_finding, "artifact", lambda team: team.dump()),
-    "contract": (too_strict, "contract", loosen),
+    "contract": (landed_finding, "contract", loosen),
     "anchor": (lambda team: moved_anchor(team, ["a"]), "anchor", None),
     "a rejected diagnosis": (
         lambda t: t.reject(t.diagnose(landed_finding(t), "anchor")),
@@ -294,7 +282,7 @@ FAILING = {
     "a target that is gone": (target_gone, "product", None),
     "a pin that has changed": (pin_changed, "product", None),
     "a group's product": (two_targets, "product", lambda team: team.dump()),
-    "a group's contract": (both_too_strict, "contract", loosen_both),
+    "a group's contract": (two_targets, "contract", loosen_both),
     "a group's rounding": (lambda team: moved_anchor(team, ["a", "b"]), "anchor", None),
     "a group's diagnosed anchors": (diagnosed_anchors, "anchor", None),
 }

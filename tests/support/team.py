@@ -2,9 +2,11 @@
 
 import json
 import subprocess
+import tomllib
 
 from safetensors.numpy import load_file
 
+from testkit.faulty_engine import Model
 from testkit.project import Project
 
 ROW = "tiny"
@@ -28,17 +30,15 @@ class Team(Project):
         self.parity("signer", "add", f"{name}@example.org", f"{self.keys[key or name]}.pub", expect=0)
 
     def dump(self, wrong_at=None, by=1, ids=None):
-        """Write the oracle's IDs, or those with one of the first prompt's changed."""
+        """Write the oracle's IDs, or a text whose first prompt takes a lesser candidate once and goes on from there."""
         ids = ids or self.oracle_ids(ROW)
         if wrong_at is not None:
-            ids[0][wrong_at] = (ids[0][wrong_at] + by) % 256
+            [floats] = self.root.glob(f"goldens/{ROW}/oracle-*.safetensors")
+            start, oracle = [*ids[0][:wrong_at], int(load_file(floats)["top_ids"][wrong_at, by])], self.oracle(ROW)
+            rest = {"ids": oracle["prompts"][0]["prompt_ids"] + start, "max_new_tokens": len(ids[0])}
+            model = Model(self.root / tomllib.loads(self.read(f"models/{ROW}.toml"))["model"]["path"])
+            ids[0] = (start + model.generate([rest], 1, oracle["eos_ids"])[0]["ids"])[: len(ids[0])]
         self.write("out/ids.json", json.dumps(ids))
-
-    def dump_runner_up(self):
-        """Write a text that loose limits accept: the first prompt ends on the oracle's second-best token."""
-        ids, [floats] = self.oracle_ids(ROW), self.root.glob(f"goldens/{ROW}/oracle-*.safetensors")
-        ids[0][-1] = int(load_file(floats)["top_ids"][len(ids[0]) - 1, 1])
-        self.dump(ids=ids)
 
     def run(self, *flags, expect=None, target=TARGET):
         return self.parity("run", ROW, "--target", target, "--json", *flags, expect=expect).result

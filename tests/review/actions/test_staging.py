@@ -1,5 +1,7 @@
 """Proposing, showing and installing goldens."""
 
+import json
+
 import pytest
 
 ANCHOR = "goldens/tiny/anchors/dump/cpu.json"
@@ -36,8 +38,9 @@ def test_a_proposal_waits_until_a_second_signer_approves(loose):
 def test_a_reviewer_sees_tokens_and_which_way_they_moved(loose):
     right = loose.oracle_ids("tiny")[0][3]
     loose.dump(wrong_at=3)
+    wrong = json.loads(loose.read("out/ids.json"))[0][3]
     shown = loose.parity("review", first := loose.propose("--target", "dump"), expect=0).out
-    assert f'old {right} "' in shown and f'new {right + 1} "' in shown and "away from the oracle" in shown
+    assert f'old {right} "' in shown and f'new {wrong} "' in shown and "away from the oracle" in shown
     loose.approve(first)
     loose.dump()
     assert "toward the oracle" in loose.parity("review", loose.propose("--target", "dump"), expect=0).out
@@ -88,6 +91,7 @@ def test_wholly_new_prompts_bring_a_new_oracle_and_drop_old_anchors(team):
 
 def test_an_anchor_goes_on_holding_the_prompts_that_it_has(loose):
     loose.dump(wrong_at=3)
+    anchored = json.loads(loose.read("out/ids.json"))[0]
     loose.approve(loose.propose("--target", "dump"))
     loose.land()
     loose.write(PROMPTS, '{"text": "A new first prompt"}\n' + loose.read(PROMPTS))
@@ -99,7 +103,8 @@ def test_an_anchor_goes_on_holding_the_prompts_that_it_has(loose):
     loose.dump()
     left = loose.run("--no-record", expect=1)
     assert left["against"] == "anchor" and left["prompts"][1]["first_divergence"] == 3
-    (ids := loose.oracle_ids("tiny"))[1][3] += 1
+    ids = loose.oracle_ids("tiny")
+    ids[1] = anchored
     loose.dump(wrong_at=5, ids=ids)
     assert loose.run(expect=0)["prompts"][0]["first_divergence"] == 5
 
