@@ -74,6 +74,11 @@ class RecordedRun:
         least = np.sqrt(self.errors.squares / np.maximum(self.errors.counts, 1))
         return np.asarray(np.where(lost, least, self.errors.spread) / self.noise.spread[lines])
 
+    @property
+    def comparable(self) -> Mask:
+        """The positions whose errors may be compared. One log-probability gives a size only where the token differs."""
+        return np.asarray(np.isfinite(self.ratios) & (self.errors.listed > 1))
+
     @cached_property
     def lengths(self) -> Ints:
         """How many tokens the engine attended to at each judged position."""

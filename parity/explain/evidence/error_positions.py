@@ -63,8 +63,7 @@ def error_pattern(run: RecordedRun, onset: Onset | None) -> ErrorPattern | None:
 
     There is none if the length alone separates them best.
     """
-    # A single log-probability gives a size only where the token differs, which says nothing of the other positions.
-    known = np.isfinite(run.ratios) & (run.errors.listed > 1)
+    known = run.comparable
     if not known.any():
         return None
     levels = np.log(np.maximum(np.nan_to_num(run.ratios), _QUIET))

@@ -81,7 +81,7 @@ class Onset:
 def onset_of(run: RecordedRun) -> Onset | None:
     """Return the lengths between which the run's error begins, or None if short sequences have it too."""
     excess = np.nan_to_num(run.ratios) / ratio_limit(run.noise, 1)
-    wrong = np.flatnonzero(run.failed_positions & (excess > 1))
+    wrong = np.flatnonzero(run.failed_positions & run.comparable & (excess > 1))
     if not wrong.size:
         return None
     first = wrong[np.lexsort((-excess[wrong], run.lengths[wrong]))[0]]
