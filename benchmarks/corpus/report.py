@@ -11,7 +11,6 @@ import argparse
 import json
 import pickle
 from collections import Counter, defaultdict
-from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.faults import peers
@@ -21,6 +20,7 @@ from parity.explain.recorded_run import RecordedRun
 from parity.host.words import table
 from parity.judge.verdict import judge
 from parity.schema.target_table import make_target
+from parity.schema.trace import Trace
 from testkit.rounding import with_fewer
 
 
@@ -44,7 +44,8 @@ def traces(folder, only=()):
                 outputs = {index: with_fewer(output, logprobs) for index, output in trace.outputs.items()}
                 name = " ".join([path.stem, run["engine"], run["dtype"], run["attention"], run["fault"]]).strip()
                 settings = run | {"name": name, "logprobs": logprobs, "model": world["model"]}
-                yield settings, world["oracle"], target_of(run, logprobs), replace(trace, outputs=outputs)
+                fewer = Trace(trace.asked, outputs, trace.problems, scores=trace.scores)
+                yield settings, world["oracle"], target_of(run, logprobs), fewer
 
 
 def outcome(run, oracle, target, trace):
