@@ -1,14 +1,13 @@
 """The prompts of a check, and an oracle that holds only what judging them needs."""
 
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property
 
-from msgspec.structs import replace
-
 from parity.checking.request import CheckRequest
 from parity.checking.trusted import as_reference_gives, decode_trusted, with_noise_of_two
+from parity.judge.noise import SIXTEEN_BIT
 from parity.reference.cache import cached_oracle, cached_suite
 from parity.reference.capture import Calibration, calibrate, capture, encode_suite
 from parity.reference.model import Reference
@@ -23,24 +22,29 @@ from parity.workspace.suites import with_tokens
 
 AcceptPrompts = Callable[[list[Expected]], None]
 """Sees the tokenized prompts, and may refuse them before anything is decoded."""
-_SIXTEEN_BIT = ("bfloat16", "float16")
 _OF_WHOLE_MODEL = ("rope-theta", "norm-epsilon", "attention-scale", "int8-weights")
 _FINGERPRINT_POSITIONS = 224
 """In float16 and float32 a fault stands far above the noise, so a few prompts are enough to recognize it."""
+_LEVEL_POSITIONS = 1024
+"""A text that is scored gets the shape of its noise from the scores. So many positions give its level."""
 
 
 def calibration_for(request: CheckRequest, target: Target) -> Calibration:
-    """Return the parts of a full oracle that bear on this target.
-
-    Both 16-bit dtypes give the shape of either's noise, and tell `explain` when a float32 engine has less precision.
-    The blocks' fingerprints take most of a full capture's time, and only bfloat16 has noise to hide a block's fault.
-    """
-    dtypes = REFERENCE_DTYPES if target.dtype == "float32" else _SIXTEEN_BIT
-    fingerprints: Collection[str] | None = None if target.dtype == "bfloat16" else _OF_WHOLE_MODEL
-    if request.has_only_ids or target.is_quantized:
-        # Scoring takes fingerprints along the engine's own text, and a quantized target's golden holds its own.
-        fingerprints = ()
-    return Calibration(dtypes, fingerprints, request.accept_incomplete)
+    """Return the parts of a full oracle that the verdict on this target needs. `explain` measures what else it does."""
+    wanted = Calibration((), (), request.accept_incomplete)
+    if target.is_quantized:
+        return wanted  # such a target has a golden of its own
+    if request.reference_url:
+        wanted = dataclasses.replace(wanted, dtypes=REFERENCE_DTYPES if target.dtype == "float32" else SIXTEEN_BIT)
+    elif target.dtype == "float16":
+        wanted = dataclasses.replace(wanted, dtypes=["float16"], dtypes_if_dense=["bfloat16"])
+    else:
+        wanted = dataclasses.replace(wanted, dtypes=SIXTEEN_BIT if target.dtype == "bfloat16" else ["float32"])
+    if request.has_only_ids:
+        return dataclasses.replace(wanted, noise_positions=None if target.dtype == "float32" else _LEVEL_POSITIONS)
+    if target.dtype == "bfloat16":  # only this dtype has enough noise to hide a fault in one block
+        return dataclasses.replace(wanted, fingerprints=None)
+    return dataclasses.replace(wanted, fingerprints=_OF_WHOLE_MODEL, fingerprint_positions=_FINGERPRINT_POSITIONS)
 
 
 class OracleSource:
@@ -75,8 +79,7 @@ class OracleSource:
 
         def compute() -> Oracle:
             accept(encode_suite(self._reference, row, suite, self._source))
-            oracle = capture(self._reference, row, suite, self._source, dataclasses.replace(wanted, fingerprints=()))
-            return self._with_fingerprints(oracle, wanted)
+            return capture(self._reference, row, suite, self._source, wanted)
 
         oracle = cached_oracle([self._pin.files, suite, wanted, self._request.reference_backend], compute)
         accept(oracle.golden.prompts)
@@ -90,9 +93,7 @@ class OracleSource:
         suite, served = decode_trusted(self._reference, trusted, row, suite, prompts)
 
         def compute() -> Oracle:
-            own = as_reference_gives(self._reference, served)
-            own = calibrate(self._reference, own, dataclasses.replace(wanted, fingerprints=()))
-            return self._with_fingerprints(own, wanted)
+            return calibrate(self._reference, as_reference_gives(self._reference, served), wanted)
 
         key = [served.golden, served.top_ids.tolist(), wanted, self._request.reference_backend]
         return suite, with_noise_of_two(served, cached_oracle(key, compute))
@@ -100,15 +101,3 @@ class OracleSource:
     @property
     def _source(self) -> str:
         return str(self._request.prompts or "the built-in prompts")
-
-    def _with_fingerprints(self, oracle: Oracle, wanted: Calibration) -> Oracle:
-        part = oracle if wanted.fingerprints is None else _first_prompts(oracle)
-        taken = calibrate(self._reference, part, dataclasses.replace(wanted, dtypes=()))
-        golden = replace(oracle.golden, lacks=taken.golden.lacks)
-        return dataclasses.replace(oracle, golden=golden, fingerprints=taken.fingerprints)
-
-
-def _first_prompts(oracle: Oracle) -> Oracle:
-    """Return the oracle of as many prompts as the fingerprints of the whole model need."""
-    count = 1 + sum(span.stop < _FINGERPRINT_POSITIONS for span in oracle.spans)
-    return dataclasses.replace(oracle, golden=replace(oracle.golden, prompts=oracle.golden.prompts[:count]))

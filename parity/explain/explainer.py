@@ -1,7 +1,7 @@
 """Weighing the evidence on one run, starting with what is cheapest to obtain."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from parity.engines.base import Engine
 from parity.explain.causes import Cause, Explanation, counted
@@ -10,12 +10,14 @@ from parity.explain.evidence.fingerprint_match import by_best_logprob, suspected
 from parity.explain.evidence.flip_direction import by_direction, flips_in_words
 from parity.explain.evidence.golden_consistency import contradictions
 from parity.explain.evidence.output_defects import output_defects
+from parity.explain.evidence.precision import COARSER
 from parity.explain.evidence.unfaithful_files import file_faults
 from parity.explain.evidence.wrong_prompts import TEXT_ENGINES, few_wrong_prompts
 from parity.explain.experiments.golden_recheck import recheck
 from parity.explain.numerical import NumericalExplainer
 from parity.explain.recorded_run import RecordedRun
 from parity.host.console import note
+from parity.reference.capture import Calibration, calibrate
 from parity.reference.model import Reference
 from parity.schema.row import Limits
 from parity.workspace.goldens import oracle_path, quantized_path
@@ -54,6 +56,7 @@ class Explainer:
         if unfaithful := file_faults(run):
             return [*unfaithful, *shown]
         golden_faults = list(contradictions(run, self._golden_path)) or self._recheck()
+        run = self.run = self._with_coarser_noise()
         changed, rebuilt = list(last_pass.changed(differences)), list(last_pass.rebuilt(differences))
         if not shown and not golden_faults and (rounding := self._rounding()):
             return [rounding, *changed, *rebuilt]
@@ -92,6 +95,15 @@ class Explainer:
                 self.result.notes += [found.note] if found.note else []
                 return [found.cause] if found.cause else []
         return []
+
+    def _with_coarser_noise(self) -> RecordedRun:
+        """Return the run with the noise of the dtypes below its own, which a check leaves out until it has failed."""
+        oracle = self.run.oracle
+        missing = [dtype for dtype in COARSER.get(self.run.target.dtype, ()) if dtype not in oracle.noise]
+        if not (missing and self.reference and self.run.has_logprobs) or oracle.golden.quantization:
+            return self.run
+        more = calibrate(self.reference, oracle, Calibration(missing, (), accept_incomplete=True))
+        return replace(self.run, oracle=replace(oracle, noise=oracle.noise | more.noise, ties=oracle.ties | more.ties))
 
     def _rounding(self) -> Cause | None:
         """Return rounding as the cause, if nothing in the run goes beyond it."""

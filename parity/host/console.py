@@ -46,11 +46,15 @@ class _Step:
     label: str
     total: int | None = None
     done: int = 0
+    part: float = 0
+    """How much of the next item is done."""
     started: float = field(default_factory=time.monotonic)
 
     def __str__(self) -> str:
         counted = "" if self.total is None else f": {self.done} of {self.total}"
-        return f"{self.label}{counted} ({time.monotonic() - self.started:.0f} s)"
+        seconds, share = time.monotonic() - self.started, (self.done + self.part) / (self.total or 1)
+        left = f", about {seconds / share - seconds:.0f} s left" if 0 < share < 1 else ""
+        return f"{self.label}{counted} ({seconds:.0f} s{left})"
 
 
 class _Display:
@@ -94,7 +98,7 @@ class _Display:
             self._bar.start()
         line, text = Table.grid(padding=(0, 1)), Text(escaped(" ".join(str(shown).split())))
         text.truncate(max(self._bar.console.width - 22, 1), overflow="ellipsis")
-        line.add_row(ProgressBar(shown.total, shown.done, width=20), text)
+        line.add_row(ProgressBar(shown.total, shown.done + shown.part, width=20), text)
         self._bar.update(line, refresh=True)
 
 
@@ -159,7 +163,15 @@ def progress(items: Sequence[T], label: str, every: float = 3.0) -> Iterator[T]:
                 write(str(current), sys.stderr)
                 last_note = time.monotonic()
             yield item
-            current.done, _display.noted = current.done + 1, None
+            current.done, current.part, _display.noted = current.done + 1, 0, None
+
+
+def parts(items: Sequence[T]) -> Iterator[T]:
+    """Yield `items` as equal parts of the current step's next item, which gives a better guess of the time left."""
+    for number, item in enumerate(items):
+        if _display.steps:
+            _display.steps[-1].part = number / len(items)
+        yield item
 
 
 @contextmanager

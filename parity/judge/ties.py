@@ -3,7 +3,7 @@
 Such a flip moves the output many times as far as other rounding does.
 """
 
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import numpy as np
 
@@ -24,6 +24,12 @@ def anywhere(ties: Ties, positions: int) -> Ties:
     """Return the ties to expect along another text, where nobody has looked for them."""
     usual = ties.chances.mean(), _usual_flip(ties), np.sqrt((ties.earlier**2).mean())
     return Ties(*(np.full(positions, value) for value in usual))
+
+
+def extended(ties: Ties, positions: int) -> Ties:
+    """Return the ties of the first positions, followed by those to expect at the others."""
+    rest = anywhere(ties, positions - len(ties.chances))
+    return Ties(*(np.concatenate(pair) for pair in zip(astuple(ties), astuple(rest), strict=True)))
 
 
 def _usual_flip(ties: Ties) -> float:

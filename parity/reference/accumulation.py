@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from parity.reference.widening import WidenedTensor
+from parity.reference.widening import IN_ONEDNN, WidenedTensor
 
-_PRODUCTS = {functional.linear, functional.scaled_dot_product_attention, torch.addmm, torch.matmul, Tensor.matmul}
+_OF_WEIGHTS = {functional.linear, torch.addmm, torch._grouped_mm}
+_PRODUCTS = {*_OF_WEIGHTS, functional.scaled_dot_product_attention, torch.matmul, Tensor.matmul, torch.bmm}
 _NARROW = (torch.bfloat16, torch.float16)
 
 
@@ -22,6 +23,8 @@ class Float32Accumulation(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func not in _PRODUCTS or not args or args[0].dtype not in _NARROW or args[0].device.type != "cpu":
+            return func(*args, **kwargs)
+        if func in _OF_WEIGHTS and IN_ONEDNN.get(args[0].dtype):
             return func(*args, **kwargs)
         return func(*map(_widened, args), **{name: _widened(each) for name, each in kwargs.items()}).to(args[0].dtype)
 

@@ -12,6 +12,7 @@ from parity.errors import BadInput, CannotRun, brief
 from parity.host.console import note, step
 from parity.host.words import count
 from parity.judge.limits import bounds_of
+from parity.judge.ties import extended
 from parity.reference.edges import edges_of
 from parity.reference.model import Reference
 from parity.schema.codec import FORMAT
@@ -36,6 +37,12 @@ class Calibration:
     """The fingerprints to take, by name or by a pattern such as `layers.*`. None takes them all."""
     accept_incomplete: bool = False
     """Whether a part that fails is recorded in the golden's `lacks`, in place of stopping the capture."""
+    dtypes_if_dense: Collection[str] = ()
+    """More dtypes, which steady the shape of the noise. In a mixture of experts each would take six more passes."""
+    noise_positions: int | None = None
+    """With this, noise is measured only on the first prompts, until they have so many positions."""
+    fingerprint_positions: int | None = None
+    """The same for the fingerprints."""
 
     def lacking(self, oracle: Oracle, lacks: dict[str, str]) -> Oracle:
         """Refuse an oracle that lacks some parts, each given with its reason, or record that it does."""
@@ -61,23 +68,22 @@ def capture(
         lacks[f"the effect of the tensors {names}"] = "the model that config.json describes has no place for them"
         if not wanted.accept_incomplete:
             raise BadInput(f"the model that config.json describes would ignore the tensors {names}. {_ACCEPT}")
-    prompts = encode_suite(reference, row, suite, source)
+    oracle = decode_oracle(reference, row, suite, encode_suite(reference, row, suite, source))
+    oracle = calibrate(reference, wanted.lacking(oracle, lacks), wanted)
+    if "float32" in oracle.noise:
+        _warn_of_small_margins(oracle, reference)
+    return oracle
+
+
+def decode_oracle(reference: Reference, row: Row, suite: Suite, prompts: list[Expected]) -> Oracle:
+    """Return the reference's own greedy output, with no noise or fingerprints yet."""
     note(f"capturing {len(prompts)} prompts in float32")
     with reference.sharing_prefixes(prompts):
         trace = free_run(reference, prompts, range(len(prompts)), "capturing")
     if trace.problems:
         kind = CannotRun if "OutOfMemoryError" in trace.problems[0].message else BadInput
         raise kind(f"the reference itself fails on case {trace.problems[0].case}: {trace.problems[0].message}.")
-    oracle = oracle_of(reference, row, suite, prompts, trace, reference.identity())
-    oracle = calibrate(reference, wanted.lacking(oracle, lacks), wanted)
-    needed = {target.dtype for target in row.targets.values() if not (target.limits.drift or target.limits.gap)}
-    overflowing = {
-        part: "the reference overflows in that dtype, which a target of this row has"
-        for dtype in wanted.dtypes
-        if dtype in needed - oracle.noise.keys() and (part := f"noise in {dtype}") not in oracle.golden.lacks
-    }
-    _warn_of_small_margins(oracle, reference)
-    return wanted.lacking(oracle, overflowing)
+    return oracle_of(reference, row, suite, prompts, trace, reference.identity())
 
 
 def encode_suite(reference: Reference, row: Row, suite: Suite, source: str | None = None) -> list[Expected]:
@@ -131,17 +137,20 @@ def calibrate(reference: Reference, oracle: Oracle, wanted: Calibration = _EVERY
         except Exception as error:  # an unusual architecture fails in its own way, and the other parts may not
             lacks[part] = brief(error)
 
-    for dtype in wanted.dtypes:
+    is_mixture = bool(blocks(reference.model, "experts"))
+    sample, positions = _first_prompts(oracle, wanted.noise_positions), len(oracle.top_ids)
+    for dtype in wanted.dtypes if is_mixture else [*wanted.dtypes_if_dense, *wanted.dtypes]:
         with measuring(f"noise in {dtype}", f"measuring the reference's noise in {dtype}"):
-            if measured := measure_noise(reference, oracle, dtype):
-                noise[dtype], drifts[dtype] = measured
+            runs, drifts[dtype] = measure_noise(reference, sample, dtype)
+            noise[dtype] = np.pad(runs, [(0, 0), (0, positions - runs.shape[1]), (0, 0)], constant_values=np.nan)
     ties = {}
-    if noise and blocks(reference.model, "experts"):
+    if noise and is_mixture:
         with measuring("the near ties of its routing", "finding where routing is near a tie"):
-            ties = find_ties(reference, oracle, noise)
+            ties = {dtype: extended(found, positions) for dtype, found in find_ties(reference, sample, noise).items()}
     if wanted.fingerprints is None or wanted.fingerprints:
         with measuring("fingerprints", "taking fingerprints"):
-            fingerprints = take_fingerprints(reference.model, oracle, wanted.fingerprints)
+            sample = _first_prompts(oracle, wanted.fingerprint_positions)
+            fingerprints = take_fingerprints(reference.model, sample, wanted.fingerprints)
             if wanted.fingerprints is None and not fingerprints:
                 lacks["fingerprints"] = "no known fault moves this model by more than rounding does"
             elif wanted.fingerprints is None and not blocks(reference.model):
@@ -150,6 +159,15 @@ def calibrate(reference: Reference, oracle: Oracle, wanted: Calibration = _EVERY
     calibrated = dataclasses.replace(oracle, golden=golden, noise=noise, fingerprints=fingerprints, ties=ties)
     warn_of_large_noise(calibrated)
     return wanted.lacking(calibrated, lacks)
+
+
+def _first_prompts(oracle: Oracle, positions: int | None) -> Oracle:
+    """Return the oracle of as many prompts as have so many positions, or else of all."""
+    if positions is None:
+        return oracle
+    count = 1 + sum(span.stop < positions for span in oracle.spans[:-1])
+    golden, lines = replace(oracle.golden, prompts=oracle.golden.prompts[:count]), oracle.spans[count - 1].stop
+    return Oracle(golden, oracle.top_ids[:lines], oracle.top_logprobs[:lines])
 
 
 def _warn_of_small_margins(oracle: Oracle, reference: Reference) -> None:

@@ -90,14 +90,6 @@ class Reference(TransformersEngine):
             return super()._decode(batch)
         return decode_batch(self.model, batch, self.job.eos_ids, self.job.top_k, partial(SharingStepper, self._shared))
 
-    def stored_weight(self, name: str) -> Any:
-        """Return a parameter as it is held, which may be in 16 bits and on any device."""
-        return self._stored.tensors[name]
-
-    def set_weight(self, name: str, tensor: Any) -> None:
-        """Hold another tensor for a parameter. A head that was tied to it keeps the old one."""
-        self._stored.set(name, tensor)
-
     @contextmanager
     def computing_in(self, dtype: str, attention: str | None = None) -> Iterator[Any]:
         """Yield the model as it would compute if it had been loaded in this dtype and with this attention."""

@@ -1,15 +1,22 @@
 """Measuring how far rounding alone moves the reference in each dtype, so that judging needs no model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from parity.host.console import note
+from parity.errors import CannotRun
+from parity.host.console import note, step
 from parity.judge.noise import drift_of
 from parity.judge.ties import without_flips
+from parity.reference import architecture
+from parity.reference.faults import rounded_weights
 from parity.reference.model import Reference
+from parity.reference.patching import applied, on_output
 from parity.reference.prefixes import SharedPrefix, worth_caching
+from parity.reference.quantize import to_eleven_bits
 from parity.reference.replay import Replay, sequence_of
 from parity.schema.oracle import Floats, Oracle
 
@@ -18,11 +25,11 @@ EAGER_TOKENS = 512
 _LARGE_DRIFT = {"float32": 0.005, "bfloat16": 0.3, "float16": 0.3}
 
 
-def measure_noise(reference: Reference, oracle: Oracle, dtype: str) -> tuple[Floats, float] | None:
-    """Return the reference's errors in a dtype as [run, position, candidate], and their drift. None if it overflows."""
-    if not (runs := [run for run in _runs(reference, oracle, dtype) if np.isfinite(run).any()]):
-        note(f"warning: the reference overflows in {dtype}, so a {dtype} target needs limits of its own.")
-        return None
+def measure_noise(reference: Reference, oracle: Oracle, dtype: str) -> tuple[Floats, float]:
+    """Return the reference's errors in a dtype as [run, position, candidate], and their drift."""
+    runs = _runs(reference, oracle, dtype)
+    if not all(np.isfinite(run).any() for run in runs):
+        raise CannotRun(f"the reference overflows in {dtype}")
     return np.stack(runs), float(f"{max(map(drift_of, runs)):.3g}")
 
 
@@ -54,17 +61,39 @@ def _runs(reference: Reference, oracle: Oracle, dtype: str) -> list[Floats]:
     """Return the errors with the default attention and with eager attention, which is often noisier."""
     lengths = [len(prompt.prompt_ids) + len(prompt.output) for prompt in oracle.golden.prompts]
     short = [index for index, length in enumerate(lengths) if length <= EAGER_TOKENS]
-    in_parts = len(short) < len(lengths) and reference.prefills_in_parts
-    with reference.computing_in(dtype, attention="eager") as model:
-        eager = errors_along(model, oracle, short)
+    long = [index for index, length in enumerate(lengths) if length > EAGER_TOKENS]
+    in_parts = bool(long) and reference.prefills_in_parts
+
+    def run(computing_in: str, attention: str | None, indices: Sequence[int]) -> Floats:
+        label = f"measuring the reference's noise in {dtype}, with {attention or 'its usual'} attention"
+        with step(label), reference.computing_in(computing_in, attention) as model:
+            return errors_along(model, oracle, indices, in_parts=in_parts and not attention)
+
+    eager = run(dtype, "eager", short)
     if dtype == "float32":
         # The oracle itself came from the usual attention, so one run that differs from it is enough.
-        usual = errors_along(reference.model, oracle, sorted(set(range(len(lengths))) - set(short)), in_parts=in_parts)
-        return [np.where(np.isnan(eager), usual, eager)]
-    with reference.computing_in(dtype) as model:
-        usual = errors_along(model, oracle, range(len(lengths)), in_parts=in_parts)
+        return [np.where(np.isnan(eager), run(dtype, None, long), eager)]
+    usual = run(dtype, None, short + long)
+    if dtype == "float16" and np.isnan(usual).any():
+        note("the reference overflows in float16, so it is run with the precision of float16 and a wider range")
+        with _float16_without_overflow(reference.model):
+            usual, eager = run("float32", None, short + long), run("float32", "eager", short)
     # A run that overflows would itself fail, so it must not widen the limits.
-    if not all(np.isfinite(eager[oracle.spans[index]]).all() for index in short):
+    if any(np.isnan(eager[oracle.spans[index]]).any() for index in short):
         note(f"warning: eager attention overflows in {dtype} with this model.")
         return [usual]
-    return [usual, eager]
+    return [usual, eager] if short else [usual]
+
+
+@contextmanager
+def _float16_without_overflow(model: Any) -> Iterator[None]:
+    """Round the weights and each module's output. An engine gets by in float16 by keeping its largest sums wider."""
+
+    def rounded(output: Any) -> Any:
+        return to_eleven_bits(output) if isinstance(output, Tensor) and output.is_floating_point() else output
+
+    with applied(rounded_weights(model, to_eleven_bits).edits):
+        modules = [module for module in model.modules() if list(module.parameters(recurse=False))]
+        modules += [*architecture.activations(model), *architecture.layers(model)]
+        with applied([on_output(module, rounded) for module in dict.fromkeys(modules)]):
+            yield

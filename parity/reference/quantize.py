@@ -15,3 +15,9 @@ def to_float8(weight: Tensor) -> Tensor:
     """Round a weight to float8 E4M3 and back, with one scale for the whole weight."""
     scale = weight.abs().max().clamp(min=1e-30) / torch.finfo(torch.float8_e4m3fn).max
     return (weight / scale).to(torch.float8_e4m3fn).float() * scale
+
+
+def to_eleven_bits(values: Tensor) -> Tensor:
+    """Round to the precision of float16 and of TF32, at any magnitude."""
+    fraction, exponent = torch.frexp(values.float())
+    return torch.ldexp(fraction.half().float(), exponent)

@@ -7,13 +7,12 @@ from functools import partial
 import numpy as np
 from msgspec.structs import replace
 
-from parity.engines.follow import free_run
 from parity.errors import BadInput
 from parity.host.console import note, progress
 from parity.judge.noise import drift_of
 from parity.quantization.rounding import cache_rounding
 from parity.reference.activation_rounding import rounding_edits
-from parity.reference.capture import Calibration, calibrate, oracle_of
+from parity.reference.capture import Calibration, calibrate, decode_oracle
 from parity.reference.dequantized import DequantizedReference
 from parity.reference.model import Reference
 from parity.reference.noise import errors_along
@@ -46,7 +45,8 @@ def capture_quantized(
         with applied(edits(reference.model)):
             quality = quality_of(expected, distributions(reference.model, oracle), ", ".join(methods), losses)
         del expected
-        own = _decoded(job, reference, oracle)
+        suite = read_suite(job.goldens_from or job.workspace, job.row)
+        own = decode_oracle(reference, job.row, suite, oracle.golden.prompts)
         if inputs or target.kv_cache:
             own = _with_noise(reference, calibrate(reference, own, Calibration(["float32"])), target.dtype, edits)
         else:
@@ -54,17 +54,6 @@ def capture_quantized(
             own = calibrate(reference, own, Calibration(dtypes))
     made_for = Quantization(files, target.dtype, quality, target.kv_cache)
     return dataclasses.replace(own, golden=replace(own.golden, kind="quantized", quantization=made_for))
-
-
-def _decoded(job: JobSpec, reference: Reference, oracle: Oracle) -> Oracle:
-    """Return the reference's own greedy output for the oracle's prompts."""
-    prompts = oracle.golden.prompts
-    note(f"capturing {len(prompts)} prompts in float32")
-    trace = free_run(reference, prompts, range(len(prompts)), "capturing")
-    if trace.problems:
-        raise BadInput(f"the reference fails with these weights: {trace.problems[0].message}.")
-    suite = read_suite(job.goldens_from or job.workspace, job.row)
-    return oracle_of(reference, job.row, suite, prompts, trace, reference.identity())
 
 
 def _with_noise(reference: Reference, oracle: Oracle, dtype: str, edits: Callable[..., list[Edit]]) -> Oracle:

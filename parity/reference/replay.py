@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from parity.host.console import parts
 from parity.reference import architecture
 from parity.reference.accumulation import Float32Accumulation
 from parity.reference.edges import edges_of
@@ -117,20 +118,18 @@ class Replay:
     @torch.no_grad()
     def logprobs(self, change: ModelChange = _NO_CHANGE) -> Floats:
         """Return the candidates' log-probabilities with a change applied."""
-        parts = []
-        for batch in self.batches:
-            judged_only = on_input(self.model.get_output_embeddings(), partial(_judged, batch))
-            with nullcontext() if self.model.dtype == torch.float32 else Float32Accumulation():
-                logits = self._forward(batch, [*self._edits(batch, change), judged_only])
+        results = []
+        for batch in parts(self.batches):
+            logits = self.all_logits(batch, self._edits(batch, change))
             totals = torch.cat([rows.float().logsumexp(1, keepdim=True) for rows in logits.split(_NORMALIZED_AT_ONCE)])
-            parts.append(logits.gather(1, batch.candidates).float() - totals)
+            results.append(logits.gather(1, batch.candidates).float() - totals)
             del logits
-        return self._joined(parts)
+        return self._joined(results)
 
     @torch.no_grad()
     def logits(self, change: ModelChange = _NO_CHANGE) -> Floats:
         """Return the candidates' logits with a change applied. This skips the rest of the vocabulary."""
-        return self._joined([self.batch_logits(batch, self._edits(batch, change)) for batch in self.batches])
+        return self._joined([self.batch_logits(batch, self._edits(batch, change)) for batch in parts(self.batches)])
 
     def _edits(self, batch: ReplayBatch, change: ModelChange) -> list[Edit]:
         done = zip(self._layers[: min(change.first_layer, self._skippable)], batch.layer_outputs, strict=False)
@@ -140,11 +139,11 @@ class Replay:
     def unchanged(self) -> Floats:
         """Return the logits without a change, and keep each layer's output so that a change can start there."""
         if self._unchanged is None:
-            parts = []
+            results = []
             for batch in self.batches:
                 kept = [(layer, "forward", partial(_kept, batch, layer.forward)) for layer in self._layers]
-                parts.append(self.batch_logits(batch, kept))
-            self._unchanged = self._joined(parts)
+                results.append(self.batch_logits(batch, kept))
+            self._unchanged = self._joined(results)
         return self._unchanged
 
     def effect(self, change: ModelChange) -> Floats:
@@ -156,13 +155,17 @@ class Replay:
         head = self.model.get_output_embeddings()
         return self._forward(batch, [*edits, (head, "forward", partial(_candidates_only, batch, head))])
 
+    def all_logits(self, batch: ReplayBatch, edits: list[Edit]) -> Tensor:
+        """Return the logits of the whole vocabulary, on the batch's lines."""
+        return self._forward(batch, [*edits, on_input(self.model.get_output_embeddings(), partial(_judged, batch))])
+
     def _forward(self, batch: ReplayBatch, edits: list[Edit]) -> Tensor:
-        with applied(edits):
+        with applied(edits), nullcontext() if self.model.dtype == torch.float32 else Float32Accumulation():
             logits: Tensor = self.model(input_ids=batch.ids, use_cache=False, **batch.packing).logits[0]
         return logits
 
-    def _joined(self, parts: list[Tensor]) -> Floats:
-        return torch.cat(parts).cpu().numpy().astype(np.float64)[self._order]
+    def _joined(self, results: list[Tensor]) -> Floats:
+        return torch.cat(results).cpu().numpy().astype(np.float64)[self._order]
 
 
 def _groups(sequences: Sequence[ForcedSequence], switches: list[int]) -> Iterator[list[ForcedSequence]]:

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from parity.host.console import note, progress
+from parity.host.console import note, parts, progress
 from parity.reference import architecture
-from parity.reference.accumulation import Float32Accumulation
 from parity.reference.model import Reference
 from parity.reference.patching import Edit, ModelChange, applied
 from parity.reference.prefixes import SharedPrefix
@@ -131,7 +130,7 @@ def find_ties(reference: Reference, oracle: Oracle, dtypes: Collection[str]) -> 
 def _effects(model: Any, batch: _Batch, errors: Tensor, plain: _Pass, rounding: float) -> Floats:
     """Return the three arrays of `Ties` for a batch's lines."""
     turns = torch.arange(batch.judged.shape[1], device=errors.device).expand_as(batch.judged) % _PASSES
-    passes = [_run(model, batch, errors, (turns == turn).flatten(), _NEAR * rounding) for turn in range(_PASSES)]
+    passes = [_run(model, batch, errors, (turns == turn).flatten(), _NEAR * rounding) for turn in parts(range(_PASSES))]
     moved = torch.stack([(each.logits - plain.logits).std(1) for each in passes]).nan_to_num()
     is_near = torch.stack([each.margins.amin(0) for each in (plain, *passes)]) < _NEAR * rounding
     is_own = torch.stack([(is_near[1 + turn] & (turns == turn))[batch.judged] for turn in range(_PASSES)])
@@ -192,10 +191,10 @@ def _margin_errors(reference: Reference, oracle: Oracle, sequences: list[ForcedS
 
         for batch in replay.batches:
             replay.batch_logits(batch, _Router(_mixtures(model), keep).edits)
-        return [(torch.cat([scores for scores, _ in parts]), parts[0][1]) for parts in seen.values()]
+        return [(torch.cat([scores for scores, _ in calls]), calls[0][1]) for calls in seen.values()]
 
     exact, errors = scores_by_choice(), []
-    with reference.computing_in("bfloat16"), Float32Accumulation():
+    with reference.computing_in("bfloat16"):
         rounded = scores_by_choice()
     for (scores, k), (others, _) in zip(exact, rounded, strict=True):
         moved = (others - scores).gather(1, scores.topk(k + 1).indices[:, -2:]).diff().abs()

@@ -3,13 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from parity.host.console import progress
 from parity.judge.noise import centre, drift_of
@@ -17,7 +15,6 @@ from parity.reference import faults
 from parity.reference.fingerprints import slopes_along
 from parity.reference.model import Reference
 from parity.reference.noise import EAGER_TOKENS
-from parity.reference.patching import applied, on_input
 from parity.reference.replay import ForcedSequence, Replay
 from parity.schema.golden import TOP_K
 from parity.schema.oracle import Floats, Ints, Oracle
@@ -41,7 +38,7 @@ def score(reference: Reference, oracle: Oracle, texts: dict[int, Text]) -> Score
     }
     slopes = slopes_along(replay, logits, {name: each for name, each in changes.items() if each[0]})
     errors = np.zeros(logits.shape)
-    for attention, group in _by_noisier_attention(oracle, sequences).items():
+    for attention, group in progress(list(_by_noisier_attention(oracle, sequences).items()), "scoring the noise: part"):
         part = Replay(model, top_ids, group)
         errors[part.lines] = rounding_errors(reference, "bfloat16", part, logits[part.lines], attention)
     return Scores({index: texts[index][1] for index in sorted(texts)}, top_ids, logits - logits[:, :1], errors, slopes)
@@ -71,11 +68,14 @@ def best_tokens(model: Any, sequences: list[ForcedSequence], wanted: Ints) -> tu
     """Return each line's best tokens and their logits, best first. Its `wanted` tokens are always among them."""
     width = min(TOP_K, model.config.get_text_config().vocab_size)
     top_ids, top_logits = np.zeros((len(wanted), width), np.int32), np.zeros((len(wanted), width))
-    for batch in progress(Replay(model, wanted, sequences).batches, "scoring: batch"):
-        with applied([on_input(model.get_output_embeddings(), partial(_only, batch.judged))]):
-            logits = model(input_ids=batch.ids, use_cache=False).logits[0].float()
-        ids = logits.scatter(1, batch.candidates, torch.inf).topk(width).indices
+    replay = Replay(model, wanted, sequences)
+    for batch in progress(replay.batches, "scoring: batch"):
+        logits = replay.all_logits(batch, []).float()
+        of_wanted = logits.gather(1, batch.candidates)
+        ids = logits.scatter_(1, batch.candidates, torch.inf).topk(width).indices
+        logits.scatter_(1, batch.candidates, of_wanted)
         values, order = logits.gather(1, ids).sort(descending=True, stable=True)
+        del logits
         top_ids[batch.lines], top_logits[batch.lines] = ids.gather(1, order).cpu().numpy(), values.cpu().numpy()
     return top_ids, top_logits
 
@@ -85,8 +85,4 @@ def rounding_errors(
 ) -> Floats:
     """Return how far running the reference in `dtype` moves the `logits` of its candidates against each other."""
     with reference.computing_in(dtype, attention):
-        return centre(replay.logprobs() - logits)
-
-
-def _only(judged: Tensor, states: Tensor) -> Tensor:
-    return states[judged][None]
+        return centre(replay.logits() - logits)

@@ -49,15 +49,9 @@ class StoredWeights:
         if self._device.type != "cpu":
             _lock_in_memory(self.tensors)
         for name, tensor in self.tensors.items():
-            self.set(name, tensor)
+            setattr(*self._owner(name), self._parameter(tensor, torch.float32))
         for name, buffer in model.named_buffers(remove_duplicate=False):
             setattr(*self._owner(name), buffer.to(self._device))
-
-    def set(self, name: str, tensor: Tensor) -> None:
-        if tensor.shape != self.tensors[name].shape:
-            raise ValueError(f"{name} has the shape {list(self.tensors[name].shape)}, not {list(tensor.shape)}")
-        self.tensors[name] = tensor
-        setattr(*self._owner(name), self._parameter(tensor, torch.float32))
 
     def edits_for(self, dtype: str) -> list[Edit]:
         """Return the edits that give each weight and buffer the dtype that it would have if loaded in `dtype`."""

@@ -1,6 +1,8 @@
 """A weight that is stored narrow, or on another device, and is converted a part at a time as it is used."""
 
+import platform
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,6 +13,13 @@ aten = torch.ops.aten
 _VIEWS = {aten.t, aten.transpose, aten.permute, aten.select, aten.slice, aten.detach, aten.alias}
 _CPU_PART, _GPU_PART = 2**20, 2**26
 """How many values are converted at once. On a CPU they then stay in its cache until they are multiplied."""
+_ON_X86 = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+IN_ONEDNN = {
+    torch.float32: _ON_X86,
+    torch.bfloat16: _ON_X86 and torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+}
+"""Whether oneDNN multiplies a dtype quickly on this CPU. torch would use MKL, which has half that speed on AMD's."""
+_LARGE, _ROWS = 2**16, 16
 
 
 class WidenedTensor(Tensor):
@@ -76,34 +85,55 @@ def _on_converted(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     return func(*args, **kwargs)
 
 
+def _product(states: Tensor, weight: WidenedTensor, stored: Tensor) -> Tensor:
+    """Multiply rows of states by `stored`, which is a part of the weight as [inputs, outputs]."""
+    if not (weight.is_cpu and stored.numel() >= _LARGE and IN_ONEDNN.get(weight.dtype)):
+        return torch.mm(states, weight.converted(stored))
+    # oneDNN compiles and keeps a kernel for each shape, so the number of rows is rounded up.
+    padded = torch.nn.functional.pad(states, (0, 0, 0, -len(states) % _ROWS if len(states) > _ROWS else 0))
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(padded, weight.converted(stored.T), None, "none", [], "")
+    return result[: len(states)]
+
+
 def _by_columns(states: Tensor, weight: WidenedTensor, stored: Tensor) -> Tensor:
     """Multiply by `stored`, which is the weight as [inputs, outputs]."""
-    rows = states.reshape(-1, states.shape[-1])
+    rows, parts = states.reshape(-1, states.shape[-1]), weight.slices(1 if stored is weight.stored else 0)
+    if len(parts) == 1:
+        return _product(rows, weight, stored).view(*states.shape[:-1], stored.shape[1])
     result = rows.new_empty(len(rows), stored.shape[1])
-    for part in weight.slices(1 if stored is weight.stored else 0):
-        torch.mm(rows, weight.converted(stored[:, part]), out=result[:, part])
+    for part in parts:
+        result[:, part] = _product(rows, weight, stored[:, part])
     return result.view(*states.shape[:-1], stored.shape[1])
 
 
 def _mm(func: Any, states: Tensor, weight: WidenedTensor) -> Any:
-    if weight.numel() <= _CPU_PART:
-        return func(states, weight.converted())
     return _by_columns(states, weight, weight.stored)
 
 
 def _linear(func: Any, states: Tensor, weight: WidenedTensor, bias: Tensor | None = None) -> Any:
-    if weight.numel() <= _CPU_PART or bias is not None:
+    if weight.ndim != 2 or bias is not None:
         return func(states, weight.converted(), bias)
     return _by_columns(states, weight, weight.stored.T)
+
+
+def _by_experts(states: Tensor, weight: WidenedTensor, ends: list[int]) -> Tensor:
+    result = states.new_zeros(len(states), weight.shape[2])
+    for expert, (start, end) in enumerate(pairwise([0, *ends])):
+        if end > start:
+            result[start:end] = _product(states[start:end], weight, weight.stored[expert])
+    return result
 
 
 def _grouped_mm(func: Any, states: Tensor, weight: WidenedTensor, offs: Tensor, *rest: Any, **named: Any) -> Any:
     """Multiply each expert's tokens by its weight. Experts without a token are not converted at all.
 
-    torch would launch a float32 product for each expert. Here, those with about as many tokens share a padded one.
+    A GPU would launch a float32 product for each expert. Here, those with about as many tokens share a padded one.
     """
-    if len(parts := weight.slices(0)) == 1:
+    parts = weight.slices(0)
+    if len(parts) == 1:
         return func(states, weight.converted(), offs, *rest, **named)
+    if weight.is_cpu:
+        return _by_experts(states, weight, offs.tolist())
     ends = offs.long()
     counts, experts = ends.diff(prepend=ends.new_zeros(1)).sort(descending=True)
     sizes, result = counts.tolist(), states.new_zeros(len(states) + 1, weight.shape[2])

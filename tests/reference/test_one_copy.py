@@ -50,7 +50,7 @@ def test_one_copy_computes_what_a_model_loaded_in_each_dtype_does(empty, tmp_pat
     with Reference(workspace, make_pin(workspace, str(folder), None, False)) as reference:
         for name, weight in reference.model.named_parameters():
             is_narrow = weight.ndim > 1 and "mlp.gate.weight" not in name
-            assert reference.stored_weight(name).dtype == (torch.bfloat16 if is_narrow else torch.float32)
+            assert getattr(weight, "stored", weight).dtype == (torch.bfloat16 if is_narrow else torch.float32)
         for dtype, attention in [("bfloat16", "eager"), ("float16", None), ("float32", None)]:
             plain = transformers.AutoModelForCausalLM.from_pretrained(
                 folder, dtype=dtype, attn_implementation=attention

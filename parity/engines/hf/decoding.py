@@ -7,6 +7,7 @@ import torch
 
 from parity.engines.hf.memory import BATCH_TOKENS
 from parity.engines.hf.steppers import Stepper
+from parity.host.console import parts
 from parity.judge.sanity import end_of
 from parity.schema.oracle import Floats, Ints
 from parity.schema.trace import NO_TOKEN, Output, Request
@@ -76,7 +77,7 @@ def decode_batch(
     stepper = kind(model, mask, max(request.max_new_tokens for request in requests))
     logits, positions = stepper.prefill(ids, positions), positions[:, -1:]
     chosen, candidates = [], _Candidates(top_k, steps_held=1 if model.device.type == "cpu" else _GPU_STEPS_HELD)
-    for step in range(max(lengths)):
+    for step in parts(range(max(lengths))):
         chosen.append(logits.argmax(-1))
         candidates.add(logits)
         if step + 1 == max(lengths) or (runs_free and ended.logical_or_(torch.isin(chosen[-1], eos)).all()):

@@ -8,9 +8,10 @@ from parity.explain.causes import Cause
 from parity.explain.evidence.fingerprint_match import matches_with
 from parity.explain.recorded_run import RecordedRun, ratio_limit
 from parity.judge.fingerprints import SURE_Z
-from parity.judge.noise import SIXTEEN_BIT, drift_of, noise_of
+from parity.judge.noise import drift_of, noise_of
 from parity.schema.oracle import QUANTIZED, Fingerprints, Floats
 
+COARSER = {"float32": ("float16", "bfloat16"), "float16": ("bfloat16",)}
 _GRIDS = {"bfloat16": 2.0**-6, "float16": 2.0**-9}
 """Every value of 2 or more in that dtype is a multiple of this."""
 
@@ -20,7 +21,7 @@ def lower_precision(run: RecordedRun, *, on_size_alone: bool) -> Iterator[Cause]
     claimed = run.target.dtype
     if QUANTIZED in run.oracle.noise:
         return  # its own rounding is coarser than any dtype's
-    for dtype in {"float32": SIXTEEN_BIT[::-1], "float16": SIXTEEN_BIT[:1]}.get(claimed, ()):
+    for dtype in COARSER.get(claimed, ()):
         if not run.has_logprobs or not (noise := noise_of(run.oracle, dtype)):
             continue
         ratios = run.errors.spread / noise.spread[run.errors.lines]

@@ -12,18 +12,13 @@ from parity.explain.simulation.rope import with_positions
 from parity.reference import architecture
 from parity.reference.faults import rounded_tables, rounded_weights
 from parity.reference.patching import Edit, ModelChange, on_attention, on_weights
-from parity.reference.quantize import to_float8, to_integers
+from parity.reference.quantize import to_eleven_bits, to_float8, to_integers
 
 Rounding = Callable[[Tensor], Tensor]
 
 
 def _cast(dtype: torch.dtype, values: Tensor) -> Tensor:
     return values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype).to(values.dtype)
-
-
-def _to_eleven_bits(values: Tensor) -> Tensor:
-    fraction, exponent = torch.frexp(values.float())
-    return torch.ldexp(fraction.half().float(), exponent)
 
 
 _ROUNDINGS: dict[str, Rounding] = {
@@ -53,7 +48,7 @@ def rounded_everywhere(model: Any, rounding: Rounding) -> list[Edit]:
 
 def _rope(model: Any) -> Iterator[SimulatedFault]:
     # 11 bits hold every position up to 2048, so the first 2049 tokens are right. bfloat16 has 8.
-    for name, rounding, exact in (("TF32 or float16", _to_eleven_bits, 2049), ("bfloat16", _to_bfloat16, 257)):
+    for name, rounding, exact in (("TF32 or float16", to_eleven_bits, 2049), ("bfloat16", _to_bfloat16, 257)):
         positions = with_positions(model, rounding)
         tables = [
             (module, table, rounding(getattr(module, table))) for module, table in architecture.frequencies(model)
