@@ -1,15 +1,17 @@
 """A real llama-server for tests and benchmarks, and GGUF files for it to load."""
 
+import importlib
 import json
 import subprocess
+import sys
 import time
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import httpx
 
 from parity.host.process import Child, free_port
-from testkit.faulty_engine import read_tensors
 from testkit.models import END, VOCABULARY, save_tiny
 from testkit.tools import need_tool
 
@@ -77,58 +79,48 @@ def quantize(source, path, kind, *flags):
     return Path(path)
 
 
-def convert(folder, path, *, interleave=True, dtype="float32", pre="smollm", **constants):
-    """Write a Llama-architecture model with a byte-level BPE tokenizer as a GGUF, and give its path.
+def convert(folder, path, *, dtype="float32", pre=None, interleave=True, fuse_experts=False, **constants):
+    """Convert a model with llama.cpp's own converter, and give the file's path.
 
-    llama.cpp rotates neighbouring values where transformers rotates a head's two halves, so the rows of Q and K must
-    be interleaved. `interleave=False` plants the conversion bug of leaving them as they are, and `constants`
-    plant other values than those of `config.json`.
+    The converter knows published tokenizers by a hash, so any other is declared to split a text as GPT-2's does, or
+    as `pre` names. `interleave=False` plants the bug of leaving the rows of a Llama's Q and K as they are, and
+    `constants` plant other values than those of `config.json`.
     """
-    import gguf
-
-    config = json.loads(Path(folder, "config.json").read_text()) | constants
-    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_file_type(gguf.LlamaFileType.ALL_F32 if dtype == "float32" else gguf.LlamaFileType.MOSTLY_F16)
-    _describe_model(writer, config)
-    _describe_tokenizer(writer, json.loads(Path(folder, "tokenizer.json").read_bytes()), config, pre)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, tensor in read_tensors(Path(folder, "model.safetensors")).items():
-        if interleave and (count := heads.get(name.split(".")[-2])):
-            tensor = tensor.reshape(count, 2, -1, tensor.shape[1]).swapaxes(1, 2).reshape(tensor.shape)
-        stored = tensor.astype(dtype if tensor.ndim > 1 else "float32", copy=False)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), stored)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    converter = _converter()
+    config = converter.ModelBase.load_hparams(Path(folder), False)
+    text = config.get("text_config", config)
+    text.update(constants)
+    if "rope_theta" in constants and "rope_parameters" in text:
+        text["rope_parameters"].get("full_attention", text["rope_parameters"])["rope_theta"] = text.pop("rope_theta")
+    kind = converter.ModelBase.from_model_architecture(
+        converter.get_model_architecture(config, converter.ModelType.TEXT)
+    )
+    file_type = converter.gguf.LlamaFileType[{"float32": "ALL_F32", "float16": "MOSTLY_F16"}[dtype]]
+    model = kind(Path(folder), file_type, Path(path), hparams=config, fuse_gate_up_exps=fuse_experts)
+    recognize = model.get_vocab_base_pre
+    model.get_vocab_base_pre = lambda tokenizer: pre or (recognize(tokenizer) if len(tokenizer) > 10_000 else "gpt-2")
+    if not interleave:
+        model.undo_permute = False
+    model.write()
     return Path(path)
 
 
-def _describe_model(writer, config):
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config.get("rope_theta") or config["rope_parameters"]["rope_theta"])
+@cache
+def _converter():
+    """Import the converter, since a process for each file would spend seconds on importing torch.
 
+    It needs the version of the gguf library that comes with it, which must not take the place of the installed one.
+    """
 
-def _describe_tokenizer(writer, tokenizer, config, pre):
-    import gguf
+    def take_out_gguf():
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "gguf"}
 
-    special = {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
-    ids = tokenizer["model"]["vocab"] | special
-    tokens = sorted(ids, key=ids.get)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(pre)
-    writer.add_token_list(tokens)
-    writer.add_token_types([gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens])
-    writer.add_token_merges(
-        [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
-    )
-    writer.add_bos_token_id(config["bos_token_id"])
-    writer.add_eos_token_id(config["eos_token_id"])
-    writer.add_add_bos_token(False)
+    script = Path(need_tool("convert_hf_to_gguf.py", ".tools/converter"))
+    installed, search_path = take_out_gguf(), list(sys.path)
+    sys.path[:0] = [str(script.parent), str(script.with_name("gguf-py"))]
+    try:
+        return importlib.import_module(script.stem)
+    finally:
+        take_out_gguf()
+        sys.modules.update(installed)
+        sys.path[:] = search_path

@@ -28,6 +28,7 @@ from parity.host.console import note
 from parity.host.files import read_bytes, sha256
 from parity.ledger.receipts import StoredReceipt
 from parity.reference.cache import cached_folder
+from parity.reference.dequantized import refuse_unreadable
 from parity.rows.add import case_table
 from parity.run.measure import LoadedTarget
 from parity.run.pipeline import run_jobs
@@ -92,6 +93,8 @@ def _prepare(request: CheckRequest, workspace: Workspace) -> tuple[JobSpec, Foun
     for each in servers:
         each.check_model(request, pin, config)
     target = check_target(request, keys, server, pin, config)
+    if target.quantized:
+        refuse_unreadable(workspace, pin, target.quantized)
     baseline, wanted = trusted and trusted_target(request, trusted, target), calibration_for(request, target)
 
     def check_context(prompts: list[Expected]) -> None:

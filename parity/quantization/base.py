@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from parity.errors import BadInput
 from parity.quantization.checkpoint import Checkpoint
 from parity.schema.judgement import Problem
 
@@ -54,10 +55,21 @@ class QuantizedWeights(ABC):
     def method(self) -> str:
         """The format and its main type, for reports, such as `GGUF Q4_K_M`."""
 
-    @property
-    def unknown_layout(self) -> str | None:
-        """Why tensors that differ from the pin's may still be right. Such weights are then refused, and do not fail."""
+    def unknown_layout(self, original: Checkpoint) -> str | None:
+        """Return why what differs from the pin may still be right. Such weights are then refused, and do not fail."""
         return None
+
+    def refuse_if_in_doubt(self, original: Checkpoint, faults: list[str]) -> None:
+        reason = self.unknown_layout(original) if faults else None
+        if reason:
+            raise BadInput(
+                f"{reason}, so it cannot tell whether this is a fault: {faults[0]}. Check the engine with a file "
+                "from llama.cpp's converter in F16 or BF16, which is judged without being compared."
+            )
+
+    @abstractmethod
+    def check_headers(self, original: Checkpoint) -> None:
+        """Raise whichever refusal shows without reading a weight."""
 
     @abstractmethod
     def tensors(self, original: Checkpoint | None) -> Iterator[DequantizedTensor]:

@@ -1,5 +1,7 @@
 """A model's folder, read one tensor at a time."""
 
+import math
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,10 @@ from torch import Tensor
 
 from parity.errors import BadInput
 from parity.schema.codec import parse_json
+
+OTHER_MODALITY = re.compile(r"(^|\.)(\w*(vision|visual|audio|multi_modal)\w*|connector)\.")
+_NOT_WEIGHTS = re.compile(r"inv_freq$|\.(attn|attention)\.(masked_)?bias$")
+_DRAFT_HEAD = re.compile(r"(^|\.)mtp\w*\.")
 
 
 class Checkpoint:
@@ -39,6 +45,14 @@ class Checkpoint:
             with safe_open(path, "pt") as file:
                 files |= dict.fromkeys(file.keys(), path)
         return files
+
+    def is_computed_with(self, name: str) -> bool:
+        """Return whether the text path reads a tensor. A quantized model may leave out any other."""
+        config = self.config.get_text_config()
+        layer = re.search(r"(?:^|\.)layers\.(\d+)\.", name)
+        # DeepSeek and GLM number the layers that only draft tokens on from the last real one.
+        is_draft = layer is not None and int(layer[1]) >= getattr(config, "num_hidden_layers", math.inf)
+        return not (is_draft or any(each.search(name) for each in (OTHER_MODALITY, _NOT_WEIGHTS, _DRAFT_HEAD)))
 
     def read(self, name: str) -> Tensor:
         """Return a tensor in the dtype in which it is stored."""

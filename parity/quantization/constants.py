@@ -39,6 +39,8 @@ _NO_EFFECT = (
         "pretraining_tp",
     ),
     "tie_word_embeddings",  # the tensors show whether the head is the right one
+    "intermediate_size",  # and whether a wider MLP is only padded
+    *("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"),  # these layers only draft tokens
 )
 _SAMPLE = "It's 2024, and I'LL pay  1234567.89 (don't ask)...\n\n\tdef f(x_1):\n        return self.name  # café\r\n  7"
 

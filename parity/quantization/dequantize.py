@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from parity.host.console import step
 from parity.quantization.base import QuantizedWeights, Rounding
-from parity.quantization.checkpoint import Checkpoint
+from parity.quantization.checkpoint import OTHER_MODALITY, Checkpoint
 
 _SHARD_BYTES = 1 << 30
 EMBEDDINGS = ("embed_tokens.weight", "embed_in.weight", "wte.weight", "word_embeddings.weight")
@@ -39,12 +39,18 @@ def write_dequantized(
         weight_map.update(dict.fromkeys(shard, name))
         shard.clear()
 
+    def add(name: str, values: torch.Tensor) -> None:
+        if sum(each.nbytes for each in shard.values()) > _SHARD_BYTES:
+            write_shard()
+        shard[name] = values.to(dtype, copy=True).contiguous()
+
     with step(f"dequantizing {weights.path.name}"):
         for tensor in weights.tensors(original):
-            if sum(each.nbytes for each in shard.values()) > _SHARD_BYTES:
-                write_shard()
             storage[tensor.name] = TensorStorage(tensor.stored_as, tensor.allowed_error, tensor.round_inputs)
-            shard[tensor.name] = tensor.values.to(dtype, copy=True).contiguous()
+            add(tensor.name, tensor.values)
+        # The text path never reads these, but transformers cannot load the model without them.
+        for name in filter(OTHER_MODALITY.search, sorted(original.files.keys() - storage.keys())):
+            add(name, original.read(name))
         write_shard()
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     _write_config(original, folder, dtype, has_own_head=any(name.endswith(HEADS) for name in storage))

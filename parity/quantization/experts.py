@@ -41,7 +41,11 @@ class FusedLayout:
 
     def fuse(self, name: str, count: int, read: Callable[[str], Tensor]) -> Tensor:
         experts = ([read(each) for each in own] for own in single_names(name, count))
-        fused = torch.stack([torch.stack(each, dim=int(self.interleaved)).flatten(0, 1) for each in experts])
+        return self.join([torch.stack(product) for product in zip(*experts, strict=True)])
+
+    def join(self, products: list[Tensor]) -> Tensor:
+        """Return the fused tensor, given a stack of all the experts for each of its products, outputs first."""
+        fused = torch.stack(products, dim=1 + self.interleaved).flatten(1, 2)
         return fused.mT if self.inputs_first and fused.ndim == 3 else fused
 
 

@@ -1,6 +1,5 @@
 """Whether quantized tensors are a faithful copy of the pin's: each differs by no more than its type can lose."""
 
-import re
 from dataclasses import dataclass
 
 import torch
@@ -23,10 +22,6 @@ _LARGEST_ERROR = 0.8
 _ROW_ROOM, _ROW_LIMITS = 3.0, (0.5, 0.95)
 """One row scatters more than a whole tensor. Its limit is this multiple of the tensor's, within these bounds."""
 _SCALE_ROOM = 0.01
-_NOT_COMPUTED_WITH = re.compile(
-    r"inv_freq$|\.(attn|attention)\.(masked_)?bias$|(^|\.)(vision|visual|audio|multi_modal|mtp)[\w]*\."
-)
-"""Tensors of a pin that the text path never reads, and that a quantized model may leave out."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +77,7 @@ def _missing(storage: dict[str, TensorStorage], original: Checkpoint) -> list[st
         embedding = _embedding(original) if name.endswith(HEADS) else None
         return bool(embedding and torch.equal(original.read(name), original.read(embedding)))
 
-    absent = (name for name in original.files if name not in storage and not _NOT_COMPUTED_WITH.search(name))
+    absent = (name for name in original.files if name not in storage and original.is_computed_with(name))
     return [f"{name} is missing" for name in absent if not is_tied(name)]
 
 

@@ -16,6 +16,8 @@ from parity.reference import architecture
 from parity.reference.patching import Edit
 
 _IN_LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(?P<layer>\d+)\.(?P<module>.+)\.[^.]+$")
+_OF_EXPERTS = re.compile(r"\.experts\.|\.block_sparse_moe\.(input|output)_linear\.")
+_LAST_PRODUCT = re.compile(r"\.(down_proj|w2\.|output_linear\.)")
 _CACHE_ARGUMENTS = {"cache", "past_key_values", "layer_past"}
 _DITHER = 0.03
 """Activations are moved by this share before they are rounded, which changes the error but not its size."""
@@ -73,10 +75,10 @@ def _products(model: Any, name: str, names: Mapping[str, Rounding]) -> list[tupl
         return []  # a table of positions, or a part that the text path does not run
     modules = dict(layers[int(found["layer"])].named_modules())
     own, experts = found["module"], next((modules[each] for each in modules if each.split(".")[-1] == "experts"), None)
-    if ".experts." not in name or isinstance(modules.get(own), torch.nn.Linear):
+    if not _OF_EXPERTS.search(name) or isinstance(modules.get(own), torch.nn.Linear):
         return [(modules[own], "forward", _before)] if own in modules else []
     # transformers fuses a layer's experts into one module, whose gate gives the last product its inputs.
-    method, side = ("_apply_gate", _after) if "down_proj" in name or ".w2." in name else ("forward", _before)
+    method, side = ("_apply_gate", _after) if _LAST_PRODUCT.search(name) else ("forward", _before)
     return [(experts, method, side)] if hasattr(experts, method) else []
 
 

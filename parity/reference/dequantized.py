@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from parity.engines.hf.loading import quiet_transformers
+from parity.engines.hf.loading import opened, quiet_transformers
 from parity.engines.hf.quantized import plain_weights
 from parity.errors import BadInput
 from parity.host.files import user_cache
@@ -17,6 +17,7 @@ from parity.schema.row import Backend, Pin
 from parity.workspace.job import JobSpec
 from parity.workspace.pins import Weights, resolve
 from parity.workspace.quantized import files_have_changed, locate
+from parity.workspace.root import Workspace
 
 if TYPE_CHECKING:
     from parity.quantization.dequantize import TensorStorage
@@ -52,9 +53,9 @@ class DequantizedReference(Reference):
         with quiet_transformers():
             problems = self.quantized.differences(self._original)
             fidelity = compare_tensors(self.quantized, self.storage, self._copy, self._original)
-        if fidelity.problems and not problems and (reason := self.quantized.unknown_layout):
-            raise BadInput(f"{reason}, so it cannot tell whether this is a fault: {fidelity.problems[0].message}.")
-        return [Problem(UNFAITHFUL + each.code, each.message) for each in problems + fidelity.problems], fidelity.losses
+            problems += fidelity.problems
+            self.quantized.refuse_if_in_doubt(self._original, [each.message for each in problems])
+        return [Problem(UNFAITHFUL + each.code, each.message) for each in problems], fidelity.losses
 
     def _dequantize(self) -> None:
         import torch
@@ -94,3 +95,15 @@ def reference_for(job: JobSpec, backend: Backend = "cpu") -> Reference:
     if job.target.quantized:
         return DequantizedReference(job, backend)
     return Reference(job.workspace, job.row.model, job.options.weights, backend)
+
+
+def refuse_unreadable(workspace: Workspace, pin: Pin, quantized: str) -> None:
+    """Refuse quantized weights that cannot be read or matched with the pin's, as far as the headers show that."""
+    from parity.quantization.checkpoint import Checkpoint
+    from parity.quantization.registry import open_quantized
+
+    weights = open_quantized(locate(workspace, quantized))
+    with opened(resolve(workspace, pin), pin.trust_remote_code) as pinned:
+        original = Checkpoint(pinned.folder, trust_remote_code=pin.trust_remote_code)
+        original.config = pinned.config  # this one turns a config that cannot be loaded into a short message
+        weights.check_headers(original)

@@ -205,7 +205,7 @@ def test_a_gated_model_is_named_with_its_licence(user, server, monkeypatch, tmp_
 def tiny_gguf(tmp_path_factory):
     """A tiny Llama, and its file in float16."""
     original = llama.save_tiny_for_gguf(tmp_path_factory.mktemp("original"))
-    return original, llama.convert(original, original.parent / "tiny.gguf", pre="gpt-2", dtype="float16")
+    return original, llama.convert(original, original.parent / "tiny.gguf", dtype="float16")
 
 
 def test_a_real_servers_quantized_file_is_found_and_its_golden_is_cached(user, tiny_gguf, tmp_path):

@@ -23,7 +23,7 @@ def gguf_of(original, tmp_path_factory):
     @cache
     def make(kind, **faults):
         folder = tmp_path_factory.mktemp("gguf")
-        plain = llama.convert(original, folder / "plain.gguf", pre="gpt-2", **faults)
+        plain = llama.convert(original, folder / "plain.gguf", **faults)
         return llama.quantize(plain, folder / "model.gguf", kind)
 
     return make

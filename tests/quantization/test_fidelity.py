@@ -55,7 +55,6 @@ def test_what_llama_quantize_writes_is_faithful(gguf_of, original, tmp_path, kin
         ({"rope_theta": 13_000}, "rope-theta", "is 13000 in the quantized model, and 10000 in the pin"),
         ({"rms_norm_eps": 1e-5}, "norm-epsilon", "is 1e-05 in the quantized model, and 1e-06 in the pin"),
         ({"interleave": False}, "head-mapping", "RoPE's other layout, and 3 more"),
-        ({"eos_token_id": 3}, "stopping", "the end token is 3"),
     ],
 )
 def test_a_fault_of_the_conversion_is_named(gguf_of, original, tmp_path, fault, cause, words):
@@ -100,6 +99,12 @@ def test_a_tensor_that_the_pin_lacks_is_not_ignored(gguf_of, original, tmp_path)
 def test_dropped_rope_scaling_is_named(gguf_of, original, tmp_path, scaling, words):
     pin = edited(original, tmp_path / "pin", config=lambda config: config["rope_parameters"].update(scaling))
     assert words in compared(gguf_of("Q8_0"), pin, tmp_path)[0]["rope-scaling"]
+
+
+def test_another_end_token_is_named(gguf_of, original, tmp_path):
+    ends = dict.fromkeys(("config", "generation_config"), lambda each: each.update(eos_token_id=3))
+    pin = edited(original, tmp_path / "pin", tokenizer_config=lambda each: each.pop("eos_token"), **ends)
+    assert "the end token is 256" in compared(gguf_of("Q8_0"), pin, tmp_path)[0]["stopping"]
 
 
 def test_another_tokenizer_is_named(gguf_of, original, tmp_path):

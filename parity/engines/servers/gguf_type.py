@@ -2,9 +2,9 @@
 
 import os
 import re
-import struct
 from pathlib import Path
-from typing import BinaryIO
+
+from parity.quantization.gguf.header import DAMAGED, Header
 
 # llama.cpp keeps its KV cache in float16 unless told otherwise, and no server shows whether it was.
 _DTYPES = {"F32": "float16", "F16": "float16", "BF16": "bfloat16"}
@@ -12,8 +12,6 @@ _FILE_TYPES = {0: "F32", 1: "F16", 32: "BF16", 2: "Q4_0", 3: "Q4_1", 7: "Q8_0", 
     enumerate(("Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K"), start=10)
 )
 _IN_A_NAME = re.compile(r"(?<![A-Z0-9])(B?F16|F32|[IT]?Q\d(?:_[A-Z0-9]{1,3})+|MXFP4)(?![A-Z0-9])")
-_STRING, _ARRAY = 8, 9
-_VALUE_SIZES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
 
 
 def precision_of(file_type: str | None) -> tuple[str | None, str | None]:
@@ -31,35 +29,9 @@ def file_type_of(source: str, *, is_local: bool) -> str | None:
         return named
     try:
         with path.open("rb") as file:
-            number = _read_file_type(file)
-    except (OSError, struct.error, KeyError, ValueError, OverflowError):
+            number = next((value for key, value in Header(file).fields() if key == "general.file_type"), None)
+    except (OSError, *DAMAGED):
         return None
     if number is None or number in _FILE_TYPES:
         return named if number is None else _FILE_TYPES[number]
     return named if named and named not in _DTYPES else f"GGUF file type {number}"
-
-
-def _read_file_type(file: BinaryIO) -> int | None:
-    """Read `general.file_type` alone. The gguf package is optional, and takes seconds to parse the vocabulary."""
-
-    def number(layout: str) -> int:
-        return int(struct.unpack(layout, file.read(struct.calcsize(layout)))[0])
-
-    def skip(kind: int, count: int = 1) -> None:
-        if kind not in (_STRING, _ARRAY):
-            file.seek(count * _VALUE_SIZES[kind], os.SEEK_CUR)
-            return
-        for _ in range(count):
-            if kind == _STRING:
-                file.seek(number("<Q"), os.SEEK_CUR)
-            else:
-                skip(number("<I"), number("<Q"))
-
-    if file.read(16)[:4] != b"GGUF":
-        raise ValueError("not a GGUF file")
-    for _ in range(number("<Q")):
-        key, kind = file.read(min(number("<Q"), 1 << 16)), number("<I")
-        if key == b"general.file_type":
-            return number("<I")
-        skip(kind)
-    return None

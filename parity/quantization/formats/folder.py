@@ -4,7 +4,7 @@ import re
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,6 +23,7 @@ from parity.schema.judgement import Problem
 FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
 _CACHE_SCALES = re.compile(r"(attn|attention|[kv]_proj)\.(kv|k|v|q|prob)_(scale|zero_point)$")
 """The scales of a quantized KV cache. They belong to the engine's cache, and change no weight."""
+_MLP_PRODUCT = re.compile(r"(?P<mlp>.+)\.(?P<product>gate|up|down)_proj\.weight")
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +100,9 @@ class QuantizedFolder(QuantizedWeights):
         commonest = Counter(weight.stored_as for weight in self.weights).most_common(1)
         return " ".join([self.title, *(kind for kind, _ in commonest if kind != self.title.lower())])
 
+    def check_headers(self, original: Checkpoint) -> None:
+        _ = self.unquantized  # sorting the stored tensors refuses any that the settings do not explain
+
     def differences(self, original: Checkpoint) -> list[Problem]:
         lacking = self._lacking()
         return [*([Problem("weights", lacking)] if lacking else []), *super().differences(original)]
@@ -118,7 +122,25 @@ class QuantizedFolder(QuantizedWeights):
                 yield DequantizedTensor(key, values.float(), str(values.dtype).removeprefix("torch."))
         for weight in self.weights:
             if self.dtypes.keys() >= set(weight.parts.values()):
-                yield self._dequantized(weight)
+                tensor = self._dequantized(weight)
+                yield self._without_padding(tensor, original) if original else tensor
+
+    def _without_padding(self, tensor: DequantizedTensor, original: Checkpoint) -> DequantizedTensor:
+        """Leave out the channels of zeros with which an MLP was widened, so that its groups divide among GPUs."""
+        product = _MLP_PRODUCT.fullmatch(tensor.name)
+        if not product or tensor.name not in original.files:
+            return tensor
+        axis = int(product["product"] == "down")
+        size, pinned = tensor.values.shape[axis], original.shape(tensor.name)[axis]
+        ups = (each for each in self.weights if each.name == f"{product['mlp']}.up_proj.weight")
+        up = next(ups, None) if size > pinned and not self._lacking() else None
+        if up is None:
+            return tensor
+        # A channel to which the up projection gives nothing adds nothing, whatever the other two hold for it.
+        is_used = self._dequantized(up).values.any(dim=1)
+        if (len(is_used), int(is_used.sum())) != (size, pinned):
+            return tensor
+        return replace(tensor, values=tensor.values[:, is_used] if axis else tensor.values[is_used])
 
     def _dequantized(self, weight: StoredWeight) -> DequantizedTensor:
         keys = {role: key for role, key in (weight.parts | weight.optional).items() if key in self.dtypes}

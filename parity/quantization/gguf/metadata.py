@@ -1,13 +1,12 @@
 """Comparing a GGUF file's constants with the pin's."""
 
+import copy
 from typing import Any
 
 import torch
 
 from parity.quantization.checkpoint import Checkpoint
-from parity.quantization.constants import (
-    constant_differences,
-)
+from parity.quantization.constants import constant_differences
 from parity.quantization.gguf.file import GgufFile
 from parity.quantization.gguf.tokenizer import tokenizer_differences
 from parity.schema.judgement import Problem
@@ -25,7 +24,9 @@ _OPTIONAL = _EPSILONS | {
     "attn_logit_softcapping": ("attn_logit_softcapping",),
     "final_logit_softcapping": ("final_logit_softcapping",),
     "expert_count": ("num_experts", "num_local_experts", "n_routed_experts"),
-    "expert_used_count": ("num_experts_per_tok",),
+    "expert_used_count": ("num_experts_per_tok", "top_k_experts"),
+    "expert_group_count": ("n_group",),
+    "expert_group_used_count": ("topk_group",),
     "expert_weights_scale": ("routed_scaling_factor",),
     "expert_weights_norm": ("norm_topk_prob",),
     "embedding_scale": ("embedding_multiplier",),
@@ -39,26 +40,62 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2moe": {"expert_weights_norm": False},
     "qwen3moe": {"expert_weights_norm": True},
     "olmoe": {"expert_weights_norm": False},
+    "deepseek2": {"expert_weights_norm": False},
+    "glm4moe": {"expert_weights_norm": False},
 }
 """What llama.cpp takes for a key that a file of this architecture lacks."""
-_WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "olmo2": 4, "cohere2": 4, "gpt-oss": 2}
+_WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "olmo2": 4, "cohere2": 4, "gemma4": 6, "gpt-oss": 2}
 """The architectures in which llama.cpp applies a window. By default every layer has it but each Nth."""
 
 
 def metadata_differences(file: GgufFile, original: Checkpoint) -> list[Problem]:
     config = original.config.get_text_config()
-    heads, own_heads = config.num_attention_heads, _single(file.constant("attention.head_count"))
     pairs = {
-        "num_hidden_layers": (file.constant("block_count"), config.num_hidden_layers),
+        "num_hidden_layers": (file.layer_count, config.num_hidden_layers),
         "hidden_size": (file.constant("embedding_length"), config.hidden_size),
-        "num_attention_heads": (own_heads, heads),
-        "num_key_value_heads": (
-            _single(file.constant("attention.head_count_kv", own_heads)),
-            getattr(config, "num_key_value_heads", None) or heads,
-        ),
     }
+    pairs |= _heads(file, config)
     pairs |= _optional(file, config) | _window(file, config) | _rope(file, config)
     return constant_differences(pairs) + _rope_factors(file, config) + tokenizer_differences(file, original)
+
+
+def _heads(file: GgufFile, config: Any) -> dict[str, tuple[Any, Any]]:
+    """Return the head counts. A file gives each once, or for every layer with 0 for those that do not attend."""
+    layers = [_of_layer(config, number) for number in range(config.num_hidden_layers)]
+    heads = [getattr(each, "num_attention_heads", None) for each in layers]
+    shared = [getattr(each, "num_key_value_heads", None) or count for each, count in zip(layers, heads, strict=True)]
+    if file.constant("attention.key_length_mla"):  # llama.cpp runs latent attention as one head that all share
+        shared = [1] * len(layers)
+    own = file.constant("attention.head_count")
+    kinds = getattr(config, "layer_types", None) or ["full_attention"] * len(layers)
+    attending = [number for number, kind in enumerate(kinds) if kind not in ("conv", "linear_attention", "mamba")]
+
+    def where_attending(counts: Any) -> Any:
+        if not isinstance(counts, list):
+            return counts
+        counts = [count for number, count in enumerate(counts) if number in attending]
+        return counts[0] if len(set(counts)) == 1 else counts
+
+    return {
+        "num_attention_heads": (where_attending(own), where_attending(heads)),
+        "num_key_value_heads": (
+            where_attending(file.constant("attention.head_count_kv", own)),
+            where_attending(shared),
+        ),
+    }
+
+
+def _of_layer(config: Any, number: int) -> Any:
+    """Return one layer's configuration. In Gemma 4, the layers without a window have other heads than the rest."""
+    if getattr(config, "is_heterogeneous", False):
+        return config.per_layer_config[number]
+    if not getattr(config, "global_head_dim", None) or config.layer_types[number] != "full_attention":
+        return config
+    layer = copy.copy(config)  # older versions of transformers leave this to the model's code
+    layer.head_dim = config.global_head_dim
+    if config.attention_k_eq_v:
+        layer.num_key_value_heads = config.num_global_key_value_heads
+    return layer
 
 
 def _optional(file: GgufFile, config: Any) -> dict[str, tuple[Any, Any]]:
@@ -66,6 +103,7 @@ def _optional(file: GgufFile, config: Any) -> dict[str, tuple[Any, Any]]:
     any_epsilon = next(filter(None, map(file.constant, _EPSILONS)), None)
     defaults = dict.fromkeys(_EPSILONS, any_epsilon) | {"attention.scale": _head_size(config) ** -0.5}
     defaults |= dict.fromkeys(("expert_weights_scale", "embedding_scale", "residual_scale", "logit_scale"), 1)
+    defaults |= {"expert_group_count": 1, "expert_group_used_count": 1}
     defaults |= _DEFAULTS.get(file.architecture, {})
     pairs = {}
     for key, names in _OPTIONAL.items():
@@ -94,18 +132,15 @@ def _window(file: GgufFile, config: Any) -> dict[str, tuple[Any, Any]]:
     return {"the list of layers with a sliding_window": (own, pinned)}
 
 
-def _single(value: Any) -> Any:
-    """A file may repeat a constant for each layer."""
-    return value[0] if isinstance(value, list) and len(set(value)) == 1 else value
-
-
 def _rope_parameters(config: Any) -> dict[str, Any]:
     parameters: dict[str, Any] = getattr(config, "rope_parameters", None) or {}
     return dict(parameters.get("full_attention") or parameters)
 
 
 def _head_size(config: Any) -> int:
-    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+    """Return the size of a head in the last layer, which is one without a window wherever the sizes differ."""
+    layer = _of_layer(config, config.num_hidden_layers - 1)
+    return int(getattr(layer, "head_dim", None) or layer.hidden_size // getattr(layer, "num_attention_heads", 1))
 
 
 def _rope(file: GgufFile, config: Any) -> dict[str, tuple[Any, Any]]:
@@ -117,7 +152,7 @@ def _rope(file: GgufFile, config: Any) -> dict[str, tuple[Any, Any]]:
         "rope_theta": (file.constant("rope.freq_base", _DEFAULT_THETA), rope["rope_theta"]),
         "the number of rotary dimensions": (
             file.constant("rope.dimension_count", size),
-            int(size * rope.get("partial_rotary_factor", 1)),
+            size if kind == "proportional" else int(size * rope.get("partial_rotary_factor", 1)),
         ),
     }
     if local := config.rope_parameters.get("sliding_attention"):
@@ -147,6 +182,10 @@ def _rope_factors(file: GgufFile, config: Any) -> list[Problem]:
 
         scaled = ROPE_INIT_FUNCTIONS["llama3"](config)[0]
         expected[ROPE_TENSORS[0]] = rope["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled)) / scaled
+    elif rope.get("rope_type") == "proportional":
+        pairs = torch.arange(_head_size(config) // 2)
+        rotated = int(rope.get("partial_rotary_factor", 1) * len(pairs))
+        expected[ROPE_TENSORS[0]] = torch.where(pairs < rotated, rope.get("factor", 1.0), torch.inf)
     elif rope.get("rope_type") == "longrope":
         expected = {f"rope_factors_{each}.weight": torch.tensor(rope[f"{each}_factor"]) for each in ("long", "short")}
     for name in sorted(expected.keys() | (file.tensors.keys() & ROPE_TENSORS)):
@@ -154,6 +193,6 @@ def _rope_factors(file: GgufFile, config: Any) -> list[Problem]:
             return [Problem("rope-scaling", f"{name} is missing, so the pin's RoPE scaling is not applied")]
         found = file.read(name)
         wanted = expected.get(name, torch.ones_like(found)).float()
-        if found.shape != wanted.shape or not torch.allclose(found, wanted, rtol=1e-3):
+        if found.shape != wanted.shape or not torch.allclose(1 / found, 1 / wanted, rtol=1e-3, atol=1e-12):
             return [Problem("rope-scaling", f"{name} does not follow from the pin's RoPE scaling")]
     return []

@@ -40,6 +40,11 @@ def tokenizer_differences(file: GgufFile, original: Checkpoint) -> list[Problem]
         for tokens in (enumerate(file.value("tokenizer.ggml.tokens", [])), tokens_of(pinned).items())
     )
     size = original.config.get_text_config().vocab_size
+    if file.architecture == "gemma3" and "token_embd.weight" in file.tensors:
+        # The converters may cut off the added tokens that stand for images.
+        rows = min(file.tensors["token_embd.weight"].shape[0], len(found))
+        found = {number: token for number, token in found.items() if number < rows}
+        size = min(size, max(rows, len(pinned["model"]["vocab"])))
     problems = vocabulary_differences(found, {number: token for number, token in expected.items() if number < size})
     if file.value("tokenizer.ggml.model") == "gpt2":
         problems += merge_differences(file.value("tokenizer.ggml.merges", []), merges_of(pinned))
@@ -71,7 +76,8 @@ def _start_token(file: GgufFile, original: Checkpoint, pinned: Any) -> list[Prob
     adds = file.value("tokenizer.ggml.add_bos_token", by_default)
     added = sample_ids(pinned, "")[:1]
     declared = _settings(original, "tokenizer_config.json").get("add_bos_token")
-    if adds not in (bool(added), declared):
+    # llama.cpp starts every text of Gemma 4 with the token, whatever the file or the pin says.
+    if adds not in (bool(added), declared) and file.architecture != "gemma4":
         message = f"add_bos_token is {adds} in the quantized model, and {bool(added)} in the pin"
         return [Problem("prompt-tokens", message)]
     start = file.value("tokenizer.ggml.bos_token_id")

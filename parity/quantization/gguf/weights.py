@@ -6,9 +6,12 @@ from pathlib import Path
 from parity.errors import BadInput
 from parity.quantization.base import DequantizedTensor, QuantizedWeights
 from parity.quantization.checkpoint import Checkpoint
-from parity.quantization.gguf.file import GgufFile
-from parity.quantization.gguf.layout import KNOWN_ARCHITECTURES, TensorSource, restored, sources
+from parity.quantization.dequantize import HEADS
+from parity.quantization.formats.settings import folder_settings
+from parity.quantization.gguf.file import OTHER_MODALITIES, GgufFile
+from parity.quantization.gguf.layout import KNOWN_ARCHITECTURES, restored
 from parity.quantization.gguf.metadata import ROPE_TENSORS, metadata_differences
+from parity.quantization.gguf.names import TensorSource, is_standard, sources
 from parity.quantization.gguf.types import allowed_error, input_rounding
 from parity.schema.judgement import Problem
 
@@ -32,30 +35,53 @@ class GgufWeights(QuantizedWeights):
         names = {int(kind): kind.name.partition("_")[2] for kind in gguf.LlamaFileType}
         return f"GGUF {names.get(self._file.value('general.file_type'), '')}".rstrip()
 
-    @property
-    def unknown_layout(self) -> str | None:
-        if (architecture := self._file.architecture) in KNOWN_ARCHITECTURES:
-            return None
-        return f"parity does not know how llama.cpp's converter rearranges the architecture '{architecture}'"
+    def unknown_layout(self, original: Checkpoint) -> str | None:
+        file = self._file
+        if file.architecture not in KNOWN_ARCHITECTURES:
+            return f"parity does not know how llama.cpp's converter rearranges the architecture '{file.architecture}'"
+        if file.has_other_modalities and file.architecture != "gemma3":
+            return f"parity does not know how Ollama's converter rearranges the architecture '{file.architecture}'"
+        foreign = [name for name in self._left_over(sources(file, original)) if not is_standard(file, name)]
+        return f"parity does not know what the tensor {foreign[0]} is for" if foreign else None
+
+    def check_headers(self, original: Checkpoint) -> None:
+        for kind in {self._file.type_of(name) for name in self._file.tensors}:
+            allowed_error(kind, has_importance_matrix=False)
+        places = sources(self._file, original)
+        if not self.unknown_layout(original):
+            return
+        faults = [problem.message for problem in self.differences(original)]
+        if not folder_settings(original.folder):  # a quantized pin's tensors get their names when it is dequantized
+            needed = [name for name in original.files if original.is_computed_with(name) and not name.endswith(HEADS)]
+            faults += [f"{name} is missing" for name in needed if name not in places]
+            spare = [name for name in self._left_over(places) if name != "output.weight"]
+            faults += [f"{name} is not among the pin's tensors" for name in spare]
+        self.refuse_if_in_doubt(original, faults)
 
     def tensors(self, original: Checkpoint | None) -> Iterator[DequantizedTensor]:
         if original is None:
             raise BadInput(f"{self.path} cannot be a pin. Pin its original, and name it in a target's `quantized`.")
-        file, config = self._file, original.config.get_text_config()
+        file = self._file
         places = sources(file, original)
         # A tensor that the pin lacks keeps a name of its own, so that the comparison reports it.
-        for name in sorted(file.tensors.keys() - {each.name for each in places.values()} - {*ROPE_TENSORS}):
-            places[_head_name(original) if name == "output.weight" else name] = TensorSource(name)
+        for name in self._left_over(places):
+            places[_head_name(original) if name == "output.weight" else name] = TensorSource((name,))
         has_importance_matrix = file.value("quantize.imatrix.file") is not None
-        for name, (own, expert) in places.items():
-            kind = file.type_of(own)
-            yield DequantizedTensor(
-                name,
-                restored(file.architecture, name, file.read(own, expert), config),
-                kind,
-                allowed_error(kind, has_importance_matrix=has_importance_matrix),
-                input_rounding(kind),
-            )
+        for name, (owns, expert, rows) in places.items():
+            kinds = [file.type_of(own) for own in owns]
+            errors = {kind: allowed_error(kind, has_importance_matrix=has_importance_matrix) for kind in kinds}
+            coarsest = max(kinds, key=errors.__getitem__)
+            parts = [file.read(own, expert)[rows] for own in owns]
+            values = restored(file.architecture, name, parts, original) if name in original.files else parts[0]
+            yield DequantizedTensor(name, values, coarsest, errors[coarsest], input_rounding(coarsest))
+
+    def _left_over(self, places: dict[str, TensorSource]) -> list[str]:
+        """Return the file's tensors that the text path may read, and that are none of the pin's."""
+        file = self._file
+        used = {own for each in places.values() for own in each.parts} | set(ROPE_TENSORS)
+        drafts = (f"blk.{layer}." for layer in range(file.layer_count, file.constant("block_count", 0)))
+        unread = (*OTHER_MODALITIES, *drafts)
+        return sorted(name for name in file.tensors.keys() - used if not name.startswith(unread))
 
     def differences(self, original: Checkpoint) -> list[Problem]:
         return metadata_differences(self._file, original)
