@@ -89,7 +89,9 @@ def convert(folder, path, *, dtype="float32", pre=None, interleave=True, fuse_ex
     converter = _converter()
     config = converter.ModelBase.load_hparams(Path(folder), False)
     text = config.get("text_config", config)
-    text.update(constants)
+    # The converter reads the config through transformers, whose newer versions drop some of Gemma 4's keys.
+    stored = json.loads(Path(folder, "config.json").read_bytes())
+    text.update(stored.get("text_config", stored) | text | constants)
     if "rope_theta" in constants and "rope_parameters" in text:
         text["rope_parameters"].get("full_attention", text["rope_parameters"])["rope_theta"] = text.pop("rope_theta")
     kind = converter.ModelBase.from_model_architecture(

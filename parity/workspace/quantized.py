@@ -16,8 +16,15 @@ from parity.workspace.pins import make_pin, resolve
 from parity.workspace.root import Workspace
 from parity.workspace.tree import Tree
 
-_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?<!\.gguf)(/(?P<file>.+\.gguf))?")
+_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?<!\.gguf)(/(?P<file>.+\.gguf)|:(?P<tag>[\w.-]+))?")
+_OLLAMA_PREFIX = re.compile(r"^(hf|huggingface)\.co/")
+_NOT_THE_MODEL = re.compile(r"mmproj|imatrix|(mtp|dflash|eagle3|dspark)-|-(?!00001)\d{5}-of-\d{5}\.gguf")
+"""Files that a repository keeps beside a model, and the later parts of a split one."""
 _FIRST_SHARD = re.compile(r"(?P<stem>.+)-00001-of-(?P<count>\d{5})\.gguf")
+
+
+class _NoSuchTag(BadInput):
+    """The hub lists the repository, and none of its files has the type that was asked for."""
 
 
 def local_path(workspace: Workspace, name: str) -> Path | None:
@@ -29,21 +36,40 @@ def locate(workspace: Workspace, name: str) -> Path:
     """Return the file or folder that a target's `quantized` names, downloading it if it is on the hub."""
     if path := local_path(workspace, name):
         return path
-    hub = _HUB_NAME.fullmatch(name)
+    hub = _HUB_NAME.fullmatch(_OLLAMA_PREFIX.sub("", name))
     if not hub or local_path(workspace, name.partition("/")[0]):
         raise CannotRun(f"the quantized weights {name} do not exist.")
     try:
-        if hub["file"]:
+        if hub["file"] or hub["tag"]:
             from huggingface_hub import hf_hub_download
 
-            first, *_ = [hf_hub_download(hub["repo"], shard) for shard in shard_names(hub["file"])]
+            file = hub["file"] or _file_with_tag(hub["repo"], hub["tag"])
+            first, *_ = [hf_hub_download(hub["repo"], shard) for shard in shard_names(file)]
             return Path(first)
         return resolve(workspace, make_pin(workspace, name, None, False)).paths["config.json"].parent
+    except _NoSuchTag:
+        raise
     except Exception as error:  # the hub's errors share no base class across its HTTP clients
         raise CannotRun(
             f"the quantized weights {name} are no path here, and the hub does not give them ({brief(error)}). "
-            "For a GGUF file on the hub, write OWNER/REPO/FILE.gguf."
+            "For a GGUF file on the hub, write OWNER/REPO:TYPE or OWNER/REPO/FILE.gguf."
         ) from None
+
+
+def _file_with_tag(repo: str, tag: str) -> str:
+    """Return the file that llama.cpp's `-hf` takes: the first whose path has the tag as a word, in any case."""
+    from huggingface_hub import constants, list_repo_files, snapshot_download
+
+    if constants.HF_HUB_OFFLINE:
+        snapshot = Path(snapshot_download(repo, allow_patterns="*.gguf"))
+        names = sorted(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf"))
+    else:
+        names = list_repo_files(repo)
+    models = [name for name in names if name.endswith(".gguf") and not _NOT_THE_MODEL.search(Path(name).name)]
+    for name in models:
+        if re.search(rf"(^|[-./]){re.escape(tag)}[-.]", name, re.IGNORECASE):
+            return name
+    raise _NoSuchTag(f"{repo} has no GGUF file of the type {tag}. It has {', '.join(models) or 'none at all'}.")
 
 
 def shard_names(name: str) -> list[str]:
