@@ -28,7 +28,7 @@ from parity.workspace.rows import read_row, target_of
 
 _TARGET = "python"
 _GATE_FIELDS = (
-    *("backend", "dtype", "quantized", "kv_cache", "attention_sums"),
+    *("backend", "dtype", "quantized", "quantize_on_load", "kv_cache", "attention_sums"),
     *("gate", "limits", "cases", "platform", "batch_size", "reprompts"),
 )
 

@@ -108,8 +108,8 @@ def record(world, scratch):
         asked = list(range(len(prompts)))
         job = Job(workspace, pin, reference.job.target, len(prompts), oracle.golden.eos_ids, reference.vocab_size)
         for run in world.runs:
-            # Where the reference itself overflows, such a run is not a correct one.
-            overflows = run.dtype == "float16" and len(oracle.noise.get(run.dtype, ())) < 1 + (run.attention == "eager")
+            # These models' attention scores are beyond float16, so such a run is not a correct one.
+            overflows = (run.dtype, run.attention) == ("float16", "eager") and world.model in ("pythia", "granite")
             has_no_attention = world.model == "mamba2" and run.attention == "eager"
             if overflows or has_no_attention:
                 continue

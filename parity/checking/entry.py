@@ -34,14 +34,13 @@ from parity.run.measure import LoadedTarget
 from parity.run.pipeline import run_jobs
 from parity.run.record import RunPolicy
 from parity.run.result import RunResult
-from parity.schema.golden import Expected
 from parity.schema.job import RunOptions
 from parity.schema.oracle import Oracle
 from parity.schema.row import Backend, Row, Suite
 from parity.workspace.goldens import oracle_path, quantized_path, write_golden
 from parity.workspace.job import JobSpec
 from parity.workspace.oracles import pack
-from parity.workspace.pins import make_pin, resolve
+from parity.workspace.pins import config_file, make_pin, resolve
 from parity.workspace.quantized import hashes_of, locate
 from parity.workspace.root import Workspace
 from parity.workspace.rows import render_row, row_path
@@ -73,6 +72,8 @@ def checked(request: CheckRequest) -> Iterator[CheckResult]:
         if request.backend is None and device != job.target.backend and device in get_args(Backend):
             note(f"the engine says that it runs on {device}")
             run, stored = _run(job := _on_backend(job, device))
+        if run.verdict == "pass" and server and server.first_failure:
+            raise CannotRun(f"the server passed, but only after its first reply was wrong: {server.first_failure}")
         explanation = None
         if run.verdict == "fail":
             options = ExplainOptions(engine_folder=job.options.engine_folder)
@@ -88,28 +89,23 @@ def _prepare(request: CheckRequest, workspace: Workspace) -> tuple[JobSpec, Foun
     server = None if request.url is None else FoundServer.at(request.url, request, request.engine, request.served_model)
     trusted = None if request.reference_url is None else FoundServer.at(request.reference_url, request)
     servers, keys = [each for each in (server, trusted) if each], engine_keys(request, server, len(own))
-    pin = make_pin(workspace, request.model, request.revision, request.trust_remote_code)
-    config = read_config(resolve(workspace, pin).paths["config.json"])
+    config = read_config(config_file(request.model, request.revision))
     for each in servers:
-        each.check_model(request, pin, config)
-    target = check_target(request, keys, server, pin, config)
+        each.check_model(request, config)
+    pin = make_pin(workspace, request.model, request.revision, request.trust_remote_code)
+    target = check_target(request, keys, server, pin, resolve(workspace, pin).paths)
     if target.quantized:
         refuse_unreadable(workspace, pin, target.quantized)
     baseline, wanted = trusted and trusted_target(request, trusted, target), calibration_for(request, target)
-
-    def check_context(prompts: list[Expected]) -> None:
-        for each in servers:
-            each.check_context(prompts)
-
     with ExitStack() as until_done:
-        source, name = OracleSource(request, workspace, pin, until_done), _row_name(request.model)
+        source, name = OracleSource(request, workspace, pin, servers, until_done), _row_name(request.model)
         suite = source.suite(own)
         cases = case_table(name, {case: (request.tokens, prompts) for case, prompts in suite.items()})
         row = Row(pin, cases=cases, targets={target.engine: target})
         if baseline:
-            suite, oracle = source.trusted_oracle(baseline, row, suite, wanted, check_context)
+            suite, oracle = source.trusted_oracle(baseline, row, suite, wanted)
         else:
-            oracle = source.oracle(row, suite, wanted, check_context)
+            oracle = source.oracle(row, suite, wanted)
     _write(workspace, name, row, suite, oracle)
     options = RunOptions(request.command_line, engine_folder=Path.cwd())
     return JobSpec(workspace, name, row, target.engine, options), server
@@ -148,6 +144,5 @@ def _quantized_golden_cached(job: JobSpec) -> AbstractContextManager[None]:
         return nullcontext()
     weights = target.quantized and hashes_of(workspace, locate(workspace, target.quantized))
     key = [sha256(workspace.read(oracle_path(job.row_name))), weights, target.engine, target.dtype, target.logprobs]
-    return cached_folder(
-        [*key, target.kv_cache], (workspace.root / quantized_path(job.row_name, job.target_name)).parent
-    )
+    folder = (workspace.root / quantized_path(job.row_name, job.target_name)).parent
+    return cached_folder([*key, target.kv_cache, target.quantize_on_load], folder)

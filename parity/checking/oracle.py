@@ -1,11 +1,11 @@
 """The prompts of a check, and an oracle that holds only what judging them needs."""
 
 import dataclasses
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property
 
 from parity.checking.request import CheckRequest
+from parity.checking.server import FoundServer
 from parity.checking.trusted import as_reference_gives, decode_trusted, with_noise_of_two
 from parity.judge.noise import SIXTEEN_BIT
 from parity.reference.cache import cached_oracle, cached_suite
@@ -20,8 +20,6 @@ from parity.schema.row import REFERENCE_DTYPES, Pin, Prompt, Row, Suite, Target
 from parity.workspace.root import Workspace
 from parity.workspace.suites import with_tokens
 
-AcceptPrompts = Callable[[list[Expected]], None]
-"""Sees the tokenized prompts, and may refuse them before anything is decoded."""
 _OF_WHOLE_MODEL = ("rope-theta", "norm-epsilon", "attention-scale", "int8-weights")
 _FINGERPRINT_POSITIONS = 224
 """In float16 and float32 a fault stands far above the noise, so a few prompts are enough to recognize it."""
@@ -50,8 +48,12 @@ def calibration_for(request: CheckRequest, target: Target) -> Calibration:
 class OracleSource:
     """Gives a check's prompts and oracle from the cache, and loads the reference only for what is not there."""
 
-    def __init__(self, request: CheckRequest, workspace: Workspace, pin: Pin, until_done: ExitStack) -> None:
-        self._request, self._workspace, self._pin, self._until_done = request, workspace, pin, until_done
+    def __init__(
+        self, request: CheckRequest, workspace: Workspace, pin: Pin, servers: list[FoundServer], until_done: ExitStack
+    ) -> None:
+        """The engine's server comes first among the `servers`, if it is one."""
+        self._request, self._workspace, self._pin = request, workspace, pin
+        self._servers, self._until_done = servers, until_done
 
     @cached_property
     def _reference(self) -> Reference:
@@ -74,29 +76,37 @@ class OracleSource:
             lambda: {"short": with_tokens(short_prompts(self._reference, tokens), tokens)},
         )
 
-    def oracle(self, row: Row, suite: Suite, wanted: Calibration, accept: AcceptPrompts) -> Oracle:
+    def oracle(self, row: Row, suite: Suite, wanted: Calibration) -> Oracle:
         """Return the reference's oracle of a suite."""
 
         def compute() -> Oracle:
-            accept(encode_suite(self._reference, row, suite, self._source))
+            self._accepted_prompts(row, suite)
             return capture(self._reference, row, suite, self._source, wanted)
 
         oracle = cached_oracle([self._pin.files, suite, wanted, self._request.reference_backend], compute)
-        accept(oracle.golden.prompts)
+        for server in self._servers:
+            server.check_context(oracle.golden.prompts)
         return oracle
 
-    def trusted_oracle(
-        self, trusted: Target, row: Row, suite: Suite, wanted: Calibration, accept: AcceptPrompts
-    ) -> tuple[Suite, Oracle]:
+    def trusted_oracle(self, trusted: Target, row: Row, suite: Suite, wanted: Calibration) -> tuple[Suite, Oracle]:
         """Return a trusted server's oracle, and the prompts that it holds. The server is asked every time."""
-        accept(prompts := encode_suite(self._reference, row, suite, self._source))
-        suite, served = decode_trusted(self._reference, trusted, row, suite, prompts)
+        suite, served = decode_trusted(self._reference, trusted, row, suite, self._accepted_prompts(row, suite))
 
         def compute() -> Oracle:
             return calibrate(self._reference, as_reference_gives(self._reference, served), wanted)
 
         key = [served.golden, served.top_ids.tolist(), wanted, self._request.reference_backend]
         return suite, with_noise_of_two(served, cached_oracle(key, compute))
+
+    def _accepted_prompts(self, row: Row, suite: Suite) -> list[Expected]:
+        """Return the tokenized prompts, once the servers have had the chance to refuse them."""
+        prompts = encode_suite(self._reference, row, suite, self._source)
+        for server in self._servers:
+            server.check_context(prompts)
+        [target] = row.targets.values()
+        if target.server_url:
+            self._servers[0].try_one_token(self._reference.job.but(target=target), prompts[0])
+        return prompts
 
     @property
     def _source(self) -> str:

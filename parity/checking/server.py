@@ -2,15 +2,20 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from parity.checking.request import CheckRequest
+from parity.engines.base import Job
+from parity.engines.follow import free_run
+from parity.engines.registry import engine_class
 from parity.engines.servers.detect import Detected, detect
 from parity.engines.servers.served import Served, hidden_size_of
-from parity.errors import CannotRun
+from parity.errors import CannotRun, EngineFailure
 from parity.host.console import note
 from parity.schema.golden import Expected
-from parity.schema.row import Pin
 
 KEY_VARIABLE = "PARITY_API_KEY"
 """The variable that holds a server's key, if no other is named. No other program's key is ever sent unasked."""
@@ -22,12 +27,14 @@ _CONTEXT_SETTINGS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class FoundServer:
     url: str
     key_variable: str | None
     facts: Detected
     concurrency: int | None
+    first_failure: str | None = None
+    """What was wrong with its reply to `try_one_token`."""
 
     @classmethod
     def at(cls, url: str, request: CheckRequest, engine: str | None = None, name: str | None = None) -> "FoundServer":
@@ -43,7 +50,7 @@ class FoundServer:
         keys |= {"engine": self.facts.engine, "batch_size": self.concurrency}
         return {key: value for key, value in keys.items() if value}
 
-    def check_model(self, request: CheckRequest, pin: Pin, config: dict[str, Any]) -> None:
+    def check_model(self, request: CheckRequest, config: dict[str, Any]) -> None:
         """Refuse a server whose model has another shape than `config` describes, or is from another repository."""
         facts, model = self.facts, request.model
         shapes = {
@@ -57,15 +64,23 @@ class FoundServer:
                     f"the server at {self.url} holds another model: {held} has {what} {found:,}, and {model} has "
                     f"{expected:,}. Give --model the checkpoint that the server's model was made from."
                 )
-        repo = Served({}, source=facts.source).repo
-        if not (repo and pin.repo) or request.quantized or facts.quantization or request.served_model:
+        if request.quantized or facts.quantization or request.served_model or Path(model).expanduser().is_dir():
             return
-        # An older hub name, such as gpt2, has no owner.
-        if pin.repo.lower() not in (repo.lower(), repo.lower().partition("/")[2]):
+        if self.repo and not self.holds(model):
             raise CannotRun(
-                f"the server at {self.url} holds another model: {repo}, and not {model}. Pass --model {repo} or, "
-                f"if that is a copy of {model}, --served-model {facts.model or repo}."
+                f"the server at {self.url} holds another model: {self.repo}, and not {model}. Pass --model "
+                f"{self.repo}. If that is a quantized copy of {model}, pass --quantized {self.repo} instead, and if "
+                f"it is an exact one, --served-model {facts.model or self.repo}."
             )
+
+    @property
+    def repo(self) -> str | None:
+        return Served({}, source=self.facts.source).repo
+
+    def holds(self, repo: str) -> bool:
+        """Return whether the server says that it loaded this repository. An older name, such as gpt2, has no owner."""
+        own = (self.repo or "").lower()
+        return repo.lower() in (own, own.partition("/")[2])
 
     def fits(self, prompt: Expected) -> bool:
         return not self.facts.context or _length(prompt) <= self.facts.context
@@ -78,6 +93,15 @@ class FoundServer:
                 f"the longest prompt has {len(longest.prompt_ids):,} with {longest.tokens:,} more to generate. Start "
                 f"the server with {setting}, or ask for fewer --tokens."
             )
+
+    def try_one_token(self, job: Job, prompt: Expected) -> None:
+        """Raise what a run would if the server refuses such requests. A wrong reply is left for the run to judge."""
+        try:
+            with engine_class(job.target.engine)(job) as engine:
+                problems = free_run(engine, [replace(prompt, tokens=1)], [0], "asking for one token").problems
+            self.first_failure = problems[0].message if problems else None
+        except EngineFailure as failure:
+            self.first_failure = str(failure)
 
 
 def _length(prompt: Expected) -> int:

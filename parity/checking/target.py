@@ -9,15 +9,19 @@ from parity.checking.server import FoundServer
 from parity.engines.base import Job
 from parity.engines.dumps import parse_dump
 from parity.engines.registry import engine_class, standard_dtype
+from parity.engines.servers.served import read_config
 from parity.errors import BadInput, CannotRun, EngineFailure, unknown
 from parity.host.console import note
 from parity.host.files import read_bytes
+from parity.quantization.formats.settings import folder_settings, quantization_settings
 from parity.schema.quantization import CacheType
 from parity.schema.row import REFERENCE_DTYPES, Pin, Target
 from parity.schema.target_table import make_target
 from parity.schema.trace import Request
+from parity.workspace.quantized import locate
 from parity.workspace.root import Workspace
 
+_ON_LOAD = "fp8"
 _SAY_DTYPE = f"Pass --dtype with the one that it computes in: {', '.join(REFERENCE_DTYPES)}."
 
 
@@ -43,18 +47,22 @@ def engine_keys(request: CheckRequest, server: FoundServer | None, prompt_count:
 
 
 def check_target(
-    request: CheckRequest, keys: dict[str, Any], server: FoundServer | None, pin: Pin, config: dict[str, Any]
+    request: CheckRequest, keys: dict[str, Any], server: FoundServer | None, pin: Pin, files: dict[str, Path]
 ) -> Target:
-    """Return the target of this check. `config` is the model's config.json."""
+    """Return the target of this check. `files` are those of the pin."""
     keys = keys | {"backend": request.backend or "cpu", "logprobs": request.logprobs}
     keys |= {"attention_sums": request.attention_sums, "kv_cache": request.kv_cache}
-    if quantized := _quantized(request, server):
-        keys["quantized"] = quantized
+    if server and not request.kv_cache and server.facts.kv_cache in get_args(CacheType):
+        note(f"the server says that its KV cache is {server.facts.kv_cache}, so the reference rounds its own alike")
+        keys["kv_cache"] = server.facts.kv_cache
+    quantized = _quantized(request, server, files)
+    if quantized:
+        keys["quantize_on_load" if quantized == _ON_LOAD else "quantized"] = quantized
     shown = server.facts.dtype if server else None
     if request.command:
         asks = not (request.dtype or quantized)
         shown = _start_program(make_target(dtype="float32", **keys), pin, asks_dtype=asks)
-    if not (dtype := request.dtype or shown or (quantized and _dtype_of_activations(quantized, config))):
+    if not (dtype := request.dtype or shown or (quantized and _dtype_of_activations(quantized, files))):
         what = "a dump" if request.dump else "the server" if server else "the program's reply"
         raise BadInput(f"{what} does not show the engine's dtype. {_SAY_DTYPE}")
     return make_target(dtype=_known_dtype(dtype), **keys)
@@ -67,26 +75,40 @@ def _known_dtype(name: str) -> str:
     return dtype
 
 
-def _quantized(request: CheckRequest, server: FoundServer | None) -> str | None:
-    """Return the quantized weights that the engine runs, as an absolute path or a hub name."""
+def _quantized(request: CheckRequest, server: FoundServer | None, files: dict[str, Path]) -> str | None:
+    """Return the quantized weights that the engine runs, as an absolute path or a hub name, or else _ON_LOAD."""
     if request.quantized:
-        path = Path(request.quantized).expanduser()
-        return str(path.absolute()) if path.exists() else request.quantized
-    if not server or not server.facts.quantization:
+        return _absolute(request.quantized)
+    if not server:
         return None
-    if not server.facts.file:
+    method, file = server.facts.quantization, server.facts.file
+    if method and file and (file.is_file() or folder_settings(file)):
+        note(f"the reference takes its weights from the server's file, {file}")
+        return str(file)
+    if quantization_settings(files) and server.facts.engine not in ("llama-cpp", "ollama"):
+        note(f"{request.model} is quantized, so the reference rounds its activations as a server does")
+        return str(files["config.json"].parent) if request.revision else _absolute(request.model)
+    if method == _ON_LOAD and (file or server.holds(request.model)):
+        note("the server rounds the model's weights to FP8 as it loads them, so the reference allows for that")
+        return _ON_LOAD
+    if method:
         raise BadInput(
-            f"the server's weights are quantized ({server.facts.quantization}), and the reference must run the same "
-            "ones. Pass --quantized with their file, folder or hub name."
+            f"the server's weights are quantized ({method}), and the reference must run the same ones. "
+            "Pass --quantized with their file, folder or hub name, or with fp8 if the server rounds them on load."
         )
-    note(f"the reference takes its weights from the server's file, {server.facts.file}")
-    return str(server.facts.file)
+    return None
 
 
-def _dtype_of_activations(quantized: str, config: dict[str, Any]) -> str:
+def _absolute(name: str) -> str:
+    path = Path(name).expanduser()
+    return str(path.absolute()) if path.exists() else name
+
+
+def _dtype_of_activations(quantized: str, files: dict[str, Path]) -> str:
     """A file is a GGUF, which llama.cpp runs with a float16 cache. A checkpoint runs in the model's own dtype."""
-    if Path(quantized).is_file():
+    if quantized != _ON_LOAD and locate(Workspace(Path.cwd()), quantized).is_file():
         return "float16"
+    config = read_config(files["config.json"])
     return str(config.get("dtype") or config.get("torch_dtype") or "float32")
 
 

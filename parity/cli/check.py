@@ -47,7 +47,7 @@ def check(
         str | None, typer.Option(metavar="D", help="float32, bfloat16 or float16. Default: what the engine shows.")
     ] = None,
     quantized: Annotated[
-        str | None, typer.Option(metavar="FILE", help="The quantized weights that it runs: a file, folder or hub name.")
+        str | None, typer.Option(metavar="FILE", help="Its quantized weights: a file, folder or hub name, or fp8.")
     ] = None,
     kv_cache: Annotated[
         str | None, typer.Option(metavar="TYPE", help="The type of its KV cache, if that is quantized, as q8_0 or fp8.")

@@ -13,11 +13,13 @@ from parity.errors import BadInput
 from parity.quantization.base import Rounding
 from parity.quantization.dequantize import EMBEDDINGS, HEADS
 from parity.reference import architecture
-from parity.reference.patching import Edit
+from parity.reference.faults import rounded_everywhere
+from parity.reference.patching import Edit, applied
 
 _IN_LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(?P<layer>\d+)\.(?P<module>.+)\.[^.]+$")
 _OF_EXPERTS = re.compile(r"\.experts\.|\.block_sparse_moe\.(input|output)_linear\.")
 _LAST_PRODUCT = re.compile(r"\.(down_proj|w2\.|output_linear\.)")
+_ROUTER = re.compile(r"\.(gate|router)\.")
 _CACHE_ARGUMENTS = {"cache", "past_key_values", "layer_past"}
 _DITHER = 0.03
 """Activations are moved by this share before they are rounded, which changes the error but not its size."""
@@ -33,17 +35,26 @@ class _RoundingCache:
         return self._rounding(keys), self._rounding(values)
 
 
-def rounding_edits(model: Any, inputs: Mapping[str, Rounding], cache: Rounding | None, seed: int = 0) -> list[Edit]:
+def rounding_edits(
+    model: Any, inputs: Mapping[str, Rounding], cache: Rounding | None, seed: int = 0, weights: Rounding | None = None
+) -> list[Edit]:
     """Return the edits that round each tensor's inputs, by its name in the checkpoint, and the keys and values.
 
+    With `weights`, every product in the layers has its weights and its inputs rounded in that way.
     Seed 0 rounds exactly. Any other seed gives errors of the same size in other directions, as another engine has.
     """
     generator = torch.Generator().manual_seed(seed) if seed else None
+    edits = []
+    if weights:
+        edits = rounded_everywhere(model, partial(_rounded, weights, generator))
+        matrices = [name for name, each in model.named_parameters() if each.ndim == 2 or ".experts." in name]
+        inputs = {name: weights for name in matrices if _IN_LAYER.search(name) and not _ROUTER.search(name)}
     places = {place: rounding for name, rounding in inputs.items() for place in _products(model, name, inputs)}
-    edits = [
-        (module, method, wrap(getattr(module, method), partial(_rounded, rounding, generator)))
-        for (module, method, wrap), rounding in places.items()
-    ]
+    with applied(edits):
+        edits = edits + [
+            (module, method, wrap(getattr(module, method), partial(_rounded, rounding, generator)))
+            for (module, method, wrap), rounding in places.items()
+        ]
     return edits + (_cache_edits(model, _RoundingCache(partial(_rounded, cache, generator))) if cache else [])
 
 

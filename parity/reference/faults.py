@@ -9,7 +9,7 @@ from torch import Tensor
 
 from parity.reference import architecture
 from parity.reference.architecture import Block
-from parity.reference.patching import ModelChange, on_input, on_output, on_weights
+from parity.reference.patching import Edit, ModelChange, on_input, on_output, on_weights
 
 
 def rope_theta(model: Any, factor: float) -> ModelChange:
@@ -69,6 +69,22 @@ def rounded_weights(model: Any, rounding: Callable[[Tensor], Tensor]) -> ModelCh
             for product in architecture.linear_modules(model)
         ]
     )
+
+
+def rounded_everywhere(model: Any, rounding: Callable[[Tensor], Tensor]) -> list[Edit]:
+    """Return the edits that round the layers' linear weights and those of their experts."""
+    return rounded_weights(model, rounding).edits + rounded_experts(model, rounding)
+
+
+def rounded_experts(model: Any, rounding: Callable[[Tensor], Tensor]) -> list[Edit]:
+    def each_expert(is_transposed: bool, weights: Tensor) -> Tensor:
+        return torch.stack([rounding(each.T).T if is_transposed else rounding(each) for each in weights])
+
+    edits = []
+    for module in (each for block in architecture.blocks(model, "experts") for each in block.module.modules()):
+        if names := [name for name, weight in module.named_parameters(recurse=False) if weight.ndim == 3]:
+            edits.append(on_weights(module, names, partial(each_expert, getattr(module, "is_transposed", True))))
+    return edits
 
 
 def rounded_tables(model: Any, rounding: Callable[[Tensor], Tensor]) -> ModelChange:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -64,25 +65,22 @@ def _runs(reference: Reference, oracle: Oracle, dtype: str) -> list[Floats]:
     long = [index for index, length in enumerate(lengths) if length > EAGER_TOKENS]
     in_parts = bool(long) and reference.prefills_in_parts
 
-    def run(computing_in: str, attention: str | None, indices: Sequence[int]) -> Floats:
-        label = f"measuring the reference's noise in {dtype}, with {attention or 'its usual'} attention"
-        with step(label), reference.computing_in(computing_in, attention) as model:
-            return errors_along(model, oracle, indices, in_parts=in_parts and not attention)
+    def run(attention: str | None, indices: list[int]) -> Floats:
+        along = partial(errors_along, reference.model, oracle, indices, in_parts=in_parts and not attention)
+        with step(f"measuring the reference's noise in {dtype}, with {attention or 'its usual'} attention"):
+            with reference.computing_in(dtype, attention):
+                errors = along()
+            if dtype != "float16" or not any(np.isnan(errors[oracle.spans[index]]).any() for index in indices):
+                return errors
+            note("the reference overflows in float16, so it is run with the precision of float16 and a wider range")
+            with reference.computing_in("float32", attention), _float16_without_overflow(reference.model):
+                return along()
 
-    eager = run(dtype, "eager", short)
     if dtype == "float32":
         # The oracle itself came from the usual attention, so one run that differs from it is enough.
-        return [np.where(np.isnan(eager), run(dtype, None, long), eager)]
-    usual = run(dtype, None, short + long)
-    if dtype == "float16" and np.isnan(usual).any():
-        note("the reference overflows in float16, so it is run with the precision of float16 and a wider range")
-        with _float16_without_overflow(reference.model):
-            usual, eager = run("float32", None, short + long), run("float32", "eager", short)
-    # A run that overflows would itself fail, so it must not widen the limits.
-    if any(np.isnan(eager[oracle.spans[index]]).any() for index in short):
-        note(f"warning: eager attention overflows in {dtype} with this model.")
-        return [usual]
-    return [usual, eager] if short else [usual]
+        eager = run("eager", short)
+        return [np.where(np.isnan(eager), run(None, long), eager)]
+    return [run(None, short + long), *([run("eager", short)] if short else [])]
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from parity.errors import BadInput
 from parity.host.console import note, progress
 from parity.judge.noise import drift_of
+from parity.quantization.formats.settings import cache_type
 from parity.quantization.rounding import cache_rounding
 from parity.reference.activation_rounding import rounding_edits
 from parity.reference.capture import Calibration, calibrate, decode_oracle
@@ -18,6 +19,7 @@ from parity.reference.model import Reference
 from parity.reference.noise import errors_along
 from parity.reference.patching import Edit, applied
 from parity.reference.quality import distributions, quality_of
+from parity.reference.quantize import to_float8
 from parity.schema.oracle import QUANTIZED, Oracle
 from parity.schema.quantization import Quantization, TensorLoss
 from parity.workspace.job import JobSpec
@@ -32,11 +34,17 @@ def capture_quantized(
 ) -> Oracle:
     """Return the golden of a job's target. `reference` has its weights and is not yet started."""
     target, methods, inputs = job.target, [], {}
+    cache, weights = target.kv_cache, None
     if isinstance(reference, DequantizedReference):
         methods.append(reference.quantized.method)
         inputs = {name: each.round_inputs for name, each in reference.storage.items() if each.round_inputs}
-    methods += [f"{target.kv_cache} KV cache"] if target.kv_cache else []
-    edits = partial(rounding_edits, inputs=inputs, cache=cache_rounding(target.kv_cache) if target.kv_cache else None)
+        cache = cache or cache_type(reference.quantized.path)
+    elif target.quantize_on_load:
+        # The scales depend on which weights an engine joins and how it shards them, so this rounding counts as noise.
+        methods.append("FP8 on load")
+        weights = to_float8
+    methods += [f"{cache} KV cache"] if cache else []
+    edits = partial(rounding_edits, inputs=inputs, cache=cache and cache_rounding(cache), weights=weights)
 
     # One model is loaded at a time.
     with Reference(job.workspace, job.row.model, job.options.weights, reference.job.target.backend) as original:
@@ -47,12 +55,12 @@ def capture_quantized(
         del expected
         suite = read_suite(job.goldens_from or job.workspace, job.row)
         own = decode_oracle(reference, job.row, suite, oracle.golden.prompts)
-        if inputs or target.kv_cache:
+        if inputs or cache or weights:
             own = _with_noise(reference, calibrate(reference, own, Calibration(["float32"])), target.dtype, edits)
         else:
             dtypes = ["float32"] if target.dtype == "float32" else ["float32", "bfloat16", "float16"]
             own = calibrate(reference, own, Calibration(dtypes))
-    made_for = Quantization(files, target.dtype, quality, target.kv_cache)
+    made_for = Quantization(files, target.dtype, quality, target.kv_cache, target.quantize_on_load)
     return dataclasses.replace(own, golden=replace(own.golden, kind="quantized", quantization=made_for))
 
 

@@ -165,7 +165,7 @@ class Replay:
         return logits
 
     def _joined(self, results: list[Tensor]) -> Floats:
-        return torch.cat(results).cpu().numpy().astype(np.float64)[self._order]
+        return torch.cat(results).float().cpu().numpy().astype(np.float64)[self._order]
 
 
 def _groups(sequences: Sequence[ForcedSequence], switches: list[int]) -> Iterator[list[ForcedSequence]]:

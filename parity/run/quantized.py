@@ -39,6 +39,8 @@ def prepare(job: JobSpec, oracle: Oracle) -> PreparedGolden:
             f"{job.table}: the `dtype` of a quantized target is that of its activations, so it must be one of "
             f"{', '.join(REFERENCE_DTYPES)}. For a GGUF file, write float16."
         )
+    if target.quantized and target.quantize_on_load:
+        raise BadInput(f"{job.table}: `quantize_on_load` is for the pinned weights, so it cannot go with `quantized`.")
     # Once there is a golden, the files may lie only on the server's machine, which then reports what it has loaded.
     if oracle.golden.quantization and not files_have_changed(job):
         return PreparedGolden(oracle)

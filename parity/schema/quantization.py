@@ -35,7 +35,8 @@ class Quantization(Record):
     """What a quantized target's golden was made for."""
 
     files: dict[str, Sha256]
-    """The quantized files. There are none where only the KV cache is quantized."""
+    """The quantized files. There are none where the engine loads the pinned ones."""
     dtype: str
     quality: Quality
     kv_cache: CacheType | None = None
+    on_load: str | None = None

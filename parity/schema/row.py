@@ -126,6 +126,8 @@ class Target(Record):
     """Globs for the files whose change makes a pass stale. The default is the repository, less parity's folders."""
     quantized: Annotated[str, Meta(pattern=r"^[^\x00]+\Z")] | None = None
     """The file, folder or hub name of the quantized weights that it runs. `dtype` is then that of its activations."""
+    quantize_on_load: Literal["fp8"] | None = None
+    """The type to which the engine rounds the pinned weights as it loads them, and its activations."""
     kv_cache: CacheType | None = None
     """The type of its KV cache, if that is quantized."""
     attention_sums: Literal["float16", "float32"] | None = None
@@ -137,7 +139,7 @@ class Target(Record):
     @property
     def is_quantized(self) -> bool:
         """Whether its weights or its KV cache are quantized, so that it has a golden of its own."""
-        return bool(self.quantized or self.kv_cache)
+        return bool(self.quantized or self.quantize_on_load or self.kv_cache)
 
     @property
     def sums_in_float16(self) -> bool:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -83,22 +84,41 @@ def files_but_weights(model: str, revision: str | None) -> dict[str, Path]:
     return {name: path for name in ("config.json", *_OPTIONAL, *_VOCABULARIES, *templates) if (path := fetch(name))}
 
 
-def _source(model: str, revision: str | None) -> tuple[Fetch, list[str], str | None]:
-    """Return how to get a model's files, the names of its further chat templates, and its commit on the hub."""
+def config_file(model: str, revision: str | None) -> Path:
+    """Return the config.json of a folder or a hub repository, or say why there is none."""
     folder = Path(model).expanduser()
     if folder.is_dir():
-        templates = [path.relative_to(folder).as_posix() for path in folder.glob(f"{_TEMPLATES}/*.jinja")]
-        return lambda name: path if (path := folder / name).is_file() else None, templates, None
+        if not (folder / "config.json").is_file():
+            raise _lacks(model, "config.json", is_mistrals=(folder / "params.json").is_file())
+        return folder / "config.json"
     if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
         raise BadInput(f"'{model}' is neither a model's folder nor a hub name such as EleutherAI/pythia-14m.")
     try:
-        snapshot = _download(model, "config.json", revision).parent
+        return _download(model, "config.json", revision)
     except _Gated:
         raise
     except CannotRun as error:
+        with suppress(CannotRun):
+            if isinstance(error, _Absent) and _download(model, "params.json", revision):
+                raise _lacks(model, "config.json", is_mistrals=True) from None
         raise CannotRun(f"{error} Check the name and the network, or give --model a folder.") from None
 
-    commit = snapshot.name
+
+def _lacks(model: str, name: str, *, is_mistrals: bool) -> BadInput:
+    advice = (
+        " It is in Mistral's own format, which transformers does not load. Use the model's repository in "
+        "transformers' format, or convert it with transformers' convert_mistral_weights_to_hf.py."
+    )
+    return BadInput(f"{model} has no {name}.{advice if is_mistrals else ''}")
+
+
+def _source(model: str, revision: str | None) -> tuple[Fetch, list[str], str | None]:
+    """Return how to get a model's files, the names of its further chat templates, and its commit on the hub."""
+    folder = config_file(model, revision).parent
+    if Path(model).expanduser().is_dir():
+        templates = [path.relative_to(folder).as_posix() for path in folder.glob(f"{_TEMPLATES}/*.jinja")]
+        return lambda name: path if (path := folder / name).is_file() else None, templates, None
+    commit = folder.name
 
     def fetch(name: str) -> Path | None:
         try:
@@ -106,12 +126,14 @@ def _source(model: str, revision: str | None) -> tuple[Fetch, list[str], str | N
         except _Absent:
             return None
         except _Gated:
+            if name == "model.safetensors" and fetch(_INDEX):
+                return None
             raise
         except CannotRun as error:
             # To take it for absent would pin the model without, say, its end tokens.
             raise CannotRun(f"{error} Try again, or set HF_HUB_OFFLINE=1 to pin what is already cached.") from None
 
-    return fetch, _hub_templates(model, snapshot), commit
+    return fetch, _hub_templates(model, folder), commit
 
 
 def _hub_templates(repo: str, snapshot: Path) -> list[str]:
@@ -150,6 +172,8 @@ def _model_files(fetch: Fetch, model: str, trust_remote_code: bool, templates: l
         if not isinstance(shards, dict) or not all(str(name).endswith(".safetensors") for name in shards.values()):
             raise BadInput(f"{index} has no weight_map of safetensors files.")
         found |= {_INDEX: index} | required(shards.values())
+    elif "params.json" in found:
+        raise _lacks(model, "model.safetensors", is_mistrals=True)
     else:
         raise BadInput(f"{model} has no model.safetensors. parity loads no pickles (.bin, .pt): convert them first.")
     if trust_remote_code:
@@ -248,10 +272,14 @@ def _download(repo: str, name: str, revision: str | None) -> Path:
         return Path(hf_hub_download(repo, name, revision=revision))
     except Exception as error:  # the hub's errors share no base class across its HTTP clients
         status = _status(error)
-        if isinstance(error, errors.GatedRepoError) or status == 401 or (status == 403 and name == "config.json"):
-            other = (
-                "" if isinstance(error, errors.GatedRepoError) else " A private or misspelt name gives the same answer."
-            )
+        # Some mirrors answer 403 for any file that they lack, so it is a refusal only where a file must exist.
+        is_needed = name == "config.json" or name.endswith(".safetensors")
+        if isinstance(error, errors.GatedRepoError) or status == 401 or (status == 403 and is_needed):
+            other = " A private or misspelt name gives the same answer."
+            if isinstance(error, errors.GatedRepoError):
+                other = ""
+            elif name != "config.json":
+                other = " A proxy or a mirror may also refuse large files. Then download them, and give their folder."
             raise _Gated(
                 f"the hub refuses {name} from {repo} (HTTP {status}). For a gated model, accept its licence at "
                 f"https://huggingface.co/{repo}, and set HF_TOKEN to a token of that account.{other}"

@@ -129,6 +129,7 @@ def read_quantized(tree: Tree, row_name: str, target_name: str, target: Target, 
         "the row's prompts": golden.suite == oracle.suite,
         "the target's `dtype`": made_for.dtype == target.dtype,
         "the target's `kv_cache`": made_for.kv_cache == target.kv_cache,
+        "the target's `quantize_on_load`": made_for.on_load == target.quantize_on_load,
         "the target's `quantized`": bool(made_for.files) == bool(target.quantized),
     }
     if changed := [what for what, same in unchanged.items() if not same]:

@@ -1,6 +1,7 @@
 """What capture measures of the reference, on real architectures."""
 
 import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from parity.workspace.oracles import pack, unpack
 from parity.workspace.root import Workspace
 from parity.workspace.rows import read_job
 from testkit.models import ARCHITECTURES, save_tiny
+from tests.support.quantized import editing
 from tests.support.team import ROW
 
 
@@ -79,21 +81,26 @@ def test_a_change_that_starts_at_its_layer_equals_a_whole_pass_and_is_undone(pro
         np.testing.assert_allclose(replay.logprobs(), oracle.top_logprobs, atol=1e-4)
 
 
-def test_a_reference_that_overflows_in_float16_leaves_that_dtype_without_limits(empty, tmp_path):
-    import safetensors.torch
-
-    weights = save_tiny(tmp_path / "model") / "model.safetensors"
-    tensors = safetensors.torch.load_file(weights)
-    tensors["model.layers.0.mlp.down_proj.weight"] *= 1e6
-    safetensors.torch.save_file(tensors, weights, {"format": "pt"})
-    assert "the reference overflows in float16" in add(empty, weights.parent).err
-    assert subject_of(empty).oracle.golden.noise.keys() == {"float32", "bfloat16"}
+def test_a_reference_that_overflows_in_float16_gets_the_noise_that_it_would_have_with_more_range(empty, tmp_path):
+    """A power of two moves no rounding, and the last norm takes it out again. So both models have one noise."""
+    levels = []
+    for name, factor in (("small", 1), ("large", 2**8)):
+        folder = save_tiny(tmp_path / name, rms_norm_eps=1e-12)
+        with editing(folder) as (tensors, _):
+            for key in [key for key in tensors if re.search("embed_tokens|o_proj|v_proj|down_proj|up_proj", key)]:
+                tensors[key] *= factor**2 / 4 if "embed" in key else factor / 2
+        done = empty.parity("add", name, "--model", folder, "--case", "short", expect=0)
+        assert ("the reference overflows in float16" in done.err) == (factor > 1)
+        levels.append(subject_of(empty, name).oracle.golden.noise["float16"])
+    assert 0.7 < levels[1] / levels[0] < 1.3
+    empty.set_target("large", "narrow", engine="transformers", dtype="float16")
+    empty.parity("run", "large", "--target", "narrow", expect=1)
 
 
 def test_a_model_that_cannot_be_calibrated_gets_its_oracle_only_if_the_user_accepts_that(
     empty, tiny_model, monkeypatch
 ):
-    monkeypatch.setattr(calibration, "errors_along", lambda *_: 1 / 0)
+    monkeypatch.setattr(calibration, "errors_along", lambda *_, **__: 1 / 0)
     assert "noise in bfloat16: ZeroDivisionError" in add(empty, tiny_model, expect=3).err
     assert not list(empty.root.glob("goldens/*/*")) and not list(empty.root.glob("models/*.toml"))
     assert "noise in bfloat16: ZeroDivisionError" in add(empty, tiny_model, "--accept-incomplete").err

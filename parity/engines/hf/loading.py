@@ -15,6 +15,8 @@ from parity.host.files import read_bytes
 from parity.schema.codec import parse_json
 from parity.workspace.pins import Weights
 
+_VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model", "tekken.json"}
+
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
@@ -85,7 +87,7 @@ def load_model(checkpoint: ModelFolder, dtype: str, attention: str | None, place
 
 def load_tokenizer(weights: Weights, trust_remote_code: bool) -> Any:
     """Return the model's tokenizer, or None if it comes without one."""
-    if not weights.paths.keys() & {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model"}:
+    if not weights.paths.keys() & _VOCABULARIES:
         return None
     from transformers import AutoTokenizer
 

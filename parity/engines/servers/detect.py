@@ -38,6 +38,8 @@ class Detected:
     hidden_size: int | None
     device: str | None
     version: str | None
+    kv_cache: str | None
+    """The dtype of its KV cache, as it names that."""
 
 
 def detect(
@@ -104,6 +106,7 @@ def _detect(client: ServerClient, wanted: str | None, model: str | None, require
         served.hidden_size,
         served.device,
         served.runtime.get("version"),
+        served.runtime.get("kv_cache_dtype"),
     )
 
 

@@ -11,11 +11,11 @@ import numpy as np
 from parity.explain.causes import Cause, counted
 from parity.explain.evidence.precision import evident_dtype
 from parity.explain.recorded_run import RecordedRun, accounts_for, explained, ratio_limit
-from parity.explain.simulation.families.precision import rounded_everywhere
 from parity.explain.simulation.fault import SimulatedFault
 from parity.judge.drift import Mask
 from parity.judge.noise import SIXTEEN_BIT, drift_of
 from parity.reference import architecture
+from parity.reference.faults import rounded_everywhere
 from parity.reference.model import Reference
 from parity.reference.patching import ModelChange, applied
 from parity.reference.quantize import to_integers

@@ -7,6 +7,7 @@ from typing import Any
 from parity.errors import BadInput
 from parity.host.files import read_bytes
 from parity.schema.codec import parse_json
+from parity.schema.quantization import CacheType
 
 CONFIG_KEYS = ("quantization_config", "compression_config")
 SETTINGS_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -29,6 +30,12 @@ def quantization_settings(paths: Mapping[str, Path]) -> dict[str, Any] | None:
 
 def folder_settings(folder: Path) -> dict[str, Any] | None:
     return quantization_settings({path.name: path for path in folder.glob("*config.json")})
+
+
+def cache_type(folder: Path) -> CacheType | None:
+    """Return the type of KV cache that a checkpoint asks for. vLLM and SGLang then use it without being told to."""
+    settings = folder_settings(folder) or {}
+    return "fp8" if settings.get("kv_cache_scheme") or settings.get("kv_cache_quant_algo") else None
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -93,7 +93,7 @@ class Permission:
 
 CONTRACT_FIELDS = frozenset(
     {"limits", "gate", "dtype", "logprobs", "timeout", "reprompts", "quantized", "kv_cache"}
-    | {"cases", "ignore_eos", "tokenize", "sources", "required", "attention_sums"}
+    | {"cases", "ignore_eos", "tokenize", "sources", "required", "attention_sums", "quantize_on_load"}
 )
 """The fields of a target that say what is checked, and how strictly."""
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from parity.explain.simulation.fault import SimulatedFault, beyond, fixed_fault
 from parity.explain.simulation.rope import with_positions
 from parity.reference import architecture
-from parity.reference.faults import rounded_tables, rounded_weights
-from parity.reference.patching import Edit, ModelChange, on_attention, on_weights
+from parity.reference.faults import rounded_everywhere, rounded_experts, rounded_tables, rounded_weights
+from parity.reference.patching import ModelChange, on_attention
 from parity.reference.quantize import to_eleven_bits, to_float8, to_integers
 
 Rounding = Callable[[Tensor], Tensor]
@@ -41,11 +41,6 @@ def faults(model: Any) -> Iterator[SimulatedFault]:
         yield from fixed_fault("precision", f"the KV cache is rounded to float8 {name}", edits, is_rounding=True)
 
 
-def rounded_everywhere(model: Any, rounding: Rounding) -> list[Edit]:
-    """Return the edits that round the layers' linear weights and those of their experts."""
-    return rounded_weights(model, rounding).edits + _rounded_experts(model, rounding)
-
-
 def _rope(model: Any) -> Iterator[SimulatedFault]:
     # 11 bits hold every position up to 2048, so the first 2049 tokens are right. bfloat16 has 8.
     for name, rounding, exact in (("TF32 or float16", to_eleven_bits, 2049), ("bfloat16", _to_bfloat16, 257)):
@@ -69,7 +64,7 @@ def _weights(model: Any) -> Iterator[SimulatedFault]:
     for words, rounding in _ROUNDINGS.items():
         if is_bfloat16 and words.startswith("bfloat16"):
             continue
-        dense, experts = rounded_weights(model, rounding).edits, _rounded_experts(model, rounding)
+        dense, experts = rounded_weights(model, rounding).edits, rounded_experts(model, rounding)
         parts = {"the weights": dense + experts}
         parts |= {"the experts' weights": experts, "the weights outside the experts": dense} if experts else {}
         for part, edits in parts.items():
@@ -84,17 +79,6 @@ def _weights(model: Any) -> Iterator[SimulatedFault]:
         lambda _: ModelChange(rounded_everywhere(model, int8) + rounded_tables(model, int8).edits),
         is_rounding=True,
     )
-
-
-def _rounded_experts(model: Any, rounding: Rounding) -> list[Edit]:
-    def each_expert(is_transposed: bool, weights: Tensor) -> Tensor:
-        return torch.stack([rounding(each.T).T if is_transposed else rounding(each) for each in weights])
-
-    edits = []
-    for module in (each for block in architecture.blocks(model, "experts") for each in block.module.modules()):
-        if names := [name for name, weight in module.named_parameters(recurse=False) if weight.ndim == 3]:
-            edits.append(on_weights(module, names, partial(each_expert, getattr(module, "is_transposed", True))))
-    return edits
 
 
 def _cached_in(
