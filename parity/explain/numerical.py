@@ -163,16 +163,17 @@ class NumericalExplainer:
         """This needs the engine's copy of the weights beside the reference's, which is slow if it has to be spread."""
         with self.result.noting_errors("compare the engine block by block"):
             if self.new_engine and isinstance(engine := self.new_engine(), TransformersEngine):
-                from parity.explain.experiments.blockwise import compare, first_wrong
+                from parity.explain.experiments.blockwise import first_wrong_part
 
                 note("comparing block by block")
                 engine.may_spread = not (self.matches and self.matches[0].is_close)
                 prompts = self.run.oracle.golden.prompts
                 spans = self.run.errors.spans
                 worst = prompts[max(spans, key=lambda index: self.run.ratio(spans[index]))]
+                ids = (worst.prompt_ids + worst.ids)[:_BLOCKWISE_TOKENS]
                 with engine, engine.numerics():
-                    parts = compare(reference.model, engine.model, (worst.prompt_ids + worst.ids)[:_BLOCKWISE_TOKENS])
-                if wrong := first_wrong(parts):
+                    wrong = first_wrong_part(reference, engine.model, engine.job.target.dtype, ids)
+                if wrong:
                     return [wrong]
-                self.result.notes.append(f"Fed the reference's input, each of {len(parts)} blocks and norms is right.")
+                self.result.notes.append("Given its input, each block and norm of the engine is right.")
         return []

@@ -11,9 +11,10 @@ from torch import Tensor
 from parity.layers.names import NamedTensors
 from parity.layers.passes import States, as_rows, run_pass
 from parity.layers.points import Point, Points
-from parity.layers.ties import TopKChoices, near_ties
 from parity.reference.accumulation import Float32Accumulation
 from parity.reference.model import Reference
+from parity.reference.patching import applied
+from parity.reference.routing import flipping_ties, margin_errors, noting_choices
 from parity.schema.layers import ComparedTensor, TensorStatus
 
 MEAN_HEADROOM, TOKEN_HEADROOM = 3.0, 8.0
@@ -55,13 +56,13 @@ def measure(reference: Reference, ids: list[int], points: Points, named: NamedTe
         if point in named.tensors
     }
     last_only = {point for point, rows in theirs.items() if len(rows) == 1}
-    with TopKChoices() as exact_choices:
+    with noting_choices(model) as exact_choices:
         exact = run_pass(model, ids, theirs, theirs, last_only)
-    with reference.computing_in("bfloat16"), Float32Accumulation(), TopKChoices() as rounded_choices:
+    with reference.computing_in("bfloat16"), Float32Accumulation(), noting_choices(model) as rounded_choices:
         rounded = run_pass(model, ids, theirs, theirs, last_only)
-    ties, flipped = near_ties(exact_choices, rounded_choices, scale), exact
-    if any(tie.any() for tie in ties):
-        with TopKChoices(ties):
+    flipped = exact
+    if exact_choices:
+        with applied(flipping_ties(model, margin_errors(exact_choices, rounded_choices), scale)):
             flipped = run_pass(model, ids, theirs, theirs, last_only)
     tensors = {}
     for point, rows in theirs.items():

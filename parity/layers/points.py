@@ -53,6 +53,17 @@ class Points:
     def stages(self) -> list[str]:
         return list(dict.fromkeys(point.stage for point in self.usual))
 
+    @property
+    def inside_layers(self) -> list[Point]:
+        """The usual points up to the last layer's output, and the output of each norm between a layer's blocks."""
+        norms = [
+            Point(f"layers.{number}.{name}", module, "output", f"layers.{number}")
+            for number, layer in enumerate(self._layers)
+            for name, module in layer.named_children()
+            if "Norm" in type(module).__name__
+        ]
+        return [point for point in self.usual if point.stage not in ("norm", "logits")] + norms
+
     def _of_layer(self, number: int) -> list[Point]:
         layer, stage = self._layers[number], f"layers.{number}"
         points = []

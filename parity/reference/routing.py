@@ -1,6 +1,7 @@
 """Finding where a mixture of experts routes a token by a near tie, and what the other choice would do."""
 
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -29,6 +30,8 @@ _FLIPS_PER_TOKEN = 2
 """With hundreds of experts in dozens of layers every token has many ties, and their flips are part of the noise."""
 _NO_EFFECT = 1e-5
 _SAMPLE_TOKENS, _TAIL_TOKENS = 400, 96
+_Choice = tuple[Tensor, int]
+"""The [token, expert] scores of one choice of experts, and how many are chosen."""
 _Choose = Callable[[int, Tensor, int], Tensor]
 """Takes the number of a choice in the forward pass, its [token, expert] scores and k, and returns the scores to use."""
 
@@ -111,7 +114,8 @@ def find_ties(reference: Reference, oracle: Oracle, dtypes: Collection[str]) -> 
     """Return the near ties in each dtype that has any."""
     model = reference.model
     sequences = [sequence_of(oracle, index) for index in range(len(oracle.spans))]
-    if not len(errors := _margin_errors(reference, oracle, sequences)):
+    errors = _sampled_errors(reference, oracle, sequences)
+    if not len(errors):
         note("warning: parity cannot see how this model chooses its experts, so it allows for no near tie.")
         return {}
     found = {dtype: np.zeros((3, len(oracle.top_ids))) for dtype in dtypes}
@@ -177,30 +181,54 @@ def _levelled(scores: Tensor) -> Tensor:
     return scores.log() if scores.min() >= 0 and (scores.sum(1) - 1).abs().max() < 0.01 else scores
 
 
-def _margin_errors(reference: Reference, oracle: Oracle, sequences: list[ForcedSequence]) -> Tensor:
-    """Return, for each choice in a forward pass, the standard deviation of bfloat16's error in its margin."""
+def _sampled_errors(reference: Reference, oracle: Oracle, sequences: list[ForcedSequence]) -> Tensor:
+    """Return bfloat16's `margin_errors`, from a sample of the sequences."""
     model, chosen = reference.model, select_sequences(sequences, _SAMPLE_TOKENS)
     replay = Replay(model, oracle.top_ids, [ForcedSequence(each.ids[:_SAMPLE_TOKENS], range(1)) for each in chosen])
 
-    def scores_by_choice() -> list[tuple[Tensor, int]]:
-        seen: dict[int, list[tuple[Tensor, int]]] = {}
-
-        def keep(number: int, scores: Tensor, k: int) -> Tensor:
-            seen.setdefault(number, []).append((_levelled(scores).clone(), k))
-            return scores
-
+    def scores_by_choice() -> list[_Choice]:
+        passes = []
         for batch in replay.batches:
-            replay.batch_logits(batch, _Router(_mixtures(model), keep).edits)
-        return [(torch.cat([scores for scores, _ in calls]), calls[0][1]) for calls in seen.values()]
+            with noting_choices(model) as choices:
+                replay.batch_logits(batch, [])
+            passes.append(choices)
+        return [(torch.cat([scores for scores, _ in calls]), calls[0][1]) for calls in zip(*passes, strict=True)]
 
-    exact, errors = scores_by_choice(), []
+    exact = scores_by_choice()
     with reference.computing_in("bfloat16"):
-        rounded = scores_by_choice()
+        return margin_errors(exact, scores_by_choice()).to(model.device)
+
+
+@contextmanager
+def noting_choices(model: Any) -> Iterator[list[_Choice]]:
+    """Yield a list that fills with each choice of experts that the model makes."""
+    choices: list[_Choice] = []
+
+    def keep(number: int, scores: Tensor, k: int) -> Tensor:
+        choices.append((_levelled(scores).clone(), k))
+        return scores
+
+    with applied(_Router(_mixtures(model), keep).edits):
+        yield choices
+
+
+def margin_errors(exact: list[_Choice], rounded: list[_Choice]) -> Tensor:
+    """Return, for each choice in a forward pass, the standard deviation of rounding's error in its margin."""
+    errors = []
     for (scores, k), (others, _) in zip(exact, rounded, strict=True):
         moved = (others - scores).gather(1, scores.topk(k + 1).indices[:, -2:]).diff().abs()
         # A quantile leaves out the tokens that an earlier layer has already sent to another expert.
         errors.append(float(moved.where(moved.isfinite(), torch.nan).nanquantile(0.8)) / 1.28)
-    return torch.tensor(errors, device=model.device)
+    return torch.tensor(errors)
+
+
+def flipping_ties(model: Any, errors: Tensor, rounding: float) -> list[Edit]:
+    """Return the edits by which every token takes the next expert at a near tie. `rounding` multiplies `errors`."""
+
+    def flip(number: int, scores: Tensor, k: int) -> Tensor:
+        return _flipped(scores, k, _margins(scores, k) < _NEAR * rounding * errors[number % len(errors)])
+
+    return _Router(_mixtures(model), flip).edits
 
 
 def _batches(reference: Reference, oracle: Oracle, sequences: list[ForcedSequence], errors: Tensor) -> Iterator[_Batch]:
@@ -212,10 +240,8 @@ def _batches(reference: Reference, oracle: Oracle, sequences: list[ForcedSequenc
         replay = Replay(model, oracle.top_ids, whole)
         yield from (_Batch(each.judged, each.lines, partial(replay.batch_logits, each)) for each in replay.batches)
 
-    def flip(number: int, scores: Tensor, k: int) -> Tensor:
-        return _flipped(scores, k, _margins(scores, k) < _NEAR * _ROUNDING["float32"] * errors[number % len(errors)])
-
-    plain, flipped, flipping = SharedPrefix(model), SharedPrefix(model), _Router(_mixtures(model), flip).edits
+    plain, flipped = SharedPrefix(model), SharedPrefix(model)
+    flipping = flipping_ties(model, errors, _ROUNDING["float32"])
 
     def tail_logits(sequence: ForcedSequence, shared: SharedPrefix, before: list[Edit], edits: list[Edit]) -> Tensor:
         cut = -len(sequence.lines) - _TAIL_TOKENS
