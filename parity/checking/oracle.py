@@ -7,6 +7,7 @@ from functools import cached_property
 from parity.checking.request import CheckRequest
 from parity.checking.server import FoundServer
 from parity.checking.trusted import as_reference_gives, decode_trusted, with_noise_of_two
+from parity.judge.known_faults import CONSTANTS, INT8
 from parity.judge.noise import SIXTEEN_BIT
 from parity.reference.cache import cached_oracle, cached_suite
 from parity.reference.capture import Calibration, calibrate, capture, encode_suite
@@ -20,7 +21,7 @@ from parity.schema.row import REFERENCE_DTYPES, Pin, Prompt, Row, Suite, Target
 from parity.workspace.root import Workspace
 from parity.workspace.suites import with_tokens
 
-_OF_WHOLE_MODEL = ("rope-theta", "norm-epsilon", "attention-scale", "int8-weights")
+_OF_WHOLE_MODEL = [fault.name for fault in (*CONSTANTS, INT8)]
 _FINGERPRINT_POSITIONS = 224
 """In float16 and float32 a fault stands far above the noise, so a few prompts are enough to recognize it."""
 _LEVEL_POSITIONS = 1024

@@ -5,50 +5,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 from parity.errors import ParityError, brief
 from parity.host.console import step
 from parity.host.python import PACKAGE
 from parity.ledger.compare import Difference
+from parity.schema.causes import CauseName
 from parity.schema.review import Cause as Blame
-
-Name = Literal[
-    "norm-epsilon",
-    "rope-theta",
-    "activation",
-    "prompt-tokens",
-    "sampler",
-    "layer",
-    "attention-scale",
-    "logit-scale",
-    "precision",
-    "head-mapping",
-    "decode-path",
-    "kv-boundary",
-    "batching",
-    "request-state",
-    "non-finite",
-    "stopping",
-    "moe-routing",
-    "rope-scaling",
-    "sliding-window",
-    "soft-cap",
-    "qk-norm",
-    "attention-sinks",
-    "chunked-prefill",
-    "prefix-cache",
-    "weights",
-    "artifact",
-    "runtime",
-    "rounding",
-    "unknown",
-]
 
 
 @dataclass(frozen=True, slots=True)
 class Cause:
-    cause: Name
+    cause: CauseName
     summary: str
     """What is wrong, in a line that can stand in a diagnosis."""
     evidence: str

@@ -14,7 +14,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from parity.judge.constants import FLOAT32_HEADROOM, FROM_DRIFT, PAGE, STRETCH
 from parity.judge.divergence import TIE, candidates
 from parity.judge.drift import Errors, Mask
-from parity.judge.fingerprints import INT8, Match, deviations_for, evidence_of, matches
+from parity.judge.fingerprints import Match, deviations_for, evidence_of, matches
+from parity.judge.known_faults import INT8
 from parity.judge.limits import Bounds
 from parity.judge.noise import drift_of
 from parity.judge.readings import Candidates, Choices, Confidence, Reading
@@ -68,7 +69,7 @@ class Sample:
                 (reading, match)
                 for reading in readings
                 for match in matches(reading, where & self.first_copies)
-                if self.bounds.measured or match.name != INT8
+                if self.bounds.measured or match.fault is not INT8
             ]
             for case, where in self.cases.items()
         }

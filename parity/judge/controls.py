@@ -7,9 +7,18 @@ from dataclasses import replace
 import numpy as np
 
 from parity.judge.checks import Sample, check_all
-from parity.judge.constants import LINEAR_EPSILON, LINEAR_UP_TO, MARGIN
+from parity.judge.constants import MARGIN
 from parity.judge.drift import TINY, Mask, errors_at, softmax_error
-from parity.judge.fingerprints import CONSTANTS, INT8, LOGIT_SCALE, REPETITION, ROPE_THETA, slopes_at
+from parity.judge.fingerprints import slopes_at
+from parity.judge.known_faults import (
+    ATTENTION_SCALE,
+    KNOWN,
+    LOGIT_SCALE,
+    NORM_EPSILON,
+    REPETITION,
+    ROPE_THETA,
+    KnownFault,
+)
 from parity.judge.noise import centre
 from parity.judge.readings import Candidates
 from parity.schema.judgement import CaughtFault, Problem
@@ -17,13 +26,13 @@ from parity.schema.row import Limits, Target
 from parity.schema.trace import NO_TOKEN, Output
 
 BLOCK = "block"
-_WORDS = {
-    ROPE_THETA: CONSTANTS[ROPE_THETA],
-    BLOCK: "any one block",
-    "attention-scale": CONSTANTS["attention-scale"],
-    LOGIT_SCALE: "the logit scale",
-    "norm-epsilon": CONSTANTS["norm-epsilon"],
-}
+_STATED = (
+    ROPE_THETA,
+    KnownFault(BLOCK, "layer", "any one block"),
+    ATTENTION_SCALE,
+    replace(LOGIT_SCALE, words="the logit scale"),
+    NORM_EPSILON,
+)
 _WANTED_THETA = math.log(1.3)
 
 
@@ -89,7 +98,7 @@ def least_caught(sample: Sample, *, tokens_may_differ: bool) -> dict[str, float]
     for name, size in [*_shown_in_drift(sample), *(_shown_in_direction(sample) if by_direction else ())]:
         sizes[name] = min(sizes.get(name, math.inf), MARGIN * size)
     stored = sample.oracle.fingerprints.names if sample.oracle.fingerprints else []
-    if blocks := [name for name in stored if name not in (*CONSTANTS, INT8, REPETITION)]:
+    if blocks := [name for name in stored if name not in KNOWN]:
         sizes[BLOCK] = max(sizes.get(name, math.inf) for name in blocks)
     return sizes
 
@@ -129,18 +138,19 @@ def _shown_in_drift(sample: Sample) -> Iterator[tuple[str, float]]:
 def stated(sizes: dict[str, float]) -> list[CaughtFault]:
     """Return the faults whose size is one that a fingerprint can predict, with that size rounded up."""
     caught = []
-    for fault, what in _WORDS.items():
-        if (size := sizes.get(fault, math.inf)) > (LINEAR_EPSILON if fault == "norm-epsilon" else LINEAR_UP_TO):
+    for fault in _STATED:
+        if sizes.get(fault.name, math.inf) > fault.linear_up_to:
             continue
-        size = rounded_up(math.expm1(size) if fault == ROPE_THETA else size)
+        size = rounded_up(fault.change_of(sizes[fault.name]))
         if size >= 1:  # an epsilon cannot be more than 100% too low
-            caught.append(CaughtFault(fault, f"{what} {math.ceil(1 + size)} times too high", float(math.ceil(size))))
+            words = f"{fault.words} {math.ceil(1 + size)} times too high"
+            caught.append(CaughtFault(fault.name, words, float(math.ceil(size))))
         else:
             percent = np.format_float_positional(100 * size, precision=2, fractional=False, trim="-")
-            caught.append(CaughtFault(fault, f"{what} off by {percent}%", size))
-    if REPETITION in sizes:
-        size = rounded_up(sizes[REPETITION])
-        caught.append(CaughtFault(REPETITION, f"a penalty of {size:g} nats on repeated tokens", size))
+            caught.append(CaughtFault(fault.name, f"{fault.words} off by {percent}%", size))
+    if REPETITION.name in sizes:
+        size = rounded_up(sizes[REPETITION.name])
+        caught.append(CaughtFault(REPETITION.name, f"a penalty of {size:g} nats on repeated tokens", size))
     return caught
 
 
@@ -148,8 +158,8 @@ def tokens_for_sharper_verdict(sample: Sample, sizes: dict[str, float]) -> str:
     """Say how many tokens a sharper verdict would need. The size that is caught falls as their square root."""
     tokens = max(int((where & sample.first_copies).sum()) for where in sample.cases.values())
     growth, fault = 4.0, "faults of half the size"
-    if _WANTED_THETA < sizes.get(ROPE_THETA, math.inf) < math.inf:
-        growth, fault = (sizes[ROPE_THETA] / _WANTED_THETA) ** 2, "RoPE theta off by 30%"
+    if _WANTED_THETA < sizes.get(ROPE_THETA.name, math.inf) < math.inf:
+        growth, fault = (sizes[ROPE_THETA.name] / _WANTED_THETA) ** 2, "RoPE theta off by 30%"
     return f"to catch {fault}, judge about {rounded_up(growth * tokens):,.0f} tokens in one case"
 
 

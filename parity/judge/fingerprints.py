@@ -8,19 +8,10 @@ import numpy as np
 
 from parity.judge.constants import FALSE_ALARMS, LEAST_LEAN, OWN_LEAN
 from parity.judge.drift import TINY, Errors, Mask
+from parity.judge.known_faults import LOGIT_SCALE, LOGPROB_SCALE, REPETITION, KnownFault, known_fault
 from parity.judge.noise import centre, drift_of
 from parity.judge.readings import Choices, Confidence, Reading
 from parity.schema.oracle import Floats, Oracle
-
-INT8, LOGIT_SCALE, ROPE_THETA, REPETITION = "int8-weights", "logit-scale", "rope-theta", "repetition-penalty"
-LOGPROB_SCALE = "logprob-scale"
-CONSTANTS = {
-    ROPE_THETA: "RoPE theta",
-    "norm-epsilon": "the norms' epsilon",
-    "attention-scale": "the attention scale",
-    LOGIT_SCALE: "the scale of the logits",
-    LOGPROB_SCALE: "the scale of the logits",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +34,10 @@ class Match:
     """The most that `z` can be, since a fingerprint that moves only a few positions cannot be told from chance."""
 
     @property
+    def fault(self) -> KnownFault:
+        return known_fault(self.name)
+
+    @property
     def size(self) -> float:
         """In nats."""
         return abs(self.slope) * self.strength
@@ -50,19 +45,19 @@ class Match:
     @property
     def change(self) -> float:
         """The relative change that would make it: 0.3 is 30% too high."""
-        return math.expm1(min(self.slope, 9)) if self.name == ROPE_THETA else self.slope
+        return self.fault.change_of(self.slope)
 
     @property
     def deviations(self) -> float:
         """How many standard deviations it lies beyond what rounding gives."""
         # A correct engine does favour the tokens that it has chosen before, since the same rounding chooses them again.
-        if self.name == REPETITION and self.slope < 0:
+        if self.fault is REPETITION and self.slope < 0:
             return 0
         return min(abs(self.z), self.size / self.lean)
 
     @property
     def text(self) -> str:
-        return describe(self.name, self.change)
+        return self.fault.describe(self.change)
 
 
 def deviations_for(chance: float) -> float:
@@ -82,20 +77,6 @@ LEAST_FAULT = SURE_Z * LEAST_LEAN
 """An error under this share of the noise never counts as a fault."""
 
 
-def describe(name: str, change: float) -> str:
-    """Return a fault and its size in words."""
-    if name == INT8:
-        return "the weights are rounded to 8-bit integers"
-    if name == REPETITION:
-        return "a repetition penalty is applied"
-    what = CONSTANTS.get(name, f"the output of {name}")
-    if round(change, 2) >= 1:
-        return f"{what} is about {float(f'{1 + change:.2g}'):g} times too high"
-    if change <= -0.95:
-        return f"{what} is far too low"
-    return f"{what} is about {float(f'{100 * abs(change):.2g}'):g}% too {'high' if change > 0 else 'low'}"
-
-
 def matches(reading: Reading, where: Mask) -> list[Match]:
     """Match a reading against each fingerprint, best first. Each position is weighted by the inverse of its noise."""
     oracle, errors, noise = reading.oracle, reading.errors, reading.noise
@@ -104,7 +85,7 @@ def matches(reading: Reading, where: Mask) -> list[Match]:
         return []
     if isinstance(reading, Confidence):
         # An engine may also scale its log-probabilities after the softmax, which moves the best one the other way.
-        names, slopes = [*names, LOGPROB_SCALE], np.concatenate([slopes, reading.logprobs[None, covered]])
+        names, slopes = [*names, LOGPROB_SCALE.name], np.concatenate([slopes, reading.logprobs[None, covered]])
     found, view, length, scatter, nats = reading.linear(covered)
     directions, runs = view(slopes), view(noise.errors_at(errors.lines[covered]))
 
@@ -124,7 +105,7 @@ def matches(reading: Reading, where: Mask) -> list[Match]:
     columns = (along / lengths, lengths / length * nats, r, along / scatters, scatters / length * nats, leans * nats)
     every = [Match(*fields) for fields in zip(names, *(each.tolist() for each in (*columns, reaches)), strict=True)]
     is_blind = isinstance(reading, Choices)  # no scale of the logits changes a greedy choice
-    shown = [each for each in every if each.reach > 1 and not (is_blind and each.name == LOGIT_SCALE)]
+    shown = [each for each in every if each.reach > 1 and not (is_blind and each.fault is LOGIT_SCALE)]
     return sorted(shown, key=lambda match: -abs(match.r))
 
 
@@ -134,7 +115,7 @@ def slopes_at(oracle: Oracle, errors: Errors, where: Mask) -> tuple[list[str], F
         where = where & np.isin(errors.lines, stored.positions)
     lines = errors.lines[where]
     logprobs = oracle.top_logprobs[lines].astype(np.float64)
-    names, logits = [LOGIT_SCALE], centre(logprobs)[None]
+    names, logits = [LOGIT_SCALE.name], centre(logprobs)[None]
     if stored:
         names += stored.names
         logits = np.concatenate([logits, centre(stored.slopes[:, np.searchsorted(stored.positions, lines)])])

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from parity.judge.checks import Sample
 from parity.judge.constants import BURST, FLOAT32_DRIFT, SHRINK
 from parity.judge.drift import TINY, Errors, errors_of
-from parity.judge.fingerprints import LEAST_FAULT, REPETITION
+from parity.judge.fingerprints import LEAST_FAULT
+from parity.judge.known_faults import REPETITION
 from parity.judge.limits import Bounds, gate_of
 from parity.judge.noise import drift_of, long_sums
 from parity.judge.scorecard import by_case
@@ -32,7 +33,7 @@ def along_own_text(oracle: Oracle, scores: Scores) -> tuple[Oracle, Errors]:
         for index, prompt in enumerate(oracle.golden.prompts)
     ]
     own = Oracle(replace(oracle.golden, prompts=prompts), scores.top_ids, scores.top_logits)
-    slopes = scores.slopes | {REPETITION: -_has_occurred(own)}
+    slopes = scores.slopes | {REPETITION.name: -_has_occurred(own)}
     fingerprints = Fingerprints(list(slopes), np.arange(len(own.top_ids)), np.stack(list(slopes.values())))
     own = dataclasses.replace(own, fingerprints=fingerprints)
     return own, errors_of(own, {index: Output.of(ids) for index, ids in scores.texts.items()})

@@ -6,7 +6,8 @@ from parity.judge.checks import worst_stretch
 from parity.judge.constants import BROKEN_AGREEMENT, FROM_DRIFT, MARGIN, NEAR_TIE, OPAQUE_DRIFT, SUSPECT_R
 from parity.judge.controls import rounded_up
 from parity.judge.drift import Errors, Mask
-from parity.judge.fingerprints import CONSTANTS, INT8, LEAST_FAULT, LOGIT_SCALE, LOGPROB_SCALE, SURE_Z, Match, matches
+from parity.judge.fingerprints import LEAST_FAULT, SURE_Z, Match, matches
+from parity.judge.known_faults import CONSTANTS, INT8, LOGIT_SCALE, LOGPROB_SCALE
 from parity.judge.noise import any_noise
 from parity.judge.readings import Candidates, Confidence
 from parity.judge.scorecard import by_case
@@ -45,9 +46,9 @@ def evident_faults(oracle: Oracle, errors: Errors) -> list[Match]:
     evident = [
         match
         for match in _matches(oracle, errors, groups)
-        if abs(match.z) > SURE_Z and (match.name in CONSTANTS.keys() - _SCALES or abs(match.r) > SUSPECT_R)
+        if abs(match.z) > SURE_Z and (match.fault in CONSTANTS or abs(match.r) > SUSPECT_R)
     ]
-    return sorted(evident, key=lambda match: (match.name in _SCALES, -abs(match.r)))
+    return sorted(evident, key=lambda match: (match.fault in _SCALES, -abs(match.r)))
 
 
 def _doubts(oracle: Oracle, errors: Errors) -> list[str]:
@@ -63,7 +64,9 @@ def _matches(oracle: Oracle, errors: Errors, groups: list[Mask]) -> list[Match]:
     drift = max(errors.drift(where) or 0 for where in groups)
     noise = any_noise(oracle).at(max(drift, _LEAST))
     readings = Candidates(oracle, errors, noise), Confidence(oracle, errors, noise)
-    return [each for where in groups for reading in readings for each in matches(reading, where) if each.name != INT8]
+    return [
+        each for where in groups for reading in readings for each in matches(reading, where) if each.fault is not INT8
+    ]
 
 
 def _limits(oracle: Oracle, errors: Errors) -> Limits:

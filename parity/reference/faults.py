@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parity.judge.known_faults import ATTENTION_SCALE, LOGIT_SCALE, NORM_EPSILON, ROPE_THETA, KnownFault
 from parity.reference import architecture
 from parity.reference.architecture import Block
 from parity.reference.patching import Edit, ModelChange, on_input, on_output, on_weights
@@ -30,6 +31,26 @@ def attention_scale(model: Any, factor: float) -> ModelChange:
     return ModelChange(
         [(each, name, getattr(each, name) * factor) for each, name in architecture.attention_scales(model)]
     )
+
+
+def logit_scale(model: Any, factor: float) -> ModelChange:
+    forward = model.forward
+
+    def scaled(*arguments: Any, **named: Any) -> Any:
+        output = forward(*arguments, **named)
+        output.logits = output.logits * factor
+        return output
+
+    return ModelChange([(model, "forward", scaled)])
+
+
+PLANT: dict[KnownFault, Callable[[Any, float], ModelChange]] = {
+    ROPE_THETA: rope_theta,
+    NORM_EPSILON: norm_epsilon,
+    ATTENTION_SCALE: attention_scale,
+    LOGIT_SCALE: logit_scale,
+}
+"""How to multiply each of these values by a factor."""
 
 
 def block_scale(block: Block, factor: float) -> ModelChange:

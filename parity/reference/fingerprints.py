@@ -1,7 +1,6 @@
 """Taking fingerprints: how the oracle's log-probabilities move under each of several known faults."""
 
-import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from parity.host.console import progress
+from parity.judge.known_faults import CONSTANTS, INT8, KnownFault
 from parity.judge.noise import centre
 from parity.reference import architecture, faults
 from parity.reference.patching import ModelChange
@@ -24,7 +24,8 @@ _POSITIONS_PER_PROMPT = 64
 _CLEAR_OF_NOISE = 10
 _LONG_PROMPT = range(2048, 2304)
 """One prompt of such a length gets the constants' fingerprints too. Those of all blocks would take minutes there."""
-_CONSTANTS = ("rope-theta", "norm-epsilon", "attention-scale")
+_BLOCK_PROBE = 1.05
+PROBES = {fault: fault.probe for fault in CONSTANTS if fault.probe}
 
 
 def take_fingerprints(model: Any, oracle: Oracle, only: Collection[str] | None = None) -> Fingerprints | None:
@@ -56,7 +57,7 @@ def take_fingerprints(model: Any, oracle: Oracle, only: Collection[str] | None =
         return None
     lines = replay.lines
     long = [each for each in sequences if len(each.ids) in _LONG_PROMPT and each not in chosen]
-    constants = {name: changes[name] for name in _CONSTANTS if name in slopes}
+    constants = {fault.name: changes[fault.name] for fault in CONSTANTS if fault.name in slopes}
     if long and constants:
         replay = Replay(model, oracle.top_ids, long[:1])
         for name, slope in slopes_along(replay, replay.logits(), constants).items():
@@ -75,13 +76,16 @@ def slopes_along(replay: Replay, logits: Floats, changes: dict[str, tuple[ModelC
     return slopes
 
 
+def probes(model: Any, factors: Mapping[KnownFault, float]) -> dict[str, tuple[ModelChange, float]]:
+    """Return the change that multiplies each constant that the model has by its factor, and the slope of that."""
+    changes = {fault: faults.PLANT[fault](model, factor) for fault, factor in factors.items()}
+    return {fault.name: (change, fault.slope_of(factors[fault])) for fault, change in changes.items() if change}
+
+
 def _faults_with_sizes(model: Any) -> dict[str, tuple[ModelChange, float]]:
-    """Return each fault with a size that is small enough for a linear effect and far above float32's rounding."""
-    changes = {
-        "rope-theta": (faults.rope_theta(model, 1.1), math.log(1.1)),
-        "norm-epsilon": (faults.norm_epsilon(model, 10), 9.0),
-        "attention-scale": (faults.attention_scale(model, 1.02), 0.02),
-        "int8-weights": (faults.rounded_weights(model, partial(to_integers, 8)), 1.0),
-    }
-    changes |= {block.name: (faults.block_scale(block, 1.05), 0.05) for block in architecture.blocks(model)}
-    return {name: change for name, change in changes.items() if change[0]}
+    changes = probes(model, PROBES)
+    if rounded := faults.rounded_weights(model, partial(to_integers, 8)):
+        changes[INT8.name] = rounded, 1.0
+    for block in architecture.blocks(model):
+        changes[block.name] = faults.block_scale(block, _BLOCK_PROBE), _BLOCK_PROBE - 1
+    return changes

@@ -1,6 +1,5 @@
 """The reference along the text that an engine wrote, in one prefill and a few more for the noise and known faults."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
@@ -10,9 +9,9 @@ import numpy as np
 import torch
 
 from parity.host.console import progress
+from parity.judge.known_faults import ROPE_THETA
 from parity.judge.noise import centre, drift_of
-from parity.reference import faults
-from parity.reference.fingerprints import slopes_along
+from parity.reference.fingerprints import PROBES, probes, slopes_along
 from parity.reference.model import Reference
 from parity.reference.noise import EAGER_TOKENS
 from parity.reference.replay import ForcedSequence, Replay
@@ -31,12 +30,8 @@ def score(reference: Reference, oracle: Oracle, texts: dict[int, Text]) -> Score
     chosen = np.array([token for _, ids in ordered for token in ids])
     top_ids, logits = best_tokens(model, sequences, chosen[:, None])
     replay = Replay(model, top_ids, sequences)
-    changes = {
-        "rope-theta": (faults.rope_theta(model, 1.2), math.log(1.2)),
-        "norm-epsilon": (faults.norm_epsilon(model, 10), 9.0),
-        "attention-scale": (faults.attention_scale(model, 1.02), 0.02),
-    }
-    slopes = slopes_along(replay, logits, {name: each for name, each in changes.items() if each[0]})
+    # Flips show only a larger change of theta, whose effect is no longer quite that of a small one.
+    slopes = slopes_along(replay, logits, probes(model, PROBES | {ROPE_THETA: 1.2}))
     errors = np.zeros(logits.shape)
     for attention, group in progress(list(_by_noisier_attention(oracle, sequences).items()), "scoring the noise: part"):
         part = Replay(model, top_ids, group)

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from parity.engines.follow import batches
-from parity.explain.causes import Cause, Name, counted
+from parity.explain.causes import Cause, counted
 from parity.explain.evidence.onset import Onset
 from parity.explain.recorded_run import RecordedRun
 from parity.judge.drift import Mask
+from parity.schema.causes import CauseName
 from parity.schema.oracle import Floats, Ints
 
 _PAGES = (8, 16, 32, 64, 128, 256)
@@ -34,7 +35,7 @@ class ErrorPattern:
 
 @dataclass(frozen=True, slots=True)
 class _Split:
-    name: Name
+    name: CauseName
     words: str
     inside: Mask
     where: str | None = None

@@ -5,21 +5,14 @@ import math
 
 import numpy as np
 
-from parity.explain.causes import Cause, Name
+from parity.explain.causes import Cause
 from parity.explain.recorded_run import RecordedRun, accounts_for, explained, ratio_limit
-from parity.judge.fingerprints import INT8, LOGPROB_SCALE, SURE_Z, Match, matches
+from parity.judge.fingerprints import SURE_Z, Match, matches
+from parity.judge.known_faults import INT8
 from parity.judge.readings import Candidates, Confidence
 from parity.judge.suggest import evident_faults
 from parity.schema.oracle import Fingerprints
 
-_NAMES: dict[str, Name] = {
-    "rope-theta": "rope-theta",
-    "norm-epsilon": "norm-epsilon",
-    "attention-scale": "attention-scale",
-    "logit-scale": "logit-scale",
-    LOGPROB_SCALE: "logit-scale",
-    INT8: "precision",
-}
 _PENALTIES = ("repetition", "presence", "frequency")
 _WEAK_Z = SURE_Z - 1
 _LEAST_R = 0.99
@@ -49,7 +42,7 @@ class FingerprintMatch:
     @property
     def is_int8(self) -> bool:
         """Whether the error follows the way in which each weight happens to round, which nothing else resembles."""
-        return self.match.name == INT8 and self.share > 0 and self.match.z > SURE_Z and self.match.r > _PART_OF_INT8
+        return self.match.fault is INT8 and self.share > 0 and self.match.z > SURE_Z and self.match.r > _PART_OF_INT8
 
     @property
     def cause(self) -> Cause:
@@ -60,8 +53,7 @@ class FingerprintMatch:
         )
         if match.name in _PENALTIES:
             return Cause("sampler", f"a {match.name} penalty is applied to the log-probabilities", evidence)
-        name = _NAMES.get(match.name, "layer")
-        return Cause(name, match.text, evidence, match.name if name == "layer" else None)
+        return Cause(match.fault.cause, match.text, evidence, match.name if match.fault.cause == "layer" else None)
 
 
 def fingerprint_matches(run: RecordedRun) -> list[FingerprintMatch]:
@@ -95,7 +87,7 @@ def suspected(run: RecordedRun) -> list[FingerprintMatch]:
 
 
 def by_best_logprob(run: RecordedRun) -> list[Cause]:
-    """Name the fingerprint that the best log-probability follows, for an engine that lists only one."""
+    """CauseName the fingerprint that the best log-probability follows, for an engine that lists only one."""
     if not run.oracle.has_floats or run.errors.listed.max(initial=0) != 1:
         return []
     found = matches(Confidence(run.oracle, run.errors, run.noise), run.errors.listed > 0)

@@ -2,16 +2,10 @@
 
 import numpy as np
 
-from parity.explain.causes import Cause, Name
+from parity.explain.causes import Cause
 from parity.explain.recorded_run import RecordedRun, explained
-from parity.judge.fingerprints import REPETITION, slopes_at
+from parity.judge.fingerprints import slopes_at
 
-_NAMES: dict[str, Name] = {
-    "rope-theta": "rope-theta",
-    "norm-epsilon": "norm-epsilon",
-    "attention-scale": "attention-scale",
-    REPETITION: "sampler",
-}
 _WITHIN_NOISE = 1.25
 _SIZES = (0.5, 0.7, 1, 1.4, 2)
 _LEAST_SHARE = 0.5
@@ -19,7 +13,7 @@ _LEAST_SHARE = 0.5
 
 
 def by_direction(run: RecordedRun) -> list[Cause]:
-    """Name the known fault that the flips follow, if it accounts for most of what is beyond the noise."""
+    """CauseName the known fault that the flips follow, if it accounts for most of what is beyond the noise."""
     sample, case = run.own_text, _largest_case(run)
     if not (sample and case and sample.directions[case]):
         return []
@@ -35,7 +29,7 @@ def by_direction(run: RecordedRun) -> list[Cause]:
         f"the engine's {int((sample.errors.ranks[where] > 0).sum())} flips follow that fault's fingerprint "
         f"(z = {abs(found.z):.1f}). Beside it, they show {after:.2g} times the noise of {run.target.dtype}"
     )
-    return [Cause(_NAMES[found.name], found.text, evidence)]
+    return [Cause(found.fault.cause, found.text, evidence)]
 
 
 def flips_in_words(run: RecordedRun) -> str | None:

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from parity.explain.causes import Cause, Name
+from parity.explain.causes import Cause
 from parity.explain.recorded_run import RecordedRun, ratio_limit
 from parity.schema import edges
+from parity.schema.causes import CauseName
 
 _FEWEST_RIGHT = 16
-_BY_EDGE: dict[str, Name] = {
+_BY_EDGE: dict[str, CauseName] = {
     edges.SLIDING_WINDOW: "sliding-window",
     edges.ATTENTION_CHUNK: "sliding-window",
     edges.ROPE_SWITCH: "rope-scaling",

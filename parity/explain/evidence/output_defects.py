@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
-from parity.explain.causes import Cause, Name, counted
+from parity.explain.causes import Cause, counted
 from parity.explain.recorded_run import RecordedRun
 from parity.judge.checks import Sample, not_argmax
+from parity.schema.causes import CauseName
 from parity.schema.judgement import Problem
 from parity.schema.review import Cause as Blame
 
-_BY_CODE: dict[str, tuple[Name, str, Blame]] = {
+_BY_CODE: dict[str, tuple[CauseName, str, Blame]] = {
     "wrong-weights": ("artifact", "the engine loaded other files than the pinned ones", "artifact"),
     "wrong-device": ("runtime", "the engine ran on another device than the target names", "environment"),
     "prompt-tokens": ("prompt-tokens", "the engine's prompt is not the golden's", "product"),

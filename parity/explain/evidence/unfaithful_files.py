@@ -2,8 +2,9 @@
 
 from typing import cast, get_args
 
-from parity.explain.causes import Cause, Name
+from parity.explain.causes import Cause
 from parity.explain.recorded_run import RecordedRun
+from parity.schema.causes import CauseName
 from parity.schema.quantization import UNFAITHFUL
 
 _EVIDENCE = "the quantized files are no faithful copy of the pin, so the engine was not run. Convert them again"
@@ -14,7 +15,7 @@ def file_faults(run: RecordedRun) -> list[Cause]:
     found = [(each.code.removeprefix(UNFAITHFUL), each) for each in run.problems if each.code.startswith(UNFAITHFUL)]
     return [
         Cause(
-            cast(Name, name) if name in get_args(Name) else "weights",
+            cast(CauseName, name) if name in get_args(CauseName) else "weights",
             problem.message,
             _EVIDENCE,
             run.target.quantized,

@@ -12,7 +12,7 @@ from torch import Tensor
 from parity.explain.simulation.fault import SimulatedFault
 from parity.explain.simulation.simulator import FaultSimulator
 from parity.host.console import progress
-from parity.judge.fingerprints import describe
+from parity.judge.known_faults import ATTENTION_SCALE, known_fault
 from parity.reference import architecture, faults
 from parity.reference.architecture import Block
 from parity.reference.patching import Edit, ModelChange, applied, on_input, on_output
@@ -78,7 +78,7 @@ class BlockRanking:
 
 def scaled_block(block: Block, change: float) -> SimulatedFault:
     """Return the fault that a block's fingerprint stands for, starting at a relative `change`."""
-    words, scaled = partial(describe, block.name), partial(faults.block_scale, block)
+    words, scaled = known_fault(block.name).describe, partial(faults.block_scale, block)
     return SimulatedFault("layer", words, lambda size: scaled(1 + size), size=max(change, -1), where=block.name)
 
 
@@ -179,7 +179,7 @@ def _fault(model: Any, region: _Region, slope: float, swaps: dict[str, ModelChan
             return _within(faults.attention_scale(model, 1 + size), block)
 
         def words(size: float) -> str:
-            return f"{describe('attention-scale', size)} in {block.name} alone"
+            return f"{ATTENTION_SCALE.describe(size)} in {block.name} alone"
 
         return SimulatedFault("layer", words, scores, size=max(slope / 10, -0.9), where=block.name)
     if family in swaps:

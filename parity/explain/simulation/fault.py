@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from parity.explain.causes import Name
 from parity.reference.patching import Edit, ModelChange
+from parity.schema.causes import CauseName
 
 
 @dataclass(frozen=True, slots=True)
 class SimulatedFault:
-    name: Name
+    name: CauseName
     words: Callable[[float], str]
     """What is wrong, given the size."""
     change: Callable[[float], ModelChange] = lambda _: ModelChange()
@@ -29,14 +29,14 @@ class SimulatedFault:
     """The dtype in which every correct engine does this, so that it is a part of the noise."""
 
 
-def fixed_fault(name: Name, words: str, edits: Iterable[Edit], **more: Any) -> list[SimulatedFault]:
+def fixed_fault(name: CauseName, words: str, edits: Iterable[Edit], **more: Any) -> list[SimulatedFault]:
     """Return a fault that has no size, or nothing if the model has no part to edit."""
     change = ModelChange(list(edits), more.pop("first_layer", 0))
     return [SimulatedFault(name, lambda _: words, lambda _: change, **more)] if change else []
 
 
 def sized_faults(
-    name: Name, what: str, edits: Callable[[float], Iterable[Edit]], factors: Iterable[float], **more: Any
+    name: CauseName, what: str, edits: Callable[[float], Iterable[Edit]], factors: Iterable[float], **more: Any
 ) -> list[SimulatedFault]:
     """Return a fault that multiplies `what` by a factor, once for each factor from which a search should begin."""
 

@@ -118,8 +118,8 @@ class FaultSearch:
     def _nearest(self, matches: list[FingerprintMatch]) -> list[SimulatedFault]:
         blocks, faults = {block.name: block for block in architecture.blocks(self._model)}, []
         for match in (each.match for each in matches[:_REFINED] if each.share >= _NEAR or each.is_evident):
-            if match.name in constants.NAMES:
-                faults.append(constants.wrong_constant(self._model, match.name, match.change))
+            if match.fault in constants.SIMULATED:
+                faults.append(constants.wrong_constant(self._model, match.fault, match.change))
             elif match.name in blocks:
                 faults.append(scaled_block(blocks[match.name], match.change))
         return faults

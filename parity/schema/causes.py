@@ -1,0 +1,35 @@
+"""The names that `explain` gives to causes."""
+
+from typing import Literal
+
+CauseName = Literal[
+    "norm-epsilon",
+    "rope-theta",
+    "activation",
+    "prompt-tokens",
+    "sampler",
+    "layer",
+    "attention-scale",
+    "logit-scale",
+    "precision",
+    "head-mapping",
+    "decode-path",
+    "kv-boundary",
+    "batching",
+    "request-state",
+    "non-finite",
+    "stopping",
+    "moe-routing",
+    "rope-scaling",
+    "sliding-window",
+    "soft-cap",
+    "qk-norm",
+    "attention-sinks",
+    "chunked-prefill",
+    "prefix-cache",
+    "weights",
+    "artifact",
+    "runtime",
+    "rounding",
+    "unknown",
+]
