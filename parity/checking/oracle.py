@@ -24,6 +24,8 @@ from parity.workspace.suites import with_tokens
 _OF_WHOLE_MODEL = [fault.name for fault in (*CONSTANTS, INT8)]
 _FINGERPRINT_POSITIONS = 224
 """In float16 and float32 a fault stands far above the noise, so a few prompts are enough to recognize it."""
+_BATCH = 64
+"""Each step of decoding widens all the weights, which costs a CPU as much as some dozens of tokens."""
 _LEVEL_POSITIONS = 1024
 """A text that is scored gets the shape of its noise from the scores. So many positions give its level."""
 
@@ -58,7 +60,7 @@ class OracleSource:
 
     @cached_property
     def _reference(self) -> Reference:
-        reference = Reference(self._workspace, self._pin, backend=self._request.reference_backend)
+        reference = Reference(self._workspace, self._pin, backend=self._request.reference_backend, batch_size=_BATCH)
         return self._until_done.enter_context(reference)
 
     def suite(self, own: list[Prompt]) -> Suite:

@@ -32,10 +32,16 @@ class Reference(TransformersEngine):
     saves_memory = True
     _shared: "SharedPrefix | None" = None
 
-    def __init__(self, workspace: Workspace, pin: Pin, weights: Path | None = None, backend: Backend = "cpu") -> None:
-        super().__init__(
-            Job(workspace, pin, make_target("transformers", backend, "float32", tf32=False), weights=weights)
-        )
+    def __init__(
+        self,
+        workspace: Workspace,
+        pin: Pin,
+        weights: Path | None = None,
+        backend: Backend = "cpu",
+        batch_size: int = 16,
+    ) -> None:
+        target = make_target("transformers", backend, "float32", tf32=False, batch_size=batch_size)
+        super().__init__(Job(workspace, pin, target, weights=weights))
 
     def start(self) -> None:
         try:
