@@ -66,8 +66,10 @@ def test_a_capture_of_long_prompts_never_widens_the_whole_head(empty, tmp_path, 
     monkeypatch.setattr(widening, "_CPU_PART", 5000)
     convert, shapes = widening.WidenedTensor.converted, set()
 
-    def converted(*arguments):
-        shapes.add((result := convert(*arguments)).shape)
+    def converted(weight, *part):
+        result = convert(weight, *part)
+        if result.dtype != weight.stored.dtype:
+            shapes.add(result.shape)
         return result
 
     monkeypatch.setattr(widening.WidenedTensor, "converted", converted)
@@ -119,6 +121,15 @@ def test_a_tensor_that_would_be_ignored_is_refused_by_name(empty, tmp_path):
     assert f"the oracle lacks the effect of the tensors {name}" in labels
 
 
+def test_tekken_json_is_pinned_and_never_passed_over_as_a_tokenizer(empty, tmp_path):
+    folder = save_tiny(tmp_path / "model", "mistral", **SMALL)
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    (folder / "tekken.json").write_text("{}")
+    assert "tekken.json" in make_pin(Workspace(empty.root), str(folder), None, False).files
+    assert "cannot load the tokenizer" in add(empty, folder, expect=2).err
+
+
 def test_the_text_path_of_a_multimodal_checkpoint_gets_a_whole_golden(empty, tmp_path):
     shape = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     text = shape | SMALL | {"model_type": "mistral", "vocab_size": 257, "initializer_range": 0.2}
@@ -128,7 +139,7 @@ def test_the_text_path_of_a_multimodal_checkpoint_gets_a_whole_golden(empty, tmp
         transformers.Mistral3Config(text_config=text, vision_config=vision)
     )
     model.bfloat16().save_pretrained(folder := tmp_path / "model")
-    extra = ["preprocessor_config.json", "chat_template.json", "tekken.json", "additional_chat_templates/tools.jinja"]
+    extra = ["preprocessor_config.json", "chat_template.json", "additional_chat_templates/tools.jinja"]
     for name in extra:
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text("{}")

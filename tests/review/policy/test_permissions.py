@@ -160,7 +160,7 @@ def test_a_reviewer_sees_the_target_that_takes_a_retired_one_s_place(team):
 
 
 def test_a_reviewer_is_warned_of_an_anchor_that_fails_the_oracle_s_gate(team):
-    ids = team.oracle_ids(ROW)
+    ids = team.oracle_ids("tiny")
     ids[0][2] = (ids[0][2] + 1) % 256  # a token that the oracle does not list
     team.dump(ids=ids)
     shown = team.parity("review", team.propose("--target", "dump")).out
