@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -41,15 +42,27 @@ def running(home, **variables):
         child.stop(5)
 
 
-def create(url, name, gguf_path, **parameters):
-    """Give a GGUF file to the server, as `ollama create` does. `parameters` are those of a Modelfile."""
-    with Path(gguf_path).open("rb") as file, httpx.Client(base_url=url, trust_env=False, timeout=300) as client:
+def create(url, name, source, **parameters):
+    """Give a GGUF file to the server, as `ollama create` does, or a model's folder for it to convert.
+
+    `parameters` are those of a Modelfile. Return the path of the GGUF file that the server keeps.
+    """
+    paths = {each.name: each for each in source.iterdir()} if source.is_dir() else {"model.gguf": source}
+    with httpx.Client(base_url=url, trust_env=False, timeout=300) as client:
+        files = {own: _upload(client, path) for own, path in paths.items()}
+        model = {"model": name, "files": files, "parameters": {"num_thread": 1, **parameters}}
+        reply = client.post("/api/create", json={**model, "stream": False})
+        assert reply.is_success, reply.text
+        modelfile = client.post("/api/show", json={"model": name}).json()["modelfile"]
+    return Path(re.search(r"^FROM (.+)$", modelfile, re.MULTILINE)[1])
+
+
+def _upload(client, path):
+    with path.open("rb") as file:
         digest = f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
         file.seek(0)
         client.post(f"/api/blobs/{digest}", content=file).raise_for_status()
-        model = {"model": name, "files": {"model.gguf": digest}, "parameters": {"num_thread": 1, **parameters}}
-        reply = client.post("/api/create", json={**model, "stream": False})
-        assert reply.is_success, reply.text
+    return digest
 
 
 def _answers(url):

@@ -15,6 +15,8 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 YARN_KEYS = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 512}
 WINDOW, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 OLMO_3 = {"model_type": "olmo3", "sliding_window": 32}
+GEMMA_3 = {"model_type": "gemma3_text", "sliding_window": 32}
+OLLAMA_KEYS = {WINDOW: 32, "rope.freq_base": None, "rope.global.freq_base": 1e6, "rope.local.freq_base": 1e4}
 GRANITE = {"model_type": "granite", "attention_multiplier": 0.25, "residual_multiplier": 0.5}
 
 
@@ -30,7 +32,8 @@ def written(folder, architecture, keys):
     writer = gguf.GGUFWriter(folder / "model.gguf", architecture)
     for key, value in keys.items():
         name = key if key.startswith("tokenizer.") else f"{architecture}.{key}"
-        writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+        if value is not None:
+            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
@@ -58,6 +61,7 @@ def written(folder, architecture, keys):
             {},
             "soft-cap",
         ),
+        ("gemma3", GEMMA_3, OLLAMA_KEYS, OLLAMA_KEYS | {"rope.local.freq_base": 2e4}, "rope-theta"),
         ("granite", GRANITE, {"residual_scale": 0.5}, {}, "weights"),
         (
             "llama",

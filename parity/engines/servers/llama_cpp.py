@@ -11,8 +11,10 @@ from parity.engines.replies import Scored, output_of, parse_reply
 from parity.engines.servers.client import ServerClient
 from parity.engines.servers.engine import ServerEngine, check_prompt_length
 from parity.engines.servers.gguf_type import file_type_of, precision_of
-from parity.engines.servers.served import Served, choose_model
+from parity.engines.servers.served import Served, choose_model, pinned_config
 from parity.errors import EngineFailure
+from parity.schema.golden import Expected
+from parity.schema.judgement import Problem
 from parity.schema.trace import Output, Request
 
 # A probability that underflows to zero arrives as the lowest float, which says nothing of its real logarithm.
@@ -96,6 +98,7 @@ class LlamaCppEngine(ServerEngine):
     route = "/completion"
     kind = "llama-cpp"
     context_setting = "Start llama-server with `-c {}` or more for each slot, since its slots (-np) share the context."
+    _adds_special = True
 
     def describe(self) -> Served:
         return describe(self.client, self.config.model or self.job.pin.repo, required=bool(self.config.model))
@@ -115,8 +118,16 @@ class LlamaCppEngine(ServerEngine):
             "chat_parser": _NO_PARSING,
         }
 
+    def check_prompts(self, prompts: dict[int, Expected]) -> list[Problem]:
+        # llama.cpp starts every text of Gemma 4 with a token that its instruction models leave to the chat template.
+        config = pinned_config(self.job)
+        if str(config.get("model_type")).startswith("gemma4"):
+            starts = [each.prompt_ids[0] for each in prompts.values() if each.tokenized]
+            self._adds_special = config.get("bos_token_id") in starts
+        return super().check_prompts(prompts)
+
     def tokenize_body(self, text: str) -> dict[str, Any]:
-        return self._model() | {"content": text, "add_special": True, "parse_special": True}
+        return self._model() | {"content": text, "add_special": self._adds_special, "parse_special": True}
 
     def output(self, request: Request, reply: bytes) -> Output:
         completion = parse_reply(reply, _LlamaCompletion)

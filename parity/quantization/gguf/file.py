@@ -57,7 +57,8 @@ class GgufFile:
                     )
                 kind = gguf.GGMLQuantizationType(number)
                 sizes = gguf.quant_shape_to_byte_shape(shape, kind)
-                self.tensors[name] = StoredTensor(shape, kind, data[offset : offset + math.prod(sizes)].reshape(sizes))
+                own = f"{name}.bias" if name.endswith(".ssm_dt") else name  # Ollama's converter leaves off the ending
+                self.tensors[own] = StoredTensor(shape, kind, data[offset : offset + math.prod(sizes)].reshape(sizes))
         except OSError as error:
             raise BadInput(f"cannot read {path}: {error.strerror}.") from None
         except (*DAMAGED, IndexError, TypeError) as error:

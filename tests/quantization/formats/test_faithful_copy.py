@@ -131,3 +131,29 @@ def test_fused_experts_are_compared_with_the_pins_separate_ones(tmp_path):
     assert problems(folder, original) == []
     drop_scale(folder, f"{EXPERTS}.down_proj")
     assert f"{EXPERTS}.0.down_proj.weight" in problems(folder, original)[0]
+
+
+@pytest.mark.parametrize("checkpoint", ["transformers-fp8-blocks"], indirect=True)
+def test_a_copy_may_leave_out_the_layer_that_only_drafts_tokens(checkpoint, tmp_path):
+    with editing(original := shutil.copytree(ORIGINAL, tmp_path / "original")) as (tensors, config):
+        tensors["model.layers.1.enorm.weight"] = torch.ones(64)
+        config["num_nextn_predict_layers"] = 1
+    assert problems(checkpoint, original) == []
+    with editing(checkpoint) as (tensors, _):
+        del tensors[NORM]
+    assert problems(checkpoint, original) == [f"{NORM} is missing"]
+
+
+@pytest.mark.parametrize("fault", [None, "a channel is not zero", "the last product is padded elsewhere"])
+def test_an_mlp_may_be_padded_with_zeros(fault, tmp_path):
+    """Qwen's 72B models have a channel of zeros after each of their first channels."""
+    with editing(padded := shutil.copytree(ORIGINAL, tmp_path / "padded")) as (tensors, config):
+        size = config["intermediate_size"]
+        config["intermediate_size"] += 32
+        places = torch.arange(size) + torch.arange(size).clamp(max=32)
+        for name, axis in ((f"{UP}.weight", 0), (f"{LAYER}.mlp.gate_proj.weight", 0), (f"{DOWN}.weight", 1)):
+            values = tensors[name].movedim(axis, 0)
+            own = torch.arange(size) if axis and fault == "the last product is padded elsewhere" else places
+            tensors[name] = values.new_zeros(size + 32, values.shape[1]).index_copy(0, own, values).movedim(0, axis)
+        tensors[f"{UP}.weight"][1] = 0.1 if fault == "a channel is not zero" else 0
+    assert bool(problems(quantized.compressed(padded, tmp_path / "model", "W4A16"))) == bool(fault)
