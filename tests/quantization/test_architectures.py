@@ -113,6 +113,18 @@ def test_a_newer_converter_may_fuse_q_k_and_v(model_of, order, is_right, tmp_pat
     assert (problems(file, model_of("llama3")) == []) == is_right
 
 
+def test_a_newer_converter_fuses_the_inputs_of_qwen_3_5_s_linear_attention(model_of, tmp_path):
+    def fuse(tensors):
+        for whole, parts in {
+            "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+            "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+        }.items():
+            tensors[f"blk.0.{whole}.weight"] = np.concatenate([tensors.pop(f"blk.0.{each}.weight") for each in parts])
+
+    model = model_of("qwen3.5")
+    assert problems(rewritten(file_of(model, "F16"), tmp_path / "model.gguf", fuse), model) == []
+
+
 @pytest.mark.parametrize("name", ["deepseek-v3", "glm4.5"])
 def test_a_layer_that_only_drafts_tokens_may_be_kept_or_left_out(model_of, name, tmp_path):
     """The converter leaves out DeepSeek's, and keeps GLM's."""

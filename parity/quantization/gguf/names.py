@@ -29,6 +29,8 @@ _PARTS = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
     "attn_kv_b": ("attn_k_b", "attn_v_b"),
     "ssm_in": ("attn_qkv", "attn_gate"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
 }
 """Tensors that a file may hold in parts where the pin holds them whole, or whole where the pin holds the parts."""
 _EXPERT = re.compile(r"(?<=\.experts)\.(\d+)(?=\.)")
@@ -55,9 +57,9 @@ def sources(file: GgufFile, original: Checkpoint) -> dict[str, TensorSource]:
         parts = (own,) if own in file.tensors else _parts_of(own)
         source = TensorSource(parts, expert)
         if not (parts and file.tensors.keys() >= set(parts)):
-            whole = _whole_of(own)
+            whole = _whole_of(own, file)
             siblings = [pinned.get((part, expert), "") for part in _parts_of(whole)]
-            if whole not in file.tensors or not all(siblings):
+            if not whole or not all(siblings):
                 continue
             source = TensorSource((whole,), expert, _rows_of(name, siblings, original))
         if (expert or 0) < file.tensors[source.parts[0]].shape[0]:
@@ -105,9 +107,9 @@ def _parts_of(name: str) -> tuple[str, ...]:
     return tuple(found[1] + part + found[3] for part in _PARTS.get(found[2], ())) if found else ()
 
 
-def _whole_of(name: str) -> str:
+def _whole_of(name: str, file: GgufFile) -> str:
     wholes = (_IN_BLOCK.sub(rf"\g<1>{whole}\g<3>", name) for whole in _PARTS)
-    return next((whole for whole in wholes if name in _parts_of(whole)), "")
+    return next((whole for whole in wholes if whole in file.tensors and name in _parts_of(whole)), "")
 
 
 def _rows_of(name: str, siblings: list[str], original: Checkpoint) -> slice:
