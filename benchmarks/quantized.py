@@ -1,9 +1,9 @@
 """What parity says of quantized GGUF files on a real llama-server, with a fault in the server or in the file.
 
-    python -m benchmarks.quantized FOLDER [--types Q8_0 ...] [--faults NAME...] [--gguf FILE]
+    python -m benchmarks.quantized FOLDER [--types Q8_0 ...] [--faults NAME...]
 
 The model is SmolLM2-135M-Instruct with the case `short` of its shipped row. FOLDER keeps the files and each type's
-golden, which takes most of the time. `--gguf` is a float16 file from llama.cpp's own converter, in place of the tests'.
+golden, which takes most of the time.
 """
 
 import argparse
@@ -45,11 +45,11 @@ def project_in(folder):
     return project
 
 
-def quantized_file(folder, name, kind, source=None, **fault):
+def quantized_file(folder, name, kind, **fault):
     if not (path := folder / f"{name}.gguf").exists():
         workspace = Workspace(CHECKOUT)
         model = resolve(workspace, read_row(workspace, "smollm2").model).paths["config.json"].parent
-        llama.quantize(source or llama.convert(model, folder / "plain.gguf", dtype="float16", **fault), path, kind)
+        llama.quantize(llama.convert(model, folder / "plain.gguf", dtype="float16", **fault), path, kind)
     return path
 
 
@@ -70,13 +70,12 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--types", nargs="+", default=["Q8_0", "Q4_K_M", "Q4_0", "IQ4_NL"])
     parser.add_argument("--faults", nargs="*", choices=FAULTS, default=list(FAULTS))
-    parser.add_argument("--gguf", type=Path)
     given = parser.parse_args()
     folder, wrong = given.folder.resolve(), 0
     project = project_in(folder / "workspace")
     print("| Type | Fault | Verdict | Named first | Share of the nearest limit |\n|---|---|---|---|--:|")
     for kind in given.types:
-        target, file = kind.lower(), quantized_file(folder, kind, kind, given.gguf)
+        target, file = kind.lower(), quantized_file(folder, kind, kind)
         for fault in ["none", *given.faults]:
             due, how = FAULTS.get(fault, ("", []))
             if fault in IN_FILE:
