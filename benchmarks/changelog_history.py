@@ -14,13 +14,12 @@ from functools import lru_cache
 from pathlib import Path
 
 from parity.changelog.check import ChangelogCheck
-from parity.changelog.configs import Catalog, read_masters
+from parity.changelog.claims import ImageCheck
+from parity.changelog.configs import Base, Catalog, read_masters
 from parity.changelog.document import Document
 from parity.changelog.entries import read_entries
-from parity.changelog.image_check import ImageCheck
 from parity.changelog.images import Image
 from parity.changelog.links import PullRequest
-from parity.changelog.sources import Base
 from parity.errors import BadInput
 from parity.host.git import Repository
 

@@ -25,11 +25,11 @@ from torch.profiler import ProfilerActivity, profile
 from parity.engines.gpu import find_gpu
 from parity.kernels.compare import compare
 from parity.kernels.files import task_names
-from parity.kernels.gpu_lock import GpuLock
 from parity.kernels.harness import timing
 from parity.kernels.harness.loading import launching
 from parity.kernels.plan import KernelPlan
 from parity.kernels.sources import RoleFile
+from parity.kernels.workers import GpuLock
 
 SAMPLES = 30
 LEAST_MICROSECONDS, AGREEMENT = 20, 0.05

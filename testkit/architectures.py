@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 
 from parity.host.files import write_atomic
-from parity.workspace.recipes import weights_file
+from parity.workspace.seeded import weights_file
 
 SLIDING = ["sliding_attention", "full_attention"] * 2
 

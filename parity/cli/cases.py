@@ -42,9 +42,9 @@ def cases(
 ) -> None:
     """Say which of its model's windows, chunks and RoPE lengths a row's prompts reach."""
     from parity.host.words import table
-    from parity.rows.adopt import adopt_cases, reach_of
     from parity.rows.cases import CaseChoice
     from parity.rows.edge_cases import how_to_reach
+    from parity.rows.edit import adopt_cases, reach_of
 
     if only and not adopt:
         raise BadInput("--case chooses what to adopt, so it needs --adopt.")

@@ -92,7 +92,7 @@ def add(
 ) -> None:
     """Append an entry drafted from the changes to the configs."""
     from parity.changelog import edit
-    from parity.changelog.draft import draft_entry
+    from parity.changelog.edit import draft_entry
 
     checked = _load(files, configs, number, base, repo, create=True)
     draft = draft_entry(checked, keys or [], messages or [])
@@ -115,9 +115,9 @@ def _load(
     *, create: bool = False,
 ) -> "ChangelogCheck":  # fmt: skip
     from parity.changelog.check import ChangelogCheck
+    from parity.changelog.configs import Sources
     from parity.changelog.document import Document
     from parity.changelog.links import PullRequest, repository_url
-    from parity.changelog.sources import Sources
     from parity.host.files import read_bytes
 
     # An option takes one value, so the rest of `--config A B C` arrives as arguments.

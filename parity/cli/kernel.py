@@ -66,8 +66,8 @@ def run(
     With --candidate, --contract, --seed, --tool or --timeout the run is a trial: it has a receipt and an exit status,
     but neither passes nor fails the row.
     """
-    from parity.kernels.selection import kernel_rows
     from parity.kernels.sources import RoleFile
+    from parity.kernels.tasks import kernel_rows
     from parity.run.plan import Selection
     from parity.run.record import RunPolicy
     from parity.schema.job import RunOptions
@@ -144,8 +144,7 @@ def peers(
 ) -> None:
     """Time the candidate beside the fastest of the task's baseline and peers that meets the contract."""
     from parity.kernels.files import read_contract
-    from parity.kernels.peers import peer_files, time_beside_peers
-    from parity.kernels.peers_text import peer_lines
+    from parity.kernels.peers import peer_files, peer_lines, time_beside_peers
     from parity.kernels.plan import KernelPlan
     from parity.kernels.sources import RoleFile
     from parity.schema.kernel_report import TrialOptions
@@ -205,9 +204,9 @@ def compile_(
     as_json: Json = False,
 ) -> None:
     """Compile every launch without a GPU. Fail on a spill, too much LDS, or a product with no matrix instruction."""
-    from parity.kernels.compiling.batch import CompileOptions, compile_all, exit_status
-    from parity.kernels.selection import kernel_rows
+    from parity.kernels.compiling.gate import CompileOptions, compile_all, exit_status
     from parity.kernels.sources import RoleFile
+    from parity.kernels.tasks import kernel_rows
     from parity.kernels.text import compile_lines
 
     if spec and (tasks or every or candidate):

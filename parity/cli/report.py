@@ -29,8 +29,7 @@ def report(
     """
     from parity.host.files import write_atomic
     from parity.report.data import report_data
-    from parity.report.junit import junit_report
-    from parity.report.markdown import markdown_report
+    from parity.report.exports import junit_report, markdown_report
     from parity.report.page import html_report
     from parity.workspace.outputs import remember
 

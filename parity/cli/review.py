@@ -33,7 +33,7 @@ Base = Annotated[
 
 
 def show_revision(workspace: "Workspace", stored: "StoredEvent[Revision]", as_json: bool) -> None:
-    from parity.report.review_warnings import warning_lines
+    from parity.report.review_summary import warning_lines
     from parity.review.diff.changes import describe
     from parity.review.log.working_log import WorkingEventLog
 

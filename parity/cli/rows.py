@@ -102,7 +102,7 @@ def add(
 @app.command()
 def weights(row: Row, as_json: Json = False) -> None:
     """Print the folder of a row's model, after downloading or generating it and checking its hashes."""
-    from parity.rows.pin import model_folder
+    from parity.rows.edit import model_folder
 
     folder = str(model_folder(find_workspace(), row))
     return say_json({"row": row, "folder": folder}) if as_json else say(folder)
@@ -113,7 +113,7 @@ def pin(
     row: Row, model: Annotated[str | None, Model] = None, revision: HubRevision = None, as_json: Json = False
 ) -> None:
     """Pin a row to its model's files as they are now, or to another model. The edit then needs review."""
-    from parity.rows.pin import repin
+    from parity.rows.edit import repin
 
     changed = repin(find_workspace(), row, model, revision)
     if as_json:

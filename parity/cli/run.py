@@ -132,7 +132,7 @@ def run_and_show(
     as_json: bool,
 ) -> None:
     """Plan the jobs, run them, print each result as it comes, and exit with the status of the whole."""
-    from parity.executors.dry_run import job_command
+    from parity.executors.container import job_command
     from parity.executors.registry import executor_here, executor_named
     from parity.report.runs import baseline_lines, exit_status_lines, missing_warnings, summary_json, summary_lines
     from parity.run.against import resolve_ref, run_against
@@ -167,7 +167,7 @@ def run_and_show(
         if actions.in_actions():
             print(actions.annotation("warning", warning, title="parity: a target did not run"))
     if actions.in_actions():
-        from parity.report.run_summary import run_annotations, run_markdown
+        from parity.report.runs import run_annotations, run_markdown
 
         for annotation in () if policy.set_aside else run_annotations(workspace, summary):
             print(annotation)

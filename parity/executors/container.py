@@ -1,4 +1,4 @@
-"""`--runtime NAME`: running a job in a pinned image, with docker or podman."""
+"""`--runtime NAME`: running a job in a pinned image, with docker or podman, or printing the command for `--dry-run`."""
 
 import os
 from pathlib import Path
@@ -7,6 +7,8 @@ from msgspec.structs import replace
 
 from parity.errors import BadInput
 from parity.executors import in_image, worker
+from parity.executors.profiling import profiler_command
+from parity.executors.worker import worker_command
 from parity.host import sdk
 from parity.host.containers import Containers, Mount
 from parity.host.files import user_cache
@@ -97,3 +99,15 @@ def _hub_cache() -> Path:
     from huggingface_hub.constants import HF_HUB_CACHE
 
     return Path(HF_HUB_CACHE)
+
+
+def job_command(job: JobSpec) -> list[str]:
+    """Return a command that leaves the job's receipt in .parity/jobs/, for `parity ingest`."""
+    folder = job.workspace.root / ".parity/jobs" / f"{job.row_name}.{job.target_name}"
+    # What would make the job refuse to start is reported now.
+    pinned_image(job)
+    if job.options.runtime:
+        return container_command(job, folder)
+    if job.options.profile:
+        profiler_command(job, folder)
+    return worker_command(job, folder)

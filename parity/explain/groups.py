@@ -11,7 +11,7 @@ from parity.explain.recorded_run import RecordedRun
 from parity.ledger.receipts import StoredReceipt
 from parity.review.log.event_log import Finding
 from parity.review.log.working_log import WorkingEventLog
-from parity.review.policy.likeness import alike_groups
+from parity.review.policy.symptoms import alike_groups
 from parity.run.measure import LoadedTarget
 from parity.schema.receipt import Receipt
 from parity.workspace.root import Workspace

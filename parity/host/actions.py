@@ -17,6 +17,8 @@ _IN_PROPERTY = _IN_MESSAGE | {ord(":"): "%3A", ord(","): "%2C"}
 SUMMARY_LIMIT = 1 << 20
 """GitHub drops a step's whole summary if it has more bytes than this."""
 _CUT = b"\n\nThe rest is cut for length. The job's log has it all.\n"
+_MARKUP = re.compile(r"[\\`*\[\]<>&|~$!\n]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
+"""An underscore inside a word is no markup, and stays readable."""
 
 
 def in_actions() -> bool:
@@ -76,3 +78,8 @@ def checkout_path(path: Path) -> str:
     top = next((folder for folder in path.parents if (folder / ".git").exists()), None)
     top = top or Path(os.environ.get("GITHUB_WORKSPACE") or ".").resolve()
     return (path.relative_to(top) if path.is_relative_to(top) else path).as_posix()
+
+
+def code(text: str) -> str:
+    """Return the text inside <code>, escaped so that GitHub makes no markup, mention or link of it, even in a table."""
+    return "<code>" + _MARKUP.sub(lambda match: f"&#{ord(match[0])};", printable(text)) + "</code>"

@@ -7,9 +7,8 @@ from typing import Literal
 from msgspec.structs import replace
 
 from parity.errors import BadInput, CannotRun
-from parity.kernels.evidence import role_gap
 from parity.kernels.harness.protocol import LEAST_LAUNCHES
-from parity.kernels.judge import role_problems, why_report_is_invalid
+from parity.kernels.judge import role_gap, role_problems, why_report_is_invalid
 from parity.kernels.plan import KernelPlan, cases_for, contract_for
 from parity.kernels.roles import StoppedEarly, run_role
 from parity.kernels.sources import RoleFile, hash_sources

@@ -6,7 +6,7 @@ from parity.errors import BadInput, unknown
 from parity.host.files import sha256
 from parity.schema.codec import check_name, convert, parse_toml
 from parity.schema.kernel_contract import Contract
-from parity.schema.kernel_tools import Tool, Tools
+from parity.schema.kernel_report import Tool, Tools
 from parity.schema.keys import Key
 from parity.workspace.items import Item, Items, item, without_prose
 from parity.workspace.tree import Tree

@@ -2,7 +2,7 @@
 
 import statistics
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from multiprocessing.pool import ThreadPool
 from typing import Literal
@@ -12,12 +12,11 @@ from msgspec.structs import replace
 from parity.errors import CANNOT_RUN, FAILED, OK, BadInput
 from parity.host.console import note
 from parity.host.files import write_atomic
-from parity.host.words import count
+from parity.host.words import count, table
 from parity.kernels import shapes
-from parity.kernels.evidence import role_gap
 from parity.kernels.files import shown_path, task_files, task_path
 from parity.kernels.harness.protocol import LEAST_LAUNCHES, RoleJob
-from parity.kernels.judge import role_problems
+from parity.kernels.judge import role_gap, role_problems
 from parity.kernels.plan import KernelPlan, cases_for, contract_for
 from parity.kernels.roles import StoppedEarly, run_role
 from parity.kernels.sources import RoleFile, hash_sources
@@ -28,6 +27,8 @@ from parity.schema.kernel_report import CaseRun, Machine, RoleRun
 from parity.workspace.root import Workspace
 
 _PREFIX, _SUFFIX = "peer_", ".py"
+_HEADINGS = {OK: "TIMED", FAILED: "FAIL", CANNOT_RUN: "NOT-RUN"}
+_STATES = {"failed": "failed", "not-run": "did not run"}
 
 
 class KernelOutcome(Record):
@@ -189,3 +190,34 @@ def _ranked(case: str, names: list[str], outcomes: dict[tuple[str | None, str], 
     fastest = min(times, key=times.__getitem__, default=None)
     speedup = times[fastest] / ours.microseconds if fastest and ours.microseconds else None
     return PeerCase(case, ours, peers, fastest, speedup)
+
+
+def peer_lines(found: PeerComparison) -> Iterator[str]:
+    names = list(found.cases[0].peers)
+    yield f"{_HEADINGS[found.exit_status]:<7} {found.task}: {found.candidate} beside {count(len(names), 'peer')}"
+    yield f"  ran: {found.machine.device['name']}, contract {found.contract}, one process for each kernel"
+    rows = [["case", "candidate", *names, "fastest peer", "speed-up"]]
+    cases = found.cases + found.unlisted
+    for case in cases:
+        times = map(str, (case.candidate, *case.peers.values()))
+        rows.append([case.case, *times, case.fastest or "-", f"{case.speedup:.2f}x" if case.speedup else "-"])
+    yield from table(rows, "  ")
+    yield from _reasons("the candidate", {case.case: case.candidate for case in cases})
+    for name in names:
+        yield from _reasons(name, {case.case: case.peers[name] for case in cases})
+    if found.speedup:
+        mean = f"{found.speedup:.2f}x, the geometric mean of {count(len(found.cases), 'case')}"
+        yield f"  speed-up over the fastest peer: {mean}"
+    if found.unlisted_speedup:
+        shapes = f"{count(len(found.unlisted), 'unlisted shape')}, drawn with seed {found.shape_seed}"
+        yield f"  on {shapes}: {found.unlisted_speedup:.2f}x"
+    if absent := [name for name in names if any(case.peers[name].state == "not-run" for case in cases)]:
+        yield f"  note: a peer that did not run might be faster: {', '.join(absent)}"
+
+
+def _reasons(name: str, outcomes: dict[str, KernelOutcome]) -> Iterator[str]:
+    """Yield a line for each distinct reason why a kernel has no time, with the cases that it applies to."""
+    for outcome in dict.fromkeys(one for one in outcomes.values() if one.state != "timed"):
+        cases = [case for case, one in outcomes.items() if one == outcome]
+        where = "" if len(cases) == len(outcomes) else f" on {', '.join(cases)}"
+        yield f"  {name} {_STATES[outcome.state]}{where}: {outcome.reason}"

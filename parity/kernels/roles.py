@@ -15,9 +15,8 @@ from parity.host.descendants import SUBREAPER, descendants, kill_and_reap, still
 from parity.host.machine import DEVICE_NODES, cpu_platform, has_device
 from parity.host.process import Child
 from parity.host.python import python_command
-from parity.kernels.gpu_lock import GpuLock
 from parity.kernels.harness.protocol import FINISH, LOAD, TIME, RoleJob, RoleReply
-from parity.kernels.workers import ask, environment_for
+from parity.kernels.workers import GpuLock, ask, environment_for
 from parity.schema.kernel_contract import Fault
 from parity.schema.kernel_report import CaseRun, Machine, RoleRun
 

@@ -90,6 +90,6 @@ class KernelRow(RowKind):
         return [CaseTiming(case, roles, report.speedup(case)) for case, roles in times.items() if roles]
 
     def compile_states(self, workspace: Workspace, row: Row) -> dict[str, str]:
-        from parity.kernels.compiling.states import compile_states
+        from parity.kernels.compiling.protocol import compile_states
 
         return compile_states(workspace, str(row.kernel))

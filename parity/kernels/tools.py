@@ -20,10 +20,9 @@ from parity.host.console import step
 from parity.host.process import Child, describe_exit
 from parity.host.python import python_command
 from parity.kernels.files import parse_tools, read_tools
-from parity.kernels.gpu_lock import GpuLock
 from parity.kernels.harness.protocol import FINISHED, RoleJob
-from parity.kernels.workers import environment_for
-from parity.schema.kernel_tools import Tool, ToolRun
+from parity.kernels.workers import GpuLock, environment_for
+from parity.schema.kernel_report import Tool, ToolRun
 from parity.workspace.root import Workspace
 
 CONTROLS = Path(__file__).parent / "controls"

@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from parity.host.words import count, quoted, token
-from parity.review.diff.changes import describe
+from parity.review.diff.changes import Setting, changed_settings, describe, loosened_settings, value_text
 from parity.review.diff.golden_diff import GoldenDiff, PromptText, TokenChange, golden_diff
-from parity.review.diff.settings import Setting, changed_settings, loosened_settings, value_text
 from parity.review.log.working_log import WorkingEventLog
 from parity.review.policy.permissions import changed_fields, is_new_model
 from parity.review.policy.rules import CONTRACT_FIELDS

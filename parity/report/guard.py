@@ -1,15 +1,14 @@
 """The guard's result, for the terminal and for a pull request's job summary."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 
 from parity.errors import BadInput
-from parity.report.job_summary import guard_markdown
-from parity.report.markup import code
-from parity.review.diff.changes import describe
-from parity.review.diff.settings import changed_settings
+from parity.host.actions import code
+from parity.review.diff.changes import changed_settings, describe
 from parity.review.guard import GuardResult
 from parity.review.log.working_log import WorkingEventLog
+from parity.review.policy.rules import Violation
 from parity.schema.review import Change
 from parity.workspace.root import Workspace
 
@@ -53,3 +52,15 @@ def _reviews_markdown(workspace: Workspace, names: list[str]) -> str:
         return "".join(review_markdown(summarize(log, log.events[name])) for name in names)
     except BadInput as error:  # the guard's verdict, which names any damaged record, must still be given
         return f"\nThis change's diagnoses and revisions cannot be shown: {code(str(error))}\n"
+
+
+def guard_markdown(violations: Sequence[Violation]) -> str:
+    if not violations:
+        return "## parity guard: no unreviewed protected change\n"
+    lines = [
+        f"## parity guard: blocked, with {len(violations)} to fix\n",
+        "| File | Rule | What to do |",
+        "|---|---|---|",
+    ]
+    lines += [f"| {code(each.path)} | {each.rule} | {code(each.message)} |" for each in violations]
+    return "\n".join(lines) + "\n"

@@ -6,8 +6,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from parity.host.words import age, count, indented, table
-from parity.status.groups import FindingGroup, finding_groups
-from parity.status.overview import OpenFinding, Overview, RowStatus, TargetStatus
+from parity.status.overview import FindingGroup, OpenFinding, Overview, RowStatus, TargetStatus, finding_groups
 
 
 def overview_lines(overview: Overview) -> Iterator[str]:

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from parity.host.actions import code
 from parity.host.words import count, indented
 from parity.report.brief import brief_lines
 from parity.report.change_summary import ChangeSummary, OldAndNew
 from parity.report.judgement import receipt_lines
-from parity.report.markup import code
 from parity.report.review_summary import CitedRun, ReviewSummary, summarize
 from parity.review.log.working_log import WorkingEventLog
 from parity.schema.review import StoredEvent

@@ -1,23 +1,38 @@
-"""`parity init`: a workspace, and the CI jobs and hook that guard it."""
+"""`parity init`: a workspace, and the CI jobs, code owners and hook that guard it."""
 
+import base64
+import codecs
+import hashlib
+import io
 import json
+import os
+import re
 import shlex
+import zipfile
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from parity import __version__
+from parity.errors import BadInput
 from parity.host.files import read_bytes, write_atomic
 from parity.host.git import Repository
-from parity.rows.codeowners import code_owners, write_codeowners
 from parity.rows.scaffold import scaffold, template
-from parity.rows.wheel import WHEEL_NAME, build_wheel
 from parity.workspace.root import Workspace
+from parity.workspace.signers import POLICY, SIGNERS, read_signers
 
 _WORKFLOWS = ("parity.yml", "parity-nightly.yml")
+WHEEL_NAME = f"parity-{__version__}-py3-none-any.whl"
 _WHEEL = f".github/parity/{WHEEL_NAME}"
 # Many repositories ignore wheels, or send them to LFS.
 _WHEEL_SETTINGS = {".gitignore": b"!*\n", ".gitattributes": b"*.whl -filter -diff -merge -text\n"}
+_PLACES = (".github/CODEOWNERS", "CODEOWNERS", "docs/CODEOWNERS")
+"""GitHub reads only the first of these that exists."""
+_OWNER = re.compile(r"@[\w-]+(/[\w.-]+)?|[\w.+-]+@[\w-]+(\.[\w-]+)+", re.ASCII)
+_HEADING = "# parity's guard cannot guard these files. A later line that matches one of them takes precedence."
+_INFO = f"parity-{__version__}.dist-info"
+_WHEEL_INFO = "Wheel-Version: 1.0\nGenerator: parity\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,3 +120,59 @@ def _write_hook(repository: Repository, done: Initialized) -> None:
     write_atomic(path, template("pre-commit").replace("@GUARD@", command).encode())
     path.chmod(0o755)
     done.written.append("the pre-commit hook")
+
+
+def code_owners(workspace: Workspace) -> list[str]:
+    """Return the signers, or else git's user, as far as their names are addresses or GitHub handles."""
+    signers = [signer.name for signer in read_signers(workspace) if signer.active and _OWNER.fullmatch(signer.name)]
+    return list(dict.fromkeys(signers)) or list(filter(_OWNER.fullmatch, [workspace.git_user]))
+
+
+def write_codeowners(top: Path, prefix: str, owners: list[str]) -> str | None:
+    """Add the lines and return the file's path, or None if they are there. Without owners they are comments.
+
+    They go first, so that they take no file away from an owner whom the repository already names.
+    """
+    place = next((place for place in _PLACES if (top / place).is_file()), _PLACES[0])
+    old = read_bytes(top / place).removeprefix(codecs.BOM_UTF8) if (top / place).exists() else b""
+    if _HEADING.encode() in old:
+        return None
+    paths = [".github/", *([place] if place != _PLACES[0] else []), prefix + SIGNERS, prefix + POLICY]
+    patterns = ["/" + re.sub(r"([\s#*?\[\]\\])", r"\\\1", path) for path in paths]
+    lines = [f"{pattern} {' '.join(owners)}" if owners else f"# {pattern} @OWNER" for pattern in patterns]
+    newline = "\r\n" if b"\r\n" in old else "\n"
+    write_atomic((top / place).resolve(), newline.join([_HEADING, *lines, "", *([""] if old else [])]).encode() + old)
+    return place
+
+
+def build_wheel() -> bytes:
+    """Return the wheel. The same code gives the same bytes."""
+    files = _package_files() | {f"{_INFO}/{name}": text.encode() for name, text in _metadata().items()}
+    record = [f"{name},sha256={_record_hash(data)},{len(data)}\n" for name, data in files.items()]
+    files[f"{_INFO}/RECORD"] = "".join([*record, f"{_INFO}/RECORD,,\n"]).encode()
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as wheel:
+        for name, data in files.items():
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = 0o100644 << 16
+            wheel.writestr(entry, data, zipfile.ZIP_DEFLATED)
+    return packed.getvalue()
+
+
+def _package_files() -> dict[str, bytes]:
+    package = Path(__file__).parents[1]
+    # In a checkout, the shipped kernel tasks are behind a link.
+    paths = sorted(Path(folder, name) for folder, _, names in os.walk(package, followlinks=True) for name in names)
+    own = (path for path in paths if path.parent.name != "__pycache__" and not path.name.startswith("."))
+    return {path.relative_to(package.parent).as_posix(): path.read_bytes() for path in own}
+
+
+def _metadata() -> dict[str, str]:
+    for installed in metadata.distributions(name="parity"):
+        # A build leaves an egg-info folder in a checkout, which has no METADATA.
+        if (text := installed.read_text("METADATA")) and (entry_points := installed.read_text("entry_points.txt")):
+            return {"METADATA": text, "entry_points.txt": entry_points, "WHEEL": _WHEEL_INFO}
+    raise BadInput("this parity is not installed, so it cannot be packed for CI. Install it with pip first.")
+
+
+def _record_hash(data: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")

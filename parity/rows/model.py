@@ -3,7 +3,7 @@
 from typing import Any
 
 from parity.errors import BadInput, unknown
-from parity.kernels.patches.files import changed_patch, tested_files
+from parity.kernels.patches.proof import changed_patch, tested_files
 from parity.schema.codec import plain
 from parity.schema.job import Measurement
 from parity.schema.keys import Key

@@ -3,14 +3,13 @@
 from msgspec.structs import replace
 
 from parity.errors import BadInput
+from parity.review.actions.review import stage
 from parity.review.actions.revise import RevisionRequest, draft_revision, named_findings
-from parity.review.actions.staging import stage
 from parity.review.diff.changes import change_of, golden_at, is_refresh
 from parity.review.log.events import write_event
 from parity.review.log.working_log import WorkingEventLog
-from parity.review.policy.pending import objections_to
+from parity.review.policy.pending import objections_to, uncovered_changes
 from parity.review.policy.permissions import reviewed_causes
-from parity.review.policy.uncovered import uncovered_changes
 from parity.rows.oracle import CaptureOptions, capture_row
 from parity.schema.codec import digest
 from parity.schema.golden import Golden

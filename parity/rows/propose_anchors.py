@@ -5,22 +5,30 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from parity.errors import BadInput, CannotRun, EngineFailure
+from msgspec.structs import replace
+
+from parity.engines.follow import free_run
+from parity.errors import CANNOT_RUN, FAILED, BadInput, CannotRun, EngineFailure
 from parity.host.console import note
 from parity.host.words import count
+from parity.judge.verdict import judge
+from parity.ledger.receipts import StoredReceipt, to_stored
 from parity.review.actions.diagnose import DiagnosisInput, DraftDiagnosis, draft_diagnosis
+from parity.review.actions.review import stage
 from parity.review.actions.revise import RevisionRequest, draft_revision
-from parity.review.actions.staging import stage
-from parity.review.log.abridge import abridged
 from parity.review.log.event_log import Finding
-from parity.review.log.events import write_event
+from parity.review.log.events import abridged, write_event
 from parity.review.log.working_log import WorkingEventLog
 from parity.review.policy.state import FindingState, open_findings, state_of
-from parity.rows.anchor_capture import CapturedAnchor, capture_anchor
 from parity.rows.propose import NothingToPropose, check_ready, golden_change, refuse_product_faults
 from parity.run.build import Builds
-from parity.run.measure import LoadedTarget
+from parity.run.judge_again import trace_of
+from parity.run.measure import LoadedTarget, measure
+from parity.run.pipeline import make_receipt
+from parity.schema.codec import FORMAT, digest
+from parity.schema.golden import Golden
 from parity.schema.job import RunOptions
+from parity.schema.keys import Key
 from parity.schema.receipt import Receipt
 from parity.schema.review import Change, Revision, StoredEvent
 from parity.workspace.goldens import anchor_path
@@ -28,9 +36,70 @@ from parity.workspace.job import JobSpec
 from parity.workspace.root import Workspace
 from parity.workspace.row_kind import kind_of
 from parity.workspace.rows import read_job, read_row
+from parity.workspace.token_texts import token_texts
 
 Beyond = Callable[[LoadedTarget, Receipt], str | None]
 """Returns the cause that `explain` gives for a run, or None if that is rounding."""
+
+
+@dataclass(frozen=True, slots=True)
+class CapturedAnchor:
+    key: Key
+    anchor: Golden
+    evidence: StoredReceipt
+
+
+def capture_anchor(loaded: LoadedTarget) -> CapturedAnchor:
+    """Run a target twice. Raise EngineFailure if it fails, or does not repeat itself."""
+    platform, anchor = _decode_freely(loaded)
+    key = Key.of("anchor", loaded.job.row_name, loaded.job.target_name, platform)
+    return CapturedAnchor(key, anchor, _evidence(dataclasses.replace(loaded, proposed_anchor=anchor), key))
+
+
+def _decode_freely(loaded: LoadedTarget) -> tuple[str, Golden]:
+    job, oracle, engine = loaded.job, loaded.oracle, loaded.engine()
+    try:
+        with engine:
+            trace = free_run(engine, oracle.golden.prompts, loaded.prompts(), "capturing")
+            engine.finish()
+        if trace.problems:
+            raise EngineFailure(trace.problems[0].code, trace.problems[0].message)
+    except EngineFailure as failure:
+        raise EngineFailure(failure.code, f"the engine fails, so it gives no anchor: {failure}") from None
+    ids = {token for output in trace.outputs.values() for token in output.ids}
+    texts = token_texts(job.workspace, job.row.model, ids - oracle.texts.keys(), job.options.weights) | oracle.texts
+    prompts = list(oracle.golden.prompts)
+    for index, output in trace.outputs.items():
+        if output.unknown and (output.unknown == "refused" or output.ids != prompts[index].ids[: len(output.ids)]):
+            raise CannotRun(
+                trace.refusal
+                or f"the server does not show all of its tokens for prompt {index}, so it gives no anchor."
+            )
+        if not output.unknown and output.ids != prompts[index].ids:
+            prompts[index] = replace(prompts[index], output=[(token, texts.get(token)) for token in output.ids])
+    ran, golden = engine.identity(), oracle.golden
+    made_with = {"engine": loaded.target.engine, "dtype": loaded.target.dtype, "platform": ran.platform}
+    anchor = Golden(FORMAT, "anchor", "captured", golden.pin, golden.suite, made_with, prompts)
+    return ran.platform, anchor
+
+
+def _evidence(loaded: LoadedTarget, key: str) -> StoredReceipt:
+    """Return a second run, which must repeat the anchor. It passes only if it passes the oracle's gate alone."""
+    receipt = make_receipt(loaded.job, lambda _: measure(loaded))
+    receipt = replace(receipt, inputs=receipt.inputs | {str(key): digest(loaded.proposed_anchor)})
+    if unstable := next((each for each in receipt.judgement.problems if each.code == "divergence"), None):
+        raise EngineFailure(
+            "unstable",
+            f"a second run left the first at prompt {unstable.prompt}, position {unstable.position}. "
+            "An engine that does not repeat itself cannot have an anchor.",
+        )
+    alone = judge(loaded.oracle, loaded.target, trace_of(loaded, receipt), needs_logprobs=False)
+    if alone.problems:
+        receipt = replace(receipt, judgement=alone, verdict="fail", exit_status=FAILED)
+    elif alone.inconclusive:
+        note(f"warning: nothing shows that these IDs are right, since {alone.inconclusive}")
+        receipt = replace(receipt, judgement=alone, verdict="not-run", exit_status=CANNOT_RUN)
+    return to_stored(receipt)
 
 
 class _Proposed(NamedTuple):

@@ -16,9 +16,8 @@ from parity.rows.add import NewRow, add_pinned, check_new, would_overwrite
 from parity.schema.codec import parse_json
 from parity.schema.row import Pin, Row, Seeded
 from parity.workspace.pins import files_but_weights, make_pin
-from parity.workspace.recipes import recipe_file
 from parity.workspace.root import Workspace
-from parity.workspace.seeded import RECIPE, materialize_tiny
+from parity.workspace.seeded import RECIPE, materialize_tiny, recipe_file
 
 # The files are pinned by their hashes, so git must neither convert their line ends nor ignore any of them.
 _GIT_SETTINGS = {".gitattributes": b"* -text\n", ".gitignore": b"!*\n.*.partial\n"}

@@ -5,12 +5,10 @@ from typing import Any, Literal
 
 from parity.review.log.event_log import Finding
 from parity.review.log.working_log import WorkingEventLog
-from parity.review.policy.closings import unapproved_inputs
-from parity.review.policy.endings import are_other_weights, why_diagnosis_is_needed
-from parity.review.policy.pending import still_applies
-from parity.review.policy.since_failure import changed_inputs, changes_since_failure, current_inputs
-from parity.review.policy.state import FindingState
-from parity.review.signing.trust import WORKING_ALONE, advice_without_a_key, has_one_person
+from parity.review.policy.pending import changed_inputs, changes_since_failure, current_inputs, still_applies
+from parity.review.policy.permissions import are_other_weights, why_diagnosis_is_needed
+from parity.review.policy.state import FindingState, unapproved_inputs
+from parity.review.trust import WORKING_ALONE, advice_without_a_key, has_one_person
 from parity.schema.keys import Key
 from parity.schema.review import Cause, Revision, StoredEvent
 from parity.schema.row import Row

@@ -1,27 +1,27 @@
 """Where every row and target stands."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from parity.errors import BAD_INPUT, FAILED, OK, BadInput, unknown, worst
 from parity.host.console import progress
+from parity.kernels.patches.proof import kernel_row_of
 from parity.ledger.index import Ledger, ReceiptSummary
 from parity.ledger.receipts import StoredReceipt
-from parity.review.diff.anchors import lost_anchors
+from parity.review.diff.changes import lost_anchors
 from parity.review.log.event_log import Finding
-from parity.review.log.tallies import count_of
 from parity.review.log.working_log import WorkingEventLog
-from parity.review.policy.flakiness import passes_to_close
+from parity.review.policy.flakiness import count_of, passes_to_close
 from parity.review.policy.pending import awaiting_review
 from parity.review.policy.state import FindingState, state_of
-from parity.review.policy.symptoms import is_same_failure
+from parity.review.policy.symptoms import alike_groups, is_same_failure
 from parity.schema.receipt import NOT_STARTED_HERE, Receipt
 from parity.schema.review import Revision, StoredEvent, Tally
 from parity.schema.row import Row
-from parity.status.kernel_links import KernelLink, kernel_links, readable_rows
-from parity.status.next_step import Step, next_step, signing_advice
+from parity.status.next_step import Step, diagnose_command, next_step, signing_advice
 from parity.status.receipt_cache import preload_receipts
 from parity.status.row_cache import CachedRow, RowCache
 from parity.status.staleness import Staleness
@@ -32,6 +32,34 @@ from parity.workspace.rows import row_names, row_path
 
 Status = Literal["failing", "stale", "passing", "not-run"]
 _PRECEDENCE: tuple[Status, ...] = ("failing", "stale", "passing")
+
+
+@dataclass(frozen=True, slots=True)
+class KernelLink:
+    row: str
+    target: str
+    backend: str
+    kernel_row: str
+    status: str = "not-run"
+    kernel_status: str = "not-run"
+    """That of the kernel row's targets on the same backend."""
+
+
+def kernel_links(rows: dict[str, Row]) -> Iterator[KernelLink]:
+    """Yield a link, without statuses, for each target of these rows that names a kernel row."""
+    for name, row in rows.items():
+        for target_name, target in row.targets.items():
+            if kernel_row := kernel_row_of(target):
+                yield KernelLink(name, target_name, target.backend, kernel_row)
+
+
+def readable_rows(cache: RowCache, names: Iterable[str]) -> dict[str, Row]:
+    """Return the rows that can be read. Each of the others reports its error in its own status."""
+    rows = {}
+    for name in sorted(names):
+        with suppress(BadInput):
+            rows[name] = cache.read(name, with_items=False).row
+    return rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -226,3 +254,67 @@ def _target_status(
     edited = staleness.edited_files(target, entry) if "sources" in changed else []
     unidentified = NOT_STARTED_HERE if target.borrows_server else entry.identity.unidentified
     return TargetStatus(name, "stale" if changed or unidentified else "passing", entry, changed, edited, unidentified)
+
+
+@dataclass(frozen=True, slots=True)
+class FindingGroup:
+    findings: list[Finding]
+    why: str
+    """What they have in common, as the end of a sentence that starts with their number."""
+    step: Step
+    alternative: Step | None = None
+
+    @property
+    def ids(self) -> list[str]:
+        return [finding.id for finding in self.findings]
+
+
+def finding_groups(overview: Overview) -> list[FindingGroup]:
+    """Return the groups of two or more findings, the largest first."""
+    by_step: dict[object, list[OpenFinding]] = {}
+    for finding in (finding for row in overview.rows for finding in row.findings):
+        step, diagnosis = finding.step, finding.state.diagnosis
+        if step.action == "diagnose":
+            by_step.setdefault(step.action, []).append(finding)
+        elif step.action == "review":
+            by_step.setdefault(step.command, []).append(finding)
+        elif step.action and diagnosis:
+            by_step.setdefault((diagnosis.id, step.action, step.what), []).append(finding)
+    groups = [group for members in by_step.values() for group in _groups(members) if len(group.findings) > 1]
+    return sorted(groups, key=lambda group: -len(group.findings))
+
+
+def _groups(members: list[OpenFinding]) -> Iterator[FindingGroup]:
+    step, findings = members[0].step, [each.state.finding for each in members]
+    if step.action == "diagnose":
+        yield from map(_undiagnosed, alike_groups(findings))
+    elif step.action == "review":
+        yield FindingGroup(findings, "wait for the same review", step)
+    else:
+        yield FindingGroup(findings, "have the same diagnosis", Step(step.what, _remedy(step, findings)))
+
+
+def _undiagnosed(findings: list[Finding]) -> FindingGroup:
+    ids = [finding.id for finding in findings]
+    diagnose = diagnose_command(ids)
+    if findings[0].left_only_its_anchor:
+        rows = " ".join(dict.fromkeys(finding.row for finding in findings))
+        what = "sign a diagnosis and new anchors for those that rounding explains"
+        propose = Step(what, f"parity golden propose {rows} --rounding --reason 'WHY'")
+        return FindingGroup(findings, "only left their anchors", propose, Step("if it explains none", diagnose))
+    receipt = findings[0].opening_receipt()
+    has_outputs = receipt and receipt.judgement.against != "reference"
+    explain = Step("to find the cause first", f"parity explain {' '.join(ids)}") if has_outputs else None
+    return FindingGroup(findings, "look alike", Step("sign one diagnosis with their cause", diagnose), explain)
+
+
+def _remedy(step: Step, findings: list[Finding]) -> str:
+    rows, targets = (list(dict.fromkeys(getattr(each, name) for each in findings)) for name in ("row", "target"))
+    if step.action == "run":
+        return f"parity run {' '.join(rows)}" + (f" --target {targets[0]}" if len(targets) == 1 else "")
+    named = " ".join(f"--finding {finding.id}" for finding in findings)
+    if step.action == "revise":
+        return f"parity revise {named} --reason 'WHY'"
+    anchors = list(dict.fromkeys(f"--target {finding.row}/{finding.target}" for finding in findings))
+    # A proposal of several anchors names their findings by itself.
+    return f"parity golden propose {' '.join(anchors if len(anchors) > 1 else [*anchors, named])} --reason 'WHY'"

@@ -17,11 +17,9 @@ from parity.engines.hf.folder import ModelFolder
 from parity.engines.hf.loading import quiet_transformers
 from parity.errors import BadInput, CannotRun, brief
 from parity.host.console import note
-from parity.schema.recipe import FloatType, Recipe
-from parity.tiny.balance import Balancer
-from parity.tiny.shrink import smaller_configs
-from parity.tiny.weights import as_saved, choose_draws
-from parity.tiny.widths import Settings
+from parity.tiny.shrink import Settings, smaller_configs
+from parity.tiny.weights import Balancer, as_saved, choose_draws
+from parity.workspace.seeded import FloatType, Recipe
 
 MOST_WEIGHTS = 100_000_000
 """Not counting the tables that have a row for each token."""

@@ -1,20 +1,71 @@
-"""Which container image a target is pinned to, and which one a run was made in."""
+"""The container images of `specs/runtimes.toml`: which one a target is pinned to, and which one a run was made in."""
 
+import re
 from collections.abc import Callable
 from typing import Literal
 
 from msgspec.structs import replace
 
-from parity.errors import unknown
+from parity.errors import BadInput, unknown
+from parity.host.sdk import PINNED_IMAGE
+from parity.schema.codec import FORMAT, Name, Record, check_name, convert, parse_toml
 from parity.schema.labels import Label
 from parity.schema.receipt import Identity, Receipt
-from parity.schema.runtime import RuntimeImage
+from parity.schema.row import Backend
 from parity.workspace.job import JobSpec
 from parity.workspace.root import Workspace
-from parity.workspace.runtimes import RUNTIMES_PATH, read_runtimes, runtime_for
+from parity.workspace.tree import Tree
 
+RUNTIMES_PATH = "specs/runtimes.toml"
 ImageProof = Literal["verified", "declared"]
 """Whether the container engine confirmed the image's digest, or only PARITY_IMAGE named it."""
+
+
+class RuntimeImage(Record):
+    image: str
+    backend: Backend
+    description: str = ""
+    default: bool = False
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(PINNED_IMAGE, self.image):
+            raise ValueError("A tag can move, so 'image' must end in a digest: REPO[:TAG]@sha256: and 64 hex digits")
+
+
+class Runtimes(Record):
+    runtimes: dict[Name, RuntimeImage] = {}
+    format: int = FORMAT
+
+    def __post_init__(self) -> None:
+        defaults: dict[str, str] = {}
+        for name, runtime in self.runtimes.items():
+            if runtime.default and (first := defaults.setdefault(runtime.backend, name)) != name:
+                raise ValueError(f"Both '{first}' and '{name}' are the default for {runtime.backend}: keep one")
+
+
+def read_runtimes(tree: Tree) -> dict[str, RuntimeImage]:
+    """Return the workspace's runtimes by name. It need not have any."""
+    if not tree.has(RUNTIMES_PATH):
+        return {}
+    where = tree.label(RUNTIMES_PATH)
+    data = parse_toml(tree.read(RUNTIMES_PATH), where)
+    # One table at a time first, so that an error names it. A newer format is refused as a whole.
+    convert({**data, "runtimes": {}}, Runtimes, where)
+    if isinstance(tables := data.get("runtimes"), dict):
+        for name, table in tables.items():
+            convert(table, RuntimeImage, f"{where}: [runtimes.{check_name(name, 'runtime')}]")
+    return convert(data, Runtimes, where).runtimes
+
+
+def runtime_for(runtimes: dict[str, RuntimeImage], backend: str, name: str | None, where: str) -> RuntimeImage | None:
+    """Return the runtime called `name`, or else the backend's default. `where` names the asker in errors."""
+    if name is None:
+        return next((found for found in runtimes.values() if found.default and found.backend == backend), None)
+    if name not in runtimes:
+        raise unknown("runtime", name, runtimes, where)
+    if runtimes[name].backend != backend:
+        raise BadInput(f"{where}: the runtime '{name}' is for {runtimes[name].backend}, not {backend}. Name another.")
+    return runtimes[name]
 
 
 def pinned_image(job: JobSpec, read: Callable[[Workspace], dict[str, RuntimeImage]] = read_runtimes) -> str | None:

@@ -7,10 +7,10 @@ from parity.schema.codec import digest, plain
 from parity.schema.keys import POLICY_KEY, SIGNERS_KEY, Key
 from parity.schema.row import Row
 from parity.workspace.goldens import oracle_path, quantized_path, read_golden_json
+from parity.workspace.images import RUNTIMES_PATH, read_runtimes
 from parity.workspace.items import Item, Items, item, without_prose
 from parity.workspace.row_kind import kind_of
 from parity.workspace.rows import read_row, row_path
-from parity.workspace.runtimes import RUNTIMES_PATH, read_runtimes
 from parity.workspace.signers import POLICY, SIGNERS, Signer, read_policy, read_signers
 from parity.workspace.tree import CommitTree, Tree
 

@@ -1,23 +1,64 @@
-"""Synthetic weights that are the same bytes on every machine."""
+"""Synthetic weights that are the same bytes on every machine.
+
+Only PCG64's raw bits and correctly rounded arithmetic are used, so that neither the processor nor the version of a
+library can change a byte.
+"""
 
 import math
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from msgspec import Meta
+from numpy.typing import NDArray
 
 from parity.errors import BadInput, CannotRun
 from parity.host.console import note
 from parity.host.files import read_bytes, sha256, user_cache, write_atomic
-from parity.schema.codec import convert, digest, parse_json, readable
-from parity.schema.recipe import Recipe
+from parity.schema.codec import FORMAT, Record, canonical, convert, digest, parse_json, readable
 from parity.schema.row import Seeded
-from parity.workspace.recipes import safetensors_header, weights_file
 
+Shape = tuple[Annotated[int, Meta(ge=0)], ...]
+FloatType = Literal["F32", "F16", "BF16"]
+_MOST_WEIGHTS = 2_000_000_000
 RECIPE = "recipe.json"
-_CHUNK = 1 << 24
 Shapes = dict[str, tuple[int, ...]]
+_ITEM_SIZES = {"F32": 4, "F16": 2, "BF16": 2, "I64": 8}
+_CHUNK = 1 << 22
+
+
+class RandomTensor(Record, tag="random"):
+    """Values that are close to normally distributed."""
+
+    shape: Shape
+    std: float
+    mean: float = 0.0
+    either_side: float = 0.0
+    """An amount that is added to each value or taken from it, at random."""
+
+
+class IntegerTensor(Record, tag="integers"):
+    """A table of whole numbers, such as the experts that each token is sent to."""
+
+    shape: Shape
+    values: list[int]
+    """The tensor's first values, which repeat until it is full."""
+
+
+class Recipe(Record):
+    dtype: FloatType
+    tensors: dict[str, RandomTensor | IntegerTensor]
+    format: int = FORMAT
+
+    def __post_init__(self) -> None:
+        if self.size > _MOST_WEIGHTS:
+            raise ValueError(f"It describes {self.size:,} weights, and the limit is {_MOST_WEIGHTS:,}")
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self.tensors.values())
 
 
 def materialize(seeded: Seeded) -> Path:
@@ -86,3 +127,57 @@ def _file(shapes: Shapes, seed: int) -> Iterator[bytes]:
         for start in range(0, size := math.prod(shape), _CHUNK):
             count = min(_CHUNK, size - start)
             yield values[bits.random_raw(-(-count // 8)).astype("<u8").view("u1")[:count]].tobytes()
+
+
+def recipe_file(recipe: Recipe) -> bytes:
+    """Return a recipe as JSON, with a line for each tensor."""
+    lines = (b"%s:%s" % (canonical(name), canonical(tensor)) for name, tensor in sorted(recipe.tensors.items()))
+    start = b'{"format":%d,"dtype":%s,"tensors":{\n' % (recipe.format, canonical(recipe.dtype))
+    return start + b",\n".join(lines) + b"\n}}\n"
+
+
+def safetensors_header(tensors: dict[str, tuple[str, tuple[int, ...]]]) -> bytes:
+    """Return the start of a safetensors file for these dtypes and shapes. No library lays it out, or can change it."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, (dtype, shape) in tensors.items():
+        end = offset + _ITEM_SIZES[dtype] * math.prod(shape)
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, end]}
+        offset = end
+    encoded = canonical(header)
+    encoded += b" " * (-len(encoded) % 8)
+    return len(encoded).to_bytes(8, "little") + encoded
+
+
+def weights_file(recipe: Recipe, seed: int) -> Iterator[bytes]:
+    """Yield a safetensors file in pieces."""
+    # The widest type comes first, so that every tensor is aligned.
+    tensors = dict(sorted(recipe.tensors.items(), key=lambda item: (isinstance(item[1], RandomTensor), item[0])))
+    yield safetensors_header(
+        {
+            name: (recipe.dtype if isinstance(tensor, RandomTensor) else "I64", tensor.shape)
+            for name, tensor in tensors.items()
+        }
+    )
+    for name, tensor in tensors.items():
+        if isinstance(tensor, IntegerTensor):
+            yield np.resize(np.array(tensor.values, "<i8"), tensor.shape).tobytes()
+        else:
+            yield from (_stored(values, recipe.dtype) for values in draw(tensor, name, seed))
+
+
+def draw(tensor: RandomTensor, name: str, seed: int) -> Iterator[NDArray[np.float32]]:
+    """Yield a tensor's values in pieces. Each tensor has a random stream of its own."""
+    bits = np.random.PCG64([seed, zlib.crc32(name.encode())])
+    for start in range(0, size := math.prod(tensor.shape), _CHUNK):
+        parts = bits.random_raw(min(_CHUNK, size - start)).astype("<u8").view("<i2").reshape(-1, 4)
+        # Three uniform values in [-1, 1) add up to a variance of 1. The fourth gives a sign.
+        normal = (parts[:, 0].astype(np.float64) + parts[:, 1] + parts[:, 2]) / 32768
+        centre = np.where(parts[:, 3] < 0, tensor.mean - tensor.either_side, tensor.mean + tensor.either_side)
+        yield (centre + tensor.std * normal).astype(np.float32)
+
+
+def _stored(values: NDArray[np.float32], dtype: FloatType) -> bytes:
+    if dtype == "BF16":  # NumPy has no such type. It is the upper half of a float32.
+        return (values.view(np.uint32) >> 16).astype("<u2").tobytes()
+    return values.astype("<f4" if dtype == "F32" else "<f2").tobytes()

@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 
 from parity.changelog import edit
 from parity.changelog.check import ChangelogCheck
-from parity.changelog.configs import read_masters
+from parity.changelog.configs import Base, read_masters
 from parity.changelog.document import Document
 from parity.changelog.links import PullRequest
-from parity.changelog.sources import Base
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 PULL = "https://github.com/acme/bench/pull/"

@@ -9,13 +9,12 @@ from hypothesis import strategies as st
 
 from parity.changelog import edit
 from parity.changelog.check import ChangelogCheck
-from parity.changelog.configs import read_masters
+from parity.changelog.configs import Base, read_masters
 from parity.changelog.document import Document
-from parity.changelog.draft import draft_entry
+from parity.changelog.edit import draft_entry
 from parity.changelog.entries import read_entries
 from parity.changelog.images import Image, compare
 from parity.changelog.links import Link, PullRequest, parse_link, repository_url
-from parity.changelog.sources import Base
 from parity.errors import BadInput
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=60)

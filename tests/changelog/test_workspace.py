@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from parity.errors import BadInput
-from parity.workspace.runtimes import read_runtimes, runtime_for
+from parity.workspace.images import read_runtimes, runtime_for
 from parity.workspace.tree import DiskTree
 
 A, B, C = (f"@sha256:{digit * 64}" for digit in "abc")

@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 from parity.executors.ray import node
-from parity.executors.ray.bundle import bundle
-from parity.executors.ray.cluster import accelerators
+from parity.executors.ray.executor import accelerators, bundle
 from parity.executors.worker import encode_request, read_answer
 from parity.host.process import free_port
 from parity.workspace.root import Workspace

@@ -10,9 +10,9 @@ import pytest
 
 from parity.errors import BadInput
 from parity.host import sdk
-from parity.kernels import gate, tools
+from parity.kernels import tools
 from parity.kernels.harness import once
-from parity.status.runtime_checks import runtime_checks
+from parity.status.doctor import runtime_checks
 from tests.support.kernels import add_tasks, run_here
 from tests.support.team import ROW
 
@@ -189,7 +189,7 @@ def test_a_gpu_job_gets_its_runtimes_cache(jobs, trees, backend):
 def test_a_kernel_is_profiled_apart_from_its_gate(jobs, programs, monkeypatch):
     add_tasks(jobs, monkeypatch, "hgemm")
     programs("ncu", PROFILER)
-    monkeypatch.setattr(gate, "run_role", run_here)
+    monkeypatch.setattr("parity.kernels.run.run_role", run_here)
     monkeypatch.setattr(tools, "once_command", lambda job, cases: ["true", *cases])
     flags = ("--backend", "cuda", "--case", "70x40x208", "--profile", "--json")
     argv = trace_of(jobs, jobs.parity("kernel", "run", "hgemm", *flags, expect=0).result)

@@ -3,10 +3,10 @@
 import pytest
 
 from parity.kernels.files import read_contract, task_path
-from parity.kernels.gate import run_task
 from parity.kernels.judge import role_problems
 from parity.kernels.plan import KernelPlan
 from parity.kernels.roles import run_role
+from parity.kernels.run import run_task
 from parity.kernels.sources import RoleFile
 from parity.kernels.tasks import shipped
 from parity.workspace.rows import read_row

@@ -8,7 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 from parity.errors import CannotRun
-from parity.kernels import compare, gate
+from parity.kernels import compare
+from parity.kernels import run as kernel_run
 from parity.kernels.compare import ratio_of
 from parity.kernels.roles import StoppedEarly
 from parity.schema.kernel_contract import Fault
@@ -32,7 +33,7 @@ class FakeGpu:
         self.between, self.drift, self.machines = 0.003, 0, [CARD]
         project.write("specs/kernels/hgemm/candidate.py", "10")
         project.write("specs/kernels/hgemm/baseline.py", "12")
-        for module in (compare, gate):
+        for module in (compare, kernel_run):
             monkeypatch.setattr(module, "run_role", self.run_role)
 
     def run_role(self, job, cases, seconds, env, **_):

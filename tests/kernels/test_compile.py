@@ -6,8 +6,8 @@ import pytest
 
 from parity.errors import BadInput, CannotRun
 from parity.kernels.compiling import gate
+from parity.kernels.compiling.protocol import KernelSpec
 from parity.kernels.compiling.signature import resolve
-from parity.schema.compiled import KernelSpec
 from tests.support.kernels import PROJECT
 
 FOLDER = "specs/kernels/hgemm"

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from parity.kernels import gate
-from parity.kernels.evidence import missing_evidence
+from parity.kernels.judge import missing_evidence
 from parity.schema.codec import convert, plain
 from parity.schema.kernel_report import CaseRun, KernelReport, RoleRun, Samples
 from tests.kernels.test_rows import FOLDER, receipt_file, refinalized, run
@@ -44,7 +43,7 @@ def test_a_role_that_reports_too_little_is_inconclusive(hgemm, monkeypatch, role
             done = RoleRun({CASE: case} if (case := spoil(done.cases[CASE])) else {})
         return machine, done
 
-    monkeypatch.setattr(gate, "run_role", run_role)
+    monkeypatch.setattr("parity.kernels.run.run_role", run_role)
     result = run(hgemm, "--case", CASE, "--repeat", 2, expect=3)
     judgement = receipt_file(hgemm, result)["judgement"]
     assert (result["verdict"], result["cases"]) == ("not-run", {CASE: "not-run"})

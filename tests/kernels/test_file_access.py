@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from parity.kernels import gate, roles
+from parity.kernels import roles
 from tests.kernels.test_rows import FOLDER, run
 
 # One process tries every way, since an audit hook cannot be removed. It loads no torch, so it is quick.
@@ -75,7 +75,7 @@ def test_every_way_to_an_unprotected_file_is_refused(tmp_path, caller):
 
 
 def test_a_run_refuses_a_reference_with_outside_mathematics_until_that_moves_into_the_task(hgemm, monkeypatch):
-    monkeypatch.setattr(gate, "run_role", roles.run_role)
+    monkeypatch.setattr("parity.kernels.run.run_role", roles.run_role)
     hgemm.write("maths.py", "def product(a, b):\n    return a.float() @ b.float().T\n")
     hgemm.replace(f"{FOLDER}/reference.py", "a.float() @ b.float().T", "__import__('maths').product(a, b)")
     refusal = hgemm.parity("kernel", "run", "hgemm", "--backend", "cpu", expect=2).err

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from parity.errors import CannotRun
 from parity.kernels import peers
 from parity.kernels.files import read_contract, task_path
-from parity.kernels.harness.allocations import GuardedAllocations
+from parity.kernels.harness.buffers import GuardedAllocations
 from parity.kernels.harness.loading import load_kernel
 from parity.kernels.peer_support import autotuned, from_checkout
 from parity.kernels.roles import StoppedEarly

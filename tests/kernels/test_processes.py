@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from parity.errors import CannotRun
-from parity.kernels.gpu_lock import GpuLock
 from parity.kernels.harness.worker import open_device
+from parity.kernels.workers import GpuLock
 from tests.support.gpu import pretend_gpu
 from tests.support.kernels import FAULTY
 

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from parity.kernels import gate
 from parity.kernels.harness.answers import Answer
 from parity.kernels.harness.protocol import LEAST_LAUNCHES
 from parity.kernels.harness.soak import Spread
@@ -55,7 +54,7 @@ def test_sums_in_another_order_pass(device):
 
 
 def test_a_run_soaks_by_default_and_states_the_rate_that_it_rules_out(hgemm, monkeypatch):
-    monkeypatch.setattr(gate, "LEAST_LAUNCHES", LEAST_LAUNCHES)
+    monkeypatch.setattr("parity.kernels.run.LEAST_LAUNCHES", LEAST_LAUNCHES)
     flags = "--case", RAGGED, "--candidate"
     assert run(hgemm, *flags, f"{FAULTY}:races", expect=1)["problems"][0]["code"] == "race"
     result = run(hgemm, *flags, f"{FAULTY}:correct")

@@ -3,7 +3,7 @@
 import pytest
 
 from parity.errors import CannotRun
-from parity.kernels import gate, roles, tools
+from parity.kernels import roles, tools
 from parity.kernels.files import read_contract
 from tests.kernels.test_rows import DROPS_TERMS, FOLDER, run
 from tests.support.kernels import PROJECT, trial
@@ -61,7 +61,7 @@ def test_a_failure_outlasts_a_tool_that_cannot_run(hgemm, monkeypatch):
 
 
 def test_a_harness_that_dies_while_it_starts_has_failed(hgemm, monkeypatch):
-    monkeypatch.setattr(gate, "run_role", roles.run_role)
+    monkeypatch.setattr("parity.kernels.run.run_role", roles.run_role)
     monkeypatch.setattr(roles, "python_command", lambda _: ["sh", "-c", "kill -SEGV $$"])
     problem = run(hgemm, expect=1)["problems"][0]
     assert (problem["code"], "signal 11" in problem["message"]) == ("crash", True)

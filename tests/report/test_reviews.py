@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from parity.review.diff.settings import Setting
+from parity.review.diff.changes import Setting
 
 PROMPTS = "specs/prompts/tiny/prompts.jsonl"
 LOOSE = {"engine": "file", "dtype": "bfloat16", "limits": {"drift": 0.45}}

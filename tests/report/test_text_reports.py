@@ -4,7 +4,8 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
-from parity.report import markdown
+from parity.host.actions import code
+from parity.report import exports
 
 
 class Rendered(HTMLParser):
@@ -37,7 +38,7 @@ def test_markdown_shows_each_status_and_keeps_text_as_text(troubled):
 
 
 def test_markdown_is_cut_to_fit_a_comment(troubled, monkeypatch):
-    monkeypatch.setattr(markdown, "LIMIT", 700)
+    monkeypatch.setattr(exports, "LIMIT", 700)
     written = troubled.parity("report", "--markdown", "-", expect=0).out
     assert len(written) < 800 and "1 row failing" in written and "cut for length" in written
 
@@ -78,7 +79,7 @@ def test_an_empty_workspace_has_a_report_and_a_bad_destination_is_named(empty):
 
 
 def test_only_an_underscore_that_could_be_markup_is_escaped():
-    page = Rendered(written := markdown.code("x86_64 _a_ __b__"))
+    page = Rendered(written := code("x86_64 _a_ __b__"))
     assert "x86_64" in written and page.tags == ["p", "code"] and page.text.strip() == "x86_64 _a_ __b__"
 
 

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from parity.schema.recipe import IntegerTensor, RandomTensor, Recipe
-from parity.workspace.recipes import weights_file
+from parity.workspace.seeded import IntegerTensor, RandomTensor, Recipe, weights_file
 from testkit.project import Project
 
 MIXTURE = {

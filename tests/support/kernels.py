@@ -7,14 +7,15 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from parity.kernels import compare, gate, peers, roles, shapes
+from parity.kernels import compare, peers, roles, shapes
+from parity.kernels import run as kernel_run
 from parity.kernels.files import read_contract, task_path
-from parity.kernels.gpu_lock import GpuLock
 from parity.kernels.harness.checker import CaseChecker
 from parity.kernels.harness.loading import RoleFailed, load_kernel
 from parity.kernels.harness.task import KernelTask
 from parity.kernels.harness.worker import check_case
 from parity.kernels.judge import role_problems
+from parity.kernels.workers import GpuLock
 from parity.schema.codec import convert, parse_toml
 from parity.schema.kernel_contract import Contract
 from parity.schema.kernel_report import CaseRun, Machine, Observation, RoleRun, Samples
@@ -105,9 +106,9 @@ def add_tasks(project, monkeypatch, *tasks, apart=()):
     def run_role(job, *rest, **options):
         return (roles.run_role if Path(job.file).name in apart else run_here)(job, *rest, **options)
 
-    monkeypatch.setattr(gate, "run_role", run_role)
+    monkeypatch.setattr("parity.kernels.run.run_role", run_role)
     monkeypatch.setattr(shapes, "new_seed", count().__next__)
-    for module in (compare, gate, peers):
+    for module in (compare, kernel_run, peers):
         monkeypatch.setattr(module, "LEAST_LAUNCHES", 0)
     project.commit("Add kernel tasks")
     return project

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from parity.reference import architecture
 from parity.reference.patching import applied, on_output
 from parity.tiny.model import config_file, design
-from parity.workspace.recipes import weights_file
+from parity.workspace.seeded import weights_file
 
 YARN = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096, "mscale": 1.0, "mscale_all_dim": 1.0}
 # Each has the settings that the tiny config must have. The sizes that are left out are transformers' full-size ones.

@@ -1,19 +1,22 @@
 """`--ray ADDRESS`: each job on a node with the right accelerator, and every receipt back here."""
 
+import io
+import logging
 import os
+import socket
+import zipfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
 from parity.errors import BadInput, CannotRun, Lost, brief
 from parity.executors.ray import node
-from parity.executors.ray.bundle import bundle
-from parity.executors.ray.cluster import UNTYPED, accelerators, connected
 from parity.executors.registry import executor_here
 from parity.executors.worker import encode_request, new_answer_path, read_answer
 from parity.host.console import step
@@ -21,9 +24,14 @@ from parity.run.executor import Executor, FinishedJob
 from parity.schema.receipt import Receipt
 from parity.workspace.job import JobSpec
 from parity.workspace.root import Workspace
+from parity.workspace.rows import row_names, row_path
 from parity.workspace.source import SourceTree
 
 _POLL_SECONDS = 1
+_TYPE = "accelerator_type:"
+UNTYPED = "GPU on node "
+"""With a node's ID, this stands for the type of a card that Ray has no name for."""
+LIMIT = 256 << 20
 
 
 class RayExecutor(Executor):
@@ -128,3 +136,74 @@ def _marker_file(workspace: Workspace) -> Iterator[str]:
         yield str(path.relative_to(workspace.root))
     finally:
         path.unlink(missing_ok=True)
+
+
+def accelerators(nodes: list[dict[str, Any]], backend: str) -> Counter[str]:
+    """How many devices of each type the live nodes have for a backend. Ray calls AMD's and NVIDIA's both "GPU".
+
+    Ray names every NVIDIA card, but few of AMD's Radeon cards, so a GPU without a type counts as AMD's.
+    """
+    found: Counter[str] = Counter()
+    for live in (each for each in nodes if each["Alive"]):
+        resources = live["Resources"]
+        kinds = [name.removeprefix(_TYPE) for name in resources if name.startswith(_TYPE)]
+        if backend == "rocm" and not kinds:
+            found[UNTYPED + live["NodeID"]] += int(resources.get("GPU", 0))
+        if backend == "cpu":
+            found["CPU"] += int(resources.get("CPU", 0))
+        for kind in kinds:
+            if not kind.startswith("Intel") and backend == ("rocm" if kind.startswith("AMD") else "cuda"):
+                found[kind] += int(resources.get("GPU", 0))
+    return +found
+
+
+@contextmanager
+def connected(address: str) -> Iterator[Any]:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    try:
+        import ray
+    except ImportError:
+        raise CannotRun("--ray needs Ray. Install parity's extra `fleet`, or use --jobs N.") from None
+    _check_reachable(address)
+    try:
+        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise CannotRun(f"cannot join the Ray cluster at {address} ({brief(error)}).") from None
+    try:
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def _check_reachable(address: str) -> None:
+    """Ray retries a dead address for many minutes."""
+    if address == "auto":
+        return
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if not parts.hostname or not parts.port:
+            raise ValueError(address)
+        socket.create_connection((parts.hostname, parts.port), timeout=5).close()
+    except ValueError:
+        raise BadInput(f"'{address}' is not a Ray address. Give HOST:PORT, ray://HOST:PORT or auto.") from None
+    except OSError as error:
+        raise CannotRun(f"no Ray cluster answers at {address} ({error.strerror or 'timed out'}).") from None
+
+
+def bundle(workspace: Workspace) -> tuple[bytes, str]:
+    """Return a zip of the files that git does not ignore (empty if too large), and the workspace's folder in it."""
+    if repository := workspace.repository:
+        top, prefix = repository.top, repository.prefix
+        names = repository.fields("ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    else:
+        top, prefix = workspace.root, ""
+        names = [*map(row_path, row_names(workspace)), *workspace.list("goldens"), *workspace.list("specs")]
+    files = sorted({name for name in names if (top / name).is_file()})
+    if sum((top / name).stat().st_size for name in files) > LIMIT:
+        return b"", prefix
+    with zipfile.ZipFile(
+        packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
+    ) as archive:
+        for name in files:
+            archive.write(top / name, name)
+    return packed.getvalue(), prefix

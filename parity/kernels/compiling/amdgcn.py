@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from parity.errors import CannotRun
-from parity.schema.compiled import Compiled, Language
+from parity.kernels.compiling.protocol import Compiled, Language
 
 _METADATA = re.compile(r"(?ms)^\s*\.amdgpu_metadata\n(.*?)^\s*\.end_amdgpu_metadata")
 _FUNCTION = re.compile(r"(?ms)^\s*\.type\s+(\S+),@function$(.*?)^\.Lfunc_end\d+:")

@@ -1,29 +1,40 @@
-"""Compiling a task, a source file or a list of kernels, and checking the code against an architecture's limits."""
+"""Compiling tasks, a source file or a list of kernels, and checking the code against an architecture's limits."""
 
 import importlib.util
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import filterfalse
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
-from parity.errors import BadInput, CannotRun, unknown
+from parity.errors import CANNOT_RUN, FAILED, OK, BadInput, CannotRun, unknown, worst
+from parity.host import process
 from parity.host.console import progress
 from parity.host.files import read_bytes
 from parity.host.process import Child
 from parity.host.python import python_command
-from parity.kernels.compiling.hip import compile_hip
-from parity.kernels.compiling.protocol import ARCHITECTURES, CompileReply, CompileRequest
-from parity.kernels.compiling.states import save_report
+from parity.kernels.compiling.amdgcn import kernels_in
+from parity.kernels.compiling.protocol import (
+    ARCHITECTURES,
+    Compiled,
+    CompileReply,
+    CompileReport,
+    CompileRequest,
+    KernelSpecs,
+    Language,
+    save_report,
+)
 from parity.kernels.files import read_contract
+from parity.kernels.hip.toolchain import Toolchain, build, find_toolchain
 from parity.kernels.sources import RoleFile, hash_sources
 from parity.kernels.tools import CONTROLS
 from parity.kernels.workers import ask, environment_for
 from parity.schema.codec import FORMAT, convert, now, parse_toml
-from parity.schema.compiled import Compiled, CompileReport, KernelSpecs, Language
 from parity.schema.judgement import Problem, Verdict
 from parity.schema.kernel_contract import Fault
 from parity.workspace.root import Workspace
@@ -33,6 +44,75 @@ _CONTROL_FILES = {"HIP": ["known-bad.hip", "known-bad-lds.hip"], "FlyDSL": ["kno
 _CONTROL_PROBLEMS = {"sound": [], "spill": ["spill"], "no_matrix": ["no-matrix"], "lds": ["lds"]}
 """The codes of the problems that each kernel in those files must have."""
 _LDS_ERROR = re.compile(r"local memory \(\d+\) exceeds limit|Shared Memory Overflow")
+
+
+@dataclass(frozen=True, slots=True)
+class CompileOptions:
+    """What `parity kernel compile` was asked for: tasks of a workspace, a specification, or a source file."""
+
+    workspace: Workspace | None
+    tasks: list[str]
+    candidate: str | None
+    spec: Path | None
+    source: RoleFile | None
+    includes: list[Path]
+    matrix: bool
+    seconds: float
+
+    @property
+    def names(self) -> list[str]:
+        return [self.spec.name] if self.spec else [self.source.path.name] if self.source else self.tasks
+
+
+def compile_all(options: CompileOptions, arches: list[str]) -> Iterator[tuple[CompileReport, int]]:
+    """Yield a report for each task and architecture, with the number of registers that Triton's control spilled.
+
+    The control is a kernel that must spill. The number is 0 if it was not checked.
+    """
+    failed = False
+    for arch in [*map(check_arch, dict.fromkeys(arches))]:
+        try:
+            for report, spills in _compile_for(arch, options):
+                failed |= report.verdict == "fail"
+                yield report, spills
+        except CannotRun as error:
+            # An architecture that cannot be checked does not erase a failure on an earlier one.
+            if not failed:
+                raise
+            yield from ((not_compiled(name, arch, str(error)), 0) for name in options.names)
+
+
+def _compile_for(arch: str, options: CompileOptions) -> Iterator[tuple[CompileReport, int]]:
+    if options.source:
+        yield compile_source(options.source, arch, options.includes, options.seconds, matrix=options.matrix), 0
+    elif options.spec:
+        report, spills = compile_specs(options.spec, arch, options.seconds), 0
+        try:
+            spills = check_control(arch)
+        except CannotRun:
+            if report.verdict != "fail":
+                raise
+        yield report, spills
+    else:
+        assert options.workspace
+        is_hip = options.candidate and RoleFile.given(options.candidate).path.suffix == ".hip"
+        spills = 0 if is_hip else check_control(arch)
+        for task in options.tasks:
+            try:
+                yield compile_task(options.workspace, task, arch, options.candidate, options.seconds), spills
+            except CannotRun as error:
+                yield not_compiled(task, arch, str(error)), spills
+
+
+def exit_status(reports: list[CompileReport], *, each_must_run: bool) -> int:
+    """Return the command's exit status.
+
+    Without `each_must_run`, a task may be skipped on an architecture that lacks its number format.
+    """
+    verdicts = [report.verdict for report in reports]
+    lacking = [report for report in reports if report.verdict == "not-run" and (each_must_run or not report.triton)]
+    missing = lacking or set(verdicts) == {"not-run"}
+    return worst([FAILED if "fail" in verdicts else OK, CANNOT_RUN if missing else OK])
 
 
 def check_arch(arch: str) -> str:
@@ -196,3 +276,26 @@ def _exceeded_limits(kernel: Compiled, arch: str) -> Iterator[Problem]:
         )
     if kernel.has_dot and not kernel.matrix:
         yield Problem("no-matrix", f"{kernel.kernel} multiplies without a matrix instruction", kernel.case)
+
+
+def compile_hip(source: Path, arch: str, includes: list[Path], seconds: float) -> CompileReply:
+    """Compile a file's device code to assembly, and describe each of its kernels."""
+    toolchain = find_toolchain()
+    with tempfile.TemporaryDirectory(prefix="parity-hip-") as folder:
+        command = [*toolchain.command(arch, Path(folder), includes), "--cuda-device-only", "-S"]
+        errors = build(command, source, output := Path(folder, "kernels.s"), seconds)
+        kernels = [] if errors else kernels_in(output.read_text(errors="replace"), source.name, "HIP")
+    if not (kernels or errors):
+        raise CannotRun(f"{source.name} defines no __global__ function. A template counts once it is instantiated.")
+    names = _demangled(toolchain, [kernel.kernel for kernel in kernels])
+    kernels = [replace(kernel, kernel=name) for kernel, name in zip(kernels, names, strict=True)]
+    return CompileReply(kernels=kernels, errors=errors, compiler=toolchain.version)
+
+
+def _demangled(toolchain: Toolchain, names: list[str]) -> list[str]:
+    """Return C++ names as the source has them, or unchanged where no program for that is installed."""
+    program = shutil.which("llvm-cxxfilt", path=Path(toolchain.clang).parent) or shutil.which("c++filt")
+    if not (program and names):
+        return names
+    lines = process.run([program, "-p", *names]).stdout.decode(errors="replace").splitlines()
+    return lines if len(lines) == len(names) else names

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from parity.errors import BadInput, unknown
-from parity.schema.compiled import Constant, KernelSpec
+from parity.kernels.compiling.protocol import Constant, KernelSpec
 
 T = TypeVar("T")
 

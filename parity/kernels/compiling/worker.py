@@ -1,7 +1,9 @@
 """The compiling process. A candidate is called on tensors that have no data, and each launch is only compiled."""
 
+import re
 import sys
 import tempfile
+from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,9 +18,9 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime import Autotuner, JITFunction, KernelInterface
 
 from parity.errors import BadInput, CannotRun, unknown
+from parity.host import process
 from parity.kernels.compiling import fly
-from parity.kernels.compiling.protocol import ARCHITECTURES, CompileReply, CompileRequest
-from parity.kernels.compiling.resources import describe
+from parity.kernels.compiling.protocol import ARCHITECTURES, Compiled, CompileReply, CompileRequest, KernelSpec
 from parity.kernels.compiling.signature import resolve
 from parity.kernels.harness.launches import LAUNCHES
 from parity.kernels.harness.loading import RoleFailed, describe_error, load_kernel, load_module, role_errors
@@ -26,7 +28,6 @@ from parity.kernels.harness.protocol import RoleJob
 from parity.kernels.harness.stand_in import stand_in_for
 from parity.kernels.harness.task import KernelTask, Operands, tensors_of
 from parity.kernels.harness.worker import imported, open_task, serve
-from parity.schema.compiled import KernelSpec
 
 
 class LaunchCompiler:
@@ -157,3 +158,42 @@ def main() -> NoReturn:
         return replace(found, triton=triton.__version__)
 
     serve(answer, CompileReply)
+
+
+def describe(case: str, kernel: Any) -> Compiled:
+    code, metadata = kernel.asm, kernel.metadata
+    if "amdgcn" in code:
+        text = code["amdgcn"]
+        registers = _largest_match(r"\.vgpr_count:\s*(\d+)", text)
+        spills = _largest_match(r"\.vgpr_spill_count:\s*(\d+)", text) + _largest_match(
+            r"\.sgpr_spill_count:\s*(\d+)", text
+        )
+        matrix = re.findall(r"^\s*(v_s?mfmac?_\w+)", text, re.MULTILINE)
+    else:
+        usage = _usage(code["cubin"])
+        registers, spills = _largest_match(r"\bREG:(\d+)", usage), _largest_match(r"\bSTACK:(\d+)", usage) // 4
+        matrix = re.findall(r"\b(wgmma\.mma_async|mma\.sync)(?:\.\w+)*?(\.m\d+n\d+k\d+)", code["ptx"])
+        matrix = [name.partition(".")[0] + shape for name, shape in matrix]
+    names = kernel.src.fn.arg_names
+    constants = {names[path[0]]: _plain(value) for path, value in kernel.src.constants.items()}
+    settings = constants | {"num_warps": metadata.num_warps, "num_stages": metadata.num_stages}
+    has_dot = re.search(r"\btt\.dot", code["ttir"]) is not None
+    return Compiled(case, kernel.name, settings, registers, spills, metadata.shared, dict(Counter(matrix)), has_dot)
+
+
+def _plain(value: Any) -> Any:
+    value = getattr(value, "value", value)
+    return value if isinstance(value, bool | int | None) else str(value)[:40]
+
+
+def _usage(cubin: bytes) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        return process.run([triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]).stdout.decode()
+
+
+def _largest_match(pattern: str, text: str) -> int:
+    if not (found := re.findall(pattern, text)):
+        raise CannotRun(f"parity cannot read the register counts in the code of Triton {triton.__version__}.")
+    return max(map(int, found))

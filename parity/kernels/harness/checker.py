@@ -10,15 +10,13 @@ import torch
 
 from parity.errors import BadInput, CannotRun
 from parity.kernels.harness import timing
-from parity.kernels.harness.allocations import GuardedAllocations
 from parity.kernels.harness.answers import differs, rounded, widened
-from parity.kernels.harness.buffers import Preparations, Slot, poison
+from parity.kernels.harness.buffers import GuardedAllocations, Preparations, Slot, poison
 from parity.kernels.harness.launches import LAUNCHES
 from parity.kernels.harness.library import TorchCalls
 from parity.kernels.harness.loading import Kernel, RoleFailed, role_errors
 from parity.kernels.harness.magnitudes import scaled_draws
-from parity.kernels.harness.outputs import read, returned
-from parity.kernels.harness.planting import FaultPlanter, weakest
+from parity.kernels.harness.outputs import FaultPlanter, read, returned, weakest
 from parity.kernels.harness.protocol import ALLOCATIONS, CHOICE, REPEATS, SOAK
 from parity.kernels.harness.soak import RACING, Soak, Spread
 from parity.kernels.harness.task import Draw, KernelTask, Tensors, same_bytes, scalars_of, tensors_of

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from parity.errors import BadInput, CannotRun, DidNotStart
-from parity.kernels.hip.build import build
-from parity.kernels.hip.toolchain import find_toolchain
+from parity.kernels.hip.toolchain import build, find_toolchain
 
 _Sizes = ctypes.POINTER(ctypes.c_int64)
 

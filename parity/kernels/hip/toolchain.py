@@ -1,9 +1,10 @@
-"""Finding a HIP compiler, its headers and AMD's device libraries.
+"""Finding a HIP compiler, its headers and AMD's device libraries, and running it on one source file.
 
 A ROCm tree has all three. Without one, any recent clang will do, since Triton's package holds copies of the other two.
 """
 
 import importlib.util
+import re
 import shutil
 import sysconfig
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from parity.errors import CannotRun
 from parity.host import process
+from parity.host.console import step
 from parity.host.sdk import find_rocm
 
 INCLUDE = Path(__file__).parent / "include"
@@ -25,6 +27,17 @@ _DEVICE_SETTINGS = {
     "ABI_version": "i32 600",
 }
 """The constants that the device libraries read, with the values that clang gives them by default."""
+_MOST_ERRORS = 5
+_ERROR = re.compile(r"(?m)^(?:(\S.*?):(\d+):\d+: |\S+: )?(?:fatal )?error: (.*)")
+_HEADERS = {
+    r"(c10|ATen)/(hip|cuda)/": "a ROCm build of torch has",
+    r"(hip|roc|thrust|ck|miopen|rccl|hsa|amd_comgr)\w*[/.]": "ROCm has",
+    r"cuda|cublas|cub/": "only CUDA has (hipify the source first)",
+    r"(torch|c10|ATen|pybind11)/": "torch has",
+    r"Python\.h|pyconfig\.h": "Python's development package has",
+    r"[a-z_]+$": "the C++ standard library has",
+}
+"""Who supplies a header, by how its name starts. Any other missing header is the source's own fault."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,3 +117,36 @@ def _torch_flags() -> list[str]:
 def _package_folder(name: str) -> Path | None:
     spec = importlib.util.find_spec(name)
     return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def build(command: list[str], source: Path, output: Path, seconds: float | None) -> list[str]:
+    """Run a compiler's command on a source, and return the source's errors.
+
+    Raise CannotRun if the fault is this machine's, as when it lacks one of ROCm's headers.
+    """
+    log, command = output.with_suffix(".log"), [*command, str(source.absolute()), "-o", str(output)]
+    with step(f"compiling {source.name}"):
+        child = process.Child(["/bin/sh", "-c", 'exec "$@" >"$0" 2>&1', str(log), *command], Path.cwd())
+        try:
+            status = child.wait(seconds)
+        finally:
+            child.stop()
+    if status is None:
+        return [f"the compiler did not finish within {seconds:g} s"]
+    if status:
+        return _errors(log.read_text(errors="replace"), source) or [f"clang {process.describe_exit(status)}"]
+    return []
+
+
+def _errors(log: str, source: Path) -> list[str]:
+    if refusal := re.search(r"(?m)^clang\S*: error: (?!.*(?:command failed|local memory))(.*)", log):
+        raise CannotRun(f"clang cannot compile HIP here: {refusal[1]}")
+    if missing := re.search(r"fatal error: '(.+)' file not found", log):
+        for pattern, supplier in _HEADERS.items():
+            if re.match(pattern, missing[1]):
+                raise CannotRun(
+                    f"{source.name} needs the header {missing[1]}, which {supplier}. It was not found here. Compile in "
+                    "a ROCm image, or name the folder that holds it with --include."
+                )
+    found = (f"{Path(file).name}, line {line}: {text}" if file else text for file, line, text in _ERROR.findall(log))
+    return list(dict.fromkeys(found))[:_MOST_ERRORS]

@@ -4,6 +4,9 @@ The model runs in a process of its own. A patch may replace a library's function
 another target, and a faulty kernel may hang or leave the device unusable.
 """
 
+from pathlib import Path
+from typing import Any, Self
+
 import msgspec
 from msgspec.structs import replace
 
@@ -14,13 +17,44 @@ from parity.errors import DidNotStart, EngineFailure
 from parity.host.console import step
 from parity.host.process import Child
 from parity.host.python import python_command
-from parity.kernels.patches.files import Patch
-from parity.kernels.patches.protocol import PatchJob, PatchReply
+from parity.kernels.harness.protocol import WorkerReply
+from parity.kernels.patches.proof import Patch
 from parity.kernels.workers import ask, environment_for
+from parity.schema.codec import Record, plain
 from parity.schema.kernel_contract import Fault
-from parity.schema.receipt import Identity
+from parity.schema.receipt import Identity, StoredOutput
+from parity.schema.row import Pin
+from parity.schema.target_table import parse_target
 from parity.schema.trace import Output, Request
 from parity.workspace.pins import resolve
+from parity.workspace.root import Workspace
+
+
+class PatchJob(Record):
+    """An engine's `Job`, in a form that can be sent."""
+
+    root: str
+    pin: Pin
+    target: dict[str, Any]
+    eos_ids: list[int]
+    weights: str | None
+    top_k: int
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        weights = str(job.weights.resolve()) if job.weights else None
+        return cls(str(job.workspace.root), job.pin, plain(job.target), job.eos_ids, weights, job.top_k)
+
+    def job(self) -> Job:
+        workspace, target = Workspace(Path(self.root)), parse_target(self.target, "the target")
+        weights = Path(self.weights) if self.weights else None
+        return Job(workspace, self.pin, target, eos_ids=self.eos_ids, weights=weights, top_k=self.top_k)
+
+
+class PatchReply(WorkerReply):
+    identity: Identity | None = None
+    outputs: list[StoredOutput] = []
+    fault: Fault | None = None
 
 
 class PatchedSettings(TransformersSettings):

@@ -1,9 +1,78 @@
-"""Whether a run shows that its patch took part in producing the tokens."""
+"""The files that a patched run rests on, and whether it shows that its patch took part in producing the tokens."""
 
-from parity.kernels.patches.files import kernel_row_of
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from parity.errors import BadInput, DidNotStart
+from parity.host.files import read_bytes
+from parity.kernels.files import CANDIDATE, TASKS, is_candidate_file, shown_path, source_hash, task_files, task_path
+from parity.schema.changes import changed_keys
 from parity.schema.labels import Label
 from parity.schema.receipt import Identity
 from parity.schema.row import Target
+from parity.schema.target_table import TransformersTarget
+from parity.workspace.root import Workspace
+from parity.workspace.rows import read_row
+
+
+def kernel_row_of(target: Target) -> str | None:
+    """Return the kernel row whose candidate a target's patch is given, if there is one."""
+    return target.kernel_row if isinstance(target, TransformersTarget) else None
+
+
+@dataclass(frozen=True, slots=True)
+class Patch:
+    """What a target's `patch` and `kernel_row` name."""
+
+    workspace: Workspace
+    file: Path
+    function: str
+    task: str | None
+
+    @classmethod
+    def of(cls, workspace: Workspace, target: Target) -> Self:
+        file, _, function = str(target.patch_function).rpartition(":")
+        task = None
+        if (row := kernel_row_of(target)) and not (task := read_row(workspace, row).kernel):
+            raise BadInput(f"a target's `kernel_row` must name a kernel row, and '{row}' is not one.")
+        return cls(workspace, (workspace.root / file).resolve(), function, task)
+
+    @property
+    def candidate(self) -> Path | None:
+        return self.workspace.root / task_path(self.task, CANDIDATE) if self.task else None
+
+    def check_files(self) -> None:
+        for path in filter(None, (self.file, self.candidate)):
+            if not path.is_file():
+                name = shown_path(self.workspace.root, path)
+                raise DidNotStart(f"the target's patch needs {name}, which is missing. Paths start at the workspace.")
+
+    def hashes(self) -> dict[str, str]:
+        """Return the hashes of the patch's file, the candidate and its helpers, by their paths in the workspace."""
+        names = filter(is_candidate_file, task_files(self.workspace, self.task)) if self.task else ()
+        root = self.workspace.root
+        return hash_files(root, [self.file, *(root / task_path(str(self.task), name) for name in names)])
+
+
+def hash_files(root: Path, paths: list[Path]) -> dict[str, str]:
+    return {shown_path(root, path): source_hash(read_bytes(path)) for path in paths if path.is_file()}
+
+
+def tested_files(ran: Identity) -> dict[str, str]:
+    """Return the hashes of the files that a patched run was made from, by their paths in the workspace."""
+    return {name: ran.executables.get(name, "") for name in ran.patch.files} if ran.patch else {}
+
+
+def changed_patch(workspace: Workspace, target: Target, ran: Identity) -> list[str]:
+    """Return `candidate`, `patch`, both or neither, for what has changed since a run."""
+    then = tested_files(ran)
+    now = hash_files(workspace.root, [workspace.root / name for name in then])
+    with suppress(BadInput):
+        changed = changed_keys(then, now | Patch.of(workspace, target).hashes())
+        return sorted({"candidate" if name.startswith(f"{TASKS}/") else "patch" for name in changed})
+    return ["kernel row"]
 
 
 def why_unproven(target: Target, ran: Identity) -> str | None:

@@ -22,8 +22,8 @@ from parity.kernels.harness.launches import LAUNCHES
 from parity.kernels.harness.loading import Kernel, RoleFailed, load_kernel, load_module, role_errors
 from parity.kernels.harness.worker import open_device, serve
 from parity.kernels.patches.calls import CallRecorder, entry_points, library_functions, name_of
-from parity.kernels.patches.files import Patch, hash_files
-from parity.kernels.patches.protocol import PatchJob, PatchReply
+from parity.kernels.patches.engine import PatchJob, PatchReply
+from parity.kernels.patches.proof import Patch, hash_files
 from parity.schema.kernel_contract import Fault
 from parity.schema.receipt import Identity, PatchEvidence
 from parity.schema.trace import Output, Request

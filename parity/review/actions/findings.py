@@ -12,19 +12,25 @@ from parity.errors import BadInput
 from parity.ledger import receipts
 from parity.ledger.index import Ledger
 from parity.ledger.receipts import StoredReceipt
-from parity.review.log.abridge import abridged
 from parity.review.log.event_log import Finding
-from parity.review.log.events import spare_copies, write_event
-from parity.review.log.tallies import count_of, count_run, drop_count, recorded_tallies, tally_of_run
+from parity.review.log.events import abridged, spare_copies, write_event
 from parity.review.log.working_log import WorkingEventLog
-from parity.review.policy.closings import why_not_fixed
 from parity.review.policy.fixes import fix_of, unlanded_sources, why_failure_returned
-from parity.review.policy.flakiness import failed_runs, is_same_engine, passes_to_close, tries_per_pass
-from parity.review.policy.likeness import Appearance, failure_kind
+from parity.review.policy.flakiness import (
+    count_of,
+    count_run,
+    drop_count,
+    failed_runs,
+    is_same_engine,
+    passes_to_close,
+    recorded_tallies,
+    tally_of_run,
+    tries_per_pass,
+)
+from parity.review.policy.pending import committed_inputs, uncovered_inputs
 from parity.review.policy.permissions import Approval, valid_approvals
-from parity.review.policy.state import open_findings, state_of
-from parity.review.policy.symptoms import first_symptoms, is_same_failure, symptoms_of
-from parity.review.policy.uncovered import committed_inputs, uncovered_inputs
+from parity.review.policy.state import open_findings, state_of, why_not_fixed
+from parity.review.policy.symptoms import Appearance, failure_kind, first_symptoms, is_same_failure, symptoms_of
 from parity.schema.codec import FORMAT, digest, now
 from parity.schema.receipt import Receipt
 from parity.schema.review import Closing, Diagnosis, Failure, Passed, StoredEvent, Tally

@@ -8,11 +8,9 @@ from parity.ledger.receipts import StoredReceipt
 from parity.review.log.event_log import Finding
 from parity.review.log.events import REVISIONS, write_event
 from parity.review.log.working_log import WorkingEventLog
-from parity.review.policy.endings import are_other_weights
-from parity.review.policy.permissions import is_new_model
-from parity.review.policy.since_failure import changes_since_failure
+from parity.review.policy.pending import changes_since_failure, uncovered_changes
+from parity.review.policy.permissions import are_other_weights, is_new_model
 from parity.review.policy.state import state_of
-from parity.review.policy.uncovered import uncovered_changes
 from parity.schema.codec import FORMAT, now
 from parity.schema.keys import Key
 from parity.schema.review import Change, Closing, Resolution, Revision, StoredEvent

@@ -1,18 +1,21 @@
-"""The protected values that differ between a commit and the working tree."""
+"""The protected values that differ between two trees, down to the settings that a change loosens."""
 
+import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from parity.errors import BadInput
 from parity.host.git import Repository
+from parity.review.log.event_log import EventLog
 from parity.schema.golden import Golden
 from parity.schema.keys import Key
-from parity.schema.review import Change
+from parity.schema.review import Change, Revision
 from parity.workspace.goldens import read_golden
 from parity.workspace.items import Item, Items, digest_at
 from parity.workspace.protected import row_items, workspace_items
@@ -23,6 +26,12 @@ from parity.workspace.tree import FOLDERS, CommitTree, Tree
 
 _ROW_ANYWHERE = re.compile(r"(?P<prefix>.*/|)models/[^/]+\.toml")
 _ROW_OR_GOLDEN = re.compile(r"models/([^/.][^/]*)\.toml|goldens/([^/.][^/]*)/(?!proposed/).+")
+_LOOSER_WHEN_LARGER = ("limits.", "timeout", "gate.atol", "gate.rtol", "timing.max_", "noise.")
+_LOOSER_WHEN_SMALLER = ("gate.within",)
+_LOOSER_WHEN_OFF = ("logprobs", "tokenize", "ignore_eos")
+"""These are on unless a target sets them."""
+_PRECISION = {"float32": 3, "float16": 2, "bfloat16": 1}
+_DEFAULTS = {"timeout": 600}
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,3 +197,85 @@ def describe(change: Change) -> str:
     of_name = f" of {name}" if name else ""
     was = "were" if kind in ("prompts", "signers", "runtimes", "checks", "tools") else "was"
     return f"the {thing}{of_name} {was} {verb}"
+
+
+class Setting(NamedTuple):
+    """A value under its dotted name. None stands for a value that is not set."""
+
+    name: str
+    before: Any
+    after: Any
+
+    def __str__(self) -> str:
+        return f"{self.name}: {value_text(self.before)} -> {value_text(self.after)}"
+
+    @property
+    def is_loosened(self) -> bool:
+        """Whether output that failed before may now pass. A limit that is set or unset counts, as it may be."""
+        name = self.name
+        before, after = (_DEFAULTS.get(name) if value is None else value for value in (self.before, self.after))
+        if name.startswith(_LOOSER_WHEN_LARGER + _LOOSER_WHEN_SMALLER):
+            if not (isinstance(before, int | float) and isinstance(after, int | float)):
+                return True
+            return after > before if name.startswith(_LOOSER_WHEN_LARGER) else after < before
+        if name == "dtype":
+            return _PRECISION.get(str(after), 0) < _PRECISION.get(str(before), 0)
+        if name == "cases" and isinstance(after, list):
+            return not isinstance(before, list) or not set(before) <= set(after)
+        if name == "attention_sums":
+            return bool(after != "float32")
+        if name in ("required", "patch", "kernel_row"):
+            return not after
+        return (name == "gate" and after != "exact") or (name in _LOOSER_WHEN_OFF and after is False)
+
+
+def value_text(value: Any) -> str:
+    return "(not set)" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def changed_settings(before: Any, after: Any, name: str = "") -> Iterator[Setting]:
+    """Yield each value that differs between two tables, at any depth."""
+    if before == after:
+        return
+    if not all(isinstance(value, dict | None) for value in (before, after)):
+        yield Setting(name, before, after)
+        return
+    old, new = before or {}, after or {}
+    for key in old | new:
+        yield from changed_settings(old.get(key), new.get(key), f"{name}.{key}".lstrip("."))
+
+
+def loosened_settings(change: Change) -> list[Setting]:
+    """Return the settings of an edited target or contract that let more output pass."""
+    if change.key.kind not in ("target", "contract") or change.before is None or change.after is None:
+        return []
+    return [each for each in changed_settings(change.before, change.after) if each.is_loosened]
+
+
+def anchors_dropped_by(log: EventLog, revision: Revision) -> list[tuple[str, str, str]]:
+    """Return the row, target and platform of each anchor that a revision removes, or leaves behind in a rename."""
+    removed = [each.key for each in revision.changes if each.new is None]
+    added_targets = [each.key for each in revision.changes if each.old is None and each.key.kind == "target"]
+    anchors = [key for key in removed if key.kind == "anchor"]
+    dropped = [(key.row, key.target, key.platform) for key in anchors]
+    for old in removed:
+        if old.kind == "target" and added_targets:
+            candidates = (*log.items(old.row), *anchors)
+            own = [key for key in candidates if key.is_of("anchor", old.row) and key.target == old.target]
+            dropped += [(new.row, new.target, key.platform) for new in added_targets for key in own]
+    return list(dict.fromkeys(dropped))
+
+
+def lost_anchors(log: EventLog, row: str) -> dict[str, list[str]]:
+    """Return, for each of a row's targets, the platforms on which it had an anchor and has none now."""
+    lost: dict[str, set[str]] = {}
+    for stored in log.revisions:
+        changes = stored.event.changes
+        if not any(each.new is None for each in changes) or all(each.key.row != row for each in changes):
+            continue
+        items = log.items(row)
+        for its_row, target, platform in anchors_dropped_by(log, stored.event):
+            is_lost = Key.of("target", row, target) in items and Key.of("anchor", row, target, platform) not in items
+            if its_row == row and is_lost and log.approvals(stored):
+                lost.setdefault(target, set()).add(platform)
+    return {target: sorted(platforms) for target, platforms in lost.items()}

@@ -1,20 +1,20 @@
 """The event log: all findings, diagnoses, revisions and reviews, and which of them are validly approved."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from parity.errors import BadInput
 from parity.ledger.receipts import StoredReceipt, parse_stored
 from parity.review.log.events import REVISIONS, event_paths, read_event, receipt_path
 from parity.review.log.source_history import SourceHistory
-from parity.review.signing.trust import Trust
+from parity.review.trust import Trust
 from parity.schema.keys import Key
 from parity.schema.receipt import Receipt
-from parity.schema.review import Diagnosis, Event, Failure, Reproduction, Review, Revision, Signed, StoredEvent
+from parity.schema.review import Change, Diagnosis, Event, Failure, Reproduction, Review, Revision, Signed, StoredEvent
 from parity.workspace.items import Items
 from parity.workspace.protected import row_items
 from parity.workspace.tree import CommitTree, Tree
@@ -227,3 +227,47 @@ class EventLog:
             except BadInput:
                 return None
         return self._receipts[path]
+
+
+class ApprovedChange(NamedTuple):
+    revision: StoredEvent[Revision]
+    change: Change
+
+
+Route = list[ApprovedChange]
+"""Approved changes of one value, each of which starts from the value that the one before led to."""
+
+
+def approved_changes(log: EventLog, key: Key) -> list[ApprovedChange]:
+    """Return every approved change of one value."""
+    return [
+        ApprovedChange(revision, change)
+        for revision in log.approved_revisions([key])
+        for change in revision.event.changes
+        if change.key == key
+    ]
+
+
+def routes(log: EventLog, key: Key, old: str | None, new: str | None, used: Collection[str]) -> list[Route]:
+    """Return the chains of approved revisions that lead from `old` to `new`.
+
+    An approval works once, so a chain holds none of the `used` revisions, and never ends in a revision that a later one
+    follows.
+    """
+    links = [link for link in approved_changes(log, key) if link.revision.id not in used]
+    followed = {name for link in links for name in link.revision.event.follows}
+    reached = {link.revision.id: [link] for link in links if link.change.old == old}
+    for _ in links:  # no route is longer than all the links together
+        for link in links:
+            before = next((route for route in reached.values() if route[-1].change.new == link.change.old), None)
+            if before and link.revision.id not in reached:
+                reached[link.revision.id] = [*before, link]
+    return [route for name, route in reached.items() if name not in followed and route[-1].change.new == new]
+
+
+def reachable(starts: Iterable[str | None], links: Collection[ApprovedChange]) -> set[str | None]:
+    """Return the digests that any number of these changes lead to from `starts`."""
+    values = set(starts)
+    for _ in links:
+        values |= {link.change.new for link in links if link.change.old in values}
+    return values

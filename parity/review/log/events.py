@@ -1,11 +1,14 @@
-"""The files under findings/: events, and the receipts that they name."""
+"""The files under findings/: events, and the receipts that they name, whole or abridged."""
 
 import re
 from typing import Any, cast
 
+from msgspec.structs import replace
+
 from parity.errors import BadInput
-from parity.ledger.receipts import StoredReceipt
+from parity.ledger.receipts import StoredReceipt, to_stored
 from parity.schema.codec import convert, digest, parse_json, readable
+from parity.schema.judgement import Problem
 from parity.schema.review import AnyEvent, Event, StoredEvent
 from parity.workspace.root import Workspace
 from parity.workspace.tree import Tree
@@ -66,3 +69,22 @@ def write_event(workspace: Workspace, stored: StoredEvent[Event], receipts: list
 def write_receipts(workspace: Workspace, folder: str, receipts: list[StoredReceipt]) -> None:
     for receipt in receipts:
         workspace.write(receipt_path(folder, receipt.id), receipt.data)
+
+
+def abridged(stored: StoredReceipt) -> StoredReceipt:
+    """Return a copy without the outputs, with each prompt's first divergence and each case's first problem of a kind.
+
+    A receipt that this would not halve is returned whole.
+    """
+    receipt, judgement = stored.receipt, stored.receipt.judgement
+    if not receipt.outputs:
+        return stored
+    problems: dict[tuple[str, str | None], Problem] = {}
+    for problem in judgement.problems:
+        problems.setdefault((problem.code, problem.case), problem)
+    prompts = [replace(each, divergences=each.divergences[:1]) for each in judgement.prompts]
+    judgement = replace(judgement, prompts=prompts, problems=list(problems.values()))
+    short = to_stored(
+        replace(receipt, outputs=[], scores=None, uncommitted=None, judgement=judgement, abridges=stored.id)
+    )
+    return short if 2 * len(short.data) <= len(stored.data) else stored

@@ -1,13 +1,18 @@
-"""The versions of source files in commits, in git's index and on disk. Paths start at the top of the repository."""
+"""What git knows of the sources: their versions, their edits, and where a branch left the trunk.
+
+Paths start at the top of the repository.
+"""
 
 import os
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from parity.errors import BadInput
 from parity.host.git import Repository
 
 Versions = dict[str, str]
 """git's object ID for each file or submodule that exists."""
+_TRUNKS = ("origin/HEAD", "origin/main", "origin/master", "main", "master")
 
 
 class Edit(NamedTuple):
@@ -86,3 +91,25 @@ class SourceHistory:
 def differing(one: Versions, other: Versions) -> set[str]:
     """Return the paths whose versions differ, including those that only one side has."""
     return {path for path, _ in one.items() ^ other.items()}
+
+
+def merge_base(repository: Repository, ref: str) -> tuple[str, str]:
+    """Return the commit that `ref` names, and the commit at which HEAD left it."""
+    if repository.is_shallow():
+        raise BadInput(
+            "this is a shallow clone, which hides history. "
+            "Run `git fetch --unshallow`, or check out with fetch-depth: 0."
+        )
+    if not (tip := repository.commit(ref)):
+        raise BadInput(f"unknown base '{ref}'. Fetch it, or name a commit that this clone has, such as origin/main.")
+    if not (base := repository.ask("merge-base", tip, "HEAD")):
+        raise BadInput(f"HEAD shares no history with the base '{ref}'. Name the branch that this one will merge into.")
+    return tip, base
+
+
+def fork_point(repository: Repository, head: str) -> str | None:
+    """Return where HEAD left the trunk, or None if no trunk is known or HEAD is a trunk without a remote."""
+    for trunk in _TRUNKS:
+        if fork := repository.ask("merge-base", trunk, head):
+            return fork if fork != head or trunk.startswith("origin/") else None
+    return None

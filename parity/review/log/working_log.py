@@ -9,13 +9,18 @@ from msgspec.structs import replace
 
 from parity.errors import BadInput, unknown
 from parity.host.console import note
-from parity.review.log.chains import routes
-from parity.review.log.event_log import EventLog, Finding
+from parity.review.log.event_log import EventLog, Finding, routes
 from parity.review.log.events import event_id, event_paths, spare_copies, write_event
-from parity.review.log.source_history import SourceHistory
-from parity.review.log.trunk import fork_point
-from parity.review.signing.signatures import sign, signing_key
-from parity.review.signing.trust import Trust, advice_without_a_key, allows_self_review, has_one_person, signers_before
+from parity.review.log.source_history import SourceHistory, fork_point
+from parity.review.trust import (
+    Trust,
+    advice_without_a_key,
+    allows_self_review,
+    has_one_person,
+    sign,
+    signers_before,
+    signing_key,
+)
 from parity.schema.keys import POLICY_KEY, SIGNERS_KEY, Key
 from parity.schema.review import Event, Revision, Signature, Signed, StoredEvent
 from parity.workspace.items import digest_at

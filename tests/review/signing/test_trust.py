@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from parity.review.log.working_log import WorkingEventLog
-from parity.review.signing.trust import Trust
+from parity.review.trust import Trust
 from parity.workspace.root import Workspace
 
 

@@ -1,4 +1,4 @@
-"""Which of its model's edges a row reaches, and giving it the built-in cases that it lacks."""
+"""Editing a row: pointing it at other model files, and giving it the built-in cases that it lacks."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +12,43 @@ from parity.reference.edges import edges_of
 from parity.reference.model import Reference, WeightlessReference
 from parity.rows.add import case_table, check_prompts
 from parity.rows.cases import CaseChoice, built_in, built_in_names
+from parity.schema.changes import changed_keys
+from parity.schema.codec import plain
 from parity.schema.edges import Edge, unreached
-from parity.schema.row import DEFAULT_TOKENS, Backend, Row
+from parity.schema.row import DEFAULT_TOKENS, Backend, Pin, Row
+from parity.workspace.pins import make_pin, resolve
 from parity.workspace.root import Workspace
 from parity.workspace.row_kind import kind_of
 from parity.workspace.rows import read_row, row_path
+from parity.workspace.seeded import materialize_tiny
 from parity.workspace.suites import read_suite, render_prompts
+
+
+def model_folder(workspace: Workspace, name: str) -> Path:
+    """Return the folder that holds a row's pinned files, after downloading or generating them if need be."""
+    pin = read_row(workspace, name).model
+    weights = resolve(workspace, pin)
+    if mismatch := weights.mismatch(pin):
+        raise BadInput(mismatch)
+    return min(weights.paths.values(), key=lambda path: len(path.parts)).parent.absolute()
+
+
+def repin(workspace: Workspace, name: str, model: str | None, revision: str | None) -> list[str]:
+    """Rewrite the row's [model] table and nothing else. Return the files whose hashes changed."""
+    old, path = read_row(workspace, name).model, row_path(name)
+    if source := model or old.repo or (old.path and str(workspace.root / old.path)):
+        new = make_pin(workspace, source, revision, old.trust_remote_code)
+    elif old.seeded and old.seeded.folder:
+        generated = materialize_tiny(workspace.root / old.seeded.folder, old.seeded.seed)
+        new = Pin(make_pin(workspace, str(generated), None, False).files, seeded=old.seeded)
+    else:
+        raise BadInput(f"{path} names no repository or folder. Pass --model.")
+    if new != old:
+        with workspace.locked():
+            document = tomlkit.parse(decode_text(workspace.read(path), path))
+            document["model"] = plain(new)
+            workspace.write(path, tomlkit.dumps(document).encode())
+    return sorted(changed_keys(old.files, new.files))
 
 
 @dataclass(frozen=True, slots=True)

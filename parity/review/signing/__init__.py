@@ -1,1 +1,0 @@
-"""SSH signatures, and whose signatures count."""
