@@ -13,7 +13,7 @@ from parity.engines.python import Decode, FunctionEngine, ModelEngine, backend_o
 from parity.errors import BadInput
 from parity.host.console import printable
 from parity.ledger import receipts
-from parity.report.judgement import receipt_lines
+from parity.report.result import ResultView
 from parity.run.measure import LoadedTarget, measure
 from parity.run.pipeline import make_receipt
 from parity.schema.codec import convert
@@ -53,7 +53,7 @@ class Checked:
         return self.verdict == "pass"
 
     def __repr__(self) -> str:
-        return printable("\n".join(receipt_lines(self.receipt)))
+        return printable("\n".join(ResultView(self.receipt).lines("verbose")))
 
 
 def check(

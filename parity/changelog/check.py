@@ -10,7 +10,8 @@ from parity.changelog.configs import Base, Catalog, Config
 from parity.changelog.document import Document
 from parity.changelog.entries import ChangelogEntry, read_entries
 from parity.changelog.links import LinkCheck, PullRequest, parse_link
-from parity.changelog.problems import ChangelogProblem, listed, quoted
+from parity.changelog.problems import ChangelogProblem, quoted
+from parity.host.words import listed
 from parity.schema.changes import changed_keys
 
 _RECIPES = {

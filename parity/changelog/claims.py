@@ -15,7 +15,8 @@ from parity.changelog.configs import Catalog, Config
 from parity.changelog.document import Document
 from parity.changelog.entries import ChangelogEntry
 from parity.changelog.images import Image, ImageDifference, compare
-from parity.changelog.problems import ChangelogProblem, Code, listed, quoted
+from parity.changelog.problems import ChangelogProblem, Code, quoted
+from parity.host.words import listed
 
 
 class Certainty(IntEnum):

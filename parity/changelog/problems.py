@@ -41,7 +41,3 @@ class ChangelogProblem:
 
 def quoted(text: str, limit: int = 200) -> str:
     return f"'{text}'" if len(text) <= limit else f"'{text[:limit]}...'"
-
-
-def listed(names: list[str], limit: int = 3) -> str:
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")

@@ -71,6 +71,12 @@ class Explanation:
     reference_reproduces: bool | None = None
     notes: list[str] = field(default_factory=list)
     """What was checked and found in order, and what could not be checked."""
+    unchecked: list[str] = field(default_factory=list)
+    """The notes on what could not be checked, which even a short report shows."""
+
+    def note_unchecked(self, text: str) -> None:
+        self.notes.append(text)
+        self.unchecked.append(text)
 
     @contextmanager
     def noting_errors(self, what: str) -> Iterator[None]:
@@ -79,13 +85,13 @@ class Explanation:
             with step(f"trying to {what}"):
                 yield
         except ParityError as error:
-            self.notes.append(f"Could not {what}: {str(error).splitlines()[0]}")
+            self.note_unchecked(f"Could not {what}: {str(error).splitlines()[0]}")
         except Exception as error:
             # An unusual architecture fails inside its own code or in one of torch's operations, as does a full memory.
             place = Path(traceback.extract_tb(error.__traceback__)[-1].filename).resolve()
             if place.is_relative_to(PACKAGE) and not isinstance(error, RuntimeError | MemoryError):
                 raise
-            self.notes.append(f"Could not {what} ({brief(error)}).")
+            self.note_unchecked(f"Could not {what} ({brief(error)}).")
 
 
 def counted(positions: int) -> str:

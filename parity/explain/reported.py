@@ -28,7 +28,7 @@ def explain_reported(loaded: LoadedTarget, run: Receipt, runners: Runners, resul
             margins = reference_margins(loaded, judgement, with_reports=False)
         causes = _built_in_causes(loaded, run, runners, result)
     except CannotRun as error:
-        result.notes.append(f"Could not tell whether this is rounding, which takes the weights: {error}")
+        result.note_unchecked(f"Could not tell whether this is rounding, which takes the weights: {error}")
         return False
     if margins:
         causes.append(_by_margin(max(margins, key=lambda each: each.gap / each.limit)))

@@ -6,9 +6,8 @@ from typing import Any
 
 from parity.checking.entry import CheckResult
 from parity.explain.causes import Explanation
-from parity.report.brief import brief_lines
 from parity.report.explain import cause_lines, explanation_json
-from parity.report.judgement import receipt_lines
+from parity.report.result import ResultView
 from parity.report.runs import summary_json
 from parity.run.summary import RunSummary
 from parity.schema.judgement import Verdict
@@ -18,12 +17,12 @@ _STATUSES: dict[Verdict, Status] = {"pass": "passing", "fail": "failing", "not-r
 
 
 def check_lines(result: CheckResult, *, verbose: bool = False) -> Iterator[str]:
-    yield from (receipt_lines if verbose else brief_lines)(result.stored.receipt)
+    yield from ResultView(result.stored.receipt).lines("verbose" if verbose else "brief")
     if not result.stored.receipt.judgement.quality and (quality := quality_text(result)):
         yield f"  quality: {quality}"
     if result.explanation:
         yield from cause_lines(result.explanation)
-        yield from (text for text in result.explanation.notes if verbose or text.startswith("Could not"))
+        yield from result.explanation.notes if verbose else result.explanation.unchecked
     if any(problem.code == "no-logprobs" for problem in result.stored.receipt.judgement.problems):
         yield "If this engine gives only token IDs, check it again with --no-logprobs."
 

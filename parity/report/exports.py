@@ -9,8 +9,8 @@ from parity.host.actions import code
 from parity.host.console import printable
 from parity.host.words import count
 from parity.report.data import ReportData, TargetDetail
-from parity.report.judgement import first_failure, receipt_lines
 from parity.report.matrix import finding_stage, link_lines, notices, row_summary, target_detail
+from parity.report.result import ResultView
 
 LIMIT = 60_000
 """GitHub refuses a comment of more than 65,536 characters."""
@@ -54,7 +54,7 @@ def _blocks(report: ReportData) -> Iterator[str]:
         yield from ["", *links]
     for entry in report.targets:
         for failure in entry.failures:
-            lines = html.escape(printable("\n".join(receipt_lines(failure.stored.receipt))), quote=False)
+            lines = html.escape(printable("\n".join(ResultView(failure.stored.receipt).lines("verbose"))), quote=False)
             title = code(f"{entry.row.row} {entry.target.target}: receipt {failure.stored.id[:12]}")
             yield f"\n<details><summary>{title}</summary>\n\n<pre>{lines}</pre>\n\n</details>"
 
@@ -67,7 +67,7 @@ def _detail(entry: TargetDetail) -> str:
     if not entry.failures:
         return target_detail(entry.target) or row_summary(entry.row)
     receipt = entry.failures[0].stored.receipt
-    return "; ".join([first_failure(receipt.judgement), *receipt.labels])
+    return "; ".join([ResultView(receipt).first_failure, *receipt.labels])
 
 
 def junit_report(report: ReportData) -> str:
@@ -96,10 +96,10 @@ def _case(entry: TargetDetail) -> Element:
     if status == "failing":
         lines: list[str] = []
         for failure in entry.failures:
-            lines += receipt_lines(failure.stored.receipt)
+            lines += ResultView(failure.stored.receipt).lines("verbose")
             if finding := failure.finding:
                 lines += [f"finding {finding.id}: {finding_stage(finding)}", f"next: {finding.step.command}"]
-        message = first_failure(entry.failures[0].stored.receipt.judgement) if entry.failures else "an open finding"
+        message = ResultView(entry.failures[0].stored.receipt).first_failure if entry.failures else "an open finding"
         SubElement(case, "failure", message=printable(message)).text = printable("\n".join(lines))
     elif status != "passing":
         SubElement(case, "skipped", message=f"{status}: {detail}".removesuffix(": "))

@@ -34,7 +34,7 @@ def details(comparison: LayerComparison) -> Iterator[str]:
             yield f"hint: {wrong.hint}"
         given = {each.name for each in comparison.tensors}
         if wrong.suspects[1:] and (lacking := [name for name in wrong.suspects if name not in given]):
-            yield f"to narrow it down, also save: {_listed(lacking)}"
+            yield f"to narrow it down, also save: {words.listed(lacking, _MOST_LISTED)}"
     if missing := comparison.not_compared:
         yield f"not compared: {', '.join(_ranges(missing))}"
     if len(comparison.prompt_ids) > 1 and (short := sum(tensor.tokens == 1 for tensor in comparison.tensors)):
@@ -43,7 +43,7 @@ def details(comparison: LayerComparison) -> Iterator[str]:
         yield f"up to {words.count(ties, 'token')} of a tensor had a wider limit, as their routing is near a tie"
     for reason in dict.fromkeys(comparison.ignored.values()):
         names = [name for name, why in comparison.ignored.items() if why == reason]
-        yield f"ignored {_listed(names)}: {reason}"
+        yield f"ignored {words.listed(names, _MOST_LISTED)}: {reason}"
 
 
 def label(tensor: ComparedTensor) -> str:
@@ -56,11 +56,6 @@ def share(error: float) -> str:
 
 def status_text(tensor: ComparedTensor) -> str:
     return _STATUS_WORDS[tensor.status]
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_LISTED:,} more" if names[_MOST_LISTED:] else ""
-    return ", ".join(names[:_MOST_LISTED]) + more
 
 
 def _ranges(stages: list[str]) -> Iterator[str]:

@@ -4,11 +4,11 @@ import shlex
 from collections.abc import Iterator
 from itertools import groupby
 
-from parity.host.words import count, table
+from parity.host.words import count, listed, table
 from parity.ledger.compare import Difference, OutputComparison, sections
 from parity.ledger.index import ReceiptSummary
 from parity.ledger.receipts import StoredReceipt
-from parity.report.judgement import receipt_lines
+from parity.report.result import ResultView
 
 _MOST_PROMPTS = 8
 
@@ -46,14 +46,13 @@ def _movement(found: dict[int, int], before: dict[int, int] | None, entry: Recei
         parts += [
             f"{prompt} matches (was {at})" for prompt, at in sorted((before or {}).items()) if prompt not in found
         ]
-    more = f" and {len(parts) - _MOST_PROMPTS} more" if len(parts) > _MOST_PROMPTS else ""
-    return ", ".join(parts[:_MOST_PROMPTS]) + more
+    return listed(parts, _MOST_PROMPTS)
 
 
 def show_lines(stored: StoredReceipt) -> Iterator[str]:
     receipt = stored.receipt
     yield f"receipt {stored.id}"
-    yield from receipt_lines(receipt, everything=True)
+    yield from ResultView(receipt).lines("full")
     yield from table(
         [["created", receipt.created], ["command", shlex.join(receipt.command)], ["exit", str(receipt.exit_status)]]
     )
@@ -85,8 +84,8 @@ def _output_lines(outputs: OutputComparison) -> Iterator[str]:
         yield f"outputs: the same, bit for bit, on {shared}{' (IDs only)' if outputs.ids_only else ''}"
     for run, prompts in (("first", outputs.only_first), ("second", outputs.only_second)):
         if prompts:
-            listed = ", ".join(map(str, prompts[:_MOST_PROMPTS])) + (", ..." if len(prompts) > _MOST_PROMPTS else "")
-            yield f"  not compared: {count(len(prompts), 'prompt')} that only the {run} run answered ({listed})"
+            some = ", ".join(map(str, prompts[:_MOST_PROMPTS])) + (", ..." if len(prompts) > _MOST_PROMPTS else "")
+            yield f"  not compared: {count(len(prompts), 'prompt')} that only the {run} run answered ({some})"
     for each in outputs.differences:
         ids = "the same IDs" if each.position is None else f"position {each.position}: {each.first} -> {each.second}"
         shift = f", log-probabilities moved by up to {each.largest_shift:.2g}" if each.largest_shift else ""

@@ -15,7 +15,7 @@ from markupsafe import Markup
 
 from parity.host import words
 from parity.host.console import escaped
-from parity.report import judgement, layers, matrix
+from parity.report import layers, matrix, result
 from parity.report.data import MOST_DETAILED, MOST_URGENT_FIRST, ReportData
 from parity.schema.kernel_report import Samples
 from parity.schema.layers import LayerComparison
@@ -49,7 +49,7 @@ def templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(judgement=judgement, layers=layers, matrix=matrix, words=words)
+    environment.globals.update(layers=layers, matrix=matrix, result=result, view=result.ResultView, words=words)
     environment.globals.update(percent=_percent, streaks=_streaks)
     environment.globals.update(drift_chart=drift_chart, layer_chart=layer_chart, timing_charts=timing_charts)
     return environment

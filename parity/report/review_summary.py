@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from parity.host.words import count, quoted
+from parity.host.words import count, listed, quoted
 from parity.ledger.receipts import StoredReceipt
 from parity.report.change_summary import ChangeSummary, margins_text, summarize_change
-from parity.report.judgement import first_failure
+from parity.report.result import ResultView
 from parity.review.diff.changes import anchors_dropped_by, golden_at
 from parity.review.diff.golden_diff import TokenChange, proposed_golden
 from parity.review.log.event_log import Finding
@@ -23,8 +23,6 @@ from parity.review.policy.symptoms import alike_groups
 from parity.schema.keys import Key
 from parity.schema.review import Diagnosis, Reproduction, Revision, StoredEvent
 from parity.workspace.anchors import unchanged_prompts
-
-_MOST_NAMES = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,19 +77,14 @@ def summarize(log: WorkingEventLog, subject: StoredEvent[Any]) -> ReviewSummary:
     )
 
 
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
-
-
 def _named(findings: list[Finding]) -> str:
     ids = [finding.id for finding in findings]
-    return f"finding {ids[0]}" if len(ids) == 1 else f"{count(len(ids), 'finding')} ({_some(ids)})"
+    return f"finding {ids[0]}" if len(ids) == 1 else f"{count(len(ids), 'finding')} ({listed(ids)})"
 
 
 def _failure(finding: Finding) -> str:
     receipt = finding.opening_receipt()
-    return f"{finding.row} {finding.target} fails with {first_failure(receipt.judgement)}" if receipt else "no receipt"
+    return f"{finding.row} {finding.target} fails with {ResultView(receipt).first_failure}" if receipt else "no receipt"
 
 
 def _diagnosis_points(log: WorkingEventLog, diagnosis: Diagnosis, groups: list[list[Finding]]) -> Iterator[str]:

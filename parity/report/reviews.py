@@ -6,9 +6,8 @@ from typing import Any
 
 from parity.host.actions import code
 from parity.host.words import count, indented
-from parity.report.brief import brief_lines
 from parity.report.change_summary import ChangeSummary, OldAndNew
-from parity.report.judgement import receipt_lines
+from parity.report.result import ResultView
 from parity.report.review_summary import CitedRun, ReviewSummary, summarize
 from parity.review.log.working_log import WorkingEventLog
 from parity.schema.review import StoredEvent
@@ -87,7 +86,7 @@ def _difference_lines(each: OldAndNew) -> list[str]:
 def _run_lines(run: CitedRun, everything: bool) -> Iterator[str]:
     yield f"{run.role}: receipt {run.name[:12]}{'' if run.stored else ', which is missing'}"
     if run.stored:
-        yield from (f"  {line}" for line in (receipt_lines if everything else brief_lines)(run.stored.receipt))
+        yield from (f"  {line}" for line in ResultView(run.stored.receipt).lines("verbose" if everything else "brief"))
 
 
 def review_markdown(summary: ReviewSummary) -> str:

@@ -9,17 +9,13 @@ from parity.host import actions
 from parity.host.actions import code
 from parity.host.words import age, count, indented
 from parity.ledger.receipts import StoredReceipt
-from parity.report.brief import brief_lines
-from parity.report.judgement import first_failure, receipt_lines
+from parity.report.result import ResultView
 from parity.run.against import EarlierRun
 from parity.run.forget import ForgetResult
 from parity.run.result import RunResult
 from parity.run.summary import RunSummary
-from parity.schema.codec import plain
-from parity.schema.judgement import PromptResult
 from parity.schema.receipt import Source
 from parity.workspace.root import Workspace
-from parity.workspace.row_kind import kind_of
 from parity.workspace.rows import row_path
 
 _CONCLUSIONS = {
@@ -40,7 +36,7 @@ def result_lines(result: RunResult, *, verbose: bool = False) -> Iterator[str]:
         first, *rest = indented(str(result.reason))
         yield from (f"{'ERROR' if result.bad_input else 'NOT-RUN':<7} {name}: {first.strip()}", *rest)
         return
-    first, *rest = (receipt_lines if verbose else brief_lines)(result.stored.receipt)
+    first, *rest = ResultView(result.stored.receipt).lines("verbose" if verbose else "brief")
     if result.stale:
         yield f"{'STALE':<7} {result.row} {result.target}: it passed, but not on what is here now"
         yield f"  changed since: {', '.join(result.stale)}"
@@ -90,7 +86,7 @@ def _advice_lines(result: RunResult, stored: StoredReceipt) -> Iterator[str]:
         return
     if result.unsaved:
         return
-    if kind_of(receipt).has_goldens and receipt.outputs:
+    if receipt.outputs:
         yield f"next: parity explain {target}"
     else:
         yield f"next: parity show {stored.id[:12]}"
@@ -106,10 +102,18 @@ def baseline_lines(baseline: EarlierRun) -> Iterator[str]:
 
 
 def summary_lines(summary: RunSummary) -> Iterator[str]:
-    """Sum up a whole command, leaving out what a single failure has already made plain."""
+    """Sum up a whole command, leaving out what a single result has already made plain."""
     if len(summary.results) != 1:
-        counts = Counter(result.verdict for result in summary.results)
-        yield f"{counts['pass']} passed, {counts['fail']} failed, {counts['not-run']} not run"
+        yield _totals(summary)
+    yield from _remarks(summary)
+
+
+def _totals(summary: RunSummary) -> str:
+    counts = Counter(result.verdict for result in summary.results)
+    return f"{counts['pass']} passed, {counts['fail']} failed, {counts['not-run']} not run"
+
+
+def _remarks(summary: RunSummary) -> Iterator[str]:
     if any(result.historical or result.not_reused for result in summary.results):
         yield ", ".join(f"{number} {kind.replace('_', ' ')}" for kind, number in _freshness(summary).items())
     is_plain = [result.verdict for result in summary.results] == ["fail"] and summary.exit_status == FAILED
@@ -200,57 +204,12 @@ def summary_json(summary: RunSummary, baselines: dict[RunResult, EarlierRun] | N
             "unsaved": result.unsaved,
             "historical": result.historical,
             "not_reused": result.not_reused,
-            **_judgement_json(result),
         }
-        if result.stored:
-            entry |= kind_of(result.stored.receipt).receipt_json(result.stored.receipt)
+        entry |= ResultView(result.stored.receipt).json() if result.stored else {"against": None, "prompts": []}
         if baseline := (baselines or {}).get(result):
             entry["baseline"] = _baseline_json(baseline)
         results.append(entry)
     return {"results": results, "counts": _freshness(summary), "self_reviewed": summary.self_reviewed}
-
-
-def _judgement_json(result: RunResult) -> dict[str, Any]:
-    if result.stored is None:
-        return {"against": None, "prompts": []}
-    receipt, judgement = result.stored.receipt, result.stored.receipt.judgement
-    return {
-        "gate": judgement.gate,
-        "against": judgement.against,
-        "labels": receipt.labels,
-        "commit": receipt.source and receipt.source.revision,
-        "dirty": bool(receipt.source and receipt.source.dirty),
-        "platform": receipt.identity.platform,
-        "weights": receipt.identity.weights,
-        "partial": receipt.partial,
-        "tries": receipt.tries,
-        "failed_tries": receipt.failed_tries,
-        "cases": judgement.cases,
-        "problems": judgement.problems,
-        "inconclusive": judgement.inconclusive,
-        "allowances": judgement.allowances,
-        "would_catch": judgement.would_catch,
-        "sharper": judgement.sharper,
-        "margins": [{**plain(each), "is_rounding": each.is_rounding} for each in judgement.margins],
-        "uncommitted": judgement.uncommitted,
-        "checks": [{**plain(check), "used": check.used} for check in judgement.checks],
-        "prompts": [_prompt_json(prompt, judgement.against) for prompt in judgement.prompts],
-    }
-
-
-def _prompt_json(result: PromptResult, against: str) -> dict[str, Any]:
-    details = ("expected", "actual", "expected_text", "actual_text", "margin", "margin_from", "closeness")
-    return {
-        "index": result.index,
-        "case": result.case,
-        "first_divergence": result.first and result.first.position,
-        **{name: getattr(result.first, name, None) for name in details},
-        "against": against,
-        "divergences": [each.position for each in result.divergences],
-        "positions": result.positions,
-        "judged": result.judged,
-        "drift": result.drift,
-    }
 
 
 def _baseline_json(baseline: EarlierRun) -> dict[str, Any]:
@@ -273,16 +232,10 @@ def _tested(source: Source | None) -> str:
 
 def run_markdown(summary: RunSummary) -> str:
     """Return the summary. The targets that decide the exit status come first, in case the end has to be cut."""
-    counts = (sum(result.verdict == verdict for result in summary.results) for verdict in ("pass", "fail", "not-run"))
-    lines = ["## parity run: {} passed, {} failed, {} not run".format(*counts), ""]
-    remarks = [*summary_lines(summary), *exit_status_lines(summary, offers_only=True)]
-    lines += [f"- {code(remark)}" for remark in remarks if not remark.endswith(" not run")]
-    lines += [
-        f"- The exit status is {summary.exit_status}.",
-        "",
-        "| Row | Target | Verdict | Detail |",
-        "|---|---|---|---|",
-    ]
+    remarks = [*_remarks(summary), *exit_status_lines(summary, offers_only=True)]
+    lines = [f"## parity run: {_totals(summary)}\n", *(f"- {code(remark)}" for remark in remarks)]
+    lines.append(f"- The exit status is {summary.exit_status}.\n")
+    lines += ["| Row | Target | Verdict | Detail |", "|---|---|---|---|"]
     for result in sorted(summary.results, key=lambda each: (_is_fine(summary, each), list(_MARKS).index(each.verdict))):
         detail = "<br>".join(code(line.strip()) for line in result_lines(result))
         verdict = f"{_MARKS[result.verdict]} {result.verdict}"
@@ -299,7 +252,7 @@ def run_annotations(workspace: Workspace, summary: RunSummary) -> Iterator[str]:
         at_fault = [result for result in summary.results if result.verdict == "not-run"]
     for result in at_fault:
         if result.stored and result.verdict == "fail":
-            message = first_failure(result.stored.receipt.judgement)
+            message = ResultView(result.stored.receipt).first_failure
         else:
             message = "\n".join(result_lines(result))
         title = " ".join(filter(None, ("parity:", result.row, result.target)))

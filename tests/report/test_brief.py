@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from parity.ledger import receipts
-from parity.report.brief import brief_lines
+from parity.report.result import ResultView
 from parity.schema.judgement import Check, Divergence, Judgement, Problem, PromptResult
 from parity.workspace.root import Workspace
 from tests.support.team import ROW, TARGET
@@ -19,7 +19,7 @@ def lines_of(team):
 
     def lines(prompts, problems, checks=()):
         judgement = Judgement("calibrated", "oracle", prompts, problems, list(checks))
-        return list(brief_lines(replace(receipt, verdict="fail", judgement=judgement)))
+        return ResultView(replace(receipt, verdict="fail", judgement=judgement)).lines()
 
     return lines
 
