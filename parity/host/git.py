@@ -58,6 +58,10 @@ class Repository:
         """Return the ID of the commit that `ref` names, or None."""
         return self.ask("rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
 
+    def commits_changing(self, path: str, most: int) -> list[str]:
+        """Return the latest commits that changed one of the workspace's files, newest first."""
+        return (self.ask("log", f"-{most}", "--format=%H", "--", self.prefix + path) or "").split()
+
     def matching(self, pattern: str) -> list[str]:
         """Return the files that a glob names from the workspace's folder, apart from those that git ignores."""
         listing = ["git", "ls-files", "-z", "--full-name", "--cached", "--others", "--exclude-standard", "--"]

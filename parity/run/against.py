@@ -11,7 +11,7 @@ from parity.errors import BadInput, CannotRun
 from parity.host.console import note
 from parity.ledger import receipts
 from parity.ledger.receipts import StoredReceipt
-from parity.review.policy.symptoms import is_worse, symptoms_of
+from parity.review.policy.symptoms import is_same_failure
 from parity.run.build import build
 from parity.run.pipeline import make_receipt
 from parity.schema.receipt import Receipt
@@ -95,5 +95,4 @@ def _conclusion(earlier: Receipt, current: Receipt) -> Conclusion:
         return "passes" if earlier.verdict == "pass" else "fixed"
     if earlier.verdict == "pass":
         return "introduced"
-    is_same = symptoms_of(earlier) == symptoms_of(current) and not is_worse(earlier, current)
-    return "predates" if is_same else "differs"
+    return "predates" if is_same_failure(earlier, current) else "differs"

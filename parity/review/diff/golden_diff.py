@@ -186,8 +186,8 @@ def _find(workspace: Workspace, key: Key, path: str, wanted: str | None) -> Orac
 def _places(workspace: Workspace, key: Key, path: str, wanted: str) -> Iterator[tuple[Tree, str]]:
     yield from ((workspace, path), (workspace, find_staged(workspace, key, wanted)))
     if repository := workspace.repository:
-        output = repository.ask("log", f"-{_COMMITS_SEARCHED}", "--format=%H", "--", repository.prefix + path) or ""
-        yield from ((CommitTree(repository, commit), path) for commit in output.split())
+        for commit in repository.commits_changing(path, _COMMITS_SEARCHED):
+            yield CommitTree(repository, commit), path
 
 
 def _read(tree: Tree, path: str) -> Oracle | None:

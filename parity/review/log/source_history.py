@@ -77,6 +77,28 @@ class SourceHistory:
             else:
                 commit = field.strip()
 
+    def changed_back(
+        self, edits: list[Edit], watched: set[str], head: str, forgiven_at: Collection[str | None]
+    ) -> set[str]:
+        """Return the watched files that these edits, or edits on disk since `head`, took back to an earlier version.
+
+        Whatever had come back by one of the commits `forgiven_at` does not count.
+        """
+        earlier: dict[str, set[str]] = {}
+        returned: set[str] = set()
+        for edit in edits:
+            if edit.path in watched:
+                returned.discard(edit.path)
+                if edit.new in earlier.get(edit.path, ()):
+                    returned.add(edit.path)
+                if edit.old:
+                    earlier.setdefault(edit.path, set()).add(edit.old)
+            if edit.commit in forgiven_at:
+                returned.clear()
+        edited = earlier.keys() & self.edited_since(head)
+        on_disk = {path for path, version in self.on_disk(edited).items() if version in earlier[path]}
+        return (returned - edited) | on_disk
+
     def is_source(self, path: str) -> bool:
         """Return whether a file may be part of the engine or kernel: it is neither prose nor parity's own."""
         prefix = self.repository.prefix

@@ -148,20 +148,7 @@ def why_failure_returned(log: EventLog, finding: Finding, receipt: Receipt, head
     dump = _dump_file(log, history, receipt)
     if dump.keys() & history.in_commit(head.commit).keys():  # a committed dump is all that its target runs
         watched &= dump.keys()
-    earlier: dict[str, set[str]] = {}
-    returned: set[str] = set()
-    for edit in edits:
-        if edit.path in watched:
-            returned.discard(edit.path)
-            if edit.new in earlier.get(edit.path, ()):
-                returned.add(edit.path)
-            if edit.old:
-                earlier.setdefault(edit.path, set()).add(edit.old)
-        if edit.commit in approved_in:  # an approval covers whatever had come back by then
-            returned.clear()
-    edited = earlier.keys() & history.edited_since(head.commit)
-    returned -= edited
-    returned |= {path for path, version in history.on_disk(edited).items() if version in earlier[path]}
+    returned = history.changed_back(edits, watched, head.commit, forgiven_at=approved_in)
     return f"{min(returned)} was changed and then changed back" if returned else None
 
 

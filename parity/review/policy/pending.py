@@ -173,10 +173,7 @@ def _as_it_failed(log: WorkingEventLog, finding: Finding, key: Key) -> Item | No
         if change.old == digest:
             return Item(change.path, digest, change.before)
     if repository := log.workspace.repository:
-        output = repository.ask(
-            "log", f"-{_COMMITS_SEARCHED}", "--format=%H", "--", repository.prefix + row_path(finding.row)
-        )
-        for commit in (output or "").split():
+        for commit in repository.commits_changing(row_path(finding.row), _COMMITS_SEARCHED):
             with suppress(BadInput):
                 items = row_items(CommitTree(repository, commit), finding.row)
                 if digest_at(items, key) == digest:

@@ -46,9 +46,12 @@ _CLEAR_MARGIN = 0.5
 FailureKind = frozenset[tuple[str, str]]
 
 
-def is_same_failure(finding: Finding, receipt: Receipt) -> bool:
-    """Return whether a run has a finding's symptoms in the cases that ran, and its error is not much larger."""
-    expected, first = set(first_symptoms(finding)), finding.opening_receipt()
+def is_same_failure(earlier: Finding | Receipt, receipt: Receipt) -> bool:
+    """Return whether a run has an earlier failure's symptoms in the cases that ran, and is not much worse."""
+    if isinstance(earlier, Finding):
+        expected, first = set(first_symptoms(earlier)), earlier.opening_receipt()
+    else:
+        expected, first = set(symptoms_of(earlier)), earlier
     if receipt.partial:
         judgement = receipt.judgement
         ran = {None, *(each.case for each in judgement.prompts), *(each.case for each in judgement.problems)}
