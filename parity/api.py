@@ -23,8 +23,7 @@ from parity.schema.receipt import Receipt
 from parity.schema.row import Row, Target
 from parity.workspace.job import JobSpec
 from parity.workspace.root import Workspace
-from parity.workspace.row_kind import kind_of
-from parity.workspace.rows import read_row, target_of
+from parity.workspace.rows import read_model_row, target_of
 
 _TARGET = "python"
 _GATE_FIELDS = (
@@ -78,11 +77,7 @@ def check(
     if model is not None and not all(hasattr(model, name) for name in ("config", "device", "dtype", "forward")):
         raise BadInput(f"a {type(model).__name__} is no transformers model. Pass a function as decode=FUNCTION.")
     here = Workspace.find(Path(workspace) if workspace else None)
-    definition = read_row(here, row)
-    if not kind_of(definition).has_goldens:
-        raise BadInput(
-            f"{row} has no token IDs to check. For a kernel, use `parity kernel run {row} --candidate FILE`."
-        )
+    definition = read_model_row(here, row)
     name = target or next(name for name in (_TARGET, f"{_TARGET}.check") if name not in definition.targets)
     alone = replace(definition, targets={name: _target(definition, row, target, model, dtype)})
     job = JobSpec(here, row, alone, name, RunOptions(["parity.check", row], cases=list(cases), repeat=repeat))

@@ -24,13 +24,12 @@ from parity.run.pipeline import make_receipt
 from parity.schema.job import RunOptions
 from parity.schema.keys import Key
 from parity.schema.receipt import Receipt
-from parity.schema.row import Backend, Row
+from parity.schema.row import Backend
 from parity.workspace.items import digest_at
 from parity.workspace.job import JobSpec
 from parity.workspace.protected import row_items
 from parity.workspace.root import Workspace
-from parity.workspace.row_kind import kind_of
-from parity.workspace.rows import read_job, read_row
+from parity.workspace.rows import read_job, read_model_row
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +47,7 @@ def explain(
     workspace: Workspace, row_name: str, target: str | None, options: ExplainOptions, receipt: str | None = None
 ) -> Explanation:
     """Explain the target's latest failure, or its latest run if it never failed. Nothing is recorded."""
-    _model_row(workspace, row_name)
+    read_model_row(workspace, row_name)
     log, given = WorkingEventLog(workspace), receipts.find(workspace, receipt) if receipt else None
     target = target or (given.receipt.target if given else _only_failing(log, row_name))
     read_job(workspace, row_name, target)
@@ -57,12 +56,6 @@ def explain(
     if (run.row, run.target) != (row_name, target):
         raise BadInput(f"receipt {stored.id[:12]} is a run of {run.row} {run.target}, not of {row_name} {target}.")
     return explain_run(log, whole_receipt(log, stored, options), options)
-
-
-def _model_row(workspace: Workspace, name: str) -> Row:
-    if not kind_of(row := read_row(workspace, name)).has_goldens:
-        raise BadInput(f"'{name}' has no token IDs to explain. A kernel's receipt names the check that failed.")
-    return row
 
 
 def _job(workspace: Workspace, run: Receipt, options: ExplainOptions) -> JobSpec:
@@ -89,7 +82,7 @@ def whole_receipt(log: WorkingEventLog, stored: StoredReceipt, options: ExplainO
 def explain_run(log: WorkingEventLog, stored: StoredReceipt, options: ExplainOptions) -> Explanation:
     """Explain the run of one whole receipt."""
     workspace, run = log.workspace, stored.receipt
-    row_name, target, row = run.row, run.target, _model_row(workspace, run.row)
+    row_name, target, row = run.row, run.target, read_model_row(workspace, run.row)
     loaded, items = LoadedTarget.load(_job(workspace, run, options)), row_items(workspace, row_name, row)
     if run.inputs.get(key := Key.of("oracle", row_name)) != items[key].digest:
         raise BadInput(f"the oracle has changed since run {stored.id[:12]}. Run it again: {_run(row_name, target)}.")

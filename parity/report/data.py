@@ -159,7 +159,7 @@ def prompt_details(workspace: Workspace, row: Row | None, receipt: Receipt) -> l
     results = [result for result in receipt.judgement.prompts if result.first or result.drift]
     results.sort(key=lambda each: (each.index not in failed, not each.first, 0 if each.first else -(each.drift or 0)))
     with suppress(BadInput):
-        if row and receipt.target in row.targets and kind_of(row).has_goldens:
+        if results and row and receipt.target in row.targets:
             loaded = LoadedTarget.load(JobSpec(workspace, receipt.row, row, receipt.target))
             current = inputs_of(
                 row_items(workspace, receipt.row, row), receipt.row, receipt.target, receipt.identity.platform

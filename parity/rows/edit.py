@@ -15,11 +15,10 @@ from parity.rows.cases import CaseChoice, built_in, built_in_names
 from parity.schema.changes import changed_keys
 from parity.schema.codec import plain
 from parity.schema.edges import Edge, unreached
-from parity.schema.row import DEFAULT_TOKENS, Backend, Pin, Row
+from parity.schema.row import DEFAULT_TOKENS, Backend, Pin
 from parity.workspace.pins import make_pin, resolve
 from parity.workspace.root import Workspace
-from parity.workspace.row_kind import kind_of
-from parity.workspace.rows import read_row, row_path
+from parity.workspace.rows import read_model_row, read_row, row_path
 from parity.workspace.seeded import materialize_tiny
 from parity.workspace.suites import read_suite, render_prompts
 
@@ -67,7 +66,7 @@ class Reach:
 
 def reach_of(workspace: Workspace, name: str, max_length: int | None, weights: Path | None) -> Reach:
     """Compare a row's prompts with its model's config. This loads no weights."""
-    row = _model_row(workspace, name)
+    row = read_model_row(workspace, name)
     lengths: dict[str, int] = {}
     with WeightlessReference(workspace, row.model, weights) as reference:
         for each in encode_suite(reference, row, read_suite(workspace, row)):
@@ -80,7 +79,7 @@ def adopt_cases(
     workspace: Workspace, name: str, choice: CaseChoice, weights: Path | None, backend: Backend
 ) -> list[str]:
     """Add built-in cases after a row's own, and return their names. Its oracle must then be proposed again."""
-    row = _model_row(workspace, name)
+    row = read_model_row(workspace, name)
     if present := [case for case in choice.only if case in row.cases]:
         raise BadInput(f"{name} already has a case named {present[0]}, so nothing was written.")
     with Reference(workspace, row.model, weights, backend) as reference:
@@ -96,10 +95,3 @@ def adopt_cases(
             document["cases"][case] = {"prompts": table.prompts, "tokens": table.tokens}
         workspace.write(path, tomlkit.dumps(document).encode())
     return list(cases)
-
-
-def _model_row(workspace: Workspace, name: str) -> Row:
-    row = read_row(workspace, name)
-    if not kind_of(row).has_goldens:
-        raise BadInput("only a model row has prompts. A kernel row's cases are in its contract.")
-    return row

@@ -12,8 +12,7 @@ from parity.schema.row import Backend, Row
 from parity.workspace.goldens import oracle_path, write_golden
 from parity.workspace.oracles import pack
 from parity.workspace.root import Workspace
-from parity.workspace.row_kind import kind_of
-from parity.workspace.rows import read_row
+from parity.workspace.rows import read_model_row
 from parity.workspace.suites import read_suite
 
 
@@ -28,8 +27,6 @@ class CaptureOptions:
 
 def capture_row(workspace: Workspace, row: Row, options: CaptureOptions) -> tuple[Golden, bytes]:
     """Capture an oracle for the row as it now stands, and return its JSON and its arrays."""
-    if not kind_of(row).has_goldens:
-        raise BadInput("only a model row has an oracle. A kernel row has a contract in its place.")
     suite, wanted = read_suite(workspace, row), Calibration(accept_incomplete=options.accept_incomplete)
     if name := options.from_target:
         if name not in row.targets:
@@ -41,7 +38,7 @@ def capture_row(workspace: Workspace, row: Row, options: CaptureOptions) -> tupl
 
 def capture_first(workspace: Workspace, name: str, options: CaptureOptions) -> str:
     """Write a row's first oracle, and return its path."""
-    row, path = read_row(workspace, name), oracle_path(name)
+    row, path = read_model_row(workspace, name), oracle_path(name)
     exists = BadInput(
         f"{path} exists, and capture never overwrites. A new one needs review: `parity golden propose {name}`."
     )

@@ -20,7 +20,7 @@ from parity.workspace.goldens import oracle_path
 from parity.workspace.items import Item
 from parity.workspace.protected import row_items
 from parity.workspace.root import Workspace
-from parity.workspace.rows import read_row
+from parity.workspace.rows import read_model_row
 
 
 class NothingToPropose(BadInput):
@@ -31,7 +31,7 @@ def propose_oracle(
     workspace: Workspace, name: str, request: RevisionRequest, options: CaptureOptions
 ) -> StoredEvent[Revision]:
     """Propose a new oracle, in a revision that also covers its pin and prompts and removes outdated anchors."""
-    row = read_row(workspace, name)
+    row = read_model_row(workspace, name)
     check_ready(workspace, request)
     golden, floats = capture_row(workspace, row, options)
     with workspace.locked():

@@ -34,8 +34,7 @@ from parity.schema.review import Change, Revision, StoredEvent
 from parity.workspace.goldens import anchor_path
 from parity.workspace.job import JobSpec
 from parity.workspace.root import Workspace
-from parity.workspace.row_kind import kind_of
-from parity.workspace.rows import read_job, read_row
+from parity.workspace.rows import read_job, read_model_row, read_row
 from parity.workspace.token_texts import token_texts
 
 Beyond = Callable[[LoadedTarget, Receipt], str | None]
@@ -168,10 +167,10 @@ class AnchorProposer:
         return list(targets.values())
 
     def _job(self, row: str, target: str) -> JobSpec:
+        read_model_row(self.workspace, row)
         job = read_job(self.workspace, row, target, self.options)
-        if job.target.reported_by or not kind_of(job.row).has_goldens:
-            what = "only reported" if job.target.reported_by else "not a model"
-            raise BadInput(f"{job} is {what}, so it cannot have an anchor.")
+        if job.target.reported_by:
+            raise BadInput(f"{job} is only reported, so it cannot have an anchor.")
         return job
 
     def _propose(self, job: JobSpec, *, ask_explain: bool) -> _Proposed:

@@ -11,7 +11,7 @@ from parity.schema.row import Case, Row, Target
 from parity.schema.target_table import parse_target
 from parity.workspace.job import JobSpec
 from parity.workspace.root import Workspace
-from parity.workspace.row_kind import kind_of
+from parity.workspace.row_kind import kind_name, kind_of
 from parity.workspace.tree import DiskTree, Tree
 
 
@@ -35,6 +35,17 @@ def read_row(tree: Tree, name: str) -> Row:
     data = parse_toml(tree.read(path), where)
     row = parse_row(data, where)
     kind_of(row, where).check_row(row, set(data), where)
+    return row
+
+
+def read_model_row(tree: Tree, name: str) -> Row:
+    """Read a row for a command that works on prompts, goldens or token IDs, and refuse a row of another kind."""
+    row = read_row(tree, name)
+    if not kind_of(row).has_goldens:
+        raise BadInput(
+            f"{name} is a {kind_name(row)} row, and only a model row has prompts, goldens and token IDs. "
+            f"Use `parity run {name}`, whose receipt names any check that fails."
+        )
     return row
 
 
