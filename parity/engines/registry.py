@@ -9,11 +9,11 @@ from parity.engines.code import PLUGIN_GROUP, plugin_file
 from parity.errors import BadInput, CannotRun, DidNotStart, brief, unknown
 from parity.host.console import step
 from parity.schema.codec import plain
-from parity.schema.row import Target
+from parity.schema.row import SHARED_ENGINE_KEYS, Target
 from parity.schema.target_table import Format1Target
 from parity.workspace.root import Workspace
 
-_COMMON_KEYS = frozenset(Target.__struct_fields__) - {"env", "options"}
+_COMMON_KEYS = frozenset(Target.__struct_fields__) - SHARED_ENGINE_KEYS
 _SHORT_DTYPES = {
     "float32": ("f32", "fp32", "float"),
     "bfloat16": ("bf16",),

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from parity.errors import BadInput, unknown
 from parity.host.files import sha256
-from parity.schema.codec import check_name, convert, parse_toml
+from parity.schema.codec import check_name, check_tables, convert, parse_toml
 from parity.schema.kernel_contract import Contract
 from parity.schema.kernel_report import Tool, Tools
 from parity.schema.keys import Key
@@ -37,10 +37,7 @@ def read_contract(tree: Tree, task: str) -> Contract:
 def parse_tools(data: bytes, where: str) -> dict[str, Tool]:
     """Parse a tools.toml file."""
     parsed = parse_toml(data, where)
-    # One table at a time first, so that an error names it.
-    if isinstance(tables := parsed.get("tools"), dict):
-        for name, table in tables.items():
-            convert(table, Tool, f"{where}: [tools.{check_name(name, 'tool')}]")
+    check_tables(parsed.get("tools"), Tool, "tool", where)
     return convert(parsed, Tools, where).tools
 
 

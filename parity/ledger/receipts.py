@@ -51,9 +51,6 @@ def parse_stored(data: bytes, path: str) -> StoredReceipt:
     return StoredReceipt(found, convert(content, Receipt, path), content)
 
 
-seal, unseal = to_stored, parse_stored
-
-
 def folder(workspace: Workspace) -> Path:
     return workspace.state / "receipts"
 

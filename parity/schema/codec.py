@@ -140,6 +140,12 @@ def convert(value: Any, kind: type[T], where: str) -> T:
         raise _explained(str(error), kind, where) from None
 
 
+def check_tables(tables: object, kind: type, noun: str, where: str) -> None:
+    """Check each named table, such as `[cases.NAME]`, by itself, so that an error is reported under that name."""
+    for name, table in tables.items() if isinstance(tables, dict) else ():
+        convert(table, kind, f"{where}: [{noun}s.{check_name(name, noun)}]")
+
+
 def _explained(error: str, kind: Any, where: str) -> BadInput:
     message, _, path = error.partition(" - at `$")
     path = path.rstrip("`").removeprefix(".")

@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 from parity.schema.codec import Name, Record, Sha256, digest
 from parity.schema.judgement import Judgement, Verdict
-from parity.schema.judgement import Problem as Problem  # plug-ins import it from here
 from parity.schema.kernel_report import KernelReport
 from parity.schema.labels import Label
 from parity.schema.row import Reported, Suite

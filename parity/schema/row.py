@@ -134,6 +134,15 @@ class Target(Record):
     options: dict[str, Any] = {}
     """Free-form settings, for an engine or a kind of row that declares none of its own."""
 
+    # Only an engine that declares one of these takes it. Each means the same to all that do, so parity can act on it
+    # without loading the engine.
+    command: Argv | None = None
+    serve: Argv | None = None
+    url: str | None = None
+    api_key_env: str | None = None
+    path: str | None = None
+    reported: Reported | None = None
+
     @property
     def is_quantized(self) -> bool:
         """Whether its weights or its KV cache are quantized, so that it has a golden of its own."""
@@ -153,37 +162,35 @@ class Target(Record):
         is_llama_cpp = self.engine == "openai" and runtime.get("owner") == "llamacpp"
         return structs.replace(self, attention_sums=self.attention_sums or "float16") if is_llama_cpp else self
 
-    # These keys mean the same to every engine that declares them, so parity can act on them without loading it.
-
     @property
     def program(self) -> list[str] | None:
         """The command that parity starts for this target, if it starts one."""
-        return getattr(self, "command", None) or getattr(self, "serve", None)
+        return self.command or self.serve
 
     @property
     def dump(self) -> str | None:
         """The file of token IDs that this target reads, if it reads one."""
-        return getattr(self, "path", None)
+        return self.path
 
     @property
     def reported_by(self) -> Reported | None:
         """Who ran the engine, if this target only reads what somebody else reported."""
-        return getattr(self, "reported", None)
+        return self.reported
 
     @property
     def server_url(self) -> str | None:
         """The address of this target's server, if the row gives one."""
-        return getattr(self, "url", None)
+        return self.url
 
     @property
     def patch_function(self) -> str | None:
         """The function that patches this target's model, as FILE:FUNCTION, if it has one."""
-        return getattr(self, "patch", None)
+        return None
 
     @property
     def secret_variables(self) -> list[str]:
         """The environment variables that hold this target's secrets."""
-        return [name] if (name := getattr(self, "api_key_env", None)) else []
+        return [self.api_key_env] if self.api_key_env else []
 
     @property
     def borrows_server(self) -> bool:
@@ -192,7 +199,11 @@ class Target(Record):
 
     def with_program(self, argv: list[str]) -> Self:
         """Return this target with another command line in place of `program`."""
-        return structs.replace(self, **{"command" if getattr(self, "command", None) else "serve": argv})
+        return structs.replace(self, command=argv) if self.command else structs.replace(self, serve=argv)
+
+
+SHARED_ENGINE_KEYS = frozenset({"env", "options", "command", "serve", "url", "api_key_env", "path", "reported"})
+"""The fields of `Target` that a row may set only for an engine that declares them."""
 
 
 class Row(Record):

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from parity.schema.codec import Name, convert
-from parity.schema.row import Argv, Reported, Target
+from parity.schema.row import Target
 
 FORMAT_1_ENGINES = ("transformers", "command", "llama-cpp", "vllm", "sglang", "file")
 """The engines whose keys are all declared here, so that every command can refuse any other key."""
@@ -25,15 +25,9 @@ class Format1Target(Target):
     attention: Literal["sdpa", "eager"] | None = None
     tf32: bool | None = None
     graph: bool = True
-    command: Argv | None = None
-    url: str | None = None
-    serve: Argv | None = None
     model: str | None = None
-    api_key_env: str | None = None
     tokenize: bool = True
-    path: str | None = None
     ignore_eos: bool = False
-    reported: Reported | None = None
 
 
 class TransformersTarget(Format1Target):
@@ -48,6 +42,10 @@ class TransformersTarget(Format1Target):
             raise ValueError("Write 'patch' as FILE.py:FUNCTION")
         if self.kernel_row and not self.patch:
             raise ValueError("'kernel_row' needs a 'patch', which puts the kernel into the model")
+
+    @property
+    def patch_function(self) -> str | None:
+        return self.patch
 
 
 def parse_target(table: Any, where: str, *, has_engine: bool = True) -> Target:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from parity.errors import BadInput, unknown
 from parity.host.sdk import PINNED_IMAGE
-from parity.schema.codec import FORMAT, Name, Record, check_name, convert, parse_toml
+from parity.schema.codec import FORMAT, Name, Record, check_tables, convert, parse_toml
 from parity.schema.labels import Label
 from parity.schema.receipt import Identity, Receipt
 from parity.schema.row import Backend
@@ -49,11 +49,8 @@ def read_runtimes(tree: Tree) -> dict[str, RuntimeImage]:
         return {}
     where = tree.label(RUNTIMES_PATH)
     data = parse_toml(tree.read(RUNTIMES_PATH), where)
-    # One table at a time first, so that an error names it. A newer format is refused as a whole.
-    convert({**data, "runtimes": {}}, Runtimes, where)
-    if isinstance(tables := data.get("runtimes"), dict):
-        for name, table in tables.items():
-            convert(table, RuntimeImage, f"{where}: [runtimes.{check_name(name, 'runtime')}]")
+    convert({**data, "runtimes": {}}, Runtimes, where)  # A newer format is refused as a whole.
+    check_tables(data.get("runtimes"), RuntimeImage, "runtime", where)
     return convert(data, Runtimes, where).runtimes
 
 

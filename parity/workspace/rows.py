@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from parity.errors import BadInput, unknown
-from parity.schema.codec import FORMAT, check_name, convert, parse_toml, plain
+from parity.schema.codec import FORMAT, check_name, check_tables, convert, parse_toml, plain
 from parity.schema.job import RunOptions
 from parity.schema.row import Case, Row, Target
 from parity.schema.target_table import parse_target
@@ -55,7 +55,7 @@ def parse_row(data: dict[str, Any], where: str) -> Row:
     try:
         row = convert(data | {"targets": {}} if isinstance(tables, dict) else data, Row, where)
     except BadInput:
-        _blame_case(data, where)
+        check_tables(data.get("cases"), Case, "case", where)
         raise
     has_engine = kind_of(row, where).has_goldens
     targets = {
@@ -63,13 +63,6 @@ def parse_row(data: dict[str, Any], where: str) -> Row:
         for name, table in (tables or {}).items()
     }
     return replace(row, targets=targets)
-
-
-def _blame_case(data: dict[str, Any], where: str) -> None:
-    """Raise the error of the one case that is at fault, under its own name."""
-    if isinstance(tables := data.get("cases"), dict):
-        for name, table in tables.items():
-            convert(table, Case, f"{where}: [cases.{check_name(name, 'case')}]")
 
 
 def target_of(row: Row, row_name: str, name: str) -> Target:
