@@ -17,41 +17,20 @@ from typing import Annotated, NoReturn
 import typer
 
 from parity import __version__
-from parity.cli import (
-    cases,
-    changelog,
-    check,
-    explain,
-    golden,
-    importing,
-    kernel,
-    layers,
-    ledger,
-    report,
-    review,
-    rows,
-    run,
-    signer,
-)
+from parity.cli import changelog, check, explain, kernel, results, review, rows, run
 from parity.cli.common import say, say_json, stdout_kept_for_json
 from parity.cli.help import CommandsByTask
 from parity.errors import BAD_INPUT, BadInput, ParityError, brief
 from parity.host.console import heartbeat, note, step
 
 app = typer.Typer(cls=CommandsByTask, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-app.add_typer(check.app)
-app.add_typer(rows.app)
-app.add_typer(cases.app)
-app.add_typer(run.app)
-app.add_typer(ledger.app)
-app.add_typer(explain.app)
-app.add_typer(review.app)
-app.add_typer(report.app)
-app.add_typer(golden.app, name="golden")
-app.add_typer(importing.app, name="import")
+for commands in (check.app, rows.app, run.app, results.app, explain.app, review.app):
+    app.add_typer(commands)
+app.add_typer(review.golden_app, name="golden")
+app.add_typer(rows.importing_app, name="import")
 app.add_typer(kernel.app, name="kernel")
-app.add_typer(layers.app, name="layers")
-app.add_typer(signer.app, name="signer")
+app.add_typer(explain.layers_app, name="layers")
+app.add_typer(review.signer_app, name="signer")
 app.add_typer(changelog.app, name="changelog")
 
 

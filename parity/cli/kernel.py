@@ -5,20 +5,8 @@ from typing import Annotated, Literal
 
 import typer
 
+from parity.cli import job_options
 from parity.cli.common import Json, Owner, command_line, find_workspace, group, say, say_json, say_lines
-from parity.cli.job_options import (
-    AllowKnown,
-    DryRun,
-    Export,
-    NoRecord,
-    Only,
-    Profile,
-    Repeat,
-    Require,
-    Resume,
-    Runtime,
-    Verbose,
-)
 from parity.cli.run import run_and_show
 from parity.errors import CANNOT_RUN, FAILED, OK, BadInput, worst
 
@@ -41,7 +29,7 @@ def run(
     backend: Annotated[str | None, typer.Option(metavar="B", help="The target named B: cpu, cuda or rocm.")] = None,
     target: Annotated[str | None, typer.Option(metavar="T", help="The target to run.")] = None,
     cases: Cases = None,
-    repeat: Repeat = 1,
+    repeat: job_options.Repeat = 1,
     candidate: Candidate = None,
     contract: Annotated[int | None, typer.Option(metavar="N", min=1, help="Judge by an earlier contract.")] = None,
     seed: Annotated[
@@ -49,16 +37,16 @@ def run(
     ] = None,
     tools: Annotated[list[str] | None, typer.Option("--tool", metavar="TOOL", help="Also run this checker.")] = None,
     timeout: Annotated[float | None, _TIMEOUT] = None,
-    runtime: Runtime = None,
-    dry_run: DryRun = False,
-    resume: Resume = False,
-    profile: Profile = False,
-    no_record: NoRecord = False,
-    allow_known: AllowKnown = False,
-    only: Only = False,
-    require: Require = None,
-    folder: Export = None,
-    verbose: Verbose = False,
+    runtime: job_options.Runtime = None,
+    dry_run: job_options.DryRun = False,
+    resume: job_options.Resume = False,
+    profile: job_options.Profile = False,
+    no_record: job_options.NoRecord = False,
+    allow_known: job_options.AllowKnown = False,
+    only: job_options.Only = False,
+    require: job_options.Require = None,
+    folder: job_options.Export = None,
+    verbose: job_options.Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Check a task's baseline and candidate, and on a GPU time them.
@@ -247,12 +235,8 @@ def qualify(
     for name, tool in tools.chosen(workspace, names).items():
         runs.append(found := tools.qualify(workspace, name, tool, timeout, {}))
         if not as_json:
-            say_lines(
-                [
-                    *tool_lines(found),
-                    *(f"  {control} control: {outcome}" for control, outcome in found.controls.items()),
-                ]
-            )
+            say_lines(tool_lines(found))
+            say_lines(f"  {control} control: {outcome}" for control, outcome in found.controls.items())
     if as_json:
         say_json({"tools": [*map(tool_json, runs)]})
     raise typer.Exit(worst(OK if each.qualified else FAILED if each.available else CANNOT_RUN for each in runs))

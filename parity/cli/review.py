@@ -1,12 +1,26 @@
-"""Closing findings and reviewing changes: `discard`, `diagnose`, `revise`, `review` and `guard`."""
+"""Closing findings and reviewing changes: `discard`, `diagnose`, `revise`, `review`, `guard`, `golden` and `signer`."""
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from parity.cli.common import Json, Key, find_workspace, group, say, say_json, say_lines
+from parity.cli.common import (
+    Json,
+    Key,
+    ReferenceBackend,
+    Row,
+    WeightsFolder,
+    command_line,
+    find_workspace,
+    group,
+    say,
+    say_json,
+    say_lines,
+)
+from parity.cli.rows import AcceptIncomplete
 from parity.errors import FAILED, OK, BadInput
 from parity.host.console import note
 
@@ -30,6 +44,16 @@ Supersede = Annotated[bool, typer.Option("--supersede", help="The new pin or con
 Base = Annotated[
     str | None, typer.Option(metavar="REF", help="Cover edits since this branch left REF. Default: the trunk.")
 ]
+golden_app = group("Capture a row's first oracle, or propose a golden for review.")
+
+FromTarget = Annotated[
+    str | None, typer.Option(metavar="T", help="Capture the oracle from this trusted target, not from the reference.")
+]
+signer_app = group("Edit the list of people who may sign.")
+
+Who = Annotated[str, typer.Argument(metavar="WHO", help="One person, usually by e-mail address.")]
+PublicKey = typer.Argument(metavar="PUBLIC_KEY_FILE", help="An SSH public key, such as ~/.ssh/id_ed25519.pub.")
+_NEXT_STEP = "The first signers land without review. Any later change needs `parity revise --reason TEXT`."
 
 
 def show_revision(workspace: "Workspace", stored: "StoredEvent[Revision]", as_json: bool) -> None:
@@ -201,3 +225,115 @@ def guard(
             print(actions.annotation("error", each.message, file=place, title=title))
         actions.write_summary(job_summary(workspace, result))
     raise typer.Exit(FAILED if violations else OK)
+
+
+@golden_app.command()
+def capture(
+    row: Row,
+    weights: WeightsFolder = None,
+    backend: ReferenceBackend = "cpu",
+    from_target: FromTarget = None,
+    accept_incomplete: AcceptIncomplete = False,
+    as_json: Json = False,
+) -> None:
+    """Capture a row's first oracle. It never overwrites one."""
+    from parity.rows.oracle import CaptureOptions, capture_first
+
+    path = capture_first(find_workspace(), row, CaptureOptions(weights, backend, from_target, accept_incomplete))
+    return say_json({"path": path}) if as_json else say(f"wrote {path}")
+
+
+@golden_app.command()
+def propose(
+    context: typer.Context,
+    reason: Reason,
+    rows: Annotated[list[str] | None, typer.Argument(metavar="ROW...", help="The row, or rows for anchors.")] = None,
+    targets: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--target",
+            metavar="T",
+            help="Propose this target's anchor, as T or ROW/T. Repeatable. Default: the row's oracle.",
+        ),
+    ] = None,
+    rounding: Annotated[
+        bool, typer.Option("--rounding", help="Diagnose and propose every moved anchor that explain calls rounding.")
+    ] = False,
+    findings: Findings = None,
+    supersede: Supersede = False,
+    base: Base = None,
+    weights: WeightsFolder = None,
+    backend: ReferenceBackend = "cpu",
+    from_target: FromTarget = None,
+    accept_incomplete: AcceptIncomplete = False,
+    key: Key = None,
+    as_json: Json = False,
+) -> None:
+    """Stage goldens beside the real ones. A second signer's approval installs them."""
+    from parity.explain.groups import cause_beyond_rounding
+    from parity.review.actions.revise import RevisionRequest
+    from parity.rows.oracle import CaptureOptions
+    from parity.rows.propose import propose_oracle
+    from parity.rows.propose_anchors import AnchorProposer
+    from parity.schema.job import RunOptions
+
+    rows = rows or []
+    workspace, request = find_workspace(), RevisionRequest(reason, key, findings or [], supersede, base)
+    proposer = AnchorProposer(workspace, request, RunOptions(command_line(context), weights), cause_beyond_rounding)
+    if rounding and (targets or findings):
+        raise BadInput("--rounding chooses the targets and the findings itself. Give it rows, or nothing.")
+    if from_target and (rounding or targets):
+        raise BadInput("--from-target proposes an oracle, so it does not go with --target or --rounding.")
+    if rounding:
+        revision = proposer.for_rounding(rows)
+    elif targets:
+        revision = proposer.for_targets([each for target in targets for each in _in_rows(target, rows)])
+    elif len(rows) == 1:
+        options = CaptureOptions(weights, backend, from_target, accept_incomplete)
+        revision = propose_oracle(workspace, rows[0], request, options)
+    else:
+        raise BadInput("name one row for its oracle, or pass --target T or --rounding for anchors.")
+    show_revision(workspace, revision, as_json)
+
+
+def _in_rows(target: str, rows: list[str]) -> list[tuple[str, str]]:
+    """Return the rows and the target that a `--target` stands for."""
+    row, slash, name = target.rpartition("/")
+    if not (slash or rows):
+        raise BadInput(f"which row is the target '{target}' in? Name the row, or pass --target ROW/{target}.")
+    return [(row, name)] if slash else [(each, name) for each in rows]
+
+
+@signer_app.command()
+def add(who: Who, key_file: Annotated[Path, PublicKey], as_json: Json = False) -> None:
+    """List a person's key in specs/signers."""
+    from parity.review.actions.signers import add_signer
+
+    signer = add_signer(find_workspace(), who, key_file)
+    if as_json:
+        return say_json({"signer": signer.name, "fingerprint": signer.fingerprint})
+    say(f"added {signer.name} ({signer.fingerprint}). {_NEXT_STEP}")
+
+
+@signer_app.command()
+def retire(who: Who, key_file: Annotated[Path | None, PublicKey] = None, as_json: Json = False) -> None:
+    """Retire one of a person's keys, or all. It stays listed, so that what it signed still verifies."""
+    from parity.review.actions.signers import retire_signer
+
+    retired = retire_signer(find_workspace(), who, key_file)
+    if as_json:
+        return say_json({"retired": [{"signer": each.name, "fingerprint": each.fingerprint} for each in retired]})
+    say_lines([*(f"retired {each.name} ({each.fingerprint})" for each in retired), "next: parity revise --reason TEXT"])
+
+
+@signer_app.command()
+def recover(
+    who: Who, key_file: Annotated[Path, PublicKey], reason: Reason, key: Key = None, as_json: Json = False
+) -> None:
+    """Replace a lost key when too few signers are left to review that. Reports show it from then on."""
+    from parity.review.actions.signers import recover
+
+    recovery = recover(find_workspace(), who, key_file, reason, key)
+    if as_json:
+        return say_json({"id": recovery.id})
+    say(f"signed recovery {recovery.short}. The guard blocks it, so an administrator must merge it on its own.")

@@ -1,13 +1,24 @@
-"""Setting up: `init`, `add`, `weights`, `pin` and `doctor`."""
+"""Setting up: `init`, `add`, `weights`, `pin`, `doctor`, `cases` and `import`."""
 
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from parity.cli.cases import BuiltInCases, MaxLength
-from parity.cli.common import Json, Owner, ReferenceBackend, Row, find_workspace, group, say, say_json, say_lines
+from parity.cli.common import (
+    Json,
+    Owner,
+    ReferenceBackend,
+    Row,
+    WeightsFolder,
+    find_workspace,
+    group,
+    say,
+    say_json,
+    say_lines,
+)
 from parity.errors import BadInput
+from parity.host.console import note
 
 app = group()
 
@@ -17,6 +28,14 @@ AcceptIncomplete = Annotated[
     bool,
     typer.Option("--accept-incomplete", help="Keep a golden that lacks some noise or fingerprints, and record which."),
 ]
+BuiltInCases = Annotated[
+    list[str] | None, typer.Option("--case", metavar="NAME", help="Take only this built-in case. Repeatable.")
+]
+MaxLength = Annotated[
+    int | None,
+    typer.Option(metavar="N", min=1, help="Cross every edge and prefill chunk within N tokens. Default: 8,704."),
+]
+importing_app = group("Make a row of another tool's goldens.")
 
 
 @app.command()
@@ -134,3 +153,86 @@ def doctor(as_json: Json = False) -> None:
     if as_json:
         return say_json({"checks": checks})
     say_lines(table([[check.state, check.name, check.detail] for check in checks]))
+
+
+@app.command()
+def cases(
+    row: Row,
+    adopt: Annotated[
+        bool, typer.Option("--adopt", help="Add the built-in cases that the row lacks. The edit then needs review.")
+    ] = False,
+    only: BuiltInCases = None,
+    max_length: MaxLength = None,
+    weights: WeightsFolder = None,
+    backend: ReferenceBackend = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Say which of its model's windows, chunks and RoPE lengths a row's prompts reach."""
+    from parity.host.words import table
+    from parity.rows.cases import CaseChoice
+    from parity.rows.edge_cases import how_to_reach
+    from parity.rows.edit import adopt_cases, reach_of
+
+    if only and not adopt:
+        raise BadInput("--case chooses what to adopt, so it needs --adopt.")
+    workspace = find_workspace()
+    adopted = adopt_cases(workspace, row, CaseChoice(only or (), max_length), weights, backend) if adopt else []
+    reach = reach_of(workspace, row, max_length, weights)
+    if as_json:
+        edges = [{"kind": edge.kind, "length": edge.length, "cases": reach.cases_across(edge)} for edge in reach.edges]
+        found = {"lengths": reach.lengths, "edges": edges, "missing": reach.missing, "adopted": adopted}
+        return say_json({"row": row, **found})
+    say_lines(table([["case", "longest"], *([case, f"{length:,}"] for case, length in reach.lengths.items())]))
+    for edge in reach.edges:
+        if across := reach.cases_across(edge):
+            say(f"reached: {edge}, by {edge.case if edge.case in across else across[0]}")
+        else:
+            remedy = "" if edge.case in reach.missing else f". To reach it: {how_to_reach(row, edge)}"
+            say(f"NOT reached: {edge}{remedy}")
+    if not reach.edges:
+        say("the model's config has no window, chunk or RoPE length to cross")
+    if reach.missing:
+        bound = f" --max-length {max_length}" if max_length else ""
+        say(f"the row lacks {', '.join(reach.missing)}. To add them: parity cases {row} --adopt{bound}")
+    if adopted:
+        say(f"added {', '.join(adopted)}. Next: parity golden propose {row} --reason TEXT")
+    elif adopt:
+        say("there was nothing to add")
+
+
+@importing_app.command("vllm-cpp")
+def vllm_cpp(
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A folder with greedy_ids.npy and its prompts.")],
+    row: Annotated[str, typer.Option("--row", metavar="ROW", help="The new row's name.")],
+    anchor: Annotated[bool, typer.Option("--anchor", help="Also make each our_ids file its target's anchor.")] = False,
+    owner: Owner = "",
+    backend: Annotated[
+        Literal["cpu", "cuda", "rocm"], typer.Option(help="Where the dumps were made, unless their lane says.")
+    ] = "cuda",
+    dtype: Annotated[str, typer.Option("--dtype", metavar="DTYPE", help="The dumps' precision.")] = "bfloat16",
+    eos_ids: Annotated[
+        list[int] | None,
+        typer.Option("--eos", metavar="ID", min=0, max=2**31 - 1, help="An end token that no output shows."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Import a golden folder of vllm.cpp: greedy_ids as the oracle, and a target for each our_ids file."""
+    from parity.rows.importing import Import, import_vllm_cpp
+
+    added, found = import_vllm_cpp(find_workspace(), Import(folder, row, owner, anchor, backend, dtype, eos_ids or []))
+    if found.unstable:
+        note(
+            f"warning: vLLM's own {found.repeats} repeats disagree on prompt {', '.join(map(str, found.unstable))}, "
+            "so a correct engine may diverge there too."
+        )
+    if as_json:
+        anchors = list(added.targets) if anchor else []
+        details = {"row": row, "prompts": len(found.prompts), "targets": list(added.targets), "anchors": anchors}
+        return say_json(details | {"eos_ids": found.eos_ids, "unstable": found.unstable})
+    say(f"imported {row}: {len(found.prompts)} prompts of up to {found.tokens} tokens. IDs only, weights unverified")
+    for name, target in added.targets.items():
+        say(f"  target {name} reads {target.dump}{', and is held to its anchor' if anchor else ''}")
+    if added.targets:
+        say(f"next: parity run {row}")
+    else:
+        say(f"the folder has no our_ids file. Next: add a target for your engine to models/{row}.toml")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from parity.cli import job_options
 from parity.cli.common import (
     Finding,
     Json,
@@ -19,20 +20,6 @@ from parity.cli.common import (
     say,
     say_json,
     say_lines,
-)
-from parity.cli.job_options import (
-    AllowKnown,
-    DryRun,
-    Export,
-    NoRecord,
-    Only,
-    Profile,
-    Repeat,
-    Require,
-    Resume,
-    Runtime,
-    Verbose,
-    print_commands,
 )
 from parity.errors import FAILED, OK, BadInput
 from parity.host import actions
@@ -68,30 +55,30 @@ def run(
     ] = None,
     target: Annotated[str | None, typer.Option(metavar="T", help="The target to run.")] = None,
     cases: Annotated[list[str] | None, typer.Option("--case", metavar="NAME", help="Run only this case.")] = None,
-    repeat: Repeat = 1,
+    repeat: job_options.Repeat = 1,
     weights: WeightsFolder = None,
-    runtime: Runtime = None,
-    dry_run: DryRun = False,
-    resume: Resume = False,
-    profile: Profile = False,
-    no_record: NoRecord = False,
-    allow_known: AllowKnown = False,
-    only: Only = False,
-    require: Require = None,
+    runtime: job_options.Runtime = None,
+    dry_run: job_options.DryRun = False,
+    resume: job_options.Resume = False,
+    profile: job_options.Profile = False,
+    no_record: job_options.NoRecord = False,
+    allow_known: job_options.AllowKnown = False,
+    only: job_options.Only = False,
+    require: job_options.Require = None,
     against: Annotated[
         str | None, typer.Option(metavar="REF", help="Also run in a clean worktree of REF, and compare.")
     ] = None,
     bisect: Annotated[
         bool, typer.Option("--bisect", help="For `git bisect run`: record no finding, exit 0, 1 or 125.")
     ] = False,
-    folder: Export = None,
+    folder: job_options.Export = None,
     jobs: Annotated[int, typer.Option(metavar="N", min=1, max=256, help="Run N targets at once on this machine.")] = 1,
     shard: Annotated[str | None, typer.Option(metavar="I/N", help="Run the Ith of N equal parts, from 1.")] = None,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Send the targets to this Ray cluster.")] = None,
     executor: Annotated[
         str | None, typer.Option(metavar="NAME[:ARG]", help="Run the jobs with this executor, such as process:4.")
     ] = None,
-    verbose: Verbose = False,
+    verbose: job_options.Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Check targets against their goldens."""
@@ -145,7 +132,7 @@ def run_and_show(
         resolve_ref(workspace, against)
     planned = plan(workspace, selection, options, policy.require)
     if dry_run:
-        return print_commands([(job, job_command(job)) for job in planned.jobs], as_json)
+        return job_options.print_commands([(job, job_command(job)) for job in planned.jobs], as_json)
     executor = executor_named(executor_name) if executor_name else executor_here(options.runtime)
     results, earlier_runs, jobs = [], {}, {(job.row_name, job.target_name): job for job in planned.jobs}
     for result in chain(planned.unreadable, run_jobs(workspace, planned.jobs, executor, policy)):
@@ -189,10 +176,10 @@ def job(request: str) -> None:
 def reproduce(
     context: typer.Context,
     finding: Finding,
-    repeat: Repeat = 1,
+    repeat: job_options.Repeat = 1,
     weights: WeightsFolder = None,
-    runtime: Runtime = None,
-    verbose: Verbose = False,
+    runtime: job_options.Runtime = None,
+    verbose: job_options.Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Run a finding again, and record whether it is the same failure."""
@@ -246,9 +233,9 @@ def forget(
 @app.command()
 def ingest(
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Receipts, or folders of them.")],
-    no_record: NoRecord = False,
-    allow_known: AllowKnown = False,
-    verbose: Verbose = False,
+    no_record: job_options.NoRecord = False,
+    allow_known: job_options.AllowKnown = False,
+    verbose: job_options.Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Take in receipts made elsewhere. Failures open findings, and passes are judged again."""

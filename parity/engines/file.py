@@ -8,7 +8,7 @@ from parity.judge.sanity import end_of
 from parity.schema.receipt import Identity
 from parity.schema.row import Reported
 from parity.schema.trace import Output, Request
-from parity.workspace.dumps import hash_of_dump
+from parity.workspace.source import hash_of_dump
 
 
 class FileSettings(EngineSettings):

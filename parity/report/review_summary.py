@@ -22,7 +22,7 @@ from parity.review.policy.state import state_of
 from parity.review.policy.symptoms import alike_groups
 from parity.schema.keys import Key
 from parity.schema.review import Diagnosis, Reproduction, Revision, StoredEvent
-from parity.workspace.anchors import unchanged_prompts
+from parity.workspace.goldens import unchanged_prompts
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,8 +15,7 @@ from parity.schema.codec import digest
 from parity.schema.golden import Golden
 from parity.schema.keys import Key
 from parity.schema.review import Change, Revision, StoredEvent
-from parity.workspace.anchors import unchanged_prompts
-from parity.workspace.goldens import oracle_path
+from parity.workspace.goldens import oracle_path, unchanged_prompts
 from parity.workspace.items import Item
 from parity.workspace.protected import row_items
 from parity.workspace.root import Workspace

@@ -26,8 +26,7 @@ from parity.schema.oracle import Oracle
 from parity.schema.receipt import Identity
 from parity.schema.row import Limits, Target
 from parity.schema.trace import Trace
-from parity.workspace.anchors import read_anchor
-from parity.workspace.goldens import anchor_path
+from parity.workspace.goldens import anchor_path, read_anchor
 from parity.workspace.job import JobSpec
 from parity.workspace.oracles import read_oracle
 from parity.workspace.quantized import as_loaded, read_quantized

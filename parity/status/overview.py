@@ -21,9 +21,8 @@ from parity.review.policy.symptoms import alike_groups, is_same_failure
 from parity.schema.receipt import NOT_STARTED_HERE, Receipt
 from parity.schema.review import Revision, StoredEvent, Tally
 from parity.schema.row import Row
+from parity.status.caches import CachedRow, RowCache, preload_receipts
 from parity.status.next_step import Step, diagnose_command, next_step, signing_advice
-from parity.status.receipt_cache import preload_receipts
-from parity.status.row_cache import CachedRow, RowCache
 from parity.status.staleness import Staleness
 from parity.workspace.job import JobSpec
 from parity.workspace.root import Workspace

@@ -13,13 +13,12 @@ from parity.ledger import receipts
 from parity.ledger.index import ReceiptSummary
 from parity.schema.receipt import Identity
 from parity.schema.row import Pin, Target
-from parity.workspace.dumps import dump_hash
 from parity.workspace.images import pinned_image, ran_outside_image, read_runtimes
 from parity.workspace.items import Items, changed_kinds, inputs_of
 from parity.workspace.job import JobSpec
 from parity.workspace.root import Workspace
 from parity.workspace.row_kind import kind_of
-from parity.workspace.source import SourceTree
+from parity.workspace.source import SourceTree, dump_hash
 
 _LIBRARIES = ("torch", "transformers", "triton")
 

@@ -1,4 +1,4 @@
-"""Which source files a run was made from."""
+"""Which source files, or which dump of token IDs, a run was made from."""
 
 import glob
 import hashlib
@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from parity.errors import BadInput
-from parity.host.files import HashCache
+from parity.host.files import HashCache, read_bytes, sha256
 from parity.host.git import Repository
 from parity.schema.codec import digest
 from parity.schema.receipt import Source
@@ -202,3 +202,12 @@ def _nested_content(repository: Repository, hashes: HashCache) -> str | None:
 
 def _blob_id(data: bytes) -> str:
     return hashlib.sha1(b"blob %d\0" % len(data) + data, usedforsecurity=False).hexdigest()
+
+
+def dump_hash(path: Path) -> str | None:
+    return hash_of_dump(path.name, read_bytes(path)) if path.is_file() else None
+
+
+def hash_of_dump(name: str, data: bytes) -> str:
+    """Return a dump's hash, which is the same in a checkout with Windows line ends."""
+    return sha256(data.replace(b"\r\n", b"\n") if name.endswith(".json") else data)

@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from parity.status import row_cache
+from parity.status import caches
 from tests.support.engines import run, scripted
 
 
@@ -30,7 +30,7 @@ def edit_in_disguise(path, old, new):
 @pytest.fixture
 def cached(team, monkeypatch):
     """A passing dump, whose row comes from the cache."""
-    monkeypatch.setattr(row_cache, "MIN_AGE_NS", 0)
+    monkeypatch.setattr(caches, "MIN_AGE_NS", 0)
     monkeypatch.setattr("parity.ledger.index.MIN_AGE_NS", 0)
     team.git("rm", "-q", "--cached", "out/ids.json")
     team.write(".gitignore", "out/\nbuild/\npids\n")
@@ -38,7 +38,7 @@ def cached(team, monkeypatch):
     team.commit()
     team.run(expect=0)
     with monkeypatch.context() as patch:
-        patch.setattr(row_cache, "read_row", None)
+        patch.setattr(caches, "read_row", None)
         assert changed(team, "dump") == []
     return team
 
@@ -98,7 +98,7 @@ def test_a_file_that_was_just_written_is_not_trusted_to_keep_its_times(team):
     team.write("models/tiny.toml", team.read("models/tiny.toml"))
     (team.root / ".parity/cache/rows").unlink(missing_ok=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(row_cache, "MIN_AGE_NS", 3600 * 10**9)
+        patch.setattr(caches, "MIN_AGE_NS", 3600 * 10**9)
         team.run(expect=0)
     assert not (team.root / ".parity/cache/rows").exists()
 
@@ -114,7 +114,7 @@ def test_a_receipt_that_is_copied_in_or_deleted_is_seen(cached, tmp_path):
 
 
 def test_a_finding_s_receipt_that_is_edited_is_no_longer_shown(cached, monkeypatch):
-    monkeypatch.setattr("parity.status.receipt_cache.MIN_AGE_NS", 0)
+    monkeypatch.setattr("parity.status.caches.MIN_AGE_NS", 0)
     cached.fail()
     for _ in range(2):
         assert "first seen just now; IDs only" in cached.parity("status", expect=1).out

@@ -1,9 +1,10 @@
-"""Each row's definition and the digests of its protected values, kept until a file that they came from changes.
+"""What `status` keeps of rows and findings until a file that it came from changes.
 
 Parsing and hashing a row's prompts and goldens takes milliseconds, which a thousand rows turn into seconds.
 """
 
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -13,8 +14,13 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from parity.schema.codec import parse_toml
+from parity.ledger.receipts import StoredReceipt
+from parity.review.log.event_log import Finding
+from parity.review.log.events import receipt_path
+from parity.review.log.working_log import WorkingEventLog
+from parity.schema.codec import convert, parse_toml
 from parity.schema.keys import Key
+from parity.schema.receipt import Receipt
 from parity.schema.row import Row, Target
 from parity.schema.target_table import parse_target
 from parity.workspace.cache import MIN_AGE_NS, Stamp, read_cache, stamp_of, write_cache
@@ -24,8 +30,6 @@ from parity.workspace.root import Workspace
 from parity.workspace.row_kind import kind_of
 from parity.workspace.rows import parse_row, read_row, row_path
 from parity.workspace.tree import DiskTree
-
-_NAME = "rows"
 
 Digests = list[tuple[str, str, str]]
 """The key, path and digest of each protected value."""
@@ -52,7 +56,7 @@ class CachedRow:
 class RowCache:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
-        self._entries = read_cache(workspace, _NAME, dict[str, msgspec.Raw]) or {}
+        self._entries = read_cache(workspace, "rows", dict[str, msgspec.Raw]) or {}
         self._decode = msgspec.msgpack.Decoder(_Entry).decode
         self._target = cache(_parse_target)
         self._has_changed = False
@@ -70,7 +74,9 @@ class RowCache:
     def save(self, names: set[str]) -> None:
         """Write what was learnt, and drop the rows that are not among `names`."""
         if self._has_changed:
-            write_cache(self._workspace, _NAME, {name: entry for name, entry in self._entries.items() if name in names})
+            write_cache(
+                self._workspace, "rows", {name: entry for name, entry in self._entries.items() if name in names}
+            )
 
     def _is_current(self, entry: _Entry) -> bool:
         root = str(self._workspace.root)
@@ -117,3 +123,21 @@ class _StampedTree(DiskTree):
     def list(self, folder: str) -> list[str]:
         self._note(folder)  # a folder's times change when a name in it does
         return super().list(folder)
+
+
+def preload_receipts(log: WorkingEventLog, findings: Iterable[Finding]) -> None:
+    """Give the log each finding's opening receipt, from the cache unless its file has changed."""
+    settled, root = time.time_ns() - MIN_AGE_NS, log.workspace.root
+    cached, kept = read_cache(log.workspace, "findings", dict[str, tuple[Stamp, Any]]) or {}, {}
+    has_changed = False
+    for finding in findings:
+        path = receipt_path(finding.id, name := finding.first.receipt)
+        stamp = stamp_of(f"{root}/{path}")
+        if path in cached and cached[path][0] == stamp:
+            _, content = kept[path] = cached[path]
+            log.add_receipt(finding.id, StoredReceipt(name, convert(content, Receipt, path), content))
+        elif stamp and stamp[-1] < settled and (stored := log.receipt(finding.id, name)) and stored.id == name:
+            kept[path], has_changed = (stamp, stored.content), True
+    if has_changed:
+        with suppress(OverflowError, UnicodeError):  # an engine may report a value that MessagePack cannot hold
+            write_cache(log.workspace, "findings", kept)
