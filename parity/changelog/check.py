@@ -37,7 +37,8 @@ class ChangelogCheck:
         for entry in self.new:
             keys = list(self._keys(entry))
             found += [*entry.problems, *keys, *self.links.check_link(entry), *self.links.check_citations(entry)]
-            if self.catalog.covered(names := [key.value for key in entry.keys]):
+            names = [key.value for key in entry.keys]
+            if self.catalog.covered(names):
                 # A misspelt key is one mistake, so the image of the config that it meant is not a second.
                 meant = [problem.expected for problem in keys if problem.code == "unknown-key" and problem.expected]
                 found += images.problems(entry, list(self.catalog.covered(names + meant).values()))

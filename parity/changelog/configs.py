@@ -111,7 +111,8 @@ def _master_config(document: Document, name: str, settings: dict[str, Node], lin
     fields = {key: node.plain() for key, node in settings.items()}
     if "image" in settings:
         line = document.line(settings["image"].start)
-    if not isinstance(image := fields.get("image") or "", str):
+    image = fields.get("image") or ""
+    if not isinstance(image, str):
         raise document.error_at(settings["image"].start, f"the image of {quoted(name)} must be one line of text.")
     others = tuple(dict.fromkeys(found for found in _images_in(fields, "") if found != image))
     return Config(name, image.strip(), document.name, line, fields, str(fields.get("framework") or name), others)
@@ -260,7 +261,9 @@ class _ForkPoint:
         self._repository = repository
 
     def read(self, path: Path) -> bytes | None:
-        if not (real := path.resolve()).is_relative_to(top := self._repository.top.resolve()):
+        real = path.resolve()
+        top = self._repository.top.resolve()
+        if not real.is_relative_to(top):
             raise BadInput(f"it is outside {top}.")
         name = real.relative_to(top).as_posix()
         blob = self._repository.blobs(self.id, [name]).get(name)

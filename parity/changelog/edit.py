@@ -51,7 +51,8 @@ def apply_fixes(check: ChangelogCheck, problems: list[ChangelogProblem]) -> tupl
         if entry.link and (check.base or entry is check.entries[-1]):
             for problem in check.links.check_link(entry):
                 if problem.code not in WARNINGS and problem.expected and not entry.link.node.shared:
-                    edits.append(_relink(document, entry.link, url := problem.expected))
+                    url = problem.expected
+                    edits.append(_relink(document, entry.link, url))
                     fixed.append(problem)
         expected[entry] = keys, description, url
     return _apply(document, edits, list(expected.values())), list(dict.fromkeys(fixed))
@@ -177,7 +178,8 @@ def draft_entry(check: ChangelogCheck, keys: list[str], messages: list[str]) -> 
     catalog, changed = check.catalog, check.changed()
     for key in keys:
         if not catalog.select(key):
-            hint = f" Did you mean '{nearest}'?" if (nearest := catalog.nearest(key)) else ""
+            nearest = catalog.nearest(key)
+            hint = f" Did you mean '{nearest}'?" if nearest else ""
             raise BadInput(f"--key '{key}' matches no config.{hint}")
     wanted = catalog.covered(keys).keys() if keys else catalog.configs.keys() - check.logged.keys()
     pending = [(was, now) for was, now in changed if now.name in wanted and _sentences(was, now)]

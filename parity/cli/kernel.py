@@ -137,7 +137,8 @@ def peers(
     from parity.kernels.sources import RoleFile
     from parity.schema.kernel_report import TrialOptions
 
-    read_contract(workspace := find_workspace(), task)
+    workspace = find_workspace()
+    read_contract(workspace, task)
     files = RoleFile.candidate(workspace, task, candidate), peer_files(workspace, task, more or [])
     plan = KernelPlan(task, backend, cases or [], seconds=timeout, trial=TrialOptions(seed=seed))
     found = time_beside_peers(workspace, plan, *files, jobs, unlisted)
@@ -233,7 +234,8 @@ def qualify(
 
     workspace, runs = find_workspace(), []
     for name, tool in tools.chosen(workspace, names).items():
-        runs.append(found := tools.qualify(workspace, name, tool, timeout, {}))
+        found = tools.qualify(workspace, name, tool, timeout, {})
+        runs.append(found)
         if not as_json:
             say_lines(tool_lines(found))
             say_lines(f"  {control} control: {outcome}" for control, outcome in found.controls.items())

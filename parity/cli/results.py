@@ -138,7 +138,8 @@ def report(
         raise BadInput("say which report to write: --html FILE, --markdown FILE or --junit FILE.")
     paths = [path for path, _ in wanted]
     _check_destinations(paths, as_json)
-    data = report_data(workspace := find_workspace())
+    workspace = find_workspace()
+    data = report_data(workspace)
     for path, render in wanted:
         text = render(data)
         if path == _STDOUT:

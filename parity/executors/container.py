@@ -59,7 +59,8 @@ def container_command(job: JobSpec, answer_folder: Path) -> list[str]:
 def _image(job: JobSpec) -> str:
     if not (name := job.options.runtime):
         raise BadInput("the executor 'container' needs --runtime NAME.")
-    if (runtime := named_runtime(job.workspace, name)).backend != job.target.backend:
+    runtime = named_runtime(job.workspace, name)
+    if runtime.backend != job.target.backend:
         raise BadInput(f"the runtime '{name}' is for {runtime.backend}, and {job} is not.")
     return runtime.image
 

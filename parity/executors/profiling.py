@@ -31,7 +31,8 @@ def profiler_command(job: JobSpec, folder: Path) -> list[str]:
         common = ["--target-processes", "all", "--clock-control", "none", "--launch-count", str(_MOST_LAUNCHES)]
         return ["ncu", *common, *detail, "--export", str(folder / "trace")]
     # rocprofv3 loads the libraries beside it, so one from PATH could bring in a second tree.
-    program = str(rocm.tree / "bin/rocprofv3") if (rocm := find_rocm()) else "rocprofv3"
+    rocm = find_rocm()
+    program = str(rocm.tree / "bin/rocprofv3") if rocm else "rocprofv3"
     if marks_its_start and not roctx_library():
         raise CannotRun("--profile needs ROCm's librocprofiler-sdk-roctx.so, to leave the inputs out of the trace.")
     traces = ["--kernel-trace", *["--marker-trace"] * marks_its_start]  # Pausing goes through the marker API.
@@ -60,7 +61,8 @@ class Recording:
 @contextmanager
 def recording(job: JobSpec) -> Iterator[Recording]:
     with tempfile.TemporaryDirectory(prefix="profile-", dir=job.workspace.state) as scratch:
-        (folder := Path(scratch) / "trace").mkdir()
+        folder = Path(scratch) / "trace"
+        folder.mkdir()
         command = profiler_command(job, folder)
         if not shutil.which(command[0]):
             raise CannotRun(f"--profile needs {command[0]}, which is not installed.")

@@ -101,7 +101,8 @@ def new_answer_path() -> Path:
 
 @contextmanager
 def answer_folder(workspace: Workspace) -> Iterator[Path]:
-    (folder := workspace.state.parent / new_answer_path()).mkdir(parents=True)
+    folder = workspace.state.parent / new_answer_path()
+    folder.mkdir(parents=True)
     try:
         yield folder
     finally:

@@ -141,7 +141,8 @@ def note(message: str) -> None:
 @contextmanager
 def step(label: str, total: int | None = None) -> Iterator[_Step]:
     """Name the work inside the block, such as "loading the model". Nothing is printed unless it proves slow."""
-    _display.steps.append(current := _Step(label, total))
+    current = _Step(label, total)
+    _display.steps.append(current)
     _display.noted = None
     try:
         yield current

@@ -94,7 +94,8 @@ def find_rocm() -> Rocm | None:
 
 def roctx_library() -> Path | None:
     """Return the library through which a program pauses rocprofv3, from the tree that rocprofv3 comes from."""
-    return min(rocm.tree.glob("lib/librocprofiler-sdk-roctx.so*"), default=None) if (rocm := find_rocm()) else None
+    rocm = find_rocm()
+    return min(rocm.tree.glob("lib/librocprofiler-sdk-roctx.so*"), default=None) if rocm else None
 
 
 def _is_tree(path: Path) -> bool:
@@ -152,7 +153,8 @@ def _link_prebuilt_aiter(cache: Path) -> None:
     packaged = [Path(folder, "jit") for folder in (spec and spec.submodule_search_locations) or ()]
     # An image that sets AITER_JIT_DIR has its kernels there, which is the folder above the cache.
     for module in (module for folder in (cache.parent, *packaged) for module in folder.glob("*.so")):
-        if not (link := cache / module.name).exists():
+        link = cache / module.name
+        if not link.exists():
             cache.mkdir(parents=True, exist_ok=True)
             link.unlink(missing_ok=True)  # It may lead into an installation that is gone.
             with suppress(FileExistsError):  # Another job was quicker.

@@ -27,7 +27,8 @@ def task_names(tree: Tree) -> list[str]:
 
 
 def read_contract(tree: Tree, task: str) -> Contract:
-    if not tree.has(path := task_path(check_name(task, "task"), CONTRACT)):
+    path = task_path(check_name(task, "task"), CONTRACT)
+    if not tree.has(path):
         if tree.list(task_path(task)):
             raise BadInput(f"{tree.label(path)} is missing.")
         raise unknown("kernel task", task, task_names(tree), tree.label(TASKS))
@@ -87,7 +88,8 @@ def kernel_items(tree: Tree, row_name: str, task: str) -> Items:
     for name in task_files(tree, task):
         if name != CONTRACT and not is_candidate_file(name):
             key = Key.of(_KEY_KINDS[name], row_name) if name in _KEY_KINDS else Key.of("reference", row_name, name)
-            items[key] = Item(path := task_path(task, name), source_hash(tree.read(path)))
+            path = task_path(task, name)
+            items[key] = Item(path, source_hash(tree.read(path)))
     if tools := read_tools(tree):
         items[Key.of("tools", row_name)] = item(TOOLS, tools)
     return items

@@ -41,6 +41,7 @@ def from_checkout(variable: str, path: str) -> ModuleType:
     """Load the file at `path` inside the folder that an environment variable names, or raise CannotRun."""
     if not (folder := os.environ.get(variable)):
         raise CannotRun(f"set {variable} to a checkout that holds {path}.")
-    if not (file := Path(folder, path).absolute()).is_file():
+    file = Path(folder, path).absolute()
+    if not file.is_file():
         raise CannotRun(f"there is no file {file}. Check {variable}.")
     return load_module(file)

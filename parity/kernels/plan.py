@@ -55,7 +55,8 @@ def contract_for(workspace: Workspace, plan: KernelPlan) -> Contract:
     """Return the task's contract, at the earlier version that a trial asks for, if any."""
     contract, version = read_contract(workspace, plan.task), plan.trial.contract
     for name in ("reference.py", "baseline.py"):
-        if not workspace.has(path := task_path(plan.task, name)):
+        path = task_path(plan.task, name)
+        if not workspace.has(path):
             raise BadInput(f"{path} is missing.")
     if version is not None and version not in contract.gates:
         raise unknown("contract version", str(version), map(str, contract.gates), task_path(plan.task, CONTRACT))

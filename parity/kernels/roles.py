@@ -74,9 +74,8 @@ def run_role(
             gpu_lock.share()
             loaded = _ask(child, LOAD, seconds)
             if loaded.fault:
-                return greeting.machine, RoleRun(implemented=False) if loaded.unimplemented else RoleRun(
-                    faults=[loaded.fault]
-                )
+                run = RoleRun(implemented=False) if loaded.unimplemented else RoleRun(faults=[loaded.fault])
+                return greeting.machine, run
             for case in progress(cases, f"{Path(job.folder).name}, {Path(job.file).name}"):
                 result = _run_case(child, gpu_lock, case, seconds)
                 if result is None:

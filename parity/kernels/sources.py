@@ -48,7 +48,8 @@ class RoleFile:
         file, colon, function = given.rpartition(":")
         if not (colon and function.isidentifier()):
             file, function = given, ""
-        if not (path := ((start or Path.cwd()) / file).resolve()).is_file():
+        path = ((start or Path.cwd()) / file).resolve()
+        if not path.is_file():
             raise BadInput(f"there is no file {file}. Give a kernel as FILE.py, FILE.py:FUNCTION or FILE.hip.")
         return cls(path, function or None)
 

@@ -141,7 +141,8 @@ def _run_tool(
     findings: dict[str, None] = {}
     awaited = {"the tool never said that it had finished": tool.finished, "was never called": re.escape(final_line)}
     with tempfile.TemporaryDirectory(prefix="parity-tool-") as folder:
-        failure = run_logged(command, workspace.root, env, tool.backend, seconds, log := Path(folder) / "log")
+        log = Path(folder) / "log"
+        failure = run_logged(command, workspace.root, env, tool.backend, seconds, log)
         with log.open(errors="replace") as lines:
             for line in lines:
                 if len(findings) < _MAX_FINDINGS and re.search(tool.finding, line):

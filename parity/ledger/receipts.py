@@ -67,7 +67,8 @@ def store(workspace: Workspace, stored: StoredReceipt, *, aside: bool = False, o
 
 def origin(workspace: Workspace, name: str) -> Origin:
     """Return where the receipt with this ID was made."""
-    if not (origin_path := _origin_path(workspace, name)).exists():
+    origin_path = _origin_path(workspace, name)
+    if not origin_path.exists():
         return "here"
     return "elsewhere" if origin_path.read_bytes() == b"elsewhere" else "unjudged"
 
@@ -92,7 +93,8 @@ def find(workspace: Workspace, prefix: str) -> StoredReceipt:
         return read(Path(prefix))
     if not re.fullmatch(r"[0-9a-f]{4,64}", prefix):
         raise BadInput(f"'{prefix}' is not a receipt's ID: give at least four of its hexadecimal digits.")
-    if (exact := folder(workspace) / f"{prefix}.json").exists():
+    exact = folder(workspace) / f"{prefix}.json"
+    if exact.exists():
         return read(exact)
     in_findings = (workspace.root / "findings").glob(f"*/receipts/{prefix}*.json")
     paths = {path.name: path for path in (*in_findings, *folder(workspace).rglob(f"{prefix}*.json"))}

@@ -93,7 +93,8 @@ def _diagnosis_points(log: WorkingEventLog, diagnosis: Diagnosis, groups: list[l
         stages = " or ".join(dict.fromkeys(state_of(log, finding).stage for finding in group))
         yield f"{_named(group)}, now {stages}: {_failure(group[0])}"
     for finding in (finding for group in groups for finding in group):
-        if (tally := count_of(log, finding).tally).flaky:
+        tally = count_of(log, finding).tally
+        if tally.flaky:
             yield f"{finding.id} is flaky: {tally.failures} of {tally.tries} tries failed"
         for stored in log.of(finding.id, Reproduction):
             yield f"run again by {stored.event.who} on {stored.event.where}: {stored.event.outcome}"
@@ -218,7 +219,8 @@ def _anchor_warnings(log: WorkingEventLog, revision: Revision) -> Iterator[str]:
         kind, row = change.key.kind, change.key.row
         if kind != "oracle" or (oracle := proposed_golden(log.workspace, change)) is None:
             continue
-        for key in filter(lambda key: key.startswith("anchor:"), items := log.items(row)):
+        items = log.items(row)
+        for key in filter(lambda key: key.startswith("anchor:"), items):
             target, platform = key.target, key.platform
             if (row, target, platform) in dropped or (anchor := golden_at(log.workspace, items, key)) is None:
                 continue

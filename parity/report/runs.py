@@ -188,7 +188,7 @@ def _freshness(summary: RunSummary) -> dict[str, int]:
 def summary_json(summary: RunSummary, baselines: dict[RunResult, EarlierRun] | None = None) -> dict[str, Any]:
     results = []
     for result in summary.results:
-        entry = {
+        entry: dict[str, Any] = {
             "row": result.row,
             "target": result.target,
             "verdict": result.verdict,

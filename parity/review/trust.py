@@ -13,8 +13,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from parity.errors import BadInput, CannotRun
-from parity.host import console, process
-from parity.host.console import note
+from parity.host import process
+from parity.host.console import note, paused
 from parity.host.files import write_atomic
 from parity.schema.keys import POLICY_KEY, SIGNERS_KEY
 from parity.schema.review import Change, Revision, Signed, StoredEvent
@@ -38,13 +38,15 @@ def sign(workspace: Workspace, key: Path | None, message: bytes) -> str:
         path = Path(chosen).expanduser()
         if not key and chosen.startswith(("key::", "ssh-")) and not path.exists():
             # git allows the public key itself here, with the private half in an agent.
-            (path := Path(scratch, "key.pub")).write_text(chosen.removeprefix("key::") + "\n")
+            path = Path(scratch, "key.pub")
+            path.write_text(chosen.removeprefix("key::") + "\n")
         if not path.is_file():
             raise BadInput(f"the key {chosen} is not a file. parity signs with an SSH key: pass --key KEY.")
-        with console.paused():  # ssh-keygen may ask for a passphrase
+        with paused():  # ssh-keygen may ask for a passphrase
             argv = ["ssh-keygen", "-Y", "sign", "-n", NAMESPACE, "-f", str(path.absolute())]
             done = process.run(argv, stdin=message, env=_prompt_settings())
-    if done.returncode or not signing_key(signature := done.stdout.decode().replace("\r\n", "\n")):
+    signature = "" if done.returncode else done.stdout.decode().replace("\r\n", "\n")
+    if not signing_key(signature):
         reason = "".join(done.stderr.decode(errors="replace").strip().splitlines()[-1:])
         if "passphrase" in reason and not _has_terminal():
             reason += ". There is no terminal to ask on, so load the key with `ssh-add` and pass its .pub file."
@@ -123,7 +125,8 @@ class Trust:
     def _verify(self, stored: StoredEvent[Signed], signer: Signer, signature: str) -> bool:
         if self.cache is None:
             return verify(signer, signature, stored.message)
-        if (marker := self.cache / stored.id).exists():
+        marker = self.cache / stored.id
+        if marker.exists():
             return True
         try:
             is_valid = verify(signer, signature, stored.message)

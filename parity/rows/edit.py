@@ -89,7 +89,8 @@ def adopt_cases(
         cases = built_in(reference, DEFAULT_TOKENS, CaseChoice(wanted, choice.max_length))
     with workspace.locked():
         check_prompts(workspace, name, cases)
-        document = tomlkit.parse(decode_text(workspace.read(path := row_path(name)), path))
+        path = row_path(name)
+        document = tomlkit.parse(decode_text(workspace.read(path), path))
         for case, table in case_table(name, cases).items():
             workspace.write(table.prompts, render_prompts(cases[case][1]))
             document["cases"][case] = {"prompts": table.prompts, "tokens": table.tokens}

@@ -46,7 +46,8 @@ def initialize(folder: Path, *, github: bool, hook: bool) -> Initialized:
     repository = workspace.need_repository("the hook") if hook else workspace.repository
     done = Initialized(scaffold(workspace))
     if github:
-        _write_workflows(place := repository or Repository(workspace.root, ""), done)
+        place = repository or Repository(workspace.root, "")
+        _write_workflows(place, done)
         _write_codeowners(workspace, place, done)
     if hook and repository:
         _write_hook(repository, done)
@@ -76,7 +77,8 @@ def _write_workflows(repository: Repository, done: Initialized) -> None:
 
 
 def _write_wheel(top: Path, done: Initialized) -> None:
-    if (path := top / _WHEEL).exists():
+    path = top / _WHEEL
+    if path.exists():
         done.notes.append(f"kept {_WHEEL}, which exists. Delete it to give CI the parity that is installed here.")
         return
     write_atomic(path, build_wheel())
@@ -150,7 +152,8 @@ def build_wheel() -> bytes:
     files = _package_files() | {f"{_INFO}/{name}": text.encode() for name, text in _metadata().items()}
     record = [f"{name},sha256={_record_hash(data)},{len(data)}\n" for name, data in files.items()]
     files[f"{_INFO}/RECORD"] = "".join([*record, f"{_INFO}/RECORD,,\n"]).encode()
-    with zipfile.ZipFile(packed := io.BytesIO(), "w") as wheel:
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as wheel:
         for name, data in files.items():
             entry = zipfile.ZipInfo(name)
             entry.external_attr = 0o100644 << 16

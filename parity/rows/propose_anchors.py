@@ -174,7 +174,8 @@ class AnchorProposer:
         return job
 
     def _propose(self, job: JobSpec, *, ask_explain: bool) -> _Proposed:
-        captured = capture_anchor(loaded := LoadedTarget.load(self.builds.built(job)))
+        loaded = LoadedTarget.load(self.builds.built(job))
+        captured = capture_anchor(loaded)
         key = captured.key
         path = anchor_path(key.row, key.target, key.platform)
         change = golden_change(WorkingEventLog(self.workspace), key, path, captured.anchor)

@@ -59,7 +59,8 @@ def write_spec(workspace: Workspace, name: str, owner: str, model: str, cases: d
     """Write a row's spec unless it has one. `cases` holds each case's number of prompts and of tokens."""
     from string import Template
 
-    if not workspace.has(path := f"specs/{name}.md"):
+    path = f"specs/{name}.md"
+    if not workspace.has(path):
         table = "\n".join(f"| `{case}` | {count} | {tokens} |" for case, (count, tokens) in cases.items())
         text = Template(template("spec.md")).substitute(
             name=name, owner=owner or "nobody yet", model=model, cases=table

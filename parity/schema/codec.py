@@ -96,7 +96,8 @@ def parse_json(data: bytes | str, where: str) -> Any:
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Refuse a repeated key, since a reviewer would read its first value and Python its last."""
-    if len(found := dict(pairs)) < len(pairs):
+    found = dict(pairs)
+    if len(found) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key '{key}' is given twice")
     return found

@@ -207,7 +207,8 @@ class StoredEvent(Generic[E]):
 
     @classmethod
     def of(cls, folder: str, event: Any) -> "StoredEvent[Any]":
-        return cls(digest(content := plain(event)), folder, event, content)
+        content = plain(event)
+        return cls(digest(content), folder, event, content)
 
     @property
     def path(self) -> str:

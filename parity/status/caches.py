@@ -131,7 +131,8 @@ def preload_receipts(log: WorkingEventLog, findings: Iterable[Finding]) -> None:
     cached, kept = read_cache(log.workspace, "findings", dict[str, tuple[Stamp, Any]]) or {}, {}
     has_changed = False
     for finding in findings:
-        path = receipt_path(finding.id, name := finding.first.receipt)
+        name = finding.first.receipt
+        path = receipt_path(finding.id, name)
         stamp = stamp_of(f"{root}/{path}")
         if path in cached and cached[path][0] == stamp:
             _, content = kept[path] = cached[path]

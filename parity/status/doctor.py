@@ -30,7 +30,6 @@ _LIBRARIES = {
     "ray": "Only --ray needs it: install parity's extra `fleet`.",
 }
 _PROGRAMS = {"git": "The guard needs it.", "ssh-keygen": "Signing and the guard need it: install OpenSSH."}
-CheckFields = tuple[str, Literal["ok", "missing", "broken", "warning"], str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +41,7 @@ class DoctorCheck:
 
 def examine(folder: Path) -> list[DoctorCheck]:
     checks = [DoctorCheck("python", "ok", platform.python_version()), *_software(), *map(_device, get_args(Backend))]
-    checks += [DoctorCheck(*line) for line in runtime_checks()]
+    checks += _runtime_checks()
     checks += [
         DoctorCheck("plug-in", "warning", f"{each} is ignored, because a built-in engine has that name.")
         for each in hidden_plugins()
@@ -61,7 +60,8 @@ def _software() -> Iterator[DoctorCheck]:
         except metadata.PackageNotFoundError:
             yield DoctorCheck(name, "missing", advice)
     for name, advice in _PROGRAMS.items():
-        yield DoctorCheck(name, "ok", path) if (path := shutil.which(name)) else DoctorCheck(name, "missing", advice)
+        path = shutil.which(name)
+        yield DoctorCheck(name, "ok", path) if path else DoctorCheck(name, "missing", advice)
 
 
 def _device(backend: Backend) -> DoctorCheck:
@@ -114,43 +114,43 @@ def _weights(workspace: Workspace, name: str, row: Row) -> DoctorCheck:
 
 def _programs(workspace: Workspace, name: str, row: Row) -> Iterator[DoctorCheck]:
     for target_name, target in row.targets.items():
+        label = f"target {name} {target_name}"
         if argv := target.program:
             found = shutil.which(workspace.root / argv[0] if "/" in argv[0] else argv[0])
-            yield DoctorCheck(f"target {name} {target_name}", "ok" if found else "missing", argv[0])
+            yield DoctorCheck(label, "ok" if found else "missing", argv[0])
         elif target.dump:
-            yield DoctorCheck(
-                f"target {name} {target_name}",
-                "ok" if (workspace.root / target.dump).is_file() else "missing",
-                target.dump,
-            )
+            yield DoctorCheck(label, "ok" if (workspace.root / target.dump).is_file() else "missing", target.dump)
         elif module := plugin_hashes(workspace, target) and plugin_file(target.engine):
-            yield DoctorCheck(f"target {name} {target_name}", "ok", str(module))
+            yield DoctorCheck(label, "ok", str(module))
 
 
-def runtime_checks() -> Iterator[CheckFields]:
+def _runtime_checks() -> Iterator[DoctorCheck]:
     program = shutil.which(Containers.find().program)
-    yield "containers", "ok" if program else "missing", program or "Only --runtime needs docker or podman."
+    yield DoctorCheck("containers", "ok" if program else "missing", program or "Only --runtime needs docker or podman.")
     try:
         if image := sdk.declared_image():
-            yield "image", "ok", f"{image}, declared by {sdk.IMAGE_VARIABLE}"
-        yield from _rocm(rocm := sdk.find_rocm())
-        yield "compile caches", "ok", str(Path(sdk.cache_environment(rocm)["TRITON_CACHE_DIR"]))
+            yield DoctorCheck("image", "ok", f"{image}, declared by {sdk.IMAGE_VARIABLE}")
+        rocm = sdk.find_rocm()
+        yield from _rocm(rocm)
+        yield DoctorCheck("compile caches", "ok", str(Path(sdk.cache_environment(rocm)["TRITON_CACHE_DIR"])))
     except BadInput as error:
-        yield "runtime", "broken", str(error)
+        yield DoctorCheck("runtime", "broken", str(error))
 
 
-def _rocm(rocm: sdk.Rocm | None) -> Iterator[CheckFields]:
+def _rocm(rocm: sdk.Rocm | None) -> Iterator[DoctorCheck]:
     if rocm is None:
-        yield "rocm tree", "missing", "No ROCm library tree is installed. torch's own wheels may not need one."
+        yield DoctorCheck(
+            "rocm tree", "missing", "No ROCm library tree is installed. torch's own wheels may not need one."
+        )
         return
     others = [str(tree) for tree in rocm.others if tree != rocm.build_tree]
     unused = f"; not used: {', '.join(others)}" if others else ""
-    yield "rocm tree", "ok", f"{rocm.tree}{unused}"
+    yield DoctorCheck("rocm tree", "ok", f"{rocm.tree}{unused}")
     if rocm.build_tree != rocm.tree:
-        yield "rocm build tree", "ok", str(rocm.build_tree)
+        yield DoctorCheck("rocm build tree", "ok", str(rocm.build_tree))
     if rocm.strays:
         named = "; ".join(f"{variable} names {tree}" for variable, tree in rocm.strays)
         advice = "parity's jobs leave that out. Other programs can abort when they load COMGR from both"
-        yield "rocm mixture", "warning", f"{named}. {advice}."
+        yield DoctorCheck("rocm mixture", "warning", f"{named}. {advice}.")
     profiler = rocm.tree / "bin/rocprofv3"
-    yield "rocprofv3", "ok" if shutil.which(profiler) else "missing", str(profiler)
+    yield DoctorCheck("rocprofv3", "ok" if shutil.which(profiler) else "missing", str(profiler))

@@ -100,7 +100,8 @@ class Staleness:
             gone = "/" in argv[0] and not Path(argv[0]).is_absolute() and not (root / argv[0]).exists()
             return gone or any(self._hash(path) != ran.executables.get(name) for name, path in own.items())
         if (recorded := ran.executables.get(f"{target.engine} plug-in")) and not in_image:
-            return not (path := self._plugin_file(target.engine)) or self._hash(path) != recorded
+            path = self._plugin_file(target.engine)
+            return not path or self._hash(path) != recorded
         return False
 
     def _weights_differ(self, pin: Pin, target: Target, ran: Identity) -> bool:

@@ -93,7 +93,8 @@ def _unquantized(settings: Settings) -> Settings:
 
 
 def _of_known_type(settings: Settings, where: str) -> Settings:
-    if not isinstance(model_type := settings.get("model_type"), str):
+    model_type = settings.get("model_type")
+    if not isinstance(model_type, str):
         raise BadInput(f"{where} has no model_type, so it is not a config that transformers can read.")
     if model_type in transformers.CONFIG_MAPPING:
         return settings

@@ -26,7 +26,8 @@ def stamp_of(path: str) -> Stamp | None:
     """Return the stamp of what a path leads to, or None if there is nothing of that name."""
     stat = None
     try:
-        if S_ISLNK((stat := os.lstat(path)).st_mode):
+        stat = os.lstat(path)
+        if S_ISLNK(stat.st_mode):
             stat = os.stat(path)  # noqa: PTH116 (a Path each is too slow for 1,000 rows)
     except OSError:
         return _BROKEN_LINK if stat else None

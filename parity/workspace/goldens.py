@@ -67,7 +67,8 @@ def read_floats(tree: Tree, path: str, golden: Golden) -> bytes | None:
         return None
     if not tree.has(floats):
         raise BadInput(f"corrupt golden: {tree.label(floats)} is missing. If git ignores it, run `parity init`.")
-    if sha256(data := tree.read(floats)) != golden.floats:
+    data = tree.read(floats)
+    if sha256(data) != golden.floats:
         raise BadInput(
             f"corrupt golden: {tree.label(floats)} does not have the hash that {path} records. "
             f"Restore it with `git checkout -- {floats}`."

@@ -135,7 +135,8 @@ def _model_files(fetch: Fetch, model: str, trust_remote_code: bool, templates: l
         return {name: path for name in names if (path := fetch(name))}
 
     def required(names: Iterable[str]) -> dict[str, Path]:
-        paths = present(wanted := sorted(set(names)))
+        wanted = sorted(set(names))
+        paths = present(wanted)
         if missing := [name for name in wanted if name not in paths]:
             raise BadInput(f"{model} has no {missing[0]}.")
         return paths
@@ -165,7 +166,8 @@ def _model_files(fetch: Fetch, model: str, trust_remote_code: bool, templates: l
 
 
 def _json_object(path: Path) -> dict[str, object]:
-    if not isinstance(value := parse_json(read_bytes(path), str(path)), dict):
+    value = parse_json(read_bytes(path), str(path))
+    if not isinstance(value, dict):
         raise BadInput(f"{path} is not a JSON object.")
     return value
 

@@ -24,14 +24,18 @@ def row_items(tree: Tree, name: str, row: Row | None = None) -> Items:
         items |= kind_of(row).protected_values(tree, path, name, row)
         for target_name, target in row.targets.items():
             items[Key.of("target", name, target_name)] = item(path, without_prose(target))
-    if tree.has(path := oracle_path(name)):
+    path = oracle_path(name)
+    if tree.has(path):
         items[Key.of("oracle", name)] = _golden_item(tree, path)
-    for path in tree.list(anchors := f"goldens/{name}/anchors"):
+    anchors = f"goldens/{name}/anchors"
+    for path in tree.list(anchors):
         if path.endswith(".json"):
             target_and_platform = path.removeprefix(f"{anchors}/").removesuffix(".json")
             items[Key.of("anchor", name, target_and_platform)] = _golden_item(tree, path)
-    for path in tree.list(quantized := f"goldens/{name}/quantized"):
-        if path == quantized_path(name, target_name := path.removeprefix(f"{quantized}/").partition("/")[0]):
+    quantized = f"goldens/{name}/quantized"
+    for path in tree.list(quantized):
+        target_name = path.removeprefix(f"{quantized}/").partition("/")[0]
+        if path == quantized_path(name, target_name):
             items[Key.of("quantized", name, target_name)] = _golden_item(tree, path)
     return items
 

@@ -124,7 +124,8 @@ def _file(shapes: Shapes, seed: int) -> Iterator[bytes]:
             continue
         # Each raw byte is read as an int8 and scaled, which float16 and bfloat16 both hold exactly.
         values = (np.arange(256).astype("i1") * 2.0 ** (-10 if "embed" in name else -11)).astype("<f2")
-        for start in range(0, size := math.prod(shape), _CHUNK):
+        size = math.prod(shape)
+        for start in range(0, size, _CHUNK):
             count = min(_CHUNK, size - start)
             yield values[bits.random_raw(-(-count // 8)).astype("<u8").view("u1")[:count]].tobytes()
 
@@ -169,7 +170,8 @@ def weights_file(recipe: Recipe, seed: int) -> Iterator[bytes]:
 def draw(tensor: RandomTensor, name: str, seed: int) -> Iterator[NDArray[np.float32]]:
     """Yield a tensor's values in pieces. Each tensor has a random stream of its own."""
     bits = np.random.PCG64([seed, zlib.crc32(name.encode())])
-    for start in range(0, size := math.prod(tensor.shape), _CHUNK):
+    size = math.prod(tensor.shape)
+    for start in range(0, size, _CHUNK):
         parts = bits.random_raw(min(_CHUNK, size - start)).astype("<u8").view("<i2").reshape(-1, 4)
         # Three uniform values in [-1, 1) add up to a variance of 1. The fourth gives a sign.
         normal = (parts[:, 0].astype(np.float64) + parts[:, 1] + parts[:, 2]) / 32768

@@ -87,7 +87,8 @@ class _SubmittedJobs:
         gpu = job.target.backend != "cpu"
         # A whole GPU each, so that no other job disturbs a timed kernel.
         needs = {"num_cpus": 0, "num_gpus": 1, **self._placement(kind)} if gpu else {"num_cpus": 1}
-        request = encode_request(job, folder := new_answer_path(), root=Path())
+        folder = new_answer_path()
+        request = encode_request(job, folder, root=Path())
         arguments = (str(self._workspace.root), self._marker, self._bundle, self._prefix, request, str(folder), gpu)
         self._running[self._work.options(**needs).remote(*arguments)] = job, kind
         return True
@@ -201,9 +202,8 @@ def bundle(workspace: Workspace) -> tuple[bytes, str]:
     files = sorted({name for name in names if (top / name).is_file()})
     if sum((top / name).stat().st_size for name in files) > LIMIT:
         return b"", prefix
-    with zipfile.ZipFile(
-        packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
-    ) as archive:
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:
         for name in files:
             archive.write(top / name, name)
     return packed.getvalue(), prefix

@@ -40,7 +40,8 @@ class FlyDumps:
         """Return a folder with the device libraries and a linker where FlyDSL looks for them."""
         if rocm := find_rocm():
             return rocm.build_tree
-        linker = (folder := self._scratch / "toolkit") / "llvm/bin/ld.lld"
+        folder = self._scratch / "toolkit"
+        linker = folder / "llvm/bin/ld.lld"
         linker.parent.mkdir(parents=True)
         linker.write_text(_NO_LINKER)
         linker.chmod(0o755)

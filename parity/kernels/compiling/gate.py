@@ -145,7 +145,8 @@ def compile_specs(path: Path, arch: str, seconds: float) -> CompileReport:
     requests = []
     for number, spec in enumerate(specs):
         case = f"{path.name}: kernels[{number}]"
-        if not (file := path.parent / spec.file).is_file():
+        file = path.parent / spec.file
+        if not file.is_file():
             raise BadInput(f"{case}: there is no file {file}.")
         requests.append(CompileRequest(arch, case, spec=replace(spec, file=str(file.resolve()))))
     products = {request.case for request in requests if request.spec and request.spec.matrix}
@@ -283,7 +284,8 @@ def compile_hip(source: Path, arch: str, includes: list[Path], seconds: float) -
     toolchain = find_toolchain()
     with tempfile.TemporaryDirectory(prefix="parity-hip-") as folder:
         command = [*toolchain.command(arch, Path(folder), includes), "--cuda-device-only", "-S"]
-        errors = build(command, source, output := Path(folder, "kernels.s"), seconds)
+        output = Path(folder, "kernels.s")
+        errors = build(command, source, output, seconds)
         kernels = [] if errors else kernels_in(output.read_text(errors="replace"), source.name, "HIP")
     if not (kernels or errors):
         raise CannotRun(f"{source.name} defines no __global__ function. A template counts once it is instantiated.")

@@ -119,7 +119,8 @@ def call_source(file: Path, function: str, arch: str) -> CompileReply:
     sys.dont_write_bytecode = True
     sys.path.insert(0, str(file.parent))  # as for a script
     with role_errors(file):
-        if not callable(found := getattr(load_module(file), function, None)):
+        found = getattr(load_module(file), function, None)
+        if not callable(found):
             raise BadInput(f"{file.name} defines no {function}(), to launch each kernel on CPU or meta tensors.")
         found()
     return CompileReply()

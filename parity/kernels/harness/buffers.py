@@ -118,7 +118,9 @@ class Slot:
         if overwritten:
             return Fault("out-of-bounds", "wrote " + " and ".join(f"{where} '{name}'" for name, where in overwritten))
         for name in self._read_only:
-            if not torch.equal(given := self._buffers[name].bytes, private := as_bytes(self._private[name])):
+            given = self._buffers[name].bytes
+            private = as_bytes(self._private[name])
+            if not torch.equal(given, private):
                 changed = int((given != private).count_nonzero())
                 self.load(self.draw)
                 return Fault("input-changed", f"changed {changed:,} bytes of its input '{name}'")
@@ -154,7 +156,8 @@ class GuardedAllocations(ExitStack):
                 return plain
             buffer = GuardedBuffer(plain.shape, plain.dtype, plain.device, OUTPUT_FILL)
             self._buffers.append((f"{str(plain.dtype).removeprefix('torch.')} {list(plain.shape)}", buffer))
-            fill(tensor := buffer.tensor())
+            tensor = buffer.tensor()
+            fill(tensor)
             return tensor
 
         return guarded

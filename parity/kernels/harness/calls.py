@@ -74,7 +74,8 @@ class RoleCalls:
     def _is_right_after_zeroing(self, slot: Slot, outputs: Tensors) -> bool:
         slot.reset()
         self._zero(slot)
-        if isinstance(again := self.call_and_wait(slot), Fault):
+        again = self.call_and_wait(slot)
+        if isinstance(again, Fault):
             return False
         # A gate that forgives a few elements would also pass one that merely stays zero.
         pairs = ((widened(outputs[name]), widened(again[name])) for name in self._task.filled)

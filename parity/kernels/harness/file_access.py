@@ -41,7 +41,8 @@ class FileAccess:
         self._root, self._folder = root.resolve(), folder.resolve()
         self._candidate = None if role == folder / "baseline.py" else role.resolve()
         for name in ("reference.py", "checks.py", "baseline.py"):
-            if not self._is_protected(target := (folder / name).resolve()):
+            target = (folder / name).resolve()
+            if not self._is_protected(target):
                 self._refuse(self._folder / name, target)
         sys.addaudithook(self._on_audit_event)
 

@@ -80,7 +80,8 @@ class PatchedModel(TransformersEngine):
         try:
             with role_errors(patch.file), loading.recording():
                 self._kernel = CountedKernel(load_kernel(patch.candidate, None, arch)) if patch.candidate else None
-                if not callable(function := getattr(load_module(patch.file), patch.function, None)):
+                function = getattr(load_module(patch.file), patch.function, None)
+                if not callable(function):
                     raise BadInput(f"{shown_path(root, patch.file)} defines no function '{patch.function}'.")
                 returned = function(model, self._kernel) if self._kernel else function(model)
         except RoleFailed as failure:

@@ -56,7 +56,8 @@ def draft_diagnosis(
         raise BadInput("--summary is empty. Say what went wrong, for the reviewer.")
     findings = [log.finding(name) for name in dict.fromkeys(names)]
     for finding in findings:
-        if not (state := state_of(log, finding)).is_open:
+        state = state_of(log, finding)
+        if not state.is_open:
             raise BadInput(f"{finding.id} is already closed, as {state.stage}.")
     given = [receipts.find(log.workspace, each) for each in request.evidence]
     cited = {

@@ -278,7 +278,8 @@ def discard(workspace: Workspace, *names: str) -> None:
         for name in names:
             _check_discardable(log, log.finding(name), set(names))
         log.restore_lost_findings()
-        (kept := workspace.state / "discarded").mkdir(exist_ok=True)
+        kept = workspace.state / "discarded"
+        kept.mkdir(exist_ok=True)
         # A shared diagnosis goes first, so that an interruption never leaves it naming a finding that is gone.
         for name in sorted(set(names), key=lambda name: not log.of(name, Diagnosis)):
             shutil.rmtree(spare_copies(workspace).root / "findings" / name, ignore_errors=True)

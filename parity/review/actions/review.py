@@ -140,7 +140,8 @@ def _why_diagnosis_is_moot(log: WorkingEventLog, diagnosis: StoredEvent[Diagnosi
 
 
 def _why_moot_for(log: WorkingEventLog, finding: Finding, diagnosis: StoredEvent[Diagnosis]) -> str | None:
-    if not (state := state_of(log, finding)).is_open:
+    state = state_of(log, finding)
+    if not state.is_open:
         return f"{finding.id} is already closed, as {state.stage}."
     if diagnosis not in log.diagnoses(finding):
         return f"a later diagnosis replaces {diagnosis.short}. Review that one: `parity review {finding.id}`."

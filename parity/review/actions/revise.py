@@ -55,7 +55,8 @@ def named_findings(log: WorkingEventLog, request: RevisionRequest) -> list[Findi
         raise BadInput("--supersede needs --finding.")
     findings = [log.finding(name) for name in dict.fromkeys(request.findings)]
     for finding in findings:
-        if not (state := state_of(log, finding)).is_open:
+        state = state_of(log, finding)
+        if not state.is_open:
             raise BadInput(f"{finding.id} is closed, as {state.stage}, so it allows no further change. Leave it out.")
     return findings
 

@@ -111,7 +111,8 @@ def recorded_tallies(log: WorkingEventLog, finding: Finding) -> list[Tally]:
 def count_of(log: WorkingEventLog, finding: Finding) -> CountedRuns:
     """Return a finding's count: this checkout's or the recorded one, whichever has more tries."""
     here = CountedRuns(Tally(0, 0), [])
-    if (path := log.workspace.state / _path(finding)).exists():
+    path = log.workspace.state / _path(finding)
+    if path.exists():
         here = convert(parse_json(read_bytes(path), str(path)), CountedRuns, str(path))
     tallies = [here.tally, *recorded_tallies(log, finding)]
     most = max(tallies, key=lambda tally: tally.tries)

@@ -179,7 +179,8 @@ def _failed_against(finding: Finding, change: Change) -> bool:
 
 def _passes_oracle(log: EventLog, revision: Revision, change: Change, finding: Finding) -> bool:
     """Return whether the revision carries a whole, passing run with the new anchor and an unchanged gate."""
-    stored = log.receipt(REVISIONS, name) if (name := revision.receipt_for(change.key)) else None
+    name = revision.receipt_for(change.key)
+    stored = log.receipt(REVISIONS, name) if name else None
     if stored is None:
         return False
     receipt = stored.receipt

@@ -91,7 +91,8 @@ def _check_closing(log: EventLog, stored: StoredEvent[Any]) -> _BrokenRule | Non
 
 def _check_ending(log: EventLog, stored: StoredEvent[Any]) -> _BrokenRule | None:
     """Refuse a new revision without `strict` that ends an undiagnosed finding, since it would count once landed."""
-    if not isinstance(revision := stored.event, Revision) or revision.strict:
+    revision = stored.event
+    if not isinstance(revision, Revision) or revision.strict:
         return None
     for finding in (log.findings[name] for name in revision.resolves if name in log.findings):
         if not reviewed_causes(log, finding) and (remains := why_diagnosis_is_needed(log, revision, finding)):

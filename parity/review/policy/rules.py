@@ -13,7 +13,7 @@ from parity.schema.review import Cause
 class Rule(StrEnum):
     """The guard's rules. Under each one stands what it blocks, and then the way forward."""
 
-    # Protected values. See coverage.py and objections.py.
+    # Protected values. See coverage.py.
     NEEDS_REVISION = "needs-revision"
     """A protected value changed, and no unused revision leads from its old value to its new one.
     Undo the change, or sign a revision with `parity revise` or `parity golden propose`."""
@@ -33,7 +33,7 @@ class Rule(StrEnum):
     """A protected file was replaced by a symbolic link.
     Put the file itself there."""
 
-    # Findings. See finding_checks.py and closings.py.
+    # Findings. See record_checks.py and state.py.
     NEW_FINDING = "new-finding"
     """An undiagnosed finding arrives together with a change that may have caused it.
     Mend the failure and discard the finding, have it diagnosed, or land it in a change of its own."""
