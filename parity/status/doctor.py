@@ -41,7 +41,7 @@ class DoctorCheck:
 
 def examine(folder: Path) -> list[DoctorCheck]:
     checks = [DoctorCheck("python", "ok", platform.python_version()), *_software(), *map(_device, get_args(Backend))]
-    checks += _runtime_checks()
+    checks += runtime_checks()
     checks += [
         DoctorCheck("plug-in", "warning", f"{each} is ignored, because a built-in engine has that name.")
         for each in hidden_plugins()
@@ -124,7 +124,7 @@ def _programs(workspace: Workspace, name: str, row: Row) -> Iterator[DoctorCheck
             yield DoctorCheck(label, "ok", str(module))
 
 
-def _runtime_checks() -> Iterator[DoctorCheck]:
+def runtime_checks() -> Iterator[DoctorCheck]:
     program = shutil.which(Containers.find().program)
     yield DoctorCheck("containers", "ok" if program else "missing", program or "Only --runtime needs docker or podman.")
     try:

@@ -54,7 +54,7 @@ def trees(tmp_path, monkeypatch):
 
 
 def doctor():
-    return {name: (state, detail) for name, state, detail in runtime_checks()}
+    return {check.name: (check.state, check.detail) for check in runtime_checks()}
 
 
 def test_core_is_chosen_and_the_other_tree_leaves_the_loaders_path(trees, monkeypatch):
