@@ -1,4 +1,4 @@
-"""The tables of docs/measurements/outside-kernels.md: other people's Triton kernels, through the gate and compiled.
+"""The tables of docs/measurements/results.md: other people's Triton kernels, through the gate and compiled.
 
     git clone https://github.com/AMD-AGI/AgentKernelArena
     python benchmarks/arena_kernels.py AgentKernelArena --backend cuda --arch gfx950 [--jobs 8] [TASK...]
