@@ -5,20 +5,8 @@ from typing import Annotated, Literal
 
 import typer
 
+from parity.cli import job_options
 from parity.cli.common import Json, Owner, command_line, find_workspace, group, say, say_json, say_lines
-from parity.cli.job_options import (
-    AllowKnown,
-    DryRun,
-    Export,
-    NoRecord,
-    Only,
-    Profile,
-    Repeat,
-    Require,
-    Resume,
-    Runtime,
-    Verbose,
-)
 from parity.cli.run import run_and_show
 from parity.errors import CANNOT_RUN, FAILED, OK, BadInput, worst
 
@@ -41,7 +29,7 @@ def run(
     backend: Annotated[str | None, typer.Option(metavar="B", help="The target named B: cpu, cuda or rocm.")] = None,
     target: Annotated[str | None, typer.Option(metavar="T", help="The target to run.")] = None,
     cases: Cases = None,
-    repeat: Repeat = 1,
+    repeat: job_options.Repeat = 1,
     candidate: Candidate = None,
     contract: Annotated[int | None, typer.Option(metavar="N", min=1, help="Judge by an earlier contract.")] = None,
     seed: Annotated[
@@ -49,16 +37,16 @@ def run(
     ] = None,
     tools: Annotated[list[str] | None, typer.Option("--tool", metavar="TOOL", help="Also run this checker.")] = None,
     timeout: Annotated[float | None, _TIMEOUT] = None,
-    runtime: Runtime = None,
-    dry_run: DryRun = False,
-    resume: Resume = False,
-    profile: Profile = False,
-    no_record: NoRecord = False,
-    allow_known: AllowKnown = False,
-    only: Only = False,
-    require: Require = None,
-    folder: Export = None,
-    verbose: Verbose = False,
+    runtime: job_options.Runtime = None,
+    dry_run: job_options.DryRun = False,
+    resume: job_options.Resume = False,
+    profile: job_options.Profile = False,
+    no_record: job_options.NoRecord = False,
+    allow_known: job_options.AllowKnown = False,
+    only: job_options.Only = False,
+    require: job_options.Require = None,
+    folder: job_options.Export = None,
+    verbose: job_options.Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Check a task's baseline and candidate, and on a GPU time them.
@@ -66,8 +54,8 @@ def run(
     With --candidate, --contract, --seed, --tool or --timeout the run is a trial: it has a receipt and an exit status,
     but neither passes nor fails the row.
     """
-    from parity.kernels.selection import kernel_rows
     from parity.kernels.sources import RoleFile
+    from parity.kernels.tasks import kernel_rows
     from parity.run.plan import Selection
     from parity.run.record import RunPolicy
     from parity.schema.job import RunOptions
@@ -144,13 +132,13 @@ def peers(
 ) -> None:
     """Time the candidate beside the fastest of the task's baseline and peers that meets the contract."""
     from parity.kernels.files import read_contract
-    from parity.kernels.peers import peer_files, time_beside_peers
-    from parity.kernels.peers_text import peer_lines
+    from parity.kernels.peers import peer_files, peer_lines, time_beside_peers
     from parity.kernels.plan import KernelPlan
     from parity.kernels.sources import RoleFile
     from parity.schema.kernel_report import TrialOptions
 
-    read_contract(workspace := find_workspace(), task)
+    workspace = find_workspace()
+    read_contract(workspace, task)
     files = RoleFile.candidate(workspace, task, candidate), peer_files(workspace, task, more or [])
     plan = KernelPlan(task, backend, cases or [], seconds=timeout, trial=TrialOptions(seed=seed))
     found = time_beside_peers(workspace, plan, *files, jobs, unlisted)
@@ -205,9 +193,9 @@ def compile_(
     as_json: Json = False,
 ) -> None:
     """Compile every launch without a GPU. Fail on a spill, too much LDS, or a product with no matrix instruction."""
-    from parity.kernels.compiling.batch import CompileOptions, compile_all, exit_status
-    from parity.kernels.selection import kernel_rows
+    from parity.kernels.compiling.gate import CompileOptions, compile_all, exit_status
     from parity.kernels.sources import RoleFile
+    from parity.kernels.tasks import kernel_rows
     from parity.kernels.text import compile_lines
 
     if spec and (tasks or every or candidate):
@@ -246,14 +234,11 @@ def qualify(
 
     workspace, runs = find_workspace(), []
     for name, tool in tools.chosen(workspace, names).items():
-        runs.append(found := tools.qualify(workspace, name, tool, timeout, {}))
+        found = tools.qualify(workspace, name, tool, timeout, {})
+        runs.append(found)
         if not as_json:
-            say_lines(
-                [
-                    *tool_lines(found),
-                    *(f"  {control} control: {outcome}" for control, outcome in found.controls.items()),
-                ]
-            )
+            say_lines(tool_lines(found))
+            say_lines(f"  {control} control: {outcome}" for control, outcome in found.controls.items())
     if as_json:
         say_json({"tools": [*map(tool_json, runs)]})
     raise typer.Exit(worst(OK if each.qualified else FAILED if each.available else CANNOT_RUN for each in runs))

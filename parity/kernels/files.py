@@ -4,9 +4,9 @@ from pathlib import Path
 
 from parity.errors import BadInput, unknown
 from parity.host.files import sha256
-from parity.schema.codec import check_name, convert, parse_toml
+from parity.schema.codec import check_name, check_tables, convert, parse_toml
 from parity.schema.kernel_contract import Contract
-from parity.schema.kernel_tools import Tool, Tools
+from parity.schema.kernel_report import Tool, Tools
 from parity.schema.keys import Key
 from parity.workspace.items import Item, Items, item, without_prose
 from parity.workspace.tree import Tree
@@ -27,7 +27,8 @@ def task_names(tree: Tree) -> list[str]:
 
 
 def read_contract(tree: Tree, task: str) -> Contract:
-    if not tree.has(path := task_path(check_name(task, "task"), CONTRACT)):
+    path = task_path(check_name(task, "task"), CONTRACT)
+    if not tree.has(path):
         if tree.list(task_path(task)):
             raise BadInput(f"{tree.label(path)} is missing.")
         raise unknown("kernel task", task, task_names(tree), tree.label(TASKS))
@@ -37,10 +38,7 @@ def read_contract(tree: Tree, task: str) -> Contract:
 def parse_tools(data: bytes, where: str) -> dict[str, Tool]:
     """Parse a tools.toml file."""
     parsed = parse_toml(data, where)
-    # One table at a time first, so that an error names it.
-    if isinstance(tables := parsed.get("tools"), dict):
-        for name, table in tables.items():
-            convert(table, Tool, f"{where}: [tools.{check_name(name, 'tool')}]")
+    check_tables(parsed.get("tools"), Tool, "tool", where)
     return convert(parsed, Tools, where).tools
 
 
@@ -90,7 +88,8 @@ def kernel_items(tree: Tree, row_name: str, task: str) -> Items:
     for name in task_files(tree, task):
         if name != CONTRACT and not is_candidate_file(name):
             key = Key.of(_KEY_KINDS[name], row_name) if name in _KEY_KINDS else Key.of("reference", row_name, name)
-            items[key] = Item(path := task_path(task, name), source_hash(tree.read(path)))
+            path = task_path(task, name)
+            items[key] = Item(path, source_hash(tree.read(path)))
     if tools := read_tools(tree):
         items[Key.of("tools", row_name)] = item(TOOLS, tools)
     return items

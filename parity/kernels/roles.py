@@ -15,9 +15,8 @@ from parity.host.descendants import SUBREAPER, descendants, kill_and_reap, still
 from parity.host.machine import DEVICE_NODES, cpu_platform, has_device
 from parity.host.process import Child
 from parity.host.python import python_command
-from parity.kernels.gpu_lock import GpuLock
 from parity.kernels.harness.protocol import FINISH, LOAD, TIME, RoleJob, RoleReply
-from parity.kernels.workers import ask, environment_for
+from parity.kernels.workers import GpuLock, ask, environment_for
 from parity.schema.kernel_contract import Fault
 from parity.schema.kernel_report import CaseRun, Machine, RoleRun
 
@@ -75,9 +74,8 @@ def run_role(
             gpu_lock.share()
             loaded = _ask(child, LOAD, seconds)
             if loaded.fault:
-                return greeting.machine, RoleRun(implemented=False) if loaded.unimplemented else RoleRun(
-                    faults=[loaded.fault]
-                )
+                run = RoleRun(implemented=False) if loaded.unimplemented else RoleRun(faults=[loaded.fault])
+                return greeting.machine, run
             for case in progress(cases, f"{Path(job.folder).name}, {Path(job.file).name}"):
                 result = _run_case(child, gpu_lock, case, seconds)
                 if result is None:

@@ -20,10 +20,9 @@ from parity.host.console import step
 from parity.host.process import Child, describe_exit
 from parity.host.python import python_command
 from parity.kernels.files import parse_tools, read_tools
-from parity.kernels.gpu_lock import GpuLock
 from parity.kernels.harness.protocol import FINISHED, RoleJob
-from parity.kernels.workers import environment_for
-from parity.schema.kernel_tools import Tool, ToolRun
+from parity.kernels.workers import GpuLock, environment_for
+from parity.schema.kernel_report import Tool, ToolRun
 from parity.workspace.root import Workspace
 
 CONTROLS = Path(__file__).parent / "controls"
@@ -142,7 +141,8 @@ def _run_tool(
     findings: dict[str, None] = {}
     awaited = {"the tool never said that it had finished": tool.finished, "was never called": re.escape(final_line)}
     with tempfile.TemporaryDirectory(prefix="parity-tool-") as folder:
-        failure = run_logged(command, workspace.root, env, tool.backend, seconds, log := Path(folder) / "log")
+        log = Path(folder) / "log"
+        failure = run_logged(command, workspace.root, env, tool.backend, seconds, log)
         with log.open(errors="replace") as lines:
             for line in lines:
                 if len(findings) < _MAX_FINDINGS and re.search(tool.finding, line):

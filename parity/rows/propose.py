@@ -3,25 +3,23 @@
 from msgspec.structs import replace
 
 from parity.errors import BadInput
+from parity.review.actions.review import stage
 from parity.review.actions.revise import RevisionRequest, draft_revision, named_findings
-from parity.review.actions.staging import stage
 from parity.review.diff.changes import change_of, golden_at, is_refresh
 from parity.review.log.events import write_event
 from parity.review.log.working_log import WorkingEventLog
-from parity.review.policy.pending import objections_to
+from parity.review.policy.pending import objections_to, uncovered_changes
 from parity.review.policy.permissions import reviewed_causes
-from parity.review.policy.uncovered import uncovered_changes
 from parity.rows.oracle import CaptureOptions, capture_row
 from parity.schema.codec import digest
 from parity.schema.golden import Golden
 from parity.schema.keys import Key
 from parity.schema.review import Change, Revision, StoredEvent
-from parity.workspace.anchors import unchanged_prompts
-from parity.workspace.goldens import oracle_path
+from parity.workspace.goldens import oracle_path, unchanged_prompts
 from parity.workspace.items import Item
 from parity.workspace.protected import row_items
 from parity.workspace.root import Workspace
-from parity.workspace.rows import read_row
+from parity.workspace.rows import read_model_row
 
 
 class NothingToPropose(BadInput):
@@ -32,7 +30,7 @@ def propose_oracle(
     workspace: Workspace, name: str, request: RevisionRequest, options: CaptureOptions
 ) -> StoredEvent[Revision]:
     """Propose a new oracle, in a revision that also covers its pin and prompts and removes outdated anchors."""
-    row = read_row(workspace, name)
+    row = read_model_row(workspace, name)
     check_ready(workspace, request)
     golden, floats = capture_row(workspace, row, options)
     with workspace.locked():

@@ -96,7 +96,8 @@ def parse_json(data: bytes | str, where: str) -> Any:
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Refuse a repeated key, since a reviewer would read its first value and Python its last."""
-    if len(found := dict(pairs)) < len(pairs):
+    found = dict(pairs)
+    if len(found) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key '{key}' is given twice")
     return found
@@ -138,6 +139,12 @@ def convert(value: Any, kind: type[T], where: str) -> T:
         return msgspec.convert(value, kind, str_keys=True, dec_hook=_as_key)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise _explained(str(error), kind, where) from None
+
+
+def check_tables(tables: object, kind: type, noun: str, where: str) -> None:
+    """Check each named table, such as `[cases.NAME]`, by itself, so that an error is reported under that name."""
+    for name, table in tables.items() if isinstance(tables, dict) else ():
+        convert(table, kind, f"{where}: [{noun}s.{check_name(name, noun)}]")
 
 
 def _explained(error: str, kind: Any, where: str) -> BadInput:

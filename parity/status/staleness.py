@@ -13,14 +13,12 @@ from parity.ledger import receipts
 from parity.ledger.index import ReceiptSummary
 from parity.schema.receipt import Identity
 from parity.schema.row import Pin, Target
-from parity.workspace.dumps import dump_hash
-from parity.workspace.images import pinned_image, ran_outside_image
+from parity.workspace.images import pinned_image, ran_outside_image, read_runtimes
 from parity.workspace.items import Items, changed_kinds, inputs_of
 from parity.workspace.job import JobSpec
 from parity.workspace.root import Workspace
 from parity.workspace.row_kind import kind_of
-from parity.workspace.runtimes import read_runtimes
-from parity.workspace.source import SourceTree
+from parity.workspace.source import SourceTree, dump_hash
 
 _LIBRARIES = ("torch", "transformers", "triton")
 
@@ -102,7 +100,8 @@ class Staleness:
             gone = "/" in argv[0] and not Path(argv[0]).is_absolute() and not (root / argv[0]).exists()
             return gone or any(self._hash(path) != ran.executables.get(name) for name, path in own.items())
         if (recorded := ran.executables.get(f"{target.engine} plug-in")) and not in_image:
-            return not (path := self._plugin_file(target.engine)) or self._hash(path) != recorded
+            path = self._plugin_file(target.engine)
+            return not path or self._hash(path) != recorded
         return False
 
     def _weights_differ(self, pin: Pin, target: Target, ran: Identity) -> bool:

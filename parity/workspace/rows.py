@@ -5,13 +5,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from parity.errors import BadInput, unknown
-from parity.schema.codec import FORMAT, check_name, convert, parse_toml, plain
+from parity.schema.codec import FORMAT, check_name, check_tables, convert, parse_toml, plain
 from parity.schema.job import RunOptions
 from parity.schema.row import Case, Row, Target
 from parity.schema.target_table import parse_target
 from parity.workspace.job import JobSpec
 from parity.workspace.root import Workspace
-from parity.workspace.row_kind import kind_of
+from parity.workspace.row_kind import kind_name, kind_of
 from parity.workspace.tree import DiskTree, Tree
 
 
@@ -38,13 +38,24 @@ def read_row(tree: Tree, name: str) -> Row:
     return row
 
 
+def read_model_row(tree: Tree, name: str) -> Row:
+    """Read a row for a command that works on prompts, goldens or token IDs, and refuse a row of another kind."""
+    row = read_row(tree, name)
+    if not kind_of(row).has_goldens:
+        raise BadInput(
+            f"{name} is a {kind_name(row)} row, and only a model row has prompts, goldens and token IDs. "
+            f"Use `parity run {name}`, whose receipt names any check that fails."
+        )
+    return row
+
+
 def parse_row(data: dict[str, Any], where: str) -> Row:
     """Return the row that a parsed file describes. An error in a case or target is reported under its table's name."""
     tables = data.get("targets")
     try:
         row = convert(data | {"targets": {}} if isinstance(tables, dict) else data, Row, where)
     except BadInput:
-        _blame_case(data, where)
+        check_tables(data.get("cases"), Case, "case", where)
         raise
     has_engine = kind_of(row, where).has_goldens
     targets = {
@@ -52,13 +63,6 @@ def parse_row(data: dict[str, Any], where: str) -> Row:
         for name, table in (tables or {}).items()
     }
     return replace(row, targets=targets)
-
-
-def _blame_case(data: dict[str, Any], where: str) -> None:
-    """Raise the error of the one case that is at fault, under its own name."""
-    if isinstance(tables := data.get("cases"), dict):
-        for name, table in tables.items():
-            convert(table, Case, f"{where}: [cases.{check_name(name, 'case')}]")
 
 
 def target_of(row: Row, row_name: str, name: str) -> Target:

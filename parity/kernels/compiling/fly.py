@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from parity.errors import CannotRun
 from parity.host.sdk import find_rocm
 from parity.kernels.compiling.amdgcn import kernels_in
+from parity.kernels.compiling.protocol import Compiled
 from parity.kernels.hip.toolchain import triton_amd_folder
-from parity.schema.compiled import Compiled
 
 _FIRST_DUMP = "00_origin.mlir"
 _NO_LINKER = '#!/bin/sh\nwhile [ "$1" != -o ]; do last=$1; shift; done\ncp "$last" "$2"\n'
@@ -40,7 +40,8 @@ class FlyDumps:
         """Return a folder with the device libraries and a linker where FlyDSL looks for them."""
         if rocm := find_rocm():
             return rocm.build_tree
-        linker = (folder := self._scratch / "toolkit") / "llvm/bin/ld.lld"
+        folder = self._scratch / "toolkit"
+        linker = folder / "llvm/bin/ld.lld"
         linker.parent.mkdir(parents=True)
         linker.write_text(_NO_LINKER)
         linker.chmod(0o755)

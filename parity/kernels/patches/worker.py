@@ -22,8 +22,8 @@ from parity.kernels.harness.launches import LAUNCHES
 from parity.kernels.harness.loading import Kernel, RoleFailed, load_kernel, load_module, role_errors
 from parity.kernels.harness.worker import open_device, serve
 from parity.kernels.patches.calls import CallRecorder, entry_points, library_functions, name_of
-from parity.kernels.patches.files import Patch, hash_files
-from parity.kernels.patches.protocol import PatchJob, PatchReply
+from parity.kernels.patches.engine import PatchJob, PatchReply
+from parity.kernels.patches.proof import Patch, hash_files
 from parity.schema.kernel_contract import Fault
 from parity.schema.receipt import Identity, PatchEvidence
 from parity.schema.trace import Output, Request
@@ -80,7 +80,8 @@ class PatchedModel(TransformersEngine):
         try:
             with role_errors(patch.file), loading.recording():
                 self._kernel = CountedKernel(load_kernel(patch.candidate, None, arch)) if patch.candidate else None
-                if not callable(function := getattr(load_module(patch.file), patch.function, None)):
+                function = getattr(load_module(patch.file), patch.function, None)
+                if not callable(function):
                     raise BadInput(f"{shown_path(root, patch.file)} defines no function '{patch.function}'.")
                 returned = function(model, self._kernel) if self._kernel else function(model)
         except RoleFailed as failure:
