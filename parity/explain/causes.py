@@ -10,7 +10,7 @@ from parity.errors import ParityError, brief
 from parity.host.console import step
 from parity.host.python import PACKAGE
 from parity.ledger.compare import Difference
-from parity.schema.causes import CauseName
+from parity.schema.judgement import CauseName
 from parity.schema.review import Cause as Blame
 
 

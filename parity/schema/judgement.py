@@ -8,6 +8,38 @@ from parity.schema.quantization import Quality
 
 Verdict = Literal["pass", "fail", "not-run"]
 Against = Literal["oracle", "anchor", "reference"]
+CauseName = Literal[
+    "norm-epsilon",
+    "rope-theta",
+    "activation",
+    "prompt-tokens",
+    "sampler",
+    "layer",
+    "attention-scale",
+    "logit-scale",
+    "precision",
+    "head-mapping",
+    "decode-path",
+    "kv-boundary",
+    "batching",
+    "request-state",
+    "non-finite",
+    "stopping",
+    "moe-routing",
+    "rope-scaling",
+    "sliding-window",
+    "soft-cap",
+    "qk-norm",
+    "attention-sinks",
+    "chunked-prefill",
+    "prefix-cache",
+    "weights",
+    "artifact",
+    "runtime",
+    "rounding",
+    "unknown",
+]
+"""The names that `explain` gives to causes."""
 
 
 class Problem(Record):

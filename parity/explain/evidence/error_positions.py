@@ -10,7 +10,7 @@ from parity.explain.causes import Cause, counted
 from parity.explain.evidence.onset import Onset
 from parity.explain.recorded_run import RecordedRun
 from parity.judge.drift import Mask
-from parity.schema.causes import CauseName
+from parity.schema.judgement import CauseName
 from parity.schema.oracle import Floats, Ints
 
 _PAGES = (8, 16, 32, 64, 128, 256)

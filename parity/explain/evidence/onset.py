@@ -7,7 +7,7 @@ import numpy as np
 from parity.explain.causes import Cause
 from parity.explain.recorded_run import RecordedRun, ratio_limit
 from parity.schema import edges
-from parity.schema.causes import CauseName
+from parity.schema.judgement import CauseName
 
 _FEWEST_RIGHT = 16
 _BY_EDGE: dict[str, CauseName] = {

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from parity.explain.causes import Cause, counted
 from parity.explain.recorded_run import RecordedRun
 from parity.judge.checks import Sample, not_argmax
-from parity.schema.causes import CauseName
-from parity.schema.judgement import Problem
+from parity.schema.judgement import CauseName, Problem
 from parity.schema.review import Cause as Blame
 
 _BY_CODE: dict[str, tuple[CauseName, str, Blame]] = {

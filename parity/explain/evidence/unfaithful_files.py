@@ -4,7 +4,7 @@ from typing import cast, get_args
 
 from parity.explain.causes import Cause
 from parity.explain.recorded_run import RecordedRun
-from parity.schema.causes import CauseName
+from parity.schema.judgement import CauseName
 from parity.schema.quantization import UNFAITHFUL
 
 _EVIDENCE = "the quantized files are no faithful copy of the pin, so the engine was not run. Convert them again"
