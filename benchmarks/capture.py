@@ -42,9 +42,9 @@ def speed(scratch: Path, other: Path, source: Path, row: str) -> bool:
 
 
 def memory(scratch: Path, model: str) -> bool:
-    from parity.workspace.pins import resolve
-    from parity.workspace.root import Workspace
-    from parity.workspace.rows import read_row
+    from parity.store.workspace.pins import resolve
+    from parity.store.workspace.root import Workspace
+    from parity.store.workspace.rows import read_row
 
     root = Project.new(scratch / "project").root
     # A child's peak starts from its parent's, so this process must not import torch.

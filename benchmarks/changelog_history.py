@@ -21,7 +21,7 @@ from parity.changelog.entries import read_entries
 from parity.changelog.images import Image
 from parity.changelog.links import PullRequest
 from parity.errors import BadInput
-from parity.host.git import Repository
+from parity.store.host.git import Repository
 
 CHANGELOG = "perf-changelog.yaml"
 MASTERS = [f"{folder}configs/{vendor}-master.yaml" for folder in ("", ".github/") for vendor in ("amd", "nvidia")]

@@ -22,10 +22,10 @@ from pathlib import Path
 from huggingface_hub.constants import HF_HOME
 
 from benchmarks.server_overhead import Relay, covered
-from parity.host.machine import cpu_name
-from parity.workspace.pins import resolve
-from parity.workspace.root import Workspace
-from parity.workspace.rows import read_row
+from parity.store.host.machine import cpu_name
+from parity.store.workspace.pins import resolve
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import read_row
 from testkit import llama
 from testkit.models import SMOLLM2
 from testkit.project import CHECKOUT

@@ -15,9 +15,9 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from parity.workspace.pins import resolve
-from parity.workspace.root import Workspace
-from parity.workspace.rows import read_row
+from parity.store.workspace.pins import resolve
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import read_row
 from testkit import llama, ollama
 from testkit.project import CHECKOUT, Project
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from benchmarks.fault_runs import add_row, judged_again, receipt_of, subject_for, tightest
 from parity.engines.built_in import BUILT_IN
-from parity.explain.entry import ExplainOptions, explain
-from parity.schema.target_table import make_target
-from parity.workspace.rows import row_path
+from parity.run.explaining.entry import ExplainOptions, explain
+from parity.store.records.target_table import make_target
+from parity.store.workspace.rows import row_path
 from testkit import ported_engine
 from testkit.architectures import save_architecture
 

@@ -7,15 +7,15 @@ from msgspec.structs import replace
 
 from parity.cli import execute
 from parity.judge.verdict import judge
-from parity.ledger import receipts
-from parity.ledger.index import Ledger
 from parity.run.measure import LoadedTarget
 from parity.run.pipeline import make_receipt
-from parity.schema.golden import TOP_K
-from parity.schema.trace import Output, Trace
-from parity.workspace.protected import row_items
-from parity.workspace.root import Workspace
-from parity.workspace.rows import read_job, read_row, render_row, row_path
+from parity.store.ledger import receipts
+from parity.store.ledger.index import Ledger
+from parity.store.records.golden import TOP_K
+from parity.store.records.trace import Output, Trace
+from parity.store.workspace.protected import row_items
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import read_job, read_row, render_row, row_path
 from testkit.rounding import with_fewer
 
 # The problems that judging finds again.

@@ -13,9 +13,9 @@ import numpy as np
 
 from benchmarks.fault_runs import add_row, judged_again, receipt_of, tightest
 from benchmarks.faults import ROW, planted_subject
-from parity.schema.golden import TOP_K
-from parity.workspace.pins import resolve
-from parity.workspace.rows import row_path
+from parity.store.records.golden import TOP_K
+from parity.store.workspace.pins import resolve
+from parity.store.workspace.rows import row_path
 from testkit.models import SMOLLM2
 from testkit.statements import planted_as_stated
 

@@ -11,14 +11,14 @@ import time
 from pathlib import Path
 
 from benchmarks.fault_runs import add_row, judged_again, receipt_of, subject_for, tightest
-from parity.explain.entry import ExplainOptions, explain
 from parity.judge.drift import errors_of
-from parity.schema.golden import TOP_K
-from parity.schema.target_table import make_target
-from parity.schema.trace import Output
-from parity.workspace.pins import resolve
-from parity.workspace.root import Workspace
-from parity.workspace.rows import read_row, row_path
+from parity.run.explaining.entry import ExplainOptions, explain
+from parity.store.records.golden import TOP_K
+from parity.store.records.target_table import make_target
+from parity.store.records.trace import Output
+from parity.store.workspace.pins import resolve
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import read_row, row_path
 from testkit import planted
 from testkit.models import SMOLLM2
 

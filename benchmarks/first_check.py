@@ -19,9 +19,9 @@ from huggingface_hub.constants import HF_HOME
 
 from benchmarks.check import relayed
 from benchmarks.server_overhead import covered
-from parity.host.machine import cpu_name
-from parity.workspace.pins import make_pin, resolve
-from parity.workspace.root import Workspace
+from parity.store.host.machine import cpu_name
+from parity.store.workspace.pins import make_pin, resolve
+from parity.store.workspace.root import Workspace
 from testkit import llama
 from testkit.models import SMOLLM2
 from testkit.project import CHECKOUT

@@ -19,11 +19,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from parity.ledger.receipts import read, to_stored
 from parity.review.log.events import write_event
 from parity.review.policy.symptoms import symptoms_of
-from parity.schema.review import Failure, StoredEvent
-from parity.workspace.root import Workspace
+from parity.store.ledger.receipts import read, to_stored
+from parity.store.records.review import Failure, StoredEvent
+from parity.store.workspace.root import Workspace
 
 CHECKOUT = Path(__file__).parents[1]
 LIMIT_SECONDS = 2

@@ -21,15 +21,15 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from parity.engines.hf.folder import ModelFolder
-from parity.engines.hf.loading import quiet_transformers
-from parity.layers.entry import compare_tensors
-from parity.layers.files import read_tensors
-from parity.layers.names import read_rules
+from parity.explain.layers.entry import compare_tensors
+from parity.explain.layers.files import read_tensors
+from parity.explain.layers.names import read_rules
 from parity.reference import architecture
+from parity.reference.hf.folder import ModelFolder
+from parity.reference.hf.loading import quiet_transformers
 from parity.reference.model import Reference
-from parity.workspace.pins import make_pin, resolve
-from parity.workspace.root import Workspace
+from parity.store.workspace.pins import make_pin, resolve
+from parity.store.workspace.root import Workspace
 from testkit import llama
 from testkit.architectures import NAMES, save_architecture
 from testkit.hidden_states import EXAMPLES, RecordingModel, build_llama_cpp_example, transformers_states

@@ -12,7 +12,7 @@ import statistics
 from pathlib import Path
 
 from parity.kernels.files import read_contract
-from parity.workspace.root import Workspace
+from parity.store.workspace.root import Workspace
 
 WORKSPACE = Workspace(Path(__file__).resolve().parents[1])
 LONG_MICROSECONDS = 20

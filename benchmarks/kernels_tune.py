@@ -26,7 +26,7 @@ from parity.kernels.harness.outputs import read
 from parity.kernels.harness.task import KernelTask
 from parity.kernels.harness.worker import open_device
 from parity.kernels.shapes import shapes_to_time
-from parity.workspace.root import Workspace
+from parity.store.workspace.root import Workspace
 
 WORKSPACE = Workspace(Path(__file__).resolve().parents[1])
 BACKEND = "rocm" if torch.version.hip else "cuda"

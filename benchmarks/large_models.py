@@ -83,7 +83,7 @@ def child(mode: str, arguments: list[str]) -> int:
     import torch
 
     from parity.cli import execute
-    from parity.engines.hf import engine
+    from parity.reference.hf import engine
 
     def faulty(*given, load=engine.load_model):
         from parity.reference.faults import rope_theta
@@ -119,8 +119,8 @@ def parity(project: Project, size: int, mode: str, *arguments: object, expect: i
 
 def oracle_of(project: Project, row: str):
     from parity.run.measure import LoadedTarget
-    from parity.workspace.root import Workspace
-    from parity.workspace.rows import read_job
+    from parity.store.workspace.root import Workspace
+    from parity.store.workspace.rows import read_job
 
     oracle = LoadedTarget.load(read_job(Workspace(project.root), row, "cpu")).oracle
     print(

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import tomlkit
 
-from parity.workspace.pins import resolve
-from parity.workspace.root import Workspace
-from parity.workspace.rows import read_row
+from parity.store.workspace.pins import resolve
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import read_row
 from testkit import llama
 from testkit.project import CHECKOUT, Project
 

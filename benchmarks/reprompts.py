@@ -10,9 +10,9 @@ from pathlib import Path
 
 from parity.engines import Engine, Expected, Job, Output
 from parity.engines.follow import follow
-from parity.schema.row import Pin
-from parity.schema.target_table import make_target
-from parity.workspace.root import Workspace
+from parity.store.records.row import Pin
+from parity.store.records.target_table import make_target
+from parity.store.workspace.root import Workspace
 
 PROMPTS, PROMPT_LENGTH = 16, 16
 

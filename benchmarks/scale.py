@@ -26,16 +26,16 @@ from pathlib import Path
 from guard import CHECKOUT, PARITY, call, commit
 from msgspec.structs import replace
 
-from parity.host.files import sha256
-from parity.ledger import receipts
 from parity.review.log.events import write_event
 from parity.review.policy.symptoms import symptoms_of
-from parity.schema.codec import canonical, readable
-from parity.schema.receipt import Receipt
-from parity.schema.review import Failure, StoredEvent
-from parity.workspace.items import inputs_of
-from parity.workspace.protected import row_items
-from parity.workspace.root import Workspace
+from parity.store.host.files import sha256
+from parity.store.ledger import receipts
+from parity.store.records.codec import canonical, readable
+from parity.store.records.receipt import Receipt
+from parity.store.records.review import Failure, StoredEvent
+from parity.store.workspace.items import inputs_of
+from parity.store.workspace.protected import row_items
+from parity.store.workspace.root import Workspace
 
 REQUIRED = {"status": 0.6, "report --html": 5}
 TARGETS = ("cpu", "cpu-bf16", "dump")

@@ -19,10 +19,10 @@ import threading
 import time
 from pathlib import Path
 
-from parity.host.machine import cpu_name
-from parity.workspace.pins import resolve
-from parity.workspace.root import Workspace
-from parity.workspace.rows import read_row
+from parity.store.host.machine import cpu_name
+from parity.store.workspace.pins import resolve
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import read_row
 from testkit import llama
 from testkit.project import CHECKOUT, Project
 

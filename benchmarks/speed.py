@@ -67,9 +67,9 @@ def process(*arguments: object, allowed: tuple[int, ...] = (0,)) -> float:
 
 
 def whole_processes(row: str, rounds: int) -> dict[str, float]:
-    from parity.workspace.pins import resolve
-    from parity.workspace.root import Workspace
-    from parity.workspace.rows import read_row
+    from parity.store.workspace.pins import resolve
+    from parity.store.workspace.root import Workspace
+    from parity.store.workspace.rows import read_row
 
     workspace = Workspace(CHECKOUT)
     folder = resolve(workspace, read_row(workspace, row).model).paths["config.json"].parent
@@ -98,8 +98,8 @@ def warm_process(row: str, backend: str, rounds: int) -> dict[str, float]:
     from parity.engines.follow import follow
     from parity.judge.verdict import judge
     from parity.run.measure import LoadedTarget
-    from parity.workspace.root import Workspace
-    from parity.workspace.rows import read_job
+    from parity.store.workspace.root import Workspace
+    from parity.store.workspace.rows import read_job
 
     workspace = Workspace(CHECKOUT)
     subject = LoadedTarget.load(read_job(workspace, row, backend))

@@ -2,7 +2,7 @@ import signal
 import sys
 
 from parity.errors import CANNOT_RUN
-from parity.host.python import why_python_is_too_old
+from parity.store.host.python import why_python_is_too_old
 
 if reason := why_python_is_too_old():
     print(reason, file=sys.stderr)

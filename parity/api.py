@@ -8,22 +8,22 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from parity.cli.report.result import ResultView
 from parity.engines.base import Engine
-from parity.engines.python import Decode, FunctionEngine, ModelEngine, backend_of
 from parity.errors import BadInput
-from parity.host.console import printable
-from parity.ledger import receipts
-from parity.report.result import ResultView
+from parity.reference.hf.in_process import Decode, FunctionEngine, ModelEngine, backend_of
 from parity.run.measure import LoadedTarget, measure
 from parity.run.pipeline import make_receipt
-from parity.schema.codec import convert
-from parity.schema.job import RunOptions
-from parity.schema.judgement import PromptResult, Verdict
-from parity.schema.receipt import Receipt
-from parity.schema.row import Row, Target
-from parity.workspace.job import JobSpec
-from parity.workspace.root import Workspace
-from parity.workspace.rows import read_model_row, target_of
+from parity.store.host.console import printable
+from parity.store.ledger import receipts
+from parity.store.records.codec import convert
+from parity.store.records.job import RunOptions
+from parity.store.records.judgement import PromptResult, Verdict
+from parity.store.records.receipt import Receipt
+from parity.store.records.row import Row, Target
+from parity.store.workspace.job import JobSpec
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import read_model_row, target_of
 
 _TARGET = "python"
 _GATE_FIELDS = (

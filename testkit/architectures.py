@@ -8,8 +8,8 @@ import copy
 import json
 from pathlib import Path
 
-from parity.host.files import write_atomic
-from parity.workspace.seeded import weights_file
+from parity.store.host.files import write_atomic
+from parity.store.workspace.seeded import weights_file
 
 SLIDING = ["sliding_attention", "full_attention"] * 2
 
@@ -191,7 +191,7 @@ def config_of(name, **changes):
 
 def save_architecture(folder, name, seed=0, **changes):
     """Save a float32 checkpoint of one of `NAMES` in a folder, and return the folder."""
-    from parity.tiny.model import config_file, recipe_for
+    from parity.reference.tiny.model import config_file, recipe_for
 
     config = config_of(name, **changes)
     write_atomic(Path(folder, "config.json"), config_file(config))

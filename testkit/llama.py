@@ -11,7 +11,7 @@ from pathlib import Path
 
 import httpx
 
-from parity.host.process import Child, free_port
+from parity.store.host.process import Child, free_port
 from testkit.models import END, VOCABULARY, save_tiny
 from testkit.tools import need_tool
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import httpx
 
-from parity.host.process import Child, free_port
+from parity.store.host.process import Child, free_port
 from testkit.tools import need_tool
 
 

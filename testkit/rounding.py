@@ -3,10 +3,10 @@
 import numpy as np
 
 from parity.judge.verdict import judge
-from parity.schema.golden import Expected, Golden
-from parity.schema.oracle import Fingerprints, Oracle
-from parity.schema.row import Target
-from parity.schema.trace import Output, Trace
+from parity.store.records.golden import Expected, Golden
+from parity.store.records.oracle import Fingerprints, Oracle
+from parity.store.records.row import Target
+from parity.store.records.trace import Output, Trace
 
 PROMPTS, TOKENS, VOCABULARY, TOP = 16, 32, 40, 10
 POSITIONS = PROMPTS * TOKENS

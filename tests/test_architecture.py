@@ -64,4 +64,4 @@ def test_only_kernels_asks_whether_a_row_is_a_kernel():
         for node in ast.walk(tree)
         if isinstance(node, ast.Attribute) and node.attr == "kernel" and not name.startswith("parity.kernels")
     }
-    assert asking == {"parity.workspace.row_kind"}
+    assert asking == {"parity.store.workspace.row_kind"}

@@ -6,8 +6,8 @@ from types import ModuleType
 
 import pytest
 
-from parity.executors.registry import EXECUTORS
-from parity.workspace.row_kind import ROW_KINDS
+from parity.run.executors.registry import EXECUTORS
+from parity.store.workspace.row_kind import ROW_KINDS
 from testkit.project import CHECKOUT
 
 README = CHECKOUT / "README.md"

@@ -21,18 +21,18 @@ from parity.engines.base import Job
 from parity.engines.follow import follow
 from parity.engines.registry import engine_for
 from parity.reference.capture import Calibration, capture
+from parity.reference.cases.built_in import LONG, built_in
+from parity.reference.cases.texts import encode
+from parity.reference.cases.varied import varied_texts
 from parity.reference.model import Reference
 from parity.reference.scoring import score
-from parity.rows.cases import LONG, built_in
-from parity.rows.texts import encode
-from parity.rows.varied import varied_texts
 from parity.run.own_text import decode_freely
-from parity.schema.row import Prompt, Row, Target
-from parity.schema.target_table import make_target
-from parity.workspace.oracles import pack, unpack
-from parity.workspace.pins import make_pin
-from parity.workspace.root import Workspace
-from parity.workspace.suites import with_tokens
+from parity.store.records.row import Prompt, Row, Target
+from parity.store.records.target_table import make_target
+from parity.store.workspace.oracles import pack, unpack
+from parity.store.workspace.pins import make_pin
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.suites import with_tokens
 from testkit import llama
 from testkit.architectures import save_architecture
 from testkit.blocked_attention import blocked_eager_attention

@@ -17,10 +17,10 @@ from benchmarks.faults import peers
 from parity.explain.causes import Explanation
 from parity.explain.explainer import Explainer, Runners
 from parity.explain.recorded_run import RecordedRun
-from parity.host.words import table
 from parity.judge.verdict import judge
-from parity.schema.target_table import make_target
-from parity.schema.trace import Trace
+from parity.store.host.words import table
+from parity.store.records.target_table import make_target
+from parity.store.records.trace import Trace
 from testkit.rounding import with_fewer
 
 

@@ -11,8 +11,8 @@ from parity.changelog.document import Document
 from parity.changelog.entries import ChangelogEntry, read_entries
 from parity.changelog.links import LinkCheck, PullRequest, parse_link
 from parity.changelog.problems import ChangelogProblem, quoted
-from parity.host.words import listed
-from parity.schema.changes import changed_keys
+from parity.store.host.words import listed
+from parity.store.records.changes import changed_keys
 
 _RECIPES = {
     "vllm": "vLLM's (https://recipes.vllm.ai)",

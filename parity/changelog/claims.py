@@ -16,7 +16,7 @@ from parity.changelog.document import Document
 from parity.changelog.entries import ChangelogEntry
 from parity.changelog.images import Image, ImageDifference, compare
 from parity.changelog.problems import ChangelogProblem, Code, quoted
-from parity.host.words import listed
+from parity.store.host.words import listed
 
 
 class Certainty(IntEnum):

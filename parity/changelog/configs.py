@@ -17,13 +17,13 @@ from parity.changelog.images import Image
 from parity.changelog.links import repository_url
 from parity.changelog.problems import ChangelogProblem, quoted
 from parity.errors import BadInput
-from parity.host.files import decode_text, read_bytes
-from parity.host.git import Repository
-from parity.schema.codec import plain
-from parity.workspace.images import RUNTIMES_PATH, read_runtimes, runtime_for
-from parity.workspace.root import Workspace
-from parity.workspace.rows import read_row, row_names, row_path
-from parity.workspace.tree import CommitTree, Tree
+from parity.store.host.files import decode_text, read_bytes
+from parity.store.host.git import Repository
+from parity.store.records.codec import plain
+from parity.store.workspace.images import RUNTIMES_PATH, read_runtimes, runtime_for
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import read_row, row_names, row_path
+from parity.store.workspace.tree import CommitTree, Tree
 
 _IMAGE_SETTING = re.compile(r"\w*IMAGE\w*=(\S+)")
 

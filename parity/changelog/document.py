@@ -16,7 +16,7 @@ import yaml
 
 from parity.changelog.problems import ChangelogProblem, quoted
 from parity.errors import BadInput
-from parity.host.files import decode_text
+from parity.store.host.files import decode_text
 
 MAX_DEPTH = 64
 MAX_ALIASED = 5_000_000

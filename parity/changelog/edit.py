@@ -17,7 +17,7 @@ from parity.changelog.entries import KEYS, ChangelogEntry, TextValue, read_entri
 from parity.changelog.links import PLACEHOLDER
 from parity.changelog.problems import WARNINGS, ChangelogProblem
 from parity.errors import BadInput
-from parity.host.files import write_atomic
+from parity.store.host.files import write_atomic
 
 _PLAIN_KEY = re.compile(r"(?!(?i:null|true|false|yes|no|on|off)\Z)[A-Za-z][A-Za-z0-9_./*-]*")
 

@@ -21,7 +21,7 @@ from parity.cli import changelog, check, explain, kernel, results, review, rows,
 from parity.cli.common import say, say_json, stdout_kept_for_json
 from parity.cli.help import CommandsByTask
 from parity.errors import BAD_INPUT, BadInput, ParityError, brief
-from parity.host.console import heartbeat, note, step
+from parity.store.host.console import heartbeat, note, step
 
 app = typer.Typer(cls=CommandsByTask, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 for commands in (check.app, rows.app, run.app, results.app, explain.app, review.app):

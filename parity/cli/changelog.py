@@ -8,8 +8,8 @@ import typer
 
 from parity.cli.common import Json, group, say, say_json
 from parity.errors import FAILED, OK, BadInput, unknown
-from parity.host import actions
-from parity.host.console import note
+from parity.store.host import actions
+from parity.store.host.console import note
 
 if TYPE_CHECKING:
     from parity.changelog.check import ChangelogCheck
@@ -118,7 +118,7 @@ def _load(
     from parity.changelog.configs import Sources
     from parity.changelog.document import Document
     from parity.changelog.links import PullRequest, repository_url
-    from parity.host.files import read_bytes
+    from parity.store.host.files import read_bytes
 
     # An option takes one value, so the rest of `--config A B C` arrives as arguments.
     path, *more = files

@@ -7,10 +7,10 @@ import typer
 
 from parity.cli.common import Json, command_line, group, say_json, say_lines
 from parity.cli.job_options import Verbose
+from parity.cli.report.styles import RUN_STYLES
 from parity.cli.rows import AcceptIncomplete
 from parity.errors import BadInput
-from parity.host.console import note
-from parity.report.styles import RUN_STYLES
+from parity.store.host.console import note
 
 app = group()
 
@@ -86,11 +86,11 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Check an engine against a model, and explain a failure. It needs no workspace."""
-    from parity.checking.entry import checked
-    from parity.checking.request import CheckRequest
-    from parity.checking.save import save_row, workspace_to_save_in
-    from parity.host.files import write_atomic
-    from parity.report.check import check_json, check_lines, check_page, saved_lines
+    from parity.cli.report.check import check_json, check_lines, check_page, saved_lines
+    from parity.run.check.entry import checked
+    from parity.run.check.request import CheckRequest
+    from parity.run.check.save import save_row, workspace_to_save_in
+    from parity.store.host.files import write_atomic
 
     request = CheckRequest(
         model=model,

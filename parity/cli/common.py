@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Literal, TextIO
 
 import typer
 
-from parity.host.console import paused, write
+from parity.store.host.console import paused, write
 
 if TYPE_CHECKING:
-    from parity.workspace.root import Workspace
+    from parity.store.workspace.root import Workspace
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on stdout.")]
 Key = Annotated[
@@ -31,7 +31,7 @@ _json_stream: ContextVar[TextIO] = ContextVar("json_stream")
 
 
 def find_workspace() -> "Workspace":
-    from parity.workspace.root import Workspace
+    from parity.store.workspace.root import Workspace
 
     return Workspace.find()
 
@@ -60,7 +60,7 @@ def say_lines(lines: Iterable[str], styles: Mapping[str, str] | None = None) -> 
 
 def say_json(value: object) -> None:
     """Print `value`, which may hold records at any depth, as one line of JSON on the real stdout."""
-    from parity.schema.codec import plain
+    from parity.store.records.codec import plain
 
     text = json.dumps(plain(value))
     with paused():

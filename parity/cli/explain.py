@@ -7,8 +7,8 @@ import typer
 
 from parity.cli.common import Json, ReferenceBackend, WeightsFolder, find_workspace, group, say, say_json, say_lines
 from parity.errors import CANNOT_RUN, FAILED, OK, BadInput
-from parity.host.console import note
-from parity.host.files import write_atomic
+from parity.store.host.console import note
+from parity.store.host.files import write_atomic
 
 app = group()
 layers_app = group("Find the first wrong block of an engine from its hidden states.")
@@ -31,9 +31,9 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Name the likely cause of a target's latest failure, or of a group of findings."""
-    from parity.explain import entry
-    from parity.explain.groups import explain_findings
-    from parity.report.explain import explanation_json, explanation_lines, group_json, group_lines
+    from parity.cli.report.explain import explanation_json, explanation_lines, group_json, group_lines
+    from parity.run.explaining import entry
+    from parity.run.explaining.groups import explain_findings
 
     workspace, options = find_workspace(), entry.ExplainOptions(not offline, not offline, weights)
     if len(names) == 1 and not (workspace.root / "findings" / names[0] / "receipts").is_dir():
@@ -58,7 +58,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write the reference's hidden states for one prompt."""
-    from parity.layers import entry
+    from parity.explain.layers import entry
 
     tensors = entry.export(entry.LayersRequest(row, model, text, ids, index, weights, backend), out)
     prompt_ids = tensors["input_ids"].tolist()
@@ -99,10 +99,10 @@ def compare(
         raise BadInput("give a row and then the engine's files, or the files and --model REPO_OR_DIR.")
     if html and (html.resolve() in (Path(each).resolve() for each in files) or (html.exists() and not html.is_file())):
         raise BadInput(f"--html cannot replace {html}. Name another file to write.")
-    from parity.layers import entry
-    from parity.report.layers import comparison_json, comparison_lines
-    from parity.report.page import comparison_page
-    from parity.workspace.outputs import remember
+    from parity.cli.report.layers import comparison_json, comparison_lines
+    from parity.cli.report.page import comparison_page
+    from parity.explain.layers import entry
+    from parity.store.workspace.outputs import remember
 
     request = entry.LayersRequest(row, model, text, ids, index, weights, backend)
     comparison = entry.compare(request, list(map(Path, files)), maps or [], dtype)

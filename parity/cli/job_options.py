@@ -9,7 +9,7 @@ import typer
 from parity.cli.common import say_json, say_lines
 
 if TYPE_CHECKING:
-    from parity.workspace.job import JobSpec
+    from parity.store.workspace.job import JobSpec
 
 NoRecord = Annotated[bool, typer.Option("--no-record", help="Judge without opening or closing a finding.")]
 AllowKnown = Annotated[

@@ -58,8 +58,8 @@ def run(
     from parity.kernels.tasks import kernel_rows
     from parity.run.plan import Selection
     from parity.run.record import RunPolicy
-    from parity.schema.job import RunOptions
-    from parity.schema.kernel_report import TrialOptions
+    from parity.store.records.job import RunOptions
+    from parity.store.records.kernel_report import TrialOptions
 
     workspace = find_workspace()
     rows = kernel_rows(workspace, tasks or [], every)
@@ -98,7 +98,7 @@ def compare(
     from parity.kernels.sources import RoleFile
     from parity.kernels.text import comparison_lines
     from parity.kernels.verify import report_of
-    from parity.ledger import receipts
+    from parity.store.ledger import receipts
 
     workspace = find_workspace()
     if len(names) == 2 and not backend and names[0] not in task_names(workspace):
@@ -135,7 +135,7 @@ def peers(
     from parity.kernels.peers import peer_files, peer_lines, time_beside_peers
     from parity.kernels.plan import KernelPlan
     from parity.kernels.sources import RoleFile
-    from parity.schema.kernel_report import TrialOptions
+    from parity.store.records.kernel_report import TrialOptions
 
     workspace = find_workspace()
     read_contract(workspace, task)

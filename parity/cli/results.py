@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 
 from parity.cli.common import Json, Row, find_workspace, group, say, say_json, say_lines
+from parity.cli.report.styles import STATUS_STYLES
 from parity.errors import BadInput
-from parity.host.console import note, paused
-from parity.report.styles import STATUS_STYLES
+from parity.store.host.console import note, paused
 
 app = group()
 
@@ -38,8 +38,8 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show the matrix of rows and targets, and each finding's next step."""
-    from parity.report.matrix import overview_json, overview_lines
-    from parity.status.overview import overview
+    from parity.cli.report.matrix import overview_json, overview_lines
+    from parity.run.status.overview import overview
 
     standing = overview(find_workspace(), [row] if row else None)
     if as_json:
@@ -57,10 +57,10 @@ def history(
     as_json: Json = False,
 ) -> None:
     """List a row's runs, and how each prompt's first divergence moved."""
-    from parity.ledger.index import Ledger
-    from parity.report.ledger import history_lines
-    from parity.schema.codec import plain
-    from parity.workspace.rows import read_row, target_of
+    from parity.cli.report.ledger import history_lines
+    from parity.store.ledger.index import Ledger
+    from parity.store.records.codec import plain
+    from parity.store.workspace.rows import read_row, target_of
 
     workspace = find_workspace()
     ledger = Ledger(workspace)
@@ -83,11 +83,11 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show a receipt in full, or the one that opened a finding."""
-    from parity.ledger import receipts
-    from parity.report.ledger import show_lines
-    from parity.report.reviews import subject_lines
+    from parity.cli.report.ledger import show_lines
+    from parity.cli.report.reviews import subject_lines
     from parity.review.log.working_log import WorkingEventLog
-    from parity.schema.review import Diagnosis, Revision
+    from parity.store.ledger import receipts
+    from parity.store.records.review import Diagnosis, Revision
 
     log = WorkingEventLog(find_workspace())
     if (signed := log.event(name)) and isinstance(signed.event, Diagnosis | Revision):
@@ -99,9 +99,9 @@ def show(
 @app.command()
 def compare(first: ReceiptId, second: ReceiptId, as_json: Json = False) -> None:
     """Show what differs between two runs: artifacts, runtime and outputs."""
-    from parity.ledger import receipts
-    from parity.ledger.compare import compare_outputs, differences
-    from parity.report.ledger import comparison_lines
+    from parity.cli.report.ledger import comparison_lines
+    from parity.store.ledger import receipts
+    from parity.store.ledger.compare import compare_outputs, differences
 
     workspace = find_workspace()
     one, other = (receipts.find(workspace, name).receipt for name in (first, second))
@@ -127,11 +127,11 @@ def report(
 
     A FILE of - is stdout. The exit status is 0 once the reports are written, even if rows are failing.
     """
-    from parity.host.files import write_atomic
-    from parity.report.data import report_data
-    from parity.report.exports import junit_report, markdown_report
-    from parity.report.page import html_report
-    from parity.workspace.outputs import remember
+    from parity.cli.report.data import report_data
+    from parity.cli.report.exports import junit_report, markdown_report
+    from parity.cli.report.page import html_report
+    from parity.store.host.files import write_atomic
+    from parity.store.workspace.outputs import remember
 
     forms = ((html, html_report), (markdown, markdown_report), (junit, junit_report))
     if not (wanted := [(path, render) for path, render in forms if path]):

@@ -22,12 +22,12 @@ from parity.cli.common import (
 )
 from parity.cli.rows import AcceptIncomplete
 from parity.errors import FAILED, OK, BadInput
-from parity.host.console import note
+from parity.store.host.console import note
 
 if TYPE_CHECKING:
     from parity.review.actions.review import ReviewResult
-    from parity.schema.review import Revision, StoredEvent
-    from parity.workspace.root import Workspace
+    from parity.store.records.review import Revision, StoredEvent
+    from parity.store.workspace.root import Workspace
 
 app = group()
 _FINDING = re.compile(r"[^/]+-.+-[0-9a-f]{6}")
@@ -57,7 +57,7 @@ _NEXT_STEP = "The first signers land without review. Any later change needs `par
 
 
 def show_revision(workspace: "Workspace", stored: "StoredEvent[Revision]", as_json: bool) -> None:
-    from parity.report.review_summary import warning_lines
+    from parity.cli.report.review_summary import warning_lines
     from parity.review.diff.changes import describe
     from parity.review.log.working_log import WorkingEventLog
 
@@ -147,8 +147,8 @@ def review(
     as_json: Json = False,
 ) -> None:
     """Show what would be signed, or approve or reject it."""
-    from parity.report.review_summary import summarize
-    from parity.report.reviews import review_lines, summary_lines
+    from parity.cli.report.review_summary import summarize
+    from parity.cli.report.reviews import review_lines, summary_lines
     from parity.review.actions.review import decide, subjects_of
     from parity.review.log.working_log import WorkingEventLog
 
@@ -208,9 +208,9 @@ def guard(
     as_json: Json = False,
 ) -> None:
     """Block protected changes that no approved revision covers."""
-    from parity.host import actions
-    from parity.report.guard import freed_json, guard_lines, job_summary
+    from parity.cli.report.guard import freed_json, guard_lines, job_summary
     from parity.review.guard import guard
+    from parity.store.host import actions
 
     workspace = find_workspace()
     result = guard(workspace, base)
@@ -237,7 +237,7 @@ def capture(
     as_json: Json = False,
 ) -> None:
     """Capture a row's first oracle. It never overwrites one."""
-    from parity.rows.oracle import CaptureOptions, capture_first
+    from parity.run.rows.oracle import CaptureOptions, capture_first
 
     path = capture_first(find_workspace(), row, CaptureOptions(weights, backend, from_target, accept_incomplete))
     return say_json({"path": path}) if as_json else say(f"wrote {path}")
@@ -270,12 +270,12 @@ def propose(
     as_json: Json = False,
 ) -> None:
     """Stage goldens beside the real ones. A second signer's approval installs them."""
-    from parity.explain.groups import cause_beyond_rounding
     from parity.review.actions.revise import RevisionRequest
-    from parity.rows.oracle import CaptureOptions
-    from parity.rows.propose import propose_oracle
-    from parity.rows.propose_anchors import AnchorProposer
-    from parity.schema.job import RunOptions
+    from parity.run.explaining.groups import cause_beyond_rounding
+    from parity.run.rows.oracle import CaptureOptions
+    from parity.run.rows.propose import propose_oracle
+    from parity.run.rows.propose_anchors import AnchorProposer
+    from parity.store.records.job import RunOptions
 
     rows = rows or []
     workspace, request = find_workspace(), RevisionRequest(reason, key, findings or [], supersede, base)

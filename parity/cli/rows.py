@@ -18,7 +18,7 @@ from parity.cli.common import (
     say_lines,
 )
 from parity.errors import BadInput
-from parity.host.console import note
+from parity.store.host.console import note
 
 app = group()
 
@@ -47,7 +47,7 @@ def init(
     as_json: Json = False,
 ) -> None:
     """Make a workspace here. Files that exist are kept."""
-    from parity.rows.init import initialize
+    from parity.run.rows.init import initialize
 
     done = initialize(Path.cwd(), github=ci == "github", hook=hook)
     if as_json:
@@ -89,8 +89,8 @@ def add(
     as_json: Json = False,
 ) -> None:
     """Pin a model, capture its oracle, and write its row and spec."""
-    from parity.rows.add import NewRow, add_model
-    from parity.rows.cases import CaseChoice
+    from parity.reference.cases.built_in import CaseChoice
+    from parity.run.rows.add import NewRow, add_model
 
     if prompts and (only or max_length):
         raise BadInput("--case and --max-length choose built-in cases, so they do not go with --prompts.")
@@ -101,7 +101,7 @@ def add(
     cases, folder = CaseChoice(only or (), max_length), None
     new = NewRow(row, owner, prompts, tokens, backend, accept_incomplete, not no_oracle, cases)
     if tiny:
-        from parity.rows.tiny import add_tiny
+        from parity.run.rows.tiny import add_tiny
 
         added, folder = add_tiny(find_workspace(), new, model, revision, seed or 0)
     else:
@@ -121,7 +121,7 @@ def add(
 @app.command()
 def weights(row: Row, as_json: Json = False) -> None:
     """Print the folder of a row's model, after downloading or generating it and checking its hashes."""
-    from parity.rows.edit import model_folder
+    from parity.run.rows.edit import model_folder
 
     folder = str(model_folder(find_workspace(), row))
     return say_json({"row": row, "folder": folder}) if as_json else say(folder)
@@ -132,7 +132,7 @@ def pin(
     row: Row, model: Annotated[str | None, Model] = None, revision: HubRevision = None, as_json: Json = False
 ) -> None:
     """Pin a row to its model's files as they are now, or to another model. The edit then needs review."""
-    from parity.rows.edit import repin
+    from parity.run.rows.edit import repin
 
     changed = repin(find_workspace(), row, model, revision)
     if as_json:
@@ -146,8 +146,8 @@ def pin(
 @app.command()
 def doctor(as_json: Json = False) -> None:
     """Say what this machine can run, and what is missing."""
-    from parity.host.words import table
-    from parity.status.doctor import examine
+    from parity.run.status.doctor import examine
+    from parity.store.host.words import table
 
     checks = examine(Path.cwd())
     if as_json:
@@ -168,10 +168,10 @@ def cases(
     as_json: Json = False,
 ) -> None:
     """Say which of its model's windows, chunks and RoPE lengths a row's prompts reach."""
-    from parity.host.words import table
-    from parity.rows.cases import CaseChoice
-    from parity.rows.edge_cases import how_to_reach
-    from parity.rows.edit import adopt_cases, reach_of
+    from parity.reference.cases.built_in import CaseChoice
+    from parity.reference.cases.edge_cases import how_to_reach
+    from parity.run.rows.edit import adopt_cases, reach_of
+    from parity.store.host.words import table
 
     if only and not adopt:
         raise BadInput("--case chooses what to adopt, so it needs --adopt.")
@@ -217,7 +217,7 @@ def vllm_cpp(
     as_json: Json = False,
 ) -> None:
     """Import a golden folder of vllm.cpp: greedy_ids as the oracle, and a target for each our_ids file."""
-    from parity.rows.importing import Import, import_vllm_cpp
+    from parity.run.rows.importing import Import, import_vllm_cpp
 
     added, found = import_vllm_cpp(find_workspace(), Import(folder, row, owner, anchor, backend, dtype, eos_ids or []))
     if found.unstable:

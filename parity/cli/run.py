@@ -21,23 +21,23 @@ from parity.cli.common import (
     say_json,
     say_lines,
 )
+from parity.cli.report.styles import RUN_STYLES
 from parity.errors import FAILED, OK, BadInput
-from parity.host import actions
-from parity.host.console import note, write
-from parity.report.styles import RUN_STYLES
+from parity.store.host import actions
+from parity.store.host.console import note, write
 
 if TYPE_CHECKING:
     from parity.run.plan import Selection
     from parity.run.record import RunPolicy
     from parity.run.result import RunResult
-    from parity.schema.job import RunOptions
+    from parity.store.records.job import RunOptions
 
 app = group()
 
 
 def show_result(result: "RunResult", verbose: bool, as_json: bool) -> None:
     """Print one run's result. The reason that a target did not run goes to stderr, like any other error."""
-    from parity.report.runs import result_lines
+    from parity.cli.report.runs import result_lines
 
     if result.stored is None:
         write("\n".join(result_lines(result)), sys.stderr, RUN_STYLES)
@@ -84,7 +84,7 @@ def run(
     """Check targets against their goldens."""
     from parity.run.plan import Selection
     from parity.run.record import RunPolicy
-    from parity.schema.job import RunOptions
+    from parity.store.records.job import RunOptions
 
     places = [f"process:{jobs}" if jobs > 1 else None, ray and f"ray:{ray}", executor]
     if sum(map(bool, [*places, against or bisect])) > 1:
@@ -119,10 +119,10 @@ def run_and_show(
     as_json: bool,
 ) -> None:
     """Plan the jobs, run them, print each result as it comes, and exit with the status of the whole."""
-    from parity.executors.container import job_command
-    from parity.executors.registry import executor_here, executor_named
-    from parity.report.runs import baseline_lines, exit_status_lines, missing_warnings, summary_json, summary_lines
+    from parity.cli.report.runs import baseline_lines, exit_status_lines, missing_warnings, summary_json, summary_lines
     from parity.run.against import resolve_ref, run_against
+    from parity.run.executors.container import job_command
+    from parity.run.executors.registry import executor_here, executor_named
     from parity.run.pipeline import run_jobs
     from parity.run.plan import plan
     from parity.run.summary import RunSummary
@@ -154,7 +154,7 @@ def run_and_show(
         if actions.in_actions():
             print(actions.annotation("warning", warning, title="parity: a target did not run"))
     if actions.in_actions():
-        from parity.report.runs import run_annotations, run_markdown
+        from parity.cli.report.runs import run_annotations, run_markdown
 
         for annotation in () if policy.set_aside else run_annotations(workspace, summary):
             print(annotation)
@@ -165,8 +165,8 @@ def run_and_show(
 @app.command(hidden=True)
 def job(request: str) -> None:
     """Run one job for --ray, for as long as stdin stays open."""
-    from parity.executors.worker import serve_request
-    from parity.host.process import exit_with_stdin
+    from parity.run.executors.worker import serve_request
+    from parity.store.host.process import exit_with_stdin
 
     exit_with_stdin()
     raise typer.Exit(serve_request(request))
@@ -183,11 +183,11 @@ def reproduce(
     as_json: Json = False,
 ) -> None:
     """Run a finding again, and record whether it is the same failure."""
-    from parity.executors.registry import executor_here
-    from parity.report.runs import summary_json
+    from parity.cli.report.runs import summary_json
+    from parity.run.executors.registry import executor_here
     from parity.run.reproduce import reproduce
     from parity.run.summary import RunSummary
-    from parity.schema.job import RunOptions
+    from parity.store.records.job import RunOptions
 
     workspace = find_workspace()
     options = RunOptions(command_line(context), weights, repeat=repeat, runtime=runtime)
@@ -219,7 +219,7 @@ def forget(
     finding stays, and the exit status is then 1. An earlier pass counts again only if the failures were of other
     sources, programs or inputs.
     """
-    from parity.report.runs import forget_lines
+    from parity.cli.report.runs import forget_lines
     from parity.run.forget import forget
 
     result = forget(find_workspace(), row, target)
@@ -239,7 +239,7 @@ def ingest(
     as_json: Json = False,
 ) -> None:
     """Take in receipts made elsewhere. Failures open findings, and passes are judged again."""
-    from parity.report.runs import exit_status_lines, summary_json, summary_lines
+    from parity.cli.report.runs import exit_status_lines, summary_json, summary_lines
     from parity.run.ingest import ingest
     from parity.run.record import RunPolicy
     from parity.run.summary import RunSummary

@@ -8,7 +8,7 @@ from parity.engines.replies import output_of, parse_reply
 from parity.engines.servers.engine import ServerEngine, ServerSettings, check_prompt_length
 from parity.engines.servers.served import Served
 from parity.errors import BadInput, CannotRun, EngineFailure, ParityError
-from parity.schema.golden import Expected
-from parity.schema.judgement import Problem
-from parity.schema.receipt import Identity
-from parity.schema.trace import Output, Request
+from parity.store.records.golden import Expected
+from parity.store.records.judgement import Problem
+from parity.store.records.receipt import Identity
+from parity.store.records.trace import Output, Request

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
 from parity.errors import CannotRun, DidNotStart, ParityError, brief
-from parity.host.console import step
-from parity.schema.codec import Record, convert, plain
-from parity.schema.golden import TOP_K, Expected
-from parity.schema.judgement import Problem
-from parity.schema.receipt import Identity
-from parity.schema.row import Pin, Target
-from parity.schema.trace import Output, Request
-from parity.workspace.root import Workspace
+from parity.store.host.console import step
+from parity.store.records.codec import Record, convert, plain
+from parity.store.records.golden import TOP_K, Expected
+from parity.store.records.judgement import Problem
+from parity.store.records.receipt import Identity
+from parity.store.records.row import Pin, Target
+from parity.store.records.trace import Output, Request
+from parity.store.workspace.root import Workspace
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ These are entry points like any plug-in's, listed in the code so that a checkout
 """
 
 BUILT_IN = {
-    "transformers": "parity.engines.hf.engine:TransformersEngine",
+    "transformers": "parity.reference.hf.engine:TransformersEngine",
     "command": "parity.engines.command:CommandEngine",
     "llama-cpp": "parity.engines.servers.llama_cpp:LlamaCppEngine",
     "vllm": "parity.engines.servers.vllm:VllmEngine",

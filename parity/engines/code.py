@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from parity.engines.built_in import BUILT_IN
-from parity.workspace.source import SCRIPT_SUFFIXES
+from parity.store.workspace.source import SCRIPT_SUFFIXES
 
 PLUGIN_GROUP = "parity.engines"
 _LIBRARY = re.compile(r"lib.+\.(so(\.\d+)*|dylib)")

@@ -13,11 +13,11 @@ from parity.engines.evidence import Evidence
 from parity.engines.program import Program
 from parity.engines.replies import excerpt, output_of, parse_reply, prompt_difference, size_limit, storable
 from parity.errors import BadInput, CannotRun, EngineFailure
-from parity.host.console import step
-from parity.host.process import Child, ReplyTooLong, describe_exit
-from parity.schema.receipt import Identity
-from parity.schema.row import Argv
-from parity.schema.trace import Output, Request
+from parity.store.host.console import step
+from parity.store.host.process import Child, ReplyTooLong, describe_exit
+from parity.store.records.receipt import Identity
+from parity.store.records.row import Argv
+from parity.store.records.trace import Output, Request
 
 _EXIT_SECONDS = 60.0
 _Hash = Annotated[str, msgspec.Meta(pattern=r"^(sha256:)?[0-9a-fA-F]{64}\Z")]

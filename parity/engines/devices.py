@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from parity.engines.gpu import find_gpu
-from parity.host.machine import cpu_name, cpu_platform, slug
-from parity.schema.row import Backend
+from parity.store.host.machine import cpu_name, cpu_platform, slug
+from parity.store.records.row import Backend
 
 
 @dataclass(frozen=True, slots=True)

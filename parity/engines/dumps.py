@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from parity.errors import BadInput, brief
-from parity.schema.codec import convert, parse_json
-from parity.schema.oracle import Ints
+from parity.store.records.codec import convert, parse_json
+from parity.store.records.oracle import Ints
 
 PADDING = -1
 

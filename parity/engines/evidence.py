@@ -7,9 +7,9 @@ from typing import Any, Literal
 from parity.engines.base import Job
 from parity.engines.running_code import Started, code_of, why_unidentified
 from parity.errors import CannotRun, EngineFailure
-from parity.host.machine import cpu_name, cpu_platform, slug
-from parity.schema.receipt import Identity
-from parity.schema.row import Pin, Target
+from parity.store.host.machine import cpu_name, cpu_platform, slug
+from parity.store.records.receipt import Identity
+from parity.store.records.row import Pin, Target
 
 # torch, and so every server built on it, calls an AMD card "cuda".
 _DEVICE_BACKENDS = {"cpu": ("cpu",), "cuda": ("cuda", "rocm"), "rocm": ("rocm",), "hip": ("rocm",)}

@@ -3,12 +3,12 @@
 from parity.engines.base import Engine, EngineSettings, Job
 from parity.engines.dumps import parse_dump
 from parity.errors import BadInput, CannotRun, EngineFailure
-from parity.host.files import read_bytes
 from parity.judge.sanity import end_of
-from parity.schema.receipt import Identity
-from parity.schema.row import Reported
-from parity.schema.trace import Output, Request
-from parity.workspace.source import hash_of_dump
+from parity.store.host.files import read_bytes
+from parity.store.records.receipt import Identity
+from parity.store.records.row import Reported
+from parity.store.records.trace import Output, Request
+from parity.store.workspace.source import hash_of_dump
 
 
 class FileSettings(EngineSettings):

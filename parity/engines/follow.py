@@ -8,12 +8,12 @@ from itertools import groupby
 
 from parity.engines.base import Engine, SetupMistake, raised, with_log
 from parity.errors import CannotRun, EngineFailure, ParityError
-from parity.host.console import progress
 from parity.judge.sanity import Defect, badly_ended, malformed
-from parity.schema.changes import first_difference
-from parity.schema.golden import Expected
-from parity.schema.judgement import Problem
-from parity.schema.trace import Output, Request, Trace
+from parity.store.host.console import progress
+from parity.store.records.changes import first_difference
+from parity.store.records.golden import Expected
+from parity.store.records.judgement import Problem
+from parity.store.records.trace import Output, Request, Trace
 
 SHARED_PREFIX = "shared-prefix"
 """Prompts whose batch label starts with this may use a server's prefix cache."""

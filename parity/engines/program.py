@@ -8,8 +8,8 @@ from parity.engines.base import Job
 from parity.engines.code import find_program, named_files, program_files
 from parity.engines.running_code import Started, processes_of
 from parity.errors import CannotRun, EngineFailure
-from parity.host.process import Child
-from parity.workspace.pins import resolve
+from parity.store.host.process import Child
+from parity.store.workspace.pins import resolve
 
 WEIGHTS = "{weights}"
 

@@ -7,11 +7,11 @@ from parity.engines.base import Engine, read_settings
 from parity.engines.built_in import BUILT_IN, PATCHED
 from parity.engines.code import PLUGIN_GROUP, plugin_file
 from parity.errors import BadInput, CannotRun, DidNotStart, brief, unknown
-from parity.host.console import step
-from parity.schema.codec import plain
-from parity.schema.row import SHARED_ENGINE_KEYS, Target
-from parity.schema.target_table import Format1Target
-from parity.workspace.root import Workspace
+from parity.store.host.console import step
+from parity.store.records.codec import plain
+from parity.store.records.row import SHARED_ENGINE_KEYS, Target
+from parity.store.records.target_table import Format1Target
+from parity.store.workspace.root import Workspace
 
 _COMMON_KEYS = frozenset(Target.__struct_fields__) - SHARED_ENGINE_KEYS
 _SHORT_DTYPES = {

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from parity.errors import EngineFailure
-from parity.schema.changes import first_difference
-from parity.schema.trace import Output, Request
+from parity.store.records.changes import first_difference
+from parity.store.records.trace import Output, Request
 
 T = TypeVar("T")
 Scored = Sequence[tuple[int, float | None]]

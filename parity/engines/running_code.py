@@ -12,12 +12,12 @@ from urllib.parse import unquote, urlsplit
 
 from parity.engines.code import find_program, scripts_among
 from parity.errors import CannotRun
-from parity.host import process
-from parity.host.descendants import descendants
-from parity.host.python import PACKAGE
-from parity.schema.codec import digest
-from parity.workspace.root import Workspace
-from parity.workspace.source import files_below, is_code
+from parity.store.host import process
+from parity.store.host.descendants import descendants
+from parity.store.host.python import PACKAGE
+from parity.store.records.codec import digest
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.source import files_below, is_code
 
 _SHELLS = {"sh", "bash", "dash", "zsh", "env"}
 _REMOTE = {"docker", "podman", "nerdctl", "kubectl", "ssh", "srun"}

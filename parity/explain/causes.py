@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from parity.errors import ParityError, brief
-from parity.host.console import step
-from parity.host.python import PACKAGE
-from parity.ledger.compare import Difference
-from parity.schema.judgement import CauseName
-from parity.schema.review import Cause as Blame
+from parity.store.host.console import step
+from parity.store.host.python import PACKAGE
+from parity.store.ledger.compare import Difference
+from parity.store.records.judgement import CauseName
+from parity.store.records.review import Cause as Blame
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,11 +16,11 @@ from parity.explain.evidence.wrong_prompts import TEXT_ENGINES, few_wrong_prompt
 from parity.explain.experiments.golden_recheck import recheck
 from parity.explain.numerical import NumericalExplainer
 from parity.explain.recorded_run import RecordedRun
-from parity.host.console import note
 from parity.reference.capture import Calibration, calibrate
 from parity.reference.model import Reference
-from parity.schema.row import Limits
-from parity.workspace.goldens import oracle_path, quantized_path
+from parity.store.host.console import note
+from parity.store.records.row import Limits
+from parity.store.workspace.goldens import oracle_path, quantized_path
 
 _TOKEN_PROBLEMS = ("gap", "choices", "not-argmax", "missing-output")
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from parity.engines.base import Engine
-from parity.engines.hf.engine import TransformersEngine
 from parity.explain.causes import Cause, Explanation
 from parity.explain.evidence.error_positions import error_pattern
 from parity.explain.evidence.fingerprint_match import fingerprint_matches, suspected
@@ -14,9 +13,10 @@ from parity.explain.evidence.precision import lower_precision
 from parity.explain.evidence.wrong_prompts import few_wrong_prompts
 from parity.explain.experiments.repeat_requests import repeat_requests
 from parity.explain.recorded_run import RecordedRun
-from parity.host.console import note
 from parity.reference.edges import edges_of
+from parity.reference.hf.engine import TransformersEngine
 from parity.reference.model import Reference
+from parity.store.host.console import note
 
 if TYPE_CHECKING:
     from parity.explain.simulation.search import FaultSearch

@@ -13,12 +13,12 @@ from parity.judge.limits import Bounds, bounds_of
 from parity.judge.noise import Noise, any_noise, drift_of
 from parity.judge.scorecard import lengths_of
 from parity.judge.verdict import judge, sample_of
-from parity.schema.judgement import Divergence, Judgement, Problem
-from parity.schema.oracle import Floats, Ints, Oracle
-from parity.schema.receipt import Receipt
-from parity.schema.row import Target
-from parity.schema.scores import Scores
-from parity.schema.trace import Output, Trace
+from parity.store.records.judgement import Divergence, Judgement, Problem
+from parity.store.records.oracle import Floats, Ints, Oracle
+from parity.store.records.receipt import Receipt
+from parity.store.records.row import Target
+from parity.store.records.scores import Scores
+from parity.store.records.trace import Output, Trace
 
 _LEAST_RATIO, _SAMPLING = 1.2, 3.0
 _LEAST_GAIN = 0.2**2

@@ -21,9 +21,9 @@ from parity.judge.noise import drift_of
 from parity.judge.readings import Candidates, Choices, Confidence, Reading
 from parity.judge.scorecard import Place, Scorecard, by_case, first_copies, lengths_of
 from parity.judge.sizes import SizeEvidence, runner_up_evidence
-from parity.schema.judgement import Problem
-from parity.schema.oracle import Floats, Ints, Oracle
-from parity.schema.trace import Output
+from parity.store.records.judgement import Problem
+from parity.store.records.oracle import Floats, Ints, Oracle
+from parity.store.records.trace import Output
 
 _DIRECTION, _LOGPROBS, _TOKENS = 1 / 2, 1 / 4, 1 / 4
 _GROUPS = 5

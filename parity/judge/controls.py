@@ -21,9 +21,9 @@ from parity.judge.known_faults import (
 )
 from parity.judge.noise import centre
 from parity.judge.readings import Candidates
-from parity.schema.judgement import CaughtFault, Problem
-from parity.schema.row import Limits, Target
-from parity.schema.trace import NO_TOKEN, Output
+from parity.store.records.judgement import CaughtFault, Problem
+from parity.store.records.row import Limits, Target
+from parity.store.records.trace import NO_TOKEN, Output
 
 BLOCK = "block"
 _STATED = (

@@ -9,11 +9,11 @@ from parity.judge.constants import MOST_UNKNOWN
 from parity.judge.divergence import TIE, oracle_candidates
 from parity.judge.drift import Errors
 from parity.judge.limits import Bounds
-from parity.schema.golden import Golden
-from parity.schema.judgement import Problem, PromptResult
-from parity.schema.oracle import Oracle
-from parity.schema.row import Target
-from parity.schema.trace import Trace
+from parity.store.records.golden import Golden
+from parity.store.records.judgement import Problem, PromptResult
+from parity.store.records.oracle import Oracle
+from parity.store.records.row import Target
+from parity.store.records.trace import Trace
 
 _SPECIAL = re.compile(r"<.+>|\[[A-Z_/]+]")
 _REASONS = {

@@ -5,10 +5,10 @@ from itertools import zip_longest
 from typing import Literal
 
 from parity.judge.constants import NEAR_TIE
-from parity.schema.golden import Expected
-from parity.schema.judgement import Divergence
-from parity.schema.oracle import Floats, Ints, Oracle
-from parity.schema.trace import NO_TOKEN, Output
+from parity.store.records.golden import Expected
+from parity.store.records.judgement import Divergence
+from parity.store.records.oracle import Floats, Ints, Oracle
+from parity.store.records.trace import NO_TOKEN, Output
 
 TIE = 1e-6
 _CONTEXT = 60

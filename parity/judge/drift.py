@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from parity.schema.oracle import Floats, Ints, Oracle
-from parity.schema.trace import NO_TOKEN, Output
+from parity.store.records.oracle import Floats, Ints, Oracle
+from parity.store.records.trace import NO_TOKEN, Output
 
 Mask = NDArray[np.bool_]
 TINY = 1e-9

@@ -11,7 +11,7 @@ from parity.judge.drift import TINY, Errors, Mask
 from parity.judge.known_faults import LOGIT_SCALE, LOGPROB_SCALE, REPETITION, KnownFault, known_fault
 from parity.judge.noise import centre, drift_of
 from parity.judge.readings import Choices, Confidence, Reading
-from parity.schema.oracle import Floats, Oracle
+from parity.store.records.oracle import Floats, Oracle
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from parity.judge.constants import LINEAR_EPSILON, LINEAR_UP_TO
-from parity.schema.judgement import CauseName
+from parity.store.records.judgement import CauseName
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,8 +9,8 @@ from parity.judge.constants import DRIFT_PER_NOISE, FLOAT32_DRIFT, FLOAT32_HEADR
 from parity.judge.drift import Errors
 from parity.judge.noise import Noise, any_noise, centre, drift_of, noise_of
 from parity.judge.ties import less_flips, without_flips
-from parity.schema.oracle import QUANTIZED, Floats, Oracle, Ties
-from parity.schema.row import Gate, Limits, Target
+from parity.store.records.oracle import QUANTIZED, Floats, Oracle, Ties
+from parity.store.records.row import Gate, Limits, Target
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ import numpy as np
 from parity.judge.constants import BURST, FLOAT16_SUM, SHRINK, TAILS
 from parity.judge.drift import TINY
 from parity.judge.ties import without_flips
-from parity.schema.oracle import QUANTIZED, Floats, Ints, Oracle
+from parity.store.records.oracle import QUANTIZED, Floats, Ints, Oracle
 
 SIXTEEN_BIT = ("bfloat16", "float16")
 

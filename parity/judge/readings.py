@@ -16,7 +16,7 @@ import numpy as np
 from parity.judge.constants import LEAST_VARIANCE, QUIET_ROOM, ROUNDING_GAP, UNLISTED
 from parity.judge.drift import TINY, Errors, Mask
 from parity.judge.noise import Noise, centre, drift_of
-from parity.schema.oracle import Floats, Ints, Oracle
+from parity.store.records.oracle import Floats, Ints, Oracle
 
 _TEMPERATURE = math.sqrt(6) / math.pi
 """Taking the best of logits with noise of one nat is much like sampling at this temperature."""

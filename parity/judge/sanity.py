@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from parity.schema.trace import NO_TOKEN, Output
+from parity.store.records.trace import NO_TOKEN, Output
 
 Defect = tuple[str, str, int]
 """A problem's code, message and position."""

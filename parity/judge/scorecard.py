@@ -11,8 +11,8 @@ import numpy as np
 
 from parity.judge.constants import FALSE_ALARMS
 from parity.judge.drift import Errors, Mask
-from parity.schema.judgement import Check, Problem
-from parity.schema.oracle import Ints, Oracle
+from parity.store.records.judgement import Check, Problem
+from parity.store.records.oracle import Ints, Oracle
 
 
 class Place(NamedTuple):

@@ -14,11 +14,11 @@ from parity.judge.limits import Bounds, gate_of
 from parity.judge.noise import drift_of, long_sums
 from parity.judge.scorecard import by_case
 from parity.judge.ties import anywhere
-from parity.schema.changes import first_difference
-from parity.schema.oracle import Fingerprints, Floats, Oracle
-from parity.schema.row import Target
-from parity.schema.scores import Scores
-from parity.schema.trace import Output, Trace
+from parity.store.records.changes import first_difference
+from parity.store.records.oracle import Fingerprints, Floats, Oracle
+from parity.store.records.row import Target
+from parity.store.records.scores import Scores
+from parity.store.records.trace import Output, Trace
 
 
 def can_score(oracle: Oracle, target: Target) -> bool:

@@ -14,7 +14,7 @@ from parity.judge.constants import DISTURBED, FLIP_ROOM, LOUDEST, SHARED
 from parity.judge.drift import Mask
 from parity.judge.readings import Choices, Reading
 from parity.judge.ties import own_flips
-from parity.schema.oracle import Floats, Ints, Ties
+from parity.store.records.oracle import Floats, Ints, Ties
 
 _NEVER = 1e-200
 _FACTORS = 2 ** np.array([0.125, 0.25, 0.5, 1, 1.5, 2, 3, 5, 7, 9, 12])

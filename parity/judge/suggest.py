@@ -11,9 +11,9 @@ from parity.judge.known_faults import CONSTANTS, INT8, LOGIT_SCALE, LOGPROB_SCAL
 from parity.judge.noise import any_noise
 from parity.judge.readings import Candidates, Confidence
 from parity.judge.scorecard import by_case
-from parity.schema.codec import plain
-from parity.schema.oracle import Oracle
-from parity.schema.row import Limits
+from parity.store.records.codec import plain
+from parity.store.records.oracle import Oracle
+from parity.store.records.row import Limits
 
 _LEAST, _MOST = 0.001, 1e6
 """The range of a limit that is worth writing down."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from parity.judge.constants import DRIFT_PER_NOISE, FLIP_CUT, FLIP_ROOM, FLOAT32_DRIFT, FLOAT32_HEADROOM
 from parity.judge.drift import TINY, Errors
-from parity.schema.oracle import Floats, Ints, Oracle, Ties
+from parity.store.records.oracle import Floats, Ints, Oracle, Ties
 
 _QUIET_FLOAT32 = FLOAT32_DRIFT / FLOAT32_HEADROOM / FLIP_CUT
 """Flips that are cut down from this noise leave the limit on float32 drift at its floor."""

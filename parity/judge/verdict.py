@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from parity.host.words import count
 from parity.judge.checks import Sample, check_all, check_argmax
 from parity.judge.constants import LEAST_LOGPROBS
 from parity.judge.controls import least_caught, stated, tokens_for_sharper_verdict, why_too_weak, wrong_tokens
@@ -23,11 +22,12 @@ from parity.judge.noise import long_sums
 from parity.judge.scorecard import Scorecard
 from parity.judge.scored import along_own_text, can_score, scored_sample, why_unusable
 from parity.judge.suggest import suggestion
-from parity.schema.golden import Golden
-from parity.schema.judgement import Against, CaughtFault, Judgement, Problem, PromptResult
-from parity.schema.oracle import Oracle
-from parity.schema.row import Target
-from parity.schema.trace import NO_TOKEN, Trace
+from parity.store.host.words import count
+from parity.store.records.golden import Golden
+from parity.store.records.judgement import Against, CaughtFault, Judgement, Problem, PromptResult
+from parity.store.records.oracle import Oracle
+from parity.store.records.row import Target
+from parity.store.records.trace import NO_TOKEN, Trace
 
 _CHANGED_TOKEN = CaughtFault("changed-token", "any changed token")
 _NOTHING_HOLDS = "neither the anchor nor any limit holds all of prompt {}. Propose a new anchor for the target."

@@ -12,11 +12,11 @@ from parity.kernels.judge import role_gap, role_problems, why_report_is_invalid
 from parity.kernels.plan import KernelPlan, cases_for, contract_for
 from parity.kernels.roles import StoppedEarly, run_role
 from parity.kernels.sources import RoleFile, hash_sources
-from parity.schema.changes import changed_keys
-from parity.schema.codec import FORMAT, Record, digest
-from parity.schema.judgement import Problem, Verdict
-from parity.schema.kernel_report import KernelReport, Machine, Samples
-from parity.workspace.root import Workspace
+from parity.store.records.changes import changed_keys
+from parity.store.records.codec import FORMAT, Record, digest
+from parity.store.records.judgement import Problem, Verdict
+from parity.store.records.kernel_report import KernelReport, Machine, Samples
+from parity.store.workspace.root import Workspace
 
 MAX_ROUNDS = 6
 # Student's t for 95%, by degrees of freedom. A round of four processes adds four, less two for the means.

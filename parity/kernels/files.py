@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from parity.errors import BadInput, unknown
-from parity.host.files import sha256
-from parity.schema.codec import check_name, check_tables, convert, parse_toml
-from parity.schema.kernel_contract import Contract
-from parity.schema.kernel_report import Tool, Tools
-from parity.schema.keys import Key
-from parity.workspace.items import Item, Items, item, without_prose
-from parity.workspace.tree import Tree
+from parity.store.host.files import sha256
+from parity.store.records.codec import check_name, check_tables, convert, parse_toml
+from parity.store.records.kernel_contract import Contract
+from parity.store.records.kernel_report import Tool, Tools
+from parity.store.records.keys import Key
+from parity.store.workspace.items import Item, Items, item, without_prose
+from parity.store.workspace.tree import Tree
 
 TASKS = "specs/kernels"
 CONTRACT, CANDIDATE = "contract.toml", "candidate.py"

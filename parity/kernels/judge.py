@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from parity.kernels.harness.protocol import ALLOCATIONS, CHOICE, REPEATS, SCALED, SOAK
-from parity.schema.judgement import CaughtFault, Check, Problem, Verdict
-from parity.schema.kernel_contract import OUT, Contract, Fault, Reading
-from parity.schema.kernel_report import CaseRun, KernelReport, Observation, PlantedFault, Role, RoleRun, ToolRun
+from parity.store.records.judgement import CaughtFault, Check, Problem, Verdict
+from parity.store.records.kernel_contract import OUT, Contract, Fault, Reading
+from parity.store.records.kernel_report import CaseRun, KernelReport, Observation, PlantedFault, Role, RoleRun, ToolRun
 
 SOURCES_CHANGED = "sources-changed"
 UNLISTED_SHAPE = "unlisted-shape"

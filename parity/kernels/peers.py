@@ -10,9 +10,6 @@ from typing import Literal
 from msgspec.structs import replace
 
 from parity.errors import CANNOT_RUN, FAILED, OK, BadInput
-from parity.host.console import note
-from parity.host.files import write_atomic
-from parity.host.words import count, table
 from parity.kernels import shapes
 from parity.kernels.files import shown_path, task_files, task_path
 from parity.kernels.harness.protocol import LEAST_LAUNCHES, RoleJob
@@ -20,11 +17,14 @@ from parity.kernels.judge import role_gap, role_problems
 from parity.kernels.plan import KernelPlan, cases_for, contract_for
 from parity.kernels.roles import StoppedEarly, run_role
 from parity.kernels.sources import RoleFile, hash_sources
-from parity.schema.changes import changed_keys
-from parity.schema.codec import FORMAT, Record, readable
-from parity.schema.kernel_contract import Contract
-from parity.schema.kernel_report import CaseRun, Machine, RoleRun
-from parity.workspace.root import Workspace
+from parity.store.host.console import note
+from parity.store.host.files import write_atomic
+from parity.store.host.words import count, table
+from parity.store.records.changes import changed_keys
+from parity.store.records.codec import FORMAT, Record, readable
+from parity.store.records.kernel_contract import Contract
+from parity.store.records.kernel_report import CaseRun, Machine, RoleRun
+from parity.store.workspace.root import Workspace
 
 _PREFIX, _SUFFIX = "peer_", ".py"
 _HEADINGS = {OK: "TIMED", FAILED: "FAIL", CANNOT_RUN: "NOT-RUN"}

@@ -6,12 +6,12 @@ from msgspec.structs import replace
 
 from parity.errors import BadInput, CannotRun, unknown
 from parity.kernels.files import CONTRACT, read_contract, task_path
-from parity.schema.codec import Record, convert
-from parity.schema.kernel_contract import Contract
-from parity.schema.kernel_report import TrialOptions
-from parity.schema.row import Backend
-from parity.workspace.job import JobSpec
-from parity.workspace.root import Workspace
+from parity.store.records.codec import Record, convert
+from parity.store.records.kernel_contract import Contract
+from parity.store.records.kernel_report import TrialOptions
+from parity.store.records.row import Backend
+from parity.store.workspace.job import JobSpec
+from parity.store.workspace.root import Workspace
 
 ENGINE = "kernel"
 

@@ -10,15 +10,15 @@ import msgspec
 from msgspec.structs import replace
 
 from parity.errors import CannotRun, DidNotStart
-from parity.host.console import progress, step
-from parity.host.descendants import SUBREAPER, descendants, kill_and_reap, still_running
-from parity.host.machine import DEVICE_NODES, cpu_platform, has_device
-from parity.host.process import Child
-from parity.host.python import python_command
 from parity.kernels.harness.protocol import FINISH, LOAD, TIME, RoleJob, RoleReply
 from parity.kernels.workers import GpuLock, ask, environment_for
-from parity.schema.kernel_contract import Fault
-from parity.schema.kernel_report import CaseRun, Machine, RoleRun
+from parity.store.host.console import progress, step
+from parity.store.host.descendants import SUBREAPER, descendants, kill_and_reap, still_running
+from parity.store.host.machine import DEVICE_NODES, cpu_platform, has_device
+from parity.store.host.process import Child
+from parity.store.host.python import python_command
+from parity.store.records.kernel_contract import Fault
+from parity.store.records.kernel_report import CaseRun, Machine, RoleRun
 
 _STARTUP_SECONDS = 300.0
 _EXIT_SECONDS = 1.0

@@ -8,17 +8,17 @@ from collections.abc import Callable
 from typing import Any
 
 from parity.kernels.files import CANDIDATE, TOOLS, is_candidate_file, kernel_items, task_path
-from parity.schema.job import Measurement
-from parity.schema.judgement import Problem
-from parity.schema.kernel_report import CaseTiming
-from parity.schema.keys import Key
-from parity.schema.receipt import Identity, Receipt
-from parity.schema.row import Row
-from parity.workspace.items import Items, item
-from parity.workspace.job import JobSpec
-from parity.workspace.root import Workspace
-from parity.workspace.row_kind import RowKind
-from parity.workspace.tree import Tree
+from parity.store.records.job import Measurement
+from parity.store.records.judgement import Problem
+from parity.store.records.kernel_report import CaseTiming
+from parity.store.records.keys import Key
+from parity.store.records.receipt import Identity, Receipt
+from parity.store.records.row import Row
+from parity.store.workspace.items import Items, item
+from parity.store.workspace.job import JobSpec
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.row_kind import RowKind
+from parity.store.workspace.tree import Tree
 
 _MEASURED = ("error", "inexact", "slow", "unseen-cost", "flaky", "range", "race", "wears-out", "unlisted-shape")
 """The codes of problems whose messages hold measured values, which vary between runs."""

@@ -6,7 +6,6 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from parity.errors import BadInput, CannotRun
-from parity.host.process import Child
 from parity.kernels import shapes, tools
 from parity.kernels.files import CANDIDATE, read_contract, task_path
 from parity.kernels.harness.protocol import LEAST_LAUNCHES, RoleJob
@@ -16,17 +15,18 @@ from parity.kernels.roles import StoppedEarly, run_role, started_early
 from parity.kernels.sources import RoleFile, hash_sources
 from parity.kernels.verify import measurement_of
 from parity.kernels.workers import environment_for
-from parity.ledger import receipts
-from parity.ledger.index import Ledger
-from parity.schema.changes import changed_keys
-from parity.schema.codec import FORMAT, now
-from parity.schema.job import Measurement
-from parity.schema.judgement import Problem
-from parity.schema.kernel_contract import Contract, Fault
-from parity.schema.kernel_report import KernelReport, Machine, Role, RoleRun, ToolRun
-from parity.schema.labels import Label
-from parity.workspace.job import JobSpec
-from parity.workspace.root import Workspace
+from parity.store.host.process import Child
+from parity.store.ledger import receipts
+from parity.store.ledger.index import Ledger
+from parity.store.records.changes import changed_keys
+from parity.store.records.codec import FORMAT, now
+from parity.store.records.job import Measurement
+from parity.store.records.judgement import Problem
+from parity.store.records.kernel_contract import Contract, Fault
+from parity.store.records.kernel_report import KernelReport, Machine, Role, RoleRun, ToolRun
+from parity.store.records.labels import Label
+from parity.store.workspace.job import JobSpec
+from parity.store.workspace.root import Workspace
 
 
 def measure(job: JobSpec) -> Measurement:

@@ -6,8 +6,8 @@ import secrets
 from collections.abc import Callable
 from functools import partial
 
-from parity.schema.kernel_contract import Contract, Parameters, Sizes, shape_name
-from parity.schema.row import Backend
+from parity.store.records.kernel_contract import Contract, Parameters, Sizes, shape_name
+from parity.store.records.row import Backend
 
 _TRIES = 1000
 _SMALLEST_TILE = 8

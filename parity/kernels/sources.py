@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Self
 
 from parity.errors import BadInput
-from parity.host.files import read_bytes
 from parity.kernels.files import (
     CANDIDATE,
     is_candidate_file,
@@ -16,12 +15,13 @@ from parity.kernels.files import (
     task_path,
 )
 from parity.kernels.harness.protocol import RoleJob
-from parity.schema.changes import changed_keys
-from parity.schema.codec import digest
-from parity.schema.kernel_contract import Contract
-from parity.schema.kernel_report import KernelReport
-from parity.schema.row import Backend
-from parity.workspace.root import Workspace
+from parity.store.host.files import read_bytes
+from parity.store.records.changes import changed_keys
+from parity.store.records.codec import digest
+from parity.store.records.kernel_contract import Contract
+from parity.store.records.kernel_report import KernelReport
+from parity.store.records.row import Backend
+from parity.store.workspace.root import Workspace
 
 HARNESS = Path(__file__).parent / "harness"
 

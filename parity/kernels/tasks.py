@@ -5,13 +5,13 @@ from pathlib import Path
 import tomlkit
 
 from parity.errors import BadInput, unknown
-from parity.host.python import PACKAGE
 from parity.kernels.files import CONTRACT, read_contract, source_hash, task_names, task_path
 from parity.kernels.plan import ENGINE
-from parity.schema.codec import FORMAT, check_name
-from parity.schema.kernel_contract import Contract
-from parity.workspace.root import Workspace
-from parity.workspace.rows import read_row, row_names, row_path
+from parity.store.host.python import PACKAGE
+from parity.store.records.codec import FORMAT, check_name
+from parity.store.records.kernel_contract import Contract
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import read_row, row_names, row_path
 
 _SHIPPED, _STARTER = PACKAGE / "kernels/shipped-tasks", PACKAGE / "kernels/starter"
 

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from parity.host.words import count, table
 from parity.kernels.compare import Comparison
 from parity.kernels.compiling.protocol import Compiled, CompileReport
 from parity.kernels.harness.protocol import CHOICE
 from parity.kernels.judge import Advisory, advisories, case_faults, gated_readings
 from parity.kernels.verify import report_of
-from parity.schema.codec import plain
-from parity.schema.judgement import Problem
-from parity.schema.kernel_report import CaseRun, KernelReport, Role, ToolRun
-from parity.schema.receipt import Receipt
+from parity.store.host.words import count, table
+from parity.store.records.codec import plain
+from parity.store.records.judgement import Problem
+from parity.store.records.kernel_report import CaseRun, KernelReport, Role, ToolRun
+from parity.store.records.receipt import Receipt
 
 _ROLES: tuple[Role, ...] = ("baseline", "candidate")
 

@@ -16,14 +16,14 @@ import msgspec
 from msgspec.structs import replace
 
 from parity.errors import BadInput, unknown
-from parity.host.console import step
-from parity.host.process import Child, describe_exit
-from parity.host.python import python_command
 from parity.kernels.files import parse_tools, read_tools
 from parity.kernels.harness.protocol import FINISHED, RoleJob
 from parity.kernels.workers import GpuLock, environment_for
-from parity.schema.kernel_report import Tool, ToolRun
-from parity.workspace.root import Workspace
+from parity.store.host.console import step
+from parity.store.host.process import Child, describe_exit
+from parity.store.host.python import python_command
+from parity.store.records.kernel_report import Tool, ToolRun
+from parity.store.workspace.root import Workspace
 
 CONTROLS = Path(__file__).parent / "controls"
 _MAX_FINDINGS = 20

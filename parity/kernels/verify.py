@@ -3,25 +3,25 @@
 from msgspec.structs import replace
 
 from parity.errors import BadInput, CannotRun
-from parity.host.words import count
 from parity.kernels import tools
 from parity.kernels.files import CANDIDATE, is_candidate_file, read_contract, task_path
 from parity.kernels.judge import advisories, failed_tries, inconclusive, why_report_is_invalid, would_catch
 from parity.kernels.plan import cases_for, plan_for
 from parity.kernels.shapes import shapes_to_check
 from parity.kernels.sources import RoleFile, changed_imports, changed_task, hash_sources
-from parity.ledger import receipts
-from parity.ledger.index import Ledger
-from parity.ledger.receipts import StoredReceipt
-from parity.schema.changes import changed_keys
-from parity.schema.job import Measurement
-from parity.schema.judgement import Judgement
-from parity.schema.kernel_report import KernelReport
-from parity.schema.labels import PLACEMENT_LABELS, Label
-from parity.schema.receipt import Identity, Receipt
-from parity.workspace.job import JobSpec
-from parity.workspace.root import Workspace
-from parity.workspace.rows import row_path
+from parity.store.host.words import count
+from parity.store.ledger import receipts
+from parity.store.ledger.index import Ledger
+from parity.store.ledger.receipts import StoredReceipt
+from parity.store.records.changes import changed_keys
+from parity.store.records.job import Measurement
+from parity.store.records.judgement import Judgement
+from parity.store.records.kernel_report import KernelReport
+from parity.store.records.labels import PLACEMENT_LABELS, Label
+from parity.store.records.receipt import Identity, Receipt
+from parity.store.workspace.job import JobSpec
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import row_path
 
 INTERPRETED = "interpreted on the CPU: small cases, correctness only"
 

@@ -9,12 +9,12 @@ from typing import Self, TypeVar
 import msgspec
 
 from parity.errors import BadInput, CannotRun, DidNotStart
-from parity.host.files import user_cache
-from parity.host.process import Child, ReplyTooLong, describe_exit
-from parity.host.sdk import job_environment
 from parity.kernels.harness.protocol import WorkerReply
-from parity.schema.codec import digest
-from parity.schema.kernel_contract import Fault
+from parity.store.host.files import user_cache
+from parity.store.host.process import Child, ReplyTooLong, describe_exit
+from parity.store.host.sdk import job_environment
+from parity.store.records.codec import digest
+from parity.store.records.kernel_contract import Fault
 
 S = TypeVar("S", bound=WorkerReply)
 

@@ -6,18 +6,18 @@ from typing import Any
 
 import pytest
 
+from parity.cli.report.runs import result_lines
 from parity.errors import CANNOT_RUN, ParityError
-from parity.executors.local import LocalExecutor
-from parity.host.console import printable
-from parity.report.runs import result_lines
+from parity.run.executors.local import LocalExecutor
 from parity.run.pipeline import run_jobs
 from parity.run.plan import Selection, plan
 from parity.run.record import RunPolicy
-from parity.schema.job import RunOptions
-from parity.status.overview import overview
-from parity.workspace.job import JobSpec
-from parity.workspace.root import Workspace
-from parity.workspace.rows import row_path
+from parity.run.status.overview import overview
+from parity.store.host.console import printable
+from parity.store.records.job import RunOptions
+from parity.store.workspace.job import JobSpec
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import row_path
 
 _VERDICT = "parity_verdict"
 

@@ -12,14 +12,14 @@ from typing import TypeVar
 
 import msgspec
 
-from parity.host.console import note
-from parity.host.files import sha256, user_cache, write_atomic
-from parity.host.python import own_code_digest
-from parity.schema.codec import digest
-from parity.schema.golden import Golden
-from parity.schema.oracle import Oracle
-from parity.schema.row import Suite
-from parity.workspace.oracles import pack, unpack
+from parity.store.host.console import note
+from parity.store.host.files import sha256, user_cache, write_atomic
+from parity.store.host.python import own_code_digest
+from parity.store.records.codec import digest
+from parity.store.records.golden import Golden
+from parity.store.records.oracle import Oracle
+from parity.store.records.row import Suite
+from parity.store.workspace.oracles import pack, unpack
 
 T = TypeVar("T")
 

@@ -9,20 +9,20 @@ from msgspec.structs import replace
 
 from parity.engines.follow import free_run
 from parity.errors import BadInput, CannotRun, brief
-from parity.host.console import note, step
-from parity.host.words import count
 from parity.judge.limits import bounds_of
 from parity.judge.ties import extended
 from parity.reference.edges import edges_of
 from parity.reference.model import Reference
-from parity.schema.codec import FORMAT
-from parity.schema.golden import Expected, Golden
-from parity.schema.oracle import Oracle
-from parity.schema.receipt import Identity
-from parity.schema.row import REFERENCE_DTYPES, Row, Suite
-from parity.schema.trace import Trace
-from parity.workspace.goldens import pin_digest
-from parity.workspace.suites import suite_digest
+from parity.store.host.console import note, step
+from parity.store.host.words import count
+from parity.store.records.codec import FORMAT
+from parity.store.records.golden import Expected, Golden
+from parity.store.records.oracle import Oracle
+from parity.store.records.receipt import Identity
+from parity.store.records.row import REFERENCE_DTYPES, Row, Suite
+from parity.store.records.trace import Trace
+from parity.store.workspace.goldens import pin_digest
+from parity.store.workspace.suites import suite_digest
 
 _ACCEPT = "Nothing was written. To keep such a golden all the same, pass --accept-incomplete."
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from parity.engines.hf.loading import context_length
-from parity.schema import edges
-from parity.schema.edges import Edge
+from parity.reference.hf.loading import context_length
+from parity.store.records import edges
+from parity.store.records.edges import Edge
 
 _DELTA_RULE_CHUNK = 64
 """No config gives it. transformers and flash-linear-attention both use this."""

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from parity.host.console import progress
 from parity.judge.known_faults import CONSTANTS, INT8, KnownFault
 from parity.judge.noise import centre
 from parity.reference import architecture, faults
 from parity.reference.patching import ModelChange
-from parity.reference.quantize import to_integers
+from parity.reference.quantization.rounding import to_integers
 from parity.reference.replay import Replay, select_sequences, sequence_of
 from parity.reference.routing import fixed_routing
-from parity.schema.oracle import Fingerprints, Floats, Oracle
+from parity.store.host.console import progress
+from parity.store.records.oracle import Fingerprints, Floats, Oracle
 
 _FEWEST_TOKENS, _MOST_TOKENS = 256, 800
 _CPU_WORK = 1.4e13

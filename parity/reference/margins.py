@@ -10,9 +10,9 @@ from parity.judge.noise import drift_of
 from parity.reference.model import Reference
 from parity.reference.replay import Replay
 from parity.reference.scoring import best_tokens, forced, rounding_errors
-from parity.schema.golden import Golden
-from parity.schema.judgement import ReferenceMargin
-from parity.schema.row import REFERENCE_DTYPES
+from parity.store.records.golden import Golden
+from parity.store.records.judgement import ReferenceMargin
+from parity.store.records.row import REFERENCE_DTYPES
 
 
 class OtherToken(NamedTuple):

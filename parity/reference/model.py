@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from parity.engines.base import Job
-from parity.engines.hf.engine import TransformersEngine
-from parity.engines.hf.loading import context_length, end_tokens, load_model, load_tokenizer
 from parity.errors import BadInput, EngineFailure, brief
-from parity.schema.golden import Expected
-from parity.schema.row import Backend, Pin, Prompt
-from parity.schema.target_table import make_target
-from parity.schema.trace import Output, Request
-from parity.workspace.pins import Weights
-from parity.workspace.root import Workspace
+from parity.reference.hf.engine import TransformersEngine
+from parity.reference.hf.loading import context_length, end_tokens, load_model, load_tokenizer
+from parity.store.records.golden import Expected
+from parity.store.records.row import Backend, Pin, Prompt
+from parity.store.records.target_table import make_target
+from parity.store.records.trace import Output, Request
+from parity.store.workspace.pins import Weights
+from parity.store.workspace.root import Workspace
 
 if TYPE_CHECKING:
     from parity.reference.prefixes import SharedPrefix
@@ -70,7 +70,7 @@ class Reference(TransformersEngine):
     @cached_property
     def prefills_in_parts(self) -> bool:
         """Whether a prompt can be continued from the cache of its beginning. Ask while it computes in float32."""
-        from parity.engines.hf.steppers import prefills_in_parts
+        from parity.reference.hf.steppers import prefills_in_parts
 
         return prefills_in_parts(self.model)
 
@@ -86,8 +86,8 @@ class Reference(TransformersEngine):
             self._shared = None
 
     def _decode(self, batch: list[Request]) -> list[Output]:
-        from parity.engines.hf.decoding import decode_batch
-        from parity.engines.hf.steppers import PART_TOKENS
+        from parity.reference.hf.decoding import decode_batch
+        from parity.reference.hf.steppers import PART_TOKENS
         from parity.reference.prefixes import SharingStepper
 
         if not (self._shared and len(batch) == 1 and len(batch[0].ids) > PART_TOKENS and self.prefills_in_parts):

@@ -9,7 +9,6 @@ import numpy as np
 from torch import Tensor
 
 from parity.errors import CannotRun
-from parity.host.console import note, step
 from parity.judge.noise import drift_of
 from parity.judge.ties import without_flips
 from parity.reference import architecture
@@ -17,9 +16,10 @@ from parity.reference.faults import rounded_weights
 from parity.reference.model import Reference
 from parity.reference.patching import applied, on_output
 from parity.reference.prefixes import SharedPrefix, worth_caching
-from parity.reference.quantize import to_eleven_bits
+from parity.reference.quantization.rounding import to_eleven_bits
 from parity.reference.replay import Replay, sequence_of
-from parity.schema.oracle import Floats, Oracle
+from parity.store.host.console import note, step
+from parity.store.records.oracle import Floats, Oracle
 
 EAGER_TOKENS = 512
 """Eager attention needs time and memory by the square of the length, so it skips longer prompts."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parity.engines.hf.steppers import why_no_graph
+from parity.reference.hf.steppers import why_no_graph
 
 
 @torch.no_grad()

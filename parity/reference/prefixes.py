@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parity.engines.hf.memory import BATCH_TOKENS
-from parity.engines.hf.steppers import PART_TOKENS, Stepper, why_no_graph
 from parity.reference.accumulation import Float32Accumulation
+from parity.reference.hf.memory import BATCH_TOKENS
+from parity.reference.hf.steppers import PART_TOKENS, Stepper, why_no_graph
 from parity.reference.replay import ForcedSequence
-from parity.schema.oracle import Floats, Ints
+from parity.store.records.oracle import Floats, Ints
 
 _WORTH_SHARING = 256
 

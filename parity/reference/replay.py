@@ -14,14 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from parity.host.console import parts
 from parity.reference import architecture
 from parity.reference.accumulation import Float32Accumulation
 from parity.reference.edges import edges_of
 from parity.reference.packing import can_pack, pack, packed_inputs
 from parity.reference.patching import Edit, ModelChange, applied, on_input
-from parity.schema.edges import ROPE_SWITCH
-from parity.schema.oracle import Floats, Ints, Oracle
+from parity.store.host.console import parts
+from parity.store.records.edges import ROPE_SWITCH
+from parity.store.records.oracle import Floats, Ints, Oracle
 
 _BATCH_TOKENS = 1024
 _PADDING = 1.15

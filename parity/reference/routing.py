@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from parity.host.console import note, parts, progress
 from parity.reference import architecture
 from parity.reference.model import Reference
 from parity.reference.patching import Edit, ModelChange, applied
 from parity.reference.prefixes import SharedPrefix
 from parity.reference.replay import ForcedSequence, Replay, select_sequences, sequence_of
-from parity.schema.oracle import Floats, Ints, Oracle, Ties
+from parity.store.host.console import note, parts, progress
+from parity.store.records.oracle import Floats, Ints, Oracle, Ties
 
 _NEAR = 5
 """Two scores are near a tie within this many standard deviations of the rounding error of their difference."""

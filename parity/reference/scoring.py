@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from parity.host.console import progress
 from parity.judge.known_faults import ROPE_THETA
 from parity.judge.noise import centre, drift_of
 from parity.reference.fingerprints import PROBES, probes, slopes_along
 from parity.reference.model import Reference
 from parity.reference.noise import EAGER_TOKENS
 from parity.reference.replay import ForcedSequence, Replay
-from parity.schema.golden import TOP_K
-from parity.schema.oracle import Floats, Ints, Oracle
-from parity.schema.scores import Scores
+from parity.store.host.console import progress
+from parity.store.records.golden import TOP_K
+from parity.store.records.oracle import Floats, Ints, Oracle
+from parity.store.records.scores import Scores
 
 Text = tuple[list[int], list[int]]
 """A prompt's IDs, and the IDs that followed it."""

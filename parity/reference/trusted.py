@@ -10,15 +10,15 @@ from parity.engines.base import Engine
 from parity.engines.follow import follow, free_run
 from parity.engines.registry import engine_for
 from parity.errors import BadInput, EngineFailure
-from parity.host.console import note
 from parity.judge.noise import drift_of
 from parity.reference.capture import Calibration, encode_suite, oracle_of
 from parity.reference.model import WeightlessReference
-from parity.schema.golden import Expected
-from parity.schema.oracle import Floats, Oracle
-from parity.schema.row import REFERENCE_DTYPES, Row, Suite
-from parity.schema.trace import NO_TOKEN, Trace
-from parity.workspace.root import Workspace
+from parity.store.host.console import note
+from parity.store.records.golden import Expected
+from parity.store.records.oracle import Floats, Oracle
+from parity.store.records.row import REFERENCE_DTYPES, Row, Suite
+from parity.store.records.trace import NO_TOKEN, Trace
+from parity.store.workspace.root import Workspace
 
 _SMALL_BATCH = 3
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from shlex import quote
 
 from parity.errors import BadInput, CannotRun
-from parity.host.git import Repository
 from parity.review.diff.changes import Snapshot, change_between, describe, differing_paths, touched_rows, tree_at
 from parity.review.log.event_log import EventLog, Finding
 from parity.review.log.events import event_id, event_paths
@@ -16,11 +15,12 @@ from parity.review.policy.record_checks import damaged_records, invalid_events, 
 from parity.review.policy.rules import Rule, Violation
 from parity.review.policy.state import state_of
 from parity.review.trust import WORKING_ALONE, Trust, active_signers, advice_without_a_key, has_one_person
-from parity.schema.keys import Key
-from parity.schema.review import Change, Diagnosis, Policy, Revision, StoredEvent
-from parity.workspace.root import Workspace
-from parity.workspace.signers import read_policy, read_signers
-from parity.workspace.tree import CommitTree
+from parity.store.host.git import Repository
+from parity.store.records.keys import Key
+from parity.store.records.review import Change, Diagnosis, Policy, Revision, StoredEvent
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.signers import read_policy, read_signers
+from parity.store.workspace.tree import CommitTree
 
 _POINTER_BYTES = 200
 

@@ -13,13 +13,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from parity.errors import BadInput, CannotRun
-from parity.host import process
-from parity.host.console import note, paused
-from parity.host.files import write_atomic
-from parity.schema.keys import POLICY_KEY, SIGNERS_KEY
-from parity.schema.review import Change, Revision, Signed, StoredEvent
-from parity.workspace.root import Workspace
-from parity.workspace.signers import NAMESPACE, POLICY, SIGNERS, Signer, parse_signers
+from parity.store.host import process
+from parity.store.host.console import note, paused
+from parity.store.host.files import write_atomic
+from parity.store.records.keys import POLICY_KEY, SIGNERS_KEY
+from parity.store.records.review import Change, Revision, Signed, StoredEvent
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.signers import NAMESPACE, POLICY, SIGNERS, Signer, parse_signers
 
 _KEY_LENGTH = slice(10, 14)
 """In an SSH signature, the magic word and the version are followed by the length of the public key."""

@@ -8,17 +8,17 @@ from typing import Literal
 from msgspec.structs import replace
 
 from parity.errors import BadInput, CannotRun
-from parity.host.console import note
-from parity.ledger import receipts
-from parity.ledger.receipts import StoredReceipt
 from parity.review.policy.symptoms import is_same_failure
 from parity.run.build import build
 from parity.run.pipeline import make_receipt
-from parity.schema.receipt import Receipt
-from parity.workspace.job import JobSpec
-from parity.workspace.root import Workspace
-from parity.workspace.row_kind import kind_of
-from parity.workspace.rows import read_job
+from parity.store.host.console import note
+from parity.store.ledger import receipts
+from parity.store.ledger.receipts import StoredReceipt
+from parity.store.records.receipt import Receipt
+from parity.store.workspace.job import JobSpec
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.row_kind import kind_of
+from parity.store.workspace.rows import read_job
 
 Conclusion = Literal["predates", "differs", "introduced", "fixed", "passes", "unknown"]
 

@@ -1,11 +1,11 @@
 """A target's `build` command, which comes before every run so that no old binary is credited to new sources."""
 
 from parity.errors import CannotRun, DidNotStart
-from parity.host.console import note, step
-from parity.host.process import Child, describe_exit
-from parity.schema.row import Target
-from parity.workspace.job import JobSpec
-from parity.workspace.root import Workspace
+from parity.store.host.console import note, step
+from parity.store.host.process import Child, describe_exit
+from parity.store.records.row import Target
+from parity.store.workspace.job import JobSpec
+from parity.store.workspace.root import Workspace
 
 
 def build(workspace: Workspace, target: Target) -> None:

@@ -1,13 +1,13 @@
-"""The one interface to every place where a job can run. The executors themselves are in `parity.executors`."""
+"""The one interface to every place where a job can run. The executors themselves are in `parity.run.executors`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import ClassVar
 
-from parity.host import machine
-from parity.schema.receipt import Receipt
-from parity.workspace.job import JobSpec
+from parity.store.host import machine
+from parity.store.records.receipt import Receipt
+from parity.store.workspace.job import JobSpec
 
 FinishedJob = tuple[JobSpec, Callable[[], Receipt]]
 """A job, and a call that returns its receipt or raises the reason why it has none."""

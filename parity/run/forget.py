@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from parity.errors import BadInput, unknown
-from parity.ledger import receipts
-from parity.ledger.index import Ledger, ReceiptSummary
 from parity.review.actions.findings import discard
 from parity.review.policy.flakiness import what_differs
-from parity.schema.receipt import Receipt
-from parity.status.overview import OpenFinding, Status, TargetStatus, overview
-from parity.workspace.root import Workspace
+from parity.run.status.overview import OpenFinding, Status, TargetStatus, overview
+from parity.store.ledger import receipts
+from parity.store.ledger.index import Ledger, ReceiptSummary
+from parity.store.records.receipt import Receipt
+from parity.store.workspace.root import Workspace
 
 
 @dataclass(frozen=True, slots=True)

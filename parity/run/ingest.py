@@ -4,23 +4,23 @@ from dataclasses import replace
 from pathlib import Path
 
 from parity.errors import BadInput, CannotRun
-from parity.host.console import note
-from parity.ledger import receipts
-from parity.ledger.index import ReceiptSummary
-from parity.ledger.receipts import Origin, StoredReceipt
 from parity.run.record import RunPolicy, record
 from parity.run.result import RunResult
-from parity.schema.labels import Label
-from parity.schema.receipt import Receipt
-from parity.status.staleness import Staleness
-from parity.workspace import outputs
-from parity.workspace.images import image_of, with_image
-from parity.workspace.items import inputs_of
-from parity.workspace.job import JobSpec
-from parity.workspace.protected import row_items
-from parity.workspace.root import Workspace
-from parity.workspace.row_kind import kind_of
-from parity.workspace.rows import read_job
+from parity.run.status.staleness import Staleness
+from parity.store.host.console import note
+from parity.store.ledger import receipts
+from parity.store.ledger.index import ReceiptSummary
+from parity.store.ledger.receipts import Origin, StoredReceipt
+from parity.store.records.labels import Label
+from parity.store.records.receipt import Receipt
+from parity.store.workspace import outputs
+from parity.store.workspace.images import image_of, with_image
+from parity.store.workspace.items import inputs_of
+from parity.store.workspace.job import JobSpec
+from parity.store.workspace.protected import row_items
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.row_kind import kind_of
+from parity.store.workspace.rows import read_job
 
 
 def ingest(workspace: Workspace, paths: list[Path], policy: RunPolicy) -> list[RunResult]:

@@ -8,11 +8,11 @@ from parity.judge.verdict import Anchored, judge
 from parity.kernels.patches.proof import why_unproven
 from parity.run.measure import LoadedTarget, labels_of
 from parity.run.uncommitted import uncommitted_target
-from parity.schema.golden import Golden
-from parity.schema.labels import PLACEMENT_LABELS, Label
-from parity.schema.receipt import Receipt
-from parity.schema.scores import Scores
-from parity.schema.trace import Output, Trace
+from parity.store.records.golden import Golden
+from parity.store.records.labels import PLACEMENT_LABELS, Label
+from parity.store.records.receipt import Receipt
+from parity.store.records.scores import Scores
+from parity.store.records.trace import Output, Trace
 
 
 def why_receipt_is_invalid(loaded: LoadedTarget, receipt: Receipt) -> str | None:

@@ -9,31 +9,31 @@ from parity.engines.base import Engine, Job, SetupMistake
 from parity.engines.follow import follow
 from parity.engines.registry import engine_for, plugin_hashes
 from parity.errors import BadInput, CannotRun, EngineFailure, unknown
-from parity.host.console import note
 from parity.judge.limits import gate_of
 from parity.judge.verdict import Anchored, judge
 from parity.kernels.patches.proof import patch_labels, why_unproven
-from parity.reference.dequantized import reference_for
+from parity.reference.dequantized.model import reference_for
 from parity.reference.model import Reference
 from parity.run.oracle_origin import check_dtype, origin_labels
 from parity.run.own_text import add_scores, decode_freely, should_score
 from parity.run.quantized import prepare
-from parity.schema.golden import Golden
-from parity.schema.job import Measurement
-from parity.schema.judgement import Judgement, Problem
-from parity.schema.labels import Label
-from parity.schema.oracle import Oracle
-from parity.schema.receipt import Identity
-from parity.schema.row import Limits, Target
-from parity.schema.trace import Trace
-from parity.workspace.goldens import anchor_path, read_anchor
-from parity.workspace.job import JobSpec
-from parity.workspace.oracles import read_oracle
-from parity.workspace.quantized import as_loaded, read_quantized
-from parity.workspace.root import Workspace
-from parity.workspace.rows import row_path
-from parity.workspace.suites import read_suite
-from parity.workspace.token_texts import with_texts
+from parity.store.host.console import note
+from parity.store.records.golden import Golden
+from parity.store.records.job import Measurement
+from parity.store.records.judgement import Judgement, Problem
+from parity.store.records.labels import Label
+from parity.store.records.oracle import Oracle
+from parity.store.records.receipt import Identity
+from parity.store.records.row import Limits, Target
+from parity.store.records.trace import Trace
+from parity.store.workspace.goldens import anchor_path, read_anchor
+from parity.store.workspace.job import JobSpec
+from parity.store.workspace.oracles import read_oracle
+from parity.store.workspace.quantized import as_loaded, read_quantized
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import row_path
+from parity.store.workspace.suites import read_suite
+from parity.store.workspace.token_texts import with_texts
 
 
 @dataclass(frozen=True, slots=True)

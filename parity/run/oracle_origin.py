@@ -1,9 +1,9 @@
 """What a run must say or refuse because of the way in which its oracle was captured."""
 
 from parity.errors import BadInput
-from parity.schema.golden import Golden
-from parity.schema.labels import Label
-from parity.schema.row import Target
+from parity.store.records.golden import Golden
+from parity.store.records.labels import Label
+from parity.store.records.row import Target
 
 
 def origin_labels(golden: Golden) -> list[str]:

@@ -6,15 +6,15 @@ from dataclasses import replace
 from parity.engines.base import Engine
 from parity.engines.follow import free_run
 from parity.errors import CannotRun, brief
-from parity.host.console import note, step
 from parity.judge.scored import can_score
 from parity.reference.model import Reference
-from parity.schema.changes import first_difference
-from parity.schema.golden import Expected
-from parity.schema.oracle import Oracle
-from parity.schema.trace import NO_TOKEN, Trace
-from parity.workspace.job import JobSpec
-from parity.workspace.pins import local_file
+from parity.store.host.console import note, step
+from parity.store.records.changes import first_difference
+from parity.store.records.golden import Expected
+from parity.store.records.oracle import Oracle
+from parity.store.records.trace import NO_TOKEN, Trace
+from parity.store.workspace.job import JobSpec
+from parity.store.workspace.pins import local_file
 
 
 def should_score(job: JobSpec, oracle: Oracle, engine: Engine, asked: list[int]) -> bool:

@@ -16,26 +16,26 @@ from msgspec.structs import replace
 from parity import __version__
 from parity.engines.running_code import code_of_this_process
 from parity.errors import EXIT_STATUS, BadInput, CannotRun
-from parity.host.console import note, step
-from parity.host.machine import environment, has_device
-from parity.ledger import receipts
-from parity.ledger.index import Ledger
 from parity.review.actions.findings import approvals_for
 from parity.review.log.working_log import WorkingEventLog
 from parity.run.executor import Executor
 from parity.run.record import RunPolicy, record
 from parity.run.result import RunResult, mark_missing
 from parity.run.resume import Resumption
-from parity.schema.codec import FORMAT, now
-from parity.schema.job import Measurement
-from parity.schema.judgement import Judgement
-from parity.schema.receipt import NOT_STARTED_HERE, Identity, Receipt
-from parity.workspace.items import inputs_of
-from parity.workspace.job import JobSpec
-from parity.workspace.protected import row_items
-from parity.workspace.root import Workspace
-from parity.workspace.row_kind import kind_of
-from parity.workspace.source import SourceTree
+from parity.store.host.console import note, step
+from parity.store.host.machine import environment, has_device
+from parity.store.ledger import receipts
+from parity.store.ledger.index import Ledger
+from parity.store.records.codec import FORMAT, now
+from parity.store.records.job import Measurement
+from parity.store.records.judgement import Judgement
+from parity.store.records.receipt import NOT_STARTED_HERE, Identity, Receipt
+from parity.store.workspace.items import inputs_of
+from parity.store.workspace.job import JobSpec
+from parity.store.workspace.protected import row_items
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.row_kind import kind_of
+from parity.store.workspace.source import SourceTree
 
 
 def run_jobs(workspace: Workspace, jobs: list[JobSpec], executor: Executor, policy: RunPolicy) -> Iterator[RunResult]:

@@ -8,12 +8,12 @@ from typing import get_args
 from parity.errors import BadInput, unknown
 from parity.run.result import RunResult
 from parity.run.summary import MustRun
-from parity.schema.job import RunOptions
-from parity.schema.row import Backend
-from parity.workspace.images import named_runtime
-from parity.workspace.job import JobSpec
-from parity.workspace.root import Workspace
-from parity.workspace.rows import read_job, read_row, row_names, row_path
+from parity.store.records.job import RunOptions
+from parity.store.records.row import Backend
+from parity.store.workspace.images import named_runtime
+from parity.store.workspace.job import JobSpec
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import read_job, read_row, row_names, row_path
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 
 from parity.engines.devices import find_device
 from parity.errors import BadInput, CannotRun
-from parity.host.console import note
-from parity.reference.dequantized import DequantizedReference, reference_for
-from parity.schema.codec import digest
-from parity.schema.judgement import Problem
-from parity.schema.keys import Key
-from parity.schema.oracle import Oracle
-from parity.schema.quantization import TensorLoss
-from parity.schema.row import REFERENCE_DTYPES, Backend
-from parity.workspace.goldens import quantized_path, write_golden
-from parity.workspace.job import JobSpec
-from parity.workspace.oracles import pack, unpack
-from parity.workspace.quantized import files_have_changed, hashes_of, how_to_replace, locate
+from parity.reference.dequantized.model import DequantizedReference, reference_for
+from parity.store.host.console import note
+from parity.store.records.codec import digest
+from parity.store.records.judgement import Problem
+from parity.store.records.keys import Key
+from parity.store.records.oracle import Oracle
+from parity.store.records.quantization import TensorLoss
+from parity.store.records.row import REFERENCE_DTYPES, Backend
+from parity.store.workspace.goldens import quantized_path, write_golden
+from parity.store.workspace.job import JobSpec
+from parity.store.workspace.oracles import pack, unpack
+from parity.store.workspace.quantized import files_have_changed, hashes_of, how_to_replace, locate
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +67,7 @@ def _problems_of_other_files(job: JobSpec) -> list[Problem]:
 
 
 def _first_golden(job: JobSpec, oracle: Oracle, files: dict[str, str]) -> PreparedGolden:
-    from parity.reference.quantized_capture import capture_quantized
+    from parity.reference.dequantized.capture import capture_quantized
 
     reference, losses = reference_for(job, _backend(job)), list[TensorLoss]()
     with ExitStack() as stack:

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from parity.host.files import write_atomic
-from parity.ledger import receipts
-from parity.ledger.receipts import Origin, StoredReceipt
 from parity.review.actions.findings import FindingOutcome, update_findings
 from parity.run.result import RunResult
-from parity.schema.receipt import Receipt
-from parity.workspace import outputs
-from parity.workspace.root import Workspace
+from parity.store.host.files import write_atomic
+from parity.store.ledger import receipts
+from parity.store.ledger.receipts import Origin, StoredReceipt
+from parity.store.records.receipt import Receipt
+from parity.store.workspace import outputs
+from parity.store.workspace.root import Workspace
 
 _ONLY_REPORTED = "the dump matches, but it is somebody else's report. Only a run of the engine can pass."
 

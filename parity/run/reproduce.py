@@ -13,11 +13,11 @@ from parity.run.executor import Executor
 from parity.run.pipeline import run_jobs
 from parity.run.record import RunPolicy
 from parity.run.result import RunResult
-from parity.schema.codec import FORMAT, now
-from parity.schema.job import RunOptions
-from parity.schema.review import Reproduction, StoredEvent
-from parity.workspace.root import Workspace
-from parity.workspace.rows import read_job
+from parity.store.records.codec import FORMAT, now
+from parity.store.records.job import RunOptions
+from parity.store.records.review import Reproduction, StoredEvent
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import read_job
 
 
 def reproduce(

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from parity.errors import BAD_INPUT, CANNOT_RUN, FAILED, OK, BadInput, CannotRun, DidNotStart, Lost
-from parity.ledger.receipts import StoredReceipt
 from parity.review.actions.findings import FindingOutcome
-from parity.schema.judgement import Verdict
-from parity.workspace.job import JobSpec
+from parity.store.ledger.receipts import StoredReceipt
+from parity.store.records.judgement import Verdict
+from parity.store.workspace.job import JobSpec
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -10,19 +10,19 @@ from operator import attrgetter
 from pathlib import Path
 
 from parity.errors import BadInput, ParityError
-from parity.host import machine, sdk
-from parity.host.files import read_bytes, write_atomic
-from parity.host.python import own_code_digest
-from parity.ledger import receipts
-from parity.ledger.index import ReceiptSummary
-from parity.ledger.receipts import StoredReceipt
 from parity.run.executor import FinishedJob
 from parity.run.result import RunResult
-from parity.schema.codec import FORMAT, Record, Sha256, convert, digest, parse_json, readable
-from parity.status.staleness import Staleness
-from parity.workspace.images import named_runtime, pinned_image
-from parity.workspace.job import JobSpec
-from parity.workspace.protected import row_items
+from parity.run.status.staleness import Staleness
+from parity.store.host import machine, sdk
+from parity.store.host.files import read_bytes, write_atomic
+from parity.store.host.python import own_code_digest
+from parity.store.ledger import receipts
+from parity.store.ledger.index import ReceiptSummary
+from parity.store.ledger.receipts import StoredReceipt
+from parity.store.records.codec import FORMAT, Record, Sha256, convert, digest, parse_json, readable
+from parity.store.workspace.images import named_runtime, pinned_image
+from parity.store.workspace.job import JobSpec
+from parity.store.workspace.protected import row_items
 
 _GPU_FACTS = {
     "cuda": ("proc/driver/nvidia/version", "proc/driver/nvidia/gpus/*/information"),

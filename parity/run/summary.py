@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from parity.errors import CANNOT_RUN, FAILED, OK, worst
-from parity.host import actions
 from parity.run.result import RunResult
-from parity.schema.keys import Key
-from parity.status.overview import Status, overview
-from parity.workspace.goldens import quantized_path
-from parity.workspace.root import Workspace
+from parity.run.status.overview import Status, overview
+from parity.store.host import actions
+from parity.store.records.keys import Key
+from parity.store.workspace.goldens import quantized_path
+from parity.store.workspace.root import Workspace
 
 BISECT_SKIP = 125
 """The exit status with which `git bisect run` skips a commit."""

@@ -15,14 +15,14 @@ from parity.reference.cache import cached_oracle, cached_suite
 from parity.reference.capture import capture
 from parity.reference.model import Reference
 from parity.run.measure import LoadedTarget, labels_of, measure
-from parity.schema.golden import Golden
-from parity.schema.job import Measurement
-from parity.schema.judgement import Judgement, Problem, ReferenceMargin
-from parity.schema.labels import Label
-from parity.schema.oracle import Oracle
-from parity.schema.receipt import UncommittedRun
-from parity.schema.row import REFERENCE_DTYPES, Case, Suite
-from parity.workspace.pins import resolve
+from parity.store.records.golden import Golden
+from parity.store.records.job import Measurement
+from parity.store.records.judgement import Judgement, Problem, ReferenceMargin
+from parity.store.records.labels import Label
+from parity.store.records.oracle import Oracle
+from parity.store.records.receipt import UncommittedRun
+from parity.store.records.row import REFERENCE_DTYPES, Case, Suite
+from parity.store.workspace.pins import resolve
 
 _MOST_MARGINS = 8
 

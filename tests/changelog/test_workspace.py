@@ -4,8 +4,8 @@ import pytest
 import yaml
 
 from parity.errors import BadInput
-from parity.workspace.images import read_runtimes, runtime_for
-from parity.workspace.tree import DiskTree
+from parity.store.workspace.images import read_runtimes, runtime_for
+from parity.store.workspace.tree import DiskTree
 
 A, B, C = (f"@sha256:{digit * 64}" for digit in "abc")
 RUNTIMES = f"""\

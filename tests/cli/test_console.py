@@ -10,8 +10,8 @@ import time
 
 import pytest
 
-from parity.host import console
-from parity.report.styles import RUN_STYLES
+from parity.cli.report.styles import RUN_STYLES
+from parity.store.host import console
 
 
 class Terminal(io.StringIO):
@@ -90,7 +90,7 @@ def test_a_terminal_without_rich_gets_plain_lines(project):
 
 def test_a_slow_build_is_never_silent_and_stdout_stays_json(team):
     team.set_target("tiny", "dump", build=[sys.executable, "-c", "import time; time.sleep(0.5)"])
-    code = "import parity.cli, parity.host.console as c; c.LONGEST_SILENCE = 0; parity.cli.main()"
+    code = "import parity.cli, parity.store.host.console as c; c.LONGEST_SILENCE = 0; parity.cli.main()"
     argv = [sys.executable, "-c", code, "run", "tiny", "--target", "dump", "--json"]
     done = subprocess.run(argv, cwd=team.root, capture_output=True, text=True)
     assert done.returncode == 0 and done.stdout.startswith("{") and done.stdout.count("\n") == 1

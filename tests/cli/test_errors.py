@@ -9,7 +9,7 @@ import pytest
 
 from parity.engines.file import FileEngine
 
-BROKEN = "import parity.cli, parity.status.overview as s; s.overview = lambda *_: 1 / 0; parity.cli.main()"
+BROKEN = "import parity.cli, parity.run.status.overview as s; s.overview = lambda *_: 1 / 0; parity.cli.main()"
 
 
 def test_a_fault_of_parity_s_own_is_no_failed_gate(project):
@@ -63,7 +63,7 @@ main()
 """
 
 
-@pytest.mark.parametrize(("module", "status"), [("typer", -signal.SIGINT), ("parity.status.overview", 130)])
+@pytest.mark.parametrize(("module", "status"), [("typer", -signal.SIGINT), ("parity.run.status.overview", 130)])
 def test_ctrl_c_during_an_import_is_no_internal_error(project, module, status):
     argv = [sys.executable, "-c", INTERRUPTED_IMPORT, module, "status"]
     done = subprocess.run(argv, cwd=project.root, capture_output=True, text=True)

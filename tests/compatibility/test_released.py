@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from parity.host.files import HashCache
+from parity.store.host.files import HashCache
 from testkit.project import Project
 from tests.compatibility import scenarios
 from tests.compatibility.scenarios import CLOSED_STAGES, OPEN_STAGES, FixtureWorkspace
@@ -31,7 +31,7 @@ def workspace(tmp_path, monkeypatch):
 def same_software(monkeypatch):
     """The old passes are rightly stale under another Python and other libraries than those that they ran with."""
     versions = {"torch": "2.13.0", "transformers": "5.27.1", "triton": "3.9.0"}
-    monkeypatch.setattr("parity.status.staleness._installed_version", versions.get)
+    monkeypatch.setattr("parity.run.status.staleness._installed_version", versions.get)
     sha256 = HashCache.sha256
     monkeypatch.setattr(
         HashCache, "sha256", lambda cache, path: RELEASED_PYTHON if path.name == "python" else sha256(cache, path)

@@ -1,6 +1,6 @@
 import pytest
 
-from parity.rows.cases import BASIC
+from parity.reference.cases.built_in import BASIC
 from testkit.models import END, save_tiny
 from testkit.project import Project
 from tests.support.team import ROW

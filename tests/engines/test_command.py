@@ -156,7 +156,7 @@ def test_another_device_than_the_one_named_fails(project, device, backend, statu
 
 
 def test_a_gpu_that_the_engine_does_not_show_is_labelled(project, monkeypatch):
-    monkeypatch.setattr("parity.host.machine.DEVICE_NODES", {"rocm": "/dev/null"})
+    monkeypatch.setattr("parity.store.host.machine.DEVICE_NODES", {"rocm": "/dev/null"})
     assert "device unverified" in run(project, expect=0, backend="rocm", **scripted(project))["labels"]
 
 

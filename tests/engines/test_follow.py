@@ -2,7 +2,7 @@ import pytest
 
 from parity.engines import Engine, Expected, Job, Output
 from parity.engines.follow import follow
-from parity.schema.row import Pin, Target
+from parity.store.records.row import Pin, Target
 from tests.support.engines import noted, problems, run, scripted, survivors
 from tests.support.team import ROW
 

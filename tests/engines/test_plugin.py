@@ -9,8 +9,8 @@ from msgspec import structs
 
 import parity.engines
 from parity.engines.registry import engine_class
-from parity.schema.codec import digest, plain
-from parity.schema.target_table import FORMAT_1_ENGINES, Format1Target, make_target
+from parity.store.records.codec import digest, plain
+from parity.store.records.target_table import FORMAT_1_ENGINES, Format1Target, make_target
 from testkit.project import CHECKOUT
 from tests.support.engines import problems, run
 

@@ -6,8 +6,8 @@ from tests.support.engines import identity, problems, run
 
 PLUGIN = """
 from parity.engines.base import Engine
-from parity.schema.receipt import Identity
-from parity.schema.trace import Output
+from parity.store.records.receipt import Identity
+from parity.store.records.trace import Output
 from testkit.faulty_engine import Model
 
 

@@ -139,8 +139,8 @@ def test_float32_does_not_depend_on_batching_or_attention(project, settings):
 
 
 def test_a_large_suite_is_split_to_bound_its_memory():
-    from parity.engines.hf.decoding import BATCH_TOKENS, split
-    from parity.schema.trace import Request
+    from parity.reference.hf.decoding import BATCH_TOKENS, split
+    from parity.store.records.trace import Request
 
     requests = [Request([1] * length, 24) for length in (1000, 10, 10, 10, 10, 5000)]
     assert [len(batch) for batch in split(requests, None)] == [BATCH_TOKENS // 1024, 1, 1]
@@ -181,7 +181,7 @@ def test_no_other_device_stands_in(project, monkeypatch, backend, machine, cause
 def test_a_graph_is_used_only_where_steps_are_alike(tmp_path, config, obstacle):
     from transformers import AutoModelForCausalLM
 
-    from parity.engines.hf.steppers import why_no_graph
+    from parity.reference.hf.steppers import why_no_graph
 
     found = why_no_graph(AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path, "qwen3", **config)))
     assert obstacle in found if obstacle else found is None
@@ -191,7 +191,7 @@ def test_ranking_several_steps_at_once_survives_a_reused_buffer():
     """As on a GPU, where a graph writes every step's logits to the same memory."""
     import torch
 
-    from parity.engines.hf.decoding import _Candidates
+    from parity.reference.hf.decoding import _Candidates
 
     steps, buffer = torch.randn(19, 2, 50), torch.empty(2, 50)
     candidates = _Candidates(top_k=3, steps_held=8)
@@ -206,9 +206,9 @@ def test_ranking_several_steps_at_once_survives_a_reused_buffer():
 def test_an_uneven_batch_is_prefilled_without_most_of_its_padding(tmp_path, architecture):
     from transformers import AutoModelForCausalLM
 
-    from parity.engines.hf.decoding import decode_batch
-    from parity.engines.hf.steppers import ChunkedStepper, Stepper
-    from parity.schema.trace import Request
+    from parity.reference.hf.decoding import decode_batch
+    from parity.reference.hf.steppers import ChunkedStepper, Stepper
+    from parity.store.records.trace import Request
 
     model, shapes = AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path, architecture)), []
     model.get_input_embeddings().register_forward_hook(lambda module, ids, output: shapes.append(tuple(ids[0].shape)))

@@ -12,7 +12,7 @@ from parity.explain.explainer import Explainer, Runners
 from parity.explain.recorded_run import RecordedRun
 from parity.explain.simulation import search
 from parity.reference import fingerprints
-from parity.schema.target_table import make_target
+from parity.store.records.target_table import make_target
 from testkit import ported_engine
 from testkit.architectures import save_architecture
 

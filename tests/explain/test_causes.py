@@ -6,7 +6,7 @@ import pytest
 
 from parity.errors import CannotRun
 from parity.explain.causes import Explanation
-from parity.host.words import table
+from parity.store.host.words import table
 
 
 def test_missing_evidence_is_noted_and_a_mistake_in_parity_is_raised():

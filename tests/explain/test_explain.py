@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from parity.engines.hf import engine as in_process
+from parity.reference.hf import engine as in_process
 from testkit import planted
 from tests.support.team import ROW, TARGET
 

@@ -7,11 +7,11 @@ import pytest
 
 from parity.judge.verdict import judge
 from parity.run.measure import LoadedTarget
-from parity.schema.changes import first_difference
-from parity.schema.row import Target
-from parity.schema.trace import Output, Trace
-from parity.workspace.root import Workspace
-from parity.workspace.rows import read_job
+from parity.store.records.changes import first_difference
+from parity.store.records.row import Target
+from parity.store.records.trace import Output, Trace
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import read_job
 from testkit.planted import Planted
 from testkit.statements import planted_as_stated
 from tests.support.team import ROW

@@ -3,8 +3,8 @@ from functools import cache
 import pytest
 
 from parity.run.measure import LoadedTarget
-from parity.workspace.root import Workspace
-from parity.workspace.rows import read_job, read_row
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import read_job, read_row
 from testkit.project import CHECKOUT
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from parity.judge.verdict import judge
-from parity.schema.row import Target
-from parity.schema.target_table import make_target
-from parity.schema.trace import Output
+from parity.store.records.row import Target
+from parity.store.records.target_table import make_target
+from parity.store.records.trace import Output
 from testkit.rounding import World, codes
 from tests.support.replays import judged, replayed, trace_of, verdict
 

@@ -12,10 +12,10 @@ from parity.judge.divergence import divergences
 from parity.judge.drift import errors_of
 from parity.judge.limits import bounds_of
 from parity.judge.verdict import judge
-from parity.schema.golden import Expected, Golden
-from parity.schema.oracle import Oracle
-from parity.schema.row import Limits, Target
-from parity.schema.trace import Output
+from parity.store.records.golden import Expected, Golden
+from parity.store.records.oracle import Oracle
+from parity.store.records.row import Limits, Target
+from parity.store.records.trace import Output
 from testkit.rounding import LEVELS, TOKENS, World, codes
 
 

@@ -7,9 +7,9 @@ import pytest
 from msgspec.structs import replace
 
 from parity.judge.verdict import Anchored, judge
-from parity.schema.oracle import Oracle
-from parity.schema.row import Limits, Target
-from parity.schema.trace import NO_TOKEN, Output
+from parity.store.records.oracle import Oracle
+from parity.store.records.row import Limits, Target
+from parity.store.records.trace import NO_TOKEN, Output
 from testkit.rounding import World, codes
 from tests.support.replays import judged, replayed, trace_of, verdict
 

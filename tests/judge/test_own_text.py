@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from parity.explain.evidence.flip_direction import by_direction
 from parity.explain.recorded_run import RecordedRun
 from parity.judge.verdict import judge
-from parity.schema.changes import first_difference
-from parity.schema.golden import Expected, Golden
-from parity.schema.oracle import Oracle
-from parity.schema.row import Limits, Target
-from parity.schema.scores import Scores
-from parity.schema.trace import Output, Trace
+from parity.store.records.changes import first_difference
+from parity.store.records.golden import Expected, Golden
+from parity.store.records.oracle import Oracle
+from parity.store.records.row import Limits, Target
+from parity.store.records.scores import Scores
+from parity.store.records.trace import Output, Trace
 from testkit.rounding import codes
 
 NOISE, TOKENS, TOP = 0.06, 32, 10

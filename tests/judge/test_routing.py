@@ -17,9 +17,9 @@ from parity.judge.noise import drift_of
 from parity.judge.ties import reach
 from parity.judge.verdict import judge
 from parity.run.measure import LoadedTarget
-from parity.schema.trace import Output, Trace
-from parity.workspace.root import Workspace
-from parity.workspace.rows import read_job
+from parity.store.records.trace import Output, Trace
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import read_job
 from testkit.architectures import save_architecture
 from testkit.project import Project
 

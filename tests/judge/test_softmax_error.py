@@ -3,9 +3,9 @@ import torch
 
 from parity.judge.constants import FLOAT32_DRIFT
 from parity.judge.drift import errors_of
-from parity.schema.golden import Expected, Golden
-from parity.schema.oracle import Oracle
-from parity.schema.trace import Output
+from parity.store.records.golden import Expected, Golden
+from parity.store.records.oracle import Oracle
+from parity.store.records.trace import Output
 
 VOCABULARY = 151_936
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from parity.schema.trace import Output
+from parity.store.records.trace import Output
 from testkit.project import CHECKOUT
 from tests.support.replays import judged, replayed, verdict
 

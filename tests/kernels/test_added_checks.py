@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from parity.kernels.files import read_contract
 from parity.kernels.judge import advisories
-from parity.schema.kernel_report import RoleRun
+from parity.store.records.kernel_report import RoleRun
 from testkit.project import Project
 from tests.kernels.test_rows import FOLDER, receipt_file, run
 from tests.support.kernels import FAULTY, PROJECT, add_tasks, needs_gpu, trial

@@ -9,7 +9,7 @@ from parity.kernels.roles import run_role
 from parity.kernels.run import run_task
 from parity.kernels.sources import RoleFile
 from parity.kernels.tasks import shipped
-from parity.workspace.rows import read_row
+from parity.store.workspace.rows import read_row
 from tests.support.kernels import GPU, PROJECT, needs_gpu, trial
 
 TASKS = ["batched-int8-gemm", "fp8-fused-moe", "hgemm", "int8-preshuffle-gemm", "mla-decode"]

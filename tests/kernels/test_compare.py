@@ -12,8 +12,8 @@ from parity.kernels import compare
 from parity.kernels import run as kernel_run
 from parity.kernels.compare import ratio_of
 from parity.kernels.roles import StoppedEarly
-from parity.schema.kernel_contract import Fault
-from parity.schema.kernel_report import CaseRun, Machine, Observation, RoleRun, Samples
+from parity.store.records.kernel_contract import Fault
+from parity.store.records.kernel_report import CaseRun, Machine, Observation, RoleRun, Samples
 from tests.support.kernels import checked_case
 
 CARD = Machine("sm_90", {"name": "a card"}, {"triton": "3.6.0"})

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from parity.errors import BadInput, CannotRun
-from parity.host import sdk
 from parity.kernels.compiling import gate
 from parity.kernels.harness.file_access import FILE_ACCESS
 from parity.kernels.harness.loading import load_kernel
 from parity.kernels.hip import toolchain
-from parity.workspace.root import Workspace
+from parity.store.host import sdk
+from parity.store.workspace.root import Workspace
 from testkit.project import CHECKOUT
 from testkit.tools import need_tool
 

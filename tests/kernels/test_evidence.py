@@ -7,8 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 from parity.kernels.judge import missing_evidence
-from parity.schema.codec import convert, plain
-from parity.schema.kernel_report import CaseRun, KernelReport, RoleRun, Samples
+from parity.store.records.codec import convert, plain
+from parity.store.records.kernel_report import CaseRun, KernelReport, RoleRun, Samples
 from tests.kernels.test_rows import FOLDER, receipt_file, refinalized, run
 from tests.support.kernels import checked_case, run_here
 

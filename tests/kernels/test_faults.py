@@ -8,7 +8,7 @@ import torch
 
 from parity.kernels.harness import timing
 from parity.kernels.harness.task import KernelTask
-from parity.schema.kernel_contract import Fault
+from parity.store.records.kernel_contract import Fault
 from tests.support.kernels import PROJECT, needs_gpu, trial
 
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]

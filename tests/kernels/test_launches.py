@@ -8,7 +8,7 @@ import torch
 
 from parity.kernels.compiling.gate import compile_task
 from parity.kernels.harness.buffers import GuardedAllocations
-from parity.workspace.root import Workspace
+from parity.store.workspace.root import Workspace
 from testkit.project import Project
 from tests.support.kernels import GPU, needs_gpu
 

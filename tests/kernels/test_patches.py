@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from parity.kernels.patches import engine, worker
-from parity.ledger import receipts
+from parity.store.ledger import receipts
 from testkit.project import CHECKOUT
 from tests.support.kernels import GPU, add_tasks, needs_gpu
 

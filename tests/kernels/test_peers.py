@@ -17,8 +17,8 @@ from parity.kernels.harness.loading import load_kernel
 from parity.kernels.peer_support import autotuned, from_checkout
 from parity.kernels.roles import StoppedEarly
 from parity.kernels.tasks import shipped
-from parity.schema.kernel_contract import Fault
-from parity.schema.kernel_report import CaseRun, Machine, RoleRun, Samples
+from parity.store.records.kernel_contract import Fault
+from parity.store.records.kernel_report import CaseRun, Machine, RoleRun, Samples
 from tests.support.kernels import PROJECT, checked_case, run_here, trial
 
 FOLDER, (FIRST, SECOND) = "specs/kernels/hgemm", ("16x32x5120", "70x40x208")

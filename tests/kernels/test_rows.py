@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from parity.kernels.files import read_contract
 from parity.kernels.judge import judge
-from parity.schema.codec import convert, plain
-from parity.schema.kernel_report import CaseRun, KernelReport, RoleRun, Samples
-from parity.workspace.items import inputs_of
-from parity.workspace.protected import row_items
-from parity.workspace.root import Workspace
+from parity.store.records.codec import convert, plain
+from parity.store.records.kernel_report import CaseRun, KernelReport, RoleRun, Samples
+from parity.store.workspace.items import inputs_of
+from parity.store.workspace.protected import row_items
+from parity.store.workspace.root import Workspace
 from testkit.project import Project
 from tests.support.kernels import FAULTY, PROJECT, add_tasks
 from tests.support.team import Team

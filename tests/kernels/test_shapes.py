@@ -11,7 +11,7 @@ from parity.kernels import shapes
 from parity.kernels.files import read_contract
 from parity.kernels.shapes import shapes_to_check, shapes_to_time
 from parity.kernels.tasks import shipped
-from parity.schema.kernel_contract import shape_name
+from parity.store.records.kernel_contract import shape_name
 from testkit.project import Project
 from tests.kernels.test_rows import FOLDER, receipt_file, refinalized, run
 from tests.support.kernels import FAULTY, PROJECT, add_tasks, trial

@@ -7,7 +7,7 @@ from parity.kernels.harness.answers import Answer
 from parity.kernels.harness.protocol import LEAST_LAUNCHES
 from parity.kernels.harness.soak import Spread
 from parity.kernels.harness.task import Draw
-from parity.schema.kernel_contract import EXACT, ErrorGate
+from parity.store.records.kernel_contract import EXACT, ErrorGate
 from tests.kernels.test_rows import run
 from tests.support.kernels import FAULTY, needs_gpu, trial
 

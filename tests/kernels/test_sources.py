@@ -7,8 +7,8 @@ import pytest
 
 from parity.kernels.files import source_hash
 from parity.kernels.sources import changed_candidate
-from parity.ledger import receipts
-from parity.workspace.root import Workspace
+from parity.store.ledger import receipts
+from parity.store.workspace.root import Workspace
 
 FOLDER = "specs/kernels/hgemm"
 

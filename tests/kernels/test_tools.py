@@ -4,7 +4,7 @@ import pytest
 import tomlkit
 
 from parity.kernels import tools
-from parity.workspace.root import Workspace
+from parity.store.workspace.root import Workspace
 from tests.support.kernels import GPU, PROJECT, needs_gpu
 
 HONEST = 'output=$("$@"); status=$?; echo "$output" | sed "s/OOPS/finding: a bug/"; echo summary; exit $status'

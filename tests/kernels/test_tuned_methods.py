@@ -26,7 +26,7 @@ from parity.kernels.harness.interpreter import patch_interpreter
 from parity.kernels.harness.loading import launching, load_module
 from parity.kernels.harness.outputs import read
 from parity.kernels.harness.task import KernelTask
-from parity.workspace.root import Workspace
+from parity.store.workspace.root import Workspace
 
 patch_interpreter()
 for method, (name, case, check, tiles) in {METHODS}.items():

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from parity.reference.cache import cached_folder, cached_oracle, cached_suite
-from parity.schema.golden import Expected, Golden
-from parity.schema.oracle import Oracle
-from parity.schema.row import Prompt
+from parity.store.records.golden import Expected, Golden
+from parity.store.records.oracle import Oracle
+from parity.store.records.row import Prompt
 from testkit.project import CHECKOUT
 
 

@@ -15,11 +15,11 @@ from parity.reference.architecture import blocks
 from parity.reference.model import Reference
 from parity.reference.replay import Replay, sequence_of
 from parity.run.measure import LoadedTarget
-from parity.schema.row import Target
-from parity.schema.trace import Output, Trace
-from parity.workspace.oracles import pack, unpack
-from parity.workspace.root import Workspace
-from parity.workspace.rows import read_job
+from parity.store.records.row import Target
+from parity.store.records.trace import Output, Trace
+from parity.store.workspace.oracles import pack, unpack
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import read_job
 from testkit.models import ARCHITECTURES, save_tiny
 from tests.support.quantized import editing
 from tests.support.team import ROW

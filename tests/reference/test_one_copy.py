@@ -6,12 +6,12 @@ import safetensors.torch
 import torch
 import transformers
 
-from parity.engines.hf.memory import working_memory
 from parity.reference import widening
+from parity.reference.hf.memory import working_memory
 from parity.reference.model import Reference
 from parity.reference.replay import ForcedSequence, Replay
-from parity.workspace.pins import make_pin
-from parity.workspace.root import Workspace
+from parity.store.workspace.pins import make_pin
+from parity.store.workspace.root import Workspace
 from testkit.models import VOCABULARY, save_tiny
 
 SMALL = {"intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 16}

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 from parity.engines.follow import free_run
-from parity.engines.hf.steppers import needs_parts, prefills_in_parts
 from parity.reference.capture import oracle_of
+from parity.reference.hf.steppers import needs_parts, prefills_in_parts
 from parity.reference.model import Reference
 from parity.reference.noise import errors_along
-from parity.schema.golden import Expected
-from parity.schema.row import Row
-from parity.workspace.pins import make_pin
-from parity.workspace.root import Workspace
+from parity.store.records.golden import Expected
+from parity.store.records.row import Row
+from parity.store.workspace.pins import make_pin
+from parity.store.workspace.root import Workspace
 from testkit.architectures import save_architecture
 
 TEXT = np.random.default_rng(0).integers(3, 500, 1100).tolist()

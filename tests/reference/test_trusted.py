@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from parity.engines.hf import engine
 from parity.reference import faults, model
+from parity.reference.hf import engine
 
 LABEL = "oracle from the trusted target trusted (transformers, bfloat16), not from the float32 reference"
 

@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from parity.review.log.events import write_event
-from parity.schema.codec import FORMAT, now, readable
-from parity.schema.review import Closing, StoredEvent
-from parity.workspace.root import Workspace
+from parity.store.records.codec import FORMAT, now, readable
+from parity.store.records.review import Closing, StoredEvent
+from parity.store.workspace.root import Workspace
 
 ORACLE, ROW, PROMPTS = "goldens/tiny/oracle.json", "models/tiny.toml", "specs/prompts/tiny/prompts.jsonl"
 RUNTIME = '[runtimes.main]\nbackend = "rocm"\nimage = "example.org/image@sha256:{}"\n'

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from parity.review.log.working_log import WorkingEventLog
-from parity.workspace.root import Workspace
+from parity.store.workspace.root import Workspace
 from tests.support.breakages import ENGINE
 
 POLICY = "specs/policy.toml"

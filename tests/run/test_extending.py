@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from parity.executors.local import LocalExecutor
-from parity.executors.registry import EXECUTORS
 from parity.run.executor import Executor
-from parity.schema.job import Measurement
-from parity.schema.judgement import Judgement, Problem
-from parity.schema.receipt import Identity
-from parity.workspace.row_kind import ROW_KINDS, RowKind
+from parity.run.executors.local import LocalExecutor
+from parity.run.executors.registry import EXECUTORS
+from parity.store.records.job import Measurement
+from parity.store.records.judgement import Judgement, Problem
+from parity.store.records.receipt import Identity
+from parity.store.workspace.row_kind import ROW_KINDS, RowKind
 
 ROW = """
 kind = "greeting"

@@ -6,10 +6,10 @@ from itertools import islice
 
 import pytest
 
-from parity.ledger import receipts
-from parity.rows.varied import varied_texts
-from parity.schema.codec import convert
-from parity.schema.receipt import Receipt
+from parity.reference.cases.varied import varied_texts
+from parity.store.ledger import receipts
+from parity.store.records.codec import convert
+from parity.store.records.receipt import Receipt
 from testkit import planted
 from testkit.models import END, save_tiny
 from testkit.project import Project

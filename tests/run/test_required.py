@@ -29,7 +29,7 @@ def test_a_server_that_segfaults_while_loading_fails(ci):
 
 
 def test_a_server_that_dies_for_want_of_its_device_is_only_not_run(ci, monkeypatch):
-    monkeypatch.setattr("parity.host.machine.DEVICE_NODES", {"cuda": "/no/such/node"})
+    monkeypatch.setattr("parity.store.host.machine.DEVICE_NODES", {"cuda": "/no/such/node"})
     ci.set_target("tiny", "server", engine="vllm", backend="cuda", serve=["sh", "-c", "exit 1 # {port}"])
     done = ci.parity(*CI, expect=0)
     assert "no cuda device" in done.err and "WARNING" not in done.err
@@ -50,7 +50,7 @@ def test_a_missing_binary_is_warned_of_and_can_be_required(ci, monkeypatch):
 
 @pytest.mark.parametrize(("present", "status"), [(False, 0), (True, 3)])
 def test_a_required_target_is_required_only_where_its_device_is(ci, monkeypatch, present, status):
-    monkeypatch.setattr("parity.host.machine.has_device", lambda backend: present)
+    monkeypatch.setattr("parity.store.host.machine.has_device", lambda backend: present)
     ci.set_target("tiny", "mine", engine="command", backend="cuda", command=["./build/engine"], required=True)
     ci.parity(*CI, expect=status)
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from parity.host import sdk
+from parity.store.host import sdk
 from tests.support.kernels import add_tasks
 from tests.support.team import ROW
 

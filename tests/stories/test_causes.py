@@ -5,7 +5,7 @@ import shutil
 import pytest
 from huggingface_hub import hf_hub_download
 
-from parity.schema.codec import readable
+from parity.store.records.codec import readable
 from testkit.models import PYTHIA
 from testkit.project import Project
 from tests.support.team import ROW, Team

@@ -8,11 +8,11 @@ import pytest
 from msgspec.structs import replace
 
 from parity.errors import CannotRun
-from parity.ledger import receipts
-from parity.schema.codec import digest
-from parity.workspace import pins
-from parity.workspace.root import Workspace
-from parity.workspace.rows import read_row
+from parity.store.ledger import receipts
+from parity.store.records.codec import digest
+from parity.store.workspace import pins
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import read_row
 from testkit import planted
 from testkit.models import END, VOCABULARY, save_tiny
 

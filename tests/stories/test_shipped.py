@@ -8,12 +8,12 @@ import shutil
 import pytest
 
 from parity.errors import CannotRun
-from parity.rows.add import NewRow, add_pinned
-from parity.schema.row import Seeded
-from parity.workspace import pins
-from parity.workspace.root import Workspace
-from parity.workspace.rows import read_row
-from parity.workspace.seeded import materialize
+from parity.run.rows.add import NewRow, add_pinned
+from parity.store.records.row import Seeded
+from parity.store.workspace import pins
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import read_row
+from parity.store.workspace.seeded import materialize
 from testkit.models import save_tiny
 
 
@@ -76,7 +76,7 @@ def test_qwen3_downloads_and_decodes_a_checkpoint_that_matches_its_pin(shipped, 
     import torch
     from transformers import AutoModelForCausalLM
 
-    from parity.schema.codec import digest
+    from parity.store.records.codec import digest
 
     folder = save_tiny(tmp_path / "qwen3", "qwen3", vocab_size=151936, tie_word_embeddings=True)
     for name, old in read_row(Workspace(shipped.root), "qwen3").model.files.items():
@@ -97,7 +97,7 @@ def test_qwen3_downloads_and_decodes_a_checkpoint_that_matches_its_pin(shipped, 
 
 
 def test_seeded_weights_are_the_same_bytes_everywhere_and_decode(shipped, empty, tmp_path, monkeypatch):
-    from parity.schema.row import Pin
+    from parity.store.records.row import Pin
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     small = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 8}

@@ -5,10 +5,10 @@ import os
 import sys
 from pathlib import Path
 
-from parity.workspace.oracles import read_oracle
-from parity.workspace.root import Workspace
-from parity.workspace.rows import read_row
-from parity.workspace.suites import read_suite
+from parity.store.workspace.oracles import read_oracle
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import read_row
+from parity.store.workspace.suites import read_suite
 from tests.support.team import ROW
 
 SCRIPTED = Path(__file__).with_name("scripted_engine.py")

@@ -16,10 +16,10 @@ from parity.kernels.harness.task import KernelTask
 from parity.kernels.harness.worker import check_case
 from parity.kernels.judge import role_problems
 from parity.kernels.workers import GpuLock
-from parity.schema.codec import convert, parse_toml
-from parity.schema.kernel_contract import Contract
-from parity.schema.kernel_report import CaseRun, Machine, Observation, RoleRun, Samples
-from parity.workspace.root import Workspace
+from parity.store.records.codec import convert, parse_toml
+from parity.store.records.kernel_contract import Contract
+from parity.store.records.kernel_report import CaseRun, Machine, Observation, RoleRun, Samples
+from parity.store.workspace.root import Workspace
 
 PROJECT = Workspace(Path(__file__).parents[2])
 FAULTY = PROJECT.root / "tests/kernels/faulty.py"

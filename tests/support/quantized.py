@@ -10,13 +10,13 @@ from types import SimpleNamespace
 import torch
 from safetensors.torch import load_file, save_file
 
-from parity.quantization.checkpoint import Checkpoint
-from parity.quantization.dequantize import write_dequantized
-from parity.quantization.fidelity import compare_tensors
-from parity.quantization.registry import open_quantized
+from parity.reference.quantization.checkpoint import Checkpoint
+from parity.reference.quantization.dequantize import write_dequantized
+from parity.reference.quantization.fidelity import compare_tensors
+from parity.reference.quantization.registry import open_quantized
 from testkit.project import CHECKOUT
 
-FIXTURES = CHECKOUT / "tests/quantization/formats/fixtures"
+FIXTURES = CHECKOUT / "tests/reference/quantization/formats/fixtures"
 ORIGINAL = FIXTURES / "original"
 WRITTEN_BY_TOOLS = sorted(path.parent.name for path in FIXTURES.glob("*/reading.safetensors"))
 LAYER = "model.layers.0"

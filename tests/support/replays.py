@@ -3,9 +3,9 @@
 import numpy as np
 
 from parity.judge.verdict import judge
-from parity.schema.changes import first_difference
-from parity.schema.row import Target
-from parity.schema.trace import Output, Trace
+from parity.store.records.changes import first_difference
+from parity.store.records.row import Target
+from parity.store.records.trace import Output, Trace
 from testkit.rounding import with_fewer
 
 

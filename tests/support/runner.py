@@ -11,7 +11,7 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from parity.rows.init import render_workflow
+from parity.run.rows.init import render_workflow
 
 _PIP = """#!/bin/sh
 if [ "$2" = --no-deps ]; then echo "$3" > "$RUNNER_TEMP/requirement"

@@ -20,12 +20,12 @@ from parity.engines.servers.http import Connection, HttpReply
 from parity.engines.servers.launch import Launcher
 from parity.engines.servers.served import Served
 from parity.errors import BadInput, CannotRun, EngineFailure
-from parity.host.console import progress
-from parity.schema.golden import Expected
-from parity.schema.judgement import Problem
-from parity.schema.receipt import Identity
-from parity.schema.row import Argv
-from parity.schema.trace import Output, Request
+from parity.store.host.console import progress
+from parity.store.records.golden import Expected
+from parity.store.records.judgement import Problem
+from parity.store.records.receipt import Identity
+from parity.store.records.row import Argv
+from parity.store.records.trace import Output, Request
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from parity.quantization.gguf.header import DAMAGED, Header
+from parity.engines.gguf_header import DAMAGED, Header
 
 # llama.cpp keeps its KV cache in float16 unless told otherwise, and no server shows whether it was.
 _DTYPES = {"F32": "float16", "F16": "float16", "BF16": "bfloat16"}

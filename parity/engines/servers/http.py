@@ -17,7 +17,7 @@ import httpx
 
 from parity.engines.replies import excerpt
 from parity.errors import BadInput, CannotRun, EngineFailure
-from parity.host.console import step
+from parity.store.host.console import step
 
 # A 503 also comes for a request that was under way: from SGLang's own time limit, or from a proxy whose server died.
 _UNDER_WAY = re.compile(rb"running timeout|\breset\b|\babort", re.IGNORECASE)

@@ -9,9 +9,9 @@ from parity.engines.base import Job, with_log
 from parity.engines.program import Program
 from parity.engines.servers.http import Connection
 from parity.errors import BadInput, CannotRun, EngineFailure
-from parity.host.console import note
-from parity.host.machine import has_device
-from parity.host.process import Child, describe_exit, free_port
+from parity.store.host.console import note
+from parity.store.host.machine import has_device
+from parity.store.host.process import Child, describe_exit, free_port
 
 PORT = "{port}"
 _GRACE_SECONDS = 10.0

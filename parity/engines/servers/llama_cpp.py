@@ -13,9 +13,9 @@ from parity.engines.servers.engine import ServerEngine, check_prompt_length
 from parity.engines.servers.gguf_type import file_type_of, precision_of
 from parity.engines.servers.served import Served, choose_model, pinned_config
 from parity.errors import EngineFailure
-from parity.schema.golden import Expected
-from parity.schema.judgement import Problem
-from parity.schema.trace import Output, Request
+from parity.store.records.golden import Expected
+from parity.store.records.judgement import Problem
+from parity.store.records.trace import Output, Request
 
 # A probability that underflows to zero arrives as the lowest float, which says nothing of its real logarithm.
 _UNDERFLOW = -1e38

@@ -13,8 +13,8 @@ from parity.engines.servers.served import Served, choose_model
 from parity.engines.servers.text_engine import TextServerEngine, TextServerSettings
 from parity.engines.servers.token_text import ListedToken, TextReply
 from parity.errors import CannotRun, EngineFailure
-from parity.host.console import note
-from parity.schema.trace import Output, Request
+from parity.store.host.console import note
+from parity.store.records.trace import Output, Request
 
 _Byte = Annotated[int, msgspec.Meta(ge=0, le=255)]
 _ESCAPED_BYTE = re.compile(rb"\\x([0-9a-fA-F]{2})")

@@ -10,7 +10,7 @@ import msgspec
 
 from parity.engines.base import Job, SetupMistake
 from parity.errors import CannotRun
-from parity.workspace.pins import local_file
+from parity.store.workspace.pins import local_file
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _HUB_CACHE = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/")

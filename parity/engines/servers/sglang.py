@@ -11,7 +11,7 @@ from parity.engines.servers.client import ServerClient
 from parity.engines.servers.engine import ServerEngine, check_prompt_length
 from parity.engines.servers.served import Served, hidden_size_of, pinned_config, read_config
 from parity.errors import EngineFailure
-from parity.schema.trace import Output, Request
+from parity.store.records.trace import Output, Request
 
 # Only settings that bear on numerics: the server lists its API key too, and figures that change as it runs.
 _RECORDED = (

@@ -11,9 +11,9 @@ from parity.engines.servers.engine import ServerEngine, ServerSettings
 from parity.engines.servers.token_text import LONGEST_UNFINISHED, TextReply, read_tokens
 from parity.engines.servers.vocabulary import Vocabulary
 from parity.errors import EngineFailure
-from parity.schema.golden import Expected
-from parity.schema.judgement import Problem
-from parity.schema.trace import Output, Request
+from parity.store.records.golden import Expected
+from parity.store.records.judgement import Problem
+from parity.store.records.trace import Output, Request
 
 
 class TextServerSettings(ServerSettings):

@@ -13,7 +13,7 @@ from parity.engines.servers.client import ServerClient
 from parity.engines.servers.engine import ServerEngine
 from parity.engines.servers.served import Served, hidden_size_of, read_config
 from parity.errors import BadInput, EngineFailure
-from parity.schema.trace import Output, Request
+from parity.store.records.trace import Output, Request
 
 _MINUS_INFINITY = -9999.0
 # The settings that bear on numerics, each with its place in the configuration that a server in development mode shows.

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from parity.engines.base import Job
 from parity.errors import CannotRun, brief
-from parity.schema.golden import Expected
-from parity.workspace.pins import local_file, resolve
+from parity.store.records.golden import Expected
+from parity.store.workspace.pins import local_file, resolve
 
 _FILE = "tokenizer.json"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")

@@ -10,8 +10,8 @@ from parity.explain.causes import Cause, counted
 from parity.explain.evidence.onset import Onset
 from parity.explain.recorded_run import RecordedRun
 from parity.judge.drift import Mask
-from parity.schema.judgement import CauseName
-from parity.schema.oracle import Floats, Ints
+from parity.store.records.judgement import CauseName
+from parity.store.records.oracle import Floats, Ints
 
 _PAGES = (8, 16, 32, 64, 128, 256)
 _BLOCK = 16

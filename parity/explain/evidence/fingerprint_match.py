@@ -11,7 +11,7 @@ from parity.judge.fingerprints import SURE_Z, Match, matches
 from parity.judge.known_faults import INT8
 from parity.judge.readings import Candidates, Confidence
 from parity.judge.suggest import evident_faults
-from parity.schema.oracle import Fingerprints
+from parity.store.records.oracle import Fingerprints
 
 _PENALTIES = ("repetition", "presence", "frequency")
 _WEAK_Z = SURE_Z - 1

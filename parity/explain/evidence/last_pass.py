@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from parity.explain.causes import Cause
-from parity.ledger.compare import Difference
+from parity.store.ledger.compare import Difference
 
 _SHOWN = 4
 

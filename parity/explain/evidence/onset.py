@@ -6,8 +6,8 @@ import numpy as np
 
 from parity.explain.causes import Cause
 from parity.explain.recorded_run import RecordedRun, ratio_limit
-from parity.schema import edges
-from parity.schema.judgement import CauseName
+from parity.store.records import edges
+from parity.store.records.judgement import CauseName
 
 _FEWEST_RIGHT = 16
 _BY_EDGE: dict[str, CauseName] = {

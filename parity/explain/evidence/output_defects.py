@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from parity.explain.causes import Cause, counted
 from parity.explain.recorded_run import RecordedRun
 from parity.judge.checks import Sample, not_argmax
-from parity.schema.judgement import CauseName, Problem
-from parity.schema.review import Cause as Blame
+from parity.store.records.judgement import CauseName, Problem
+from parity.store.records.review import Cause as Blame
 
 _BY_CODE: dict[str, tuple[CauseName, str, Blame]] = {
     "wrong-weights": ("artifact", "the engine loaded other files than the pinned ones", "artifact"),

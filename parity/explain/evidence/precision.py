@@ -9,7 +9,7 @@ from parity.explain.evidence.fingerprint_match import matches_with
 from parity.explain.recorded_run import RecordedRun, ratio_limit
 from parity.judge.fingerprints import SURE_Z
 from parity.judge.noise import drift_of, noise_of
-from parity.schema.oracle import QUANTIZED, Fingerprints, Floats
+from parity.store.records.oracle import QUANTIZED, Fingerprints, Floats
 
 COARSER = {"float32": ("float16", "bfloat16"), "float16": ("bfloat16",)}
 _GRIDS = {"bfloat16": 2.0**-6, "float16": 2.0**-9}

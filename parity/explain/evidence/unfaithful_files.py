@@ -4,8 +4,8 @@ from typing import cast, get_args
 
 from parity.explain.causes import Cause
 from parity.explain.recorded_run import RecordedRun
-from parity.schema.judgement import CauseName
-from parity.schema.quantization import UNFAITHFUL
+from parity.store.records.judgement import CauseName
+from parity.store.records.quantization import UNFAITHFUL
 
 _EVIDENCE = "the quantized files are no faithful copy of the pin, so the engine was not run. Convert them again"
 

@@ -10,10 +10,10 @@ from parity.engines.follow import free_run
 from parity.errors import CannotRun
 from parity.explain.evidence.onset import Onset
 from parity.explain.recorded_run import RecordedRun, ratio_limit
-from parity.host.console import progress
 from parity.reference.replay import ForcedSequence, Replay
-from parity.schema.golden import Expected
-from parity.schema.trace import NO_TOKEN
+from parity.store.host.console import progress
+from parity.store.records.golden import Expected
+from parity.store.records.trace import NO_TOKEN
 
 _DECODED = 3
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from parity.explain.causes import Cause
-from parity.layers.entry import compare_tensors
-from parity.layers.passes import run_pass
-from parity.layers.points import Points
+from parity.explain.layers.entry import compare_tensors
+from parity.explain.layers.passes import run_pass
+from parity.explain.layers.points import Points
 from parity.reference.model import Reference
 
 

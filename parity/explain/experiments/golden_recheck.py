@@ -9,7 +9,7 @@ from parity.explain.causes import Cause
 from parity.explain.recorded_run import RecordedRun
 from parity.judge.verdict import judge
 from parity.reference.model import Reference
-from parity.schema.golden import Expected
+from parity.store.records.golden import Expected
 
 _PROMPTS, _TOKENS = 4, 600
 _LIBRARIES = ("torch", "transformers")

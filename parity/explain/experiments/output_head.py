@@ -11,7 +11,7 @@ from parity.explain.recorded_run import RecordedRun
 from parity.explain.simulation.simulator import sequence_to_simulate
 from parity.reference.patching import applied, on_input
 from parity.reference.replay import select_sequences
-from parity.schema.trace import NO_TOKEN
+from parity.store.records.trace import NO_TOKEN
 
 _TOKENS = 500
 _UNRELATED = 0.2

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from parity.explain.simulation.fault import SimulatedFault
 from parity.explain.simulation.simulator import FaultSimulator
-from parity.host.console import progress
 from parity.judge.known_faults import ATTENTION_SCALE, known_fault
 from parity.reference import architecture, faults
 from parity.reference.architecture import Block
 from parity.reference.patching import Edit, ModelChange, applied, on_input, on_output
-from parity.reference.quantize import to_integers
+from parity.reference.quantization.rounding import to_integers
 from parity.reference.replay import ReplayBatch
-from parity.schema.oracle import Floats
+from parity.store.host.console import progress
+from parity.store.records.oracle import Floats
 
 _PROBES = 3
 """Backward passes of random errors, which measure how large each region's score gets by chance."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from parity.reference.patching import Edit, ModelChange
-from parity.schema.judgement import CauseName
+from parity.store.records.judgement import CauseName
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,9 +13,9 @@ from parity.explain.simulation.families import constants, prompts, weights
 from parity.explain.simulation.fault import SimulatedFault
 from parity.explain.simulation.samples import choose_samples
 from parity.explain.simulation.simulator import FAR_BELOW_NOISE, FaultFit, FaultSimulator
-from parity.host.console import note, progress, step
 from parity.reference import architecture
 from parity.reference.model import Reference
+from parity.store.host.console import note, progress, step
 
 _CPU_WORK, _GPU_WORK = 1.2e12, 1e15
 """Parameters times tokens: the most that is spent on screening faults, between the next two bounds."""

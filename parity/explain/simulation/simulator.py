@@ -18,10 +18,10 @@ from parity.reference import architecture
 from parity.reference.faults import rounded_everywhere
 from parity.reference.model import Reference
 from parity.reference.patching import ModelChange, applied
-from parity.reference.quantize import to_integers
+from parity.reference.quantization.rounding import to_integers
 from parity.reference.replay import ForcedSequence, Replay, sequence_of
-from parity.schema.oracle import Floats
-from parity.schema.trace import NO_TOKEN
+from parity.store.records.oracle import Floats
+from parity.store.records.trace import NO_TOKEN
 
 FAR_BELOW_NOISE = 1 / 3
 _STEPS = 8

@@ -14,10 +14,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from parity.errors import CannotRun
-from parity.host.sdk import find_rocm
 from parity.kernels.compiling.amdgcn import kernels_in
 from parity.kernels.compiling.protocol import Compiled
 from parity.kernels.hip.toolchain import triton_amd_folder
+from parity.store.host.sdk import find_rocm
 
 _FIRST_DUMP = "00_origin.mlir"
 _NO_LINKER = '#!/bin/sh\nwhile [ "$1" != -o ]; do last=$1; shift; done\ncp "$last" "$2"\n'

@@ -13,11 +13,6 @@ import msgspec
 from msgspec.structs import replace
 
 from parity.errors import CANNOT_RUN, FAILED, OK, BadInput, CannotRun, unknown, worst
-from parity.host import process
-from parity.host.console import progress
-from parity.host.files import read_bytes
-from parity.host.process import Child
-from parity.host.python import python_command
 from parity.kernels.compiling.amdgcn import kernels_in
 from parity.kernels.compiling.protocol import (
     ARCHITECTURES,
@@ -34,10 +29,15 @@ from parity.kernels.hip.toolchain import Toolchain, build, find_toolchain
 from parity.kernels.sources import RoleFile, hash_sources
 from parity.kernels.tools import CONTROLS
 from parity.kernels.workers import ask, environment_for
-from parity.schema.codec import FORMAT, convert, now, parse_toml
-from parity.schema.judgement import Problem, Verdict
-from parity.schema.kernel_contract import Fault
-from parity.workspace.root import Workspace
+from parity.store.host import process
+from parity.store.host.console import progress
+from parity.store.host.files import read_bytes
+from parity.store.host.process import Child
+from parity.store.host.python import python_command
+from parity.store.records.codec import FORMAT, convert, now, parse_toml
+from parity.store.records.judgement import Problem, Verdict
+from parity.store.records.kernel_contract import Fault
+from parity.store.workspace.root import Workspace
 
 _CONTROL_SECONDS = 600.0
 _CONTROL_FILES = {"HIP": ["known-bad.hip", "known-bad-lds.hip"], "FlyDSL": ["known_bad_flydsl.py"]}

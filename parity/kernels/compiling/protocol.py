@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from parity.errors import BadInput
-from parity.host.files import read_bytes, write_atomic
 from parity.kernels.harness.protocol import RoleJob, WorkerReply
 from parity.kernels.sources import RoleFile, changed_imports, hash_sources
-from parity.schema.codec import FORMAT, Record, Sha256, convert, parse_json, readable
-from parity.schema.judgement import Problem, Verdict
-from parity.workspace.root import Workspace
+from parity.store.host.files import read_bytes, write_atomic
+from parity.store.records.codec import FORMAT, Record, Sha256, convert, parse_json, readable
+from parity.store.records.judgement import Problem, Verdict
+from parity.store.workspace.root import Workspace
 
 Constant = bool | int | float | str
 Language = Literal["Triton", "HIP", "FlyDSL"]

@@ -18,7 +18,6 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime import Autotuner, JITFunction, KernelInterface
 
 from parity.errors import BadInput, CannotRun, unknown
-from parity.host import process
 from parity.kernels.compiling import fly
 from parity.kernels.compiling.protocol import ARCHITECTURES, Compiled, CompileReply, CompileRequest, KernelSpec
 from parity.kernels.compiling.signature import resolve
@@ -28,6 +27,7 @@ from parity.kernels.harness.protocol import RoleJob
 from parity.kernels.harness.stand_in import stand_in_for
 from parity.kernels.harness.task import KernelTask, Operands, tensors_of
 from parity.kernels.harness.worker import imported, open_task, serve
+from parity.store.host import process
 
 
 class LaunchCompiler:

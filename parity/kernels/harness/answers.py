@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from parity.schema.kernel_contract import EXACT, Contract, ErrorGate
+from parity.store.records.kernel_contract import EXACT, Contract, ErrorGate
 
 
 @dataclass(frozen=True, slots=True)

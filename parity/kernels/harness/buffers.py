@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch
 
 from parity.kernels.harness.task import Draw, Operands, as_bytes, tensors_of
-from parity.schema.kernel_contract import Fault
+from parity.store.records.kernel_contract import Fault
 
 Preparations = Mapping[str, Callable[[torch.Tensor], torch.Tensor]]
 """For each input that a peer takes in another layout, the function that puts it into that one."""

@@ -15,7 +15,7 @@ from parity.kernels.harness.loading import Kernel, RoleFailed, role_errors
 from parity.kernels.harness.outputs import read, returned
 from parity.kernels.harness.soak import RACING
 from parity.kernels.harness.task import Draw, KernelTask, Tensors, same_bytes, scalars_of
-from parity.schema.kernel_contract import Fault, Reading
+from parity.store.records.kernel_contract import Fault, Reading
 
 Readings = dict[str, Reading]
 """The reading of each output after one call."""

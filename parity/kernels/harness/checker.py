@@ -21,8 +21,8 @@ from parity.kernels.harness.outputs import FaultPlanter, weakest
 from parity.kernels.harness.protocol import ALLOCATIONS, CHOICE, REPEATS, SOAK
 from parity.kernels.harness.soak import Soak, Spread
 from parity.kernels.harness.task import Draw, KernelTask, Tensors, same_bytes, tensors_of
-from parity.schema.kernel_contract import OUT, Fault
-from parity.schema.kernel_report import CaseRun, Observation, Samples
+from parity.store.records.kernel_contract import OUT, Fault
+from parity.store.records.kernel_report import CaseRun, Observation, Samples
 
 _MIN_UNSEEN, _MAX_UNSEEN = 3, 20
 SOAK_SECONDS = {"cpu": (0.0, 3.0), "cuda": (0.25, 15.0)}

@@ -7,8 +7,8 @@ from types import FrameType
 from typing import Any
 
 from parity.errors import BadInput
-from parity.host.python import PACKAGE
 from parity.kernels.files import is_protected, shown_path
+from parity.store.host.python import PACKAGE
 
 _SYSTEM = ("/proc", "/sys", "/dev", "/etc")
 _LIBRARIES = ("torch", "triton", "numpy")

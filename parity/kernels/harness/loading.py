@@ -16,7 +16,7 @@ from parity.errors import BadInput, CannotRun, DidNotStart, ParityError, brief
 from parity.kernels.files import is_candidate_file
 from parity.kernels.harness.file_access import FILE_ACCESS, is_installed
 from parity.kernels.hip.candidate import load_hip
-from parity.schema.kernel_contract import Fault
+from parity.store.records.kernel_contract import Fault
 
 Kernel = Callable[..., Any]
 

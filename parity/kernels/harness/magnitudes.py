@@ -12,7 +12,7 @@ from parity.kernels.harness.answers import Answer, widened
 from parity.kernels.harness.outputs import read
 from parity.kernels.harness.protocol import SCALED
 from parity.kernels.harness.task import Draw, KernelTask, tensors_of
-from parity.schema.kernel_contract import Fault
+from parity.store.records.kernel_contract import Fault
 
 _EXPONENTS = {torch.float16: (12, 12, -8), torch.bfloat16: (40, 20, -24), torch.float32: (40, 20, -24)}
 """The powers of two that an operand's largest value is moved to: far up, less far up, and down.

@@ -10,11 +10,11 @@ import msgspec
 import torch
 
 from parity.errors import ParityError
-from parity.host.sdk import roctx_library
 from parity.kernels.harness.launches import LAUNCHES
 from parity.kernels.harness.loading import RoleFailed, load_kernel, role_errors
 from parity.kernels.harness.protocol import FINISHED, RoleJob
 from parity.kernels.harness.worker import open_device, open_task
+from parity.store.host.sdk import roctx_library
 
 
 def _nothing() -> None:

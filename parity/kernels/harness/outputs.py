@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from parity.host.words import count
 from parity.kernels.harness.answers import Answer, differs, rounded, widened
 from parity.kernels.harness.buffers import poisoned
 from parity.kernels.harness.task import Tensors, same_bytes
-from parity.schema.kernel_contract import Fault, Reading
-from parity.schema.kernel_report import PlantedFault
+from parity.store.host.words import count
+from parity.store.records.kernel_contract import Fault, Reading
+from parity.store.records.kernel_report import PlantedFault
 
 _SCALES = (1.0, 0.5, 0.25, 0.1, 0.05, 0.03, 0.02, 0.01)
 _SHARES = (1.0, 0.5, 0.25, 0.1, 0.05, 0.02, 0.01, 0.005, 0.002, 0.001, 0.0)

@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from parity.schema.codec import Record, Sha256
-from parity.schema.kernel_contract import Contract, Fault
-from parity.schema.kernel_report import CaseRun, Machine
-from parity.schema.row import Backend
+from parity.store.records.codec import Record, Sha256
+from parity.store.records.kernel_contract import Contract, Fault
+from parity.store.records.kernel_report import CaseRun, Machine
+from parity.store.records.row import Backend
 
 LOAD, TIME, FINISH = b":load", b":time", b":finish"
 """Every other step is the name of a case to check. TIME times the case that was checked last."""

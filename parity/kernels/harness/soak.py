@@ -9,7 +9,7 @@ import torch
 from parity.kernels.harness.answers import Answer, differs, rounded, widened
 from parity.kernels.harness.buffers import Slot
 from parity.kernels.harness.task import Draw, Tensors
-from parity.schema.kernel_contract import Fault
+from parity.store.records.kernel_contract import Fault
 
 RACING = "is wrong only now and then on the same inputs, as after a race"
 _LAUNCHES_BETWEEN_WAITS = 32

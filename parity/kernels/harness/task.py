@@ -13,8 +13,8 @@ import torch
 from parity.errors import BadInput, unknown
 from parity.kernels.harness.answers import Answer, answer_from
 from parity.kernels.harness.loading import load_module, task_errors
-from parity.schema.codec import digest
-from parity.schema.kernel_contract import OUT, Contract
+from parity.store.records.codec import digest
+from parity.store.records.kernel_contract import OUT, Contract
 
 Tensors = dict[str, torch.Tensor]
 Operands = dict[str, Any]

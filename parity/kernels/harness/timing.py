@@ -8,7 +8,7 @@ from functools import cache
 import torch
 
 from parity.kernels.harness.loading import RoleFailed
-from parity.schema.kernel_contract import Fault
+from parity.store.records.kernel_contract import Fault
 
 _ROTATION_BYTES = 512 << 20
 _MAX_SLOTS = 32

@@ -16,7 +16,6 @@ import torch
 
 from parity.engines.gpu import find_gpu
 from parity.errors import BadInput, CannotRun, DidNotStart
-from parity.host import machine, sdk
 from parity.kernels.files import shown_path, source_hash
 from parity.kernels.harness.checker import CaseChecker
 from parity.kernels.harness.file_access import FILE_ACCESS, is_installed
@@ -24,10 +23,11 @@ from parity.kernels.harness.launches import LAUNCHES
 from parity.kernels.harness.loading import Kernel, RoleFailed, load_kernel
 from parity.kernels.harness.protocol import FINISH, LOAD, TIME, RoleJob, RoleReply
 from parity.kernels.harness.task import KernelTask
-from parity.schema.codec import Record
-from parity.schema.kernel_contract import Contract, Fault, Reading
-from parity.schema.kernel_report import CaseRun, Machine
-from parity.schema.row import Backend
+from parity.store.host import machine, sdk
+from parity.store.records.codec import Record
+from parity.store.records.kernel_contract import Contract, Fault, Reading
+from parity.store.records.kernel_report import CaseRun, Machine
+from parity.store.records.row import Backend
 
 _NEAR_MISS = 3
 

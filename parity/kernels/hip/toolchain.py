@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from parity.errors import CannotRun
-from parity.host import process
-from parity.host.console import step
-from parity.host.sdk import find_rocm
+from parity.store.host import process
+from parity.store.host.console import step
+from parity.store.host.sdk import find_rocm
 
 INCLUDE = Path(__file__).parent / "include"
 

@@ -12,22 +12,22 @@ from msgspec.structs import replace
 
 from parity.engines.base import Engine, Job, with_log
 from parity.engines.gpu import find_gpu
-from parity.engines.hf.engine import TransformersSettings
 from parity.errors import DidNotStart, EngineFailure
-from parity.host.console import step
-from parity.host.process import Child
-from parity.host.python import python_command
 from parity.kernels.harness.protocol import WorkerReply
 from parity.kernels.patches.proof import Patch
 from parity.kernels.workers import ask, environment_for
-from parity.schema.codec import Record, plain
-from parity.schema.kernel_contract import Fault
-from parity.schema.receipt import Identity, StoredOutput
-from parity.schema.row import Pin
-from parity.schema.target_table import parse_target
-from parity.schema.trace import Output, Request
-from parity.workspace.pins import resolve
-from parity.workspace.root import Workspace
+from parity.reference.hf.engine import TransformersSettings
+from parity.store.host.console import step
+from parity.store.host.process import Child
+from parity.store.host.python import python_command
+from parity.store.records.codec import Record, plain
+from parity.store.records.kernel_contract import Fault
+from parity.store.records.receipt import Identity, StoredOutput
+from parity.store.records.row import Pin
+from parity.store.records.target_table import parse_target
+from parity.store.records.trace import Output, Request
+from parity.store.workspace.pins import resolve
+from parity.store.workspace.root import Workspace
 
 
 class PatchJob(Record):

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Self
 
 from parity.errors import BadInput, DidNotStart
-from parity.host.files import read_bytes
 from parity.kernels.files import CANDIDATE, TASKS, is_candidate_file, shown_path, source_hash, task_files, task_path
-from parity.schema.changes import changed_keys
-from parity.schema.labels import Label
-from parity.schema.receipt import Identity
-from parity.schema.row import Target
-from parity.schema.target_table import TransformersTarget
-from parity.workspace.root import Workspace
-from parity.workspace.rows import read_row
+from parity.store.host.files import read_bytes
+from parity.store.records.changes import changed_keys
+from parity.store.records.labels import Label
+from parity.store.records.receipt import Identity
+from parity.store.records.row import Target
+from parity.store.records.target_table import TransformersTarget
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import read_row
 
 
 def kernel_row_of(target: Target) -> str | None:

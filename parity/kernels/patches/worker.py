@@ -14,7 +14,6 @@ import torch
 from msgspec.structs import replace
 
 from parity.engines.base import Job
-from parity.engines.hf.engine import TransformersEngine
 from parity.errors import BadInput, DidNotStart, EngineFailure
 from parity.kernels.files import shown_path
 from parity.kernels.harness.file_access import is_installed
@@ -24,9 +23,10 @@ from parity.kernels.harness.worker import open_device, serve
 from parity.kernels.patches.calls import CallRecorder, entry_points, library_functions, name_of
 from parity.kernels.patches.engine import PatchJob, PatchReply
 from parity.kernels.patches.proof import Patch, hash_files
-from parity.schema.kernel_contract import Fault
-from parity.schema.receipt import Identity, PatchEvidence
-from parity.schema.trace import Output, Request
+from parity.reference.hf.engine import TransformersEngine
+from parity.store.records.kernel_contract import Fault
+from parity.store.records.receipt import Identity, PatchEvidence
+from parity.store.records.trace import Output, Request
 
 _MOST_NAMES = 20
 _ABOVE_NOISE = 4

@@ -4,15 +4,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from parity.errors import BadInput
-from parity.ledger import receipts
-from parity.ledger.receipts import StoredReceipt
 from parity.review.log.event_log import Finding
 from parity.review.log.events import write_event, write_receipts
 from parity.review.log.working_log import WorkingEventLog
 from parity.review.policy.state import state_of
-from parity.schema.codec import FORMAT, now
-from parity.schema.review import Cause, Diagnosis, StoredEvent
-from parity.workspace.root import Workspace
+from parity.store.ledger import receipts
+from parity.store.ledger.receipts import StoredReceipt
+from parity.store.records.codec import FORMAT, now
+from parity.store.records.review import Cause, Diagnosis, StoredEvent
+from parity.store.workspace.root import Workspace
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,9 +9,6 @@ from datetime import datetime
 from typing import Literal
 
 from parity.errors import BadInput
-from parity.ledger import receipts
-from parity.ledger.index import Ledger
-from parity.ledger.receipts import StoredReceipt
 from parity.review.log.event_log import Finding
 from parity.review.log.events import abridged, spare_copies, write_event
 from parity.review.log.working_log import WorkingEventLog
@@ -31,10 +28,13 @@ from parity.review.policy.pending import committed_inputs, uncovered_inputs
 from parity.review.policy.permissions import Approval, valid_approvals
 from parity.review.policy.state import open_findings, state_of, why_not_fixed
 from parity.review.policy.symptoms import Appearance, failure_kind, first_symptoms, is_same_failure, symptoms_of
-from parity.schema.codec import FORMAT, digest, now
-from parity.schema.receipt import Receipt
-from parity.schema.review import Closing, Diagnosis, Failure, Passed, StoredEvent, Tally
-from parity.workspace.root import Workspace
+from parity.store.ledger import receipts
+from parity.store.ledger.index import Ledger
+from parity.store.ledger.receipts import StoredReceipt
+from parity.store.records.codec import FORMAT, digest, now
+from parity.store.records.receipt import Receipt
+from parity.store.records.review import Closing, Diagnosis, Failure, Passed, StoredEvent, Tally
+from parity.store.workspace.root import Workspace
 
 _RECENT_RUNS = 5
 """How far back the passes of a failing engine are counted. Older ones more likely show that the machine has changed."""

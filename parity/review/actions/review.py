@@ -13,14 +13,21 @@ from parity.review.log.working_log import WorkingEventLog
 from parity.review.policy.permissions import is_disproved
 from parity.review.policy.state import state_of
 from parity.review.trust import WORKING_ALONE, Trust, same_person, signers_before
-from parity.schema.codec import FORMAT, digest, now, parse_json
-from parity.schema.golden import Golden
-from parity.schema.keys import Key
-from parity.schema.review import Change, Diagnosis, Review, Revision, StoredEvent
-from parity.workspace.goldens import anchor_path, oracle_path, read_floats, read_golden, remove_golden, write_golden
-from parity.workspace.items import digest_at
-from parity.workspace.protected import row_items
-from parity.workspace.root import Workspace
+from parity.store.records.codec import FORMAT, digest, now, parse_json
+from parity.store.records.golden import Golden
+from parity.store.records.keys import Key
+from parity.store.records.review import Change, Diagnosis, Review, Revision, StoredEvent
+from parity.store.workspace.goldens import (
+    anchor_path,
+    oracle_path,
+    read_floats,
+    read_golden,
+    remove_golden,
+    write_golden,
+)
+from parity.store.workspace.items import digest_at
+from parity.store.workspace.protected import row_items
+from parity.store.workspace.root import Workspace
 
 Decision = Literal["approve", "reject"]
 

@@ -4,17 +4,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from parity.errors import BadInput
-from parity.ledger.receipts import StoredReceipt
 from parity.review.log.event_log import Finding
 from parity.review.log.events import REVISIONS, write_event
 from parity.review.log.working_log import WorkingEventLog
 from parity.review.policy.pending import changes_since_failure, uncovered_changes
 from parity.review.policy.permissions import are_other_weights, is_new_model
 from parity.review.policy.state import state_of
-from parity.schema.codec import FORMAT, now
-from parity.schema.keys import Key
-from parity.schema.review import Change, Closing, Resolution, Revision, StoredEvent
-from parity.workspace.root import Workspace
+from parity.store.ledger.receipts import StoredReceipt
+from parity.store.records.codec import FORMAT, now
+from parity.store.records.keys import Key
+from parity.store.records.review import Change, Closing, Resolution, Revision, StoredEvent
+from parity.store.workspace.root import Workspace
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,16 +5,16 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from parity.errors import BadInput, unknown
-from parity.host.files import decode_text, read_bytes
 from parity.review.diff.changes import change_of
 from parity.review.log.events import REVISIONS, write_event
 from parity.review.log.working_log import WorkingEventLog
-from parity.schema.codec import FORMAT, now
-from parity.schema.keys import SIGNERS_KEY
-from parity.schema.review import Revision, StoredEvent
-from parity.workspace.protected import signers_item
-from parity.workspace.root import Workspace
-from parity.workspace.signers import SIGNERS, Signer, parse_public_key, parse_signers, read_signers
+from parity.store.host.files import decode_text, read_bytes
+from parity.store.records.codec import FORMAT, now
+from parity.store.records.keys import SIGNERS_KEY
+from parity.store.records.review import Revision, StoredEvent
+from parity.store.workspace.protected import signers_item
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.signers import SIGNERS, Signer, parse_public_key, parse_signers, read_signers
 
 _HEADER = "# format 1: who may sign diagnoses, revisions and reviews. A retired key stays, with valid-before.\n"
 

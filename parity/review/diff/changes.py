@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from parity.errors import BadInput
-from parity.host.git import Repository
 from parity.review.log.event_log import EventLog
-from parity.schema.golden import Golden
-from parity.schema.keys import Key
-from parity.schema.review import Change, Revision
-from parity.workspace.goldens import read_golden
-from parity.workspace.items import Item, Items, digest_at
-from parity.workspace.protected import row_items, workspace_items
-from parity.workspace.root import Workspace
-from parity.workspace.row_kind import ROW_KINDS, kind_of
-from parity.workspace.rows import read_row, row_names, row_path
-from parity.workspace.tree import FOLDERS, CommitTree, Tree
+from parity.store.host.git import Repository
+from parity.store.records.golden import Golden
+from parity.store.records.keys import Key
+from parity.store.records.review import Change, Revision
+from parity.store.workspace.goldens import read_golden
+from parity.store.workspace.items import Item, Items, digest_at
+from parity.store.workspace.protected import row_items, workspace_items
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.row_kind import ROW_KINDS, kind_of
+from parity.store.workspace.rows import read_row, row_names, row_path
+from parity.store.workspace.tree import FOLDERS, CommitTree, Tree
 
 _ROW_ANYWHERE = re.compile(r"(?P<prefix>.*/|)models/[^/]+\.toml")
 _ROW_OR_GOLDEN = re.compile(r"models/([^/.][^/]*)\.toml|goldens/([^/.][^/]*)/(?!proposed/).+")

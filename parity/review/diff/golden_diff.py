@@ -9,16 +9,16 @@ from parity.errors import BadInput
 from parity.judge.constants import NEAR_TIE
 from parity.judge.divergence import context, oracle_candidates
 from parity.review.diff.changes import find_staged
-from parity.schema.changes import first_difference
-from parity.schema.codec import digest, parse_json, plain
-from parity.schema.golden import Expected, Golden
-from parity.schema.keys import Key
-from parity.schema.oracle import Oracle
-from parity.schema.review import Change
-from parity.workspace.goldens import oracle_path, read_floats, read_golden
-from parity.workspace.oracles import unpack
-from parity.workspace.root import Workspace
-from parity.workspace.tree import CommitTree, Tree
+from parity.store.records.changes import first_difference
+from parity.store.records.codec import digest, parse_json, plain
+from parity.store.records.golden import Expected, Golden
+from parity.store.records.keys import Key
+from parity.store.records.oracle import Oracle
+from parity.store.records.review import Change
+from parity.store.workspace.goldens import oracle_path, read_floats, read_golden
+from parity.store.workspace.oracles import unpack
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.tree import CommitTree, Tree
 
 Token = tuple[int, str | None]
 Direction = Literal["toward the oracle", "away from the oracle", "neither is the oracle's"]

@@ -8,16 +8,26 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple, Self, TypeVar
 
 from parity.errors import BadInput
-from parity.ledger.receipts import StoredReceipt, parse_stored
 from parity.review.log.events import REVISIONS, event_paths, read_event, receipt_path
 from parity.review.log.source_history import SourceHistory
 from parity.review.trust import Trust
-from parity.schema.keys import Key
-from parity.schema.receipt import Receipt
-from parity.schema.review import Change, Diagnosis, Event, Failure, Reproduction, Review, Revision, Signed, StoredEvent
-from parity.workspace.items import Items
-from parity.workspace.protected import row_items
-from parity.workspace.tree import CommitTree, Tree
+from parity.store.ledger.receipts import StoredReceipt, parse_stored
+from parity.store.records.keys import Key
+from parity.store.records.receipt import Receipt
+from parity.store.records.review import (
+    Change,
+    Diagnosis,
+    Event,
+    Failure,
+    Reproduction,
+    Review,
+    Revision,
+    Signed,
+    StoredEvent,
+)
+from parity.store.workspace.items import Items
+from parity.store.workspace.protected import row_items
+from parity.store.workspace.tree import CommitTree, Tree
 
 E = TypeVar("E", bound=Event)
 

@@ -6,12 +6,12 @@ from typing import Any, cast
 from msgspec.structs import replace
 
 from parity.errors import BadInput
-from parity.ledger.receipts import StoredReceipt, to_stored
-from parity.schema.codec import convert, digest, parse_json, readable
-from parity.schema.judgement import Problem
-from parity.schema.review import AnyEvent, Event, StoredEvent
-from parity.workspace.root import Workspace
-from parity.workspace.tree import Tree
+from parity.store.ledger.receipts import StoredReceipt, to_stored
+from parity.store.records.codec import convert, digest, parse_json, readable
+from parity.store.records.judgement import Problem
+from parity.store.records.review import AnyEvent, Event, StoredEvent
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.tree import Tree
 
 REVISIONS = "revisions"
 """The folder of revisions and their reviews. Every other folder is a finding."""

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from parity.errors import BadInput
-from parity.host.git import Repository
+from parity.store.host.git import Repository
 
 Versions = dict[str, str]
 """git's object ID for each file or submodule that exists."""

@@ -8,7 +8,6 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from parity.errors import BadInput, unknown
-from parity.host.console import note
 from parity.review.log.event_log import EventLog, Finding, routes
 from parity.review.log.events import event_id, event_paths, spare_copies, write_event
 from parity.review.log.source_history import SourceHistory, fork_point
@@ -21,13 +20,14 @@ from parity.review.trust import (
     signers_before,
     signing_key,
 )
-from parity.schema.keys import POLICY_KEY, SIGNERS_KEY, Key
-from parity.schema.review import Event, Revision, Signature, Signed, StoredEvent
-from parity.workspace.items import digest_at
-from parity.workspace.protected import signing_items, workspace_items
-from parity.workspace.root import Workspace
-from parity.workspace.signers import SIGNERS, Signer, read_policy, read_signers
-from parity.workspace.tree import CommitTree, Tree
+from parity.store.host.console import note
+from parity.store.records.keys import POLICY_KEY, SIGNERS_KEY, Key
+from parity.store.records.review import Event, Revision, Signature, Signed, StoredEvent
+from parity.store.workspace.items import digest_at
+from parity.store.workspace.protected import signing_items, workspace_items
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.signers import SIGNERS, Signer, read_policy, read_signers
+from parity.store.workspace.tree import CommitTree, Tree
 
 S = TypeVar("S", bound=Signed)
 

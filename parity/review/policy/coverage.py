@@ -12,9 +12,9 @@ from parity.review.log.event_log import EventLog, Finding, Route, approved_chang
 from parity.review.policy.permissions import stays_forbidden, why_not_allowed
 from parity.review.policy.rules import LOCATION_FIELDS, Rule
 from parity.review.policy.state import resolving_revision, valid_closings
-from parity.schema.keys import Key
-from parity.schema.review import Change, Failure, Revision, StoredEvent
-from parity.workspace.items import Items
+from parity.store.records.keys import Key
+from parity.store.records.review import Change, Failure, Revision, StoredEvent
+from parity.store.workspace.items import Items
 
 _WAYS_TO_RUN = frozenset({"url", "command", "serve"})
 

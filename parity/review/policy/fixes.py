@@ -1,14 +1,14 @@
 """Which source files a run was made from, whether a fix reached a commit, and whether it was undone."""
 
-from parity.host.files import sha256
 from parity.review.log.event_log import EventLog, Finding
 from parity.review.log.source_history import SourceHistory, Versions, differing
 from parity.review.policy.permissions import valid_approvals
-from parity.schema.keys import Key
-from parity.schema.receipt import Receipt
-from parity.schema.review import Closing, Failure, FixedFile, Passed, StoredEvent
-from parity.workspace.row_kind import kind_of
-from parity.workspace.tree import CommitTree
+from parity.store.host.files import sha256
+from parity.store.records.keys import Key
+from parity.store.records.receipt import Receipt
+from parity.store.records.review import Closing, Failure, FixedFile, Passed, StoredEvent
+from parity.store.workspace.row_kind import kind_of
+from parity.store.workspace.tree import CommitTree
 
 _MAX_FIXED_FILES = 200
 

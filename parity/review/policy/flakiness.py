@@ -8,14 +8,14 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from parity.host.files import read_bytes, write_atomic
-from parity.ledger.receipts import StoredReceipt
 from parity.review.log.event_log import EventLog, Finding
 from parity.review.log.working_log import WorkingEventLog
-from parity.schema.codec import Record, Sha256, convert, parse_json, readable
-from parity.schema.receipt import Receipt
-from parity.schema.review import Passed, Tally
-from parity.workspace.row_kind import kind_of
+from parity.store.host.files import read_bytes, write_atomic
+from parity.store.ledger.receipts import StoredReceipt
+from parity.store.records.codec import Record, Sha256, convert, parse_json, readable
+from parity.store.records.receipt import Receipt
+from parity.store.records.review import Passed, Tally
+from parity.store.workspace.row_kind import kind_of
 
 _LUCK = 0.01
 """The chance that an engine which was not fixed gives the passes that close its finding."""

@@ -7,22 +7,22 @@ from functools import cache
 from msgspec.structs import replace
 
 from parity.errors import BadInput
-from parity.host.git import Repository
 from parity.review.diff.changes import Snapshot, change_between, change_of, differing_paths, touched_rows, tree_at
 from parity.review.log.event_log import ApprovedChange, Finding, approved_changes
 from parity.review.log.source_history import merge_base
 from parity.review.log.working_log import WorkingEventLog
 from parity.review.policy.coverage import Objection, affected_findings, coverage, needs_no_review, route_objection
 from parity.review.policy.state import resolving_revision, state_of, unapproved_inputs, valid_closings
-from parity.schema.changes import changed_keys
-from parity.schema.keys import Key
-from parity.schema.receipt import Receipt
-from parity.schema.review import Change, Revision, StoredEvent
-from parity.workspace.items import Item, digest_at, inputs_of
-from parity.workspace.protected import row_items
-from parity.workspace.rows import row_path
-from parity.workspace.signers import read_signers
-from parity.workspace.tree import FOLDERS, CommitTree, Tree
+from parity.store.host.git import Repository
+from parity.store.records.changes import changed_keys
+from parity.store.records.keys import Key
+from parity.store.records.receipt import Receipt
+from parity.store.records.review import Change, Revision, StoredEvent
+from parity.store.workspace.items import Item, digest_at, inputs_of
+from parity.store.workspace.protected import row_items
+from parity.store.workspace.rows import row_path
+from parity.store.workspace.signers import read_signers
+from parity.store.workspace.tree import FOLDERS, CommitTree, Tree
 
 _COMMITS_SEARCHED = 20
 

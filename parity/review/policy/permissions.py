@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 from parity.review.log.event_log import EventLog, Finding, approved_changes
 from parity.review.log.events import REVISIONS
 from parity.review.policy.rules import CONTRACT_FIELDS, OUTSIDE_THE_GATE, PERMISSIONS, Condition
-from parity.schema.changes import changed_keys
-from parity.schema.keys import Key
-from parity.schema.review import Cause, Change, Diagnosis, Review, Revision, StoredEvent
-from parity.schema.row import Pin
-from parity.workspace.rows import row_names
+from parity.store.records.changes import changed_keys
+from parity.store.records.keys import Key
+from parity.store.records.review import Cause, Change, Diagnosis, Review, Revision, StoredEvent
+from parity.store.records.row import Pin
+from parity.store.workspace.rows import row_names
 
 _FIELDS_THAT_ONLY_JUDGE = frozenset(
     {"limits", "gate", "logprobs", "timeout", "reprompts", "cases", "ignore_eos", "tokenize"}

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from shlex import quote
 from typing import Any, NamedTuple
 
-from parity.host.git import Repository
 from parity.review.log.event_log import EventLog, Finding
 from parity.review.log.events import RECORD, is_intact
 from parity.review.log.source_history import SourceHistory
@@ -17,11 +16,12 @@ from parity.review.policy.permissions import reviewed_causes, valid_approvals, w
 from parity.review.policy.rules import Rule, Violation
 from parity.review.policy.state import state_of, was_invalidated_later, why_closing_is_invalid
 from parity.review.trust import Trust, active_signers
-from parity.schema.review import Closing, Diagnosis, Failure, Review, Revision, Signed, StoredEvent
-from parity.workspace.protected import row_items
-from parity.workspace.root import Workspace
-from parity.workspace.signers import read_signers
-from parity.workspace.tree import CommitTree
+from parity.store.host.git import Repository
+from parity.store.records.review import Closing, Diagnosis, Failure, Review, Revision, Signed, StoredEvent
+from parity.store.workspace.protected import row_items
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.signers import read_signers
+from parity.store.workspace.tree import CommitTree
 
 
 class _BrokenRule(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 
-from parity.schema.review import Cause
+from parity.store.records.review import Cause
 
 
 class Rule(StrEnum):

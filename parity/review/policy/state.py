@@ -8,10 +8,10 @@ from parity.review.policy.fixes import is_fix_present
 from parity.review.policy.flakiness import failed_runs
 from parity.review.policy.permissions import Approval, is_disproved, valid_approvals, why_not_allowed
 from parity.review.trust import same_person
-from parity.schema.keys import Key
-from parity.schema.receipt import Receipt
-from parity.schema.review import Closing, Diagnosis, Event, Failure, Review, Revision, Signed, StoredEvent
-from parity.workspace.items import digest_at
+from parity.store.records.keys import Key
+from parity.store.records.receipt import Receipt
+from parity.store.records.review import Closing, Diagnosis, Event, Failure, Review, Revision, Signed, StoredEvent
+from parity.store.workspace.items import digest_at
 
 Stage = Literal["open", "rejected", "diagnosed", "reviewed", "fixed", "superseded", "retired"]
 

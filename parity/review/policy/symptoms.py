@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from parity.review.log.event_log import Finding
-from parity.schema.judgement import PromptResult
-from parity.schema.receipt import Receipt
-from parity.schema.review import Symptom
-from parity.workspace.row_kind import kind_of
+from parity.store.records.judgement import PromptResult
+from parity.store.records.receipt import Receipt
+from parity.store.records.review import Symptom
+from parity.store.workspace.row_kind import kind_of
 
 _CODES_WITH_A_POSITION = ("divergence", "not-argmax", "short-output", "long-output", "bad-id", "prompt-tokens")
 _NUMERICAL = "numerical"

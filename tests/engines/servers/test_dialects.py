@@ -11,11 +11,11 @@ from parity.engines.servers.detect import detect
 from parity.engines.servers.ollama import OllamaEngine
 from parity.engines.servers.token_text import ListedToken, TextReply, read_tokens
 from parity.engines.servers.vocabulary import Vocabulary
-from parity.host.files import sha256
-from parity.schema.row import Pin
-from parity.schema.target_table import make_target
-from parity.schema.trace import Request
-from parity.workspace.root import Workspace
+from parity.store.host.files import sha256
+from parity.store.records.row import Pin
+from parity.store.records.target_table import make_target
+from parity.store.records.trace import Request
+from parity.store.workspace.root import Workspace
 from testkit.models import END, SMOLLM2, save_tiny
 from testkit.project import Project
 from tests.support.engines import problems, run

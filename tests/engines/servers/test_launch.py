@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from parity.host.process import free_port
+from parity.store.host.process import free_port
 from testkit.project import CHECKOUT
 from tests.support.engines import identity, noted, problems, run, survivors
 from tests.support.fake_server import serving

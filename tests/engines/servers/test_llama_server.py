@@ -7,9 +7,9 @@ from functools import cache, partial
 
 import pytest
 
-from parity.workspace.pins import resolve
-from parity.workspace.root import Workspace
-from parity.workspace.rows import read_row
+from parity.store.workspace.pins import resolve
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import read_row
 from testkit import llama
 from testkit.models import SMOLLM2
 from testkit.project import Project

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from parity.engines.servers import http
 from parity.engines.servers.llama_cpp import align
 from parity.errors import EngineFailure
-from parity.host.process import free_port
-from parity.ledger import receipts
-from parity.workspace.root import Workspace
+from parity.store.host.process import free_port
+from parity.store.ledger import receipts
+from parity.store.workspace.root import Workspace
 from tests.support.engines import identity, problems, run
 from tests.support.fake_server import DECODE_ROUTES, NAME, serving
 from tests.support.team import ROW

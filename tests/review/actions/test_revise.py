@@ -5,8 +5,8 @@ import shlex
 import pytest
 from msgspec.structs import replace
 
-from parity.ledger import receipts
-from parity.workspace.root import Workspace
+from parity.store.ledger import receipts
+from parity.store.workspace.root import Workspace
 from testkit.models import save_tiny
 
 LOOSE = {"gate": "calibrated", "limits": {"drift": 0.45}}

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from parity.review.log.events import write_event
 from parity.review.log.working_log import WorkingEventLog
-from parity.workspace.root import Workspace
+from parity.store.workspace.root import Workspace
 from testkit.models import save_tiny
 from tests.support.breakages import DUMP, PROMPTS, ROW, break_kernel, kernel_run
 from tests.support.kernels import add_tasks

@@ -3,8 +3,8 @@
 import pytest
 
 from parity.review.log.working_log import WorkingEventLog
-from parity.schema.review import Closing
-from parity.workspace.root import Workspace
+from parity.store.records.review import Closing
+from parity.store.workspace.root import Workspace
 from tests.support.breakages import (
     BROKEN,
     CANDIDATE,

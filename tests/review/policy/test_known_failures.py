@@ -2,12 +2,12 @@
 
 from msgspec.structs import replace
 
-from parity.ledger import receipts
 from parity.review.log.events import write_event
 from parity.review.log.working_log import WorkingEventLog
-from parity.schema.judgement import Check, Problem
-from parity.schema.review import StoredEvent
-from parity.workspace.root import Workspace
+from parity.store.ledger import receipts
+from parity.store.records.judgement import Check, Problem
+from parity.store.records.review import StoredEvent
+from parity.store.workspace.root import Workspace
 from tests.support.breakages import BROKEN, CANDIDATE, kernel_run, run
 from tests.support.engines import scripted
 from tests.support.kernels import add_tasks

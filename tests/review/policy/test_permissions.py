@@ -5,9 +5,9 @@ import json
 import pytest
 
 from parity.review.log.events import write_event
-from parity.schema.codec import FORMAT, now
-from parity.schema.review import Closing, StoredEvent
-from parity.workspace.root import Workspace
+from parity.store.records.codec import FORMAT, now
+from parity.store.records.review import Closing, StoredEvent
+from parity.store.workspace.root import Workspace
 from tests.support.kernels import add_tasks
 
 LOOSE = {"gate": "calibrated", "limits": {"drift": 0.45}}

@@ -6,7 +6,7 @@ import pytest
 
 from parity.review.log.working_log import WorkingEventLog
 from parity.review.trust import Trust
-from parity.workspace.root import Workspace
+from parity.store.workspace.root import Workspace
 
 
 def test_only_a_listed_key_signs(team):

@@ -12,7 +12,7 @@ from parity.explain.simulation.rope import with_positions
 from parity.reference import architecture
 from parity.reference.faults import rounded_everywhere, rounded_experts, rounded_tables, rounded_weights
 from parity.reference.patching import ModelChange, on_attention
-from parity.reference.quantize import to_eleven_bits, to_float8, to_integers
+from parity.reference.quantization.rounding import to_eleven_bits, to_float8, to_integers
 
 Rounding = Callable[[Tensor], Tensor]
 

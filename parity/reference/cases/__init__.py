@@ -1,0 +1,1 @@
+"""The built-in prompts, which are chosen for each model."""

@@ -1,0 +1,1 @@
+"""The reference of a quantized target: its weights, its rounding, and its golden."""

@@ -1,0 +1,148 @@
+"""A check from its options to its verdict and causes.
+
+The check is an ordinary run of an ordinary row. The row lies in a scratch workspace that lasts as long as the check.
+"""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+from msgspec.structs import replace
+
+from parity.engines.servers.served import read_config
+from parity.errors import EXIT_STATUS, CannotRun
+from parity.explain.causes import Explanation
+from parity.reference.cache import cached_folder
+from parity.reference.dequantized.model import refuse_unreadable
+from parity.run.check.oracle import OracleSource, calibration_for
+from parity.run.check.quality import Agreement, agreement
+from parity.run.check.request import CheckRequest
+from parity.run.check.server import FoundServer
+from parity.run.check.target import check_target, engine_keys
+from parity.run.check.trusted import trusted_target
+from parity.run.executors.registry import executor_here
+from parity.run.explaining.entry import ExplainOptions, explain
+from parity.run.measure import LoadedTarget
+from parity.run.pipeline import run_jobs
+from parity.run.record import RunPolicy
+from parity.run.result import RunResult
+from parity.run.rows.add import case_table
+from parity.store.host.console import note
+from parity.store.host.files import read_bytes, sha256
+from parity.store.ledger.receipts import StoredReceipt
+from parity.store.records.job import RunOptions
+from parity.store.records.oracle import Oracle
+from parity.store.records.row import Backend, Row, Suite
+from parity.store.workspace.goldens import oracle_path, quantized_path, write_golden
+from parity.store.workspace.job import JobSpec
+from parity.store.workspace.oracles import pack
+from parity.store.workspace.pins import config_file, make_pin, resolve
+from parity.store.workspace.quantized import hashes_of, locate
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import render_row, row_path
+from parity.store.workspace.suites import parse_prompts, render_prompts
+
+
+@dataclass(frozen=True, slots=True)
+class CheckResult:
+    job: JobSpec
+    run: RunResult
+    stored: StoredReceipt
+    server: FoundServer | None
+    agreement: Agreement
+    explanation: Explanation | None
+    """Only a failure has one."""
+
+    @property
+    def exit_status(self) -> int:
+        return EXIT_STATUS[self.run.verdict]
+
+
+@contextmanager
+def checked(request: CheckRequest) -> Iterator[CheckResult]:
+    """Run a check. Its job's workspace can be read until the block ends. If nothing can be judged, this raises."""
+    with tempfile.TemporaryDirectory(prefix="parity-check-") as scratch:
+        job, server = _prepare(request, Workspace(Path(scratch).resolve()))
+        run, stored = _run(job)
+        device = stored.receipt.identity.device.get("type", "")
+        if request.backend is None and device != job.target.backend and device in get_args(Backend):
+            note(f"the engine says that it runs on {device}")
+            run, stored = _run(job := _on_backend(job, device))
+        if run.verdict == "pass" and server and server.first_failure:
+            raise CannotRun(f"the server passed, but only after its first reply was wrong: {server.first_failure}")
+        explanation = None
+        if run.verdict == "fail":
+            options = ExplainOptions(engine_folder=job.options.engine_folder)
+            explanation = explain(job.workspace, job.row_name, job.target_name, options, stored.id)
+        yield CheckResult(
+            job, run, stored, server, agreement(LoadedTarget.load(job).oracle, stored.receipt), explanation
+        )
+
+
+def _prepare(request: CheckRequest, workspace: Workspace) -> tuple[JobSpec, FoundServer | None]:
+    """Write the check's row and oracle. The steps are ordered so that a mistake shows before any long wait."""
+    own = parse_prompts(read_bytes(request.prompts), str(request.prompts)) if request.prompts else []
+    server = None if request.url is None else FoundServer.at(request.url, request, request.engine, request.served_model)
+    trusted = None if request.reference_url is None else FoundServer.at(request.reference_url, request)
+    servers, keys = [each for each in (server, trusted) if each], engine_keys(request, server, len(own))
+    config = read_config(config_file(request.model, request.revision))
+    for each in servers:
+        each.check_model(request, config)
+    pin = make_pin(workspace, request.model, request.revision, request.trust_remote_code)
+    target = check_target(request, keys, server, pin, resolve(workspace, pin).paths)
+    if target.quantized:
+        refuse_unreadable(workspace, pin, target.quantized)
+    baseline, wanted = trusted and trusted_target(request, trusted, target), calibration_for(request, target)
+    with ExitStack() as until_done:
+        source, name = OracleSource(request, workspace, pin, servers, until_done), _row_name(request.model)
+        suite = source.suite(own)
+        cases = case_table(name, {case: (request.tokens, prompts) for case, prompts in suite.items()})
+        row = Row(pin, cases=cases, targets={target.engine: target})
+        if baseline:
+            suite, oracle = source.trusted_oracle(baseline, row, suite, wanted)
+        else:
+            oracle = source.oracle(row, suite, wanted)
+    _write(workspace, name, row, suite, oracle)
+    options = RunOptions(request.command_line, engine_folder=Path.cwd())
+    return JobSpec(workspace, name, row, target.engine, options), server
+
+
+def _row_name(model: str) -> str:
+    """Return the last part of the model's name, as far as a row may be called that."""
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", Path(model).name).strip("_.-")[:64] or "model"
+
+
+def _write(workspace: Workspace, name: str, row: Row, suite: Suite, oracle: Oracle) -> None:
+    for case, prompts in suite.items():
+        workspace.write(row.cases[case].prompts, render_prompts(prompts))
+    write_golden(workspace, oracle_path(name), *pack(oracle))
+    workspace.write(row_path(name), render_row(row))
+
+
+def _on_backend(job: JobSpec, backend: str) -> JobSpec:
+    row = replace(job.row, targets={job.target_name: replace(job.target, backend=backend)})
+    job.workspace.write(row_path(job.row_name), render_row(row))
+    return JobSpec(job.workspace, job.row_name, row, job.target_name, job.options)
+
+
+def _run(job: JobSpec) -> tuple[RunResult, StoredReceipt]:
+    with _quantized_golden_cached(job):
+        [run] = run_jobs(job.workspace, [job], executor_here(None), RunPolicy(findings=False, set_aside=True))
+    if run.stored is None or run.unsaved:
+        raise run.error or CannotRun(f"{run.unsaved}.")
+    return run, run.stored
+
+
+def _quantized_golden_cached(job: JobSpec) -> AbstractContextManager[None]:
+    """A quantized target's first run writes a golden of its own, which a later check of the same weights reuses."""
+    workspace, target = job.workspace, job.target
+    if not target.is_quantized:
+        return nullcontext()
+    weights = target.quantized and hashes_of(workspace, locate(workspace, target.quantized))
+    key = [sha256(workspace.read(oracle_path(job.row_name))), weights, target.engine, target.dtype, target.logprobs]
+    folder = (workspace.root / quantized_path(job.row_name, job.target_name)).parent
+    return cached_folder([*key, target.kv_cache, target.quantize_on_load], folder)

@@ -1,0 +1,116 @@
+"""The prompts of a check, and an oracle that holds only what judging them needs."""
+
+import dataclasses
+from contextlib import ExitStack
+from functools import cached_property
+
+from parity.judge.known_faults import CONSTANTS, INT8
+from parity.judge.noise import SIXTEEN_BIT
+from parity.reference.cache import cached_oracle, cached_suite
+from parity.reference.capture import Calibration, calibrate, capture, encode_suite
+from parity.reference.cases.built_in import short_prompts
+from parity.reference.cases.varied import ENOUGH_TOKENS, varied
+from parity.reference.model import Reference
+from parity.run.check.request import CheckRequest
+from parity.run.check.server import FoundServer
+from parity.run.check.trusted import as_reference_gives, decode_trusted, with_noise_of_two
+from parity.run.rows.add import USER_CASE
+from parity.store.records.golden import Expected
+from parity.store.records.oracle import Oracle
+from parity.store.records.row import REFERENCE_DTYPES, Pin, Prompt, Row, Suite, Target
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.suites import with_tokens
+
+_OF_WHOLE_MODEL = [fault.name for fault in (*CONSTANTS, INT8)]
+_FINGERPRINT_POSITIONS = 224
+"""In float16 and float32 a fault stands far above the noise, so a few prompts are enough to recognize it."""
+_BATCH = 64
+"""Each step of decoding widens all the weights, which costs a CPU as much as some dozens of tokens."""
+_LEVEL_POSITIONS = 1024
+"""A text that is scored gets the shape of its noise from the scores. So many positions give its level."""
+
+
+def calibration_for(request: CheckRequest, target: Target) -> Calibration:
+    """Return the parts of a full oracle that the verdict on this target needs. `explain` measures what else it does."""
+    wanted = Calibration((), (), request.accept_incomplete)
+    if target.is_quantized:
+        return wanted  # such a target has a golden of its own
+    if request.reference_url:
+        wanted = dataclasses.replace(wanted, dtypes=REFERENCE_DTYPES if target.dtype == "float32" else SIXTEEN_BIT)
+    elif target.dtype == "float16":
+        wanted = dataclasses.replace(wanted, dtypes=["float16"], dtypes_if_dense=["bfloat16"])
+    else:
+        wanted = dataclasses.replace(wanted, dtypes=SIXTEEN_BIT if target.dtype == "bfloat16" else ["float32"])
+    if request.has_only_ids:
+        return dataclasses.replace(wanted, noise_positions=None if target.dtype == "float32" else _LEVEL_POSITIONS)
+    if target.dtype == "bfloat16":  # only this dtype has enough noise to hide a fault in one block
+        return dataclasses.replace(wanted, fingerprints=None)
+    return dataclasses.replace(wanted, fingerprints=_OF_WHOLE_MODEL, fingerprint_positions=_FINGERPRINT_POSITIONS)
+
+
+class OracleSource:
+    """Gives a check's prompts and oracle from the cache, and loads the reference only for what is not there."""
+
+    def __init__(
+        self, request: CheckRequest, workspace: Workspace, pin: Pin, servers: list[FoundServer], until_done: ExitStack
+    ) -> None:
+        """The engine's server comes first among the `servers`, if it is one."""
+        self._request, self._workspace, self._pin = request, workspace, pin
+        self._servers, self._until_done = servers, until_done
+
+    @cached_property
+    def _reference(self) -> Reference:
+        reference = Reference(self._workspace, self._pin, backend=self._request.reference_backend, batch_size=_BATCH)
+        return self._until_done.enter_context(reference)
+
+    def suite(self, own: list[Prompt]) -> Suite:
+        """Return the user's `own` prompts or else built-in ones, of which an engine that gives only IDs needs more."""
+        request, tokens = self._request, self._request.tokens
+        if own:
+            return {USER_CASE: with_tokens(own, tokens)}
+        if request.prompt_count or request.has_only_ids:
+            total = request.prompt_count * tokens if request.prompt_count else ENOUGH_TOKENS
+            return cached_suite(
+                [self._pin.files, "varied", total, tokens],
+                lambda: {"varied": with_tokens(varied(self._reference, total, tokens), tokens)},
+            )
+        return cached_suite(
+            [self._pin.files, "short", tokens],
+            lambda: {"short": with_tokens(short_prompts(self._reference, tokens), tokens)},
+        )
+
+    def oracle(self, row: Row, suite: Suite, wanted: Calibration) -> Oracle:
+        """Return the reference's oracle of a suite."""
+
+        def compute() -> Oracle:
+            self._accepted_prompts(row, suite)
+            return capture(self._reference, row, suite, self._source, wanted)
+
+        oracle = cached_oracle([self._pin.files, suite, wanted, self._request.reference_backend], compute)
+        for server in self._servers:
+            server.check_context(oracle.golden.prompts)
+        return oracle
+
+    def trusted_oracle(self, trusted: Target, row: Row, suite: Suite, wanted: Calibration) -> tuple[Suite, Oracle]:
+        """Return a trusted server's oracle, and the prompts that it holds. The server is asked every time."""
+        suite, served = decode_trusted(self._reference, trusted, row, suite, self._accepted_prompts(row, suite))
+
+        def compute() -> Oracle:
+            return calibrate(self._reference, as_reference_gives(self._reference, served), wanted)
+
+        key = [served.golden, served.top_ids.tolist(), wanted, self._request.reference_backend]
+        return suite, with_noise_of_two(served, cached_oracle(key, compute))
+
+    def _accepted_prompts(self, row: Row, suite: Suite) -> list[Expected]:
+        """Return the tokenized prompts, once the servers have had the chance to refuse them."""
+        prompts = encode_suite(self._reference, row, suite, self._source)
+        for server in self._servers:
+            server.check_context(prompts)
+        [target] = row.targets.values()
+        if target.server_url:
+            self._servers[0].try_one_token(self._reference.job.but(target=target), prompts[0])
+        return prompts
+
+    @property
+    def _source(self) -> str:
+        return str(self._request.prompts or "the built-in prompts")

@@ -1,0 +1,230 @@
+"""Proposing the anchors of any number of targets in one revision, with a diagnosis for those that rounding moved."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from parity.engines.follow import free_run
+from parity.errors import CANNOT_RUN, FAILED, BadInput, CannotRun, EngineFailure
+from parity.judge.verdict import judge
+from parity.review.actions.diagnose import DiagnosisInput, DraftDiagnosis, draft_diagnosis
+from parity.review.actions.review import stage
+from parity.review.actions.revise import RevisionRequest, draft_revision
+from parity.review.log.event_log import Finding
+from parity.review.log.events import abridged, write_event
+from parity.review.log.working_log import WorkingEventLog
+from parity.review.policy.state import FindingState, open_findings, state_of
+from parity.run.build import Builds
+from parity.run.judge_again import trace_of
+from parity.run.measure import LoadedTarget, measure
+from parity.run.pipeline import make_receipt
+from parity.run.rows.propose import NothingToPropose, check_ready, golden_change, refuse_product_faults
+from parity.store.host.console import note
+from parity.store.host.words import count
+from parity.store.ledger.receipts import StoredReceipt, to_stored
+from parity.store.records.codec import FORMAT, digest
+from parity.store.records.golden import Golden
+from parity.store.records.job import RunOptions
+from parity.store.records.keys import Key
+from parity.store.records.receipt import Receipt
+from parity.store.records.review import Change, Revision, StoredEvent
+from parity.store.workspace.goldens import anchor_path
+from parity.store.workspace.job import JobSpec
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import read_job, read_model_row, read_row
+from parity.store.workspace.token_texts import token_texts
+
+Beyond = Callable[[LoadedTarget, Receipt], str | None]
+"""Returns the cause that `explain` gives for a run, or None if that is rounding."""
+
+
+@dataclass(frozen=True, slots=True)
+class CapturedAnchor:
+    key: Key
+    anchor: Golden
+    evidence: StoredReceipt
+
+
+def capture_anchor(loaded: LoadedTarget) -> CapturedAnchor:
+    """Run a target twice. Raise EngineFailure if it fails, or does not repeat itself."""
+    platform, anchor = _decode_freely(loaded)
+    key = Key.of("anchor", loaded.job.row_name, loaded.job.target_name, platform)
+    return CapturedAnchor(key, anchor, _evidence(dataclasses.replace(loaded, proposed_anchor=anchor), key))
+
+
+def _decode_freely(loaded: LoadedTarget) -> tuple[str, Golden]:
+    job, oracle, engine = loaded.job, loaded.oracle, loaded.engine()
+    try:
+        with engine:
+            trace = free_run(engine, oracle.golden.prompts, loaded.prompts(), "capturing")
+            engine.finish()
+        if trace.problems:
+            raise EngineFailure(trace.problems[0].code, trace.problems[0].message)
+    except EngineFailure as failure:
+        raise EngineFailure(failure.code, f"the engine fails, so it gives no anchor: {failure}") from None
+    ids = {token for output in trace.outputs.values() for token in output.ids}
+    texts = token_texts(job.workspace, job.row.model, ids - oracle.texts.keys(), job.options.weights) | oracle.texts
+    prompts = list(oracle.golden.prompts)
+    for index, output in trace.outputs.items():
+        if output.unknown and (output.unknown == "refused" or output.ids != prompts[index].ids[: len(output.ids)]):
+            raise CannotRun(
+                trace.refusal
+                or f"the server does not show all of its tokens for prompt {index}, so it gives no anchor."
+            )
+        if not output.unknown and output.ids != prompts[index].ids:
+            prompts[index] = replace(prompts[index], output=[(token, texts.get(token)) for token in output.ids])
+    ran, golden = engine.identity(), oracle.golden
+    made_with = {"engine": loaded.target.engine, "dtype": loaded.target.dtype, "platform": ran.platform}
+    anchor = Golden(FORMAT, "anchor", "captured", golden.pin, golden.suite, made_with, prompts)
+    return ran.platform, anchor
+
+
+def _evidence(loaded: LoadedTarget, key: str) -> StoredReceipt:
+    """Return a second run, which must repeat the anchor. It passes only if it passes the oracle's gate alone."""
+    receipt = make_receipt(loaded.job, lambda _: measure(loaded))
+    receipt = replace(receipt, inputs=receipt.inputs | {str(key): digest(loaded.proposed_anchor)})
+    if unstable := next((each for each in receipt.judgement.problems if each.code == "divergence"), None):
+        raise EngineFailure(
+            "unstable",
+            f"a second run left the first at prompt {unstable.prompt}, position {unstable.position}. "
+            "An engine that does not repeat itself cannot have an anchor.",
+        )
+    alone = judge(loaded.oracle, loaded.target, trace_of(loaded, receipt), needs_logprobs=False)
+    if alone.problems:
+        receipt = replace(receipt, judgement=alone, verdict="fail", exit_status=FAILED)
+    elif alone.inconclusive:
+        note(f"warning: nothing shows that these IDs are right, since {alone.inconclusive}")
+        receipt = replace(receipt, judgement=alone, verdict="not-run", exit_status=CANNOT_RUN)
+    return to_stored(receipt)
+
+
+class _Proposed(NamedTuple):
+    captured: CapturedAnchor
+    change: Change
+    is_rounding: bool
+
+
+@dataclass(frozen=True, slots=True)
+class AnchorProposer:
+    workspace: Workspace
+    request: RevisionRequest
+    options: RunOptions
+    beyond_rounding: Beyond
+    builds: Builds = dataclasses.field(default_factory=Builds)
+
+    def for_targets(self, targets: list[tuple[str, str]]) -> StoredEvent[Revision]:
+        """Propose the anchors of these rows and targets. With several, their open findings are named unasked."""
+        jobs = [self._job(row, target) for row, target in dict.fromkeys(targets)]
+        check_ready(self.workspace, self.request)
+        is_bulk, proposed = len(jobs) > 1, []
+        for job in jobs:
+            try:
+                proposed.append(self._propose(job, ask_explain=is_bulk))
+            except NothingToPropose as same:
+                if not is_bulk:
+                    raise
+                note(f"left out {job}: {same}")
+            except EngineFailure as failure:
+                raise EngineFailure(failure.code, f"{job}: {failure}") from None
+        if not proposed:
+            raise BadInput("each of these targets gives the anchor that it has, so there is nothing to propose.")
+        return self._sign(proposed, with_findings=is_bulk)
+
+    def for_rounding(self, rows: list[str]) -> StoredEvent[Revision]:
+        """Propose the anchor of each target, in these rows or in all, whose failure `explain` calls rounding."""
+        check_ready(self.workspace, self.request)
+        proposed = []
+        for job in self._targets_that_left_their_anchors(rows):
+            try:
+                found = self._propose(job, ask_explain=True)
+            except (NothingToPropose, EngineFailure, CannotRun) as reason:
+                note(f"left out {job}: {reason}")
+                continue
+            if not found.is_rounding:
+                note(f"left out {job}: its output is wrong by more than rounding")
+            elif not self._moved_findings(WorkingEventLog(self.workspace), found):
+                note(f"left out {job}: it failed on another platform than {found.change.key.platform}")
+            else:
+                proposed.append(found)
+        if not proposed:
+            raise BadInput("no open finding here is a moved anchor that rounding explains. See `parity status`.")
+        return self._sign(proposed, with_findings=True)
+
+    def _targets_that_left_their_anchors(self, rows: list[str]) -> list[JobSpec]:
+        for row in rows:
+            read_row(self.workspace, row)
+        log, targets = WorkingEventLog(self.workspace), {}
+        for finding in log.findings.values():
+            if (rows and finding.row not in rows) or not (state := state_of(log, finding)).is_open:
+                continue
+            if _may_be_rounding(state) and finding.target_key in log.items(finding.row):
+                targets[finding.row, finding.target] = self._job(finding.row, finding.target)
+            else:
+                note(f"left out {finding.id}: it is not just a moved anchor, or was diagnosed otherwise")
+        return list(targets.values())
+
+    def _job(self, row: str, target: str) -> JobSpec:
+        read_model_row(self.workspace, row)
+        job = read_job(self.workspace, row, target, self.options)
+        if job.target.reported_by:
+            raise BadInput(f"{job} is only reported, so it cannot have an anchor.")
+        return job
+
+    def _propose(self, job: JobSpec, *, ask_explain: bool) -> _Proposed:
+        loaded = LoadedTarget.load(self.builds.built(job))
+        captured = capture_anchor(loaded)
+        key = captured.key
+        path = anchor_path(key.row, key.target, key.platform)
+        change = golden_change(WorkingEventLog(self.workspace), key, path, captured.anchor)
+        # It is today's output that becomes the anchor, so that is what must be rounding, and not the recorded failure.
+        if cause := ask_explain and self.beyond_rounding(loaded, captured.evidence.receipt):
+            note(f"{job} is not just rounding: {cause}")
+        evidence = abridged(captured.evidence)
+        return _Proposed(dataclasses.replace(captured, evidence=evidence), change, ask_explain and not cause)
+
+    def _moved_findings(self, log: WorkingEventLog, proposed: _Proposed) -> list[FindingState]:
+        """Return the open findings that are only a move away from this anchor."""
+        key = proposed.change.key
+        states = filter(_may_be_rounding, open_findings(log, key.row, key.target))
+        return [state for state in states if any(each.platform == key.platform for each in state.finding.openings)]
+
+    def _sign(self, proposed: list[_Proposed], *, with_findings: bool) -> StoredEvent[Revision]:
+        with self.workspace.locked():
+            log, request, diagnosis = WorkingEventLog(self.workspace), self.request, None
+            changes = [each.change for each in proposed]
+            if with_findings:
+                opened = (state for each in changes for state in open_findings(log, each.key.row, each.key.target))
+                request = dataclasses.replace(request, findings=[*request.findings, *(s.finding.id for s in opened)])
+                diagnosis = self._diagnosis(log, proposed)
+            runs = {each.change.key: each.captured.evidence for each in proposed}
+            revision = draft_revision(
+                log, request, changes, list(runs), runs, diagnosis.stored.id if diagnosis else None
+            )
+            for stored in runs.values():
+                log.add_receipt(revision.folder, stored)
+            refuse_product_faults(log, revision)
+            for each in proposed:
+                stage(self.workspace, each.change.key, each.captured.anchor, None)
+            if diagnosis:
+                diagnosis.write(self.workspace)
+            write_event(self.workspace, revision, list(runs.values()))
+        return revision
+
+    def _diagnosis(self, log: WorkingEventLog, proposed: list[_Proposed]) -> DraftDiagnosis | None:
+        """Return one diagnosis of the findings that rounding explains and that have none yet."""
+        states = [state for each in proposed if each.is_rounding for state in self._moved_findings(log, each)]
+        findings: list[Finding] = [state.finding for state in states if state.stage == "open"]
+        if not findings:
+            return None
+        summary = f"rounding moved the output of {count(len(findings), 'target')}: {self.request.reason}"
+        request = DiagnosisInput("anchor", summary, "Replace the anchors.")
+        return draft_diagnosis(log, [finding.id for finding in findings], request, self.request.key)
+
+
+def _may_be_rounding(state: FindingState) -> bool:
+    """Return whether a finding is only a moved anchor, and nobody has signed or rejected a word against that."""
+    is_disputed = state.stage == "rejected" or (state.diagnosis and state.diagnosis.event.cause != "anchor")
+    return state.finding.left_only_its_anchor and not is_disputed
