@@ -22,8 +22,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from parity.explain.layers.entry import compare_tensors
-from parity.explain.layers.files import read_tensors
-from parity.explain.layers.names import read_rules
+from parity.explain.layers.files import read_rules, read_tensors
 from parity.reference import architecture
 from parity.reference.hf.folder import ModelFolder
 from parity.reference.hf.loading import quiet_transformers

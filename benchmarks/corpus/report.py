@@ -15,7 +15,7 @@ from pathlib import Path
 
 from benchmarks.faults import peers
 from parity.explain.causes import Explanation
-from parity.explain.explainer import Explainer, Runners
+from parity.explain.explainer import Runners, find_causes
 from parity.explain.recorded_run import RecordedRun
 from parity.judge.verdict import judge
 from parity.store.host.words import table
@@ -56,9 +56,7 @@ def outcome(run, oracle, target, trace):
     named = None
     if run["fault"] and judgement.problems:
         explanation = Explanation("row", "target", "", "fail")
-        Explainer(
-            RecordedRun(oracle, target, trace.outputs, judgement, trace.scores), Runners(), explanation
-        ).conclude()
+        find_causes(RecordedRun(oracle, target, trace.outputs, judgement, trace.scores), Runners(), explanation)
         cause = explanation.causes[0].cause
         named = "named" if cause in run["cause"].split() else "unknown" if cause == "unknown" else f"misnamed {cause}"
     facts = {key: run[key] for key in ("name", "model", "engine", "dtype", "attention", "fault", "logprobs")}

@@ -1,1 +1,1 @@
-"""Finding the cause of a failure. Start at entry.py. explainer.py weighs what the three subpackages find."""
+"""Finding the cause of a failure. Start at `explainer`, which lists every detector."""

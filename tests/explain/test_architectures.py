@@ -8,7 +8,7 @@ import pytest
 from benchmarks.fault_runs import add_row, receipt_of, subject_for
 from parity.engines.built_in import BUILT_IN
 from parity.explain.causes import Explanation
-from parity.explain.explainer import Explainer, Runners
+from parity.explain.explainer import Runners, find_causes
 from parity.explain.recorded_run import RecordedRun
 from parity.explain.simulation import search
 from parity.reference import fingerprints
@@ -52,7 +52,7 @@ def planted(tmp_path_factory):
         assert receipt.verdict != "pass"
         result = Explanation("tiny", "mine", "", receipt.verdict)
         runners = Runners(subject.reference(), subject.engine if engine else None)
-        Explainer(RecordedRun.of(subject.oracle, subject.target, receipt), runners, result).conclude()
+        find_causes(RecordedRun.of(subject.oracle, subject.target, receipt), runners, result)
         assert not [note for note in result.notes if note.startswith("Could not")]
         return dataclasses.replace(result, causes=result.causes[:1])
 

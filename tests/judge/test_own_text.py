@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from parity.explain.evidence.flip_direction import by_direction
+from parity.explain.likeness import by_direction
 from parity.explain.recorded_run import RecordedRun
 from parity.judge.verdict import judge
 from parity.store.records.changes import first_difference

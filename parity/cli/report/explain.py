@@ -5,8 +5,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from parity.explain.causes import Explanation
-from parity.explain.evidence.last_pass import difference_text
+from parity.explain.causes import Explanation, difference_text
 from parity.run.explaining.groups import GroupExplanation
 
 _WIDTH = 110

@@ -3,17 +3,24 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from parity.errors import BadInput
-from parity.explain.layers.blame import first_wrong
-from parity.explain.layers.compare import measure
-from parity.explain.layers.files import check_destination, read_tensors, write_tensors
-from parity.explain.layers.names import NamedTensors, NameRule, match_names, read_rules
-from parity.explain.layers.passes import run_pass
-from parity.explain.layers.points import Point, Points
+from parity.explain.causes import Cause
+from parity.explain.layers.compare import first_wrong, measure
+from parity.explain.layers.files import (
+    NamedTensors,
+    NameRule,
+    check_destination,
+    match_names,
+    read_rules,
+    read_tensors,
+    write_tensors,
+)
+from parity.explain.layers.points import Point, Points, run_pass
 from parity.explain.layers.stored import store
 from parity.reference.model import Reference
 from parity.store.host.console import step
@@ -180,3 +187,19 @@ def _dtype(named: NamedTensors, declared: str | None) -> str:
         if dtype == declared or 2 * sum(is_in(dtype, tensor) for tensor in computed) > len(computed):
             return dtype
     return "float32"
+
+
+def first_wrong_part(reference: Reference, model: Any, dtype: str, ids: list[int]) -> Cause | None:
+    """Return the first block or norm that goes wrong, as a cause. `model` may have another device and attention."""
+    points = Points(model)
+    states = run_pass(model, ids, points.inside_layers, {})
+    comparison = compare_tensors(reference, "", ids, {point.name: rows for point, rows in states.items()}, [], dtype)
+    if not comparison.first_wrong:
+        return None
+    first, *others = [each for each in comparison.tensors if each.status == "wrong"]
+    rest = f"{len(others)} of the other {len(states) - 1} parts are also wrong" if others else "no other is"
+    evidence = (
+        f"given its input, its output is off by {first.error:.2%} where rounding explains {first.limit:.2%}, and {rest}"
+    )
+    where = comparison.first_wrong.where
+    return Cause("layer", f"{where} is the first part to go wrong", evidence, where)

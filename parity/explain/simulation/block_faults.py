@@ -101,7 +101,8 @@ class _BlockRecorder:
 
     def __init__(self, block: Block, swaps: dict[str, ModelChange]) -> None:
         self.block, self._forward = block, block.module.forward
-        self._swaps = {name: part for name, change in swaps.items() if (part := _within(change, block))}
+        own = {name: _within(change, block) for name, change in swaps.items()}
+        self._swaps = {name: change for name, change in own.items() if change}
         self.kept: dict[str, Tensor] = {}
         self.shifts: dict[str, Tensor] = {}
 
@@ -189,8 +190,8 @@ def _fault(model: Any, region: _Region, slope: float, swaps: dict[str, ModelChan
             "layer", lambda _: f"{block.name} {wrong}", lambda _: change, where=block.name, is_rounding=family == "int4"
         )
     part = f"{'outputs' if family == 'outputs' else 'inputs'} {start} to {stop - 1} of the last product of {block.name}"
-    if block.kind == "attention" and family != "outputs" and stop - start == (size := _head_size(model, block)):
-        part = f"the values of head {start // size} of {block.name}"
+    if block.kind == "attention" and family != "outputs" and stop - start == _head_size(model, block):
+        part = f"the values of head {start // (stop - start)} of {block.name}"
     scale = faults.outputs_scale if family == "outputs" else faults.inputs_scale
     return SimulatedFault(
         "layer",
@@ -203,8 +204,5 @@ def _fault(model: Any, region: _Region, slope: float, swaps: dict[str, ModelChan
 
 
 def _head_size(model: Any, block: Block) -> int:
-    weight = block.projection.weight
-    return (
-        int(weight.shape[0 if architecture.is_transposed(block.projection) else 1])
-        // architecture.head_counts(model)[0]
-    )
+    inputs: int = block.projection.weight.shape[0 if architecture.is_transposed(block.projection) else 1]
+    return inputs // architecture.head_counts(model)[0]

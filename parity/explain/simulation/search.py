@@ -1,20 +1,23 @@
-"""Searching for a fault that gives the reference the same error as the engine."""
+"""Searching for a fault that gives the reference the same error as the engine, on a sample of the failed prompts."""
 
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
 
 from parity.explain.causes import Cause
-from parity.explain.evidence.fingerprint_match import FingerprintMatch
-from parity.explain.evidence.onset import Onset
+from parity.explain.likeness import FingerprintMatch
+from parity.explain.positions import Onset
 from parity.explain.recorded_run import RecordedRun, ratio_limit
 from parity.explain.simulation import families
 from parity.explain.simulation.block_faults import BlockRanking, scaled_block
-from parity.explain.simulation.families import constants, prompts, weights
+from parity.explain.simulation.families import constants, weights
 from parity.explain.simulation.fault import SimulatedFault
-from parity.explain.simulation.samples import choose_samples
-from parity.explain.simulation.simulator import FAR_BELOW_NOISE, FaultFit, FaultSimulator
+from parity.explain.simulation.simulator import FAR_BELOW_NOISE, FaultFit, FaultSimulator, sequence_to_simulate
 from parity.reference import architecture
 from parity.reference.model import Reference
+from parity.reference.replay import select_sequences
 from parity.store.host.console import note, progress, step
 
 _CPU_WORK, _GPU_WORK = 1.2e12, 1e15
@@ -27,6 +30,12 @@ _LEAD = 0.2
 _CONVINCING, _AT_NOISE = 0.9, 1.15
 _SIZE_GAIN = 0.05
 """The share of the remaining squared error by which a fault with a fitted size must beat one without."""
+_SHORT, _SLIGHTLY_LONGER = 340, 1.25
+_SCREEN_WORK, _FIT_WORK = 6e9, 4e10
+"""Parameters times tokens, for one pass that screens a fault and for one that fits it."""
+_FEWEST_SCREENED, _MOST_FITTED = 50, 1000
+_WEAK, _CONCLUSIVE = 3, 30
+"""An error in short prompts, as a multiple of the noise: too weak to screen faults on, and enough by itself."""
 
 
 class FaultSearch:
@@ -92,7 +101,8 @@ class FaultSearch:
         if self._samples.is_long or not architecture.blocks(model) or self._is_settled():
             return
         self._round("trying faults in single blocks", (), self._blocks.likeliest())
-        if (near := max(self.fits, key=lambda fit: fit.share, default=None)) and near.share:
+        near = max(self.fits, key=lambda fit: fit.share, default=None)
+        if near and near.share:
             self._round(f"trying more faults in {near.fault.where}", (), self._blocks.within(near.fault.where))
         self._round("trying wrong tensors in every layer", weights.in_every_layer(model))
         single = (fault for layer in self._blocks.layers() for fault in weights.in_layer(model, layer))
@@ -109,11 +119,8 @@ class FaultSearch:
     def _general(self) -> list[SimulatedFault]:
         faults = [fault for family in families.GENERAL for fault in family(self._model)]
         faults = [fault for fault in faults if fault.usual_in != self._run.target.dtype]
-        return [
-            *self._from(self._onset.usual_lengths() if self._onset else []),
-            *faults,
-            *prompts.faults(self._reference),
-        ]
+        lengths = self._onset.usual_lengths() if self._onset else []
+        return [*self._from(lengths), *faults, *_prompt_faults(self._reference)]
 
     def _nearest(self, matches: list[FingerprintMatch]) -> list[SimulatedFault]:
         blocks, faults = {block.name: block for block in architecture.blocks(self._model)}, []
@@ -194,8 +201,64 @@ class FaultSearch:
 
     def _best(self) -> FaultFit | None:
         def remainder(fit: FaultFit) -> float:
-            return (max(fit.after, FAR_BELOW_NOISE) / fit.before) ** 2 * (
-                1 if fit.fault.size is None else 1 + _SIZE_GAIN
-            )
+            handicap = 1 if fit.fault.size is None else 1 + _SIZE_GAIN
+            return handicap * (max(fit.after, FAR_BELOW_NOISE) / fit.before) ** 2
 
         return min((fit for fit in self.fits if fit.is_whole), key=remainder, default=None)
+
+
+@dataclass(frozen=True, slots=True)
+class PromptSamples:
+    screening: list[int]
+    fitting: list[int]
+    is_long: bool
+    """Only long prompts show the error clearly, so each pass is dear."""
+
+
+def choose_samples(run: RecordedRun, parameters: int) -> PromptSamples:
+    """Prefer short prompts, and add a long one if its error is much larger than theirs."""
+    spans = run.errors.spans
+    sequences = {index: sequence_to_simulate(run, index) for index in spans}
+    short = [index for index in spans if len(sequences[index].ids) <= _SHORT]
+    error_by_line = np.zeros(len(run.oracle.top_ids))
+    error_by_line[run.errors.lines] = np.nan_to_num(run.ratios)
+
+    def best(indices: list[int], tokens: float) -> list[int]:
+        chosen = select_sequences([sequences[index] for index in indices], int(tokens), error_by_line)
+        return [index for index in indices if any(sequences[index] is each for each in chosen)]
+
+    failed_short = [index for index in short if index in run.failed]
+    in_short = run.ratio(np.isin(run.errors.prompts, failed_short))
+    worse = [index for index in run.failed if index not in short and run.ratio(spans[index]) > 2 * in_short]
+    worst = max((run.ratio(spans[index]) for index in worse), default=0)
+    clear = [index for index in worse if run.ratio(spans[index]) >= min(worst / 2, _CONCLUSIVE)]
+    long = sorted(clear, key=lambda index: len(sequences[index].ids))
+    if long and in_short < _WEAK:
+        # The shortest may reach the fault only in decoding. A slightly longer prompt shows what prefill does there too.
+        reach, prompts = len(sequences[long[0]].ids), run.oracle.golden.prompts
+        long.sort(key=lambda index: not reach <= len(prompts[index].prompt_ids) <= _SLIGHTLY_LONGER * reach)
+        room = max(_FIT_WORK / parameters / len(sequences[long[0]].ids), 1)
+        return PromptSamples(long[:1], long[: int(min(room, 2))] + best(short, _FEWEST_SCREENED), is_long=True)
+    # A slight fault takes more positions to see than the prompts that it happened to fail.
+    fitting = best(failed_short if in_short >= _WEAK else short, np.clip(_FIT_WORK / parameters, _SHORT, _MOST_FITTED))
+    screening = best(failed_short, np.clip(_SCREEN_WORK / parameters, _FEWEST_SCREENED, _SHORT))
+    more = long[:1] if in_short < _CONCLUSIVE else []
+    return PromptSamples(screening, sorted({*fitting, *screening, *more}), is_long=False)
+
+
+def _prompt_faults(reference: Reference) -> Iterator[SimulatedFault]:
+    """A token is added to the prompt or dropped from it. Unlike the families, this needs the tokenizer."""
+
+    def altered(words: str, alter: Callable[[list[int]], list[int]]) -> SimulatedFault:
+        return SimulatedFault("prompt-tokens", lambda _: words, prompt=alter)
+
+    sources = (reference.model.config.get_text_config(), reference.tokenizer)
+    named = [getattr(source, name, None) for name in ("bos_token_id", "pad_token_id") for source in sources]
+    ends = reference.job.eos_ids[:1]
+    for token in dict.fromkeys([*(each for each in named if isinstance(each, int)), *ends, 0]):
+        if 0 <= token < reference.vocab_size:
+            yield altered(f"an extra token, ID {token}, is put before the prompt", partial(list.__add__, [token]))
+    if ends:
+        yield altered(f"the end token, ID {ends[0]}, is put after the prompt", lambda ids: ids + ends)
+    yield altered("the prompt's first token is dropped", lambda ids: ids[1:])
+    yield altered("the prompt's first token is doubled", lambda ids: ids[:1] + ids)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from parity.explain.causes import Cause, counted
-from parity.explain.evidence.precision import evident_dtype
+from parity.explain.likeness import evident_dtype
 from parity.explain.recorded_run import RecordedRun, accounts_for, explained, ratio_limit
 from parity.explain.simulation.fault import SimulatedFault
 from parity.judge.drift import Mask
@@ -147,7 +147,8 @@ class FaultSimulator:
         best, last_size, last_effect, stalls = fit, 0.0, np.zeros_like(fit.effect), 0
         for _ in range(_STEPS if fit.fault.size is not None else 0):
             slope = (fit.effect - last_effect) / (fit.size - last_size or 1)
-            kept = self._kept(rest := self.observed - fit.effect)
+            rest = self.observed - fit.effect
+            kept = self._kept(rest)
             step = (rest * slope)[kept].sum() / max((slope[kept] ** 2).sum(), 1e-30)
             size = float(np.clip(fit.size + step, *fit.fault.sizes))
             expected = self._fit(fit.fault, size, fit.effect + (size - fit.size) * slope).after

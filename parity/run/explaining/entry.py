@@ -7,7 +7,7 @@ from pathlib import Path
 from parity.engines.gpu import find_gpu
 from parity.errors import BadInput, CannotRun
 from parity.explain.causes import Explanation
-from parity.explain.explainer import Explainer, Runners
+from parity.explain.explainer import Runners, find_causes
 from parity.explain.recorded_run import RecordedRun
 from parity.reference.dequantized.model import reference_for
 from parity.review.log.working_log import WorkingEventLog
@@ -102,7 +102,7 @@ def explain_run(log: WorkingEventLog, stored: StoredReceipt, options: ExplainOpt
     if not has_weights:
         result.notes.append("The reference was not run, so only the receipt and the stored fingerprints were used.")
     if not explain_reported(loaded, run, runners, result):
-        Explainer(RecordedRun.of(loaded.oracle, loaded.target, run), runners, result).conclude()
+        find_causes(RecordedRun.of(loaded.oracle, loaded.target, run), runners, result)
     return result
 
 

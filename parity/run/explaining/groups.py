@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from parity.errors import BadInput, CannotRun
 from parity.explain.causes import Explanation
-from parity.explain.explainer import Explainer, Runners
+from parity.explain.explainer import Runners, find_causes
 from parity.explain.recorded_run import RecordedRun
 from parity.review.log.event_log import Finding
 from parity.review.log.working_log import WorkingEventLog
@@ -65,6 +65,6 @@ def _failure_of(log: WorkingEventLog, finding: Finding, options: ExplainOptions)
 def cause_beyond_rounding(loaded: LoadedTarget, receipt: Receipt) -> str | None:
     """Return the likeliest cause of a run's differences from the oracle, or None if that is rounding."""
     result = Explanation(receipt.row, receipt.target, "", receipt.verdict)
-    Explainer(RecordedRun.of(loaded.oracle, loaded.target, receipt), Runners(), result).conclude()
+    find_causes(RecordedRun.of(loaded.oracle, loaded.target, receipt), Runners(), result)
     first = result.causes[0]
     return None if first.cause == "rounding" else f"{first.summary} ({first.cause})"

@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from parity.errors import CannotRun
-from parity.explain.causes import Cause, Explanation
-from parity.explain.evidence import last_pass
-from parity.explain.explainer import Explainer, Runners
+from parity.explain.causes import Cause, Explanation, changed_code, changed_setting
+from parity.explain.explainer import Runners, find_causes
 from parity.explain.recorded_run import RecordedRun
 from parity.run.measure import LoadedTarget
 from parity.run.uncommitted import has_only_reported_ids, reference_margins, uncommitted_target
@@ -35,8 +34,7 @@ def explain_reported(loaded: LoadedTarget, run: Receipt, runners: Runners, resul
     if judgement.uncommitted and not (judgement.uncommitted.problems or judgement.uncommitted.inconclusive):
         result.notes.append("The same run passed the built-in cases, against a reference that is not committed.")
     if causes:
-        every = [*causes, *last_pass.changed(result.differences), *last_pass.rebuilt(result.differences)]
-        result.causes = [each for at, each in enumerate(every) if each.cause not in {one.cause for one in every[:at]}]
+        result.rank([*causes, *changed_setting(result.differences), *changed_code(result.differences)])
     return bool(causes)
 
 
@@ -48,7 +46,7 @@ def _built_in_causes(loaded: LoadedTarget, run: Receipt, runners: Runners, resul
     outputs = {each.index: Output.restored(each) for each in stored.outputs}
     scores = Scores.restored(stored.scores) if stored.scores else None
     recorded = RecordedRun(built_in.oracle, built_in.target, outputs, judgement, scores)
-    Explainer(recorded, replace(runners, engine=runners.engine and built_in.engine), result).conclude()
+    find_causes(recorded, replace(runners, engine=runners.engine and built_in.engine), result)
     return result.causes
 
 

@@ -19,7 +19,7 @@ _SCORES: dict[str, Callable[[Any, Tensor], Tensor]] = {
 }
 
 
-def faults(model: Any) -> Iterator[SimulatedFault]:
+def routing_faults(model: Any) -> Iterator[SimulatedFault]:
     if not (blocks := architecture.blocks(model, "experts")):
         return
     routers = _children([architecture.layers(model)[block.layer] for block in blocks], ("gate", "router"))

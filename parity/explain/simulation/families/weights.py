@@ -1,15 +1,19 @@
-"""Tensors that are missing, doubled, transposed or wrongly converted, in every layer or in one."""
+"""Tensors that are missing, doubled, transposed, wrongly converted or rounded, and the wrong activation."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from parity.explain.simulation.fault import SimulatedFault, fixed_fault, sized_faults
+from parity.explain.simulation.families.constants import with_positions
+from parity.explain.simulation.fault import SimulatedFault, beyond, fixed_fault, sized_faults
 from parity.reference import architecture
-from parity.reference.patching import Edit, on_output, on_weights
+from parity.reference.faults import activation, rounded_everywhere, rounded_experts, rounded_tables, rounded_weights
+from parity.reference.patching import Edit, ModelChange, on_attention, on_output, on_weights
+from parity.reference.quantization.rounding import to_eleven_bits, to_float8, to_integers
 
 _Alteration = Callable[[Tensor], Tensor]
 _OF_NORMS: dict[str, _Alteration] = {
@@ -18,9 +22,10 @@ _OF_NORMS: dict[str, _Alteration] = {
     "all ones": torch.ones_like,
     "all zeros": torch.zeros_like,
 }
+_ACTIVATIONS = {"silu": "SiLU", "gelu": "exact GELU", "gelu_new": "GELU by tanh", "relu": "ReLU"}
 
 
-def faults(model: Any) -> Iterator[SimulatedFault]:
+def weight_faults(model: Any) -> Iterator[SimulatedFault]:
     """Yield the few faults that loaders and converters often have."""
     decoder, embeddings, head = model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()
     if head.weight.shape == embeddings.weight.shape and not model.config.get_text_config().tie_word_embeddings:
@@ -93,3 +98,80 @@ def _swapped_gates(model: Any) -> Iterator[Edit]:
         if isinstance(getattr(mlp, "gate_proj", None), torch.nn.Module):
             yield mlp.gate_proj, "forward", mlp.up_proj.forward
             yield mlp.up_proj, "forward", mlp.gate_proj.forward
+
+
+def _cast(dtype: torch.dtype, values: Tensor) -> Tensor:
+    return values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype).to(values.dtype)
+
+
+_ROUNDINGS: dict[str, _Alteration] = {
+    "8-bit integers": partial(to_integers, 8),
+    "bfloat16, then to 8-bit integers": lambda weight: to_integers(8, weight.bfloat16().float()),
+    "4-bit integers": partial(to_integers, 4),
+    "8-bit integers, a scale for each row": partial(to_integers, 8, block=None),
+    "float8": to_float8,
+    "float8 E4M3 with no scale": partial(_cast, torch.float8_e4m3fn),
+    "float8 E5M2 with no scale": partial(_cast, torch.float8_e5m2),
+    "bfloat16": partial(_cast, torch.bfloat16),
+}
+
+
+def precision_faults(model: Any) -> Iterator[SimulatedFault]:
+    """Weights, the KV cache or RoPE's inputs have fewer bits than the target claims."""
+    yield from _rounded_rope(model)
+    yield from _rounded_weights(model)
+    for name, dtype in (("E4M3", torch.float8_e4m3fn), ("E5M2", torch.float8_e5m2)):
+        edits = [_cached_in(dtype)] if architecture.blocks(model, "attention") else []
+        yield from fixed_fault("precision", f"the KV cache is rounded to float8 {name}", edits, is_rounding=True)
+
+
+def _rounded_rope(model: Any) -> Iterator[SimulatedFault]:
+    # 11 bits hold every position up to 2048, so the first 2049 tokens are right. bfloat16 has 8.
+    for name, rounding, exact in (("TF32 or float16", to_eleven_bits, 2049), ("bfloat16", _to_bfloat16, 257)):
+        positions = with_positions(model, rounding)
+        tables = [
+            (module, table, rounding(getattr(module, table))) for module, table in architecture.frequencies(model)
+        ]
+        yield from fixed_fault("precision", f"RoPE's positions are rounded to {name}", positions, **beyond(exact))
+        yield from fixed_fault("precision", f"RoPE's frequencies are rounded to {name}", tables, beyond=0)
+        words = f"RoPE's frequencies are rounded to {name}, and so are its positions beyond {exact} tokens"
+        yield from fixed_fault("precision", words, tables + positions, beyond=exact)
+
+
+def _to_bfloat16(values: Tensor) -> Tensor:
+    return values.bfloat16().float()
+
+
+def _rounded_weights(model: Any) -> Iterator[SimulatedFault]:
+    first = [product.weight for product in architecture.linear_modules(model)[:1]]
+    is_bfloat16 = all(torch.equal(weight, weight.bfloat16().float()) for weight in first)
+    for words, rounding in _ROUNDINGS.items():
+        if is_bfloat16 and words.startswith("bfloat16"):
+            continue
+        dense, experts = rounded_weights(model, rounding).edits, rounded_experts(model, rounding)
+        parts = {"the weights": dense + experts}
+        parts |= {"the experts' weights": experts, "the weights outside the experts": dense} if experts else {}
+        for part, edits in parts.items():
+            usual_in = words if words == "bfloat16" else None
+            yield from fixed_fault(
+                "precision", f"{part} are rounded to {words}", edits, is_rounding=True, usual_in=usual_in
+            )
+    int8 = partial(to_integers, 8)
+    yield SimulatedFault(
+        "precision",
+        lambda _: "the weights and embeddings are rounded to 8-bit integers",
+        lambda _: ModelChange(rounded_everywhere(model, int8) + rounded_tables(model, int8).edits),
+        is_rounding=True,
+    )
+
+
+def _cached_in(dtype: torch.dtype) -> Edit:
+    def rounded(attend: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **named: Any) -> Any:
+        return attend(module, query, _cast(dtype, key), _cast(dtype, value), *rest, **named)
+
+    return on_attention(rounded)
+
+
+def activation_faults(model: Any) -> Iterator[SimulatedFault]:
+    for name, words in _ACTIVATIONS.items():
+        yield from fixed_fault("activation", f"the activation is {words}", activation(model, name).edits)

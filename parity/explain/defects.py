@@ -1,11 +1,13 @@
-"""Causes that an output shows directly, such as NaN, a wrong ending or a token that is not the argmax."""
+"""Causes that a run shows directly: NaN, a wrong ending, a token that is not the argmax, or unfaithful files."""
 
 from collections.abc import Iterator
+from typing import cast, get_args
 
 from parity.explain.causes import Cause, counted
 from parity.explain.recorded_run import RecordedRun
 from parity.judge.checks import Sample, not_argmax
 from parity.store.records.judgement import CauseName, Problem
+from parity.store.records.quantization import UNFAITHFUL
 from parity.store.records.review import Cause as Blame
 
 _BY_CODE: dict[str, tuple[CauseName, str, Blame]] = {
@@ -17,6 +19,7 @@ _BY_CODE: dict[str, tuple[CauseName, str, Blame]] = {
     "short-output": ("stopping", "the engine stops too soon", "product"),
 }
 _FEWEST_REPEATS = 6
+_UNFAITHFUL_FILES = "the quantized files are no faithful copy of the pin, so the engine was not run. Convert them again"
 
 
 def output_defects(run: RecordedRun) -> Iterator[Cause]:
@@ -85,3 +88,12 @@ def _wide_gaps(run: RecordedRun) -> Iterator[tuple[int, int]]:
     for index, span in sample.errors.spans.items():
         if is_wide[span].any():
             yield index, int(is_wide[span].argmax())
+
+
+def file_faults(run: RecordedRun) -> Iterator[Cause]:
+    """Yield a cause for each way in which the run found the quantized files to differ from the pin."""
+    for problem in run.problems:
+        if problem.code.startswith(UNFAITHFUL):
+            code = problem.code.removeprefix(UNFAITHFUL)
+            name = cast(CauseName, code) if code in get_args(CauseName) else "weights"
+            yield Cause(name, problem.message, _UNFAITHFUL_FILES, run.target.quantized, "artifact")

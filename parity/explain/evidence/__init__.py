@@ -1,1 +1,0 @@
-"""Causes that can be read from a receipt and its oracle, without running a model."""

@@ -1,1 +1,0 @@
-"""Causes that are found by running the engine or the reference again."""
