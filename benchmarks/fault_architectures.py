@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.fault_runs import add_row, judged_again, receipt_of, subject_for, tightest
 from parity.engines.built_in import BUILT_IN
-from parity.run.explaining.entry import ExplainOptions, explain
+from parity.run.explaining import ExplainOptions, explain
 from parity.store.records.target_table import make_target
 from parity.store.workspace.rows import row_path
 from testkit import ported_engine

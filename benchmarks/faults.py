@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.fault_runs import add_row, judged_again, receipt_of, subject_for, tightest
 from parity.judge.drift import errors_of
-from parity.run.explaining.entry import ExplainOptions, explain
+from parity.run.explaining import ExplainOptions, explain
 from parity.store.records.golden import TOP_K
 from parity.store.records.target_table import make_target
 from parity.store.records.trace import Output

@@ -24,8 +24,7 @@ from safetensors.torch import load_file, save_file
 from parity.explain.layers.entry import compare_tensors
 from parity.explain.layers.files import read_rules, read_tensors
 from parity.reference import architecture
-from parity.reference.hf.folder import ModelFolder
-from parity.reference.hf.loading import quiet_transformers
+from parity.reference.hf.loading import ModelFolder, quiet_transformers
 from parity.reference.model import Reference
 from parity.store.workspace.pins import make_pin, resolve
 from parity.store.workspace.root import Workspace

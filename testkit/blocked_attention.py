@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from parity.reference.accumulation import Float32Accumulation
+from parity.reference.widening import Float32Accumulation
 
 _SCORES = 2**19
 

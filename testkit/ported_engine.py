@@ -11,7 +11,7 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface, AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from parity.engines import Engine, Identity, Output
-from parity.reference.hf.steppers import cache_argument
+from parity.reference.hf.decoding import cache_argument
 
 ENTRY = {"ported": f"{__name__}:PortedEngine"}
 BLOCK = 16

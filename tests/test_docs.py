@@ -6,7 +6,7 @@ from types import ModuleType
 
 import pytest
 
-from parity.run.executors.registry import EXECUTORS
+from parity.run.executor import EXECUTORS
 from parity.store.workspace.row_kind import ROW_KINDS
 from testkit.project import CHECKOUT
 

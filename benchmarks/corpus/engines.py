@@ -5,8 +5,8 @@ from contextlib import nullcontext
 import torch
 
 from parity.engines import Engine, Identity, Output
-from parity.reference.accumulation import Float32Accumulation
 from parity.reference.hf.decoding import decode_batch, split
+from parity.reference.widening import Float32Accumulation
 from testkit.planted import Planted
 from testkit.ported_engine import Port
 

@@ -22,8 +22,7 @@ from parity.engines.follow import follow
 from parity.engines.registry import engine_for
 from parity.reference.capture import Calibration, capture
 from parity.reference.cases.built_in import LONG, built_in
-from parity.reference.cases.texts import encode
-from parity.reference.cases.varied import varied_texts
+from parity.reference.cases.texts import encode, varied_texts
 from parity.reference.model import Reference
 from parity.reference.scoring import score
 from parity.run.own_text import decode_freely

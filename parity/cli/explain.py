@@ -32,12 +32,12 @@ def explain(
 ) -> None:
     """Name the likely cause of a target's latest failure, or of a group of findings."""
     from parity.cli.report.explain import explanation_json, explanation_lines, group_json, group_lines
-    from parity.run.explaining import entry
-    from parity.run.explaining.groups import explain_findings
+    from parity.run.explaining import ExplainOptions, explain_findings
+    from parity.run.explaining import explain as explain_row
 
-    workspace, options = find_workspace(), entry.ExplainOptions(not offline, not offline, weights)
+    workspace, options = find_workspace(), ExplainOptions(not offline, not offline, weights)
     if len(names) == 1 and not (workspace.root / "findings" / names[0] / "receipts").is_dir():
-        found = entry.explain(workspace, names[0], target, options, receipt)
+        found = explain_row(workspace, names[0], target, options, receipt)
         return say_json(explanation_json(found)) if as_json else say_lines(explanation_lines(found))
     if target or receipt:
         raise BadInput("--target and --receipt go with one row. A finding has its own target and receipt.")

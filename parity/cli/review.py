@@ -271,15 +271,13 @@ def propose(
 ) -> None:
     """Stage goldens beside the real ones. A second signer's approval installs them."""
     from parity.review.actions.revise import RevisionRequest
-    from parity.run.explaining.groups import cause_beyond_rounding
-    from parity.run.rows.oracle import CaptureOptions
-    from parity.run.rows.propose import propose_oracle
+    from parity.run.rows.oracle import CaptureOptions, propose_oracle
     from parity.run.rows.propose_anchors import AnchorProposer
     from parity.store.records.job import RunOptions
 
     rows = rows or []
     workspace, request = find_workspace(), RevisionRequest(reason, key, findings or [], supersede, base)
-    proposer = AnchorProposer(workspace, request, RunOptions(command_line(context), weights), cause_beyond_rounding)
+    proposer = AnchorProposer(workspace, request, RunOptions(command_line(context), weights))
     if rounding and (targets or findings):
         raise BadInput("--rounding chooses the targets and the findings itself. Give it rows, or nothing.")
     if from_target and (rounding or targets):

@@ -121,11 +121,11 @@ def run_and_show(
     """Plan the jobs, run them, print each result as it comes, and exit with the status of the whole."""
     from parity.cli.report.runs import baseline_lines, exit_status_lines, missing_warnings, summary_json, summary_lines
     from parity.run.against import resolve_ref, run_against
+    from parity.run.executor import executor_here, executor_named
     from parity.run.executors.container import job_command
-    from parity.run.executors.registry import executor_here, executor_named
     from parity.run.pipeline import run_jobs
     from parity.run.plan import plan
-    from parity.run.summary import RunSummary
+    from parity.run.result import RunSummary
 
     workspace = find_workspace()
     if against:
@@ -184,9 +184,9 @@ def reproduce(
 ) -> None:
     """Run a finding again, and record whether it is the same failure."""
     from parity.cli.report.runs import summary_json
-    from parity.run.executors.registry import executor_here
+    from parity.run.executor import executor_here
     from parity.run.reproduce import reproduce
-    from parity.run.summary import RunSummary
+    from parity.run.result import RunSummary
     from parity.store.records.job import RunOptions
 
     workspace = find_workspace()
@@ -240,9 +240,8 @@ def ingest(
 ) -> None:
     """Take in receipts made elsewhere. Failures open findings, and passes are judged again."""
     from parity.cli.report.runs import exit_status_lines, summary_json, summary_lines
-    from parity.run.ingest import ingest
-    from parity.run.record import RunPolicy
-    from parity.run.summary import RunSummary
+    from parity.run.record import RunPolicy, ingest
+    from parity.run.result import RunSummary
 
     workspace = find_workspace()
     results = ingest(workspace, files, RunPolicy(not no_record))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from parity.engines.gpu import find_gpu
+from parity.errors import CannotRun
 from parity.store.host.machine import cpu_name, cpu_platform, slug
 from parity.store.records.row import Backend
 
@@ -39,3 +40,14 @@ def rounds_float32(device: Device) -> bool:
 
     fine = torch.full((256, 256), 1 + 2**-15, device=device.torch_name)
     return not torch.equal(fine @ torch.eye(256, device=device.torch_name), fine)
+
+
+def backend_here(wanted: str) -> Backend:
+    """Return this backend if the machine has its device, and otherwise the CPU, on which a large model is slow."""
+    if wanted == "cpu":
+        return "cpu"
+    try:
+        find_gpu(wanted)
+    except CannotRun:
+        return "cpu"
+    return "rocm" if wanted == "rocm" else "cuda"

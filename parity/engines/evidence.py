@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
 from parity.engines.base import Job
-from parity.engines.running_code import Started, code_of, why_unidentified
+from parity.engines.code import Started, code_of, why_unidentified
 from parity.errors import CannotRun, EngineFailure
 from parity.store.host.machine import cpu_name, cpu_platform, slug
 from parity.store.records.receipt import Identity
@@ -87,7 +87,8 @@ class Evidence:
     def identity(self) -> Identity:
         target = self._job.target
         on_this_cpu = self._local and target.backend == "cpu"
-        if isinstance(reported := self.runtime.get("platform"), str):
+        reported = self.runtime.get("platform")
+        if isinstance(reported, str):
             platform = slug(reported).lstrip("_.-") or target.backend
         else:
             platform = cpu_platform() if on_this_cpu else target.backend

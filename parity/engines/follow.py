@@ -47,6 +47,12 @@ def free_run(engine: Engine, prompts: Sequence[Expected], asked: Iterable[int], 
     return _DecodeLoop(engine, prompts, list(asked), on_path=False).run(label, lambda _: False)
 
 
+def raise_first(problems: Sequence[Problem], context: str = "") -> None:
+    """Raise the first problem, for a caller that has no use for an engine with any. `context` begins the message."""
+    if problems:
+        raise EngineFailure(problems[0].code, context + problems[0].message)
+
+
 def batches(prompts: Sequence[Expected], asked: Iterable[int], size: int) -> Iterator[list[int]]:
     """Yield batches of prompt indices. Cases never share a batch, so each decodes the same alone as with others."""
     for _, group in groupby(asked, key=lambda index: (prompts[index].case, prompts[index].batch)):
@@ -140,13 +146,13 @@ class _DecodeLoop:
         ids = prompt.prompt_ids + (prompt.ids[:done] if self.on_path or not done else self.trace.outputs[index].ids)
         return Request(
             ids,
-            min(prompt.tokens - done, self._worth_asking(index, len(ids))),
+            min(prompt.tokens - done, self._tokens_to_ask(index, len(ids))),
             index=self.request_indices[index],
             path=prompt.ids if self.on_path and self.engine.steers else None,
             shares_prefix=not done and (prompt.batch or "").startswith(SHARED_PREFIX),
         )
 
-    def _worth_asking(self, index: int, prompt_length: int) -> int:
+    def _tokens_to_ask(self, index: int, prompt_length: int) -> int:
         """Return how many tokens to ask for. Those past the next divergence are wasted, but each prefill costs too."""
         if not self.divergences[index]:
             return self.prompts[index].tokens

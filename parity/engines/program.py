@@ -5,8 +5,7 @@ import shutil
 from pathlib import Path
 
 from parity.engines.base import Job
-from parity.engines.code import find_program, named_files, program_files
-from parity.engines.running_code import Started, processes_of
+from parity.engines.code import Started, find_program, named_files, processes_of, program_files
 from parity.errors import CannotRun, EngineFailure
 from parity.store.host.process import Child
 from parity.store.workspace.pins import resolve

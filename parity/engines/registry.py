@@ -25,10 +25,11 @@ def engine_class(name: str, where: str = "") -> type[Engine]:
     """Return the built-in or installed engine of this name."""
     if name in BUILT_IN:
         point = EntryPoint(name, BUILT_IN[name], PLUGIN_GROUP)
-    elif name in (installed := entry_points(group=PLUGIN_GROUP)).names:
-        point = installed[name]
     else:
-        raise unknown("engine", name, {*BUILT_IN, *installed.names}, where)
+        installed = entry_points(group=PLUGIN_GROUP)
+        if name not in installed.names:
+            raise unknown("engine", name, {*BUILT_IN, *installed.names}, where)
+        point = installed[name]
     try:
         with step(f"importing the {name} engine"):
             found = point.load()

@@ -51,10 +51,9 @@ def output_of(ids: list[int], logprobs: Sequence[Scored] | None, top_k: int) -> 
         raise EngineFailure("malformed", f"an output has {len(ids)} IDs, but log-probabilities for {len(logprobs)}")
     listed = [token for candidates in logprobs or () for token, _ in candidates]
     # The arrays cannot hold these. Any other bad ID is judged, at its position.
-    for token in [token for token in ids if abs(token) >= 2**31] + [
-        token for token in listed if not 0 <= token < 2**31
-    ]:
-        raise EngineFailure("bad-id", f"ID {excerpt(str(token), 24)} is outside any vocabulary")
+    outside = [token for token in ids if abs(token) >= 2**31] + [token for token in listed if not 0 <= token < 2**31]
+    if outside:
+        raise EngineFailure("bad-id", f"ID {excerpt(str(outside[0]), 24)} is outside any vocabulary")
     known = [[(token, math.nan if value is None else value) for token, value in each] for each in logprobs or ()]
     return Output.of(ids, known, top_k)
 

@@ -117,7 +117,8 @@ def attention_scales(model: Any) -> list[tuple[Any, str]]:
 
 def activations(model: Any) -> list[Any]:
     names = ("act_fn", "act", "activation_fn", "activation")
-    return [act for layer in layers(model) for each in layer.modules() if (act := child(each, names)) is not None]
+    found = (child(module, names) for layer in layers(model) for module in layer.modules())
+    return [each for each in found if each is not None]
 
 
 def linear_modules(model: Any) -> list[Any]:

@@ -3,12 +3,11 @@
 Reading the cache imports no torch. Nothing in it is a committed golden, and all of it may be deleted at any time.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import msgspec
 
@@ -18,7 +17,6 @@ from parity.store.host.python import own_code_digest
 from parity.store.records.codec import digest
 from parity.store.records.golden import Golden
 from parity.store.records.oracle import Oracle
-from parity.store.records.row import Suite
 from parity.store.workspace.oracles import pack, unpack
 
 T = TypeVar("T")
@@ -26,37 +24,17 @@ T = TypeVar("T")
 _HASH_LENGTH = 64
 
 
-def cached_oracle(key: object, capture: Callable[[], Oracle]) -> Oracle:
-    """Return the oracle stored under `key`, calling `capture` if there is none. The key must name all of its inputs."""
-    golden, floats = _cached(["oracle", key], tuple[Golden, bytes], lambda: pack(capture()))
-    return unpack(golden, floats, "the cached oracle")
-
-
-def cached_suite(key: object, choose: Callable[[], Suite]) -> Suite:
-    """Return the prompts stored under `key`, calling `choose` if there are none."""
-    return _cached(["suite", key], Suite, choose)
-
-
-@contextmanager
-def cached_folder(key: object, folder: Path) -> Iterator[None]:
-    """Fill a folder with the files stored under `key`. If there are none, store those that the block writes there."""
-    path = _path(["folder", key])
-    files = _read(path, dict[str, bytes]) or {}
-    for name, data in files.items():
-        write_atomic(folder / name, data)
-    yield
-    if not files and (written := {file.name: file.read_bytes() for file in folder.glob("*")}):
-        _write(path, written)
-
-
-def _cached(key: object, kind: type[T], compute: Callable[[], T]) -> T:
-    if (value := _read(path := _path(key), kind)) is None:
-        _write(path, value := compute())
+def cached(key: object, kind: type[T], compute: Callable[[], T]) -> T:
+    """Return the value stored under `key`, calling `compute` if there is none. The key must name all of its inputs."""
+    if kind is Oracle:  # its arrays are kept as they are in a golden's files
+        golden, floats = cached(key, tuple[Golden, bytes], lambda: pack(cast(Oracle, compute())))
+        return cast(T, unpack(golden, floats, "the cached oracle"))
+    path = user_cache() / "references" / digest([key, str(kind), _versions()])
+    value = _read(path, kind)
+    if value is None:
+        value = compute()
+        _write(path, value)
     return value
-
-
-def _path(key: object) -> Path:
-    return user_cache() / "references" / digest([key, _versions()])
 
 
 def _read(path: Path, kind: type[T]) -> T | None:
@@ -67,7 +45,8 @@ def _read(path: Path, kind: type[T]) -> T | None:
         if not isinstance(error, FileNotFoundError):
             note(f"warning: cannot read {path} ({error.strerror}), so it is computed again.")
         return None
-    if entry[:_HASH_LENGTH] == sha256(data := entry[_HASH_LENGTH:]).encode():
+    stored_hash, data = entry[:_HASH_LENGTH], entry[_HASH_LENGTH:]
+    if stored_hash == sha256(data).encode():
         return msgspec.msgpack.decode(data, type=kind)
     note(f"warning: {path} is damaged, so it is computed again.")
     return None

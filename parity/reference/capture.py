@@ -173,10 +173,11 @@ def _first_prompts(oracle: Oracle, positions: int | None) -> Oracle:
 def _warn_of_small_margins(oracle: Oracle, reference: Reference) -> None:
     bounds = bounds_of(reference.job.target, oracle)
     margins = oracle.top_logprobs[:, 0] - oracle.top_logprobs[:, 1]
-    ties = (at for at, span in enumerate(oracle.spans) if bounds and margins[span].min() < (bounds.limits.drift or 0))
-    if not (small := list(ties)):
+    small = [at for at, span in enumerate(oracle.spans) if bounds and margins[span].min() < (bounds.limits.drift or 0)]
+    if not small:
         return
-    own = margins[oracle.spans[index := min(small, key=lambda at: margins[oracle.spans[at]].min())]]
+    index = min(small, key=lambda at: margins[oracle.spans[at]].min())
+    own = margins[oracle.spans[index]]
     others = f" The same holds for {count(len(small) - 1, 'other prompt')}." if small[1:] else ""
     note(
         f"warning: prompt {index} has a margin of {own.min():.2g} nats at position {own.argmin()}, too small to be "

@@ -70,7 +70,7 @@ class Reference(TransformersEngine):
     @cached_property
     def prefills_in_parts(self) -> bool:
         """Whether a prompt can be continued from the cache of its beginning. Ask while it computes in float32."""
-        from parity.reference.hf.steppers import prefills_in_parts
+        from parity.reference.hf.decoding import prefills_in_parts
 
         return prefills_in_parts(self.model)
 
@@ -86,8 +86,7 @@ class Reference(TransformersEngine):
             self._shared = None
 
     def _decode(self, batch: list[Request]) -> list[Output]:
-        from parity.reference.hf.decoding import decode_batch
-        from parity.reference.hf.steppers import PART_TOKENS
+        from parity.reference.hf.decoding import PART_TOKENS, decode_batch
         from parity.reference.prefixes import SharingStepper
 
         if not (self._shared and len(batch) == 1 and len(batch[0].ids) > PART_TOKENS and self.prefills_in_parts):
@@ -102,8 +101,8 @@ class Reference(TransformersEngine):
         from parity.reference.patching import applied
 
         config = self.model.config
-        parts = {"": config} | {name: part for name in config.sub_configs if (part := getattr(config, name, None))}
-        before = {name: part._attn_implementation for name, part in parts.items()}
+        parts = {"": config} | {name: getattr(config, name, None) for name in config.sub_configs}
+        before = {name: part._attn_implementation for name, part in parts.items() if part}
         try:
             if attention:
                 self.model.set_attn_implementation(attention)

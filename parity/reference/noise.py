@@ -15,7 +15,7 @@ from parity.reference import architecture
 from parity.reference.faults import rounded_weights
 from parity.reference.model import Reference
 from parity.reference.patching import applied, on_output
-from parity.reference.prefixes import SharedPrefix, worth_caching
+from parity.reference.prefixes import SharedPrefix, sequences_to_cache
 from parity.reference.quantization.rounding import to_eleven_bits
 from parity.reference.replay import Replay, sequence_of
 from parity.store.host.console import note, step
@@ -47,7 +47,7 @@ def errors_along(model: Any, oracle: Oracle, indices: Sequence[int], *, in_parts
     """
     errors = np.full(oracle.top_logprobs.shape, np.nan)
     sequences = [sequence_of(oracle, index) for index in indices]
-    cached = worth_caching(sequences) if in_parts else []
+    cached = sequences_to_cache(sequences) if in_parts else []
     shared = SharedPrefix(model, [each.ids for each in cached])
     if whole := [each for each in sequences if each not in cached]:
         replay = Replay(model, oracle.top_ids, whole)

@@ -9,25 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parity.reference.accumulation import Float32Accumulation
-from parity.reference.hf.memory import BATCH_TOKENS
-from parity.reference.hf.steppers import PART_TOKENS, Stepper, why_no_graph
+from parity.reference.hf.decoding import PART_TOKENS, Stepper, why_no_graph
+from parity.reference.hf.placement import BATCH_TOKENS
 from parity.reference.replay import ForcedSequence
+from parity.reference.widening import Float32Accumulation
 from parity.store.records.oracle import Floats, Ints
 
-_WORTH_SHARING = 256
+_SHORTEST_SHARED = 256
 
 
-def worth_caching(sequences: Sequence[ForcedSequence]) -> list[ForcedSequence]:
+def sequences_to_cache(sequences: Sequence[ForcedSequence]) -> list[ForcedSequence]:
     """Return the sequences that begin like another or are too long for one pass, each after those that it extends."""
 
     def beginning(each: ForcedSequence) -> tuple[int, ...]:
-        return tuple(each.ids[:_WORTH_SHARING])
+        return tuple(each.ids[:_SHORTEST_SHARED])
 
     def prompt(each: ForcedSequence) -> list[int]:
         return each.ids[: -len(each.lines)]
 
-    long = [each for each in sequences if len(prompt(each)) >= _WORTH_SHARING]
+    long = [each for each in sequences if len(prompt(each)) >= _SHORTEST_SHARED]
     counts = Counter(map(beginning, long))
     return sorted((each for each in long if counts[beginning(each)] > 1 or len(each.ids) > BATCH_TOKENS), key=prompt)
 

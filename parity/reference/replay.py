@@ -1,6 +1,7 @@
 """The reference along an oracle's own tokens, in one prefill a batch.
 
 That is far quicker than decoding, and enough to see what a change to the model does. It never judges an engine.
+Short sequences can be packed end to end in rows, so that one pass over the weights serves them all.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,10 +16,10 @@ import torch
 from torch import Tensor
 
 from parity.reference import architecture
-from parity.reference.accumulation import Float32Accumulation
 from parity.reference.edges import edges_of
-from parity.reference.packing import can_pack, pack, packed_inputs
+from parity.reference.hf.decoding import why_no_graph
 from parity.reference.patching import Edit, ModelChange, applied, on_input
+from parity.reference.widening import Float32Accumulation
 from parity.store.host.console import parts
 from parity.store.records.edges import ROPE_SWITCH
 from parity.store.records.oracle import Floats, Ints, Oracle
@@ -48,12 +49,12 @@ def sequence_of(
 
 
 def select_sequences(
-    sequences: Iterable[ForcedSequence], tokens: int, worth: Floats | None = None
+    sequences: Iterable[ForcedSequence], tokens: int, gain_by_line: Floats | None = None
 ) -> list[ForcedSequence]:
-    """Choose at least one sequence, for the most value within `tokens`. `worth` is each line's value, or else 1."""
+    """Choose at least one sequence, for the most gain within `tokens`. By default each line gains 1."""
 
     def rank(each: ForcedSequence) -> tuple[bool, float]:
-        gain = len(each.lines) if worth is None else worth[each.lines].sum()
+        gain = len(each.lines) if gain_by_line is None else gain_by_line[each.lines].sum()
         return len(each.ids) > 2 * tokens, -gain / len(each.ids)
 
     chosen: list[ForcedSequence] = []
@@ -198,3 +199,46 @@ def _kept(batch: ReplayBatch, forward: Any, *arguments: Any, **named: Any) -> An
 
 def _known(output: Any, *arguments: Any, **named: Any) -> Any:
     return output
+
+
+@torch.no_grad()
+def can_pack(model: Any) -> bool:
+    """Return whether a sequence gives the same logits behind another one in its row as it does alone."""
+    if why_no_graph(model):  # the mask below would take the place of a window, and a recurrent state ignores it
+        return False
+    ids = torch.arange(6, device=model.device)[None]
+    alone = model(input_ids=ids[:, 3:], use_cache=False).logits
+    try:
+        packed = model(input_ids=ids, use_cache=False, **packed_inputs(model, [[3, 3]], 6)).logits[:, 3:]
+    except (ValueError, TypeError, RuntimeError):  # ALiBi is worked out from a mask with two axes
+        return False
+    return torch.allclose(packed, alone, rtol=0, atol=1e-4 * float(alone.abs().max()))
+
+
+def pack(lengths: Sequence[int]) -> list[list[int]]:
+    """Return the indices of the sequences in each row, for the width that leaves the least padding."""
+
+    def first_fit(width: int) -> list[list[int]]:
+        rows: list[list[int]] = []
+        for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+            if with_room := [row for row in rows if filled(row) + lengths[index] <= width]:
+                with_room[0].append(index)
+            else:
+                rows.append([index])
+        return rows
+
+    def filled(row: list[int]) -> int:
+        return sum(lengths[index] for index in row)
+
+    tried = map(first_fit, range(max(lengths), 2 * max(lengths) + 1))
+    return min(tried, key=lambda rows: len(rows) * max(map(filled, rows)))
+
+
+def packed_inputs(model: Any, rows: list[list[int]], width: int) -> dict[str, Tensor]:
+    """Return the positions and the mask for rows with sequences of these lengths. Each padding token stands alone."""
+    counted = [[at for length in row for at in range(length)] + [0] * (width - sum(row)) for row in rows]
+    positions, columns = torch.tensor(counted, device=model.device), torch.arange(width, device=model.device)
+    distance = columns[:, None] - columns
+    is_hidden = (distance < 0) | (distance > positions[:, :, None])
+    mask = torch.zeros_like(is_hidden, dtype=model.dtype).masked_fill(is_hidden, torch.finfo(model.dtype).min)
+    return {"position_ids": positions, "attention_mask": mask[:, None]}

@@ -1,22 +1,25 @@
-"""The reference along the text that an engine wrote, in one prefill and a few more for the noise and known faults."""
+"""The reference along given texts: scoring what an engine wrote, and the margins of a golden that has only IDs."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from parity.judge.known_faults import ROPE_THETA
+from parity.judge.limits import rounding_gap
 from parity.judge.noise import centre, drift_of
 from parity.reference.fingerprints import PROBES, probes, slopes_along
 from parity.reference.model import Reference
 from parity.reference.noise import EAGER_TOKENS
 from parity.reference.replay import ForcedSequence, Replay
 from parity.store.host.console import progress
-from parity.store.records.golden import TOP_K
+from parity.store.records.golden import TOP_K, Golden
+from parity.store.records.judgement import ReferenceMargin
 from parity.store.records.oracle import Floats, Ints, Oracle
+from parity.store.records.row import REFERENCE_DTYPES
 from parity.store.records.scores import Scores
 
 Text = tuple[list[int], list[int]]
@@ -81,3 +84,52 @@ def rounding_errors(
     """Return how far running the reference in `dtype` moves the `logits` of its candidates against each other."""
     with reference.computing_in(dtype, attention):
         return centre(replay.logits() - logits)
+
+
+class OtherToken(NamedTuple):
+    """A token that a target chose in place of the golden's, after the golden's own prefix."""
+
+    target: str
+    dtype: str
+    prompt: int
+    position: int
+    token: int
+
+
+def measure_margins(reference: Reference, golden: Golden, others: Sequence[OtherToken]) -> list[ReferenceMargin]:
+    """Return the margin of each token, and the most that rounding in its target's dtype can overturn there."""
+    if not others:
+        return []
+    prompts = [golden.prompts[other.prompt] for other in others]
+    texts = [(each.prompt_ids, each.ids[: other.position + 1]) for each, other in zip(prompts, others, strict=True)]
+    sequences = forced(texts)
+    pairs = np.array([[token, other.token] for (_, ids), other in zip(texts, others, strict=True) for token in ids])
+    top_ids, logits = best_tokens(reference.model, sequences, pairs)
+    replay, margins = Replay(reference.model, top_ids, sequences), []
+    # A quantized target has no measured noise, and is at least as noisy as bfloat16.
+    dtypes = [other.dtype if other.dtype in REFERENCE_DTYPES else "bfloat16" for other in others]
+    runs = {
+        dtype: [rounding_errors(reference, dtype, replay, logits, attention) for attention in (None, "eager")]
+        for dtype in dict.fromkeys(dtypes)
+    }
+    for other, dtype, sequence in zip(others, dtypes, sequences, strict=True):
+        line = sequence.lines[-1]
+        values = dict(zip(top_ids[line].tolist(), logits[line].tolist(), strict=True))
+        expected, actual = pairs[line].tolist()
+        words = reference.token_texts({expected, actual}) | golden.texts
+        margins.append(
+            ReferenceMargin(
+                other.target,
+                other.prompt,
+                other.position,
+                expected,
+                actual,
+                margin=round(values[expected] - values[actual], 7),
+                gap=round(max(values.values()) - min(values[expected], values[actual]), 7),
+                dtype=dtype,
+                limit=rounding_gap(max(drift_of(run[line]) for run in runs[dtype])),
+                expected_text=golden.prompts[other.prompt].output[other.position][1] or words.get(expected),
+                actual_text=words.get(actual),
+            )
+        )
+    return margins

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from parity.reference.hf.folder import ModelFolder
-from parity.reference.hf.memory import free_on_host
+from parity.reference.hf.loading import ModelFolder
+from parity.reference.hf.placement import free_on_host
 from parity.reference.patching import Edit
 from parity.reference.widening import WidenedTensor
 

@@ -1,4 +1,4 @@
-"""A weight that is stored narrow, or on another device, and is converted a part at a time as it is used."""
+"""Products in another dtype than the weights are stored in: converting a part at a time, and summing in float32."""
 
 import platform
 from collections.abc import Callable
@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 aten = torch.ops.aten
@@ -20,6 +22,9 @@ IN_ONEDNN = {
 }
 """Whether oneDNN multiplies a dtype quickly on this CPU. torch would use MKL, which has half that speed on AMD's."""
 _LARGE, _ROWS = 2**16, 16
+_OF_WEIGHTS = {functional.linear, torch.addmm, torch._grouped_mm}
+_ALL_PRODUCTS = {*_OF_WEIGHTS, functional.scaled_dot_product_attention, torch.matmul, Tensor.matmul, torch.bmm}
+_NARROW = (torch.bfloat16, torch.float16)
 
 
 class WidenedTensor(Tensor):
@@ -154,3 +159,23 @@ _PRODUCTS: dict[str, Callable[..., Any]] = {
     "aten::_grouped_mm": _grouped_mm,
     "transformers::grouped_mm_fallback": _grouped_mm,
 }
+
+
+class Float32Accumulation(TorchFunctionMode):
+    """Sums a product of 16-bit operands in float32 and rounds the result once, as 16-bit hardware does."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func not in _ALL_PRODUCTS or not args or args[0].dtype not in _NARROW or args[0].device.type != "cpu":
+            return func(*args, **kwargs)
+        if func in _OF_WEIGHTS and IN_ONEDNN.get(args[0].dtype):
+            return func(*args, **kwargs)
+        return func(*map(_widened, args), **{name: _widened(each) for name, each in kwargs.items()}).to(args[0].dtype)
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, WidenedTensor):
+        return value.as_float32()
+    return value.float() if isinstance(value, Tensor) and value.dtype in _NARROW else value

@@ -50,7 +50,8 @@ def run_against(job: JobSpec, ref: str, current: Receipt) -> EarlierRun:
             earlier = make_receipt(earlier_job)
     except (BadInput, CannotRun) as error:
         return EarlierRun(ref, commit, "unknown", reason=str(error))
-    receipts.store(job.workspace, stored := receipts.to_stored(earlier), aside=True)
+    stored = receipts.to_stored(earlier)
+    receipts.store(job.workspace, stored, aside=True)
     return EarlierRun(ref, commit, _conclusion(earlier, current), stored)
 
 

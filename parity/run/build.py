@@ -12,7 +12,8 @@ def build(workspace: Workspace, target: Target) -> None:
     """Run the target's `build` command, if it has one. A build that fails gives no verdict and opens no finding."""
     if not target.build:
         return
-    note(label := f"building: {' '.join(target.build)}")
+    label = f"building: {' '.join(target.build)}"
+    note(label)
     try:
         child = Child(target.build, workspace.root, target.env)
     except CannotRun as error:
@@ -36,7 +37,8 @@ class Builds:
         """Return the job once its program is built, or raise the build's error. A job in an image builds there."""
         if not job.options.build or job.options.runtime:
             return job
-        if (key := repr((job.target.build, job.target.env))) not in self._errors:
+        key = repr((job.target.build, job.target.env))
+        if key not in self._errors:
             self._errors[key] = None
             try:
                 build(job.workspace, job.target)

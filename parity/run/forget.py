@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from parity.errors import BadInput, unknown
 from parity.review.actions.findings import discard
 from parity.review.policy.flakiness import what_differs
-from parity.run.status.overview import OpenFinding, Status, TargetStatus, overview
+from parity.run.status.overview import Status, TargetStatus, overview
 from parity.store.ledger import receipts
 from parity.store.ledger.index import Ledger, ReceiptSummary
 from parity.store.records.receipt import Receipt
@@ -35,10 +35,16 @@ def forget(workspace: Workspace, row_name: str, target_name: str) -> ForgetResul
         [row] = overview(workspace, [row_name]).rows
         if row.error:
             raise BadInput(row.error)
-        if target_name not in (names := [each.target for each in row.targets]):
+        names = [each.target for each in row.targets]
+        if target_name not in names:
             raise unknown("target", target_name, names)
         findings = [each for each in row.findings if each.state.finding.target == target_name]
-        kept = {each.id: reason for each in findings if (reason := _discard(workspace, each))}
+        kept = {}
+        for finding in findings:
+            try:
+                discard(workspace, finding.id)
+            except BadInput as refusal:
+                kept[finding.id] = str(refusal)
 
         runs = Ledger(workspace).history(row_name, target_name)
         passes = [run for run in runs if run.verdict == "pass" and not run.partial]
@@ -58,15 +64,6 @@ def forget(workspace: Workspace, row_name: str, target_name: str) -> ForgetResul
     discarded = [each.id for each in findings if each.id not in kept]
     contradicted_id = contradicted.id if contradicted else None
     return ForgetResult(discarded, kept, [run.id for run in failures], contradicted_id, now.status)
-
-
-def _discard(workspace: Workspace, finding: OpenFinding) -> str | None:
-    """Discard a finding, or return the reason that it has to stay."""
-    try:
-        discard(workspace, finding.id)
-    except BadInput as refusal:
-        return str(refusal)
-    return None
 
 
 def _set_aside(workspace: Workspace, receipt_id: str) -> None:

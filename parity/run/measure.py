@@ -14,9 +14,8 @@ from parity.judge.verdict import Anchored, judge
 from parity.kernels.patches.proof import patch_labels, why_unproven
 from parity.reference.dequantized.model import reference_for
 from parity.reference.model import Reference
-from parity.run.oracle_origin import check_dtype, origin_labels
 from parity.run.own_text import add_scores, decode_freely, should_score
-from parity.run.quantized import prepare
+from parity.run.quantized import WrongFiles, quantized_golden
 from parity.store.host.console import note
 from parity.store.records.golden import Golden
 from parity.store.records.job import Measurement
@@ -90,7 +89,8 @@ class LoadedTarget:
     def anchor(self, platform: str) -> Golden | None:
         if self.proposed_anchor:
             return self.proposed_anchor
-        if not self.goldens.has(path := anchor_path(self.job.row_name, self.job.target_name, platform)):
+        path = anchor_path(self.job.row_name, self.job.target_name, platform)
+        if not self.goldens.has(path):
             return None
         exact = gate_of(self.target, self.oracle) == "exact"
         return read_anchor(self.goldens, path, self.job.row_name, self.oracle.golden, exact=exact)
@@ -103,19 +103,20 @@ def measure(loaded: LoadedTarget, engine: Engine | None = None) -> Measurement:
     if loaded.proposed_anchor and not loaded.oracle.golden.quantization:
         raise BadInput(f"{loaded.job} has no golden yet to hold an anchor to. Run the target first.")
     loaded.engine()  # a mistake in its settings is refused before a long capture
-    prepared = prepare(loaded.job, loaded.oracle)
-    if prepared.problems:
-        identity = Identity(loaded.target.platform or loaded.target.backend, artifacts=prepared.files, weights="wrong")
-        return Measurement(identity, Judgement("calibrated", "oracle", [], prepared.problems))
-    measured = _measure(dataclasses.replace(loaded, oracle=prepared.oracle), engine)
-    return dataclasses.replace(measured, new_inputs=prepared.new_inputs)
+    try:
+        golden, new_inputs = quantized_golden(loaded.job, loaded.oracle)
+    except WrongFiles as wrong:
+        identity = Identity(loaded.target.platform or loaded.target.backend, artifacts=wrong.hashes, weights="wrong")
+        return Measurement(identity, Judgement("calibrated", "oracle", [], wrong.problems))
+    measured = _measure(dataclasses.replace(loaded, oracle=golden), engine)
+    return dataclasses.replace(measured, new_inputs=new_inputs)
 
 
 def _measure(loaded: LoadedTarget, engine: Engine | None) -> Measurement:
     job, target, options = loaded.job, loaded.target, loaded.job.options
     engine, asked = engine or loaded.engine(), loaded.prompts(options.cases)
     gate_of(target, loaded.oracle)  # a gate that this oracle cannot support is refused before the engine starts
-    check_dtype(loaded.oracle.golden, target)
+    _check_dtype(loaded.oracle.golden, target)
     if not asked:
         raise CannotRun(f"this target does not run the case {', '.join(options.cases)}.")
     tries = _judged(loaded, engine, _decode(loaded, engine, asked))
@@ -160,7 +161,8 @@ def _judged(
 
 
 def _judgement(loaded: LoadedTarget, engine: Engine, trace: Trace, anchored: Anchored | None = None) -> Judgement:
-    target = loaded.target.as_shown(runtime := engine.identity().runtime)
+    runtime = engine.identity().runtime
+    target = loaded.target.as_shown(runtime)
     trace.speculative = runtime.get("speculative") is True
     return judge(loaded.oracle, target, trace, anchored, needs_logprobs=engine.gives_logprobs)
 
@@ -214,7 +216,7 @@ def labels_of(loaded: LoadedTarget, identity: Identity, judgement: Judgement) ->
     applies = {
         Label.SYNTHETIC_WEIGHTS.text(): job.row.model.seeded,
         Label.REPORTED.text(): job.target.reported_by,
-        **dict.fromkeys(origin_labels(loaded.oracle.golden), True),
+        **dict.fromkeys(_origin_labels(loaded.oracle.golden), True),
         Label.EDGES_NOT_REACHED.text(" or ".join(map(str, beyond))): beyond,
         Label.IDS_ONLY.text(): judgement.drift is None and any(each.judged for each in judgement.prompts),
         Label.UNCOMMITTED.text(): judgement.uncommitted,
@@ -224,3 +226,22 @@ def labels_of(loaded: LoadedTarget, identity: Identity, judgement: Judgement) ->
         Label.NO_ANCHOR.text(identity.platform): judgement.against == "oracle" and other_anchors,
     }
     return [label for label in applies if applies[label]] + patch_labels(job.target, identity) + judgement.caveats
+
+
+def _origin_labels(golden: Golden) -> list[str]:
+    labels = [Label.INCOMPLETE_ORACLE.text(", ".join(golden.lacks))] if golden.lacks else []
+    if golden.origin == "trusted":
+        made_with = (str(golden.made_with.get(key)) for key in ("target", "engine", "dtype"))
+        return [Label.TRUSTED_ORACLE.text(*made_with), *labels]
+    return labels if golden.origin == "captured" else [Label.GOLDEN_ORIGIN.text(golden.origin), *labels]
+
+
+def _check_dtype(golden: Golden, target: Target) -> None:
+    """Refuse a target that rounds otherwise than the trusted one, since it would fail for that alone."""
+    dtype = golden.made_with.get("dtype")
+    has_limits = target.dtype in (dtype, *golden.noise) or target.limits.drift or target.limits.gap
+    if golden.origin == "trusted" and not has_limits:
+        raise BadInput(
+            f"this row's oracle comes from a target in {dtype}, so it has no limits for {target.dtype}. "
+            f'Run the target in {dtype}, or give it `gate = "calibrated"` and limits of its own.'
+        )

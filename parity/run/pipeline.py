@@ -14,7 +14,7 @@ from itertools import chain
 from msgspec.structs import replace
 
 from parity import __version__
-from parity.engines.running_code import code_of_this_process
+from parity.engines.code import code_of_this_process
 from parity.errors import EXIT_STATUS, BadInput, CannotRun
 from parity.review.actions.findings import approvals_for
 from parity.review.log.working_log import WorkingEventLog

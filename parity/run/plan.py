@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import get_args
 
 from parity.errors import BadInput, unknown
-from parity.run.result import RunResult
-from parity.run.summary import MustRun
+from parity.run.result import MustRun, RunResult
 from parity.store.records.job import RunOptions
 from parity.store.records.row import Backend
 from parity.store.workspace.images import named_runtime

@@ -5,15 +5,15 @@ Published IDs are few, and come with no margins. The reference supplies both.
 
 import dataclasses
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from parity.engines.follow import follow
 from parity.errors import BadInput, CannotRun
-from parity.reference.cache import cached_oracle, cached_suite
+from parity.reference.cache import cached
 from parity.reference.capture import capture
-from parity.reference.model import Reference
+from parity.reference.cases.built_in import built_in_suite
 from parity.run.measure import LoadedTarget, labels_of, measure
 from parity.store.records.golden import Golden
 from parity.store.records.job import Measurement
@@ -40,7 +40,7 @@ def has_only_reported_ids(loaded: LoadedTarget) -> bool:
     return oracle.golden.origin == "reported" and not oracle.has_floats and bool(loaded.job.row.model.files)
 
 
-def measure_with_built_in(loaded: LoadedTarget, choose_suite: Callable[[Reference], Suite]) -> Measurement:
+def measure_with_built_in(loaded: LoadedTarget) -> Measurement:
     """Measure a target on the published IDs and then on the built-in cases, without which there is no pass."""
     job, target, published = loaded.job, loaded.target, measure(loaded)
     has_answered = all(problem.code == "divergence" for problem in published.judgement.problems)
@@ -52,7 +52,7 @@ def measure_with_built_in(loaded: LoadedTarget, choose_suite: Callable[[Referenc
         resolve(job.workspace, job.row.model, job.options.weights)
         margins = reference_margins(loaded, published.judgement, with_reports=True)
         published = dataclasses.replace(published, judgement=replace(published.judgement, margins=margins))
-        suite = cached_suite(["built-in", job.row.model.files], lambda: _chosen(loaded, choose_suite))
+        suite = cached(["built-in", job.row.model.files], Suite, lambda: _chosen(loaded))
         return _joined(loaded, published, suite, measure(uncommitted_target(loaded, suite)))
     except (CannotRun, BadInput) as error:
         if published.judgement.problems:  # "could not run" would hide this failure
@@ -70,12 +70,12 @@ def uncommitted_target(loaded: LoadedTarget, suite: Suite) -> LoadedTarget:
         with loaded.reference() as reference:
             return capture(reference, row, suite, "the built-in cases")
 
-    return UncommittedTarget(dataclasses.replace(job, row=row), cached_oracle([row.model.files, suite], captured))
+    return UncommittedTarget(dataclasses.replace(job, row=row), cached([row.model.files, suite], Oracle, captured))
 
 
 def reference_margins(loaded: LoadedTarget, judgement: Judgement, *, with_reports: bool) -> list[ReferenceMargin]:
     """Return the float32 margins at a run's divergences and, `with_reports`, at those of the row's reported dumps."""
-    from parity.reference.margins import OtherToken, measure_margins
+    from parity.reference.scoring import OtherToken, measure_margins
 
     job, golden = loaded.job, loaded.oracle.golden
     others = [
@@ -106,9 +106,9 @@ def _reported_tokens(loaded: LoadedTarget) -> Iterator[tuple[str, str, int, int,
                 yield name, target.dtype, index, at, output.ids[at]
 
 
-def _chosen(loaded: LoadedTarget, choose_suite: Callable[[Reference], Suite]) -> Suite:
+def _chosen(loaded: LoadedTarget) -> Suite:
     with loaded.reference() as reference:
-        return choose_suite(reference)
+        return built_in_suite(reference)
 
 
 def _without_built_in(published: Measurement, why: str) -> Measurement:

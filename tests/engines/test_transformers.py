@@ -181,7 +181,7 @@ def test_no_other_device_stands_in(project, monkeypatch, backend, machine, cause
 def test_a_graph_is_used_only_where_steps_are_alike(tmp_path, config, obstacle):
     from transformers import AutoModelForCausalLM
 
-    from parity.reference.hf.steppers import why_no_graph
+    from parity.reference.hf.decoding import why_no_graph
 
     found = why_no_graph(AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path, "qwen3", **config)))
     assert obstacle in found if obstacle else found is None
@@ -206,8 +206,7 @@ def test_ranking_several_steps_at_once_survives_a_reused_buffer():
 def test_an_uneven_batch_is_prefilled_without_most_of_its_padding(tmp_path, architecture):
     from transformers import AutoModelForCausalLM
 
-    from parity.reference.hf.decoding import decode_batch
-    from parity.reference.hf.steppers import ChunkedStepper, Stepper
+    from parity.reference.hf.decoding import ChunkedStepper, Stepper, decode_batch
     from parity.store.records.trace import Request
 
     model, shapes = AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path, architecture)), []

@@ -7,10 +7,10 @@ import sys
 import numpy as np
 import pytest
 
-from parity.reference.cache import cached_folder, cached_oracle, cached_suite
+from parity.reference.cache import cached
 from parity.store.records.golden import Expected, Golden
 from parity.store.records.oracle import Oracle
-from parity.store.records.row import Prompt
+from parity.store.records.row import Prompt, Suite
 from testkit.project import CHECKOUT
 
 
@@ -27,58 +27,48 @@ def oracle(token):
 
 
 def test_an_oracle_is_captured_once_for_each_key():
-    first = cached_oracle("key", lambda: oracle(3))
-    again = cached_oracle("key", lambda: oracle(4))
+    first = cached("key", Oracle, lambda: oracle(3))
+    again = cached("key", Oracle, lambda: oracle(4))
     assert (again.golden, again.top_ids.tolist(), again.texts) == (first.golden, [[3, 9]], {3: "a", 9: "b"})
-    assert cached_oracle("another key", lambda: oracle(4)).top_ids.tolist() == [[4, 9]]
+    assert cached("another key", Oracle, lambda: oracle(4)).top_ids.tolist() == [[4, 9]]
 
 
 def test_an_entry_that_other_code_made_is_not_used(tmp_path):
-    def cached(text):
-        script = f"from parity.reference.cache import *; print(*cached_suite('key', lambda: {{{text!r}: []}}))"
+    def in_new_process(text):
+        script = f"from parity.reference.cache import *; print(*cached('key', dict, lambda: {{{text!r}: []}}))"
         return subprocess.check_output([sys.executable, "-Bc", script], cwd=tmp_path, text=True).strip()
 
     shutil.copytree(CHECKOUT / "parity", tmp_path / "parity", dirs_exist_ok=True)
-    assert (cached("first"), cached("second")) == ("first", "first")
+    assert (in_new_process("first"), in_new_process("second")) == ("first", "first")
     with (tmp_path / "parity/engines/follow.py").open("a") as file:
         file.write("# edited\n")
-    assert cached("third") == "third"
+    assert in_new_process("third") == "third"
 
 
 def test_a_suite_keeps_its_prompts_and_their_order():
     suite = {"z": [Prompt(text="a", tokens=2)], "a": [Prompt(messages=[{"role": "user", "content": "b"}])]}
-    cached_suite("key", lambda: suite)
-    assert list(cached_suite("key", dict).items()) == list(suite.items())
+    cached("key", Suite, lambda: suite)
+    assert list(cached("key", Suite, dict).items()) == list(suite.items())
 
 
 def test_a_damaged_entry_is_computed_again(folder, capsys):
-    cached_oracle("key", lambda: oracle(3))
+    cached("key", Oracle, lambda: oracle(3))
     [entry] = folder.iterdir()
     entry.write_bytes(entry.read_bytes()[:-1] + b"\x01")
-    assert cached_oracle("key", lambda: oracle(4)).top_ids.tolist() == [[4, 9]]
+    assert cached("key", Oracle, lambda: oracle(4)).top_ids.tolist() == [[4, 9]]
     assert "is damaged" in capsys.readouterr().err
 
 
 def test_an_entry_that_cannot_be_read_is_computed_again_and_replaced(folder, capsys):
-    cached_oracle("key", lambda: oracle(3))
+    cached("key", Oracle, lambda: oracle(3))
     [entry] = folder.iterdir()
     entry.unlink()
     entry.symlink_to(entry)  # unlike a missing permission, this also stops root
-    assert [cached_oracle("key", lambda token=token: oracle(token)).top_ids[0, 0] for token in (4, 5)] == [4, 4]
+    assert [cached("key", Oracle, lambda token=token: oracle(token)).top_ids[0, 0] for token in (4, 5)] == [4, 4]
     assert "cannot read" in capsys.readouterr().err
 
 
 def test_a_cache_that_cannot_be_written_loses_no_result(folder, capsys):
     folder.parent.write_text("a file in the way")
-    assert cached_oracle("key", lambda: oracle(3)).top_ids.tolist() == [[3, 9]]
+    assert cached("key", Oracle, lambda: oracle(3)).top_ids.tolist() == [[3, 9]]
     assert "computed again next time" in capsys.readouterr().err
-
-
-def test_a_folder_is_stored_once_something_was_written_to_it(tmp_path):
-    with cached_folder("key", tmp_path / "nothing"):
-        pass
-    with cached_folder("key", first := tmp_path / "first"):
-        first.mkdir()
-        (first / "golden.json").write_text("{}")
-    with cached_folder("key", tmp_path / "second"), cached_folder("another key", tmp_path / "third"):
-        assert (tmp_path / "second/golden.json").read_text() == "{}" and not (tmp_path / "third").exists()

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from parity.reference import widening
-from parity.reference.hf.memory import working_memory
+from parity.reference.hf.placement import working_memory
 from parity.reference.model import Reference
 from parity.reference.replay import ForcedSequence, Replay
 from parity.store.workspace.pins import make_pin

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from transformers import AutoModelForCausalLM
 
-from parity.reference.packing import pack
-from parity.reference.replay import ForcedSequence, Replay
+from parity.reference.replay import ForcedSequence, Replay, pack
 from testkit.models import save_tiny
 
 LENGTHS = [20, 3, 9, 11, 8, 9]

@@ -3,7 +3,7 @@ import pytest
 
 from parity.engines.follow import free_run
 from parity.reference.capture import oracle_of
-from parity.reference.hf.steppers import needs_parts, prefills_in_parts
+from parity.reference.hf.decoding import needs_parts, prefills_in_parts
 from parity.reference.model import Reference
 from parity.reference.noise import errors_along
 from parity.store.records.golden import Expected

@@ -4,9 +4,8 @@ import json
 
 import pytest
 
-from parity.run.executor import Executor
+from parity.run.executor import EXECUTORS, Executor
 from parity.run.executors.local import LocalExecutor
-from parity.run.executors.registry import EXECUTORS
 from parity.store.records.job import Measurement
 from parity.store.records.judgement import Judgement, Problem
 from parity.store.records.receipt import Identity

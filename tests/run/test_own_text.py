@@ -6,7 +6,7 @@ from itertools import islice
 
 import pytest
 
-from parity.reference.cases.varied import varied_texts
+from parity.reference.cases.texts import varied_texts
 from parity.store.ledger import receipts
 from parity.store.records.codec import convert
 from parity.store.records.receipt import Receipt

@@ -9,8 +9,8 @@ from parity.cli.report.result import ResultView
 from parity.cli.report.runs import summary_json
 from parity.explain.causes import Explanation
 from parity.run.check.entry import CheckResult
+from parity.run.result import RunSummary
 from parity.run.status.overview import Status
-from parity.run.summary import RunSummary
 from parity.store.records.judgement import Verdict
 
 _STATUSES: dict[Verdict, Status] = {"pass": "passing", "fail": "failing", "not-run": "not-run"}

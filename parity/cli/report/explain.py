@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from parity.explain.causes import Explanation, difference_text
-from parity.run.explaining.groups import GroupExplanation
+from parity.run.explaining import GroupExplanation
 
 _WIDTH = 110
 _MOST_DIFFERENCES = 12

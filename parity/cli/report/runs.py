@@ -8,8 +8,7 @@ from parity.cli.report.result import ResultView
 from parity.errors import CANNOT_RUN, FAILED, OK
 from parity.run.against import EarlierRun
 from parity.run.forget import ForgetResult
-from parity.run.result import RunResult
-from parity.run.summary import RunSummary
+from parity.run.result import RunResult, RunSummary
 from parity.store.host import actions
 from parity.store.host.actions import code
 from parity.store.host.words import age, count, indented

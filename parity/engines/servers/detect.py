@@ -2,12 +2,11 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from parity.engines.servers import llama_cpp, ollama, openai, sglang, vllm
-from parity.engines.servers.client import KeyRefused, ServerClient
-from parity.engines.servers.http import Connection
+from parity.engines.servers.http import Connection, KeyRefused, ServerClient
 from parity.engines.servers.served import ModelNotChosen, Served, choose_model
 from parity.errors import BadInput, CannotRun, unknown
 
@@ -20,26 +19,12 @@ _DESCRIBERS: dict[str, Callable[..., Served]] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Detected:
-    """What a server shows of itself. Whatever it does not show is None. `Served` describes the fields."""
-
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Detected(Served):
     engine: str
     url: str
-    names: list[str]
-    model: str | None
-    context: int | None
-    dtype: str | None
-    quantization: str | None
-    source: str | None
     file: Path | None
     """The file or folder that `source` names, if it can be read on this machine."""
-    vocab_size: int | None
-    hidden_size: int | None
-    device: str | None
-    version: str | None
-    kv_cache: str | None
-    """The dtype of its KV cache, as it names that."""
 
 
 def detect(
@@ -92,22 +77,7 @@ def _detect(client: ServerClient, wanted: str | None, model: str | None, require
         choose_model(served.aliases, model, required=True)
     path = Path(served.source or "")
     is_here = client.connection.is_local and path.is_absolute() and "\0" not in str(path) and os.access(path, os.R_OK)
-    return Detected(
-        engine,
-        str(url),
-        served.names,
-        served.model,
-        served.context,
-        served.dtype,
-        served.quantization,
-        served.source,
-        path if is_here else None,
-        served.vocab_size,
-        served.hidden_size,
-        served.device,
-        served.runtime.get("version"),
-        served.runtime.get("kv_cache_dtype"),
-    )
+    return Detected(**asdict(served), engine=engine, url=str(url), file=path if is_here else None)
 
 
 def _with_flags(message: str) -> str:

@@ -15,8 +15,7 @@ import msgspec
 from parity.engines.base import Engine, EngineSettings, Job, SetupMistake, read_settings, with_log
 from parity.engines.evidence import Evidence
 from parity.engines.replies import parse_reply, prompt_difference, size_limit, storable
-from parity.engines.servers.client import DESCRIBE_SECONDS, ServerClient
-from parity.engines.servers.http import Connection, HttpReply
+from parity.engines.servers.http import DESCRIBE_SECONDS, Connection, HttpReply, ServerClient
 from parity.engines.servers.launch import Launcher
 from parity.engines.servers.served import Served
 from parity.errors import BadInput, CannotRun, EngineFailure

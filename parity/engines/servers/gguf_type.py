@@ -24,7 +24,8 @@ def precision_of(file_type: str | None) -> tuple[str | None, str | None]:
 def file_type_of(source: str, *, is_local: bool) -> str | None:
     """Return a GGUF file's type: from its header if the file is on this machine, and otherwise from its name."""
     path = Path(source)
-    named = found[1] if (found := _IN_A_NAME.search(path.name.upper())) else None
+    found = _IN_A_NAME.search(path.name.upper())
+    named = found[1] if found else None
     if not (is_local and path.is_absolute() and os.path.isfile(path)):  # noqa: PTH113 (it never raises)
         return named
     try:

@@ -1,4 +1,4 @@
-"""Talking to one server: concurrent requests, each bounded in time and size, and an API key that stays secret."""
+"""Talking to one server: concurrent requests that are bounded in time and size, a secret key, and asking what it is."""
 
 import asyncio
 import ipaddress
@@ -11,11 +11,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx
 
-from parity.engines.replies import excerpt
+from parity.engines.replies import excerpt, parse_reply
 from parity.errors import BadInput, CannotRun, EngineFailure
 from parity.store.host.console import step
 
@@ -25,6 +25,16 @@ RETRY_PAUSES = (0.1, 0.4, 1.5)
 PATIENCE = 120.0
 """The most seconds for which a server that limits its rate may turn every request away."""
 _CONNECT_SECONDS = 10.0
+T = TypeVar("T")
+
+DESCRIBE_SECONDS = 60.0
+# For each kind of server, a route and a key of its reply. llama.cpp and SGLang come first, because both imitate Ollama.
+_SIGNATURES = (
+    ("llama-cpp", "/props", "build_info"),
+    ("sglang", "/model_info", "model_path"),
+    ("sglang", "/get_model_info", "model_path"),
+    ("ollama", "/api/version", "version"),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,7 +165,8 @@ class Connection:
         """Wait as long as the server asks, or else ever longer. Return False if that would outlast our patience."""
         self._limited_since = self._limited_since or time.monotonic()
         so_far = time.monotonic() - self._limited_since
-        if so_far + (pause := max(asked or so_far / 2, least)) > PATIENCE:
+        pause = max(asked or so_far / 2, least)
+        if so_far + pause > PATIENCE:
             return False
         with step("waiting for the server's rate limit"):
             await asyncio.sleep(pause)
@@ -218,3 +229,59 @@ def _read_key(variable: str) -> str:
     if not (key.isascii() and key.isprintable()):
         raise BadInput(f"the API key in {variable} holds characters that an HTTP header cannot carry.")
     return key
+
+
+class KeyRefused(CannotRun):
+    """The server answered HTTP 401 or 403."""
+
+
+@dataclass(frozen=True, slots=True)
+class ServerClient:
+    connection: Connection
+    engine: str
+    seconds: float = DESCRIBE_SECONDS
+
+    def ask(self, kind: type[T], *routes: str, body: dict[str, Any] | None = None) -> T | None:
+        """Request the first of these routes that the server has, and parse the reply. Return None if it has none."""
+        try:
+            for route in routes:
+                if body is None:
+                    reply = self.connection.get(route, self.seconds)
+                else:
+                    [reply] = self.connection.post(route, [body], self.seconds, 8 << 20)
+                if reply.ok:
+                    return parse_reply(_as_object(reply.body), kind)
+                if not reply.no_such_route:
+                    raise (KeyRefused if reply.status in (401, 403) else CannotRun)(f"{reply.error_message()}.")
+        except EngineFailure as failure:
+            raise CannotRun(f"no {self.engine} server answers at {self.connection.url}: {failure}.") from None
+        return None
+
+    def identify(self) -> str | None:
+        """Return the engine that suits this server best, or None if it does not look like an LLM server."""
+        for engine, route, key in _SIGNATURES:
+            if key in self.peek(route):
+                return engine
+        models = self.peek("/v1/models").get("data")
+        if not isinstance(models, list):
+            return "openai" if isinstance(self.peek("/models").get("data"), list) else None
+        is_vllm = any(isinstance(each, dict) and (each.get("owned_by") == "vllm" or "root" in each) for each in models)
+        return "vllm" if is_vllm and "version" in self.peek("/version") else "openai"
+
+    def peek(self, route: str) -> dict[str, Any]:
+        """Return the JSON object at a route that the server need not have, or an empty one for any other answer."""
+        try:
+            reply = self.connection.get(route, self.seconds)
+        except EngineFailure as failure:
+            raise CannotRun(f"no {self.engine} server answers at {self.connection.url}: {failure}.") from None
+        if reply.rate_limited:
+            raise CannotRun(f"{reply.error_message()}.")
+        try:
+            return parse_reply(_as_object(reply.body), dict[str, Any]) if reply.ok else {}
+        except EngineFailure:
+            return {}
+
+
+def _as_object(body: bytes) -> bytes:
+    """Together gives its models as a bare list, where others put them under `data`."""
+    return b'{"data": %s}' % body if body.lstrip().startswith(b"[") else body

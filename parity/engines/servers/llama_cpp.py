@@ -8,9 +8,9 @@ from urllib.parse import urlencode
 import msgspec
 
 from parity.engines.replies import Scored, output_of, parse_reply
-from parity.engines.servers.client import ServerClient
 from parity.engines.servers.engine import ServerEngine, check_prompt_length
 from parity.engines.servers.gguf_type import file_type_of, precision_of
+from parity.engines.servers.http import ServerClient
 from parity.engines.servers.served import Served, choose_model, pinned_config
 from parity.errors import EngineFailure
 from parity.store.records.golden import Expected
@@ -145,7 +145,8 @@ class LlamaCppEngine(ServerEngine):
 
     def _model(self) -> dict[str, Any]:
         """Return the field that selects a model, which a server in router mode needs."""
-        return {"model": name} if (name := self.served.model or self.config.model) else {}
+        name = self.served.model or self.config.model
+        return {"model": name} if name else {}
 
 
 def _underflowed(logprob: float | None) -> bool:

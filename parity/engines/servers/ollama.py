@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 
 from parity.engines.replies import parse_reply
-from parity.engines.servers.client import ServerClient
 from parity.engines.servers.gguf_type import precision_of
+from parity.engines.servers.http import ServerClient
 from parity.engines.servers.served import Served, choose_model
 from parity.engines.servers.text_engine import TextServerEngine
-from parity.engines.servers.token_text import ListedToken, TextReply, unfinished_end
+from parity.engines.servers.vocabulary import ListedToken, TextReply, unfinished_end
 from parity.errors import CannotRun
 
 _WEIGHTS = re.compile(r"^FROM (.*sha256-[0-9a-f]{64})$", re.MULTILINE)
@@ -68,6 +68,7 @@ def describe(client: ServerClient, wanted: str | None, *, required: bool = False
         file_type = "F32"  # Ollama calls this one "unknown".
     architecture, context = info.get("general.architecture"), _loaded_context(client, name)
     dtype, quantization = precision_of(file_type)
+    weights = _WEIGHTS.search(shown.modelfile)
     runtime = {
         "version": client.peek("/api/version").get("version"),
         "model": name,
@@ -78,7 +79,7 @@ def describe(client: ServerClient, wanted: str | None, *, required: bool = False
     return Served(
         runtime,
         [name, *(each for each in names if each != name)],
-        found[1] if (found := _WEIGHTS.search(shown.modelfile)) else None,
+        weights[1] if weights else None,
         info.get(f"{architecture}.vocab_size"),
         model=name,
         context=context,

@@ -8,10 +8,10 @@ import msgspec
 
 from parity.engines.base import SetupMistake
 from parity.engines.replies import parse_reply
-from parity.engines.servers.client import ServerClient
+from parity.engines.servers.http import ServerClient
 from parity.engines.servers.served import Served, choose_model
 from parity.engines.servers.text_engine import TextServerEngine, TextServerSettings
-from parity.engines.servers.token_text import ListedToken, TextReply
+from parity.engines.servers.vocabulary import ListedToken, TextReply
 from parity.errors import CannotRun, EngineFailure
 from parity.store.host.console import note
 from parity.store.records.trace import Output, Request

@@ -62,6 +62,11 @@ class Served:
         sources = [self.source, PurePath(self.source).name, self.repo] if self.source else []
         return list(dict.fromkeys(filter(None, [*self.names, *sources])))
 
+    def holds(self, repo: str) -> bool:
+        """Return whether the server says that it loaded this repository. An older name, such as gpt2, has no owner."""
+        own = (self.repo or "").lower()
+        return repo.lower() in (own, own.partition("/")[2])
+
     def contradiction(self, job: Job, wanted: str | None, *, verified: bool) -> str | None:
         """Return why this cannot be the row's model. Weights `verified` by hash may come from any repository."""
         pinned = job.pin.repo
@@ -69,13 +74,12 @@ class Served:
             return f"the server holds {', '.join(self.names) or self.source}, and the target names {wanted}"
         if self.vocab_size and job.vocab_size not in (None, self.vocab_size):
             return f"the server's model has {self.vocab_size} tokens, and the row's has {job.vocab_size}"
-        if self.hidden_size and (width := hidden_size_of(pinned_config(job))) not in (None, self.hidden_size):
+        width = hidden_size_of(pinned_config(job)) if self.hidden_size else None
+        if width not in (None, self.hidden_size):
             return f"the server's model has a hidden size of {self.hidden_size}, and the row's has {width}"
         if not self.repo or not pinned or verified or job.target.artifacts:
             return None
-        # An older hub name, such as gpt2, has no owner.
-        spellings = {self.repo.lower(), self.repo.lower().partition("/")[2]}
-        if pinned.lower() in spellings or wanted in (self.repo, self.source):
+        if self.holds(pinned) or wanted in (self.repo, self.source):
             return None
         return (
             f"the server holds {self.repo}, and the row pins {pinned}. "

@@ -7,8 +7,8 @@ import msgspec
 
 from parity.engines.registry import standard_dtype
 from parity.engines.replies import excerpt, output_of, parse_reply
-from parity.engines.servers.client import ServerClient
 from parity.engines.servers.engine import ServerEngine, check_prompt_length
+from parity.engines.servers.http import ServerClient
 from parity.engines.servers.served import Served, hidden_size_of, pinned_config, read_config
 from parity.errors import EngineFailure
 from parity.store.records.trace import Output, Request

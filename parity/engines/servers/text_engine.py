@@ -8,8 +8,7 @@ from typing import Any
 from parity.engines.base import SetupMistake
 from parity.engines.replies import output_of
 from parity.engines.servers.engine import ServerEngine, ServerSettings
-from parity.engines.servers.token_text import LONGEST_UNFINISHED, TextReply, read_tokens
-from parity.engines.servers.vocabulary import Vocabulary
+from parity.engines.servers.vocabulary import LONGEST_UNFINISHED, TextReply, Vocabulary, read_tokens
 from parity.errors import EngineFailure
 from parity.store.records.golden import Expected
 from parity.store.records.judgement import Problem

@@ -9,8 +9,8 @@ import msgspec
 
 from parity.engines.registry import standard_dtype
 from parity.engines.replies import Scored, excerpt, output_of, parse_reply
-from parity.engines.servers.client import ServerClient
 from parity.engines.servers.engine import ServerEngine
+from parity.engines.servers.http import ServerClient
 from parity.engines.servers.served import Served, hidden_size_of, read_config
 from parity.errors import BadInput, EngineFailure
 from parity.store.records.trace import Output, Request
@@ -63,9 +63,8 @@ def describe(client: ServerClient, wanted: str | None, *, required: bool = False
     # Another kind of server may list many models, and what to say of that is that it is not vLLM.
     model = _choose(models, wanted, may_differ=required or not version)
     source, settings = model.root or model.id, _settings(client)
-    config = (
-        read_config(Path(source, "config.json")) if client.connection.is_local and Path(source).is_absolute() else {}
-    )
+    is_here = client.connection.is_local and Path(source).is_absolute()
+    config = read_config(Path(source, "config.json")) if is_here else {}
     quantization = settings.get("quantization") or (config.get("quantization_config") or {}).get("quant_method")
     return Served(
         {"version": version, "model": source, "context": model.max_model_len, **settings},
@@ -81,9 +80,8 @@ def describe(client: ServerClient, wanted: str | None, *, required: bool = False
 
 def _choose(models: list[_VllmModel], wanted: str | None, *, may_differ: bool) -> _VllmModel:
     """Return the wanted model from the server's list, which has an entry for each alias and adapter."""
-    named = [each for each in models if each.id == wanted] or [
-        each for each in models if wanted and each.root == wanted
-    ]
+    named = [each for each in models if each.id == wanted]
+    named = named or [each for each in models if wanted and each.root == wanted]
     if not named and not may_differ and len({each.root or each.id for each in models}) > 1:
         raise BadInput(f"the server holds {', '.join(each.id for each in models)}. Name one in the target's `model`.")
     return (named or models)[0]
@@ -92,9 +90,9 @@ def _choose(models: list[_VllmModel], wanted: str | None, *, may_differ: bool) -
 def _settings(client: ServerClient) -> dict[str, str]:
     """Return the settings in force, which vLLM shows only with VLLM_SERVER_DEV_MODE=1."""
     config = client.peek("/server_info?config_format=json").get("vllm_config")
-    sections = (
-        {name: table for name, table in config.items() if isinstance(table, dict)} if isinstance(config, dict) else {}
-    )
+    if not isinstance(config, dict):
+        return {}
+    sections = {name: table for name, table in config.items() if isinstance(table, dict)}
     values = {name: sections.get(section, {}).get(key) for name, (section, key) in _RECORDED.items()}
     return {name: value for name, value in values.items() if isinstance(value, str)}
 

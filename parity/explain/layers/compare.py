@@ -11,10 +11,10 @@ from torch import Tensor
 
 from parity.explain.layers.files import NamedTensors
 from parity.explain.layers.points import Point, Points, States, as_rows, run_pass
-from parity.reference.accumulation import Float32Accumulation
 from parity.reference.model import Reference
 from parity.reference.patching import applied
 from parity.reference.routing import flipping_ties, margin_errors, noting_choices
+from parity.reference.widening import Float32Accumulation
 from parity.store.records.layers import ComparedTensor, TensorStatus, WrongPart
 
 MEAN_HEADROOM, TOKEN_HEADROOM = 3.0, 8.0

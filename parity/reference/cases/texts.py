@@ -1,9 +1,16 @@
-"""The text that built-in prompts are cut from, as token IDs."""
+"""The texts that built-in prompts are made of: a logbook to cut token IDs from, and many open-ended prompts.
 
+An engine that gives only IDs shows its error only where two tokens are nearly tied. A long greedy text soon repeats
+itself and has few ties, so many prompts tell more than a few long outputs.
+"""
+
+import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import count, islice
 
 from parity.reference.model import Reference
+from parity.store.records.row import DEFAULT_TOKENS, Prompt
 
 Excerpt = Callable[[int, int], list[int]]
 """So many token IDs from one of several starting points."""
@@ -25,6 +32,40 @@ _DEEDS = (
     "waited {n} minutes for a cart that never came",
     "paid {n} coins for rope and lamp oil",
     "measured a wall of {n} paces",
+)
+ENOUGH_TOKENS = 4096
+"""About how many generated tokens it takes to see a small fault in bfloat16 from IDs alone."""
+
+_WORDS = {
+    "who": "a retired sailor|my neighbour|the new teacher|two students|an old farmer|the mayor|a young doctor|"
+    "our guide|the night porter|a street musician|her grandfather|the baker's son|a tired engineer|the twins|"
+    "a French painter|the last customer",
+    "where": "in Nairobi|near the harbour|on the night train|behind the museum|in a mountain village|at the airport|"
+    "under the bridge|in northern Chile|at the county fair|on a small island|in the basement|outside Kyoto|"
+    "along the canal|in the desert|at the hospital|on the roof",
+    "thing": "a broken radio|three wooden boxes|a map of the coast|a jar of honey|an unsigned letter|a red bicycle|"
+    "some old coins|a stray dog|a bag of seeds|a borrowed violin|a brass key|a pile of newspapers|a leaking boat|"
+    "an empty notebook|a box of matches|a telescope",
+    "topic": "beekeeping|volcanoes|medieval trade|jazz|sleep|public transport|chess|coral reefs|inflation|"
+    "bread making|compilers|bird migration|glass|vaccines|football|the printing press",
+}
+_FORMS = (
+    "Last spring {who} found {thing} {where}, and",
+    '"I never wanted {thing}," said {who} {where}. "',
+    "{n} surprising facts about {topic}, as told by {who}:",
+    "The film follows {who} who trades {thing} {where} for",
+    "Diary, day {n}. Met {who} {where}. We talked about {topic}, then",
+    "For sale {where}: {thing}, {n} years old, with",
+    "Police {where} said on Monday that {who} had taken {thing} to",
+    "What {topic} and {thing} have in common, according to {who}, is",
+    "A poem about {thing} {where}, by {who}:\n\n",
+    "Review, {n} out of 100: this book on {topic} by {who} is full of",
+    "Dear Sam, I am {where} with {who} and {thing}. Yesterday",
+    "In 18{n}, the study of {topic} {where} changed when",
+    "Nobody {where} knew why {who} kept {thing}. Some said",
+    "Things to bring for a talk on {topic} {where}: {thing},",
+    "# Notes on {topic}, for {who}\n# Step {n}:",
+    "After {n} days {where}, {who} gave up {topic} and began",
 )
 
 
@@ -60,3 +101,23 @@ def _entry(day: int) -> str:
 def encode(reference: Reference, text: str, *, opening: bool = True) -> list[int]:
     ids = reference.tokenizer(text, add_special_tokens=opening)["input_ids"]
     return [token for token in ids if token < reference.vocab_size]
+
+
+def varied(reference: Reference, total: int = ENOUGH_TOKENS, tokens: int = DEFAULT_TOKENS) -> list[Prompt]:
+    """Return enough different prompts to generate `total` tokens, at `tokens` each. The reference has been started."""
+    wanted = math.ceil(total / tokens)
+    if reference.tokenizer is not None:
+        return [Prompt(text=text) for text in islice(varied_texts(), wanted)]
+    draw = random.Random(0)
+    return [Prompt(ids=[int(draw.random() * reference.vocab_size) for _ in range(12)]) for _ in range(wanted)]
+
+
+def varied_texts(seed: int = 0) -> Iterator[str]:
+    """Yield different prompts without end, the same ones on every machine."""
+    draw, seen = random.Random(seed), set[str]()
+    choices = {name: words.split("|") for name, words in _WORDS.items()} | {"n": [str(n) for n in range(10, 100)]}
+    for number in count():
+        words = {name: each[int(draw.random() * len(each))] for name, each in choices.items()}
+        if (text := _FORMS[number % len(_FORMS)].format(**words)) not in seen:
+            seen.add(text)
+            yield text

@@ -14,8 +14,7 @@ from msgspec.structs import replace
 from parity.engines.base import Engine, EngineSettings, Job
 from parity.engines.devices import Device, find_device, rounds_float32
 from parity.errors import BadInput, CannotRun, EngineFailure, brief
-from parity.reference.hf.folder import ModelFolder
-from parity.reference.hf.loading import collector_paused, context_length, load_model, opened
+from parity.reference.hf.loading import ModelFolder, collector_paused, context_length, load_model, opened
 from parity.reference.hf.placement import Placement, execution_devices, place
 from parity.reference.hf.quantized import plain_weights
 from parity.store.host.console import note, step
@@ -90,7 +89,7 @@ class TransformersEngine(Engine):
 
     def allow_chunks(self) -> None:
         """Only a CPU pays for padding, and only in float32 does the shape of a batch leave the IDs alone."""
-        from parity.reference.hf.steppers import why_no_graph
+        from parity.reference.hf.decoding import why_no_graph
 
         target = self.job.target
         self._chunks = (target.backend, target.dtype) == ("cpu", "float32") and not why_no_graph(self.model)
@@ -111,7 +110,7 @@ class TransformersEngine(Engine):
         import torch
         import transformers
 
-        from parity.reference.hf.steppers import why_no_graph
+        from parity.reference.hf.decoding import why_no_graph
 
         target = self.job.target
         found = set(self._spread.get("computed_on") or (str(tensor.device) for tensor in model.parameters()))
@@ -152,34 +151,26 @@ class TransformersEngine(Engine):
     def _decode(self, batch: list[Request]) -> list[Output]:
         import torch
 
-        from parity.reference.hf.decoding import decode_batch
-        from parity.reference.hf.steppers import (
-            ChunkedStepper,
-            FrugalStepper,
-            GraphStepper,
-            NotCapturable,
-            Stepper,
-            needs_parts,
-        )
+        from parity.reference.hf import decoding
 
         arguments = (self.model, batch, self.job.eos_ids, self.job.top_k)
-        if needs_parts(self.model, len(batch[0].ids)):
+        if decoding.needs_parts(self.model, len(batch[0].ids)):
             self._paths.add("loop")
-            return decode_batch(*arguments, FrugalStepper)
+            return decoding.decode_batch(*arguments, decoding.FrugalStepper)
         if self.job.target.backend != "cpu" and not self._no_graph:
             # One stream throughout, since each has its own cached memory and cuBLAS workspace.
             self._stream = self._stream or torch.cuda.Stream()
             self._stream.wait_stream(torch.cuda.current_stream())
             try:
                 with torch.cuda.stream(self._stream):
-                    outputs = decode_batch(*arguments, GraphStepper)
+                    outputs = decoding.decode_batch(*arguments, decoding.GraphStepper)
                 self._paths.add("graph")
                 return outputs
-            except NotCapturable as error:
+            except decoding.NotCapturable as error:
                 self._no_graph = f"capture failed with {brief(error.__cause__ or error, 100)}"
         self._paths.add("loop")
-        chunked = FrugalStepper if self.saves_memory else ChunkedStepper
-        return decode_batch(*arguments, chunked if self._chunks else Stepper)
+        chunked = decoding.FrugalStepper if self.saves_memory else decoding.ChunkedStepper
+        return decoding.decode_batch(*arguments, chunked if self._chunks else decoding.Stepper)
 
     @contextmanager
     def numerics(self) -> Iterator[None]:

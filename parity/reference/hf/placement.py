@@ -1,17 +1,27 @@
 """Deciding where a model's weights go before any is loaded: on the GPUs, then in host memory, then on disk."""
 
+import os
+import re
 import shutil
 import tempfile
 import warnings
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from parity.errors import CannotRun
-from parity.reference.hf.memory import free_on_gpu, free_on_host, in_gigabytes, working_memory
+import psutil
+
+from parity.errors import BadInput, CannotRun
 
 _HOST_SHARE = 0.9
 _PLACES = {"cpu": "in host memory", "disk": "on disk"}
+BATCH_TOKENS = 4096
+"""The padded size of a batch, which bounds the cache and the activations."""
+GPU_LIMIT, HOST_LIMIT = "PARITY_GPU_MEMORY", "PARITY_HOST_MEMORY"
+_PROMPT_TOKENS, _SCORED_TOKENS = 2100, 1024
+_GPU_WORKSPACE = 768 * 2**20
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +84,8 @@ def _check_disk(placement: Placement, skeleton: Any) -> None:
     """Most weights are read where they lie, but transformers joins a layer's experts and writes them out again."""
     stacked = sum(each.nbytes for each in skeleton.parameters() if each.ndim > 2)
     needed, folder = min(placement.sizes.get("disk", 0), stacked), tempfile.gettempdir()
-    if needed > (free := shutil.disk_usage(folder).free):
+    free = shutil.disk_usage(folder).free
+    if needed > free:
         raise CannotRun(
             f"the model does not fit: it would have {placement}, and {folder} has {in_gigabytes(free)} free. "
             "Set TMPDIR to a larger disk."
@@ -88,3 +99,51 @@ def execution_devices(model: Any) -> list[str]:
     hooks = [module._hf_hook for module in model.modules() if hasattr(module, "_hf_hook")]
     devices = [getattr(each, "execution_device", None) for hook in hooks for each in getattr(hook, "hooks", [hook])]
     return sorted({str(torch.device(device)) for device in devices if device is not None})
+
+
+def free_on_gpu(index: int) -> int:
+    """Return the bytes that this process may still take on a GPU, within torch's own limit and the user's."""
+    import torch
+
+    free, total = torch.cuda.mem_get_info(index)
+    used = torch.cuda.memory_allocated(index)
+    allowed = min(int(torch.cuda.get_per_process_memory_fraction(index) * total), _limit(GPU_LIMIT) or total)
+    return int(min(free + torch.cuda.memory_reserved(index), allowed) - used)
+
+
+def free_on_host() -> int:
+    """Return the bytes of host memory that are available, within a container's limit and the user's."""
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # there is no such file outside Linux, and it holds "max" without a limit
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
+    return min(free, _limit(HOST_LIMIT) or free)
+
+
+def _limit(variable: str) -> int | None:
+    if not (text := os.environ.get(variable)):
+        return None
+    if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT])(I?)B?", text.strip().upper())):
+        raise BadInput(f"{variable} is '{text}', but must be a size such as 8GB or 7.5GiB.")
+    return max(int(float(size[1]) * (1024 if size[3] else 1000) ** ("KMGT".index(size[2]) + 1)), 1)
+
+
+def working_memory(config: Any, itemsize: int, on_gpu: bool) -> int:
+    """Estimate the bytes for one batch's cache and its largest step: the MLP, the attention scores or the logits."""
+
+    values = config.to_dict()  # an attribute that differs between layers cannot be read from the config itself
+
+    def size(name: str, default: int) -> int:
+        value = values.get(config.attribute_map.get(name, name))
+        return value if isinstance(value, int) and value else default
+
+    hidden, heads = size("hidden_size", 0), size("num_attention_heads", 1)
+    keys = size("num_key_value_heads", heads) * size("head_dim", hidden // heads)
+    cache = BATCH_TOKENS * 2 * keys * size("num_hidden_layers", 0)
+    mlp = BATCH_TOKENS * (3 * size("intermediate_size", 4 * hidden) + 4 * hidden)
+    scores = 3 * heads * _PROMPT_TOKENS**2 if on_gpu else 0
+    logits = 2 * _SCORED_TOKENS * size("vocab_size", 0)
+    return itemsize * (cache + max(mlp, scores, logits)) + _GPU_WORKSPACE * on_gpu
+
+
+def in_gigabytes(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{max(size, 0) / 1e6:.3g} MB"

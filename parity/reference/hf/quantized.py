@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from parity.errors import CannotRun, brief
-from parity.reference.hf.folder import ModelFolder
-from parity.reference.hf.loading import opened
+from parity.reference.hf.loading import ModelFolder, opened
 from parity.reference.quantization.formats.settings import CONFIG_KEYS, SETTINGS_FILES, quantization_settings
 from parity.store.host.console import step
 from parity.store.host.scratch import large_scratch
@@ -58,8 +57,9 @@ def _dequantize(source: ModelFolder, folder: Path) -> None:
     tensors = _without_spare_biases(quantized.tensors(None), source)
     for number, (_, layer) in enumerate(groupby(tensors, key=lambda tensor: re.findall(r"\.\d+\.", tensor.name)[:1])):
         shard = {tensor.name: tensor.values.to(getattr(torch, dtype), copy=True).contiguous() for tensor in layer}
+        name = f"model-{number:05}.safetensors"
         try:
-            save_file(shard, folder / (name := f"model-{number:05}.safetensors"), {"format": "pt"})
+            save_file(shard, folder / name, {"format": "pt"})
         except SafetensorError as error:
             raise CannotRun(f"cannot write the dequantized weights to {folder.parent} ({brief(error)}).") from None
         weight_map |= dict.fromkeys(shard, name)

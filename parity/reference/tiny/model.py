@@ -14,8 +14,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from parity.errors import BadInput, CannotRun, brief
-from parity.reference.hf.folder import ModelFolder
-from parity.reference.hf.loading import quiet_transformers
+from parity.reference.hf.loading import ModelFolder, quiet_transformers
 from parity.reference.tiny.shrink import Settings, smaller_configs
 from parity.reference.tiny.weights import Balancer, as_saved, choose_draws
 from parity.store.host.console import note

@@ -206,7 +206,8 @@ def narrowed(settings: Settings, heads_fill_hidden: bool) -> Settings:
         elif re.search("index.*heads", str(key)):  # MiniMax-M3 has one of these for each key head
             small[key] = min(value, _HEADS // 2) if type(value) is int else value
     groups = first_size(settings, ("n_group", "num_expert_group"))
-    if groups and type(chosen := settings.get("topk_group")) is int:
+    chosen = settings.get("topk_group")
+    if groups and type(chosen) is int:
         small["topk_group"] = min(chosen, _GROUPS if chosen == groups else _GROUPS // 2)
     if old := hidden_size(settings):
         new = min(old, _new_hidden_size(settings, old, heads_fill_hidden))

@@ -6,7 +6,7 @@ The check is an ordinary run of an ordinary row. The row lies in a scratch works
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
@@ -16,32 +16,28 @@ from msgspec.structs import replace
 from parity.engines.servers.served import read_config
 from parity.errors import EXIT_STATUS, CannotRun
 from parity.explain.causes import Explanation
-from parity.reference.cache import cached_folder
 from parity.reference.dequantized.model import refuse_unreadable
 from parity.run.check.oracle import OracleSource, calibration_for
 from parity.run.check.quality import Agreement, agreement
 from parity.run.check.request import CheckRequest
-from parity.run.check.server import FoundServer
-from parity.run.check.target import check_target, engine_keys
-from parity.run.check.trusted import trusted_target
-from parity.run.executors.registry import executor_here
-from parity.run.explaining.entry import ExplainOptions, explain
+from parity.run.check.target import FoundServer, check_target, engine_keys, trusted_target
+from parity.run.executor import executor_here
+from parity.run.explaining import ExplainOptions, explain
 from parity.run.measure import LoadedTarget
 from parity.run.pipeline import run_jobs
 from parity.run.record import RunPolicy
 from parity.run.result import RunResult
 from parity.run.rows.add import case_table
 from parity.store.host.console import note
-from parity.store.host.files import read_bytes, sha256
+from parity.store.host.files import read_bytes
 from parity.store.ledger.receipts import StoredReceipt
 from parity.store.records.job import RunOptions
 from parity.store.records.oracle import Oracle
 from parity.store.records.row import Backend, Row, Suite
-from parity.store.workspace.goldens import oracle_path, quantized_path, write_golden
+from parity.store.workspace.goldens import oracle_path, write_golden
 from parity.store.workspace.job import JobSpec
 from parity.store.workspace.oracles import pack
 from parity.store.workspace.pins import config_file, make_pin, resolve
-from parity.store.workspace.quantized import hashes_of, locate
 from parity.store.workspace.root import Workspace
 from parity.store.workspace.rows import render_row, row_path
 from parity.store.workspace.suites import parse_prompts, render_prompts
@@ -71,16 +67,16 @@ def checked(request: CheckRequest) -> Iterator[CheckResult]:
         device = stored.receipt.identity.device.get("type", "")
         if request.backend is None and device != job.target.backend and device in get_args(Backend):
             note(f"the engine says that it runs on {device}")
-            run, stored = _run(job := _on_backend(job, device))
+            job = _on_backend(job, device)
+            run, stored = _run(job)
         if run.verdict == "pass" and server and server.first_failure:
             raise CannotRun(f"the server passed, but only after its first reply was wrong: {server.first_failure}")
         explanation = None
         if run.verdict == "fail":
             options = ExplainOptions(engine_folder=job.options.engine_folder)
             explanation = explain(job.workspace, job.row_name, job.target_name, options, stored.id)
-        yield CheckResult(
-            job, run, stored, server, agreement(LoadedTarget.load(job).oracle, stored.receipt), explanation
-        )
+        figures = agreement(LoadedTarget.load(job).oracle, stored.receipt)
+        yield CheckResult(job, run, stored, server, figures, explanation)
 
 
 def _prepare(request: CheckRequest, workspace: Workspace) -> tuple[JobSpec, FoundServer | None]:
@@ -96,16 +92,13 @@ def _prepare(request: CheckRequest, workspace: Workspace) -> tuple[JobSpec, Foun
     target = check_target(request, keys, server, pin, resolve(workspace, pin).paths)
     if target.quantized:
         refuse_unreadable(workspace, pin, target.quantized)
-    baseline, wanted = trusted and trusted_target(request, trusted, target), calibration_for(request, target)
+    baseline = trusted_target(request, trusted, target) if trusted else None
     with ExitStack() as until_done:
         source, name = OracleSource(request, workspace, pin, servers, until_done), _row_name(request.model)
         suite = source.suite(own)
         cases = case_table(name, {case: (request.tokens, prompts) for case, prompts in suite.items()})
         row = Row(pin, cases=cases, targets={target.engine: target})
-        if baseline:
-            suite, oracle = source.trusted_oracle(baseline, row, suite, wanted)
-        else:
-            oracle = source.oracle(row, suite, wanted)
+        suite, oracle = source.oracle(row, suite, calibration_for(request, target), baseline)
     _write(workspace, name, row, suite, oracle)
     options = RunOptions(request.command_line, engine_folder=Path.cwd())
     return JobSpec(workspace, name, row, target.engine, options), server
@@ -130,19 +123,7 @@ def _on_backend(job: JobSpec, backend: str) -> JobSpec:
 
 
 def _run(job: JobSpec) -> tuple[RunResult, StoredReceipt]:
-    with _quantized_golden_cached(job):
-        [run] = run_jobs(job.workspace, [job], executor_here(None), RunPolicy(findings=False, set_aside=True))
+    [run] = run_jobs(job.workspace, [job], executor_here(None), RunPolicy(findings=False, set_aside=True))
     if run.stored is None or run.unsaved:
         raise run.error or CannotRun(f"{run.unsaved}.")
     return run, run.stored
-
-
-def _quantized_golden_cached(job: JobSpec) -> AbstractContextManager[None]:
-    """A quantized target's first run writes a golden of its own, which a later check of the same weights reuses."""
-    workspace, target = job.workspace, job.target
-    if not target.is_quantized:
-        return nullcontext()
-    weights = target.quantized and hashes_of(workspace, locate(workspace, target.quantized))
-    key = [sha256(workspace.read(oracle_path(job.row_name))), weights, target.engine, target.dtype, target.logprobs]
-    folder = (workspace.root / quantized_path(job.row_name, job.target_name)).parent
-    return cached_folder([*key, target.kv_cache, target.quantize_on_load], folder)

@@ -6,14 +6,14 @@ from functools import cached_property
 
 from parity.judge.known_faults import CONSTANTS, INT8
 from parity.judge.noise import SIXTEEN_BIT
-from parity.reference.cache import cached_oracle, cached_suite
-from parity.reference.capture import Calibration, calibrate, capture, encode_suite
+from parity.reference.cache import cached
+from parity.reference.capture import Calibration, capture, encode_suite
 from parity.reference.cases.built_in import short_prompts
-from parity.reference.cases.varied import ENOUGH_TOKENS, varied
+from parity.reference.cases.texts import ENOUGH_TOKENS, varied
 from parity.reference.model import Reference
+from parity.reference.trusted import capture_from_server
 from parity.run.check.request import CheckRequest
-from parity.run.check.server import FoundServer
-from parity.run.check.trusted import as_reference_gives, decode_trusted, with_noise_of_two
+from parity.run.check.target import FoundServer
 from parity.run.rows.add import USER_CASE
 from parity.store.records.golden import Expected
 from parity.store.records.oracle import Oracle
@@ -68,38 +68,29 @@ class OracleSource:
         request, tokens = self._request, self._request.tokens
         if own:
             return {USER_CASE: with_tokens(own, tokens)}
-        if request.prompt_count or request.has_only_ids:
-            total = request.prompt_count * tokens if request.prompt_count else ENOUGH_TOKENS
-            return cached_suite(
-                [self._pin.files, "varied", total, tokens],
-                lambda: {"varied": with_tokens(varied(self._reference, total, tokens), tokens)},
-            )
-        return cached_suite(
-            [self._pin.files, "short", tokens],
-            lambda: {"short": with_tokens(short_prompts(self._reference, tokens), tokens)},
-        )
+        case = "varied" if request.prompt_count or request.has_only_ids else "short"
+        total = request.prompt_count * tokens if request.prompt_count else ENOUGH_TOKENS
 
-    def oracle(self, row: Row, suite: Suite, wanted: Calibration) -> Oracle:
-        """Return the reference's oracle of a suite."""
+        def choose() -> Suite:
+            reference = self._reference
+            prompts = varied(reference, total, tokens) if case == "varied" else short_prompts(reference, tokens)
+            return {case: with_tokens(prompts, tokens)}
+
+        return cached([self._pin.files, case, total, tokens], Suite, choose)
+
+    def oracle(self, row: Row, suite: Suite, wanted: Calibration, trusted: Target | None) -> tuple[Suite, Oracle]:
+        """Return the oracle of the reference or else of a `trusted` server, after the prompts that it holds."""
+        if trusted:
+            return capture_from_server(self._reference, trusted, row, suite, self._accepted_prompts(row, suite), wanted)
 
         def compute() -> Oracle:
             self._accepted_prompts(row, suite)
             return capture(self._reference, row, suite, self._source, wanted)
 
-        oracle = cached_oracle([self._pin.files, suite, wanted, self._request.reference_backend], compute)
+        oracle = cached([self._pin.files, suite, wanted, self._request.reference_backend], Oracle, compute)
         for server in self._servers:
             server.check_context(oracle.golden.prompts)
-        return oracle
-
-    def trusted_oracle(self, trusted: Target, row: Row, suite: Suite, wanted: Calibration) -> tuple[Suite, Oracle]:
-        """Return a trusted server's oracle, and the prompts that it holds. The server is asked every time."""
-        suite, served = decode_trusted(self._reference, trusted, row, suite, self._accepted_prompts(row, suite))
-
-        def compute() -> Oracle:
-            return calibrate(self._reference, as_reference_gives(self._reference, served), wanted)
-
-        key = [served.golden, served.top_ids.tolist(), wanted, self._request.reference_backend]
-        return suite, with_noise_of_two(served, cached_oracle(key, compute))
+        return suite, oracle
 
     def _accepted_prompts(self, row: Row, suite: Suite) -> list[Expected]:
         """Return the tokenized prompts, once the servers have had the chance to refuse them."""

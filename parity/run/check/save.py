@@ -3,15 +3,14 @@
 import os
 from pathlib import Path
 
-import tomlkit
 from msgspec.structs import replace
 
 from parity.errors import BadInput
 from parity.run.check.request import CheckRequest
-from parity.run.check.server import FoundServer
+from parity.run.check.target import FoundServer
 from parity.run.rows.add import DEFAULT_TARGETS, NewRow, add_model, check_free
+from parity.run.rows.edit import editing_row
 from parity.store.host.console import note
-from parity.store.host.files import decode_text
 from parity.store.records.codec import plain
 from parity.store.records.row import Target
 from parity.store.workspace.goldens import oracle_path, read_golden
@@ -50,11 +49,9 @@ def save_row(
     for key in ("path", "quantized"):
         if key in table and Path(table[key]).exists():
             table[key] = _from_workspace(workspace, Path(table[key]))
-    with workspace.locked():
-        document = tomlkit.parse(decode_text(workspace.read(path := row_path(name)), path))
+    with editing_row(workspace, name) as document:
         document["targets"] = {target.engine: table} | plain(DEFAULT_TARGETS)
-        workspace.write(path, tomlkit.dumps(document).encode())
-    return workspace.root / path
+    return workspace.root / row_path(name)
 
 
 def _from_workspace(workspace: Workspace, path: Path) -> str:

@@ -1,28 +1,121 @@
 """Turning the options of a check into an ordinary target, with whatever the engine shows of itself filled in."""
 
+import os
 import shlex
+import socket
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
 
 from parity.engines.base import Job
-from parity.engines.dumps import parse_dump
+from parity.engines.file import parse_dump
+from parity.engines.follow import free_run
 from parity.engines.registry import engine_class, standard_dtype
-from parity.engines.servers.served import read_config
+from parity.engines.servers.detect import Detected, detect
+from parity.engines.servers.served import hidden_size_of, read_config
 from parity.errors import BadInput, CannotRun, EngineFailure, unknown
 from parity.reference.quantization.formats.settings import folder_settings, quantization_settings
 from parity.run.check.request import CheckRequest
-from parity.run.check.server import FoundServer
 from parity.store.host.console import note
 from parity.store.host.files import read_bytes
+from parity.store.records.golden import Expected
 from parity.store.records.quantization import CacheType
-from parity.store.records.row import REFERENCE_DTYPES, Pin, Target
+from parity.store.records.row import REFERENCE_DTYPES, Backend, Pin, Target
 from parity.store.records.target_table import make_target
 from parity.store.records.trace import Request
 from parity.store.workspace.quantized import locate
 from parity.store.workspace.root import Workspace
 
 _ON_LOAD = "fp8"
+_BY_PRECISION = ("bfloat16", "float16", "float32")
 _SAY_DTYPE = f"Pass --dtype with the one that it computes in: {', '.join(REFERENCE_DTYPES)}."
+KEY_VARIABLE = "PARITY_API_KEY"
+"""The variable that holds a server's key, if no other is named. No other program's key is ever sent unasked."""
+_CONTEXT_SETTINGS = {
+    "llama-cpp": "a larger --ctx-size (each of its --parallel slots gets a share)",
+    "vllm": "a larger --max-model-len",
+    "sglang": "a larger --context-length",
+    "ollama": "a larger OLLAMA_CONTEXT_LENGTH",
+}
+
+
+@dataclass(slots=True)
+class FoundServer:
+    key_variable: str | None
+    facts: Detected
+    concurrency: int | None
+    first_failure: str | None = None
+    """What was wrong with its reply to `try_one_token`."""
+
+    @classmethod
+    def at(cls, url: str, request: CheckRequest, engine: str | None = None, name: str | None = None) -> "FoundServer":
+        """Ask a server what it is. `engine` and `name` are its kind and its name for the model, if they are known."""
+        variable = request.api_key_env or (KEY_VARIABLE if os.environ.get(KEY_VARIABLE) else None)
+        facts = detect(url, variable, engine=engine, model=name or request.model, required=bool(name))
+        shown = [facts.quantization or facts.dtype, facts.context and f"a context of {facts.context:,}"]
+        note(f"found {', '.join(map(str, filter(None, [facts.engine, facts.runtime.get('version'), *shown])))}")
+        return cls(variable, facts, request.concurrency)
+
+    def target_keys(self, name: str | None = None) -> dict[str, Any]:
+        keys: dict[str, Any] = {
+            "url": self.facts.url,
+            "model": name or self.facts.model,
+            "api_key_env": self.key_variable,
+        }
+        keys |= {"engine": self.facts.engine, "batch_size": self.concurrency}
+        return {key: value for key, value in keys.items() if value}
+
+    def check_model(self, request: CheckRequest, config: dict[str, Any]) -> None:
+        """Refuse a server whose model has another shape than `config` describes, or is from another repository."""
+        facts, model = self.facts, request.model
+        shapes = {
+            "a vocabulary of": (facts.vocab_size, config.get("vocab_size")),
+            "a hidden size of": (facts.hidden_size, hidden_size_of(config)),
+        }
+        for what, (found, expected) in shapes.items():
+            if found and expected and found != expected:
+                held = facts.model or next(iter(facts.names), None) or "its model"
+                raise CannotRun(
+                    f"the server at {facts.url} holds another model: {held} has {what} {found:,}, and {model} has "
+                    f"{expected:,}. Give --model the checkpoint that the server's model was made from."
+                )
+        if request.quantized or facts.quantization or request.served_model or Path(model).expanduser().is_dir():
+            return
+        if facts.repo and not facts.holds(model):
+            raise CannotRun(
+                f"the server at {facts.url} holds another model: {facts.repo}, and not {model}. Pass --model "
+                f"{facts.repo}. If that is a quantized copy of {model}, pass --quantized {facts.repo} instead, and if "
+                f"it is an exact one, --served-model {facts.model or facts.repo}."
+            )
+
+    def fits(self, prompt: Expected) -> bool:
+        return not self.facts.context or _length(prompt) <= self.facts.context
+
+    def check_context(self, prompts: list[Expected]) -> None:
+        facts, longest = self.facts, max(prompts, key=_length)
+        if not self.fits(longest):
+            setting = _CONTEXT_SETTINGS.get(facts.engine, "a larger context")
+            raise CannotRun(
+                f"the context of the server at {facts.url} is too small. It holds {facts.context:,} tokens, and "
+                f"the longest prompt has {len(longest.prompt_ids):,} with {longest.tokens:,} more to generate. Start "
+                f"the server with {setting}, or ask for fewer --tokens."
+            )
+
+    def try_one_token(self, job: Job, prompt: Expected) -> None:
+        """Raise what a run would if the server refuses such requests. A wrong reply is left for the run to judge."""
+        try:
+            with engine_class(job.target.engine)(job) as engine:
+                problems = free_run(engine, [replace(prompt, tokens=1)], [0], "asking for one token").problems
+            self.first_failure = problems[0].message if problems else None
+        except EngineFailure as failure:
+            self.first_failure = str(failure)
+
+
+def _length(prompt: Expected) -> int:
+    return len(prompt.prompt_ids) + prompt.tokens
 
 
 def engine_keys(request: CheckRequest, server: FoundServer | None, prompt_count: int) -> dict[str, Any]:
@@ -34,7 +127,8 @@ def engine_keys(request: CheckRequest, server: FoundServer | None, prompt_count:
     if server:
         return server.target_keys(request.served_model)
     if request.dump:
-        if len(rows := parse_dump(read_bytes(request.dump), str(request.dump), prompt_count)) != prompt_count:
+        rows = parse_dump(read_bytes(request.dump), str(request.dump), prompt_count)
+        if len(rows) != prompt_count:
             raise BadInput(f"{request.dump} has {len(rows)} outputs, and {request.prompts} has {prompt_count} prompts.")
         return {"engine": "file", "path": str(request.dump)}
     try:
@@ -52,9 +146,10 @@ def check_target(
     """Return the target of this check. `files` are those of the pin."""
     keys = keys | {"backend": request.backend or "cpu", "logprobs": request.logprobs}
     keys |= {"attention_sums": request.attention_sums, "kv_cache": request.kv_cache}
-    if server and not request.kv_cache and server.facts.kv_cache in get_args(CacheType):
-        note(f"the server says that its KV cache is {server.facts.kv_cache}, so the reference rounds its own alike")
-        keys["kv_cache"] = server.facts.kv_cache
+    cache = server.facts.runtime.get("kv_cache_dtype") if server else None
+    if not request.kv_cache and cache in get_args(CacheType):
+        note(f"the server says that its KV cache is {cache}, so the reference rounds its own alike")
+        keys["kv_cache"] = cache
     quantized = _quantized(request, server, files)
     if quantized:
         keys["quantize_on_load" if quantized == _ON_LOAD else "quantized"] = quantized
@@ -62,7 +157,8 @@ def check_target(
     if request.command:
         asks = not (request.dtype or quantized)
         shown = _start_program(make_target(dtype="float32", **keys), pin, asks_dtype=asks)
-    if not (dtype := request.dtype or shown or (quantized and _dtype_of_activations(quantized, files))):
+    dtype = request.dtype or shown or (quantized and _dtype_of_activations(quantized, files))
+    if not dtype:
         what = "a dump" if request.dump else "the server" if server else "the program's reply"
         raise BadInput(f"{what} does not show the engine's dtype. {_SAY_DTYPE}")
     return make_target(dtype=_known_dtype(dtype), **keys)
@@ -88,7 +184,7 @@ def _quantized(request: CheckRequest, server: FoundServer | None, files: dict[st
     if quantization_settings(files) and server.facts.engine not in ("llama-cpp", "ollama"):
         note(f"{request.model} is quantized, so the reference rounds its activations as a server does")
         return str(files["config.json"].parent) if request.revision else _absolute(request.model)
-    if method == _ON_LOAD and (file or server.holds(request.model)):
+    if method == _ON_LOAD and (file or server.facts.holds(request.model)):
         note("the server rounds the model's weights to FP8 as it loads them, so the reference allows for that")
         return _ON_LOAD
     if method:
@@ -124,3 +220,43 @@ def _start_program(target: Target, pin: Pin, *, asks_dtype: bool) -> str | None:
                 raise CannotRun(f"the program failed when it was asked for one token: {failure}") from None
         dtype = engine.identity().runtime.get("dtype")
     return None if dtype is None else str(dtype)
+
+
+def trusted_target(request: CheckRequest, trusted: FoundServer, target: Target) -> Target:
+    """Return the target that reaches the trusted server, unless a comparison with it could give no sound verdict."""
+    if target.server_url and _places(trusted.facts.url) & _places(target.server_url):
+        raise BadInput("--url and --reference-url are the same server, so the comparison would show nothing.")
+    if target.is_quantized or trusted.facts.quantization:
+        raise BadInput(
+            "--reference-url cannot compare quantized weights or caches. Leave it out, and check each server alone."
+        )
+    if request.has_only_ids and target.dtype != "float32":
+        raise BadInput(f"--reference-url needs log-probabilities to compare in {target.dtype}. Leave it out.")
+    dtype = target.dtype if request.dtype else trusted.facts.dtype or target.dtype
+    if _BY_PRECISION.index(dtype) < _BY_PRECISION.index(target.dtype):
+        raise BadInput(
+            f"the reference server computes in {dtype}, which is coarser than the engine's {target.dtype}. "
+            f"Swap the two, or pass --dtype {dtype}."
+        )
+    backend = next((each for each in get_args(Backend) if each == trusted.facts.device), "cpu")
+    return make_target(backend=backend, dtype=dtype, **trusted.target_keys())
+
+
+def _places(url: str) -> set[tuple[str, int, str]]:
+    """Return each address, port and path that a URL leads to. All of this machine's addresses count as one."""
+    parts = urlsplit(url)
+    host, port = parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
+    try:
+        addresses = [(family, str(address[0])) for family, *_, address in socket.getaddrinfo(host, port)]
+    except socket.gaierror:  # only a proxy knows this name
+        return {(host, port, parts.path)}
+    return {("here" if _is_own(family, address) else address, port, parts.path) for family, address in addresses}
+
+
+def _is_own(family: socket.AddressFamily, address: str) -> bool:
+    try:
+        with socket.socket(family) as probe:
+            probe.bind((address, 0))
+    except OSError:
+        return False
+    return True

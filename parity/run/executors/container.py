@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from parity.errors import BadInput
 from parity.run.executor import Executor
 from parity.run.executors import in_image, worker
-from parity.run.executors.profiling import profiler_command
+from parity.run.executors.local import profiler_command
 from parity.run.executors.worker import worker_command
 from parity.store.host import sdk
 from parity.store.host.containers import Containers, Mount

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from parity.errors import BadInput, CannotRun, DidNotStart, Lost, ParityError
-from parity.run.executors.registry import executor_here
+from parity.run.executor import executor_here
 from parity.store.host.console import note, step
 from parity.store.host.files import read_bytes, write_atomic
 from parity.store.host.process import Child, describe_exit

@@ -10,7 +10,7 @@ from parity.reference.capture import Calibration, capture, encode_suite
 from parity.reference.cases.built_in import CaseChoice, Cases, built_in
 from parity.reference.cases.edge_cases import warn_of_unreached
 from parity.reference.model import Reference, WeightlessReference
-from parity.run.rows.scaffold import scaffold, write_spec
+from parity.run.rows.init import scaffold, write_spec
 from parity.store.host.console import note
 from parity.store.host.files import read_bytes
 from parity.store.records.codec import check_name
@@ -135,8 +135,8 @@ def write_row(
         for path, golden in goldens.items():
             if not workspace.has(path):
                 write_golden(workspace, path, golden, floats)
-        if spec and not workspace.has(path := f"specs/{name}.md"):
-            workspace.write(path, spec)
+        if spec and not workspace.has(f"specs/{name}.md"):
+            workspace.write(f"specs/{name}.md", spec)
         sizes = {case: (len(prompts), tokens) for case, (tokens, prompts) in cases.items()}
         model = row.model.repo or row.model.path or row.description or "A model"
         write_spec(workspace, name, row.owner, model, sizes)

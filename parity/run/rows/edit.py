@@ -1,5 +1,7 @@
 """Editing a row: pointing it at other model files, and giving it the built-in cases that it lacks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +25,16 @@ from parity.store.workspace.seeded import materialize_tiny
 from parity.store.workspace.suites import read_suite, render_prompts
 
 
+@contextmanager
+def editing_row(workspace: Workspace, name: str) -> Iterator[tomlkit.TOMLDocument]:
+    """Yield a row's file to be changed under the workspace's lock, with its comments and layout kept."""
+    path = row_path(name)
+    with workspace.locked():
+        document = tomlkit.parse(decode_text(workspace.read(path), path))
+        yield document
+        workspace.write(path, tomlkit.dumps(document).encode())
+
+
 def model_folder(workspace: Workspace, name: str) -> Path:
     """Return the folder that holds a row's pinned files, after downloading or generating them if need be."""
     pin = read_row(workspace, name).model
@@ -43,10 +55,8 @@ def repin(workspace: Workspace, name: str, model: str | None, revision: str | No
     else:
         raise BadInput(f"{path} names no repository or folder. Pass --model.")
     if new != old:
-        with workspace.locked():
-            document = tomlkit.parse(decode_text(workspace.read(path), path))
+        with editing_row(workspace, name) as document:
             document["model"] = plain(new)
-            workspace.write(path, tomlkit.dumps(document).encode())
     return sorted(changed_keys(old.files, new.files))
 
 
@@ -87,12 +97,9 @@ def adopt_cases(
         if not wanted:
             return []
         cases = built_in(reference, DEFAULT_TOKENS, CaseChoice(wanted, choice.max_length))
-    with workspace.locked():
+    with editing_row(workspace, name) as document:
         check_prompts(workspace, name, cases)
-        path = row_path(name)
-        document = tomlkit.parse(decode_text(workspace.read(path), path))
         for case, table in case_table(name, cases).items():
             workspace.write(table.prompts, render_prompts(cases[case][1]))
             document["cases"][case] = {"prompts": table.prompts, "tokens": table.tokens}
-        workspace.write(path, tomlkit.dumps(document).encode())
     return list(cases)

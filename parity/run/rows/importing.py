@@ -11,11 +11,11 @@ from typing import get_args
 import numpy as np
 from msgspec.structs import replace
 
-from parity.engines.dumps import PADDING, parse_dump, parse_i32, parse_npy, without_padding
+from parity.engines.file import PADDING, parse_dump, parse_i32, parse_npy, without_padding
 from parity.errors import BadInput
 from parity.judge.sanity import badly_ended, end_of, malformed
 from parity.run.rows.add import USER_CASE, case_table, check_free, write_row
-from parity.run.rows.scaffold import template
+from parity.run.rows.init import template
 from parity.store.host.console import note
 from parity.store.host.files import read_bytes
 from parity.store.host.machine import slug
@@ -106,7 +106,8 @@ def _checked(row: list[int], path: Path) -> list[int]:
 
 
 def _prompts(folder: Path, count: int) -> Rows:
-    numbers = {int(found[1]) for path in folder.iterdir() if (found := _PROMPT.fullmatch(path.name))}
+    matches = (_PROMPT.fullmatch(path.name) for path in folder.iterdir())
+    numbers = {int(match[1]) for match in matches if match}
     if odd := sorted(numbers ^ set(range(count))):
         problem = "lacks" if odd[0] < count else "also has"
         raise BadInput(f"{ORACLE} has {count} outputs, but {folder} {problem} p{odd[0]}_prompt.i32.")

@@ -1,4 +1,4 @@
-"""`parity init`: a workspace, and the CI jobs, code owners and hook that guard it."""
+"""`parity init`: a workspace with its git settings, and the CI jobs, code owners and hook that guard it."""
 
 import base64
 import codecs
@@ -10,19 +10,39 @@ import re
 import shlex
 import zipfile
 from dataclasses import dataclass, field
-from importlib import metadata
+from importlib import metadata, resources
 from pathlib import Path
+from string import Template
 from urllib.parse import urlsplit
 
 from parity import __version__
 from parity.errors import BadInput
-from parity.run.rows.scaffold import scaffold, template
+from parity.store.host import process
 from parity.store.host.files import read_bytes, write_atomic
 from parity.store.host.git import Repository
 from parity.store.host.python import PACKAGE
 from parity.store.workspace.root import Workspace
+from parity.store.workspace.rows import row_names
 from parity.store.workspace.signers import POLICY, SIGNERS, read_signers
 
+_PLAIN = "-filter !diff !merge"
+# Nearer files win over the repository's own rules, which often send weights to LFS or ignore them.
+_SETTINGS = {
+    "models/.gitattributes": f"/*.toml {_PLAIN} text=auto\n/.gitattributes {_PLAIN}\n",
+    "goldens/.gitattributes": f"* {_PLAIN} text=auto\n*.safetensors -diff -merge -text\n",
+    "goldens/.gitignore": "!*\n.*.partial\n",
+    "specs/.gitattributes": f"* {_PLAIN} text=auto\n",
+    "specs/.gitignore": "!*/\n!*.json\n!*.jsonl\n!*.toml\n!*.txt\n__pycache__/\n.*.partial\n",
+    "findings/.gitattributes": f"* {_PLAIN} text=auto\n**/receipts/* linguist-generated\n",
+    "findings/.gitignore": "!*\n.*.partial\n",
+}
+# An ignored folder can be brought back only from outside it. A user's weights in models/ stay ignored.
+_UNIGNORE = {
+    "models/row.toml": "!/models/\n/models/*\n!/models/*.toml\n!/models/.gitattributes\n",
+    "goldens/row/oracle.json": "!/goldens/\n!/goldens/.git*\n",
+    "specs/row.md": "!/specs/\n!/specs/*\n",
+    "findings/id/event.json": "!/findings/\n!/findings/.git*\n",
+}
 _WORKFLOWS = ("parity.yml", "parity-nightly.yml")
 WHEEL_NAME = f"parity-{__version__}-py3-none-any.whl"
 _WHEEL = f".github/parity/{WHEEL_NAME}"
@@ -34,6 +54,42 @@ _OWNER = re.compile(r"@[\w-]+(/[\w.-]+)?|[\w.+-]+@[\w-]+(\.[\w-]+)+", re.ASCII)
 _HEADING = "# parity's guard cannot guard these files. A later line that matches one of them takes precedence."
 _INFO = f"parity-{__version__}.dist-info"
 _WHEEL_INFO = "Wheel-Version: 1.0\nGenerator: parity\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+
+
+def template(name: str) -> str:
+    return (resources.files("parity.run.rows") / "templates" / name).read_text(encoding="utf-8")
+
+
+def scaffold(workspace: Workspace) -> list[str]:
+    """Write the git settings that are missing, and a new workspace's policy. Return the paths written."""
+    is_new = not (row_names(workspace) or any(map(workspace.has, (POLICY, SIGNERS, "goldens/.gitattributes"))))
+    if is_new:
+        workspace.write(POLICY, template("policy.toml").encode())
+    written = [POLICY] * is_new + [path for path, rules in _SETTINGS.items() if _append(workspace, path, rules)]
+    if workspace.repository:
+        asked = "\n".join(_UNIGNORE).encode()
+        ignored = process.run(["git", "check-ignore", "--no-index", "--stdin"], workspace.root, asked).stdout
+        rules = "".join(_UNIGNORE[path] for path in ignored.decode().split())
+        if rules and _append(workspace, ".gitignore", "# parity's files belong in git.\n" + rules):
+            written.append(".gitignore")
+    return written
+
+
+def _append(workspace: Workspace, path: str, rules: str) -> bool:
+    old = read_bytes(workspace.root / path) if workspace.has(path) else b""
+    if rules.encode() in old.replace(b"\r\n", b"\n"):
+        return False
+    workspace.write(path, old + (b"\n" if old and not old.endswith(b"\n") else b"") + rules.encode())
+    return True
+
+
+def write_spec(workspace: Workspace, name: str, owner: str, model: str, cases: dict[str, tuple[int, int]]) -> None:
+    """Write a row's spec unless it has one. `cases` holds each case's number of prompts and of tokens."""
+    path = f"specs/{name}.md"
+    if not workspace.has(path):
+        table = "\n".join(f"| `{case}` | {count} | {tokens} |" for case, (count, tokens) in cases.items())
+        facts = {"name": name, "owner": owner or "nobody yet", "model": model, "cases": table}
+        workspace.write(path, Template(template("spec.md")).substitute(facts).encode())
 
 
 @dataclass(frozen=True, slots=True)

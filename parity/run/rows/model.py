@@ -20,12 +20,11 @@ class ModelRow(RowKind):
     has_goldens = True
 
     def measure(self, job: JobSpec) -> Measurement:
-        from parity.reference.cases.built_in import built_in_suite
         from parity.run.measure import LoadedTarget, measure
         from parity.run.uncommitted import has_only_reported_ids, measure_with_built_in
 
         loaded = LoadedTarget.load(job)
-        return measure_with_built_in(loaded, built_in_suite) if has_only_reported_ids(loaded) else measure(loaded)
+        return measure_with_built_in(loaded) if has_only_reported_ids(loaded) else measure(loaded)
 
     def why_receipt_is_invalid(self, job: JobSpec, receipt: Receipt) -> str | None:
         from parity.run.judge_again import why_receipt_is_invalid
@@ -62,7 +61,8 @@ class ModelRow(RowKind):
         ]
 
     def receipt_json(self, receipt: Receipt) -> dict[str, Any]:
-        return {"quality": plain(quality)} if (quality := receipt.judgement.quality) else {}
+        quality = receipt.judgement.quality
+        return {"quality": plain(quality)} if quality else {}
 
     def reads(self, row: Row, path: str) -> bool:
         return any(case.prompts == path for case in row.cases.values())

@@ -1,13 +1,12 @@
 """Proposing the anchors of any number of targets in one revision, with a diagnosis for those that rounding moved."""
 
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from parity.engines.follow import free_run
+from parity.engines.follow import free_run, raise_first
 from parity.errors import CANNOT_RUN, FAILED, BadInput, CannotRun, EngineFailure
 from parity.judge.verdict import judge
 from parity.review.actions.diagnose import DiagnosisInput, DraftDiagnosis, draft_diagnosis
@@ -18,10 +17,11 @@ from parity.review.log.events import abridged, write_event
 from parity.review.log.working_log import WorkingEventLog
 from parity.review.policy.state import FindingState, open_findings, state_of
 from parity.run.build import Builds
+from parity.run.explaining import cause_beyond_rounding
 from parity.run.judge_again import trace_of
 from parity.run.measure import LoadedTarget, measure
 from parity.run.pipeline import make_receipt
-from parity.run.rows.propose import NothingToPropose, check_ready, golden_change, refuse_product_faults
+from parity.run.rows.oracle import NothingToPropose, check_ready, golden_change, refuse_product_faults
 from parity.store.host.console import note
 from parity.store.host.words import count
 from parity.store.ledger.receipts import StoredReceipt, to_stored
@@ -29,30 +29,12 @@ from parity.store.records.codec import FORMAT, digest
 from parity.store.records.golden import Golden
 from parity.store.records.job import RunOptions
 from parity.store.records.keys import Key
-from parity.store.records.receipt import Receipt
 from parity.store.records.review import Change, Revision, StoredEvent
 from parity.store.workspace.goldens import anchor_path
 from parity.store.workspace.job import JobSpec
 from parity.store.workspace.root import Workspace
 from parity.store.workspace.rows import read_job, read_model_row, read_row
 from parity.store.workspace.token_texts import token_texts
-
-Beyond = Callable[[LoadedTarget, Receipt], str | None]
-"""Returns the cause that `explain` gives for a run, or None if that is rounding."""
-
-
-@dataclass(frozen=True, slots=True)
-class CapturedAnchor:
-    key: Key
-    anchor: Golden
-    evidence: StoredReceipt
-
-
-def capture_anchor(loaded: LoadedTarget) -> CapturedAnchor:
-    """Run a target twice. Raise EngineFailure if it fails, or does not repeat itself."""
-    platform, anchor = _decode_freely(loaded)
-    key = Key.of("anchor", loaded.job.row_name, loaded.job.target_name, platform)
-    return CapturedAnchor(key, anchor, _evidence(dataclasses.replace(loaded, proposed_anchor=anchor), key))
 
 
 def _decode_freely(loaded: LoadedTarget) -> tuple[str, Golden]:
@@ -61,8 +43,7 @@ def _decode_freely(loaded: LoadedTarget) -> tuple[str, Golden]:
         with engine:
             trace = free_run(engine, oracle.golden.prompts, loaded.prompts(), "capturing")
             engine.finish()
-        if trace.problems:
-            raise EngineFailure(trace.problems[0].code, trace.problems[0].message)
+        raise_first(trace.problems)
     except EngineFailure as failure:
         raise EngineFailure(failure.code, f"the engine fails, so it gives no anchor: {failure}") from None
     ids = {token for output in trace.outputs.values() for token in output.ids}
@@ -102,7 +83,8 @@ def _evidence(loaded: LoadedTarget, key: str) -> StoredReceipt:
 
 
 class _Proposed(NamedTuple):
-    captured: CapturedAnchor
+    anchor: Golden
+    evidence: StoredReceipt
     change: Change
     is_rounding: bool
 
@@ -112,7 +94,6 @@ class AnchorProposer:
     workspace: Workspace
     request: RevisionRequest
     options: RunOptions
-    beyond_rounding: Beyond
     builds: Builds = dataclasses.field(default_factory=Builds)
 
     def for_targets(self, targets: list[tuple[str, str]]) -> StoredEvent[Revision]:
@@ -174,16 +155,18 @@ class AnchorProposer:
         return job
 
     def _propose(self, job: JobSpec, *, ask_explain: bool) -> _Proposed:
+        """Run a target twice. Raise EngineFailure if it fails, or does not repeat itself."""
         loaded = LoadedTarget.load(self.builds.built(job))
-        captured = capture_anchor(loaded)
-        key = captured.key
+        platform, anchor = _decode_freely(loaded)
+        key = Key.of("anchor", job.row_name, job.target_name, platform)
+        evidence = _evidence(dataclasses.replace(loaded, proposed_anchor=anchor), key)
         path = anchor_path(key.row, key.target, key.platform)
-        change = golden_change(WorkingEventLog(self.workspace), key, path, captured.anchor)
+        change = golden_change(WorkingEventLog(self.workspace), key, path, anchor)
         # It is today's output that becomes the anchor, so that is what must be rounding, and not the recorded failure.
-        if cause := ask_explain and self.beyond_rounding(loaded, captured.evidence.receipt):
+        cause = cause_beyond_rounding(loaded, evidence.receipt) if ask_explain else None
+        if cause:
             note(f"{job} is not just rounding: {cause}")
-        evidence = abridged(captured.evidence)
-        return _Proposed(dataclasses.replace(captured, evidence=evidence), change, ask_explain and not cause)
+        return _Proposed(anchor, abridged(evidence), change, ask_explain and not cause)
 
     def _moved_findings(self, log: WorkingEventLog, proposed: _Proposed) -> list[FindingState]:
         """Return the open findings that are only a move away from this anchor."""
@@ -199,7 +182,7 @@ class AnchorProposer:
                 opened = (state for each in changes for state in open_findings(log, each.key.row, each.key.target))
                 request = dataclasses.replace(request, findings=[*request.findings, *(s.finding.id for s in opened)])
                 diagnosis = self._diagnosis(log, proposed)
-            runs = {each.change.key: each.captured.evidence for each in proposed}
+            runs = {each.change.key: each.evidence for each in proposed}
             revision = draft_revision(
                 log, request, changes, list(runs), runs, diagnosis.stored.id if diagnosis else None
             )
@@ -207,7 +190,7 @@ class AnchorProposer:
                 log.add_receipt(revision.folder, stored)
             refuse_product_faults(log, revision)
             for each in proposed:
-                stage(self.workspace, each.change.key, each.captured.anchor, None)
+                stage(self.workspace, each.change.key, each.anchor, None)
             if diagnosis:
                 diagnosis.write(self.workspace)
             write_event(self.workspace, revision, list(runs.values()))

@@ -41,8 +41,9 @@ def next_step(log: WorkingEventLog, state: FindingState, row: Row | None) -> Ste
         if state.stage != "reviewed" and (remains := _why_not_retired(log, finding)):
             return Step(f"{remains}, so sign a diagnosis", diagnose)
         return Step("its target is gone, so retire it", f"parity revise {_finding_flags(finding)}")
+    has_goldens = kind_of(row).has_goldens
     if state.stage == "reviewed" and state.diagnosis:
-        return _remedy(log, finding, state.diagnosis.event.cause, has_goldens=kind_of(row).has_goldens)
+        return _remedy(log, finding, state.diagnosis.event.cause, has_goldens=has_goldens)
     if _is_from_an_old_pin(log, finding):
         if not _has_other_weights(log, finding):
             return Step("its pin has moved, so a diagnosis needs a new run", f"parity reproduce {finding.id}")
@@ -51,7 +52,7 @@ def next_step(log: WorkingEventLog, state: FindingState, row: Row | None) -> Ste
     if state.stage == "rejected":
         return Step("the diagnosis was rejected, so write another", diagnose, "diagnose")
     hint = f" (`parity explain {finding.row} --target {finding.target}` suggests one)"
-    return Step(f"sign a diagnosis with its cause{hint if kind_of(row).has_goldens else ''}", diagnose, "diagnose")
+    return Step(f"sign a diagnosis with its cause{hint if has_goldens else ''}", diagnose, "diagnose")
 
 
 def signing_advice(log: WorkingEventLog) -> str:

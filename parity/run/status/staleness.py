@@ -6,8 +6,7 @@ from functools import cache, cached_property, partial
 from importlib import metadata
 from pathlib import Path
 
-from parity.engines.code import named_files, plugin_file, program_files
-from parity.engines.running_code import code_digest
+from parity.engines.code import code_digest, named_files, plugin_file, program_files
 from parity.errors import BadInput
 from parity.store.ledger import receipts
 from parity.store.ledger.index import ReceiptSummary

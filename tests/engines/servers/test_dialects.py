@@ -9,8 +9,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from parity.engines.base import Job
 from parity.engines.servers.detect import detect
 from parity.engines.servers.ollama import OllamaEngine
-from parity.engines.servers.token_text import ListedToken, TextReply, read_tokens
-from parity.engines.servers.vocabulary import Vocabulary
+from parity.engines.servers.vocabulary import ListedToken, TextReply, Vocabulary, read_tokens
 from parity.store.host.files import sha256
 from parity.store.records.row import Pin
 from parity.store.records.target_table import make_target

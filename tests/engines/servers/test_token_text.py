@@ -2,8 +2,7 @@
 
 import pytest
 
-from parity.engines.servers.token_text import ListedToken, TextReply, read_tokens
-from parity.engines.servers.vocabulary import Vocabulary
+from parity.engines.servers.vocabulary import ListedToken, TextReply, Vocabulary, read_tokens
 
 LOST = "\ufffd".encode()
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from parity.reference.hf.folder import ModelFolder
+from parity.reference.hf.loading import ModelFolder
 from testkit import llama
 from testkit.architectures import save_architecture
 from testkit.hidden_states import EXAMPLES, RecordingModel, build_llama_cpp_example, transformers_states

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from parity.engines.dumps import parse_dump
+from parity.engines.file import parse_dump
 from parity.errors import BadInput
 from parity.store.host.console import printable
 from parity.store.host.files import MAX_FILE_BYTES, read_bytes

@@ -16,9 +16,8 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from parity.errors import BadInput, CannotRun, Lost, brief
-from parity.run.executor import Executor, FinishedJob
+from parity.run.executor import Executor, FinishedJob, executor_here
 from parity.run.executors.ray import node
-from parity.run.executors.registry import executor_here
 from parity.run.executors.worker import encode_request, new_answer_path, read_answer
 from parity.store.host.console import step
 from parity.store.records.receipt import Receipt
