@@ -237,7 +237,7 @@ def capture(
     as_json: Json = False,
 ) -> None:
     """Capture a row's first oracle. It never overwrites one."""
-    from parity.run.rows.oracle import CaptureOptions, capture_first
+    from parity.run.rows.goldens import CaptureOptions, capture_first
 
     path = capture_first(find_workspace(), row, CaptureOptions(weights, backend, from_target, accept_incomplete))
     return say_json({"path": path}) if as_json else say(f"wrote {path}")
@@ -271,8 +271,7 @@ def propose(
 ) -> None:
     """Stage goldens beside the real ones. A second signer's approval installs them."""
     from parity.review.actions.revise import RevisionRequest
-    from parity.run.rows.oracle import CaptureOptions, propose_oracle
-    from parity.run.rows.propose_anchors import AnchorProposer
+    from parity.run.rows.goldens import AnchorProposer, CaptureOptions, propose_oracle
     from parity.store.records.job import RunOptions
 
     rows = rows or []

@@ -90,7 +90,7 @@ def add(
 ) -> None:
     """Pin a model, capture its oracle, and write its row and spec."""
     from parity.reference.cases.built_in import CaseChoice
-    from parity.run.rows.add import NewRow, add_model
+    from parity.run.rows.add import NewRow, add_model, add_tiny
 
     if prompts and (only or max_length):
         raise BadInput("--case and --max-length choose built-in cases, so they do not go with --prompts.")
@@ -101,8 +101,6 @@ def add(
     cases, folder = CaseChoice(only or (), max_length), None
     new = NewRow(row, owner, prompts, tokens, backend, accept_incomplete, not no_oracle, cases)
     if tiny:
-        from parity.run.rows.tiny import add_tiny
-
         added, folder = add_tiny(find_workspace(), new, model, revision, seed or 0)
     else:
         added = add_model(find_workspace(), new, model, revision, trust_remote_code)
@@ -168,8 +166,7 @@ def cases(
     as_json: Json = False,
 ) -> None:
     """Say which of its model's windows, chunks and RoPE lengths a row's prompts reach."""
-    from parity.reference.cases.built_in import CaseChoice
-    from parity.reference.cases.edge_cases import how_to_reach
+    from parity.reference.cases.built_in import CaseChoice, how_to_reach
     from parity.run.rows.edit import adopt_cases, reach_of
     from parity.store.host.words import table
 

@@ -120,7 +120,7 @@ def run_and_show(
 ) -> None:
     """Plan the jobs, run them, print each result as it comes, and exit with the status of the whole."""
     from parity.cli.report.runs import baseline_lines, exit_status_lines, missing_warnings, summary_json, summary_lines
-    from parity.run.against import resolve_ref, run_against
+    from parity.run.again import resolve_ref, run_against
     from parity.run.executor import executor_here, executor_named
     from parity.run.executors.container import job_command
     from parity.run.pipeline import run_jobs
@@ -184,8 +184,8 @@ def reproduce(
 ) -> None:
     """Run a finding again, and record whether it is the same failure."""
     from parity.cli.report.runs import summary_json
+    from parity.run.again import reproduce
     from parity.run.executor import executor_here
-    from parity.run.reproduce import reproduce
     from parity.run.result import RunSummary
     from parity.store.records.job import RunOptions
 

@@ -107,7 +107,7 @@ class RecordedRun:
         """Return the error at some positions as a multiple of the noise."""
         return drift_of(self.ratios[where])
 
-    def is_clean(self, where: Mask | slice = slice(None)) -> bool:
+    def is_clean(self, where: Mask | slice) -> bool:
         """Return whether rounding can explain the error at some positions."""
         return self.share_of_limit(where) <= 1
 

@@ -28,7 +28,7 @@ _BLOCK_PROBE = 1.05
 PROBES = {fault: fault.probe for fault in CONSTANTS if fault.probe}
 
 
-def take_fingerprints(model: Any, oracle: Oracle, only: Collection[str] | None = None) -> Fingerprints | None:
+def take_fingerprints(model: Any, oracle: Oracle, only: Collection[str] | None) -> Fingerprints | None:
     """Return the effect of each known fault, or None if no fault moves this model beyond rounding.
 
     `only` holds the names of the faults that are wanted, or patterns such as `layers.*`.

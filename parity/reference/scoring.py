@@ -78,9 +78,7 @@ def best_tokens(model: Any, sequences: list[ForcedSequence], wanted: Ints) -> tu
     return top_ids, top_logits
 
 
-def rounding_errors(
-    reference: Reference, dtype: str, replay: Replay, logits: Floats, attention: str | None = None
-) -> Floats:
+def rounding_errors(reference: Reference, dtype: str, replay: Replay, logits: Floats, attention: str | None) -> Floats:
     """Return how far running the reference in `dtype` moves the `logits` of its candidates against each other."""
     with reference.computing_in(dtype, attention):
         return centre(replay.logits() - logits)

@@ -6,7 +6,7 @@ from typing import Any
 
 from parity.cli.report.result import ResultView
 from parity.errors import CANNOT_RUN, FAILED, OK
-from parity.run.against import EarlierRun
+from parity.run.again import EarlierRun
 from parity.run.forget import ForgetResult
 from parity.run.result import RunResult, RunSummary
 from parity.store.host import actions

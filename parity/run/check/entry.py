@@ -11,14 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
+import numpy as np
 from msgspec.structs import replace
 
 from parity.engines.servers.served import read_config
 from parity.errors import EXIT_STATUS, CannotRun
 from parity.explain.causes import Explanation
+from parity.judge.drift import errors_of
 from parity.reference.dequantized.model import refuse_unreadable
 from parity.run.check.oracle import OracleSource, calibration_for
-from parity.run.check.quality import Agreement, agreement
 from parity.run.check.request import CheckRequest
 from parity.run.check.target import FoundServer, check_target, engine_keys, trusted_target
 from parity.run.executor import executor_here
@@ -33,7 +34,9 @@ from parity.store.host.files import read_bytes
 from parity.store.ledger.receipts import StoredReceipt
 from parity.store.records.job import RunOptions
 from parity.store.records.oracle import Oracle
+from parity.store.records.receipt import Receipt
 from parity.store.records.row import Backend, Row, Suite
+from parity.store.records.trace import Output
 from parity.store.workspace.goldens import oracle_path, write_golden
 from parity.store.workspace.job import JobSpec
 from parity.store.workspace.oracles import pack
@@ -41,6 +44,19 @@ from parity.store.workspace.pins import config_file, make_pin, resolve
 from parity.store.workspace.root import Workspace
 from parity.store.workspace.rows import render_row, row_path
 from parity.store.workspace.suites import parse_prompts, render_prompts
+
+_LEAST_PROBABILITY = 1e-6
+"""The rest of the vocabulary counts as at least this likely, since a float32 sum cannot resolve less."""
+
+
+@dataclass(frozen=True, slots=True)
+class Agreement:
+    """How close an engine's distributions are to the oracle's. These figures are reported, and decide nothing."""
+
+    kl: float | None
+    """The mean KL divergence from the oracle to the engine, in nats. None without log-probabilities."""
+    top1: float | None
+    """The share of the judged positions at which both chose the same token. None if none was judged."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,3 +143,30 @@ def _run(job: JobSpec) -> tuple[RunResult, StoredReceipt]:
     if run.stored is None or run.unsaved:
         raise run.error or CannotRun(f"{run.unsaved}.")
     return run, run.stored
+
+
+def agreement(oracle: Oracle, receipt: Receipt) -> Agreement:
+    """Return the run's figures. Those of a quantized target are what its weights cost against the original ones."""
+    judgement = receipt.judgement
+    if judgement.quality:
+        return Agreement(judgement.quality.kl, judgement.quality.top1)
+    judged = sum(result.judged for result in judgement.prompts)
+    differing = sum(each.position < result.judged for result in judgement.prompts for each in result.divergences)
+    outputs = {stored.index: Output.restored(stored) for stored in receipt.outputs}
+    return Agreement(kl_divergence(oracle, outputs), 1 - differing / judged if judged else None)
+
+
+def kl_divergence(oracle: Oracle, outputs: dict[int, Output]) -> float | None:
+    """Return the mean over the positions, taking the oracle's candidates one by one and all other tokens as one.
+
+    A candidate that the engine did not list counts as being as likely as it could be, so this is a lower bound.
+    """
+    errors = errors_of(oracle, outputs)
+    if not (known := errors.listed > 1).any():
+        return None
+    logprobs = oracle.top_logprobs[errors.lines[known]].astype(np.float64)
+    p, q = (np.exp(np.minimum(each, 0)) for each in (logprobs, logprobs + errors.nats[known]))
+    p, q = (np.column_stack([each, np.maximum(1 - each.sum(axis=1), _LEAST_PROBABILITY)]) for each in (p, q))
+    p, q = (np.maximum(each, np.finfo(np.float64).tiny) for each in (p, q))
+    # The last two terms sum to zero, but keep each token's part positive when the sums are rounded.
+    return float((p * (np.log(p) - np.log(q)) - p + q).sum(axis=1).mean())

@@ -66,7 +66,7 @@ class GoldenFolder:
     dumps: list[Dump]
 
 
-def read_folder(folder: Path, eos_ids: Collection[int] = ()) -> GoldenFolder:
+def read_folder(folder: Path, eos_ids: Collection[int]) -> GoldenFolder:
     """Read a golden folder. It names no end token, so without `eos_ids` that is taken from outputs that end early."""
     if not folder.is_dir():
         raise BadInput(f"{folder} is not a folder.")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tomlkit
 
-from parity.run.check.quality import kl_divergence
+from parity.run.check.entry import kl_divergence
 from parity.store.records.golden import Expected, Golden
 from parity.store.records.oracle import Oracle
 from parity.store.records.trace import Output

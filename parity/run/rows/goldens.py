@@ -1,27 +1,36 @@
-"""Proposing the anchors of any number of targets in one revision, with a diagnosis for those that rounding moved."""
+"""Capturing a row's first oracle, and proposing goldens, which wait until a second signer approves.
+
+The anchors of any number of targets go in one revision, with a diagnosis for those that rounding moved.
+"""
 
 import dataclasses
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from parity.engines.follow import free_run, raise_first
-from parity.errors import CANNOT_RUN, FAILED, BadInput, CannotRun, EngineFailure
+from parity.errors import CANNOT_RUN, FAILED, BadInput, CannotRun, EngineFailure, unknown
 from parity.judge.verdict import judge
+from parity.reference.capture import Calibration, capture
+from parity.reference.model import Reference
+from parity.reference.trusted import capture_from_target
 from parity.review.actions.diagnose import DiagnosisInput, DraftDiagnosis, draft_diagnosis
 from parity.review.actions.review import stage
-from parity.review.actions.revise import RevisionRequest, draft_revision
+from parity.review.actions.revise import RevisionRequest, draft_revision, named_findings
+from parity.review.diff.changes import change_of, golden_at, is_refresh
 from parity.review.log.event_log import Finding
 from parity.review.log.events import abridged, write_event
 from parity.review.log.working_log import WorkingEventLog
+from parity.review.policy.pending import objections_to, uncovered_changes
+from parity.review.policy.permissions import reviewed_causes
 from parity.review.policy.state import FindingState, open_findings, state_of
 from parity.run.build import Builds
 from parity.run.explaining import cause_beyond_rounding
 from parity.run.judge_again import trace_of
 from parity.run.measure import LoadedTarget, measure
 from parity.run.pipeline import make_receipt
-from parity.run.rows.oracle import NothingToPropose, check_ready, golden_change, refuse_product_faults
 from parity.store.host.console import note
 from parity.store.host.words import count
 from parity.store.ledger.receipts import StoredReceipt, to_stored
@@ -30,11 +39,119 @@ from parity.store.records.golden import Golden
 from parity.store.records.job import RunOptions
 from parity.store.records.keys import Key
 from parity.store.records.review import Change, Revision, StoredEvent
-from parity.store.workspace.goldens import anchor_path
+from parity.store.records.row import Backend, Row
+from parity.store.workspace.goldens import anchor_path, oracle_path, unchanged_prompts, write_golden
+from parity.store.workspace.items import Item
 from parity.store.workspace.job import JobSpec
+from parity.store.workspace.oracles import pack
+from parity.store.workspace.protected import row_items
 from parity.store.workspace.root import Workspace
 from parity.store.workspace.rows import read_job, read_model_row, read_row
+from parity.store.workspace.suites import read_suite
 from parity.store.workspace.token_texts import token_texts
+
+
+@dataclass(frozen=True, slots=True)
+class CaptureOptions:
+    weights: Path | None = None
+    backend: Backend = "cpu"
+    from_target: str | None = None
+    """The trusted target that takes the reference's place."""
+    accept_incomplete: bool = False
+
+
+def _capture_row(workspace: Workspace, row: Row, options: CaptureOptions) -> tuple[Golden, bytes]:
+    """Capture an oracle for the row as it now stands, and return its JSON and its arrays."""
+    suite, wanted = read_suite(workspace, row), Calibration(accept_incomplete=options.accept_incomplete)
+    if name := options.from_target:
+        if name not in row.targets:
+            raise unknown("target", name, row.targets)
+        return pack(capture_from_target(workspace, row, suite, name, options.weights, wanted))
+    with Reference(workspace, row.model, options.weights, options.backend) as reference:
+        return pack(capture(reference, row, suite, wanted=wanted))
+
+
+def capture_first(workspace: Workspace, name: str, options: CaptureOptions) -> str:
+    """Write a row's first oracle, and return its path."""
+    row, path = read_model_row(workspace, name), oracle_path(name)
+    exists = BadInput(
+        f"{path} exists, and capture never overwrites. A new one needs review: `parity golden propose {name}`."
+    )
+    if workspace.has(path):
+        raise exists
+    golden, floats = _capture_row(workspace, row, options)
+    with workspace.locked():
+        if workspace.has(path):
+            raise exists
+        write_golden(workspace, path, golden, floats)
+    return path
+
+
+class NothingToPropose(BadInput):
+    """A capture gives the golden that is already there."""
+
+
+def propose_oracle(
+    workspace: Workspace, name: str, request: RevisionRequest, options: CaptureOptions
+) -> StoredEvent[Revision]:
+    """Propose a new oracle, in a revision that also covers its pin and prompts and removes outdated anchors."""
+    row = read_model_row(workspace, name)
+    _check_ready(workspace, request)
+    golden, floats = _capture_row(workspace, row, options)
+    with workspace.locked():
+        log = WorkingEventLog(workspace)
+        edits = uncovered_changes(log, request.base) if workspace.repository else []
+        inputs = [each for each in edits if Key(each.key).row == name and Key(each.key).kind in ("pin", "prompts")]
+        staged = [
+            _golden_change(log, Key.of("oracle", name), oracle_path(name), golden),
+            *_outdated_anchors(log, name, golden),
+        ]
+        revision = draft_revision(log, request, inputs + staged, [change.key for change in staged])
+        _refuse_product_faults(log, revision)
+        stage(workspace, staged[0].key, golden, floats)
+        write_event(workspace, revision)
+    return revision
+
+
+def _outdated_anchors(log: WorkingEventLog, row: str, oracle: Golden) -> list[Change]:
+    """Return the removal of each anchor that was made for another pin, or for none of these prompts."""
+    items, removals = log.items(row), []
+    for key in [key for key in map(Key, items) if key.kind == "anchor"]:
+        anchor = golden_at(log.workspace, items, key)
+        if anchor is None or anchor.pin != oracle.pin or not unchanged_prompts(anchor, oracle):
+            removals.append(change_of(key, items[key], None))
+    return removals
+
+
+def _check_ready(workspace: Workspace, request: RevisionRequest) -> None:
+    """Refuse now whatever would be refused after a long capture."""
+    log = WorkingEventLog(workspace)
+    named_findings(log, request)
+    log.need_signers()
+
+
+def _golden_change(log: WorkingEventLog, key: Key, path: str, golden: Golden) -> Change:
+    """Return the change to `golden` from the one on disk or, if that was deleted, from the committed one."""
+    row = key.row
+    tree = log.workspace if key in log.items(row) or not (log.head and log.head.has(path)) else log.head
+    items = row_items(tree, row)
+    if key in items and items[key].digest == digest(golden):
+        raise NothingToPropose(
+            f"the capture gives {path} exactly as {tree.label('it stands')}, so there is nothing to propose."
+        )
+    old = golden_at(tree, items, key)
+    refresh = bool(old and old.pin == golden.pin and is_refresh(old, golden, old.suite == golden.suite))
+    return replace(change_of(key, items.get(key), Item(path, digest(golden))), refresh=refresh)
+
+
+def _refuse_product_faults(log: WorkingEventLog, revision: StoredEvent[Revision]) -> None:
+    """Raise BadInput if a revision would make a golden of what an approved diagnosis calls the engine's fault."""
+    named = (log.findings[name] for name in revision.event.findings)
+    faults = [finding for finding in named if "product" in reviewed_causes(log, finding)]
+    for objection in objections_to(log, revision) if faults else ():
+        key = objection.change.key
+        if any(key.bears_on(finding.row, finding.target) for finding in faults):
+            raise BadInput(f"cannot propose {key}: {objection.reason}. Mend the engine instead.")
 
 
 def _decode_freely(loaded: LoadedTarget) -> tuple[str, Golden]:
@@ -99,7 +216,7 @@ class AnchorProposer:
     def for_targets(self, targets: list[tuple[str, str]]) -> StoredEvent[Revision]:
         """Propose the anchors of these rows and targets. With several, their open findings are named unasked."""
         jobs = [self._job(row, target) for row, target in dict.fromkeys(targets)]
-        check_ready(self.workspace, self.request)
+        _check_ready(self.workspace, self.request)
         is_bulk, proposed = len(jobs) > 1, []
         for job in jobs:
             try:
@@ -116,7 +233,7 @@ class AnchorProposer:
 
     def for_rounding(self, rows: list[str]) -> StoredEvent[Revision]:
         """Propose the anchor of each target, in these rows or in all, whose failure `explain` calls rounding."""
-        check_ready(self.workspace, self.request)
+        _check_ready(self.workspace, self.request)
         proposed = []
         for job in self._targets_that_left_their_anchors(rows):
             try:
@@ -161,7 +278,7 @@ class AnchorProposer:
         key = Key.of("anchor", job.row_name, job.target_name, platform)
         evidence = _evidence(dataclasses.replace(loaded, proposed_anchor=anchor), key)
         path = anchor_path(key.row, key.target, key.platform)
-        change = golden_change(WorkingEventLog(self.workspace), key, path, anchor)
+        change = _golden_change(WorkingEventLog(self.workspace), key, path, anchor)
         # It is today's output that becomes the anchor, so that is what must be rounding, and not the recorded failure.
         cause = cause_beyond_rounding(loaded, evidence.receipt) if ask_explain else None
         if cause:
@@ -188,7 +305,7 @@ class AnchorProposer:
             )
             for stored in runs.values():
                 log.add_receipt(revision.folder, stored)
-            refuse_product_faults(log, revision)
+            _refuse_product_faults(log, revision)
             for each in proposed:
                 stage(self.workspace, each.change.key, each.anchor, None)
             if diagnosis:
