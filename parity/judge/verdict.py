@@ -129,8 +129,8 @@ def _calibrated_pass(
     if reason := why_unjudged(results, trace, target) or why_too_weak(sample, target):
         return replace(judgement, inconclusive=reason)
     sizes = least_caught(sample, tokens_may_differ=True)
-    sharper = tokens_for_sharper_verdict(sample, sizes) if is_scored else None
-    return replace(judgement, would_catch=stated(sizes) or wrong_tokens(sample), sharper=sharper)
+    advice = tokens_for_sharper_verdict(sample, sizes) if is_scored else None
+    return replace(judgement, would_catch=stated(sizes) or wrong_tokens(sample), tokens_for_sharper_verdict=advice)
 
 
 def _allowances(sample: Sample) -> list[str]:

@@ -109,7 +109,7 @@ def test_what_a_pass_would_have_caught_is_caught(text):
 
 def test_the_tokens_that_a_sharper_verdict_is_said_to_need_are_enough():
     few = Text(12)
-    advice = few.judge(few.noise()).sharper
+    advice = few.judge(few.noise()).tokens_for_sharper_verdict
     assert advice.startswith("to catch RoPE theta off by 30%, judge about ")
     many = Text(int(advice.split()[-5].replace(",", "")) // TOKENS)
     assert many.count > few.count

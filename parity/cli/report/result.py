@@ -105,7 +105,7 @@ class ResultView:
             "inconclusive": judgement.inconclusive,
             "allowances": judgement.allowances,
             "would_catch": judgement.would_catch,
-            "sharper": judgement.sharper,
+            "sharper": judgement.tokens_for_sharper_verdict,
             "margins": [{**plain(each), "is_rounding": each.is_rounding} for each in judgement.margins],
             "uncommitted": judgement.uncommitted,
             "checks": [{**plain(check), "used": check.used} for check in judgement.checks],
@@ -132,7 +132,7 @@ class ResultView:
         if judgement.inconclusive:
             yield from indented(f"inconclusive: {judgement.inconclusive}")
         elif self.would_catch:
-            yield from (f"  {text}" for text in (self.would_catch, judgement.sharper) if text)
+            yield from (f"  {text}" for text in (self.would_catch, judgement.tokens_for_sharper_verdict) if text)
 
     def _divergence_lines(self, detail: Detail) -> Iterator[str]:
         diverging = self._diverging

@@ -3,6 +3,8 @@
 import math
 from typing import Literal
 
+from msgspec import field
+
 from parity.store.records.codec import Record
 from parity.store.records.quantization import Quality
 
@@ -143,7 +145,7 @@ class Judgement(Record):
     """Whether the target sets limits by hand, in place of those that follow from the reference's noise."""
     quality: Quality | None = None
     """What quantization costs, for a quantized target."""
-    sharper: str | None = None
+    tokens_for_sharper_verdict: str | None = field(default=None, name="sharper")
     """For a pass from IDs alone, how many tokens a sharper verdict would need."""
     margins: list[ReferenceMargin] = []
     uncommitted: "Judgement | None" = None
