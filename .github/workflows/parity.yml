@@ -80,7 +80,9 @@ jobs:
       - name: Install the CPU build of torch
         run: pip install torch --index-url https://download.pytorch.org/whl/cpu
       - name: Install parity
-        run: pip install "${PARITY_REQUIREMENT:?set it at the top of this workflow}"
+        run: |
+          pip install "${PARITY_REQUIREMENT:?set it at the top of this workflow}"
+          pip install "parity[quantized]" # adds this extra to the parity that is now installed
       # Build your engine here.
       - name: Run
         env:
