@@ -11,10 +11,13 @@ from parity.reference.patching import applied
 from testkit.models import save_tiny
 
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "num_key_value_heads": 2}
+GRANITE = {"num_local_experts": 2, "intermediate_size": 32}
+ROUTERS = (".mlp.gate.weight", ".router.layer.weight")
 
 
 @pytest.mark.parametrize(
-    ("architecture", "config"), [("qwen3_moe", EXPERTS), ("gpt_neox", {}), ("qwen3", {"tie_word_embeddings": True})]
+    ("architecture", "config"),
+    [("qwen3_moe", EXPERTS), ("granitemoe", GRANITE), ("gpt_neox", {}), ("qwen3", {"tie_word_embeddings": True})],
 )
 def test_the_inputs_of_each_product_and_the_cache_are_rounded(tmp_path, architecture, config):
     pin = Checkpoint(save_tiny(tmp_path, architecture, **config))
@@ -25,7 +28,7 @@ def test_the_inputs_of_each_product_and_the_cache_are_rounded(tmp_path, architec
             return model(torch.arange(8)[None], use_cache=False).logits
 
     exact = logits({})
-    for name in (name for name in pin.files if len(pin.shape(name)) == 2 and not name.endswith(".mlp.gate.weight")):
+    for name in (name for name in pin.files if len(pin.shape(name)) >= 2 and not name.endswith(ROUTERS)):
         is_only_a_table = name.endswith(("embed_tokens.weight", "embed_in.weight")) and architecture != "qwen3"
         assert torch.equal(logits({name: rounding}), exact) == is_only_a_table, name
     first, second = (logits({}, rounding, seed) - exact for seed in (0, 1))

@@ -14,7 +14,7 @@ from parity.quantization.checkpoint import Checkpoint
 from parity.quantization.registry import open_quantized
 from testkit import llama, ollama
 from testkit.published import MODELS, save_published
-from tests.support.quantized import editing, gpt_oss_mxfp4, problems
+from tests.support.quantized import ORIGINAL, editing, fixture, gpt_oss_mxfp4, problems
 
 
 @pytest.fixture(scope="module")
@@ -194,6 +194,13 @@ def test_a_check_refuses_what_it_cannot_map_before_it_captures_anything(model_of
     file = rewritten(file_of(model, "F16"), tmp_path / "model.gguf", **changes)
     done = empty.parity("check", "--model", model, "--command", "true", "--quantized", file, expect=2)
     assert words in done.err and "capturing" not in done.err
+
+
+def test_a_check_refuses_a_folder_that_it_cannot_read_before_it_captures_anything(empty, tmp_path):
+    with editing(folder := fixture("autoawq-int4", tmp_path / "awq")) as (tensors, _):
+        tensors["model.norm.weight"] = torch.ones(64, dtype=torch.int8)
+    done = empty.parity("check", "--model", ORIGINAL, "--command", "true", "--quantized", folder, expect=2)
+    assert "AWQ does not explain" in done.err and "capturing" not in done.err
 
 
 def test_a_header_that_is_cut_short_is_refused(model_of, tmp_path):

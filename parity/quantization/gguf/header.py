@@ -38,7 +38,7 @@ class Header:
         for _ in range(self._tensor_count):
             name = self._text()
             sizes = self._numbers("Q", self._number("I"))
-            yield TensorEntry(name, sizes[::-1], self._number("I"), self._number("Q"))
+            yield TensorEntry(name, sizes[::-1] or (1,), self._number("I"), self._number("Q"))
 
     def _values(self, kind: int, count: int) -> list[Any]:
         if kind == _STRING:
