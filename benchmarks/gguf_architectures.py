@@ -15,7 +15,7 @@ from pathlib import Path
 
 from transformers import AutoConfig
 
-from parity.quantization.gguf.file import GgufFile
+from parity.reference.quantization.gguf.file import GgufFile
 from testkit import llama
 from testkit.project import Project
 from testkit.published import MODELS, save_published
