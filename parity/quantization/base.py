@@ -69,7 +69,7 @@ class QuantizedWeights(ABC):
 
     @abstractmethod
     def check_headers(self, original: Checkpoint) -> None:
-        """Raise whichever refusal shows without reading a weight."""
+        """Raise whichever refusal shows in seconds. Only weights of an unknown layout may be sampled."""
 
     @abstractmethod
     def tensors(self, original: Checkpoint | None) -> Iterator[DequantizedTensor]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from parity.host.console import progress
-from parity.quantization.base import QuantizedWeights
+from parity.quantization.base import DequantizedTensor, QuantizedWeights
 from parity.quantization.checkpoint import Checkpoint
 from parity.quantization.dequantize import EMBEDDINGS, HEADS, TensorStorage
 from parity.quantization.rescaling import Rescaling
@@ -45,7 +45,7 @@ def compare_tensors(
             faults["weights"].append(f"{name} is not among the pin's tensors")
             continue
         stored_as, allowed = storage[name].stored_as, storage[name].allowed_error
-        limit = min(max(allowed * (_CALIBRATED if weights.calibrated else 1), _SIXTEEN_BITS), _LARGEST_ERROR)
+        limit = _limit(allowed * (_CALIBRATED if weights.calibrated else 1))
         if not (fault := _fault(found, expected, limit, stored_as)):
             losses += [TensorLoss(name, stored_as, float(f"{_error(found, expected):.3g}"))] if allowed else []
         elif _has_other_rope_layout(name, found, expected, limit, original):
@@ -58,6 +58,16 @@ def compare_tensors(
         for first, others in ((each, messages[1:]) for each in messages[:1])
     ]
     return Fidelity(problems, sorted(losses, key=lambda each: -each.error))
+
+
+def fault_of(tensor: DequantizedTensor, original: Checkpoint) -> str | None:
+    """Return how one tensor that was rounded to the nearest values differs too much from the pin's, if it does."""
+    fault = _fault(tensor.values, original.read(tensor.name).float(), _limit(tensor.allowed_error), tensor.stored_as)
+    return fault and f"{tensor.name} {fault}"
+
+
+def _limit(allowed: float) -> float:
+    return min(max(allowed, _SIXTEEN_BITS), _LARGEST_ERROR)
 
 
 def _expected(name: str, original: Checkpoint, rescaling: Rescaling | None) -> Tensor | None:

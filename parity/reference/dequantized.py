@@ -98,7 +98,7 @@ def reference_for(job: JobSpec, backend: Backend = "cpu") -> Reference:
 
 
 def refuse_unreadable(workspace: Workspace, pin: Pin, quantized: str) -> None:
-    """Refuse quantized weights that cannot be read or matched with the pin's, as far as the headers show that."""
+    """Refuse quantized weights that cannot be read or matched with the pin's, as far as seconds can show that."""
     from parity.quantization.checkpoint import Checkpoint
     from parity.quantization.registry import open_quantized
 

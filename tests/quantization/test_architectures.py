@@ -184,6 +184,7 @@ def spare(name):
     [
         ({"architecture": "gptoss"}, "pip install -U gguf"),
         ({"architecture": "bloom"}, "how llama.cpp's converter rearranges the architecture 'bloom'"),
+        ({"architecture": "xverse"}, "k_proj.weight differs"),
         ({"edit": spare("blk.0.attn_q.scale")}, "what the tensor blk.0.attn_q.scale is for"),
         ({"edit": spare("v.patch_embd.weight"), "rope.freq_base": 1e4}, "how Ollama's converter rearranges"),
         ({"edit": lambda tensors: tensors.update(counts=np.ones(1, "i4"))}, "tensor type I32"),

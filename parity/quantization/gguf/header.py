@@ -1,4 +1,4 @@
-"""A GGUF file's header. The `gguf` library is optional, and takes up to a minute to parse a large vocabulary."""
+"""A GGUF file's header. The `gguf` library is optional, and takes 20 seconds to parse a large vocabulary."""
 
 import os
 import struct

@@ -1,5 +1,6 @@
 """A GGUF file as quantized weights."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from parity.errors import BadInput
 from parity.quantization.base import DequantizedTensor, QuantizedWeights
 from parity.quantization.checkpoint import Checkpoint
 from parity.quantization.dequantize import HEADS
+from parity.quantization.fidelity import fault_of
 from parity.quantization.formats.settings import folder_settings
 from parity.quantization.gguf.file import OTHER_MODALITIES, GgufFile
 from parity.quantization.gguf.layout import KNOWN_ARCHITECTURES, restored
@@ -14,6 +16,9 @@ from parity.quantization.gguf.metadata import ROPE_TENSORS, metadata_differences
 from parity.quantization.gguf.names import TensorSource, is_standard, sources
 from parity.quantization.gguf.types import allowed_error, input_rounding
 from parity.schema.judgement import Problem
+
+_QUICK = 1e8
+"""A tensor with fewer values is dequantized and compared within seconds."""
 
 
 class GgufWeights(QuantizedWeights):
@@ -56,16 +61,29 @@ class GgufWeights(QuantizedWeights):
             faults += [f"{name} is missing" for name in needed if name not in places]
             spare = [name for name in self._left_over(places) if name != "output.weight"]
             faults += [f"{name} is not among the pin's tensors" for name in spare]
+            faults = faults or self._faults_of_first_layer(original, places)
         self.refuse_if_in_doubt(original, faults)
+
+    def _faults_of_first_layer(self, original: Checkpoint, places: dict[str, TensorSource]) -> list[str]:
+        """No header shows that a converter has reordered or shifted values, and one layer is quick to compare."""
+        sample = {
+            name: place
+            for name, place in places.items()
+            if place.parts[0].startswith("blk.0.") and not place.expert and math.prod(original.shape(name)) < _QUICK
+        }
+        return list(filter(None, (fault_of(each, original) for each in self._read(original, sample))))
 
     def tensors(self, original: Checkpoint | None) -> Iterator[DequantizedTensor]:
         if original is None:
             raise BadInput(f"{self.path} cannot be a pin. Pin its original, and name it in a target's `quantized`.")
-        file = self._file
-        places = sources(file, original)
+        places = sources(self._file, original)
         # A tensor that the pin lacks keeps a name of its own, so that the comparison reports it.
         for name in self._left_over(places):
             places[_head_name(original) if name == "output.weight" else name] = TensorSource((name,))
+        return self._read(original, places)
+
+    def _read(self, original: Checkpoint, places: dict[str, TensorSource]) -> Iterator[DequantizedTensor]:
+        file = self._file
         has_importance_matrix = file.value("quantize.imatrix.file") is not None
         for name, (owns, expert, rows) in places.items():
             kinds = [file.type_of(own) for own in owns]
