@@ -12,6 +12,7 @@ from parity.engines.base import Job, SetupMistake
 from parity.errors import CannotRun
 from parity.store.workspace.pins import local_file
 
+_MOST_PADDING = 0.005
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _HUB_CACHE = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/")
 
@@ -72,7 +73,7 @@ class Served:
         pinned = job.pin.repo
         if wanted and self.aliases and wanted not in self.aliases:
             return f"the server holds {', '.join(self.names) or self.source}, and the target names {wanted}"
-        if self.vocab_size and job.vocab_size not in (None, self.vocab_size):
+        if not vocabulary_fits(self.vocab_size, job.vocab_size):
             return f"the server's model has {self.vocab_size} tokens, and the row's has {job.vocab_size}"
         width = hidden_size_of(pinned_config(job)) if self.hidden_size else None
         if width not in (None, self.hidden_size):
@@ -85,6 +86,11 @@ class Served:
             f"the server holds {self.repo}, and the row pins {pinned}. "
             f"If that is a copy or conversion of it, set model = '{self.repo}' on the target"
         )
+
+
+def vocabulary_fits(served: int | None, pinned: int | None) -> bool:
+    """Return whether these can be one model's. A converter may drop the rows that only pad it, as for Gemma 3."""
+    return not (served and pinned) or (1 - _MOST_PADDING) * pinned <= served <= pinned
 
 
 def choose_model(names: list[str], wanted: str | None, *, required: bool) -> str:

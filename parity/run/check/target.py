@@ -1,5 +1,6 @@
 """Turning the options of a check into an ordinary target, with whatever the engine shows of itself filled in."""
 
+import operator
 import os
 import shlex
 import socket
@@ -15,7 +16,7 @@ from parity.engines.file import parse_dump
 from parity.engines.follow import free_run
 from parity.engines.registry import engine_class, standard_dtype
 from parity.engines.servers.detect import Detected, detect
-from parity.engines.servers.served import hidden_size_of, read_config
+from parity.engines.servers.served import hidden_size_of, read_config, vocabulary_fits
 from parity.errors import BadInput, CannotRun, EngineFailure, unknown
 from parity.reference.quantization.formats.settings import folder_settings, quantization_settings
 from parity.run.check.request import CheckRequest
@@ -72,11 +73,11 @@ class FoundServer:
         """Refuse a server whose model has another shape than `config` describes, or is from another repository."""
         facts, model = self.facts, request.model
         shapes = {
-            "a vocabulary of": (facts.vocab_size, config.get("vocab_size")),
-            "a hidden size of": (facts.hidden_size, hidden_size_of(config)),
+            "a vocabulary of": (facts.vocab_size, config.get("vocab_size"), vocabulary_fits),
+            "a hidden size of": (facts.hidden_size, hidden_size_of(config), operator.eq),
         }
-        for what, (found, expected) in shapes.items():
-            if found and expected and found != expected:
+        for what, (found, expected, fits) in shapes.items():
+            if found and expected and not fits(found, expected):
                 held = facts.model or next(iter(facts.names), None) or "its model"
                 raise CannotRun(
                     f"the server at {facts.url} holds another model: {held} has {what} {found:,}, and {model} has "

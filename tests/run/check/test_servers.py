@@ -82,11 +82,19 @@ def test_a_small_context_is_named_before_anything_is_decoded(user, server, is_ca
     assert "capturing" not in done.err and not server.bodies()
 
 
-@pytest.mark.parametrize(("shape", "words"), [({"n_vocab": 300}, "vocabulary of 300"), ({"n_embd": 96}, "size of 96")])
+@pytest.mark.parametrize(
+    ("shape", "words"),
+    [({"n_vocab": 300}, "vocabulary of 300"), ({"n_vocab": 250}, "vocabulary of 250"), ({"n_embd": 96}, "size of 96")],
+)
 def test_another_model_is_named_before_anything_is_decoded(user, server, shape, words):
     server.hooks["/v1/models"] = lambda body, reply: reply["data"][0]["meta"].update(shape)
     message = user.refusal("--url", server.url, "--dtype", "float32", expect=3)
     assert "holds another model" in message and words in message and not server.bodies()
+
+
+def test_a_vocabulary_without_its_padding_is_the_same_model(user, server):
+    server.hooks["/v1/models"] = lambda body, reply: reply["data"][0]["meta"].update(n_vocab=256)
+    user.check("--url", server.url, "--dtype", "float32", expect=0)
 
 
 @pytest.mark.parametrize("kind", ["llama-cpp", "vllm", "sglang"])
