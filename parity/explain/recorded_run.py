@@ -48,7 +48,9 @@ class RecordedRun:
     def errors(self) -> Errors:
         """The errors against the oracle, less what another expert at a near-tie can explain."""
         errors = errors_of(self.oracle, self.outputs)
-        return self.bounds.less_flips(errors) if self.bounds else errors
+        calm = self.bounds.less_flips(errors) if self.bounds else errors
+        # What moves most positions that far is the fault, and cutting it down would hide its direction.
+        return errors if 2 * (calm.squares < errors.squares).sum() > len(errors.lines) else calm
 
     @cached_property
     def bounds(self) -> Bounds | None:

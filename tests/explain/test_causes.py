@@ -1,12 +1,20 @@
-"""Which errors an explanation survives."""
+"""Which errors an explanation survives, and which it must not smooth away."""
 
+import dataclasses
 import json
 
+import numpy as np
 import pytest
 
 from parity.errors import CannotRun
 from parity.explain.causes import Explanation
+from parity.explain.explainer import Runners, find_causes
+from parity.explain.recorded_run import RecordedRun
+from parity.judge.verdict import judge
 from parity.store.host.words import table
+from parity.store.records.oracle import Ties
+from parity.store.records.row import Target
+from testkit.rounding import POSITIONS, World
 
 
 def test_missing_evidence_is_noted_and_a_mistake_in_parity_is_raised():
@@ -18,3 +26,14 @@ def test_missing_evidence_is_noted_and_a_mistake_in_parity_is_raised():
     assert [note.split()[2] for note in explanation.notes] == ["load", "run"]
     with pytest.raises(TypeError), explanation.noting_errors("count"):
         list(table(None))
+
+
+def test_a_fault_that_flips_could_explain_at_every_position_keeps_its_direction():
+    world = World()
+    everywhere = Ties(np.full(POSITIONS, 0.3), np.ones(POSITIONS), np.ones(POSITIONS))
+    oracle = dataclasses.replace(world.oracle, ties={"float16": everywhere})
+    target = Target("command", "cpu", "float16")
+    trace = world.trace(world.noise("float16") + 0.06 * world.directions["rope-theta"])
+    explanation = Explanation("row", "target", "receipt", "fail")
+    find_causes(RecordedRun(oracle, target, trace.outputs, judge(oracle, target, trace)), Runners(), explanation)
+    assert explanation.causes[0].summary.startswith("RoPE theta is about 6")
