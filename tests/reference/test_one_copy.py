@@ -61,6 +61,19 @@ def test_one_copy_computes_what_a_model_loaded_in_each_dtype_does(empty, tmp_pat
                 np.testing.assert_allclose(logprobs(model), logprobs(plain), atol=allowed)
 
 
+@pytest.mark.parametrize("rows", [1, 16, 37])
+def test_large_products_are_right_in_either_layout_of_the_weight(monkeypatch, rows):
+    monkeypatch.setattr(widening, "_CPU_PART", 2**17)
+    torch.manual_seed(0)
+    stored, states = torch.randn(3, 512, 512).bfloat16(), torch.randn(512, rows).T
+    ends = torch.tensor([rows // 2, rows // 2, rows], dtype=torch.int32)
+    for weights in (stored, stored.transpose(1, 2)):
+        wide, plain = widening.WidenedTensor(weights, torch.float32, torch.device("cpu")), weights.float()
+        torch.testing.assert_close(states @ wide[0], states @ plain[0], atol=1e-3, rtol=0)
+        expected = torch.cat([states[: rows // 2] @ plain[0], states[rows // 2 :] @ plain[2]])
+        torch.testing.assert_close(torch._grouped_mm(states, wide, ends), expected, atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
 def test_a_capture_of_long_prompts_never_widens_the_whole_head(empty, tmp_path, monkeypatch, architecture):
     monkeypatch.setattr(widening, "_CPU_PART", 5000)
