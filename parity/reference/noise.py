@@ -65,22 +65,30 @@ def _runs(reference: Reference, oracle: Oracle, dtype: str) -> list[Floats]:
     long = [index for index, length in enumerate(lengths) if length > EAGER_TOKENS]
     in_parts = bool(long) and reference.prefills_in_parts
 
+    def overflows(errors: Floats, indices: list[int]) -> bool:
+        return any(np.isnan(errors[oracle.spans[index]]).any() for index in indices)
+
     def run(attention: str | None, indices: list[int]) -> Floats:
         along = partial(errors_along, reference.model, oracle, indices, in_parts=in_parts and not attention)
         with step(f"measuring the reference's noise in {dtype}, with {attention or 'its usual'} attention"):
             with reference.computing_in(dtype, attention):
                 errors = along()
-            if dtype != "float16" or not any(np.isnan(errors[oracle.spans[index]]).any() for index in indices):
+            if dtype != "float16" or not overflows(errors, indices):
                 return errors
             note("the reference overflows in float16, so it is run with the precision of float16 and a wider range")
             with reference.computing_in("float32", attention), _float16_without_overflow(reference.model):
                 return along()
 
+    eager = run("eager", short)
     if dtype == "float32":
         # The oracle itself came from the usual attention, so one run that differs from it is enough.
-        eager = run("eager", short)
         return [np.where(np.isnan(eager), run(None, long), eager)]
-    return [run(None, short + long), *([run("eager", short)] if short else [])]
+    usual = run(None, short + long)
+    # A run that overflows would itself fail, so it must not widen the limits.
+    if overflows(eager, short):
+        note(f"warning: eager attention overflows in {dtype} with this model.")
+        return [usual]
+    return [usual, eager] if short else [usual]
 
 
 @contextmanager

@@ -97,6 +97,20 @@ def test_a_reference_that_overflows_in_float16_gets_the_noise_that_it_would_have
     empty.parity("run", "large", "--target", "narrow", expect=1)
 
 
+def test_an_eager_run_that_overflows_in_part_widens_no_limit(empty, tiny_model, monkeypatch):
+    errors_along = calibration.errors_along
+
+    def overflowing(model, *arguments, **named):
+        errors = errors_along(model, *arguments, **named)
+        if str(model.dtype) == "torch.bfloat16" and model.config._attn_implementation == "eager":
+            errors[0], errors[1:] = np.nan, 100
+        return errors
+
+    monkeypatch.setattr(calibration, "errors_along", overflowing)
+    assert "eager attention overflows in bfloat16" in add(empty, tiny_model).err
+    assert subject_of(empty).oracle.golden.noise["bfloat16"] < 1
+
+
 def test_a_model_that_cannot_be_calibrated_gets_its_oracle_only_if_the_user_accepts_that(
     empty, tiny_model, monkeypatch
 ):
