@@ -1,4 +1,4 @@
-"""Capturing an oracle from the reference."""
+"""The steps by which `OracleBuilder` captures an oracle from the reference."""
 
 import dataclasses
 from collections.abc import Collection, Iterator
@@ -55,11 +55,11 @@ class Calibration:
         return dataclasses.replace(oracle, golden=replace(oracle.golden, lacks=[*oracle.golden.lacks, *lacks]))
 
 
-_EVERYTHING = Calibration()
+EVERYTHING = Calibration()
 
 
 def capture(
-    reference: Reference, row: Row, suite: Suite, source: str | None = None, wanted: Calibration = _EVERYTHING
+    reference: Reference, row: Row, suite: Suite, source: str | None = None, wanted: Calibration = EVERYTHING
 ) -> Oracle:
     """Decode the suite and return its oracle. `source` names the prompts' file, if that is not yet the row's."""
     lacks = {}
@@ -119,7 +119,7 @@ def oracle_of(
     return Oracle(golden, top_ids, top_logprobs, reference.token_texts(set(top_ids.ravel().tolist())))
 
 
-def calibrate(reference: Reference, oracle: Oracle, wanted: Calibration = _EVERYTHING) -> Oracle:
+def calibrate(reference: Reference, oracle: Oracle, wanted: Calibration = EVERYTHING) -> Oracle:
     """Return the oracle with the reference's noise in each dtype, and with its fingerprints."""
     from parity.reference.architecture import blocks
     from parity.reference.fingerprints import take_fingerprints

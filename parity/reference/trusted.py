@@ -7,7 +7,6 @@ server, the reference says how far rounding may move them.
 import dataclasses
 import math
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
@@ -17,15 +16,13 @@ from parity.engines.follow import follow, free_run, raise_first
 from parity.engines.registry import engine_class, engine_for
 from parity.errors import BadInput, CannotRun, EngineFailure
 from parity.judge.noise import drift_of
-from parity.reference.cache import cached
 from parity.reference.capture import Calibration, calibrate, encode_suite, oracle_of
-from parity.reference.model import Reference, WeightlessReference
+from parity.reference.model import Reference
 from parity.store.host.console import note
 from parity.store.records.golden import Expected
 from parity.store.records.oracle import Floats, Oracle
 from parity.store.records.row import REFERENCE_DTYPES, Row, Suite, Target
 from parity.store.records.trace import NO_TOKEN, Output, Trace
-from parity.store.workspace.root import Workspace
 
 _SMALL_BATCH = 3
 _TWO_ENGINES = math.sqrt(2)
@@ -33,24 +30,21 @@ _TWO_ENGINES = math.sqrt(2)
 _LEAST_SHARE = 0.5
 
 
-def capture_from_target(
-    workspace: Workspace, row: Row, suite: Suite, name: str, weights: Path | None, wanted: Calibration
-) -> Oracle:
+def capture_from_target(reference: Reference, row: Row, suite: Suite, name: str, wanted: Calibration) -> Oracle:
     """Return an oracle of the target's own outputs. Its noise is how far they move in batches of other shapes."""
     target, fails = replace(row.targets[name], cases=None), f"'{name}' fails, so it gives no oracle: "
-    with WeightlessReference(workspace, row.model, weights) as reference:
-        prompts = encode_suite(reference, row, suite)
-        engine = engine_for(target, f"the target {name}")(reference.job.but(target=target, prompt_count=len(prompts)))
-        if not (engine.resumable and engine.gives_logprobs and target.logprobs):
-            raise BadInput(f"'{name}' cannot give an oracle: it must answer any prompt, with log-probabilities.")
-        note(f"capturing {len(prompts)} prompts from the target {name}")
-        with engine:
-            trace = _answers(engine, prompts, "decoding", fails)
-            if any((output.top_ids == NO_TOKEN).any() for output in trace.outputs.values()):
-                raise BadInput(f"'{name}' cannot give an oracle: it must list {engine.job.top_k} log-probabilities.")
-            oracle = oracle_of(reference, row, suite, prompts, trace, engine.identity())
-            runs = [run for run in _repeats(engine, oracle, fails) if drift_of(run)]
-            engine.finish()
+    prompts = encode_suite(reference, row, suite)
+    engine = engine_for(target, f"the target {name}")(reference.job.but(target=target, prompt_count=len(prompts)))
+    if not (engine.resumable and engine.gives_logprobs and target.logprobs):
+        raise BadInput(f"'{name}' cannot give an oracle: it must answer any prompt, with log-probabilities.")
+    note(f"capturing {len(prompts)} prompts from the target {name}")
+    with engine:
+        trace = _answers(engine, prompts, "decoding", fails)
+        if any((output.top_ids == NO_TOKEN).any() for output in trace.outputs.values()):
+            raise BadInput(f"'{name}' cannot give an oracle: it must list {engine.job.top_k} log-probabilities.")
+        oracle = oracle_of(reference, row, suite, prompts, trace, engine.identity())
+        runs = [run for run in _repeats(engine, oracle, fails) if drift_of(run)]
+        engine.finish()
     ran = engine.identity()
     oracle = _from_engine(oracle, engine, target=name, platform=ran.platform, weights=ran.weights)
     part = f"noise in {target.dtype}"
@@ -63,9 +57,9 @@ def capture_from_target(
 
 
 def capture_from_server(
-    reference: Reference, server: Target, row: Row, suite: Suite, prompts: list[Expected], wanted: Calibration
+    reference: Reference, server: Target, row: Row, suite: Suite, prompts: list[Expected]
 ) -> tuple[Suite, Oracle]:
-    """Return the prompts that a server answers, and its oracle. It is asked every time, and only the noise is cached.
+    """Return the prompts that a server answers, and its oracle, with no noise or fingerprints yet.
 
     An output is kept up to the first position at which the server lists fewer candidates than an oracle has.
     """
@@ -90,7 +84,7 @@ def capture_from_server(
     [(case, lines)] = suite.items()
     suite = {case: [lines[index] for index in asked]}
     oracle = oracle_of(reference, row, suite, shortened, Trace(asked, outputs), engine.identity())
-    return suite, _with_noise_of_two(reference, _from_engine(oracle, engine, target="at --reference-url"), wanted)
+    return suite, _from_engine(oracle, engine, target="at --reference-url")
 
 
 def _answers(engine: Engine, prompts: list[Expected], label: str, context: str = "") -> Trace:
@@ -108,18 +102,17 @@ def _from_engine(oracle: Oracle, engine: Engine, **facts: str) -> Oracle:
     return dataclasses.replace(oracle, golden=replace(oracle.golden, origin="trusted", made_with=made_with))
 
 
-def _with_noise_of_two(reference: Reference, served: Oracle, wanted: Calibration) -> Oracle:
-    """Return a server's oracle with the reference's fingerprints, and the noise between two engines."""
+def calibrate_along(reference: Reference, served: Oracle, wanted: Calibration) -> Oracle:
+    """Return the reference's own log-probabilities, noise and fingerprints along a server's tokens."""
+    from parity.reference.noise import errors_along
 
-    def calibrated() -> Oracle:
-        from parity.reference.noise import errors_along
+    with reference.numerics():
+        errors = errors_along(reference.model, served, range(len(served.spans)))
+    return calibrate(reference, dataclasses.replace(served, top_logprobs=served.top_logprobs + errors), wanted)
 
-        # The reference's noise is measured from its own log-probabilities of the server's tokens.
-        with reference.numerics():
-            errors = errors_along(reference.model, served, range(len(served.spans)))
-        return calibrate(reference, dataclasses.replace(served, top_logprobs=served.top_logprobs + errors), wanted)
 
-    own = cached(["served", served.golden, served.top_ids.tolist(), wanted, reference.job.target], Oracle, calibrated)
+def with_noise_of_two(served: Oracle, own: Oracle) -> Oracle:
+    """Return a server's oracle with the fingerprints of the reference's `own`, and the noise between two engines."""
     noise = {dtype: _TWO_ENGINES * errors for dtype, errors in own.noise.items()}
     golden = replace(own.golden, noise={dtype: _TWO_ENGINES * drift for dtype, drift in own.golden.noise.items()})
     return dataclasses.replace(own, golden=golden, top_logprobs=served.top_logprobs, noise=noise)

@@ -12,10 +12,10 @@ from parity.errors import BadInput, CannotRun, EngineFailure, unknown
 from parity.judge.limits import gate_of
 from parity.judge.verdict import Anchored, judge
 from parity.kernels.patches.proof import patch_labels, why_unproven
-from parity.reference.dequantized.model import reference_for
+from parity.reference.dequantized.model import WrongFiles, reference_for
 from parity.reference.model import Reference
 from parity.run.own_text import add_scores, decode_freely, should_score
-from parity.run.quantized import WrongFiles, quantized_golden
+from parity.run.quantized import quantized_golden
 from parity.store.host.console import note
 from parity.store.records.golden import Golden
 from parity.store.records.job import Measurement

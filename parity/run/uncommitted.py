@@ -11,15 +11,13 @@ from msgspec.structs import replace
 
 from parity.engines.follow import follow
 from parity.errors import BadInput, CannotRun
-from parity.reference.cache import cached
-from parity.reference.capture import capture
+from parity.reference.builder import OracleBuilder
 from parity.reference.cases.built_in import built_in_suite
 from parity.run.measure import LoadedTarget, labels_of, measure
 from parity.store.records.golden import Golden
 from parity.store.records.job import Measurement
 from parity.store.records.judgement import Judgement, Problem, ReferenceMargin
 from parity.store.records.labels import Label
-from parity.store.records.oracle import Oracle
 from parity.store.records.receipt import UncommittedRun
 from parity.store.records.row import REFERENCE_DTYPES, Case, Suite
 from parity.store.workspace.pins import resolve
@@ -52,8 +50,10 @@ def measure_with_built_in(loaded: LoadedTarget) -> Measurement:
         resolve(job.workspace, job.row.model, job.options.weights)
         margins = reference_margins(loaded, published.judgement, with_reports=True)
         published = dataclasses.replace(published, judgement=replace(published.judgement, margins=margins))
-        suite = cached(["built-in", job.row.model.files], Suite, lambda: _chosen(loaded))
-        return _joined(loaded, published, suite, measure(uncommitted_target(loaded, suite)))
+        with OracleBuilder(loaded.reference(), use_cache=True) as builder:
+            suite = builder.suite("built-in", built_in_suite)
+            built_in = _with_suite(loaded, suite, builder)
+        return _joined(loaded, published, suite, measure(built_in))
     except (CannotRun, BadInput) as error:
         if published.judgement.problems:  # "could not run" would hide this failure
             return _without_built_in(published, str(error))
@@ -63,14 +63,15 @@ def measure_with_built_in(loaded: LoadedTarget) -> Measurement:
 
 def uncommitted_target(loaded: LoadedTarget, suite: Suite) -> LoadedTarget:
     """Return the target with these prompts in place of the row's, and their oracle from the cache or the reference."""
+    with OracleBuilder(loaded.reference(), use_cache=True) as builder:
+        return _with_suite(loaded, suite, builder)
+
+
+def _with_suite(loaded: LoadedTarget, suite: Suite, builder: OracleBuilder) -> LoadedTarget:
     job = loaded.job
     row = replace(job.row, cases={name: Case(f"specs/prompts/{job.row_name}/{name}.jsonl") for name in suite})
-
-    def captured() -> Oracle:
-        with loaded.reference() as reference:
-            return capture(reference, row, suite, "the built-in cases")
-
-    return UncommittedTarget(dataclasses.replace(job, row=row), cached([row.model.files, suite], Oracle, captured))
+    oracle = builder.from_reference(row, suite, "the built-in cases")
+    return UncommittedTarget(dataclasses.replace(job, row=row), oracle)
 
 
 def reference_margins(loaded: LoadedTarget, judgement: Judgement, *, with_reports: bool) -> list[ReferenceMargin]:
@@ -104,11 +105,6 @@ def _reported_tokens(loaded: LoadedTarget) -> Iterator[tuple[str, str, int, int,
             at, expected = len(output.ids) - 1, prompts[index].ids
             if at < len(expected) and output.ids[at] != expected[at]:
                 yield name, target.dtype, index, at, output.ids[at]
-
-
-def _chosen(loaded: LoadedTarget) -> Suite:
-    with loaded.reference() as reference:
-        return built_in_suite(reference)
 
 
 def _without_built_in(published: Measurement, why: str) -> Measurement:

@@ -11,7 +11,7 @@ from parity.errors import BadInput
 from parity.judge.noise import drift_of
 from parity.reference.capture import Calibration, calibrate, decode_oracle
 from parity.reference.dequantized.activation_rounding import rounding_edits
-from parity.reference.dequantized.model import DequantizedReference
+from parity.reference.dequantized.model import DequantizedReference, WrongFiles
 from parity.reference.dequantized.quality import distributions, quality_of
 from parity.reference.model import Reference
 from parity.reference.noise import errors_along
@@ -28,13 +28,15 @@ _RUNS, _WHOLE_RUNS, _SHORT_TOKENS = 4, 2, 512
 """Long prompts take most of the time, so only the first runs have those with more than _SHORT_TOKENS."""
 
 
-def capture_quantized(
-    job: JobSpec, reference: Reference, oracle: Oracle, files: dict[str, str], losses: list[TensorLoss]
-) -> Oracle:
+def capture_quantized(job: JobSpec, reference: Reference, oracle: Oracle, files: dict[str, str]) -> Oracle:
     """Return the golden of a job's target. `reference` has its weights and is not yet started."""
     target, methods, inputs = job.target, [], {}
-    cache, weights = target.kv_cache, None
+    cache, weights, losses = target.kv_cache, None, list[TensorLoss]()
     if isinstance(reference, DequantizedReference):
+        note(f"{job} has no golden yet: comparing {target.quantized} with the pin")
+        problems, losses = reference.compare_with_pin()
+        if problems:
+            raise WrongFiles(problems, files)
         methods.append(reference.quantized.method)
         inputs = {name: each.round_inputs for name, each in reference.storage.items() if each.round_inputs}
         cache = cache or cache_type(reference.quantized.path)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from parity.errors import BadInput
+from parity.reference.cache import cached
 from parity.reference.hf.loading import opened, quiet_transformers
 from parity.reference.hf.quantized import plain_weights
 from parity.reference.model import Reference
@@ -14,9 +15,10 @@ from parity.store.host.scratch import large_scratch
 from parity.store.records.judgement import Problem
 from parity.store.records.quantization import UNFAITHFUL, TensorLoss
 from parity.store.records.row import Backend, Pin
+from parity.store.workspace.cache import stamp_of
 from parity.store.workspace.job import JobSpec
 from parity.store.workspace.pins import Weights, resolve
-from parity.store.workspace.quantized import files_have_changed, locate
+from parity.store.workspace.quantized import files_have_changed, locate, shard_names
 from parity.store.workspace.root import Workspace
 
 if TYPE_CHECKING:
@@ -24,6 +26,13 @@ if TYPE_CHECKING:
 
 _LARGE_MODEL = 2e9
 """With more parameters, the weights are held in float16, which loses far less than 8-bit activations do."""
+
+
+class WrongFiles(Exception):
+    """The quantized files are not the golden's, or no faithful copy of the pin, so no engine is run."""
+
+    def __init__(self, problems: list[Problem], hashes: dict[str, str]) -> None:
+        self.problems, self.hashes = problems, hashes
 
 
 class DequantizedReference(Reference):
@@ -99,11 +108,21 @@ def reference_for(job: JobSpec, backend: Backend = "cpu") -> Reference:
 
 def refuse_unreadable(workspace: Workspace, pin: Pin, quantized: str) -> None:
     """Refuse quantized weights that cannot be read or matched with the pin's, as far as seconds can show that."""
+    path = locate(workspace, quantized)
+    files = sorted(path.rglob("*")) if path.is_dir() else [path.with_name(name) for name in shard_names(path.name)]
+    # Hashing large files would delay the refusal. Stamps are enough, since the run itself reads the files again.
+    stamps = [(str(file), stamp_of(str(file))) for file in files]
+    cached(["readable", pin.files, stamps], bool, lambda: _headers_fit(workspace, pin, path))
+
+
+def _headers_fit(workspace: Workspace, pin: Pin, path: Path) -> bool:
+    """Return True, or raise the reason why not."""
     from parity.reference.quantization.checkpoint import Checkpoint
     from parity.reference.quantization.registry import open_quantized
 
-    weights = open_quantized(locate(workspace, quantized))
+    weights = open_quantized(path)
     with opened(resolve(workspace, pin), pin.trust_remote_code) as pinned:
         original = Checkpoint(pinned.folder, trust_remote_code=pin.trust_remote_code)
         original.config = pinned.config  # this one turns a config that cannot be loaded into a short message
         weights.check_headers(original)
+    return True

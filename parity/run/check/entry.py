@@ -6,7 +6,7 @@ The check is an ordinary run of an ordinary row. The row lies in a scratch works
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
@@ -19,7 +19,7 @@ from parity.errors import EXIT_STATUS, CannotRun
 from parity.explain.causes import Explanation
 from parity.judge.drift import errors_of
 from parity.reference.dequantized.model import refuse_unreadable
-from parity.run.check.oracle import OracleSource, calibration_for
+from parity.run.check.oracle import builder_for, oracle_for, suite_for
 from parity.run.check.request import CheckRequest
 from parity.run.check.target import FoundServer, check_target, engine_keys, trusted_target
 from parity.run.executor import executor_here
@@ -109,12 +109,11 @@ def _prepare(request: CheckRequest, workspace: Workspace) -> tuple[JobSpec, Foun
     if target.quantized:
         refuse_unreadable(workspace, pin, target.quantized)
     baseline = trusted_target(request, trusted, target) if trusted else None
-    with ExitStack() as until_done:
-        source, name = OracleSource(request, workspace, pin, servers, until_done), _row_name(request.model)
-        suite = source.suite(own)
+    with builder_for(request, workspace, pin, target) as builder:
+        name, suite = _row_name(request.model), suite_for(request, builder, own)
         cases = case_table(name, {case: (request.tokens, prompts) for case, prompts in suite.items()})
         row = Row(pin, cases=cases, targets={target.engine: target})
-        suite, oracle = source.oracle(row, suite, calibration_for(request, target), baseline)
+        suite, oracle = oracle_for(request, builder, row, suite, servers, baseline)
     _write(workspace, name, row, suite, oracle)
     options = RunOptions(request.command_line, engine_folder=Path.cwd())
     return JobSpec(workspace, name, row, target.engine, options), server

@@ -1,17 +1,14 @@
 """The prompts of a check, and an oracle that holds only what judging them needs."""
 
 import dataclasses
-from contextlib import ExitStack
-from functools import cached_property
 
 from parity.judge.known_faults import CONSTANTS, INT8
 from parity.judge.noise import SIXTEEN_BIT
-from parity.reference.cache import cached
-from parity.reference.capture import Calibration, capture, encode_suite
+from parity.reference.builder import OracleBuilder
+from parity.reference.capture import Calibration
 from parity.reference.cases.built_in import short_prompts
 from parity.reference.cases.texts import ENOUGH_TOKENS, varied
 from parity.reference.model import Reference
-from parity.reference.trusted import capture_from_server
 from parity.run.check.request import CheckRequest
 from parity.run.check.target import FoundServer
 from parity.run.rows.add import USER_CASE
@@ -48,60 +45,50 @@ def calibration_for(request: CheckRequest, target: Target) -> Calibration:
     return dataclasses.replace(wanted, fingerprints=_OF_WHOLE_MODEL, fingerprint_positions=_FINGERPRINT_POSITIONS)
 
 
-class OracleSource:
-    """Gives a check's prompts and oracle from the cache, and loads the reference only for what is not there."""
+def builder_for(request: CheckRequest, workspace: Workspace, pin: Pin, target: Target) -> OracleBuilder:
+    reference = Reference(workspace, pin, backend=request.reference_backend, batch_size=_BATCH)
+    return OracleBuilder(reference, calibration_for(request, target), use_cache=True)
 
-    def __init__(
-        self, request: CheckRequest, workspace: Workspace, pin: Pin, servers: list[FoundServer], until_done: ExitStack
-    ) -> None:
-        """The engine's server comes first among the `servers`, if it is one."""
-        self._request, self._workspace, self._pin = request, workspace, pin
-        self._servers, self._until_done = servers, until_done
 
-    @cached_property
-    def _reference(self) -> Reference:
-        reference = Reference(self._workspace, self._pin, backend=self._request.reference_backend, batch_size=_BATCH)
-        return self._until_done.enter_context(reference)
+def suite_for(request: CheckRequest, builder: OracleBuilder, own: list[Prompt]) -> Suite:
+    """Return the user's `own` prompts or else built-in ones, of which an engine that gives only IDs needs more."""
+    tokens = request.tokens
+    if own:
+        return {USER_CASE: with_tokens(own, tokens)}
+    case = "varied" if request.prompt_count or request.has_only_ids else "short"
+    total = request.prompt_count * tokens if request.prompt_count else ENOUGH_TOKENS
 
-    def suite(self, own: list[Prompt]) -> Suite:
-        """Return the user's `own` prompts or else built-in ones, of which an engine that gives only IDs needs more."""
-        request, tokens = self._request, self._request.tokens
-        if own:
-            return {USER_CASE: with_tokens(own, tokens)}
-        case = "varied" if request.prompt_count or request.has_only_ids else "short"
-        total = request.prompt_count * tokens if request.prompt_count else ENOUGH_TOKENS
+    def choose(reference: Reference) -> Suite:
+        prompts = varied(reference, total, tokens) if case == "varied" else short_prompts(reference, tokens)
+        return {case: with_tokens(prompts, tokens)}
 
-        def choose() -> Suite:
-            reference = self._reference
-            prompts = varied(reference, total, tokens) if case == "varied" else short_prompts(reference, tokens)
-            return {case: with_tokens(prompts, tokens)}
+    return builder.suite([case, total, tokens], choose)
 
-        return cached([self._pin.files, case, total, tokens], Suite, choose)
 
-    def oracle(self, row: Row, suite: Suite, wanted: Calibration, trusted: Target | None) -> tuple[Suite, Oracle]:
-        """Return the oracle of the reference or else of a `trusted` server, after the prompts that it holds."""
-        if trusted:
-            return capture_from_server(self._reference, trusted, row, suite, self._accepted_prompts(row, suite), wanted)
+def oracle_for(
+    request: CheckRequest,
+    builder: OracleBuilder,
+    row: Row,
+    suite: Suite,
+    servers: list[FoundServer],
+    trusted: Target | None,
+) -> tuple[Suite, Oracle]:
+    """Return the oracle of the reference or else of a `trusted` server, after the prompts that it holds.
 
-        def compute() -> Oracle:
-            self._accepted_prompts(row, suite)
-            return capture(self._reference, row, suite, self._source, wanted)
+    The engine's server comes first among the `servers`, if it is one. Each may refuse the prompts.
+    """
+    source = str(request.prompts or "the built-in prompts")
+    [target] = row.targets.values()
 
-        oracle = cached([self._pin.files, suite, wanted, self._request.reference_backend], Oracle, compute)
-        for server in self._servers:
-            server.check_context(oracle.golden.prompts)
-        return suite, oracle
-
-    def _accepted_prompts(self, row: Row, suite: Suite) -> list[Expected]:
-        """Return the tokenized prompts, once the servers have had the chance to refuse them."""
-        prompts = encode_suite(self._reference, row, suite, self._source)
-        for server in self._servers:
+    def vet(prompts: list[Expected]) -> None:
+        for server in servers:
             server.check_context(prompts)
-        [target] = row.targets.values()
         if target.server_url:
-            self._servers[0].try_one_token(self._reference.job.but(target=target), prompts[0])
-        return prompts
+            servers[0].try_one_token(builder.reference.job.but(target=target), prompts[0])
 
-    @property
-    def _source(self) -> str:
-        return str(self._request.prompts or "the built-in prompts")
+    if trusted:
+        return builder.from_server(row, suite, trusted, source, vet)
+    oracle = builder.from_reference(row, suite, source, vet)
+    for server in servers:  # an oracle from the cache has not been vetted
+        server.check_context(oracle.golden.prompts)
+    return suite, oracle

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 from parity.errors import BadInput
-from parity.reference.capture import Calibration, capture, encode_suite
+from parity.reference.builder import OracleBuilder
+from parity.reference.capture import Calibration, encode_suite
 from parity.reference.cases.built_in import CaseChoice, Cases, built_in, warn_of_unreached
 from parity.reference.hf.loading import collector_paused
 from parity.reference.model import Reference, WeightlessReference
@@ -73,17 +74,20 @@ def add_pinned(
 ) -> Row:
     """Add a row for a pin whose files are in `weights`, if that is given. `files` are written with the row."""
     own, path = _own_prompts(new), oracle_path(new.name)
-    with (Reference if new.with_oracle else WeightlessReference)(workspace, pin, weights, new.backend) as reference:
+    kind = Reference if new.with_oracle else WeightlessReference
+    wanted = Calibration(accept_incomplete=new.accept_incomplete)
+    with OracleBuilder(kind(workspace, pin, weights, new.backend), wanted) as builder:
+        reference = builder.reference
         cases: Cases = {USER_CASE: (new.tokens, own)} if own else built_in(reference, new.tokens, new.cases)
         table, owner = case_table(new.name, cases), new.owner or workspace.git_user
         row = Row(pin, cases=table, targets=DEFAULT_TARGETS, owner=owner, description=new.description)
         suite = {case: with_tokens(prompts, tokens) for case, (tokens, prompts) in cases.items()}
         check_prompts(workspace, new.name, cases)
-        source, wanted = str(new.prompts) if own else None, Calibration(accept_incomplete=new.accept_incomplete)
+        source = str(new.prompts) if own else None
         goldens, floats = {}, None
         if new.with_oracle:
             earlier = _earlier_oracle(workspace, path, row, suite)
-            goldens[path], floats = earlier or pack(capture(reference, row, suite, source, wanted))
+            goldens[path], floats = earlier or pack(builder.from_reference(row, suite, source))
         # Without an oracle, this is also where a prompt that does not fit is refused.
         warn_of_unreached(new.name, reference, encode_suite(reference, row, suite, source))
     write_row(workspace, new.name, row, cases, goldens, floats, files)

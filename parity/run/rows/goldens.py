@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from parity.engines.follow import free_run, raise_first
 from parity.errors import CANNOT_RUN, FAILED, BadInput, CannotRun, EngineFailure, unknown
 from parity.judge.verdict import judge
-from parity.reference.capture import Calibration, capture
-from parity.reference.model import Reference
-from parity.reference.trusted import capture_from_target
+from parity.reference.builder import OracleBuilder
+from parity.reference.capture import Calibration
+from parity.reference.model import Reference, WeightlessReference
 from parity.review.actions.diagnose import DiagnosisInput, DraftDiagnosis, draft_diagnosis
 from parity.review.actions.review import stage
 from parity.review.actions.revise import RevisionRequest, draft_revision, named_findings
@@ -63,12 +63,14 @@ class CaptureOptions:
 def _capture_row(workspace: Workspace, row: Row, options: CaptureOptions) -> tuple[Golden, bytes]:
     """Capture an oracle for the row as it now stands, and return its JSON and its arrays."""
     suite, wanted = read_suite(workspace, row), Calibration(accept_incomplete=options.accept_incomplete)
-    if name := options.from_target:
-        if name not in row.targets:
-            raise unknown("target", name, row.targets)
-        return pack(capture_from_target(workspace, row, suite, name, options.weights, wanted))
-    with Reference(workspace, row.model, options.weights, options.backend) as reference:
-        return pack(capture(reference, row, suite, wanted=wanted))
+    name = options.from_target
+    if not name:
+        with OracleBuilder(Reference(workspace, row.model, options.weights, options.backend), wanted) as builder:
+            return pack(builder.from_reference(row, suite))
+    if name not in row.targets:
+        raise unknown("target", name, row.targets)
+    with OracleBuilder(WeightlessReference(workspace, row.model, options.weights), wanted) as builder:
+        return pack(builder.from_target(row, suite, name))
 
 
 def capture_first(workspace: Workspace, name: str, options: CaptureOptions) -> str:

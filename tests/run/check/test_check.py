@@ -159,7 +159,7 @@ def test_a_dump_passes_until_one_id_changes(user):
     ],
 )
 def test_a_mistake_is_refused_before_the_reference_runs(user, monkeypatch, options, status, words):
-    monkeypatch.setattr("parity.run.check.entry.OracleSource", None)
+    monkeypatch.setattr("parity.run.check.entry.builder_for", None)
     user.write("two.json", "[[1], [2]]")
     user.write("four.json", "[[1], [2], [3], [4]]")
     assert words in user.refusal(*options, expect=status)
