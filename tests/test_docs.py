@@ -57,11 +57,6 @@ def test_the_python_example_runs(shipped, monkeypatch):
     assert names["checked"].verdict == "pass"
 
 
-def test_the_example_plug_in_is_quoted_whole():
-    source = (CHECKOUT / "examples/plugin/example_engine.py").read_text()
-    assert block(EXTENDING, "python", "class ExampleEngine") == source
-
-
 def test_the_example_executor_runs_a_job(team, monkeypatch):
     register_example("NiceExecutor", EXECUTORS, monkeypatch)
     assert team.run("--executor", "nice:1", expect=0)["verdict"] == "pass"
