@@ -13,8 +13,8 @@ from parity.cli.help import TASKS
 PAGE = Path(__file__).resolve().parents[1] / "docs/reference/commands.md"
 INTRODUCTION = """# Commands
 
-`parity COMMAND --help` explains each option. Every command takes `--json`, and `parity -C DIR ...` runs as if it were
-started in DIR. `python scripts/command_reference.py` generates this page.
+`parity COMMAND --help` lists a command's options. Every command takes `--json`, and `parity -C DIR ...` runs as if it
+were started in DIR. `python scripts/command_reference.py` generates this page.
 """
 
 
@@ -31,10 +31,7 @@ def item(command: Any, name: str) -> str:
     arguments = [each for each in command.params if each.param_type_name == "argument"]
     usage = " ".join([name, *(each.metavar or each.name.upper() for each in arguments)])
     summary = " ".join(command.help.split("\n\n")[0].split())
-    flags = [each.opts[0] for each in command.params if each not in arguments and not each.hidden]
-    flags.remove("--json")
-    text = f"- **`{usage}`**: {summary}\n"
-    return f"{text}  Options: `{' '.join(flags)}`\n" if flags else text
+    return f"- `{usage}`: {summary}\n"
 
 
 def reference() -> str:

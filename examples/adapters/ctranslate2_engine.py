@@ -1,4 +1,7 @@
-"""CTranslate2 as a command engine: python ctranslate2_engine.py CONVERTED_FOLDER"""
+"""CTranslate2 as a command engine: python ctranslate2_engine.py CONVERTED_FOLDER
+
+Convert with: ct2-transformers-converter --model MODEL --output_dir DIR --quantization float32
+"""
 
 import json
 import sys

@@ -1,4 +1,7 @@
-"""ONNX Runtime GenAI as a command engine: python onnxruntime_genai_engine.py CONVERTED_FOLDER"""
+"""ONNX Runtime GenAI as a command engine: python onnxruntime_genai_engine.py CONVERTED_FOLDER
+
+Convert with: python -m onnxruntime_genai.models.builder -i MODEL -o DIR -p fp32 -e cpu
+"""
 
 import json
 import sys
