@@ -27,6 +27,7 @@ _MEASURED = ("error", "inexact", "slow", "unseen-cost", "flaky", "range", "race"
 class KernelRow(RowKind):
     rests_on_repository = False  # a receipt lists the task's files and all that they import
     starts_own_processes = True
+    has_timings = True
 
     def measure(self, job: JobSpec) -> Measurement:
         from parity.kernels.run import measure

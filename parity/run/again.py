@@ -25,9 +25,9 @@ from parity.store.records.codec import FORMAT, now
 from parity.store.records.job import RunOptions
 from parity.store.records.receipt import Receipt
 from parity.store.records.review import Reproduction, StoredEvent
+from parity.store.workspace.goldens import oracle_path
 from parity.store.workspace.job import JobSpec
 from parity.store.workspace.root import Workspace
-from parity.store.workspace.row_kind import kind_of
 from parity.store.workspace.rows import read_job
 
 Conclusion = Literal["predates", "differs", "introduced", "fixed", "passes", "unknown"]
@@ -114,7 +114,7 @@ def _job_in(old: Workspace, job: JobSpec) -> JobSpec:
     try:
         then = read_job(old, job.row_name, job.target_name, job.options)
     except BadInput:
-        if not kind_of(job.row).has_goldens:
+        if not job.workspace.has(oracle_path(job.row_name)):
             raise
         then = dataclasses.replace(job, workspace=old, goldens_from=job.workspace)
     if then.target.borrows_server:

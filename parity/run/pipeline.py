@@ -74,9 +74,11 @@ def run_jobs(workspace: Workspace, jobs: list[JobSpec], executor: Executor, poli
 
 def _withdraw_pass(job: JobSpec, reason: str) -> None:
     """Record that an engine which last passed on this machine can no longer run here."""
-    workspace, is_whole = job.workspace, kind_of(job.row).has_goldens and not job.options.cases
+    if not kind_of(job.row).withdraws_pass(job):
+        return
+    workspace = job.workspace
     last = Ledger(workspace).latest().get((job.row_name, job.target_name))
-    if is_whole and last and last.verdict == "pass" and receipts.origin(workspace, last.id) == "here":
+    if last and last.verdict == "pass" and receipts.origin(workspace, last.id) == "here":
         passed = receipts.find(workspace, last.id).receipt.judgement
         nothing = Measurement(Identity(last.platform), Judgement(passed.gate, passed.against, [], inconclusive=reason))
         with suppress(BadInput):  # its `sources` are gone, which makes the pass stale by itself

@@ -132,7 +132,7 @@ def _target_detail(
     verdicts: list[Verdict],
     is_detailed: bool,
 ) -> TargetDetail:
-    has_timings = row.definition is not None and not kind_of(row.definition).has_goldens
+    has_timings = row.definition is not None and kind_of(row.definition).has_timings
     run = target.latest
     latest = receipts.find(workspace, run.id) if run and (run.verdict == "fail" or has_timings) else None
     own = [each for each in row.findings if each.state.finding.target == target.target]

@@ -72,6 +72,11 @@ class Finding:
         return [failure for failure in self.failures if not failure.joins] or self.failures
 
     @property
+    def has_oracle(self) -> bool:
+        """Whether the run was held to an oracle, which can be explained and proposed anew. A kernel's is not."""
+        return Key.of("oracle", self.row) in self.first.inputs
+
+    @property
     def left_only_its_anchor(self) -> bool:
         """Whether the run broke no limit, and failed only because its IDs differ from its anchor's."""
         return self.first.anchored and {symptom.code for symptom in self.first.symptoms} == {"divergence"}

@@ -1,5 +1,6 @@
 """The kind of row that holds an engine to a model's golden token IDs."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from parity.errors import BadInput, unknown
@@ -11,7 +12,8 @@ from parity.store.records.receipt import Identity, Receipt
 from parity.store.records.row import Row
 from parity.store.workspace.items import Items, item
 from parity.store.workspace.job import JobSpec
-from parity.store.workspace.row_kind import RowKind
+from parity.store.workspace.root import Workspace
+from parity.store.workspace.row_kind import DoctorCheck, RowKind
 from parity.store.workspace.suites import read_suite
 from parity.store.workspace.tree import Tree
 
@@ -66,6 +68,14 @@ class ModelRow(RowKind):
 
     def reads(self, row: Row, path: str) -> bool:
         return any(case.prompts == path for case in row.cases.values())
+
+    def withdraws_pass(self, job: JobSpec) -> bool:
+        return not job.options.cases
+
+    def readiness(self, workspace: Workspace, name: str, row: Row) -> Iterable[DoctorCheck]:
+        from parity.run.status.doctor import model_checks
+
+        return model_checks(workspace, name, row)
 
     def check_row(self, row: Row, keys: set[str], where: str) -> None:
         if "model" not in keys:

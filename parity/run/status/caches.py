@@ -22,13 +22,12 @@ from parity.store.records.codec import convert, parse_toml
 from parity.store.records.keys import Key
 from parity.store.records.receipt import Receipt
 from parity.store.records.row import Row, Target
-from parity.store.records.target_table import parse_target
 from parity.store.workspace.cache import MIN_AGE_NS, Stamp, read_cache, stamp_of, write_cache
 from parity.store.workspace.items import Item, Items
 from parity.store.workspace.protected import row_items
 from parity.store.workspace.root import Workspace
-from parity.store.workspace.row_kind import kind_of
-from parity.store.workspace.rows import parse_row, read_row, row_path
+from parity.store.workspace.row_kind import RowKind, kind_of
+from parity.store.workspace.rows import parse_row, read_row, row_path, target_parser
 from parity.store.workspace.tree import DiskTree
 
 Digests = list[tuple[str, str, str]]
@@ -67,8 +66,8 @@ class RowCache:
             return self._read_files(name, with_items)
         items = {Key(key): Item(path, digest) for key, path, digest in entry.digests or ()}
         row = parse_row(entry.table, row_path(name))
-        has_engine = kind_of(row).has_goldens
-        targets = {target: self._target(table, has_engine) for target, table in entry.targets.items()}
+        kind = kind_of(row)
+        targets = {target: self._target(table, kind) for target, table in entry.targets.items()}
         return CachedRow(replace(row, targets=targets), items)
 
     def save(self, names: set[str]) -> None:
@@ -101,8 +100,8 @@ class RowCache:
                 self._has_changed = True
 
 
-def _parse_target(table: bytes, has_engine: bool) -> Target:
-    return parse_target(msgspec.msgpack.decode(table), "a cached target", has_engine=has_engine)
+def _parse_target(table: bytes, kind: RowKind) -> Target:
+    return target_parser(kind)(msgspec.msgpack.decode(table), "a cached target")
 
 
 class _StampedTree(DiskTree):

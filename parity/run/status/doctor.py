@@ -3,10 +3,9 @@
 import platform
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Literal, get_args
+from typing import get_args
 
 from parity.engines.code import plugin_file
 from parity.engines.devices import find_device
@@ -19,7 +18,7 @@ from parity.store.records.row import Backend, Row
 from parity.store.workspace.oracles import read_oracle
 from parity.store.workspace.pins import local_file
 from parity.store.workspace.root import Workspace
-from parity.store.workspace.row_kind import kind_of
+from parity.store.workspace.row_kind import DoctorCheck, kind_of
 from parity.store.workspace.rows import read_row, row_names, row_path
 from parity.store.workspace.suites import read_suite
 
@@ -30,13 +29,6 @@ _LIBRARIES = {
     "ray": "Only --ray needs it: install parity's extra `fleet`.",
 }
 _PROGRAMS = {"git": "The guard needs it.", "ssh-keygen": "Signing and the guard need it: install OpenSSH."}
-
-
-@dataclass(frozen=True, slots=True)
-class DoctorCheck:
-    name: str
-    state: Literal["ok", "missing", "broken", "warning"]
-    detail: str
 
 
 def examine(folder: Path) -> list[DoctorCheck]:
@@ -90,14 +82,17 @@ def _signers(workspace: Workspace) -> DoctorCheck:
 def _row(workspace: Workspace, name: str) -> Iterator[DoctorCheck]:
     try:
         row = read_row(workspace, name)
-        if kind_of(row).has_goldens:
-            read_oracle(workspace, name, row, read_suite(workspace, row))
-            for target_name, target in row.targets.items():
-                engine_for(target, f"{row_path(name)}: [targets.{target_name}]")
-            yield _weights(workspace, name, row)
-            yield from _programs(workspace, name, row)
+        yield from kind_of(row).readiness(workspace, name, row)
     except ParityError as error:
         yield DoctorCheck(f"row {name}", "broken", str(error))
+
+
+def model_checks(workspace: Workspace, name: str, row: Row) -> Iterator[DoctorCheck]:
+    read_oracle(workspace, name, row, read_suite(workspace, row))
+    for target_name, target in row.targets.items():
+        engine_for(target, f"{row_path(name)}: [targets.{target_name}]")
+    yield _weights(workspace, name, row)
+    yield from _programs(workspace, name, row)
 
 
 def _weights(workspace: Workspace, name: str, row: Row) -> DoctorCheck:

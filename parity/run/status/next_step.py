@@ -12,7 +12,6 @@ from parity.review.trust import WORKING_ALONE, advice_without_a_key, has_one_per
 from parity.store.records.keys import Key
 from parity.store.records.review import Cause, Revision, StoredEvent
 from parity.store.records.row import Row
-from parity.store.workspace.row_kind import kind_of
 
 Action = Literal["diagnose", "review", "revise", "propose-anchor", "run"]
 
@@ -41,9 +40,8 @@ def next_step(log: WorkingEventLog, state: FindingState, row: Row | None) -> Ste
         if state.stage != "reviewed" and (remains := _why_not_retired(log, finding)):
             return Step(f"{remains}, so sign a diagnosis", diagnose)
         return Step("its target is gone, so retire it", f"parity revise {_finding_flags(finding)}")
-    has_goldens = kind_of(row).has_goldens
     if state.stage == "reviewed" and state.diagnosis:
-        return _remedy(log, finding, state.diagnosis.event.cause, has_goldens=has_goldens)
+        return _remedy(log, finding, state.diagnosis.event.cause)
     if _is_from_an_old_pin(log, finding):
         if not _has_other_weights(log, finding):
             return Step("its pin has moved, so a diagnosis needs a new run", f"parity reproduce {finding.id}")
@@ -52,7 +50,7 @@ def next_step(log: WorkingEventLog, state: FindingState, row: Row | None) -> Ste
     if state.stage == "rejected":
         return Step("the diagnosis was rejected, so write another", diagnose, "diagnose")
     hint = f" (`parity explain {finding.row} --target {finding.target}` suggests one)"
-    return Step(f"sign a diagnosis with its cause{hint if has_goldens else ''}", diagnose, "diagnose")
+    return Step(f"sign a diagnosis with its cause{hint if finding.has_oracle else ''}", diagnose, "diagnose")
 
 
 def signing_advice(log: WorkingEventLog) -> str:
@@ -107,7 +105,7 @@ def _is_from_an_old_pin(log: WorkingEventLog, finding: Finding) -> bool:
     return all(stored.receipt.inputs.get(pin) != log.digest(pin) for stored in log.receipts_of(finding))
 
 
-def _remedy(log: WorkingEventLog, finding: Finding, cause: Cause, *, has_goldens: bool) -> Step:
+def _remedy(log: WorkingEventLog, finding: Finding, cause: Cause) -> Step:
     run, named = f"parity run {finding.row} --target {finding.target}", _finding_flags(finding)
     edited = unapproved_inputs(log, finding, current_inputs(log, finding), finding.first.platform)
     if cause in ("product", "environment"):
@@ -119,7 +117,7 @@ def _remedy(log: WorkingEventLog, finding: Finding, cause: Cause, *, has_goldens
         return Step("pass the gate", run, "run")
     if cause == "contract":
         return Step("edit the limit, and have that reviewed", f"parity revise {named}", "revise")
-    if cause == "anchor" and not has_goldens:
+    if cause == "anchor" and not finding.has_oracle:
         return Step("correct the reference, and have that reviewed", f"parity revise {named}")
     if cause == "anchor" and finding.first.anchored:
         command = f"parity golden propose {finding.row} --target {finding.target} {named}"
@@ -130,5 +128,5 @@ def _remedy(log: WorkingEventLog, finding: Finding, cause: Cause, *, has_goldens
     propose = f"parity golden propose {finding.row} {named}"
     if any(Key(key).kind in ("pin", "prompts") for key in edited):
         return Step("propose the golden for the corrected pin or prompts", propose)
-    repin = "" if not has_goldens else f" (if the pin is what is wrong: `parity pin {finding.row} && {propose}`)"
+    repin = f" (if the pin is what is wrong: `parity pin {finding.row} && {propose}`)" if finding.has_oracle else ""
     return Step(f"put the right files in place and pass the gate{repin}", run)

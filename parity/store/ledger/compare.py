@@ -8,7 +8,6 @@ from parity.store.records.changes import changed_keys
 from parity.store.records.codec import plain
 from parity.store.records.receipt import Receipt, StoredOutput
 from parity.store.records.trace import NO_TOKEN, Output
-from parity.store.workspace.row_kind import kind_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,9 +71,10 @@ class OutputComparison:
 
 def compare_outputs(first: Receipt, second: Receipt) -> OutputComparison:
     """Compare the prompts that both runs answered. Runs follow their oracle's prefixes, so it must be the same one."""
-    if not (kind_of(first).has_goldens and kind_of(second).has_goldens):
+    oracles = [run.inputs.get(f"oracle:{run.row}") for run in (first, second)]
+    if None in oracles:
         return OutputComparison(not_comparable="a kernel's run stores no outputs")
-    if first.inputs.get(f"oracle:{first.row}") != second.inputs.get(f"oracle:{second.row}"):
+    if oracles[0] != oracles[1]:
         return OutputComparison(not_comparable="the two runs followed different oracles")
     old, new = ({stored.index: stored for stored in run.outputs} for run in (first, second))
     shared = sorted(old.keys() & new.keys())

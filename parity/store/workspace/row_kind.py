@@ -6,10 +6,11 @@ installed, so it imports them only inside the methods that run a job.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import cache
 from pkgutil import resolve_name
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from parity.errors import unknown
 from parity.store.records.job import Measurement
@@ -29,9 +30,21 @@ ROW_KINDS = {
 }
 
 
+@dataclass(frozen=True, slots=True)
+class DoctorCheck:
+    name: str
+    state: Literal["ok", "missing", "broken", "warning"]
+    detail: str
+
+
 class RowKind(ABC):
     has_goldens: ClassVar[bool] = False
-    """Whether the row is held to golden token IDs, so that it can be captured, anchored and explained."""
+    """Whether the row is held to golden token IDs, so that it can be captured, anchored and explained.
+
+    Only `rows.py` asks, as it reads a row. Other code calls a method of the kind, or looks at the run in hand.
+    """
+    has_timings: ClassVar[bool] = False
+    """Whether `timings` may find any, for which a report must read a passing run's whole receipt."""
     rests_on_repository: ClassVar[bool] = True
     """Whether a change anywhere in the repository makes a pass stale, for a target that names no `sources`."""
     starts_own_processes: ClassVar[bool] = False
@@ -65,6 +78,14 @@ class RowKind(ABC):
         """Return what tells a problem from others with the same code. `normalize` drops what varies between runs."""
         is_broken_limit = problem.code in {check.name for check in receipt.judgement.checks}
         return None if is_broken_limit else normalize(problem.message)
+
+    def withdraws_pass(self, job: JobSpec) -> bool:
+        """Return whether the target's last pass stops counting if this job cannot run."""
+        return False
+
+    def readiness(self, workspace: Workspace, name: str, row: Row) -> Iterable[DoctorCheck]:
+        """Return what `doctor` says of a row. Raise a ParityError if the row is broken."""
+        return []
 
     def check_row(self, row: Row, keys: set[str], where: str) -> None:  # noqa: B027
         """Raise BadInput if a row lacks something that this kind needs. `keys` are those that its file spells out."""

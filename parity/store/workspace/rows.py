@@ -1,5 +1,7 @@
 """Reading and writing `models/<row>.toml`."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,7 +13,7 @@ from parity.store.records.row import Case, Row, Target
 from parity.store.records.target_table import parse_target
 from parity.store.workspace.job import JobSpec
 from parity.store.workspace.root import Workspace
-from parity.store.workspace.row_kind import kind_name, kind_of
+from parity.store.workspace.row_kind import RowKind, kind_name, kind_of
 from parity.store.workspace.tree import DiskTree, Tree
 
 
@@ -57,12 +59,16 @@ def parse_row(data: dict[str, Any], where: str) -> Row:
     except BadInput:
         check_tables(data.get("cases"), Case, "case", where)
         raise
-    has_engine = kind_of(row, where).has_goldens
+    parse = target_parser(kind_of(row, where))
     targets = {
-        name: parse_target(table, f"{where}: [targets.{check_name(name, 'target')}]", has_engine=has_engine)
-        for name, table in (tables or {}).items()
+        name: parse(table, f"{where}: [targets.{check_name(name, 'target')}]") for name, table in (tables or {}).items()
     }
     return replace(row, targets=targets)
+
+
+def target_parser(kind: RowKind) -> Callable[[Any, str], Target]:
+    """Return the function that reads a target's table. Only a model's targets may have an engine's own keys."""
+    return partial(parse_target, has_engine=kind.has_goldens)
 
 
 def target_of(row: Row, row_name: str, name: str) -> Target:
