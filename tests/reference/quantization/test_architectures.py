@@ -10,8 +10,11 @@ import torch
 
 from benchmarks.gguf_architectures import checked, file_of
 from parity.errors import BadInput
+from parity.reference.dequantized.model import refuse_unreadable
 from parity.reference.quantization.checkpoint import Checkpoint
 from parity.reference.quantization.registry import open_quantized
+from parity.store.workspace.pins import make_pin
+from parity.store.workspace.root import Workspace
 from testkit import llama, ollama
 from testkit.published import MODELS, save_published
 from tests.support.quantized import ORIGINAL, editing, fixture, gpt_oss_mxfp4, problems
@@ -202,6 +205,19 @@ def test_a_check_refuses_a_folder_that_it_cannot_read_before_it_captures_anythin
         tensors["model.norm.weight"] = torch.ones(64, dtype=torch.int8)
     done = empty.parity("check", "--model", ORIGINAL, "--command", "true", "--quantized", folder, expect=2)
     assert "AWQ does not explain" in done.err and "capturing" not in done.err
+
+
+def test_readable_files_are_looked_at_again_only_once_they_change(empty, tmp_path, monkeypatch):
+    folder, workspace = fixture("autoawq-int4", tmp_path / "awq"), Workspace(empty.root)
+    pin = make_pin(workspace, str(ORIGINAL), None, False)
+    refuse_unreadable(workspace, pin, str(folder))
+    with monkeypatch.context() as patch:
+        patch.setattr("parity.reference.quantization.registry.open_quantized", None)
+        refuse_unreadable(workspace, pin, str(folder))
+    with editing(folder) as (tensors, _):
+        tensors["model.norm.weight"] = torch.ones(64, dtype=torch.int8)
+    with pytest.raises(BadInput, match="AWQ does not explain"):
+        refuse_unreadable(workspace, pin, str(folder))
 
 
 def test_a_header_that_is_cut_short_is_refused(model_of, tmp_path):

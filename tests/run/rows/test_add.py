@@ -100,7 +100,7 @@ def test_commands_find_the_workspace_from_below_or_with_dash_c(project, tmp_path
 
 @pytest.fixture
 def no_capture(monkeypatch):
-    monkeypatch.setattr("parity.run.rows.add.capture", lambda *_: pytest.fail("the oracle was captured"))
+    monkeypatch.setattr("parity.reference.builder.capture", lambda *_: pytest.fail("the oracle was captured"))
 
 
 @pytest.mark.parametrize(
