@@ -1,8 +1,5 @@
 """Reading results: `status`, `history`, `show`, `compare` and `report`."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +9,7 @@ from parity.cli.common import Json, Row, find_workspace, group, say, say_json, s
 from parity.cli.report.styles import STATUS_STYLES
 from parity.errors import BadInput
 from parity.store.host.console import note, paused
+from parity.store.host.python import collector_paused
 
 app = group()
 
@@ -19,20 +17,8 @@ ReceiptId = Annotated[str, typer.Argument(metavar="ID", help="The start of a rec
 _STDOUT = Path("-")
 
 
-@contextmanager
-def _without_cycle_collection() -> Iterator[None]:
-    """Pause the collector. `status` keeps nearly all that it makes, which would be searched again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 @app.command()
-@_without_cycle_collection()
+@collector_paused()
 def status(
     row: Annotated[str | None, typer.Argument(metavar="[ROW]", help="Default: every row.")] = None,
     as_json: Json = False,

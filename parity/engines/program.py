@@ -55,4 +55,4 @@ def weights_folder(job: Job) -> Path:
     weights = resolve(job.workspace, job.pin, job.weights)
     if mismatch := weights.mismatch(job.pin):
         raise EngineFailure("wrong-weights", mismatch)
-    return min(weights.paths.values(), key=lambda path: len(path.parts)).parent.absolute()
+    return weights.folder

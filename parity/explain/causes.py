@@ -71,10 +71,6 @@ class Explanation:
             self.note_unchecked(f"Could not {what} ({brief(error)}).")
 
 
-def counted(positions: int) -> str:
-    return f"{positions} position{'s' * (positions != 1)}"
-
-
 def prompt_list(indices: list[int]) -> str:
     return f"prompt{'s' * (len(indices) > 1)} {', '.join(map(str, indices))}"
 

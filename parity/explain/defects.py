@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import cast, get_args
 
-from parity.explain.causes import Cause, counted
+from parity.explain.causes import Cause
 from parity.explain.recorded_run import RecordedRun
 from parity.judge.checks import Sample, not_argmax
+from parity.store.host.words import count
 from parity.store.records.judgement import CauseName, Problem
 from parity.store.records.quantization import UNFAITHFUL
 from parity.store.records.review import Cause as Blame
@@ -67,7 +68,7 @@ def _choices(run: RecordedRun) -> Iterator[Cause]:
     if not passed_over:
         return
     where = "prompt {}, position {}".format(*passed_over[0])
-    evidence = f"at {counted(len(passed_over))} it chose another token than {source}"
+    evidence = f"at {count(len(passed_over), 'position')} it chose another token than {source}"
     repeats = all(token in prompts[index].prompt_ids + prompts[index].ids[:at] for index, at, token in passed_over)
     others_fine = not run.has_logprobs or source == "its own best" or run.is_clean(run.errors.gaps == 0)
     if others_fine and all(token in ends for _, _, token in passed_over):

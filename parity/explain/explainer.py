@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from parity.engines.base import Engine
 from parity.explain.asking_again import bisect, repeat_requests
-from parity.explain.causes import Cause, Explanation, changed_code, changed_setting, counted, differences_text
+from parity.explain.causes import Cause, Explanation, changed_code, changed_setting, differences_text
 from parity.explain.defects import file_faults, output_defects
 from parity.explain.golden import contradictions, recheck
 from parity.explain.likeness import (
@@ -27,6 +27,7 @@ from parity.reference.edges import edges_of
 from parity.reference.hf.engine import TransformersEngine
 from parity.reference.model import Reference
 from parity.store.host.console import note
+from parity.store.host.words import count
 from parity.store.records.row import Limits
 from parity.store.workspace.goldens import oracle_path, quantized_path
 
@@ -186,7 +187,7 @@ def _only_rounding(inquiry: Inquiry) -> list[Cause]:
     else:
         evidence = "without log-probabilities a small fault would not show"
     if differing := sum(len(result.divergences) for result in run.judgement.prompts):
-        evidence = f"the engine leaves the {run.judgement.against} at {counted(differing)}, but {evidence}"
+        evidence = f"the engine leaves the {run.judgement.against} at {count(differing, 'position')}, but {evidence}"
     if differences:
         evidence += f". Since the last pass: {differences_text(differences)}"
     within = "the target's own limits" if run.target.limits != Limits() else "the reference's own noise"

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from parity.engines.follow import batches
-from parity.explain.causes import Cause, counted, prompt_list
+from parity.explain.causes import Cause, prompt_list
 from parity.explain.recorded_run import RecordedRun, ratio_limit
 from parity.judge.drift import Mask
+from parity.store.host.words import count
 from parity.store.records import edges
 from parity.store.records.judgement import CauseName
 from parity.store.records.oracle import Floats, Ints
@@ -173,8 +174,8 @@ def error_pattern(run: RecordedRun, onset: Onset | None) -> ErrorPattern | None:
     if np.median(levels[inside]) - np.median(levels[rest]) < np.log(_MOSTLY_WRONG):
         return None
     evidence = (
-        f"the error is {run.ratio(inside):.3g} times the noise at the {counted(int(inside.sum()))} {best.words}, "
-        f"and {run.ratio(rest):.2g} times at the other {rest.sum()}"
+        f"the error is {run.ratio(inside):.3g} times the noise at the {count(int(inside.sum()), 'position')} "
+        f"{best.words}, and {run.ratio(rest):.2g} times at the other {rest.sum()}"
     )
     is_decisive = run.ratio(inside) > _DECISIVE_RATIO
     return ErrorPattern(Cause(best.name, f"the engine goes wrong only {best.words}", evidence, best.where), is_decisive)

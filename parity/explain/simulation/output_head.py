@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from parity.explain.causes import Cause, counted
+from parity.explain.causes import Cause
 from parity.explain.recorded_run import RecordedRun
 from parity.explain.simulation.simulator import sequence_to_simulate
 from parity.reference.patching import applied, on_input
 from parity.reference.replay import select_sequences
+from parity.store.host.words import count
 from parity.store.records.trace import NO_TOKEN
 
 _TOKENS = 500
@@ -36,7 +37,7 @@ def wrong_head(run: RecordedRun, model: Any) -> Cause | None:
     if ids.shape[1] < 2 or ids.max() >= size:
         return None
     if np.abs(logprobs + np.log(size)).max() < 0.05:
-        evidence = f"every token is equally likely at all {counted(len(ids))} that were looked at"
+        evidence = f"every token is equally likely at all {count(len(ids), 'position')} that were looked at"
         return Cause("weights", "the output head or the last norm holds only zeros", evidence, "the output head")
     chosen = [each for each in sequences.values() if each in chosen]
     states = torch.cat([_last_states(model, each.ids)[-len(each.lines) :] for each in chosen])
@@ -50,9 +51,9 @@ def wrong_head(run: RecordedRun, model: Any) -> Cause | None:
     if not (abs(related) < _UNRELATED and found > max(_FOLLOWS * expected, _LEAST_CORRELATION)):
         return None
     evidence = (
-        f"over {counted(len(ids))}, the engine's candidates are unrelated to the reference's. Yet positions with "
-        f"similar last hidden states in the reference share candidates (r = {found:.2f}), as they do when the "
-        f"reference is given a random head (r = {expected:.2f})"
+        f"over {count(len(ids), 'position')}, the engine's candidates are unrelated to the reference's. Yet "
+        f"positions with similar last hidden states in the reference share candidates (r = {found:.2f}), as they do "
+        f"when the reference is given a random head (r = {expected:.2f})"
     )
     return Cause("weights", _SUMMARY, evidence, "the output head")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from parity.explain.causes import Cause, counted
+from parity.explain.causes import Cause
 from parity.explain.likeness import evident_dtype
 from parity.explain.recorded_run import RecordedRun, accounts_for, explained, ratio_limit
 from parity.explain.simulation.fault import SimulatedFault
@@ -20,6 +20,7 @@ from parity.reference.model import Reference
 from parity.reference.patching import ModelChange, applied
 from parity.reference.quantization.rounding import to_integers
 from parity.reference.replay import ForcedSequence, Replay, sequence_of
+from parity.store.host.words import count
 from parity.store.records.oracle import Floats
 from parity.store.records.trace import NO_TOKEN
 
@@ -67,7 +68,7 @@ class FaultFit:
     def cause(self) -> Cause:
         evidence = (
             f"giving the reference that fault takes the error from {self.before:.3g} times {self.noise} "
-            f"to {self.after:.2g}, over {counted(self.positions)}"
+            f"to {self.after:.2g}, over {count(self.positions, 'position')}"
         )
         return Cause(self.fault.name, self.fault.words(self.size), evidence, self.fault.where)
 

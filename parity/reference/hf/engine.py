@@ -14,10 +14,11 @@ from msgspec.structs import replace
 from parity.engines.base import Engine, EngineSettings, Job
 from parity.engines.devices import Device, find_device, rounds_float32
 from parity.errors import BadInput, CannotRun, EngineFailure, brief
-from parity.reference.hf.loading import ModelFolder, collector_paused, context_length, load_model, opened
+from parity.reference.hf.loading import ModelFolder, context_length, load_model, opened
 from parity.reference.hf.placement import Placement, execution_devices, place
 from parity.reference.hf.quantized import plain_weights
 from parity.store.host.console import note, step
+from parity.store.host.python import collector_paused
 from parity.store.records.receipt import Identity
 from parity.store.records.row import REFERENCE_DTYPES
 from parity.store.records.trace import Output, Request

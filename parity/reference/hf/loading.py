@@ -1,7 +1,6 @@
 """Reading a checkpoint's config and headers, and loading exactly its pinned files and nothing beside them."""
 
 import copy
-import gc
 import logging
 import math
 import re
@@ -121,18 +120,6 @@ def is_out_of_memory(error: BaseException) -> bool:
     import torch
 
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Pause the garbage collector, which would spend seconds scanning the objects of torch and transformers."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 @contextmanager

@@ -14,11 +14,11 @@ from parity.errors import BadInput
 from parity.reference.builder import OracleBuilder
 from parity.reference.capture import Calibration, encode_suite
 from parity.reference.cases.built_in import CaseChoice, Cases, built_in, warn_of_unreached
-from parity.reference.hf.loading import collector_paused
 from parity.reference.model import Reference, WeightlessReference
 from parity.run.rows.init import scaffold, write_spec
 from parity.store.host.console import note, step
 from parity.store.host.files import read_bytes, write_atomic
+from parity.store.host.python import collector_paused
 from parity.store.records.codec import check_name, parse_json
 from parity.store.records.golden import Golden
 from parity.store.records.row import DEFAULT_TOKENS, Backend, Case, Pin, Prompt, Row, Seeded, Suite, Target

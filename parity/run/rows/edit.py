@@ -41,7 +41,7 @@ def model_folder(workspace: Workspace, name: str) -> Path:
     weights = resolve(workspace, pin)
     if mismatch := weights.mismatch(pin):
         raise BadInput(mismatch)
-    return min(weights.paths.values(), key=lambda path: len(path.parts)).parent.absolute()
+    return weights.folder
 
 
 def repin(workspace: Workspace, name: str, model: str | None, revision: str | None) -> list[str]:

@@ -1,7 +1,10 @@
-"""Starting another Python process on this very copy of parity."""
+"""This Python process, and starting another on this very copy of parity."""
 
+import gc
 import hashlib
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parents[2]
@@ -11,6 +14,18 @@ _START = (
     "import sys; sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]; import parity; del sys.path[0]; "
     "from {} import main; main()"
 )
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Pause the garbage collector, which would spend seconds scanning many new objects that all stay in use."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def own_code_digest() -> str:

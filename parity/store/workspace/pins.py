@@ -58,6 +58,10 @@ class Weights:
     paths: dict[str, Path]
     hashes: dict[str, str]
 
+    @property
+    def folder(self) -> Path:
+        return min(self.paths.values(), key=lambda path: len(path.parts)).parent.absolute()
+
     def mismatch(self, pin: Pin) -> str | None:
         wrong = [
             f"{name} has SHA-256 {found[:12]}, but the pin says {pin.files[name][:12]}"
