@@ -5,7 +5,7 @@ from typing import Any
 from typer.core import TyperGroup
 
 TASKS = {
-    "Start here": ("check",),
+    "Start here": ("check", "audit", "soak"),
     "Set up": ("init", "add", "cases", "import", "weights", "doctor"),
     "Run": ("run", "ingest"),
     "See results": ("status", "show", "history", "compare", "report"),

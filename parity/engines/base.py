@@ -18,6 +18,7 @@ from parity.store.records.receipt import Identity
 from parity.store.records.row import Pin, Target
 from parity.store.records.trace import Output, Request
 from parity.store.workspace.root import Workspace
+from parity.store.workspace.token_texts import token_texts
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,9 @@ class Job:
     def but(self, **changes: Any) -> "Job":
         """Return a copy of this job with some fields changed."""
         return replace(self, **changes)
+
+    def texts_of(self, ids: set[int]) -> dict[int, str]:
+        return token_texts(self.workspace, self.pin, ids, self.weights)
 
 
 class SetupMistake(DidNotStart):

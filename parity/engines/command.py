@@ -79,7 +79,9 @@ class CommandEngine(Engine):
                 outputs = [output_of(each.ids, each.logprobs, job.top_k) for each in self._outputs(reply)]
                 for request, given, output in zip(requests, reply.outputs or (), outputs, strict=False):
                     if given.prompt_ids is not None and given.prompt_ids != request.ids:
-                        output.wrong_prompt = f"the engine {prompt_difference(request.ids, given.prompt_ids)}"
+                        output.wrong_prompt = (
+                            f"the engine {prompt_difference(request.ids, given.prompt_ids, self.job.texts_of)}"
+                        )
                 self._evidence.runtime |= storable(reply.runtime or {})
         finally:
             self._has_run = True

@@ -3,12 +3,13 @@
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
 
 from parity.errors import EngineFailure
+from parity.store.host.words import quoted
 from parity.store.records.changes import first_difference
 from parity.store.records.trace import Output, Request
 
@@ -16,6 +17,7 @@ T = TypeVar("T")
 Scored = Sequence[tuple[int, float | None]]
 """One position's candidates. Many JSON writers turn NaN into null."""
 
+_MOST_SHOWN = 160
 _PRINTF_NON_FINITE = re.compile(rb"[\[,:]\s*[-+]?(nan|inf)(\(ind\))?\s*[\],}]", re.IGNORECASE)
 
 
@@ -58,13 +60,30 @@ def output_of(ids: list[int], logprobs: Sequence[Scored] | None, top_k: int) -> 
     return Output.of(ids, known, top_k)
 
 
-def prompt_difference(expected: list[int], found: list[int]) -> str:
-    """Return how an engine's prompt IDs differ from the golden's, as the end of a sentence about that engine."""
-    at = first_difference(expected, found)
-    return (
-        f"tokenizes this prompt differently from token {at}: {found[at : at + 4]} where the golden has "
-        f"{expected[at : at + 4]} ({len(found)} tokens against {len(expected)})"
-    )
+def prompt_difference(expected: list[int], found: list[int], texts_of: Callable[[set[int]], Mapping[int, str]]) -> str:
+    """Return how an engine's prompt differs from the right one, as the end of a sentence about that engine."""
+    texts = texts_of({*expected, *found})
+
+    def pieces(ids: list[int]) -> list[str]:
+        return [texts.get(token, f"<{token}>") for token in ids]
+
+    def shown(ids: list[int]) -> str:
+        text = "".join(pieces(ids))
+        return quoted(text if len(text) <= _MOST_SHOWN else f"{text[: _MOST_SHOWN - 40]} ... {text[-35:]}")
+
+    start = first_difference(expected, found)
+    end = min(first_difference(expected[::-1], found[::-1]), len(expected) - start, len(found) - start)
+    right, wrong = expected[start : len(expected) - end], found[start : len(found) - end]
+    place = f"after {shown(expected[max(start - 6, 0) : start])}" if end else "at the end"
+    if not start or (not right and found[len(wrong) :] == expected) or (not wrong and expected[len(right) :] == found):
+        place = "at the start"
+        right, wrong = (right, wrong) if not start else (expected[: len(right)], found[: len(wrong)])
+    if not (right and wrong):
+        return f"{'adds' if wrong else 'drops'} {shown(wrong or right)} {place}"
+    if "".join(pieces(right)) != "".join(pieces(wrong)):
+        return f"has {shown(wrong)} {place}, where the model has {shown(right)}"
+    own, other = (" ".join(map(quoted, pieces(each[:5]))) for each in (right, wrong))
+    return f"splits the text {place} into {other}, where the model's tokenizer has {own}"
 
 
 def storable(facts: dict[str, Any]) -> dict[str, Any]:

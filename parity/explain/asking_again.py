@@ -10,11 +10,12 @@ from msgspec import structs
 from parity.engines.base import Engine
 from parity.engines.follow import batches, follow, free_run
 from parity.errors import CannotRun
-from parity.explain.causes import Cause, prompt_list
+from parity.explain.causes import prompt_list
 from parity.explain.positions import Onset
 from parity.explain.recorded_run import RecordedRun, ratio_limit
 from parity.store.host.console import progress
 from parity.store.records.golden import Expected
+from parity.store.records.judgement import Cause
 from parity.store.records.trace import NO_TOKEN
 
 _SHORT = 300

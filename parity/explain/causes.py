@@ -10,20 +10,9 @@ from parity.errors import ParityError, brief
 from parity.store.host.console import step
 from parity.store.host.python import PACKAGE
 from parity.store.ledger.compare import Difference
-from parity.store.records.judgement import CauseName
-from parity.store.records.review import Cause as Blame
+from parity.store.records.judgement import Cause
 
 _SHOWN = 4
-
-
-@dataclass(frozen=True, slots=True)
-class Cause:
-    cause: CauseName
-    summary: str
-    """What is wrong, in a line that can stand in a diagnosis."""
-    evidence: str
-    where: str | None = None
-    blame: Blame = "product"
 
 
 @dataclass(slots=True)

@@ -3,13 +3,11 @@
 from collections.abc import Iterator
 from typing import cast, get_args
 
-from parity.explain.causes import Cause
 from parity.explain.recorded_run import RecordedRun
 from parity.judge.checks import Sample, not_argmax
 from parity.store.host.words import count
-from parity.store.records.judgement import CauseName, Problem
+from parity.store.records.judgement import Blame, Cause, CauseName, Problem
 from parity.store.records.quantization import UNFAITHFUL
-from parity.store.records.review import Cause as Blame
 
 _BY_CODE: dict[str, tuple[CauseName, str, Blame]] = {
     "wrong-weights": ("artifact", "the engine loaded other files than the pinned ones", "artifact"),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from parity.engines.base import Engine
 from parity.explain.asking_again import bisect, repeat_requests
-from parity.explain.causes import Cause, Explanation, changed_code, changed_setting, differences_text
+from parity.explain.causes import Explanation, changed_code, changed_setting, differences_text
 from parity.explain.defects import file_faults, output_defects
 from parity.explain.golden import contradictions, recheck
 from parity.explain.likeness import (
@@ -28,6 +28,7 @@ from parity.reference.hf.engine import TransformersEngine
 from parity.reference.model import Reference
 from parity.store.host.console import note
 from parity.store.host.words import count
+from parity.store.records.judgement import Cause
 from parity.store.records.row import Limits
 from parity.store.workspace.goldens import oracle_path, quantized_path
 

@@ -6,12 +6,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from parity.engines.follow import follow
-from parity.explain.causes import Cause, prompt_list
+from parity.explain.causes import prompt_list
 from parity.explain.recorded_run import RecordedRun
 from parity.judge.divergence import TIE
 from parity.judge.verdict import judge
 from parity.reference.model import Reference
 from parity.store.records.golden import Expected
+from parity.store.records.judgement import Cause
 
 _PROMPTS, _TOKENS = 4, 600
 _LIBRARIES = ("torch", "transformers")

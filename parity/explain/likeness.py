@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from parity.explain.causes import Cause
 from parity.explain.recorded_run import RecordedRun, accounts_for, explained, ratio_limit
 from parity.judge.fingerprints import SURE_Z, Match, matches, slopes_at
 from parity.judge.known_faults import INT8
 from parity.judge.noise import drift_of, noise_of
 from parity.judge.readings import Candidates, Confidence
 from parity.judge.suggest import evident_faults
+from parity.store.records.judgement import Cause
 from parity.store.records.oracle import QUANTIZED, Fingerprints, Floats
 
 _PENALTIES = ("repetition", "presence", "frequency")

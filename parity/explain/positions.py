@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from parity.engines.follow import batches
-from parity.explain.causes import Cause, prompt_list
+from parity.explain.causes import prompt_list
 from parity.explain.recorded_run import RecordedRun, ratio_limit
 from parity.judge.drift import Mask
 from parity.store.host.words import count
 from parity.store.records import edges
-from parity.store.records.judgement import CauseName
+from parity.store.records.judgement import Cause, CauseName
 from parity.store.records.oracle import Floats, Ints
 
 _FEWEST_RIGHT = 16

@@ -73,6 +73,16 @@ LINEAR_UP_TO = 0.64
 LINEAR_EPSILON = 9.0
 """The norms' epsilon is so small that its effect is linear up to ten times its value."""
 
+# Replies that are judged from their transcripts.
+ERROR_WIDTH = 0.6
+"""The least standard deviation of the logarithm of an error's size. That of a whole reply's errors is 0.7 of it."""
+REPLY_LEAN = 0.15
+"""Over many tokens, rounding moves a token's log-probability by at most this share of the noise."""
+UNSURE_CONTEXT = 0.1
+"""The noise in nats where the context is not known exactly, as when text is tokenized anew or a prompt has a date."""
+REUSED_DRAW = 14
+"""A random number that an earlier reply has used may lead to any token that is up to so many nats from certain."""
+
 # Suggesting limits for a dtype whose noise nobody has measured.
 OPAQUE_DRIFT = 0.4
 """A gross fault is not linear and matches no fingerprint, so a drift as large as its own may be hiding one."""

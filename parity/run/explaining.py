@@ -7,7 +7,7 @@ from pathlib import Path
 
 from parity.engines.devices import backend_here
 from parity.errors import BadInput, CannotRun
-from parity.explain.causes import Cause, Explanation, changed_code, changed_setting
+from parity.explain.causes import Explanation, changed_code, changed_setting
 from parity.explain.explainer import Runners, find_causes
 from parity.explain.recorded_run import RecordedRun
 from parity.reference.dequantized.model import reference_for
@@ -25,7 +25,7 @@ from parity.store.ledger.compare import Difference, differences
 from parity.store.ledger.index import Ledger
 from parity.store.ledger.receipts import StoredReceipt
 from parity.store.records.job import RunOptions
-from parity.store.records.judgement import ReferenceMargin
+from parity.store.records.judgement import Cause, ReferenceMargin
 from parity.store.records.keys import Key
 from parity.store.records.receipt import Receipt
 from parity.store.records.scores import Scores
@@ -88,6 +88,11 @@ def _explain_run(log: WorkingEventLog, stored: StoredReceipt, options: ExplainOp
     """Explain the run of one whole receipt."""
     workspace, run = log.workspace, stored.receipt
     row_name, target, row = run.row, run.target, read_model_row(workspace, run.row)
+    if causes := run.judgement.stage_causes:  # the run had the server at hand, and found these itself
+        result = Explanation(row_name, target, stored.id, run.verdict, _finding(log, stored))
+        _compare_with_last_pass(workspace, run, result)
+        result.rank([*causes, *changed_setting(result.differences), *changed_code(result.differences)])
+        return result
     loaded, items = LoadedTarget.load(_job(workspace, run, options)), row_items(workspace, row_name, row)
     key = Key.of("oracle", row_name)
     if run.inputs.get(key) != items[key].digest:

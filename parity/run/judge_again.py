@@ -7,21 +7,38 @@ from parity.errors import CannotRun
 from parity.judge.verdict import Anchored, judge
 from parity.kernels.patches.proof import why_unproven
 from parity.run.measure import LoadedTarget, labels_of
+from parity.run.stages.entry import stages_of, uses_oracle
 from parity.run.uncommitted import uncommitted_target
 from parity.store.records.golden import Golden
 from parity.store.records.labels import PLACEMENT_LABELS, Label
 from parity.store.records.receipt import Receipt
+from parity.store.records.row import Target
 from parity.store.records.scores import Scores
 from parity.store.records.trace import Output, Trace
 
 
 def why_receipt_is_invalid(loaded: LoadedTarget, receipt: Receipt) -> str | None:
+    flaw = _why_stages_are_invalid(loaded.target, receipt)
+    if flaw or not uses_oracle(loaded.target):
+        return flaw
     flaw = _why_pass_is_invalid(loaded, receipt) if receipt.verdict == "pass" else None
     # Whether other platforms have anchors may have changed since the run, and makes no run look better.
     ignored = (*PLACEMENT_LABELS, Label.NO_ANCHOR, Label.NO_BUILT_IN)
     differing = {*labels_of(loaded, receipt.identity, receipt.judgement)} ^ {*receipt.labels}
     edited = min((label for label in differing if Label.of(label) not in ignored), default=None)
     return flaw or (edited and f"the label '{edited}' was added or removed")
+
+
+def _why_stages_are_invalid(target: Target, receipt: Receipt) -> str | None:
+    """A receipt keeps no transcripts, so of the stages that judge those it can only show that each has run."""
+    stages = receipt.judgement.stages
+    if receipt.verdict != "pass" or receipt.partial or not (stages or target.stages or target.soak or target.text_only):
+        return None
+    for name in stages_of(target):
+        if name not in stages or stages[name].verdict not in ("pass", "not-applicable"):
+            return f"the stage {name} did not pass"
+    requests = stages["soak"].figures.get("requests") if target.soak else 0
+    return "its soak is too short" if target.soak and requests != target.soak.requests else None
 
 
 def trace_of(loaded: LoadedTarget, receipt: Receipt) -> Trace:

@@ -1,4 +1,4 @@
-"""The result of `parity check`, as text, as JSON and as a web page."""
+"""The result of `parity check`, `audit` or `soak`, as text, as JSON and as a web page."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -46,6 +46,8 @@ def check_json(result: CheckResult, saved: Path | None) -> dict[str, Any]:
     [entry] = printed["results"]
     entry["causes"] = _causes_json(result.explanation)
     entry["quality"] = entry.get("quality") or result.agreement
+    if not result.stored.receipt.judgement.prompts and len(entry["stage_details"]) == 1:
+        entry |= next(iter(entry["stage_details"].values()))
     entry |= {"engine": result.job.target.engine, "dtype": result.job.target.dtype}
     return printed | {"saved": saved and str(saved)}
 
@@ -64,9 +66,21 @@ def check_page(result: CheckResult) -> str:
         .get_template("check.html")
         .render(
             receipt=receipt,
+            command=receipt.command[1] if receipt.command[1:] else "check",
+            facts=_facts(result),
             status=_STATUSES[result.run.verdict],
             quality=quality_text(result),
             causes=result.explanation.causes if result.explanation else [],
             details=prompt_details(job.workspace, job.row, receipt),
         )
     )
+
+
+def _facts(result: CheckResult) -> dict[str, str]:
+    """Return what a reader needs in order to know which engine this was, and how it was set up."""
+    target, pin = result.job.target, result.job.row.model
+    facts = {"model": pin.repo or pin.path, "address": target.url, **result.stored.receipt.identity.runtime}
+    if result.server:
+        facts["default settings"] = ", ".join(f"{name}={value}" for name, value in result.server.facts.sampler.items())
+    facts |= {"quantized weights": target.quantized, "KV cache": target.kv_cache, "--sampler": str(target.sampler)}
+    return {name.replace("_", " "): str(value) for name, value in facts.items() if value not in (None, "")}

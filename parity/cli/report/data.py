@@ -16,7 +16,7 @@ from parity.store.ledger import receipts
 from parity.store.ledger.index import Ledger, ReceiptSummary
 from parity.store.ledger.receipts import StoredReceipt
 from parity.store.records.codec import now
-from parity.store.records.judgement import Divergence, PromptResult, Verdict
+from parity.store.records.judgement import Divergence, Problem, PromptResult, Verdict
 from parity.store.records.layers import LayerComparison
 from parity.store.records.receipt import Receipt, Source
 from parity.store.records.row import Row
@@ -55,6 +55,8 @@ class PromptDetail:
     after: str = ""
     candidates: list[Candidate] = field(default_factory=list)
     drifts: list[float] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    """Those of this prompt, or else those of its case."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,7 +158,7 @@ def prompt_details(workspace: Workspace, row: Row | None, receipt: Receipt) -> l
     If the goldens have changed since the run, only what the receipt itself holds can be shown.
     """
     failed = {problem.prompt for problem in receipt.judgement.problems}
-    results = [result for result in receipt.judgement.prompts if result.first or result.drift]
+    results = [result for result in receipt.judgement.prompts if result.first or result.drift or result.index in failed]
     results.sort(key=lambda each: (each.index not in failed, not each.first, 0 if each.first else -(each.drift or 0)))
     with suppress(BadInput):
         if results and row and receipt.target in row.targets:
@@ -178,12 +180,16 @@ def _prompt_detail(loaded: LoadedTarget, receipt: Receipt, result: PromptResult)
     texts = [f"<{token}>" if text is None else text for token, text in prompt.output]
     position = result.first.position if result.first else len(texts)
     before, after = lead + "".join(texts[:position]), "".join(texts[position + 1 :])
+    problems = [each for each in receipt.judgement.problems if each.prompt == result.index]
+    problems = problems or [
+        each for each in receipt.judgement.problems if (each.case, each.prompt) == (result.case, None)
+    ]
     if output is None:
-        return PromptDetail(result, before, after)
+        return PromptDetail(result, before, after, problems=problems)
     errors = errors_of(loaded.oracle, {result.index: output})
     drifts = [errors.drift(slice(at, at + 1)) or 0 for at in range(len(errors.positions))] if result.drift else []
     listed = _candidates(loaded, result.index, prompt.ids, result.first, output) if result.first else []
-    return PromptDetail(result, before, after, listed, drifts)
+    return PromptDetail(result, before, after, listed, drifts, problems)
 
 
 def _candidates(loaded: LoadedTarget, index: int, ids: list[int], first: Divergence, output: Output) -> list[Candidate]:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from parity.judge.scorecard import Place
 from parity.store.host.words import count, indented, quoted, table, token
 from parity.store.records.codec import plain
-from parity.store.records.judgement import Divergence, Problem, PromptResult
+from parity.store.records.judgement import Divergence, Problem, PromptResult, Stage
 from parity.store.records.labels import Label
 from parity.store.records.receipt import Receipt
 from parity.store.workspace.row_kind import kind_of
@@ -38,6 +38,13 @@ class ResultView:
     def headline(self) -> str:
         """The gate, and how much it judged."""
         judgement, prompts = self._judgement, self._judgement.prompts
+        if judgement.stages and not prompts:
+            ran = [name for name, stage in judgement.stages.items() if stage.verdict != "not-applicable"]
+            return (
+                judgement.stages[ran[0]].summary
+                if len(ran) == 1
+                else f"{count(len(ran), 'stage')} against the reference"
+            )
         gate = f"{judgement.gate} gate against the {judgement.against}"
         if judgement.against == "reference" and not prompts:
             return gate
@@ -68,15 +75,24 @@ class ResultView:
         return "; ".join(notes)
 
     @property
+    def model_verdict(self) -> str:
+        """That of the comparison with the oracle, which a later stage does not change."""
+        model = self._judgement.stages.get("model")
+        return model.verdict if model else self.receipt.verdict
+
+    @property
     def would_catch(self) -> str:
         """What a pass could have seen. It is empty for another verdict."""
-        faults = self._judgement.would_catch if self.receipt.verdict == "pass" else []
+        faults = self._judgement.would_catch if self.model_verdict == "pass" else []
         return would_catch_text([fault.text for fault in faults])
 
     @property
     def first_failure(self) -> str:
         """The first problem of a failed run, in one line."""
         problem = self._judgement.problems[0]
+        if self._judgement.stage_causes:
+            stage = f"in the {problem.case}, " if len(self._judgement.stages) > 1 else ""
+            return f"{stage}{problem.message}".split("\n")[0]
         first = next((each.first for each in self._diverging if each.index == problem.prompt), None)
         if problem.code != "divergence" or first is None:
             return _problem_text(problem).split("\n")[0]
@@ -84,8 +100,30 @@ class ResultView:
         return f"prompt {problem.prompt}, position {first.position}: {tokens}"
 
     def lines(self, detail: Detail = "brief") -> list[str]:
-        is_brief_failure = detail == "brief" and self.receipt.verdict == "fail"
-        return list(self._failure_lines() if is_brief_failure else self._account_lines(detail))
+        if self._judgement.stage_causes:
+            lines = self._opening_lines(self.first_failure, [f"  ran: {self.ran}"])
+        elif detail == "brief" and self.receipt.verdict == "fail":
+            lines = self._failure_lines()
+        else:
+            lines = self._account_lines(detail)
+        return [*lines, *self._stage_lines()]
+
+    def stage_remarks(self, name: str) -> list[str]:
+        """What there is to say of a stage besides its verdict and its summary."""
+        stage = self._judgement.stages[name]
+        return list(filter(None, [would_catch_text([fault.text for fault in stage.would_catch]), *stage.notes]))
+
+    def _stage_lines(self) -> Iterator[str]:
+        stages = self._judgement.stages
+        if not (self._judgement.prompts or len(stages) > 1):
+            for name, stage in stages.items():
+                yield from (f"  {text}" for text in [stage.summary] * bool(stage.causes) + self.stage_remarks(name))
+        elif any(
+            stage.notes or (name != "model" and stage.verdict != "not-applicable") for name, stage in stages.items()
+        ):
+            for name, stage in stages.items():
+                yield f"  {name:<9} {stage.verdict}{': ' if stage.summary else ''}{stage.summary}"
+                yield from (f"{'':12}{text}" for text in self.stage_remarks(name))
 
     def json(self) -> dict[str, Any]:
         receipt, judgement = self.receipt, self._judgement
@@ -110,6 +148,9 @@ class ResultView:
             "uncommitted": judgement.uncommitted,
             "checks": [{**plain(check), "used": check.used} for check in judgement.checks],
             "prompts": [_prompt_json(prompt, judgement.against) for prompt in judgement.prompts],
+            "stages": {name: stage.verdict for name, stage in judgement.stages.items()},
+            "stage_details": {name: _stage_json(stage) for name, stage in judgement.stages.items()},
+            **(judgement.stages["soak"].figures if "soak" in judgement.stages else {}),
             **kind_of(receipt).receipt_json(receipt),
         }
 
@@ -129,16 +170,16 @@ class ResultView:
         yield from self._uncommitted_lines()
         if detail != "brief":
             yield from self._problem_lines(detail)
-        if judgement.inconclusive:
+        if judgement.inconclusive and judgement.inconclusive != f"{self.headline}.":
             yield from indented(f"inconclusive: {judgement.inconclusive}")
-        elif self.would_catch:
+        if self.would_catch:
             yield from (f"  {text}" for text in (self.would_catch, judgement.tokens_for_sharper_verdict) if text)
 
     def _divergence_lines(self, detail: Detail) -> Iterator[str]:
         diverging = self._diverging
         if detail == "full":
             yield from (line for each in diverging for one in each.divergences for line in _token_lines(each, one))
-        elif diverging and self.receipt.verdict == "pass":
+        elif diverging and self.model_verdict == "pass":
             within = "the target's own limits" if self._judgement.own_limits else "the reference's own noise"
             yield f"  {count(len(diverging), 'prompt')} chose other tokens, within {within}"
         elif detail == "verbose":
@@ -276,6 +317,17 @@ def _hanging(reason: str) -> list[str]:
 def _first_of_each_code(problems: list[Problem], most: int) -> list[Problem]:
     codes = dict.fromkeys(problem.code for problem in problems)
     return [each for code in codes for each in [problem for problem in problems if problem.code == code][:most]]
+
+
+def _stage_json(stage: Stage) -> dict[str, Any]:
+    """An exhibit is given by its place and the pieces that the model could not have written."""
+    impossible = [{"where": each.where, "positions": each.impossible} for each in stage.exhibits if each.impossible]
+    return {
+        "summary": stage.summary,
+        "notes": stage.notes,
+        "would_catch": stage.would_catch,
+        "impossible": impossible,
+    } | stage.figures
 
 
 def _prompt_json(result: PromptResult, against: str) -> dict[str, Any]:

@@ -5,6 +5,8 @@ RUN_STYLES = {
     r"^(?:FAIL|ERROR)\b": "bold red",
     r"^(?:NOT-RUN|STALE)\b": "bold yellow",
     r"^  (?:note|inconclusive|NOT SAVED):.*": "yellow",
+    r"(?<=^  [a-z ]{10})pass\b": "green",
+    r"(?<=^  [a-z ]{10})fail\b": "bold red",
     r"^    actual  ": "red",
     r"(?<=^  next: ).*": "bold cyan",
     r"^  (?:ran:|receipt|only experimenting\?) .*": "dim",

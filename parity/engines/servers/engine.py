@@ -29,7 +29,7 @@ from parity.store.records.trace import Output, Request
 T = TypeVar("T")
 
 _ABOUT_CONTEXT = re.compile(r"context|max_model_len|too long|longer than|input length", re.IGNORECASE)
-_ABOUT_LOGPROBS = re.compile(r"log_?probs", re.IGNORECASE)
+ABOUT_LOGPROBS = re.compile(r"log_?probs", re.IGNORECASE)
 _ABOUT_MODEL = re.compile(r"\bmodel\b", re.IGNORECASE)
 
 
@@ -63,6 +63,8 @@ class ServerEngine(Engine):
     """How to make the context larger. `{}` stands for the size."""
     logprobs_setting: ClassVar[str] = "Let the server give more log-probabilities, or set `logprobs = false`."
     served: Served
+    openai_base = "/v1"
+    """Where its chat and completions routes are."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -92,19 +94,19 @@ class ServerEngine(Engine):
         target, server = self.job.target, self._server
         if server.serve:
             self._launcher = Launcher(self.job, server.serve, server.url, server.api_key_env)
-            self._connection = self._launcher.connection
+            self.connection = self._launcher.connection
         elif server.env:
             raise BadInput("`env` is for a server that parity starts with `serve`. It cannot reach one at a `url`.")
         elif server.url:
-            self._connection = Connection(server.url, server.api_key_env)
+            self.connection = Connection(server.url, server.api_key_env)
         else:
             raise BadInput(f"the {target.engine} engine needs a `url`, or a `serve` command that starts the server.")
-        self._evidence = Evidence(self.job, local=self._connection.is_local)
+        self._evidence = Evidence(self.job, local=self.connection.is_local)
         if self._launcher:
             self._evidence.executables = self._launcher.program.executables
             self._launcher.start()
             self._evidence.started(self._launcher.program.processes())
-        self.client = ServerClient(self._connection, target.engine, min(target.timeout, DESCRIBE_SECONDS))
+        self.client = ServerClient(self.connection, target.engine, min(target.timeout, DESCRIBE_SECONDS))
         try:
             self.served = self.describe()
             if self.kind and not self.served.runtime.get("version"):
@@ -160,6 +162,15 @@ class ServerEngine(Engine):
             )
         return output
 
+    def chat_fields(self) -> dict[str, Any]:
+        """Return what every request to the chat and completions routes must have."""
+        name = self.served.model or self._server.model
+        return {"model": name} if name else {}
+
+    def shown_prompt(self, request: dict[str, Any]) -> list[int] | None:
+        """Return the IDs that the server makes of a chat request, if it has a route that shows them."""
+        return None
+
     def record_drafting(self) -> None:
         """Record that a reply shows speculative decoding."""
         self._evidence.runtime["speculative"] = True
@@ -180,7 +191,7 @@ class ServerEngine(Engine):
 
     def record_weights(self, served: Served) -> None:
         """Hash the files that the server names, if they are on this machine."""
-        if served.source and self._connection.is_local and (self._launcher or Path(served.source).is_absolute()):
+        if served.source and self.connection.is_local and (self._launcher or Path(served.source).is_absolute()):
             for path in self.loaded_files(self.job.workspace.root / served.source):
                 # A server that was already running may have loaded an older file of that name.
                 self._evidence.named(path, proven=self._launcher is not None)
@@ -205,7 +216,7 @@ class ServerEngine(Engine):
                 break
             for (index, prompt), ids in zip(batch, tokenized, strict=True):
                 if ids != prompt.prompt_ids:
-                    message = f"the server {prompt_difference(prompt.prompt_ids, ids)}"
+                    message = f"the server {prompt_difference(prompt.prompt_ids, ids, self.job.texts_of)}"
                     problems.append(Problem("prompt-tokens", message, prompt.case, index))
         return problems
 
@@ -220,7 +231,7 @@ class ServerEngine(Engine):
     def _post(self, route: str, bodies: list[dict[str, Any]], limit: int) -> list[HttpReply]:
         if self._launcher and not self._launcher.running:
             self._launcher.start()
-        return self._connection.post(route, bodies, self.job.target.timeout, limit)
+        return self.connection.post(route, bodies, self.job.target.timeout, limit)
 
     def _need_context(self, sizes: Iterable[int]) -> None:
         self._context_needed = max(self._context_needed, max(sizes, default=0) + self.reserved_tokens)
@@ -231,7 +242,7 @@ class ServerEngine(Engine):
     def _check_kind(self) -> None:
         if (found := self.client.identify()) not in (None, "openai", self.kind):
             raise SetupMistake(
-                f"the server at {self._connection.url} does not show its version. Is it a {self.kind} server? "
+                f"the server at {self.connection.url} does not show its version. Is it a {self.kind} server? "
                 f'It answers as {found} does, so set engine = "{found}" on the target.'
             )
 
@@ -241,7 +252,7 @@ class ServerEngine(Engine):
         if reply.rate_limited:
             return SetupMistake(f"{message}. Try later, or send fewer requests at once: --concurrency or `batch_size`.")
         advice = (
-            (_ABOUT_LOGPROBS, self.logprobs_setting),
+            (ABOUT_LOGPROBS, self.logprobs_setting),
             (_ABOUT_CONTEXT, self._context_advice()),
             (_ABOUT_MODEL, "Name the server's model in the target's `model`."),
         )
@@ -277,7 +288,7 @@ class ServerEngine(Engine):
                 code, message = "crash", f"the server {ending}"
             if code in ("crash", "timeout"):
                 self._launcher.stop()
-        raise EngineFailure(code, with_log(self._connection.hide(message), self.log()))
+        raise EngineFailure(code, with_log(self.connection.hide(message), self.log()))
 
     def _check(self, served: Served) -> None:
         job, evidence = self.job, self._evidence

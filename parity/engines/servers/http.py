@@ -7,11 +7,12 @@ import os
 import re
 import ssl
 import time
+from collections.abc import Coroutine, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import httpx
 
@@ -35,6 +36,28 @@ _SIGNATURES = (
     ("sglang", "/get_model_info", "model_path"),
     ("ollama", "/api/version", "version"),
 )
+
+
+class HttpRequest(NamedTuple):
+    route: str
+    body: Any
+    """None makes it a GET."""
+    seconds: float
+    limit: int
+    """The most bytes that its reply may have."""
+    pauses: tuple[float, ...] = RETRY_PAUSES
+    cancel_after: int | None = None
+    """Hang up once a stream has given so many events."""
+
+
+async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run these at once. The first error stops the others, and is raised."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(each) for each in work]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,21 +133,21 @@ class Connection:
         return text
 
     def get(self, route: str, seconds: float, *, retry: bool = True) -> HttpReply:
-        return asyncio.run(self._all(route, [None], seconds, 8 << 20, RETRY_PAUSES if retry else ()))[0]
+        return asyncio.run(self._all([HttpRequest(route, None, seconds, 8 << 20, RETRY_PAUSES if retry else ())]))[0]
 
     def post(self, route: str, bodies: list[dict[str, Any]], seconds: float, limit: int) -> list[HttpReply]:
         """Post all the bodies at once, so that the server can batch them."""
-        return asyncio.run(self._all(route, bodies, seconds, limit, RETRY_PAUSES))
+        if not bodies:
+            return []
+        return asyncio.run(self._all([HttpRequest(route, body, seconds, limit, RETRY_PAUSES) for body in bodies]))
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
         """Loading the trusted certificates is slow, so plain HTTP gets a context that trusts none."""
         return httpx.create_ssl_context() if self.url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
-    async def _all(
-        self, route: str, bodies: list[Any], seconds: float, limit: int, pauses: tuple[float, ...]
-    ) -> list[HttpReply]:
-        client = httpx.AsyncClient(
+    def client(self, seconds: float) -> httpx.AsyncClient:
+        return httpx.AsyncClient(
             base_url=self.url,
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             verify=self._tls,
@@ -133,27 +156,29 @@ class Connection:
             # A reused connection that drops leaves it unknown whether the request had started.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         )
-        try:
-            async with client, asyncio.TaskGroup() as group:
-                tasks = [group.create_task(self._one(client, route, body, seconds, limit, pauses)) for body in bodies]
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        return [task.result() for task in tasks]
 
-    async def _one(
-        self, client: httpx.AsyncClient, route: str, body: Any, seconds: float, limit: int, pauses: tuple[float, ...]
-    ) -> HttpReply:
+    async def _all(self, requests: list[HttpRequest]) -> list[HttpReply]:
+        async def counted(request: HttpRequest) -> HttpReply:
+            reply = await self.send(client, request)
+            waiting.done += 1
+            return reply
+
+        with step("waiting for the server's replies", len(requests)) as waiting:
+            async with self.client(requests[0].seconds) as client:
+                return await together(map(counted, requests))
+
+    async def send(self, client: httpx.AsyncClient, request: HttpRequest) -> HttpReply:
         """Send a request, and retry it only if the server never started on it."""
-        left = list(pauses)
+        left = list(request.pauses)
         while True:
             try:
-                reply = await self._send(client, route, body, seconds, limit)
+                reply = await self._send_once(client, request)
             except _Refused:
                 if not left:
                     raise
             else:
-                if reply.rate_limited and pauses:
-                    if await self._waited(reply.retry_after, pauses[0]):
+                if reply.rate_limited and request.pauses:
+                    if await self._waited(reply.retry_after, request.pauses[0]):
                         continue
                     return reply
                 self._limited_since = None
@@ -172,7 +197,8 @@ class Connection:
             await asyncio.sleep(pause)
         return True
 
-    async def _send(self, client: httpx.AsyncClient, route: str, body: Any, seconds: float, limit: int) -> HttpReply:
+    async def _send_once(self, client: httpx.AsyncClient, request: HttpRequest) -> HttpReply:
+        route, body, seconds, limit, _, cancel_after = request
         data, method = bytearray(), "GET" if body is None else "POST"
         try:
             async with asyncio.timeout(seconds), client.stream(method, route, json=body) as response:
@@ -180,6 +206,9 @@ class Connection:
                     data += chunk
                     if len(data) > limit:
                         raise EngineFailure("flood", f"the server flooded {route} with more than any reply could hold")
+                    if cancel_after and response.is_success and data.count(b"\ndata:") >= cancel_after:
+                        del data[data.rindex(b"\n") :]
+                        break
         except TimeoutError:
             raise EngineFailure("timeout", f"timeout: the server did not answer {route} in {seconds:g} s") from None
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
@@ -265,7 +294,7 @@ class ServerClient:
         models = self.peek("/v1/models").get("data")
         if not isinstance(models, list):
             return "openai" if isinstance(self.peek("/models").get("data"), list) else None
-        is_vllm = any(isinstance(each, dict) and (each.get("owned_by") == "vllm" or "root" in each) for each in models)
+        is_vllm = any(isinstance(each, dict) and "root" in each for each in models)  # vllm.cpp has no root
         return "vllm" if is_vllm and "version" in self.peek("/version") else "openai"
 
     def peek(self, route: str) -> dict[str, Any]:

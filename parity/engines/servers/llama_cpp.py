@@ -22,6 +22,7 @@ _UNDERFLOW = -1e38
 # The server runs a chat parser even over a plain completion, and its default one answers HTTP 500 to text that is not
 # valid UTF-8, as when a prompt ends inside a character. This one matches without reading anything.
 _NO_PARSING = '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'
+_SHOWN = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty", "seed")
 
 
 class _LlamaProps(msgspec.Struct):
@@ -40,6 +41,10 @@ class _LlamaModel(msgspec.Struct):
 
 class _LlamaModelList(msgspec.Struct):
     data: list[_LlamaModel] = []
+
+
+class _LlamaPrompt(msgspec.Struct):
+    prompt: str
 
 
 class _LlamaCandidate(msgspec.Struct):
@@ -73,6 +78,8 @@ def describe(client: ServerClient, wanted: str | None, *, required: bool = False
     meta = (models[0].meta if len(models) == 1 else None) or {}
     source = None if props.role == "router" else props.model_path
     context = props.default_generation_settings.get("n_ctx")
+    settings = props.default_generation_settings.get("params")
+    settings = settings if isinstance(settings, dict) else {}
     dtype, quantization = precision_of(source and file_type_of(source, is_local=client.connection.is_local))
     runtime = {
         "version": props.build_info,
@@ -91,6 +98,7 @@ def describe(client: ServerClient, wanted: str | None, *, required: bool = False
         dtype=dtype,
         quantization=quantization,
         hidden_size=meta.get("n_embd"),
+        sampler={name: round(value, 6) for name in _SHOWN if isinstance(value := settings.get(name), int | float)},
     )
 
 
@@ -105,7 +113,7 @@ class LlamaCppEngine(ServerEngine):
 
     def body(self, request: Request, salt: str) -> dict[str, Any]:
         # `ignore_eos` is never sent: it bans the end token, and so changes the argmax.
-        return self._model() | {
+        return self.chat_fields() | {
             "prompt": request.ids,
             "n_predict": request.max_new_tokens,
             "temperature": 0,
@@ -127,7 +135,7 @@ class LlamaCppEngine(ServerEngine):
         return super().check_prompts(prompts)
 
     def tokenize_body(self, text: str) -> dict[str, Any]:
-        return self._model() | {"content": text, "add_special": self._adds_special, "parse_special": True}
+        return self.chat_fields() | {"content": text, "add_special": self._adds_special, "parse_special": True}
 
     def output(self, request: Request, reply: bytes) -> Output:
         completion = parse_reply(reply, _LlamaCompletion)
@@ -143,10 +151,11 @@ class LlamaCppEngine(ServerEngine):
         output = output_of(completion.tokens, logprobs, self.job.top_k)
         return self.ended(request, output, "length" if completion.stop_type == "limit" else completion.stop_type)
 
-    def _model(self) -> dict[str, Any]:
-        """Return the field that selects a model, which a server in router mode needs."""
-        name = self.served.model or self.config.model
-        return {"model": name} if name else {}
+    def shown_prompt(self, request: dict[str, Any]) -> list[int] | None:
+        rendered = self.client.ask(_LlamaPrompt, "/apply-template", body=self.chat_fields() | request)
+        body = rendered and self.tokenize_body(rendered.prompt) | {"add_special": True}
+        tokenized = body and self.client.ask(_LlamaCompletion, "/tokenize", body=body)
+        return tokenized.tokens if tokenized else None
 
 
 def _underflowed(logprob: float | None) -> bool:

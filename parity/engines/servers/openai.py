@@ -1,13 +1,15 @@
 """The `openai` engine: /v1/completions on any server that follows OpenAI's API."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any
 
 import msgspec
 
 from parity.engines.base import SetupMistake
-from parity.engines.replies import parse_reply
+from parity.engines.replies import parse_reply, size_limit
+from parity.engines.servers.engine import ABOUT_LOGPROBS
 from parity.engines.servers.http import ServerClient
 from parity.engines.servers.served import Served, choose_model
 from parity.engines.servers.text_engine import TextServerEngine, TextServerSettings
@@ -18,6 +20,7 @@ from parity.store.records.trace import Output, Request
 
 _Byte = Annotated[int, msgspec.Meta(ge=0, le=255)]
 _ESCAPED_BYTE = re.compile(rb"\\x([0-9a-fA-F]{2})")
+_TOKEN_BY_ID = re.compile(r"token_id:(\d{1,9})")
 _USUAL_CAP = 5
 """OpenAI's completions route lists no more candidates than this, and many hosts follow it."""
 _MLX, _TENSORRT = "mlx_lm", "tensorrt_llm"
@@ -46,10 +49,11 @@ class _OpenAiToken(msgspec.Struct):
     def listed(self) -> ListedToken:
         candidates = [each.listed() for each in self.top_logprobs or ()]
         data = bytes(self.data) if self.data else _bytes_of(self.token or "")
-        return ListedToken(data, self.logprob, self.id, candidates)
+        by_id = _TOKEN_BY_ID.fullmatch(self.token or "")
+        return ListedToken(data, self.logprob, int(by_id[1]) if by_id else self.id, candidates)
 
 
-class _OpenAiLogprobs(msgspec.Struct):
+class OpenAiLogprobs(msgspec.Struct):
     """Servers use either `content`, as the chat route does, or the three lists of the original API."""
 
     content: list[_OpenAiToken] | None = None
@@ -57,22 +61,41 @@ class _OpenAiLogprobs(msgspec.Struct):
     token_logprobs: list[float | None] | None = None
     top_logprobs: list[dict[str, float | None] | None] | None = None
 
+    def listed(self, asked: int, *, texts_clash: bool = False) -> list[ListedToken]:
+        """Return the tokens, for which `asked` candidates each were asked for."""
+        if self.content:
+            return [each.listed() for each in self.content]
+        texts = self.tokens or []
+        values, tops = self.token_logprobs or [None] * len(texts), self.top_logprobs or [None] * len(texts)
+        if not len(texts) == len(values) == len(tops):
+            raise EngineFailure("malformed", "the reply's lists under `logprobs` differ in length")
+        listed = []
+        for text, value, top in zip(texts, values, tops, strict=True):
+            candidates = [_OpenAiToken(key, each).listed() for key, each in (top or {}).items()]
+            if len(candidates) < asked and (texts_clash or any(not key or "\ufffd" in key for key in top or ())):
+                # Candidates with the same text have replaced each other, so only the best keeps its rank for certain.
+                candidates = []
+            listed.append(replace(_OpenAiToken(text, value).listed(), candidates=candidates))
+        return listed
+
 
 class _OpenAiChoice(msgspec.Struct):
     text: str
     finish_reason: str | None = None
-    logprobs: _OpenAiLogprobs | None = None
+    logprobs: OpenAiLogprobs | None = None
     token_ids: list[int] | None = None
 
 
-class _OpenAiUsage(msgspec.Struct):
+class OpenAiUsage(msgspec.Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    prompt_tokens_details: dict[str, Any] | None = None
+    completion_tokens_details: dict[str, Any] | None = None
 
 
 class _OpenAiCompletion(msgspec.Struct):
     choices: Annotated[list[_OpenAiChoice], msgspec.Meta(min_length=1, max_length=1)]
-    usage: _OpenAiUsage | None = None
+    usage: OpenAiUsage | None = None
 
 
 class OpenAiSettings(TextServerSettings):
@@ -114,7 +137,7 @@ class OpenAiEngine(TextServerEngine):
         if served.runtime.get("owner") == "library" and self.client.identify() == "ollama":
             raise CannotRun("Ollama's /v1/completions puts the prompt in a chat template. Use the engine `ollama`.")
         if not self.client.peek("/v1/models") and self.client.peek("/models"):
-            self.route = "/completions"  # a host's base URL need not end in /v1
+            self.route, self.openai_base = "/completions", ""  # a host's base URL need not end in /v1
         return served
 
     def start(self) -> None:
@@ -124,6 +147,18 @@ class OpenAiEngine(TextServerEngine):
         self._top_k = min(self.job.top_k, self.config.top_logprobs or self.job.top_k) if self.job.target.logprobs else 1
         if self._owner == _TENSORRT:
             self.vocabulary.learn_listing(lambda token, _: self.vocabulary.decoded_alone(token))
+
+    def shows_tokens(self) -> bool:
+        """Return whether the server has a route for completions that lists their tokens."""
+        self._top_k, asked = 1, self._top_k
+        [reply] = self._post(self.route, [self.text_body("One, two, three,", 4)], size_limit([], 0))
+        self._top_k = asked
+        if reply.no_such_route or (reply.refused and ABOUT_LOGPROBS.search(reply.error_message())):
+            return False
+        with suppress(EngineFailure):  # the run will report what is wrong with such a reply
+            completion = self.text_reply(reply.body)
+            return bool(completion.tokens or not completion.text.strip("\ufffd"))
+        return True
 
     def decode(self, requests: list[Request]) -> list[Output]:
         try:
@@ -146,9 +181,9 @@ class OpenAiEngine(TextServerEngine):
 
     def text_reply(self, reply: bytes) -> TextReply:
         completion = parse_reply(reply, _OpenAiCompletion)
-        choice, usage = completion.choices[0], completion.usage or _OpenAiUsage()
-        logprobs = choice.logprobs or _OpenAiLogprobs()
-        tokens = [each.listed() for each in logprobs.content or ()] or self._from_lists(logprobs)
+        choice, usage = completion.choices[0], completion.usage or OpenAiUsage()
+        logprobs = choice.logprobs or OpenAiLogprobs()
+        tokens = logprobs.listed(self._top_k, texts_clash=self._owner == _TENSORRT)
         if self._owner == _MLX and tokens:
             tokens = [self._best_of(each) for each in tokens]
             if tokens[0].data.startswith(b" ") and not choice.text.startswith(" "):
@@ -163,21 +198,6 @@ class OpenAiEngine(TextServerEngine):
         best = min(listed.candidates or [listed], key=lambda each: (-(each.logprob or 0), each.id or 0))
         data = None if best.id is None else self.vocabulary.bytes_of(best.id)
         return replace(best, data=data or b"", id=None, candidates=listed.candidates)
-
-    def _from_lists(self, logprobs: _OpenAiLogprobs) -> list[ListedToken]:
-        texts = logprobs.tokens or []
-        values, tops = logprobs.token_logprobs or [None] * len(texts), logprobs.top_logprobs or [None] * len(texts)
-        if not len(texts) == len(values) == len(tops):
-            raise EngineFailure("malformed", "the reply's lists under `logprobs` differ in length")
-        listed = []
-        for text, value, top in zip(texts, values, tops, strict=True):
-            candidates = [ListedToken(_bytes_of(key), each) for key, each in (top or {}).items()]
-            may_clash = self._owner == _TENSORRT or any(not key or "\ufffd" in key for key in top or ())
-            if may_clash and len(candidates) < self._top_k:
-                # Candidates with the same text have replaced each other, so only the best keeps its rank for certain.
-                candidates = []
-            listed.append(ListedToken(_bytes_of(text), value, candidates=candidates))
-        return listed
 
 
 def _bytes_of(text: str) -> bytes:

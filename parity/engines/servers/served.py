@@ -40,6 +40,8 @@ class Served:
     """The lowest precision that it uses. None also where the weights are quantized."""
     quantization: str | None = None
     hidden_size: int | None = None
+    sampler: dict[str, float] = field(default_factory=dict)
+    """The settings that it says that it applies where a request names none, under the names that a request has."""
 
     def __post_init__(self) -> None:
         for name in ("vocab_size", "context", "hidden_size"):

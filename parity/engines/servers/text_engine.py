@@ -35,6 +35,9 @@ class TextServerEngine(ServerEngine):
         super().start()
         self.vocabulary = Vocabulary.of(self.job)
 
+    def chat_fields(self) -> dict[str, Any]:
+        return super().chat_fields() | (self.config.options if self.kind is None else {})
+
     def check_prompts(self, prompts: dict[int, Expected]) -> list[Problem]:
         """There is no route to ask. The count of prompt tokens in each reply is compared instead."""
         self.check_context(prompts)
@@ -67,7 +70,7 @@ class TextServerEngine(ServerEngine):
         if completion.text.strip("\ufffd") and not completion.tokens:
             raise SetupMistake(
                 "the server lists no tokens under `logprobs`, and its text alone does not tell which tokens it chose. "
-                "Turn its log-probabilities on, or run the engine as a `command`."
+                "Turn its log-probabilities on, or set `text_only = true` on the target."
             )
         if (count := max(completion.count or 0, len(completion.tokens))) > asked:
             raise EngineFailure("long-output", f"the server generated {count} tokens, and {asked} were asked for")

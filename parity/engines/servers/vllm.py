@@ -132,6 +132,9 @@ class VllmEngine(ServerEngine):
             "cache_salt": salt,
         }
 
+    def chat_fields(self) -> dict[str, Any]:
+        return super().chat_fields() | {"return_token_ids": True}
+
     def tokenize_body(self, text: str) -> dict[str, Any]:
         return {"model": self.served.model, "prompt": text, "add_special_tokens": True}
 

@@ -35,16 +35,18 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 class Vocabulary:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, source: Path | str) -> None:
+        """`source` is a tokenizer.json, or what it holds."""
         from tokenizers import Tokenizer
 
         try:
-            self._tokenizer = Tokenizer.from_file(str(path))
+            text = source.read_text("utf-8") if isinstance(source, Path) else source
+            self._tokenizer = Tokenizer.from_str(text)
         except Exception as error:  # the library raises a plain Exception
-            raise CannotRun(f"cannot read {path} ({brief(error)}).") from None
+            raise CannotRun(f"cannot read {source} ({brief(error)}).") from None
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        self._is_byte_level = '"ByteLevel"' in json.dumps(json.loads(path.read_bytes()).get("decoder"))
+        self._is_byte_level = '"ByteLevel"' in json.dumps(json.loads(text).get("decoder"))
         self._added = self._tokenizer.get_added_tokens_decoder()
         self._opening, self._closing = self._around("a", self._tokenizer.encode("a").ids) or ([], [])
         self._altered: dict[bytes, int | None] = {}
@@ -89,7 +91,7 @@ class Vocabulary:
         """Return the text that a correct server turns into exactly these IDs, or None if there is no such text."""
         inner = ids[len(self._opening) : len(ids) - len(self._closing)]
         text: str = self._tokenizer.decode(inner, skip_special_tokens=False)
-        return text if text and self._opening + self._plain_ids(text) + self._closing == ids else None
+        return text if text and self._opening + self.plain_ids(text) + self._closing == ids else None
 
     def id_of(self, data: bytes) -> int | None:
         """Return the one token with these bytes, or None if there is none or several."""
@@ -109,11 +111,39 @@ class Vocabulary:
         """Return whether a server may leave this token out of its text."""
         return token in self._added
 
-    def _plain_ids(self, text: str) -> list[int]:
+    def ids_of(self, text: str) -> list[int]:
+        """Return the usual tokens of a text that stands in the middle of another, as far as they spell it exactly."""
+        data, ids = text.encode(errors="replace"), self.plain_ids(text)
+        if ids and not data.startswith(self._bytes.get(ids[0], b"")):  # SentencePiece has put a space before it
+            ids = self.plain_ids(f"\n{text}")[len(self.plain_ids("\n")) :]
+        return ids[: self.spelt(ids, data)]
+
+    def spelt(self, ids: list[int], data: bytes) -> int:
+        """Return how many of the first tokens spell the beginning of `data`, which may leave out special ones."""
+        at = 0
+        for number, token in enumerate(ids):
+            if (own := self._bytes.get(token)) and data.startswith(own, at):
+                at += len(own)
+            elif not self.is_special(token):
+                return number
+        return len(ids)
+
+    def joined(self, ids: list[int]) -> bytes:
+        return b"".join(self._bytes.get(token, b"") for token in ids)
+
+    def matching(self, pattern: re.Pattern[bytes]) -> list[int]:
+        return [token for token, data in self._bytes.items() if pattern.search(data)]
+
+    @cached_property
+    def markers(self) -> list[int]:
+        """The special tokens that are no text, on which a server may also end a reply."""
+        return [token for token, added in self._added.items() if added.special]
+
+    def plain_ids(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     def _around(self, text: str, ids: list[int]) -> tuple[list[int], list[int]] | None:
-        plain = self._plain_ids(text)
+        plain = self.plain_ids(text)
         for start in range(len(ids) - len(plain) + 1):
             if ids[start : start + len(plain)] == plain:
                 return ids[:start], ids[start + len(plain) :]

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from parity.errors import BadInput
-from parity.explain.causes import Cause
 from parity.explain.layers.compare import first_wrong, measure
 from parity.explain.layers.files import (
     NamedTensors,
@@ -25,6 +24,7 @@ from parity.explain.layers.stored import store
 from parity.reference.model import Reference
 from parity.store.host.console import step
 from parity.store.records.codec import convert, digest, now
+from parity.store.records.judgement import Cause
 from parity.store.records.layers import LayerComparison
 from parity.store.records.row import Backend, Pin, Prompt
 from parity.store.workspace.goldens import oracle_path, read_golden

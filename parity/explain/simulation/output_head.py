@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from parity.explain.causes import Cause
 from parity.explain.recorded_run import RecordedRun
 from parity.explain.simulation.simulator import sequence_to_simulate
 from parity.reference.patching import applied, on_input
 from parity.reference.replay import select_sequences
 from parity.store.host.words import count
+from parity.store.records.judgement import Cause
 from parity.store.records.trace import NO_TOKEN
 
 _TOKENS = 500

@@ -6,7 +6,6 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from parity.explain.causes import Cause
 from parity.explain.likeness import FingerprintMatch
 from parity.explain.positions import Onset
 from parity.explain.recorded_run import RecordedRun, ratio_limit
@@ -19,6 +18,7 @@ from parity.reference import architecture
 from parity.reference.model import Reference
 from parity.reference.replay import select_sequences
 from parity.store.host.console import note, progress, step
+from parity.store.records.judgement import Cause
 
 _CPU_WORK, _GPU_WORK = 1.2e12, 1e15
 """Parameters times tokens: the most that is spent on screening faults, between the next two bounds."""

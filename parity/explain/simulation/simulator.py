@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from parity.explain.causes import Cause
 from parity.explain.likeness import evident_dtype
 from parity.explain.recorded_run import RecordedRun, accounts_for, explained, ratio_limit
 from parity.explain.simulation.fault import SimulatedFault
@@ -21,6 +20,7 @@ from parity.reference.patching import ModelChange, applied
 from parity.reference.quantization.rounding import to_integers
 from parity.reference.replay import ForcedSequence, Replay, sequence_of
 from parity.store.host.words import count
+from parity.store.records.judgement import Cause
 from parity.store.records.oracle import Floats
 from parity.store.records.trace import NO_TOKEN
 

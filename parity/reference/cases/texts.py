@@ -49,6 +49,7 @@ _WORDS = {
     "topic": "beekeeping|volcanoes|medieval trade|jazz|sleep|public transport|chess|coral reefs|inflation|"
     "bread making|compilers|bird migration|glass|vaccines|football|the printing press",
 }
+_CHOICES = {name: words.split("|") for name, words in _WORDS.items()} | {"n": [str(n) for n in range(10, 100)]}
 _FORMS = (
     "Last spring {who} found {thing} {where}, and",
     '"I never wanted {thing}," said {who} {where}. "',
@@ -76,7 +77,7 @@ def excerpts(reference: Reference) -> Excerpt:
 
     def of_logbook(start: int, length: int) -> list[int]:
         days = range(1 + 3 * start, 3 + 3 * start + length // 8)
-        ids = encode(reference, " ".join(map(_entry, days)))[:length]
+        ids = encode(reference, " ".join(map(log_entry, days)))[:length]
         # A toy tokenizer may know none of these words.
         return ids if len(ids) == length and len(set(ids)) >= min(length // 2, 12) else of_random_ids(start, length)
 
@@ -93,7 +94,7 @@ def periodic(excerpt: Excerpt, length: int) -> list[int]:
     return [opening, *(passage[at % _PERIOD] for at in range(length - 1))]
 
 
-def _entry(day: int) -> str:
+def log_entry(day: int) -> str:
     deed = _DEEDS[day % len(_DEEDS)].format(n=day * 37 % 89 + 2)
     return f"On day {day} we went to {_PLACES[day % len(_PLACES)]} and {deed}."
 
@@ -115,9 +116,13 @@ def varied(reference: Reference, total: int = ENOUGH_TOKENS, tokens: int = DEFAU
 def varied_texts(seed: int = 0) -> Iterator[str]:
     """Yield different prompts without end, the same ones on every machine."""
     draw, seen = random.Random(seed), set[str]()
-    choices = {name: words.split("|") for name, words in _WORDS.items()} | {"n": [str(n) for n in range(10, 100)]}
     for number in count():
-        words = {name: each[int(draw.random() * len(each))] for name, each in choices.items()}
-        if (text := _FORMS[number % len(_FORMS)].format(**words)) not in seen:
+        if (text := drawn_text(draw, number)) not in seen:
             seen.add(text)
             yield text
+
+
+def drawn_text(draw: random.Random, form: int) -> str:
+    """Return the beginning of a text in one of several forms, which may be any number."""
+    words = {name: each[int(draw.random() * len(each))] for name, each in _CHOICES.items()}
+    return _FORMS[form % len(_FORMS)].format(**words)

@@ -21,6 +21,7 @@ from parity.reference.quantization.rounding import cache_rounding, to_float8
 from parity.store.host.console import note, progress
 from parity.store.records.oracle import QUANTIZED, Oracle
 from parity.store.records.quantization import Quantization, TensorLoss
+from parity.store.records.row import Target
 from parity.store.workspace.job import JobSpec
 from parity.store.workspace.suites import read_suite
 
@@ -30,13 +31,39 @@ _RUNS, _WHOLE_RUNS, _SHORT_TOKENS = 4, 2, 512
 
 def capture_quantized(job: JobSpec, reference: Reference, oracle: Oracle, files: dict[str, str]) -> Oracle:
     """Return the golden of a job's target. `reference` has its weights and is not yet started."""
-    target, methods, inputs = job.target, [], {}
-    cache, weights, losses = target.kv_cache, None, list[TensorLoss]()
+    target, losses = job.target, list[TensorLoss]()
     if isinstance(reference, DequantizedReference):
         note(f"{job} has no golden yet: comparing {target.quantized} with the pin")
         problems, losses = reference.compare_with_pin()
         if problems:
             raise WrongFiles(problems, files)
+    methods, edits = engine_rounding(reference, target)
+
+    # One model is loaded at a time.
+    with Reference(job.workspace, job.row.model, job.options.weights, reference.job.target.backend) as original:
+        expected = distributions(original.model, oracle)
+    with reference:
+        with applied(edits(reference.model) if edits else []):
+            quality = quality_of(expected, distributions(reference.model, oracle), ", ".join(methods), losses)
+        del expected
+        suite = read_suite(job.goldens_from or job.workspace, job.row)
+        own = decode_oracle(reference, job.row, suite, oracle.golden.prompts)
+        if edits:
+            own = _with_noise(reference, calibrate(reference, own, Calibration(["float32"])), target.dtype, edits)
+        else:
+            dtypes = ["float32"] if target.dtype == "float32" else ["float32", "bfloat16", "float16"]
+            own = calibrate(reference, own, Calibration(dtypes))
+    made_for = Quantization(files, target.dtype, quality, target.kv_cache, target.quantize_on_load)
+    return dataclasses.replace(own, golden=replace(own.golden, kind="quantized", quantization=made_for))
+
+
+def engine_rounding(reference: Reference, target: Target) -> tuple[list[str], Callable[..., list[Edit]] | None]:
+    """Return how a target is quantized, and what makes a model round as its engine does, if that goes beyond a dtype.
+
+    A reference with quantized weights must have read them.
+    """
+    methods, inputs, cache, weights = [], {}, target.kv_cache, None
+    if isinstance(reference, DequantizedReference):
         methods.append(reference.quantized.method)
         inputs = {name: each.round_inputs for name, each in reference.storage.items() if each.round_inputs}
         cache = cache or cache_type(reference.quantized.path)
@@ -46,23 +73,7 @@ def capture_quantized(job: JobSpec, reference: Reference, oracle: Oracle, files:
         weights = to_float8
     methods += [f"{cache} KV cache"] if cache else []
     edits = partial(rounding_edits, inputs=inputs, cache=cache and cache_rounding(cache), weights=weights)
-
-    # One model is loaded at a time.
-    with Reference(job.workspace, job.row.model, job.options.weights, reference.job.target.backend) as original:
-        expected = distributions(original.model, oracle)
-    with reference:
-        with applied(edits(reference.model)):
-            quality = quality_of(expected, distributions(reference.model, oracle), ", ".join(methods), losses)
-        del expected
-        suite = read_suite(job.goldens_from or job.workspace, job.row)
-        own = decode_oracle(reference, job.row, suite, oracle.golden.prompts)
-        if inputs or cache or weights:
-            own = _with_noise(reference, calibrate(reference, own, Calibration(["float32"])), target.dtype, edits)
-        else:
-            dtypes = ["float32"] if target.dtype == "float32" else ["float32", "bfloat16", "float16"]
-            own = calibrate(reference, own, Calibration(dtypes))
-    made_for = Quantization(files, target.dtype, quality, target.kv_cache, target.quantize_on_load)
-    return dataclasses.replace(own, golden=replace(own.golden, kind="quantized", quantization=made_for))
+    return methods, edits if inputs or cache or weights else None
 
 
 def _with_noise(reference: Reference, oracle: Oracle, dtype: str, edits: Callable[..., list[Edit]]) -> Oracle:

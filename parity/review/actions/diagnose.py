@@ -11,13 +11,14 @@ from parity.review.policy.state import state_of
 from parity.store.ledger import receipts
 from parity.store.ledger.receipts import StoredReceipt
 from parity.store.records.codec import FORMAT, now
-from parity.store.records.review import Cause, Diagnosis, StoredEvent
+from parity.store.records.judgement import Blame
+from parity.store.records.review import Diagnosis, StoredEvent
 from parity.store.workspace.root import Workspace
 
 
 @dataclass(frozen=True, slots=True)
 class DiagnosisInput:
-    cause: Cause
+    cause: Blame
     summary: str
     remedy: str = ""
     evidence: list[str] = field(default_factory=list)
@@ -86,7 +87,7 @@ def _given_for(finding: Finding, findings: list[Finding], given: list[StoredRece
     return [each for each in given if (each.receipt.row, each.receipt.target) not in others]
 
 
-def _evidence(log: WorkingEventLog, finding: Finding, cause: Cause, given: list[StoredReceipt]) -> list[StoredReceipt]:
+def _evidence(log: WorkingEventLog, finding: Finding, cause: Blame, given: list[StoredReceipt]) -> list[StoredReceipt]:
     """Return the receipts that back a diagnosis: those that were given, or else the finding's own."""
     own = log.receipts_of(finding)
     if not (given or own):

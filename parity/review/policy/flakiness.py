@@ -5,6 +5,7 @@ Each checkout counts a finding's failures and tries in `.parity/`. The events un
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -72,6 +73,8 @@ def passes_to_close(log: EventLog, finding: Finding, tally: Tally, passed: Recei
     """
     has_changed = passed is None or all(_has_changed(run, passed) for run in failed_runs(log, finding))
     is_steady = not tally.flaky and not any(failure.tally for failure in finding.failures)
+    if soaks := [run.judgement.stages["soak"].figures for run in failed_runs(log, finding) if _failed_in_soak(run)]:
+        return _soaks_to_close(soaks, passed)
     if has_changed and is_steady:
         return 1
     # Every rate is taken to be equally likely at first. Each pass then has the chance that Laplace's rule gives it.
@@ -80,6 +83,19 @@ def passes_to_close(log: EventLog, finding: Finding, tally: Tally, passed: Recei
         luck *= (tally.tries - tally.failures + tries + 1) / (tally.tries + tries + 2)
         tries += 1
     return math.ceil(tries / tries_per_pass(log, finding))
+
+
+def _failed_in_soak(run: Receipt) -> bool:
+    return "soak" in run.judgement.stages and run.judgement.stages["soak"].verdict == "fail"
+
+
+def _soaks_to_close(failed: list[dict[str, Any]], passed: Receipt | None) -> int:
+    """Return how many clean soaks together rule out the lowest rate that the fault had, whatever has changed."""
+    requests_a_fault = max(each.get("requests", 1) / max(each.get("corrupted", 1), 1) for each in failed)
+    clean: dict[str, Any] = (
+        passed.judgement.stages["soak"].figures if passed and "soak" in passed.judgement.stages else failed[0]
+    )
+    return max(math.ceil(-math.log(_LUCK) * requests_a_fault / max(clean.get("requests", 1), 1)), 1)
 
 
 def _has_changed(failed: Receipt, passed: Receipt) -> bool:

@@ -6,8 +6,9 @@ from parity.review.log.event_log import EventLog, Finding, approved_changes
 from parity.review.log.events import REVISIONS
 from parity.review.policy.rules import CONTRACT_FIELDS, OUTSIDE_THE_GATE, PERMISSIONS, Condition
 from parity.store.records.changes import changed_keys
+from parity.store.records.judgement import Blame
 from parity.store.records.keys import Key
-from parity.store.records.review import Cause, Change, Diagnosis, Review, Revision, StoredEvent
+from parity.store.records.review import Change, Diagnosis, Review, Revision, StoredEvent
 from parity.store.records.row import Pin
 from parity.store.workspace.rows import row_names
 
@@ -39,7 +40,7 @@ def valid_approvals(log: EventLog, finding: Finding) -> list[Approval]:
     return [Approval(diagnosis, review) for diagnosis in diagnoses for review in log.approvals(diagnosis)]
 
 
-def reviewed_causes(log: EventLog, finding: Finding) -> set[Cause]:
+def reviewed_causes(log: EventLog, finding: Finding) -> set[Blame]:
     """Return a finding's approved causes. There are several only if several branches diagnosed it."""
     assumed = {each.event.cause for each in log.diagnoses(finding) if each.id == log.assumed} if log.assumed else set()
     return assumed | {approval.diagnosis.event.cause for approval in valid_approvals(log, finding)}
@@ -145,7 +146,7 @@ def _weakens(revision: Revision, change: Change) -> bool:
     return kind not in OUTSIDE_THE_GATE
 
 
-def _allows(log: EventLog, cause: Cause, revision: Revision, change: Change, finding: Finding) -> bool:
+def _allows(log: EventLog, cause: Blame, revision: Revision, change: Change, finding: Finding) -> bool:
     """Return whether the table of permissions lets this cause make a change."""
     permission = PERMISSIONS[cause]
     if change.key.kind == "target":

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 
-from parity.store.records.review import Cause
+from parity.store.records.judgement import Blame
 
 
 class Rule(StrEnum):
@@ -94,6 +94,7 @@ class Permission:
 CONTRACT_FIELDS = frozenset(
     {"limits", "gate", "dtype", "logprobs", "timeout", "reprompts", "quantized", "kv_cache"}
     | {"cases", "ignore_eos", "tokenize", "sources", "required", "attention_sums", "quantize_on_load"}
+    | {"stages", "soak", "sampler", "long_prompt", "text_only"}
 )
 """The fields of a target that say what is checked, and how strictly."""
 
@@ -103,7 +104,7 @@ LOCATION_FIELDS = frozenset({"url", "command", "serve", "env", "build", "timeout
 OUTSIDE_THE_GATE = frozenset({"pin", "baseline"})
 """The kinds of value that cannot make a faulty product pass. A change of any other kind is assumed to be able to."""
 
-PERMISSIONS: Mapping[Cause, Permission] = {
+PERMISSIONS: Mapping[Blame, Permission] = {
     "product": Permission(
         "the engine was wrong, so the oracle and the limits may not change",
         "only its own anchor, given a receipt that passes the unchanged oracle gate",

@@ -17,6 +17,8 @@ from parity.store.workspace.row_kind import kind_of
 _CODES_WITH_A_POSITION = ("divergence", "not-argmax", "short-output", "long-output", "bad-id", "prompt-tokens")
 _NUMERICAL = "numerical"
 """Stands for every check of a model's numbers. Which one fires, and where, varies with the machine and the release."""
+_FITTED = ("sampler", "unfaithful", "batching", "prefix-cache", "request-state")
+"""A stage words these causes by what fits that run's random replies best, so only their names tell them apart."""
 _LOG_LINE = "\n  | "
 _TRACEBACK_FRAME = re.compile(r'^ +File ".*(\n    .*)*', re.MULTILINE)
 _NAMES_A_CAUSE = re.compile(
@@ -110,6 +112,8 @@ def symptoms_of(receipt: Receipt) -> list[Symptom]:
     for problem in receipt.judgement.problems:
         if _is_numerical(receipt, problem.code):
             symptoms.add(Symptom(_NUMERICAL))
+        elif receipt.judgement.stage_causes and problem.code in _FITTED:
+            symptoms.add(Symptom(problem.code, problem.case))
         elif problem.code in _CODES_WITH_A_POSITION and problem.prompt is not None:
             at = divergences.get((problem.prompt, problem.position or 0))
             tokens = (at.expected, at.actual) if at else (None, None)

@@ -3,6 +3,7 @@
 The check is an ordinary run of an ordinary row. The row lies in a scratch workspace that lasts as long as the check.
 """
 
+import dataclasses
 import re
 import tempfile
 from collections.abc import Iterator
@@ -21,18 +22,20 @@ from parity.judge.drift import errors_of
 from parity.reference.dequantized.model import refuse_unreadable
 from parity.run.check.oracle import builder_for, oracle_for, suite_for
 from parity.run.check.request import CheckRequest
-from parity.run.check.target import FoundServer, check_target, engine_keys, trusted_target
+from parity.run.check.target import FoundServer, check_target, engine_keys, shows_only_text, trusted_target
 from parity.run.executor import executor_here
 from parity.run.explaining import ExplainOptions, explain
 from parity.run.measure import LoadedTarget
-from parity.run.pipeline import run_jobs
+from parity.run.pipeline import make_receipt, run_jobs
 from parity.run.record import RunPolicy
 from parity.run.result import RunResult
-from parity.run.rows.add import case_table
+from parity.run.rows.add import USER_CASE, case_table
+from parity.run.stages.entry import measure_stages, uses_oracle
 from parity.store.host.console import note
 from parity.store.host.files import read_bytes
-from parity.store.ledger.receipts import StoredReceipt
+from parity.store.ledger.receipts import StoredReceipt, to_stored
 from parity.store.records.job import RunOptions
+from parity.store.records.judgement import StageName
 from parity.store.records.oracle import Oracle
 from parity.store.records.receipt import Receipt
 from parity.store.records.row import Backend, Row, Suite
@@ -43,7 +46,7 @@ from parity.store.workspace.oracles import pack
 from parity.store.workspace.pins import config_file, make_pin, resolve
 from parity.store.workspace.root import Workspace
 from parity.store.workspace.rows import render_row, row_path
-from parity.store.workspace.suites import parse_prompts, render_prompts
+from parity.store.workspace.suites import parse_prompts, render_prompts, with_tokens
 
 _LEAST_PROBABILITY = 1e-6
 """The rest of the vocabulary counts as at least this likely, since a float32 sum cannot resolve less."""
@@ -61,13 +64,22 @@ class Agreement:
 
 @dataclass(frozen=True, slots=True)
 class CheckResult:
+    """The result of a check, an audit or a soak."""
+
     job: JobSpec
     run: RunResult
     stored: StoredReceipt
-    server: FoundServer | None
-    agreement: Agreement
-    explanation: Explanation | None
+    server: FoundServer | None = None
+    agreement: Agreement = Agreement(None, None)
+    explanation: Explanation | None = None
     """Only a failure has one."""
+
+    @classmethod
+    def of_stages(cls, job: JobSpec, receipt: Receipt, server: FoundServer | None = None) -> "CheckResult":
+        """Return the result of a run in which no oracle had a part."""
+        stored, causes = to_stored(receipt), receipt.judgement.stage_causes
+        explanation = Explanation(job.row_name, job.target_name, stored.id, "fail", causes=causes) if causes else None
+        return cls(job, RunResult(job.row_name, job.target_name, stored), stored, server, explanation=explanation)
 
     @property
     def exit_status(self) -> int:
@@ -75,10 +87,19 @@ class CheckResult:
 
 
 @contextmanager
+def scratch_workspace() -> Iterator[Workspace]:
+    with tempfile.TemporaryDirectory(prefix="parity-check-") as scratch:
+        yield Workspace(Path(scratch).resolve())
+
+
+@contextmanager
 def checked(request: CheckRequest) -> Iterator[CheckResult]:
     """Run a check. Its job's workspace can be read until the block ends. If nothing can be judged, this raises."""
-    with tempfile.TemporaryDirectory(prefix="parity-check-") as scratch:
-        job, server = _prepare(request, Workspace(Path(scratch).resolve()))
+    with scratch_workspace() as workspace:
+        job, server = _prepare(request, workspace)
+        if not uses_oracle(job.target):
+            yield CheckResult.of_stages(job, make_receipt(job), server)
+            return
         run, stored = _run(job)
         device = stored.receipt.identity.device.get("type", "")
         if request.backend is None and device != job.target.backend and device in get_args(Backend):
@@ -95,28 +116,52 @@ def checked(request: CheckRequest) -> Iterator[CheckResult]:
         yield CheckResult(job, run, stored, server, figures, explanation)
 
 
-def _prepare(request: CheckRequest, workspace: Workspace) -> tuple[JobSpec, FoundServer | None]:
-    """Write the check's row and oracle. The steps are ordered so that a mistake shows before any long wait."""
-    own = parse_prompts(read_bytes(request.prompts), str(request.prompts)) if request.prompts else []
+def soaked(request: CheckRequest) -> CheckResult:
+    with scratch_workspace() as workspace:
+        job, servers = job_for(request, workspace, needs_dtype=False)
+        return CheckResult.of_stages(job, make_receipt(job, lambda _: measure_stages(job, ["soak"])), servers[0])
+
+
+def job_for(
+    request: CheckRequest, workspace: Workspace, prompt_count: int = 0, *, needs_dtype: bool
+) -> tuple[JobSpec, list[FoundServer]]:
+    """Return a job whose row has no cases yet, and the servers that it names. Mistakes show before any long wait."""
     server = None if request.url is None else FoundServer.at(request.url, request, request.engine, request.served_model)
     trusted = None if request.reference_url is None else FoundServer.at(request.reference_url, request)
-    servers, keys = [each for each in (server, trusted) if each], engine_keys(request, server, len(own))
+    servers, keys = [each for each in (server, trusted) if each], engine_keys(request, server, prompt_count)
     config = read_config(config_file(request.model, request.revision))
     for each in servers:
         each.check_model(request, config)
     pin = make_pin(workspace, request.model, request.revision, request.trust_remote_code)
-    target = check_target(request, keys, server, pin, resolve(workspace, pin).paths)
+    target = check_target(request, keys, server, pin, resolve(workspace, pin).paths, needs_dtype=needs_dtype)
     if target.quantized:
         refuse_unreadable(workspace, pin, target.quantized)
-    baseline = trusted_target(request, trusted, target) if trusted else None
+    options = RunOptions(request.command_line, engine_folder=Path.cwd(), stages=request.options)
+    return JobSpec(
+        workspace, _row_name(request.model), Row(pin, targets={target.engine: target}), target.engine, options
+    ), servers
+
+
+def _prepare(request: CheckRequest, workspace: Workspace) -> tuple[JobSpec, FoundServer | None]:
+    """Write the check's row and, if the stage `model` needs one, its oracle."""
+    own = parse_prompts(read_bytes(request.prompts), str(request.prompts)) if request.prompts else []
+    job, servers = job_for(request, workspace, len(own), needs_dtype=True)
+    name, pin, server = job.row_name, job.row.model, servers[0] if request.url else None
+    baseline = trusted_target(request, servers[-1], job.target) if request.reference_url else None
+    # The later stages are judged by transformers, which a comparison of two servers is not about.
+    target = replace(job.target, stages=request.stages or (["model"] if baseline else list(get_args(StageName))))
+    if not baseline and shows_only_text(workspace, pin, target):
+        note("the server shows no tokens without a template, so its replies are judged as text")
+        target = replace(target, text_only=True)
+    suite, oracle = {USER_CASE: with_tokens(own, request.tokens)} if own else {}, None
     with builder_for(request, workspace, pin, target) as builder:
-        name, suite = _row_name(request.model), suite_for(request, builder, own)
+        suite = suite_for(request, builder, own) if uses_oracle(target) else suite
         cases = case_table(name, {case: (request.tokens, prompts) for case, prompts in suite.items()})
         row = Row(pin, cases=cases, targets={target.engine: target})
-        suite, oracle = oracle_for(request, builder, row, suite, servers, baseline)
+        if uses_oracle(target):
+            suite, oracle = oracle_for(request, builder, row, suite, servers, baseline)
     _write(workspace, name, row, suite, oracle)
-    options = RunOptions(request.command_line, engine_folder=Path.cwd())
-    return JobSpec(workspace, name, row, target.engine, options), server
+    return dataclasses.replace(job, row=row), server
 
 
 def _row_name(model: str) -> str:
@@ -124,10 +169,11 @@ def _row_name(model: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]+", "-", Path(model).name).strip("_.-")[:64] or "model"
 
 
-def _write(workspace: Workspace, name: str, row: Row, suite: Suite, oracle: Oracle) -> None:
+def _write(workspace: Workspace, name: str, row: Row, suite: Suite, oracle: Oracle | None) -> None:
     for case, prompts in suite.items():
         workspace.write(row.cases[case].prompts, render_prompts(prompts))
-    write_golden(workspace, oracle_path(name), *pack(oracle))
+    if oracle:
+        write_golden(workspace, oracle_path(name), *pack(oracle))
     workspace.write(row_path(name), render_row(row))
 
 

@@ -6,13 +6,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from parity.errors import BadInput
+from parity.run.check.entry import CheckResult
 from parity.run.check.request import CheckRequest
-from parity.run.check.target import FoundServer
 from parity.run.rows.add import DEFAULT_TARGETS, NewRow, add_model, check_free
 from parity.run.rows.edit import editing_row
 from parity.store.host.console import note
 from parity.store.records.codec import plain
-from parity.store.records.row import Target
 from parity.store.workspace.goldens import oracle_path, read_golden
 from parity.store.workspace.root import Workspace
 from parity.store.workspace.rows import row_path
@@ -31,10 +30,11 @@ def workspace_to_save_in(request: CheckRequest, name: str) -> Workspace:
     return workspace
 
 
-def save_row(
-    workspace: Workspace, name: str, request: CheckRequest, target: Target, server: FoundServer | None
-) -> Path:
+def save_row(workspace: Workspace, name: str, request: CheckRequest, result: CheckResult) -> Path:
     """Add a row with a full golden, give it the checked target under its engine's name, and return the row's file."""
+    server, ran = result.server, result.stored.receipt.judgement.stages
+    applying = [each for each in result.job.target.stages or () if ran[each].verdict != "not-applicable"]
+    target = replace(result.job.target, stages=request.stages or (applying if server else None))
     note(f"capturing the full golden of the row {name}")
     new = NewRow(name, "", request.prompts, request.tokens, request.reference_backend, request.accept_incomplete)
     row = add_model(workspace, new, request.model, request.revision, request.trust_remote_code)

@@ -4,6 +4,7 @@ import operator
 import os
 import shlex
 import socket
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
@@ -16,12 +17,15 @@ from parity.engines.file import parse_dump
 from parity.engines.follow import free_run
 from parity.engines.registry import engine_class, standard_dtype
 from parity.engines.servers.detect import Detected, detect
+from parity.engines.servers.openai import OpenAiEngine
 from parity.engines.servers.served import hidden_size_of, read_config, vocabulary_fits
 from parity.errors import BadInput, CannotRun, EngineFailure, unknown
 from parity.reference.quantization.formats.settings import folder_settings, quantization_settings
 from parity.run.check.request import CheckRequest
+from parity.run.stages.entry import KEY_VARIABLE
 from parity.store.host.console import note
 from parity.store.host.files import read_bytes
+from parity.store.records.codec import plain
 from parity.store.records.golden import Expected
 from parity.store.records.quantization import CacheType
 from parity.store.records.row import REFERENCE_DTYPES, Backend, Pin, Target
@@ -33,8 +37,6 @@ from parity.store.workspace.root import Workspace
 _ON_LOAD = "fp8"
 _BY_PRECISION = ("bfloat16", "float16", "float32")
 _SAY_DTYPE = f"Pass --dtype with the one that it computes in: {', '.join(REFERENCE_DTYPES)}."
-KEY_VARIABLE = "PARITY_API_KEY"
-"""The variable that holds a server's key, if no other is named. No other program's key is ever sent unasked."""
 _CONTEXT_SETTINGS = {
     "llama-cpp": "a larger --ctx-size (each of its --parallel slots gets a share)",
     "vllm": "a larger --max-model-len",
@@ -127,6 +129,8 @@ def engine_keys(request: CheckRequest, server: FoundServer | None, prompt_count:
         raise unknown("type", request.kv_cache, get_args(CacheType), "--kv-cache")
     if server:
         return server.target_keys(request.served_model)
+    if request.files:  # nothing shows whether this engine sums attention in float16
+        return {"engine": "transcripts", "attention_sums": "float16"}
     if request.dump:
         rows = parse_dump(read_bytes(request.dump), str(request.dump), prompt_count)
         if len(rows) != prompt_count:
@@ -142,11 +146,18 @@ def engine_keys(request: CheckRequest, server: FoundServer | None, prompt_count:
 
 
 def check_target(
-    request: CheckRequest, keys: dict[str, Any], server: FoundServer | None, pin: Pin, files: dict[str, Path]
+    request: CheckRequest,
+    keys: dict[str, Any],
+    server: FoundServer | None,
+    pin: Pin,
+    files: dict[str, Path],
+    *,
+    needs_dtype: bool,
 ) -> Target:
     """Return the target of this check. `files` are those of the pin."""
-    keys = keys | {"backend": request.backend or "cpu", "logprobs": request.logprobs}
-    keys |= {"attention_sums": request.attention_sums, "kv_cache": request.kv_cache}
+    keys = {"attention_sums": request.attention_sums, "kv_cache": request.kv_cache} | keys
+    keys |= {"backend": request.backend or "cpu", "logprobs": request.logprobs, "long_prompt": request.long_prompt}
+    keys |= {"sampler": plain(request.sampler), "soak": plain(request.soak)}
     cache = server.facts.runtime.get("kv_cache_dtype") if server else None
     if not request.kv_cache and cache in get_args(CacheType):
         note(f"the server says that its KV cache is {cache}, so the reference rounds its own alike")
@@ -159,10 +170,22 @@ def check_target(
         asks = not (request.dtype or quantized)
         shown = _start_program(make_target(dtype="float32", **keys), pin, asks_dtype=asks)
     dtype = request.dtype or shown or (quantized and _dtype_of_activations(quantized, files))
+    if not (dtype or needs_dtype):
+        note("no --dtype is given, so the engine may round as coarsely as bfloat16 does")
+        dtype = "bfloat16"
     if not dtype:
         what = "a dump" if request.dump else "the server" if server else "the program's reply"
         raise BadInput(f"{what} does not show the engine's dtype. {_SAY_DTYPE}")
     return make_target(dtype=_known_dtype(dtype), **keys)
+
+
+def shows_only_text(workspace: Workspace, pin: Pin, target: Target) -> bool:
+    """Return whether a server of no known kind lacks what it takes to follow the oracle token by token."""
+    if target.engine != "openai":
+        return False
+    with OpenAiEngine(Job(workspace, pin, target)) as engine, suppress(EngineFailure):  # the run will report that
+        return not engine.shows_tokens()
+    return False
 
 
 def _known_dtype(name: str) -> str:
@@ -177,7 +200,7 @@ def _quantized(request: CheckRequest, server: FoundServer | None, files: dict[st
     if request.quantized:
         return _absolute(request.quantized)
     if not server:
-        return None
+        return _absolute(request.model) if request.files and quantization_settings(files) else None
     method, file = server.facts.quantization, server.facts.file
     if method and file and (file.is_file() or folder_settings(file)):
         note(f"the reference takes its weights from the server's file, {file}")

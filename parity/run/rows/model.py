@@ -22,11 +22,9 @@ class ModelRow(RowKind):
     has_goldens = True
 
     def measure(self, job: JobSpec) -> Measurement:
-        from parity.run.measure import LoadedTarget, measure
-        from parity.run.uncommitted import has_only_reported_ids, measure_with_built_in
+        from parity.run.stages.entry import measure_stages
 
-        loaded = LoadedTarget.load(job)
-        return measure_with_built_in(loaded) if has_only_reported_ids(loaded) else measure(loaded)
+        return measure_stages(job)
 
     def why_receipt_is_invalid(self, job: JobSpec, receipt: Receipt) -> str | None:
         from parity.run.judge_again import why_receipt_is_invalid

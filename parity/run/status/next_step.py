@@ -9,8 +9,9 @@ from parity.review.policy.pending import changed_inputs, changes_since_failure, 
 from parity.review.policy.permissions import are_other_weights, why_diagnosis_is_needed
 from parity.review.policy.state import FindingState, unapproved_inputs
 from parity.review.trust import WORKING_ALONE, advice_without_a_key, has_one_person
+from parity.store.records.judgement import Blame
 from parity.store.records.keys import Key
-from parity.store.records.review import Cause, Revision, StoredEvent
+from parity.store.records.review import Revision, StoredEvent
 from parity.store.records.row import Row
 
 Action = Literal["diagnose", "review", "revise", "propose-anchor", "run"]
@@ -105,7 +106,7 @@ def _is_from_an_old_pin(log: WorkingEventLog, finding: Finding) -> bool:
     return all(stored.receipt.inputs.get(pin) != log.digest(pin) for stored in log.receipts_of(finding))
 
 
-def _remedy(log: WorkingEventLog, finding: Finding, cause: Cause) -> Step:
+def _remedy(log: WorkingEventLog, finding: Finding, cause: Blame) -> Step:
     run, named = f"parity run {finding.row} --target {finding.target}", _finding_flags(finding)
     edited = unapproved_inputs(log, finding, current_inputs(log, finding), finding.first.platform)
     if cause in ("product", "environment"):

@@ -51,10 +51,11 @@ class _Step:
     started: float = field(default_factory=time.monotonic)
 
     def __str__(self) -> str:
-        counted = "" if self.total is None else f": {self.done} of {self.total}"
+        counted = "" if self.total in (None, 1) else f": {self.done} of {self.total}"
         seconds, share = time.monotonic() - self.started, (self.done + self.part) / (self.total or 1)
         left = f", about {seconds / share - seconds:.0f} s left" if 0 < share < 1 else ""
-        return f"{self.label}{counted} ({seconds:.0f} s{left})"
+        label = self.label if counted else self.label.removesuffix(": batch")
+        return f"{label}{counted} ({seconds:.0f} s{left})"
 
 
 class _Display:

@@ -6,6 +6,25 @@ from pathlib import Path
 from parity.store.records.judgement import Judgement, Verdict
 from parity.store.records.kernel_report import KernelReport, TrialOptions
 from parity.store.records.receipt import Identity, StoredOutput, StoredScores, UncommittedRun
+from parity.store.records.row import Backend
+
+
+@dataclass(frozen=True, slots=True)
+class StageOptions:
+    """How the stages of a check, or a soak, are run."""
+
+    seed: int | None = None
+    """For the prompts and the traffic. By default every run draws another."""
+    reference_backend: Backend = "cpu"
+    where_they_apply: bool = False
+    """Whether a stage may be left out because the server lacks its route. Otherwise that is inconclusive."""
+    reproducer: Path | None = None
+    minutes: float | None = None
+    """How long a soak lasts, in place of a number of requests."""
+    transcripts: Path | None = None
+    """Where a soak keeps its transcripts."""
+    ends_on_interrupt: bool = False
+    """Whether Ctrl-C ends a soak with the verdict so far."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +47,7 @@ class RunOptions:
     """For a kind of row that starts its own processes, the command to put before the one that is to be profiled."""
     engine_folder: Path | None = None
     """Where the engine's program starts and its paths begin, if that is not the workspace."""
+    stages: StageOptions = field(default_factory=StageOptions)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,8 @@
 """What the judge concludes from a run."""
 
 import math
-from typing import Literal
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from msgspec import field
 
@@ -35,6 +36,12 @@ CauseName = Literal[
     "attention-sinks",
     "chunked-prefill",
     "prefix-cache",
+    "chat-template",
+    "detokenizer",
+    "truncation",
+    "speculation",
+    "image-input",
+    "unfaithful",
     "weights",
     "artifact",
     "runtime",
@@ -42,6 +49,18 @@ CauseName = Literal[
     "unknown",
 ]
 """The names that `explain` gives to causes."""
+Blame = Literal["product", "artifact", "anchor", "contract", "environment"]
+StageName = Literal["model", "chat", "sampling", "load", "images"]
+
+
+@dataclass(frozen=True, slots=True)
+class Cause:
+    cause: CauseName
+    summary: str
+    """What is wrong, in a line that can stand in a diagnosis."""
+    evidence: str
+    where: str | None = None
+    blame: Blame = "product"
 
 
 class Problem(Record):
@@ -130,6 +149,40 @@ class ReferenceMargin(Record):
         return self.gap <= self.limit
 
 
+class Exhibit(Record):
+    """A reply to look at, token by token."""
+
+    where: str
+    prompt: str
+    """The end of its prompt."""
+    pieces: list[str]
+    surprise: list[float | None]
+    """For each piece, how many nats less likely it is than a certain token. None where it was left out."""
+    impossible: list[int] = []
+    """The pieces that the model could not have written."""
+
+
+class Stage(Record):
+    """The result of one stage of a check, or of an audit or a soak."""
+
+    verdict: Literal["pass", "fail", "not-run", "not-applicable"]
+    summary: str = ""
+    """What was judged, or else why nothing was."""
+    causes: list[Cause] = []
+    notes: list[str] = []
+    would_catch: list[CaughtFault] = []
+    figures: dict[str, Any] = {}
+    """Counts and bounds, under the keys that the result's JSON gives them."""
+    exhibits: list[Exhibit] = []
+    evidence: list[tuple[int, float]] = []
+    """After so many tokens, the share of its limit that the evidence of a fault had reached."""
+
+
+def stage_case(name: str) -> str:
+    """Return what stands for a stage in a problem's `case`. No case can be called that."""
+    return f"stage {name}"
+
+
 class Judgement(Record):
     gate: Literal["exact", "calibrated", "contract"]
     against: Against
@@ -152,6 +205,13 @@ class Judgement(Record):
     """That of the built-in cases, against a reference computed for this run. Its problems are also in `problems`."""
     allowances: list[str] = []
     """What this engine was allowed beyond the reference's noise."""
+    stages: dict[str, Stage] = {}
+    """Empty where only the model's arithmetic was judged. A stage that failed has its causes in `problems` too."""
+
+    @property
+    def stage_causes(self) -> list[Cause]:
+        """The causes that a failed stage has found by itself. Those of a failure against the oracle take `explain`."""
+        return [cause for stage in self.stages.values() for cause in stage.causes]
 
     @property
     def cases(self) -> dict[str, Verdict]:

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 from msgspec import Meta
 
 from parity.store.records.codec import Name, Record, Sha256, canonical, digest, plain
+from parity.store.records.judgement import Blame
 from parity.store.records.keys import Key
 
-Cause = Literal["product", "artifact", "anchor", "contract", "environment"]
 Resolution = Literal["superseded", "retired"]
 FindingId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,135}\Z")]
 
@@ -143,7 +143,7 @@ class Diagnosis(Signed, tag="diagnosis"):
     """A signed statement of the cause of some findings. For those, it replaces the diagnoses that it follows."""
 
     finding: FindingId
-    cause: Cause
+    cause: Blame
     summary: str
     evidence: Annotated[list[Sha256], Meta(min_length=1)]
     remedy: str = ""

@@ -7,7 +7,9 @@ from typing import Annotated, Any, Literal, Self
 from msgspec import Meta, structs
 
 from parity.store.records.codec import FORMAT, Name, Record, Sha256, TokenId
+from parity.store.records.judgement import StageName
 from parity.store.records.quantization import CacheType
+from parity.store.records.sampler import Sampler
 
 Backend = Literal["cpu", "cuda", "rocm"]
 Gate = Literal["exact", "calibrated"]
@@ -99,6 +101,10 @@ class Reported(Record):
     executable_sha256: Sha256 | None = None
 
 
+class Soak(Record):
+    requests: Annotated[int, Meta(ge=1, le=10**8)]
+
+
 class Target(Record):
     """The keys that every target has. Each engine declares its own, in an `EngineSettings` record."""
 
@@ -132,6 +138,15 @@ class Target(Record):
     """The type of its KV cache, if that is quantized."""
     attention_sums: Literal["float16", "float32"] | None = None
     """What a float16 engine keeps attention's running sum in. The default is float32, but for llama.cpp's servers."""
+    stages: Annotated[list[StageName], Meta(min_length=1)] | None = None
+    """The stages of `parity check` that a run of its server has. The default is `model` alone."""
+    soak: Soak | None = None
+    sampler: Sampler = Sampler()
+    """The settings that its server is meant to apply where a request names none."""
+    long_prompt: Annotated[int, Meta(ge=64, le=2**24)] | None = None
+    """The length in tokens of the longest prompt that the stage `chat` tries."""
+    text_only: bool = False
+    """Its server shows no tokens on a route without a template, so even the stage `model` judges replies as text."""
     env: dict[str, str] = {}
     options: dict[str, Any] = {}
     """Free-form settings, for an engine or a kind of row that declares none of its own."""

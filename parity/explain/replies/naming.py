@@ -1,0 +1,245 @@
+"""Finding the fault under which some replies are likeliest, and naming it only if they would pass with it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from parity.engines.replies import prompt_difference
+from parity.explain.replies.fitting import (
+    CLEAR_GAIN,
+    SamplerChange,
+    change_in_words,
+    closeness,
+    fit_sampler,
+    likelihood,
+    mixed,
+)
+from parity.judge.constants import FALSE_ALARMS
+from parity.judge.known_faults import LOGIT_SCALE
+from parity.judge.replies.alternatives import NO_CUT_OFFS
+from parity.judge.replies.evidence import Evidence, Weighed
+from parity.judge.replies.scored import ScoredReply
+from parity.reference.transcripts.scorer import Scorer, TokenizedReply
+from parity.reference.transcripts.suspects import MODEL_SUSPECTS, PROMPT_SUSPECTS, Suspect, truncations
+from parity.store.host.console import step
+from parity.store.host.words import count, quoted
+from parity.store.records.judgement import Cause
+from parity.store.records.oracle import Floats
+
+_FIRST_ROUND = 100
+"""The suspects are tried on so many tokens, and then the better half of them on twice as many, and so on."""
+_HOPELESS = 10
+_LEFT_UNEXPLAINED = 0.2
+_LONG_PROMPT = 512
+_DATE_TOKENS = 3
+
+
+@dataclass(frozen=True)
+class JudgedReply:
+    reply: TokenizedReply
+    weighed: Weighed
+
+    @property
+    def scored(self) -> ScoredReply:
+        return self.weighed.band.reply
+
+    @property
+    def has_wrong_prompt(self) -> bool:
+        """Whether the engine shows, or counts, other tokens than those of the model's own prompt."""
+        transcript, prompt = self.reply.transcript, self.reply.prompt
+        if transcript.prompt_ids and not prompt.is_unsure:
+            return transcript.prompt_ids != prompt.ids
+        counted = len(transcript.prompt_ids or ()) or transcript.prompt_count or len(prompt.ids)
+        return abs(counted - len(prompt.ids)) > _DATE_TOKENS * prompt.is_unsure
+
+
+@dataclass(frozen=True)
+class NamedFault:
+    cause: Cause
+    sampler: SamplerChange | None = None
+    """The settings that fit, if they are the cause."""
+
+
+def name_fault(scorer: Scorer, sample: Sequence[JudgedReply], favoured: Sequence[Suspect] = ()) -> NamedFault:
+    """Name the cause of a sample that fails. The `favoured` suspects already have evidence behind them."""
+    sample = sorted(sample, key=lambda each: -each.weighed.evidence)
+    scored, worst = [each.scored for each in sample], sample[0]
+    if stopping := _wrong_end(scorer, sample):
+        return NamedFault(stopping)
+    with step("looking for the sampler that fits"):
+        change = fit_sampler(scored)
+    resampled = [change.applied(each) for each in scored]
+    gains = np.array([_gain(each, other) for each, other in zip(scored, resampled, strict=True)])
+    passes = gains.sum() > CLEAR_GAIN and not _evidence(resampled, FALSE_ALARMS**2).has_failed
+    suspect, rescored, gain = None, scored, 0.0
+    # No fault of the prompt or the model looks like a sharp cut-off.
+    if not (passes and change.heat == 1 and change.settings.keys() <= {*NO_CUT_OFFS, "temperature_last"}):
+        with step("trying faults on the reference"):
+            suspect, rescored, gain = _best_suspect(scorer, sample, gains, favoured)
+    shape, of_shape = max(_shapes(scored), key=lambda each: each[1])
+    before, tokens = _evidence(scored), count(sum(int(each.judged.sum()) for each in scored), "token")
+
+    def because(nats: float) -> str:
+        return f"{tokens} are 10^{nats / np.log(10):.0f} times as likely with this fault as without it"
+
+    if suspect and gain > max(gains.sum(), of_shape, CLEAR_GAIN) and _accounts_for(before, rescored):
+        detail = _difference(scorer, suspect, sample)
+        return NamedFault(Cause(suspect.cause, suspect.words, because(gain) + detail))
+    if passes and gains.sum() > of_shape:
+        words = change_in_words(change, worst.scored.sampler)
+        return NamedFault(Cause("sampler", words, f"{because(gains.sum())}, and then pass"), change)
+    if of_shape > max(gain, gains.sum(), CLEAR_GAIN):
+        return NamedFault(replace(shape, evidence=because(of_shape) + _worst_token(scorer, worst)))
+    nearest = suspect.words if suspect and gain > gains.sum() else change_in_words(change, worst.scored.sampler)
+    evidence = f"no known fault accounts for them{_worst_token(scorer, worst)}"
+    evidence += f". The nearest is that {nearest}" if max(gain, gains.sum()) > CLEAR_GAIN else ""
+    return NamedFault(Cause("unfaithful", "the replies do not come from this model with these settings", evidence))
+
+
+def name_wrong_prompt(scorer: Scorer, wrong: Sequence[JudgedReply]) -> Cause:
+    """Name the cause of replies whose prompts the engine shows or counts otherwise than the model's files do."""
+    first = min(wrong, key=lambda each: len(each.reply.prompt.ids))
+    transcript, expected = first.reply.transcript, first.reply.prompt.ids
+
+    def fits(suspect: Suspect, each: JudgedReply) -> bool:
+        shown = each.reply.transcript
+        ids = suspect.prompt_ids(scorer.prompter, shown.request, each.reply.prompt)
+        return ids == shown.prompt_ids if shown.prompt_ids else len(ids) == shown.prompt_count
+
+    suspects = [suspect for suspect in PROMPT_SUSPECTS if all(fits(suspect, each) for each in wrong)]
+    tried = [(suspect, scorer.scored([each.reply for each in wrong], suspect)) for suspect in suspects]
+    fitting = [each for each in tried if transcript.prompt_ids or not _evidence(each[1]).has_failed]
+    best = max(fitting, key=lambda each: sum(map(_gain, (one.scored for one in wrong), each[1])), default=None)
+    found = transcript.prompt_ids or (
+        best and best[0].prompt_ids(scorer.prompter, transcript.request, first.reply.prompt)
+    )
+    counted = len(found) if found else transcript.prompt_count or 0
+    evidence = f"the server's prompt has {count(counted, 'token')}, and the model's own has {len(expected):,}"
+    difference = found and f"the server {prompt_difference(expected, found, scorer.reference.token_texts)}"
+    if best:
+        return Cause(best[0].cause, best[0].words, f"{difference}; {evidence}", transcript.where)
+    if len(expected) > _LONG_PROMPT and counted < 0.98 * len(expected):
+        return Cause("truncation", "part of a long prompt is dropped", evidence, transcript.where)
+    is_same_text = found and scorer.vocabulary.joined(found) == scorer.vocabulary.joined(expected)
+    cause = "prompt-tokens" if is_same_text or not transcript.request.get("messages") else "chat-template"
+    return Cause(cause, difference or "the server makes another prompt of the request", evidence, transcript.where)  # type: ignore[arg-type]
+
+
+def _gain(usual: ScoredReply, other: ScoredReply) -> float:
+    """Return by how many nats a fault makes a reply likelier. A sampler leaves its log-probabilities as they are."""
+    gains = likelihood(other) - likelihood(usual) + closeness(replace(other, sampler=usual.sampler)) - closeness(usual)
+    return float(gains[usual.judged].sum())
+
+
+def _evidence(replies: Sequence[ScoredReply], chance: float = FALSE_ALARMS) -> Evidence:
+    evidence = Evidence(chance)
+    for each in replies:
+        evidence.add(each)
+    return evidence
+
+
+def _accounts_for(before: Evidence, replies: Sequence[ScoredReply]) -> bool:
+    after = _evidence(replies)
+    return not after.has_failed or after.peak < _LEFT_UNEXPLAINED * before.peak
+
+
+def _best_suspect(
+    scorer: Scorer, sample: Sequence[JudgedReply], to_beat: Floats, favoured: Sequence[Suspect]
+) -> tuple[Suspect | None, list[ScoredReply], float]:
+    """Return the suspect that gains most, the sample under it, and that gain. `to_beat` has the sampler's by reply."""
+    longest = max(
+        len(each.reply.prompt.ids) for each in sample if each.weighed.evidence >= sample[0].weighed.evidence / 2
+    )
+    has_logprobs = any(not np.isnan(each.weighed.errors).all() for each in sample)
+    of_model = [each for each in MODEL_SUSPECTS if has_logprobs or each.cause != LOGIT_SCALE.cause]
+    suspects = [*truncations(longest), *(PROMPT_SUSPECTS if longest <= 4 * _LONG_PROMPT else ())]
+    suspects += (
+        of_model if longest <= 4 * _LONG_PROMPT else [each for each in of_model if each.cause == "rope-theta"][1::2]
+    )
+    rescored: dict[Suspect, list[ScoredReply]] = {each: [] for each in [*suspects, *favoured]}
+    gains = dict.fromkeys(rescored, 0.0)
+
+    def extend(suspect: Suspect, end: int) -> None:
+        more = sample[len(rescored.setdefault(suspect, [])) : end]
+        changed = [each for each in more if scorer.applies(suspect, each.reply)]
+        scored = iter(scorer.scored([each.reply for each in changed], suspect) if changed else ())
+        for each in more:
+            other = (
+                replace(next(scored), repeated=each.scored.repeated)
+                if any(each is one for one in changed)
+                else each.scored
+            )
+            rescored[suspect].append(other)
+            gains[suspect] = gains.get(suspect, 0) + _gain(each.scored, other)
+
+    running = [each for each in rescored if any(scorer.applies(each, one.reply) for one in sample[:8])]
+    end, tokens, lengths = 0, _FIRST_ROUND, np.cumsum([len(each.reply) for each in sample])
+    while running and end < len(sample):
+        end, tokens = max(int(np.searchsorted(lengths, tokens)), end + 1), 2 * tokens
+        for suspect in running:
+            extend(suspect, end)
+        lead = max(to_beat[:end].sum(), *(gains[each] for each in running), 0)
+        ranked = sorted(running, key=lambda each: -gains[each])
+        # A constant that is off by another factor than was tried gains only part of what it could.
+        hopeful = [each for each in ranked if gains[each] > (lead / 2 if each.constant else lead) - _HOPELESS]
+        running = list(
+            dict.fromkeys(hopeful[: max(len(ranked) // 2, 1)] + [each for each in hopeful if each in favoured])
+        )
+    if not running:
+        return None, [], 0
+    best = max(running, key=gains.__getitem__)
+    for ratio in (1.3, 1.14, 1.07) if best.constant and gains[best] > CLEAR_GAIN else ():
+        fault, factor = best.constant  # type: ignore[misc]
+        nearby = [Suspect.of_constant(fault, factor**power) for power in (ratio, 1 / ratio)]
+        for suspect in nearby:
+            extend(suspect, len(sample))
+        best = max([best, *nearby], key=gains.__getitem__)
+    return best, rescored[best], gains[best]
+
+
+def _shapes(replies: Sequence[ScoredReply]) -> Iterator[tuple[Cause, float]]:
+    """Yield the ways of drawing tokens that no setting describes, each with its gain."""
+
+    def gain(share: float, is_junk: bool) -> float:
+        others = (each.sizes if is_junk else (each.logits == each.logits[:, :1]) * 1.0 for each in replies)
+        gains = (mixed(each, share, other) - likelihood(each) for each, other in zip(replies, others, strict=True))
+        return sum(float(one[each.judged].sum()) for each, one in zip(replies, gains, strict=True))
+
+    for share in (0.1, 0.2, 0.3, 0.5, 0.7):
+        words = (
+            f"about {share:.0%} of the tokens are the likeliest one, and not drawn, as when a draft is always accepted"
+        )
+        yield Cause("sampler", words, ""), gain(share, False)
+    for one_in in (10, 30, 100):
+        yield Cause("unfaithful", f"about one token in {one_in} is junk", ""), gain(1 / one_in, True)
+
+
+def _wrong_end(scorer: Scorer, sample: Sequence[JudgedReply]) -> Cause | None:
+    """Return a cause if every impossible token is an end, or stands where the reply had to end."""
+    places = [(each, at) for each in sample for at in each.weighed.impossible]
+    early = [each for each, at in places if each.scored.ids[at] in scorer.ends and at == len(each.scored.ids) - 1]
+    late = [each for each, at in places if each.scored.top_ids[at, 0] in scorer.reference.job.eos_ids]
+    if not places or len(early) + len(late) < len(places):
+        return None
+    summary = "replies end where the model would go on" if early else "replies go on where the model ends them"
+    return Cause("stopping", summary, _worst_token(scorer, (early or late)[0]).removeprefix("; "))
+
+
+def _difference(scorer: Scorer, suspect: Suspect, sample: Sequence[JudgedReply]) -> str:
+    for reply in (each.reply for each in sample if suspect.reprompt and scorer.applies(suspect, each.reply)):
+        found = suspect.prompt_ids(scorer.prompter, reply.transcript.request, reply.prompt)
+        difference = prompt_difference(reply.prompt.ids, found, scorer.reference.token_texts)
+        return f"; in {reply.transcript.where}, it is as if the server {difference}"
+    return ""
+
+
+def _worst_token(scorer: Scorer, judged: JudgedReply) -> str:
+    if not judged.weighed.impossible:
+        return ""
+    at, scored = judged.weighed.impossible[0], judged.scored
+    before, found, best = (
+        quoted(scorer.vocabulary.joined(ids).decode(errors="replace"))
+        for ids in ((scored.prompt_ids + scored.ids[:at])[-8:], [scored.ids[at]], [int(scored.top_ids[at, 0])])
+    )
+    return f"; in {judged.reply.transcript.where}, {found} follows {before}, where the model expects {best}"

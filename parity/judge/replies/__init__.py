@@ -1,0 +1,1 @@
+"""Judging replies, greedy or sampled, by the reference's distribution at each of their tokens."""

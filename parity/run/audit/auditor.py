@@ -1,0 +1,193 @@
+"""Transcripts are scored and weighed a chunk at a time, so that memory does not grow with their number."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from msgspec import structs
+
+from parity.engines.transcripts.spelling import LeftOut
+from parity.engines.transcripts.transcript import Transcript
+from parity.explain.replies.fitting import fit_sampler
+from parity.explain.replies.naming import JudgedReply, NamedFault, name_fault, name_wrong_prompt
+from parity.judge.replies.doubts import Repeats
+from parity.judge.replies.evidence import Evidence
+from parity.judge.replies.scored import ScoredReply
+from parity.reference.transcripts.scorer import Scorer, TokenizedReply
+from parity.reference.transcripts.suspects import RIVALS, Suspect
+from parity.store.host.words import count, listed
+from parity.store.records.judgement import CaughtFault, Exhibit, Stage
+from parity.store.records.sampler import Sampler
+
+_CHUNK_TOKENS = 8192
+_SAMPLE_TOKENS = 4096
+"""So many tokens are kept to name a cause by: the latest, or those around the point of failure."""
+_MOST_WORST, _MOST_EXHIBITS, _MOST_PIECES, _SHOWN_PROMPT = 8, 12, 2048, 300
+_RIVAL_TOKENS, _RIVAL_SHARE = 1024, 0.15
+"""Faults that take a pass of their own get so many tokens, and this share of the rest, until they are ruled out."""
+_PROMISING, _RULED_OUT = 1, -math.log(100)
+_REPEATS = "they repeat what an earlier reply had after the same prompt"
+_UNKNOWN = "their temperature is not known"
+
+
+class Auditor:
+    """Judges replies as they come. A correct engine fails with at most the given `chance`, however many there are."""
+
+    def __init__(
+        self, scorer: Scorer, chance: float, declared: Sampler, rivals: Mapping[str, Suspect] = RIVALS
+    ) -> None:
+        self.scorer, self._declared, self._rivals = scorer, declared, rivals
+        self.evidence = Evidence(chance, list(rivals))
+        self.left_out = Counter[str]()
+        """Tokens, by the reason."""
+        self.replies_left_out = Counter[str]()
+        self.corrupted = self.wrong_prompts = 0
+        self.worst: list[JudgedReply] = []
+        self.wrongly_prompted: list[JudgedReply] = []
+        self.sample: deque[JudgedReply] = deque()
+        self._unknown: list[ScoredReply] = []
+        self._repeats = Repeats()
+        self._tokens_for_rivals: float = _RIVAL_TOKENS
+        self._sampled_tokens = self._since_failure = 0
+
+    @property
+    def has_failed(self) -> bool:
+        return self.evidence.has_failed or self.wrong_prompts > 0
+
+    def judge(self, transcripts: Iterable[Transcript]) -> Iterator[JudgedReply]:
+        """Yield each reply that can be judged, once it has been."""
+        chunk: list[TokenizedReply] = []
+        for transcript in transcripts:
+            try:
+                chunk.append(self.scorer.tokenized(transcript, self._declared))
+            except LeftOut as reason:
+                self.replies_left_out[str(reason)] += 1
+                self.left_out[str(reason)] += self._tokens_of(transcript)
+            if len(chunk) >= 128 or sum(each.cost + 2 * len(each) for each in chunk) >= _CHUNK_TOKENS:
+                yield from self._judged(chunk)
+                chunk = []
+        yield from self._judged(chunk)
+
+    def add(self, transcripts: Iterable[Transcript]) -> None:
+        deque(self.judge(transcripts), maxlen=0)
+
+    def _tokens_of(self, transcript: Transcript) -> int:
+        return transcript.count or math.ceil(len(transcript.text + transcript.reasoning) / 4)
+
+    def _judged(self, chunk: list[TokenizedReply]) -> Iterator[JudgedReply]:
+        self._tokens_for_rivals += _RIVAL_SHARE * sum(each.cost for each in chunk)
+        for reply, scored in zip(chunk, self.scorer.scored(chunk) if chunk else (), strict=True):
+            scored = self._with_repeats(reply, scored)
+            rivals = {
+                name: self.scorer.chances_under(self._rivals[name], reply, scored) for name in self._worth_trying(reply)
+            }
+            judged = JudgedReply(reply, self.evidence.add(scored, rivals))
+            self._keep(judged)
+            yield judged
+
+    def _with_repeats(self, reply: TokenizedReply, scored: ScoredReply) -> ScoredReply:
+        """Mark the tokens that are no new sample, and count all that are left out."""
+        repeated, reason, seed = self._repeats.of_context(scored), _REPEATS, reply.transcript.seed
+        if seed is not None and not scored.is_greedy and self._repeats.of_seed(seed) and not repeated.all():
+            repeated[:], reason = True, "their requests share a seed, so they are not independent"
+        if scored.sampler.temperature is None:
+            repeated[:], reason = True, _UNKNOWN
+        self.left_out[reason] += int((repeated & scored.judged).sum())
+        self.left_out["their text can be spelt with other tokens"] += int((~scored.judged).sum())
+        if not reply.spelling.is_whole:
+            self.left_out["their tokens are not shown"] += max(self._tokens_of(reply.transcript) - len(reply), 0)
+        return replace(scored, repeated=repeated)
+
+    def _worth_trying(self, reply: TokenizedReply) -> Iterator[str]:
+        """Log-probabilities show any of these faults by themselves."""
+        if any(reply.spelling.candidates) or reply.sampler.temperature is None or self.has_failed:
+            return
+        is_turn_taken = False
+        for name, suspect in self._rivals.items():
+            so_far = self.evidence.totals[name, 0.0]
+            has_turn = so_far > _RULED_OUT and not is_turn_taken and reply.cost <= self._tokens_for_rivals
+            if (so_far > _PROMISING or has_turn) and self.scorer.applies(suspect, reply):
+                self._tokens_for_rivals -= reply.cost
+                is_turn_taken = is_turn_taken or so_far <= _PROMISING
+                yield name
+
+    def _keep(self, judged: JudgedReply) -> None:
+        self.corrupted += judged.weighed.is_corrupted
+        if judged.has_wrong_prompt:
+            self.wrong_prompts += 1
+            self.wrongly_prompted += [judged] * (len(self.wrongly_prompted) < _MOST_WORST)
+        self.worst = sorted([*self.worst, judged], key=lambda each: -each.weighed.evidence)[:_MOST_WORST]
+        if judged.scored.sampler.temperature is None:
+            self._unknown += [judged.scored] * (self.left_out[_UNKNOWN] - len(judged.reply) < _SAMPLE_TOKENS)
+        if self._since_failure < _SAMPLE_TOKENS // 2:
+            self._since_failure += len(judged.reply) * self.evidence.has_failed
+            self.sample.append(judged)
+            self._sampled_tokens += len(judged.reply)
+            while self._sampled_tokens - len(self.sample[0].reply) > _SAMPLE_TOKENS:
+                self._sampled_tokens -= len(self.sample.popleft().reply)
+
+    def fault(self) -> NamedFault:
+        """Name the cause of a failure."""
+        if self.wrongly_prompted:
+            return NamedFault(name_wrong_prompt(self.scorer, self.wrongly_prompted))
+        favoured = [each for name, each in self._rivals.items() if self.evidence.totals[name, 0.0] > _PROMISING]
+        rare = [
+            each for each in self.worst if each.weighed.is_corrupted and all(each is not one for one in self.sample)
+        ]
+        return name_fault(self.scorer, [*self.sample, *rare], favoured)
+
+    def stage(self, fault: NamedFault | None = None) -> Stage:
+        """Return the result so far. A failure is named here unless it comes with its `fault`."""
+        evidence, left_out = self.evidence, +self.left_out
+        figures = {"replies": evidence.replies, "tokens": evidence.tokens, "left_out": dict(left_out)}
+        summary = f"{count(evidence.tokens, 'token')} of {evidence.replies:,} replies judged"
+        notes = [
+            f"left out {count(left_out[reason], 'token')}"
+            + (f" in {self.replies_left_out[reason]:,} replies" if reason in self.replies_left_out else "")
+            + f": {reason}"
+            for reason in left_out | self.replies_left_out
+        ]
+        stage = Stage("pass", summary, [], notes, [], figures, self._exhibits(), evidence.curve)
+        if self.has_failed or fault:
+            places = [each.reply.transcript.where for each in self.worst if each.weighed.impossible]
+            notes += [f"tokens that the model could not have written are in {listed(places)}"] * bool(places)
+            return structs.replace(stage, verdict="fail", causes=[(fault or self.fault()).cause])
+        if reason := self._why_inconclusive():
+            return structs.replace(stage, verdict="not-run", summary=reason)
+        notes += filter(None, [evidence.sharper()])
+        ruled_out = [
+            CaughtFault(each.cause, name)
+            for name, each in self._rivals.items()
+            if evidence.totals[name, 0.0] <= _RULED_OUT
+        ]
+        return structs.replace(stage, would_catch=evidence.would_catch() + ruled_out)
+
+    def _why_inconclusive(self) -> str | None:
+        tokens, more = self.evidence.tokens, self.evidence.tokens_to_conclude()
+        if self._unknown:
+            fitted = fit_sampler(self._unknown).of(self._unknown[0].sampler)
+            options = " ".join(f"--sampler {each}" for each in str(fitted).split(", "))
+            return f"some requests name no temperature. If these were meant, which fit best, pass {options}"
+        skipped = self.left_out.total() - self.left_out[_REPEATS]
+        if not tokens or skipped > tokens:
+            return f"only {tokens:,} of {count(tokens + skipped, 'token')} could be judged"
+        if more is None:
+            return "with these settings, even a gross fault would not have shown"
+        return f"{count(tokens, 'token')} are too few: a verdict takes about {more:,} more" if more else None
+
+    def _exhibits(self) -> list[Exhibit]:
+        shown = self.wrongly_prompted[:2] + self.worst + list(self.sample)
+        return [self._exhibit(each) for each in {id(each): each for each in shown}.values()][:_MOST_EXHIBITS]
+
+    def _exhibit(self, judged: JudgedReply) -> Exhibit:
+        scored, prompt = judged.scored, judged.reply.prompt.text
+        pieces = [text or "" for _, text in self.scorer.reference.with_texts(scored.ids[:_MOST_PIECES])]
+        surprise = [
+            round(nats, 1) if is_judged else None
+            for nats, is_judged in zip(judged.weighed.surprise.tolist(), scored.judged, strict=True)
+        ]
+        prompt = prompt if len(prompt) <= _SHOWN_PROMPT else f"...{prompt[-_SHOWN_PROMPT:]}"
+        return Exhibit(
+            judged.reply.transcript.where, prompt, pieces, surprise[:_MOST_PIECES], judged.weighed.impossible
+        )

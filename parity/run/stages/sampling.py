@@ -1,0 +1,123 @@
+"""The stage `sampling`, and the stage `model` of a server that gives only text."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from msgspec import structs
+
+from parity.engines.transcripts.transcript import Body, sampler_of
+from parity.explain.replies.naming import NamedFault
+from parity.reference.cases.texts import drawn_text
+from parity.reference.transcripts.suspects import RIVALS
+from parity.run.audit.auditor import Auditor
+from parity.run.rows.add import USER_CASE
+from parity.run.stages.session import Session, StageOutcome, says
+from parity.store.host.console import step
+from parity.store.host.words import count
+from parity.store.records.judgement import CaughtFault, Stage
+from parity.store.workspace.suites import read_suite
+
+_TOKENS = 40
+_SUSPICIOUS, _MOST_ROUNDS = 3, 4
+"""Requests go on for as long as there are so many nats of evidence, or too few tokens for a verdict."""
+_GREEDY_REPLIES = 48
+
+
+def check_sampling(session: Session) -> StageOutcome:
+    groups = list(_groups(session))
+    stages: list[Stage] = []
+    for name, replies, fields, must_conclude in groups:
+        auditor = session.auditor(1 / len(groups))
+        with step(f"sampling {name}"):
+            _sample(session, auditor, replies, fields, name, must_conclude)
+        if auditor.has_failed:
+            return session.outcome(auditor, _fault(session, auditor, name))
+        stages.append(auditor.stage())
+        if must_conclude and stages[-1].verdict != "pass":
+            return StageOutcome(structs.replace(stages[-1], summary=f"{name}, {stages[-1].summary}"))
+        stages[-1] = structs.replace(stages[-1], would_catch=auditor.evidence.would_catch())
+    caught: dict[str, CaughtFault] = {}
+    for each in (each for stage in reversed(stages) for each in stage.would_catch):
+        caught.setdefault(each.fault, each)
+    figures = {name: sum(stage.figures[name] for stage in stages) for name in ("replies", "tokens")}
+    notes = list(dict.fromkeys(note for stage in stages for note in stage.notes if " replies: " in note))
+    if shown := ", ".join(f"{name}={value:g}" for name, value in session.shown_cut_offs.items()):
+        notes.append(f"a request that does not turn them off gets the server's own cut-offs: {shown}")
+    summary = f"{count(figures['tokens'], 'token')} of {figures['replies']} replies judged"
+    return StageOutcome(
+        Stage("pass", summary, [], notes, list(caught.values()), figures, stages[0].exhibits[:2], stages[0].evidence)
+    )
+
+
+def _groups(session: Session) -> Iterator[tuple[str, int, Callable[[], Body], bool]]:
+    """Yield each group's name, its number of replies, its requests, and whether it must come to a verdict by itself.
+
+    Asking for log-probabilities turns off drafting and fast samplers, so most requests do not.
+    """
+
+    def fields(form: Body, tokens: int = _TOKENS, **settings: float) -> Callable[[], Body]:
+        return lambda: (
+            session.asking([session.question()]) | session.sampling(**settings) | form | {"max_tokens": tokens}
+        )
+
+    yield "at temperature 0.6", 16, fields(session.stream, temperature=0.6), True
+    if session.logprobs:
+        yield "at temperature 0.6 with log-probabilities", 8, fields(session.logprobs, temperature=0.6), False
+    is_declared = session.job.target.sampler.temperature is not None
+    if is_declared:
+        yield "at the default temperature", 8, fields(session.stream), False
+    yield "at temperature 1", 10, fields(session.stream, temperature=1), False
+    yield "with top_p 0.6", 4, fields(session.stream, 24, temperature=1.2, top_p=0.6), False
+    if session.engine.kind != "ollama":  # its chat route does not take these
+        yield "with top_k 3", 3, fields(session.stream, 24, temperature=1.2, top_k=3), False
+        yield "with min_p 0.2", 3, fields(session.stream, 24, temperature=1.2, min_p=0.2), False
+
+
+def _sample(
+    session: Session, auditor: Auditor, replies: int, request: Callable[[], Body], name: str, must_conclude: bool
+) -> None:
+    for number in range(_MOST_ROUNDS):
+        first = 1 + number * replies
+        auditor.add(session.transcripts({f"reply {at} {name}": request() for at in range(first, first + replies)}))
+        evidence = auditor.evidence
+        is_short = must_conclude and evidence.tokens_to_conclude()
+        if auditor.has_failed or not (is_short or evidence.now > _SUSPICIOUS):
+            return
+
+
+def _fault(session: Session, auditor: Auditor, name: str) -> NamedFault:
+    """Once greedy replies have passed, a fault that has no other name is the sampler's."""
+    fault = auditor.fault()
+    cause = replace(fault.cause, where=fault.cause.where or f"sampling {name}")
+    if cause.cause == "unfaithful" and session.passed:
+        cause = replace(
+            cause, cause="sampler", summary="tokens are not drawn with the chances that the model gives them"
+        )
+    if shown := sampler_of(session.engine.served.sampler).penalties:
+        cause = replace(cause, evidence=f"{cause.evidence}. The server shows the settings {shown}")
+    return replace(fault, cause=cause)
+
+
+def check_model_by_text(session: Session) -> StageOutcome:
+    """Judge greedy replies, to prompts without a template if the server takes those."""
+    own = read_suite(session.job.goldens_from or session.job.workspace, session.job.row).get(USER_CASE, [])
+    auditor = session.auditor(rivals={name: each for name, each in RIVALS.items() if each.constant})
+    listing = session.logprobs and ({"logprobs": 5} if session.has_completions else session.logprobs)
+    listing = listing if not (session.job.target.text_only and session.has_completions) else {}
+    greedy = {"temperature": 0, "max_tokens": 32} | (listing or session.stream)
+
+    def of_text(text: str) -> Body:
+        return {"prompt": text} if session.has_completions else session.asking([says("user", text)])
+
+    def request() -> Body:
+        return of_text(drawn_text(session.draw, session.draw.randrange(1000)).rstrip()) | greedy
+
+    with step("judging greedy replies by their text"):
+        bodies = [
+            {"messages": each.messages} if each.messages else of_text(each.text or "")
+            for each in own
+            if each.messages or each.text
+        ]
+        auditor.add(session.transcripts({f"prompt {at}": body | greedy for at, body in enumerate(bodies)}))
+        _sample(session, auditor, _GREEDY_REPLIES, request, "at temperature 0", must_conclude=True)
+    return session.outcome(auditor)

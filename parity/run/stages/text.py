@@ -1,0 +1,265 @@
+"""Whether a reply's text is that of its tokens, whole and streamed, and whether it ends where and why it should."""
+
+import os
+from collections.abc import Iterable, Iterator
+
+from parity.engines.transcripts.client import ChatCall
+from parity.engines.transcripts.spelling import LeftOut
+from parity.engines.transcripts.transcript import Body, Transcript
+from parity.explain.replies.reproducer import ScriptPlan, greedy_step
+from parity.run.stages.session import Session, StageOutcome, says
+from parity.store.host.words import quoted
+from parity.store.records.judgement import Cause, CauseName, Stage
+
+_LOST = "\ufffd"
+_ECHOES = ("🦜🎉🦜 鱻齉 🎉 done", "Wait , it 's   two . Isn 't it ?\n\n  - yes", "🙂 🙂 🙂 🙂 🙂 🙂 🙂 🙂")
+_TOKENS = 20
+TextFault = tuple[Cause, Transcript, Body]
+"""A cause, the reply that shows it, and the script's keys for what that should have been."""
+
+
+class TextChecks:
+    def __init__(self, session: Session) -> None:
+        self._session, self._vocabulary = session, session.scorer.vocabulary
+        self.transcripts: list[Transcript] = []
+        """The replies that were asked for here. Their tokens have yet to be judged."""
+        self.would_catch: list[str] = []
+        self.notes: list[str] = []
+
+    def first_fault(self, replies: list[Transcript]) -> StageOutcome | None:
+        """Look at some greedy replies, and ask for more."""
+        found = next(self._faults([each for each in replies if not each.left_out]), None)
+        if not found:
+            return None
+        cause, transcript, expected = found
+        call = ChatCall(transcript.request)
+
+        def plans() -> Iterator[ScriptPlan]:
+            yield ScriptPlan([greedy_step(self._session.scorer, call)])
+            yield ScriptPlan([(call, {"expect": expected})])
+
+        return StageOutcome(Stage("fail", f"found in {transcript.where}", [cause]), plans)
+
+    def _faults(self, replies: list[Transcript]) -> Iterator[TextFault]:
+        for reply in replies:
+            yield from self._against_tokens(reply)
+        wholes = self._ask({f"an echo of {quoted(text)}": self._echo(text) for text in _ECHOES})
+        longest = max(replies, key=lambda each: len(each.text.partition(_LOST)[0]))
+        wholes += self._ask({longest.where: _whole(longest.request)})
+        for whole in wholes:
+            yield from self._against_tokens(whole)
+        if self._session.stream:
+            yield from self._streams(wholes)
+        else:
+            self.notes.append("the server does not stream")
+        yield from self._stop_strings(wholes[-1])
+
+    def _ask(self, requests: dict[str, Body]) -> list[Transcript]:
+        self.transcripts += (found := self._session.transcripts(requests))
+        return found
+
+    def _echo(self, text: str) -> Body:
+        """Even a small model repeats what it has already said twice."""
+        turns = [says("user", f"Repeat this: {text}"), says("assistant", text)]
+        return {
+            "messages": [*turns, *turns, turns[0]],
+            "temperature": 0,
+            "max_tokens": _TOKENS,
+        } | self._session.logprobs
+
+    def _ids(self, reply: Transcript) -> list[int] | None:
+        """Return all of a reply's tokens, if the server lists them."""
+        try:
+            spelling = self._session.scorer.tokenized(reply, reply.sampler).spelling
+        except LeftOut:
+            return None
+        return (
+            spelling.ids
+            if (reply.listed or reply.ids) and reply.count == len(spelling.ids) and not spelling.is_guessed
+            else None
+        )
+
+    def _against_tokens(self, reply: Transcript) -> Iterator[TextFault]:
+        scorer, most, ids = self._session.scorer, reply.most_tokens or 0, self._ids(reply)
+        ends = scorer.reference.job.eos_ids
+        if (reply.count or 0) > most:
+            yield _fault(
+                "stopping",
+                "max_tokens is exceeded",
+                f"{reply.count} tokens came for {most}",
+                reply,
+                completion_tokens=range(most + 1),
+            )
+        if reply.finish_reason == "length" and (reply.count or most) < most:
+            yield _fault(
+                "stopping",
+                "a reply ends early, as if it were too long",
+                f"it has {reply.count} of {most} tokens",
+                reply,
+                finish_reason=["stop"],
+            )
+        for marker in (self._vocabulary.joined([token]).decode(errors="replace") for token in ends):
+            if marker and marker in reply.text and reply.finish_reason == "stop" and reply.text.endswith(marker):
+                yield _fault(
+                    "detokenizer",
+                    "the end token shows in the text",
+                    f"the reply is {quoted(reply.text)}",
+                    reply,
+                    text=[reply.text.removesuffix(marker)],
+                )
+        if not ids or reply.reasoning or reply.calls_tools:
+            return
+        if set(ids[:-1]) & set(ends):
+            yield _fault(
+                "stopping",
+                "a reply goes on after its end token",
+                f"it is {quoted(reply.text)}",
+                reply,
+                finish_reason=["stop"],
+            )
+        due = "stop" if ids[-1] in scorer.ends else "length"
+        if (
+            reply.finish_reason != due
+            and not (len(ids) == most and due == "stop")
+            and not (len(ids) < most and due == "length")
+        ):
+            yield _fault(
+                "stopping",
+                "finish_reason does not agree with the tokens",
+                f"it is {quoted(str(reply.finish_reason))}, and not {quoted(due)}",
+                reply,
+                finish_reason=[due],
+            )
+        # Servers differ in whether they show special tokens, and in what they make of bytes that are no text.
+        texts = [
+            self._vocabulary.joined([token for token in ids if token not in hidden]).decode(errors="replace")
+            for hidden in (ends, scorer.ends, [token for token in ids if self._vocabulary.is_special(token)])
+        ]
+        if not any(_is_same_text(reply.text, text) for text in texts):
+            summary = f"the {'streamed ' * bool(reply.pieces)}text is not that of the tokens"
+            yield _fault(
+                "detokenizer", summary, _difference(reply.text, texts[0], "the tokens spell"), reply, text=[texts[0]]
+            )
+
+    def _streams(self, wholes: list[Transcript]) -> Iterator[TextFault]:
+        """A stream may leave the whole reply at a near tie, so only a difference that no token makes is named here."""
+        session = self._session
+        bare = {f"{each.where}, streamed": _without_logprobs(each.request) | session.stream for each in wholes}
+        met_split = False
+        for whole, stream in zip(wholes, self._ask(bare), strict=True):
+            if whole.left_out or stream.left_out:
+                continue
+            same = os.path.commonprefix([whole.text, stream.text])  # noqa: RUF071
+            met_split |= any(
+                len(self._vocabulary.ids_of(letter)) > 1 for letter in same if not letter.isascii() and letter != _LOST
+            )
+            if not _is_same_text(stream.text, whole.text) and not self._may_be_a_tie(whole, stream, same):
+                evidence = _difference(stream.text, whole.text, "the whole reply has")
+                yield _fault(
+                    "detokenizer", "a stream does not join to the whole reply", evidence, stream, text=[whole.text]
+                )
+        self.would_catch.append("a stream that loses text" + " or splits a character" * met_split)
+        self.notes += ["no reply had a character of several tokens, so streaming one was not tried"] * (not met_split)
+
+    def _may_be_a_tie(self, whole: Transcript, stream: Transcript, same: str) -> bool:
+        """Return whether the model could have written either text. If neither, the fault is not the stream's."""
+        rests = [each.text[len(same) :] for each in (whole, stream)]
+        if rests[1].startswith(_LOST) and not rests[0].startswith(_LOST) and not rests[0][:1].isascii():
+            return False
+        if not all(rests) and whole.count == stream.count and whole.finish_reason == stream.finish_reason:
+            return _LOST in "".join(rests)
+        are_possible = []
+        for each in (whole, stream):
+            judged = list(self._session.auditor().judge([each]))
+            are_possible.append(not any(one.weighed.impossible for one in judged))
+        return are_possible[0] == are_possible[1]
+
+    def _stop_strings(self, base: Transcript) -> Iterator[TextFault]:
+        """Stop on a text that spans tokens, and on one that begins at the reply's end and never comes."""
+        text, request = base.text, _without_logprobs(base.request)
+        starts = range(len(text) // 3, len(text.partition(_LOST)[0]) - 8)
+        inside = next(
+            (at for at in starts if text[at - 1 : at + 1].isalpha() and text.find(text[at : at + 8]) == at), None
+        )
+        if inside is None or base.reasoning:
+            self.notes.append("no reply had enough text to try a stop string on")
+            return
+        stop, never = text[inside : inside + 8], text[-3:] + "\u2042"
+        forms = {", streamed" * bool(fields): fields for fields in ({}, self._session.stream)}
+        for form, fields in forms.items():
+            stopped, held = self._session.transcripts(
+                {f"the stop string {quoted(each)}{form}": request | fields | {"stop": [each]} for each in (stop, never)}
+            )
+            expected = text[:inside]
+            if stopped.left_out:
+                self.notes.append(f"stop strings were not tried: {stopped.left_out}")
+                return
+            leaks = (
+                stopped.text.startswith(expected)
+                and stop.startswith(stopped.text[inside:])
+                and stopped.finish_reason == "stop"
+            )
+            if stop in stopped.text or (leaks and stopped.text != expected):
+                yield _fault(
+                    "stopping",
+                    "a stop string does not end the text",
+                    f"the reply is {quoted(stopped.text)}",
+                    stopped,
+                    text=[expected],
+                )
+            if stopped.text == expected and stopped.finish_reason != "stop":
+                yield _fault(
+                    "stopping",
+                    "finish_reason does not show a stop string",
+                    f"it is {quoted(str(stopped.finish_reason))}",
+                    stopped,
+                    finish_reason=["stop"],
+                )
+            for reply, due, has_ended_alike in (
+                (stopped, expected, stopped.count != base.count),
+                (held, text, held.count in (None, base.count)),
+            ):
+                is_cut = due.startswith(reply.text) and not _is_same_text(reply.text, due) and has_ended_alike
+                if is_cut and (reply is held or self._would_go_on(reply)):
+                    evidence = _difference(reply.text, due, "without the stop string it has")
+                    yield _fault(
+                        "detokenizer", "text that is held back for a stop string is lost", evidence, reply, text=[due]
+                    )
+        self.would_catch.append("a stop string that is missed or loses text")
+
+    def _would_go_on(self, reply: Transcript) -> bool:
+        """Return whether the model could not have ended a reply by itself where its text ends."""
+        ended = Transcript(
+            where=reply.where, request=reply.request | {"stop": None}, text=reply.text, finish_reason="stop"
+        )
+        return any(each.weighed.surprise[-1] > 7 for each in self._session.auditor().judge([ended]))
+
+
+def _fault(cause: CauseName, summary: str, evidence: str, reply: Transcript, **expected: Iterable[object]) -> TextFault:
+    return (
+        Cause(cause, summary, evidence, reply.where),
+        reply,
+        {name: list(values) for name, values in expected.items()},
+    )
+
+
+def _without_logprobs(request: Body) -> Body:
+    return {key: value for key, value in request.items() if key not in ("logprobs", "top_logprobs")}
+
+
+def _whole(request: Body) -> Body:
+    return {key: value for key, value in request.items() if key not in ("stream", "stream_options")}
+
+
+def _is_same_text(found: str, due: str) -> bool:
+    """Servers trim a reply's ends, and each has its own way with bytes that are no text."""
+    valid, is_broken, _ = due.partition(_LOST)
+    return found.strip().startswith(valid.strip()) if is_broken else found.strip() == due.strip()
+
+
+def _difference(found: str, due: str, source: str) -> str:
+    at = len(os.path.commonprefix([found, due]))  # noqa: RUF071
+    lost = due[at : at + 1].encode(errors="replace")
+    where = f"after {quoted(due[max(at - 24, 0) : at])}" if at else "at its start"
+    of_bytes = f", whose first character is the bytes {lost.hex(' ')}" if len(lost) > 1 else ""
+    return f"{where} the reply has {quoted(found[at : at + 16])}, and {source} {quoted(due[at : at + 16])}{of_bytes}"

@@ -1,0 +1,79 @@
+"""Seeded traffic like that of real users: shared prefixes, conversations, cancelled streams and mixed lengths."""
+
+from collections import deque
+from collections.abc import Iterator
+
+from parity.engines.transcripts.client import ChatCall, Exchange, Visit
+from parity.engines.transcripts.transcript import Body
+from parity.reference.cases.texts import log_entry
+from parity.run.stages.session import Messages, Session, says
+
+_OPENINGS = 6
+"""So many system messages are in use at a time."""
+_ROOM = 256
+
+
+class Traffic:
+    """`is_burst` keeps prompts and replies short, for the stage `load`."""
+
+    def __init__(self, session: Session, *, is_burst: bool) -> None:
+        self._session, self._draw, self._is_burst = session, session.draw, is_burst
+        limits = [session.engine.served.context, session.scorer.reference.context]
+        self._context = min(filter(None, limits), default=1 << 20)
+        self._entry_tokens = len(session.scorer.prompter.encode(log_entry(100))) + 4
+        self._openings = deque((self.opening() for _ in range(2 if is_burst else _OPENINGS)), _OPENINGS)
+
+    def opening(self, entries: int | None = None) -> Body:
+        """Return a system message that differs from every other in its first cache block."""
+        draw = self._draw
+        entries = entries or (2 if self._is_burst else draw.choices((1, 2, 4, 12, 50), (30, 35, 25, 8, 2))[0])
+        first, entries = draw.randrange(900), min(entries, max(self._context - _ROOM, 0) // 2 // self._entry_tokens)
+        notes = " ".join(map(log_entry, range(first, first + entries)))
+        return says("system", f"{draw.randrange(10**6)} is your ship. {notes}".rstrip())
+
+    def visits(self) -> Iterator[Visit]:
+        draw = self._draw
+        while True:
+            if not self._is_burst and draw.random() < 0.1:
+                self._openings.append(self.opening())
+            opening = draw.choices(([draw.choice(self._openings)], [self.opening(1)], []), (65, 25, 10))[0]
+            turns, is_cancelled = draw.choices((1, 2, 3), (70, 20, 10))[0], draw.random() < 0.12
+            # All is drawn now, since the order in which replies come back must not change what a seed gives.
+            questions = [self._session.question() for _ in range(turns)]
+            settings = [self._settings() for _ in range(turns)]
+            cancel_after = draw.randint(1, 6) if is_cancelled and self._session.stream else None
+            yield self._visit(opening, questions, settings, cancel_after)
+
+    def _settings(self) -> Body:
+        """A token that is out of place shows best in a greedy reply, or beside a cut-off."""
+        session, draw = self._session, self._draw
+        lengths = (12, 16, 24) if self._is_burst else draw.choices((12, 24, 40, 160), (40, 35, 22, 3))
+        settings: Body = {"temperature": 0, "max_tokens": min(draw.choice(lengths), max(self._context // 8, 8))}
+        if draw.random() < 0.35:
+            settings |= session.sampling(temperature=draw.choice((0.6, 0.8, 1)), top_p=draw.choice((0.7, 0.9)))
+        lists = session.logprobs if draw.random() < 0.4 else {}
+        # Without a list of tokens, only a stream shows where each one ends.
+        return (
+            settings
+            | lists
+            | (
+                session.stream
+                if draw.random() < (0.3 if lists else 0.9) or (settings["temperature"] and not lists)
+                else {}
+            )
+        )
+
+    def _visit(self, messages: Messages, questions: Messages, settings: list[Body], cancel_after: int | None) -> Visit:
+        asking = self._session.asking
+        if cancel_after:  # the user stops the reply, and asks for another
+            stopped = asking([*messages, questions[0]]) | settings[0] | self._session.stream | {"max_tokens": 40}
+            yield ChatCall(stopped, cancel_after)
+            questions = [says("user", f"No, shorter. {questions[0]['content']}"), *questions[1:]]
+        for question, fields in zip(questions, settings, strict=True):
+            exchange = yield ChatCall(asking([*messages, question]) | fields)
+            messages = [*messages, question, answer_in(exchange)]
+
+
+def answer_in(exchange: Exchange) -> Body:
+    """Return the assistant's message with which a conversation goes on."""
+    return says("assistant", exchange.transcript("a turn").text.partition("\ufffd")[0].strip() or "Go on.")
