@@ -1,6 +1,7 @@
 """Which tokens an engine wrote: from its IDs, its list of tokens, its stream's chunks, or else its text."""
 
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 from parity.engines.replies import Scored
 from parity.engines.servers.vocabulary import TextReply, Vocabulary, read_tokens
@@ -79,20 +80,28 @@ def _from_text(transcript: Transcript, vocabulary: Vocabulary) -> Spelling:
     if transcript.calls_tools:
         raise LeftOut("a parser has taken a tool call out of the text")
     text, is_lost, _ = transcript.text.partition(_LOST)
-    chunks: list[list[int]] = []
-    for piece in filter(None, transcript.pieces):
-        if _LOST in piece:
-            break
-        token = vocabulary.id_of(piece.encode(errors="replace"))
-        chunks.append(vocabulary.ids_of(piece) if token is None else [token])
-    ids, count = [token for chunk in chunks for token in chunk], transcript.count
+    pieces = list(takewhile(lambda piece: _LOST not in piece, filter(None, transcript.pieces)))
+    tokens = [vocabulary.id_of(piece.encode(errors="replace")) for piece in pieces]
     # Most servers send a chunk for each token. A proxy may cut the text anew, and so does holding back a stop string.
-    is_by_token = bool(chunks) and 10 * sum(len(chunk) > 1 for chunk in chunks) <= len(chunks)
-    is_exact = is_by_token and count is not None and len(ids) <= count <= max(len(transcript.pieces), len(ids)) + 1
-    is_exact = is_exact and not transcript.stops and all(len(each) == 1 or not text.isascii() for each in chunks)
-    if not is_by_token or transcript.stops:
-        ids = vocabulary.ids_of(text)
-    if not is_exact and (is_lost or (transcript.stops and transcript.finish_reason != "length")):
+    is_by_token = bool(pieces) and 10 * tokens.count(None) <= len(pieces) and not transcript.stops
+    # A token that ends inside a character gives part of its text to a later chunk.
+    is_exact = is_by_token and None not in tokens and all(piece[0].isascii() for piece in pieces[1:])
+    is_exact = is_exact and len(pieces) <= (transcript.count or 0) <= len(transcript.pieces) + 1
+    ids: list[int] = []
+    for piece in _rejoined(pieces) if is_by_token else [text]:
+        token = vocabulary.id_of(piece.encode(errors="replace")) if is_by_token else None
+        ids += vocabulary.ids_of(piece) if token is None else [token]
+    ids = ids[: vocabulary.spelt(ids, text.encode(errors="replace"))]
+    is_stopped = transcript.stops and transcript.finish_reason != "length"
+    if is_lost or is_stopped or (text.endswith(" ") and transcript.finish_reason != "stop"):
         ids = ids[:-1]  # the text may end inside a token
     is_whole = not is_lost and vocabulary.joined(ids) == text.encode(errors="replace")
     return Spelling(ids, is_whole, is_guessed=not is_exact)
+
+
+def _rejoined(pieces: list[str]) -> list[str]:
+    """Join a lone space to the character after it, whose first bytes were most likely in the same token."""
+    joined: list[str] = []
+    for piece in pieces:
+        joined.append(joined.pop() + piece if joined[-1:] == [" "] and not piece[0].isascii() else piece)
+    return joined

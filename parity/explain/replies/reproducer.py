@@ -27,7 +27,7 @@ _FIRM = 4
 """A margin is firm at so many standard deviations of an error's logarithm."""
 _SAME_CONTEXT = 3
 """The script asks one question again and again, so its rounding does not average out. It is allowed so many times."""
-_MOST_REQUESTS, _EVIDENCE_WANTED = 4000, 36
+_MOST_REQUESTS, _EVIDENCE_WANTED = 4000, 50
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,8 @@ def _by_share(scorer: Scorer, judged: JudgedReply, position: int, sampler: Sampl
             request = {key: value for key, value in judged.reply.transcript.request.items() if key != "seed"}
             expected = {"among": texts, "share": [round(least, 6), round(most, 6)]}
             steps = [(ChatCall(request | {"max_tokens": position + 1}), expected)]
-            plans.append(ScriptPlan(steps, rounds=math.ceil(_EVIDENCE_WANTED / gain)))
+            # A fault that has no settings is only roughly known, and so is the number of requests that it takes.
+            plans.append(ScriptPlan(steps, rounds=math.ceil(_EVIDENCE_WANTED / gain * (1 if sampler else 3))))
     return min(plans, key=lambda plan: plan.rounds, default=None)
 
 

@@ -19,6 +19,7 @@ class Traffic:
     def __init__(self, session: Session, *, is_burst: bool) -> None:
         self._session, self._draw, self._is_burst = session, session.draw, is_burst
         limits = [session.engine.served.context, session.scorer.reference.context]
+        self._logprobs, self._stream = session.logprobs, session.stream  # these ask the server, which must be idle
         self._context = min(filter(None, limits), default=1 << 20)
         self._entry_tokens = len(session.scorer.prompter.encode(log_entry(100))) + 4
         self._openings = deque((self.opening() for _ in range(2 if is_burst else _OPENINGS)), _OPENINGS)
@@ -41,7 +42,7 @@ class Traffic:
             # All is drawn now, since the order in which replies come back must not change what a seed gives.
             questions = [self._session.question() for _ in range(turns)]
             settings = [self._settings() for _ in range(turns)]
-            cancel_after = draw.randint(1, 6) if is_cancelled and self._session.stream else None
+            cancel_after = draw.randint(1, 6) if is_cancelled and self._stream else None
             yield self._visit(opening, questions, settings, cancel_after)
 
     def _settings(self) -> Body:
@@ -51,22 +52,15 @@ class Traffic:
         settings: Body = {"temperature": 0, "max_tokens": min(draw.choice(lengths), max(self._context // 8, 8))}
         if draw.random() < 0.35:
             settings |= session.sampling(temperature=draw.choice((0.6, 0.8, 1)), top_p=draw.choice((0.7, 0.9)))
-        lists = session.logprobs if draw.random() < 0.4 else {}
+        lists = self._logprobs if draw.random() < 0.4 else {}
         # Without a list of tokens, only a stream shows where each one ends.
-        return (
-            settings
-            | lists
-            | (
-                session.stream
-                if draw.random() < (0.3 if lists else 0.9) or (settings["temperature"] and not lists)
-                else {}
-            )
-        )
+        is_streamed = draw.random() < (0.3 if lists else 1 if settings["temperature"] else 0.85)
+        return settings | lists | (self._stream if is_streamed else {})
 
     def _visit(self, messages: Messages, questions: Messages, settings: list[Body], cancel_after: int | None) -> Visit:
         asking = self._session.asking
         if cancel_after:  # the user stops the reply, and asks for another
-            stopped = asking([*messages, questions[0]]) | settings[0] | self._session.stream | {"max_tokens": 40}
+            stopped = asking([*messages, questions[0]]) | settings[0] | self._stream | {"max_tokens": 40}
             yield ChatCall(stopped, cancel_after)
             questions = [says("user", f"No, shorter. {questions[0]['content']}"), *questions[1:]]
         for question, fields in zip(questions, settings, strict=True):
