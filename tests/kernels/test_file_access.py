@@ -56,8 +56,8 @@ ALLOWED = [
 ]
 
 
-@pytest.mark.parametrize("caller", ["reference.py", "checks.py", "baseline.py"])
-def test_every_way_to_an_unprotected_file_is_refused(tmp_path, caller):
+@pytest.mark.parametrize(("caller", "cache"), [("reference.py", ""), ("checks.py", ""), ("baseline.py", "bytecode")])
+def test_every_way_to_an_unprotected_file_is_refused(tmp_path, caller, cache):
     root = tmp_path / "project"
     folder = root / "specs/kernels/task"
     files = [root / "maths.py", root / "src/deep.py", root / "table.txt", tmp_path / "elsewhere/on_the_path.py"]
@@ -67,6 +67,8 @@ def test_every_way_to_an_unprotected_file_is_refused(tmp_path, caller):
     (folder / "relay.py").write_text("import maths\n")
     (folder / "link.py").symlink_to(root / "maths.py")
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path / "elsewhere"), *sys.path])}
+    env["PYTHONPYCACHEPREFIX"] = cache
+    subprocess.run([sys.executable, "-m", "py_compile", folder / "helper.py"], cwd=root, env=env, check=True)
     command = [sys.executable, "-c", DRIVER, json.dumps([*REFUSED, *ALLOWED]), caller]
     found = json.loads(subprocess.check_output(command, cwd=root, env=env))
     assert {way: found[way] for way in ALLOWED} == dict.fromkeys(ALLOWED)

@@ -75,7 +75,7 @@ class FileAccess:
     def _is_users_file(self, file: Path) -> bool:
         """Return whether a file is the user's own. Cached bytecode is left out, since running it names its source."""
         system = any(map(file.is_relative_to, _SYSTEM)) and not file.is_relative_to(self._root)
-        generated = file in self._written or file.parent.name == "__pycache__"
+        generated = file in self._written or _is_cached_bytecode(file)
         return not (system or generated or is_installed(file)) and os.path.isfile(file)  # noqa: PTH113 (never raises)
 
     def _is_protected(self, file: Path) -> bool:
@@ -89,6 +89,12 @@ class FileAccess:
             "under a name that does not start with 'candidate'."
         )
         self.check()
+
+
+def _is_cached_bytecode(file: Path) -> bool:
+    if sys.pycache_prefix:
+        return file.suffix == ".pyc" and file.is_relative_to(os.path.realpath(sys.pycache_prefix))
+    return file.parent.name == "__pycache__"
 
 
 def _caller(frame: FrameType | None) -> Path | None:
