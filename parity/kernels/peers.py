@@ -124,19 +124,19 @@ def time_beside_peers(
                 save(machine, finished=False)
                 note(f"{case}, {peer or 'candidate'}: {outcome}")
 
-    def measure(peer: str | None) -> Machine:
+    def measure(peer: str | None) -> tuple[str | None, Machine]:
         job = (peers[peer] if peer else candidate).job(workspace, plan.task, contract, plan.backend, contract.seed)
         job = (
             replace(job, part="baseline" if peer == "baseline" else "peer")
             if peer
             else replace(job, launches=LEAST_LAUNCHES)
         )
-        return _measure(job, cases + drawn, plan, partial(keep, peer))
+        return peer, _measure(job, cases + drawn, plan, partial(keep, peer))
 
     note(f"timing {count(len(cases + drawn), 'case')}. Each result is added to {shown_path(workspace.root, saved)}")
     # This pool's threads do not keep an interrupted parity alive, as those of concurrent.futures would.
     with ThreadPool(jobs) as pool:
-        machine, *_ = pool.imap(measure, [None, *peers])
+        machine = dict(pool.imap_unordered(measure, [None, *peers]))[None]  # Any kernel's error ends the run at once.
     if edited := changed_keys(sources, hash_sources(workspace, plan.task, candidate)):
         saved.unlink()
         raise BadInput(f"{', '.join(edited)} changed while the kernels ran. Time them again.")

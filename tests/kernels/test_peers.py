@@ -3,13 +3,14 @@
 import json
 import re
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 import torch
 from msgspec.structs import replace
 
-from parity.errors import CannotRun
+from parity.errors import BadInput, CannotRun
 from parity.kernels import peers
 from parity.kernels.files import read_contract, task_path
 from parity.kernels.harness.buffers import GuardedAllocations
@@ -132,6 +133,20 @@ def test_each_case_is_shown_and_saved_as_it_ends(compare, hgemm, monkeypatch):
     saved = json.loads(hgemm.read(".parity/peers/hgemm.json"))
     assert [case["candidate"]["state"] for case in saved["cases"]] == ["timed", "not-run"]
     assert (saved["finished"], saved["speedup"]) == (False, None)
+
+
+def test_a_refused_peer_ends_the_run_without_waiting_for_the_others(compare, monkeypatch):
+    ended, waited_in_vain = threading.Event(), []
+
+    def refuses_the_baseline(job, *_):
+        if job.part != "baseline":
+            waited_in_vain.append(not ended.wait(5))
+        raise BadInput(f"the {job.part} is refused.")
+
+    monkeypatch.setattr(peers, "run_role", refuses_the_baseline)
+    assert "the baseline is refused" in compare("--jobs", "2", expect=2).err
+    assert not waited_in_vain
+    ended.set()
 
 
 def test_bad_requests_are_refused(compare, hgemm):
