@@ -269,4 +269,4 @@ def test_qwen3_seeded_fails_on_a_gpu_with_a_faulty_hgemm(shipped):
     shipped.write(CANDIDATE.replace(".py", "_right.py"), shipped.read(CANDIDATE))
     shipped.write(CANDIDATE, FAULTY)
     result = run_on_gpu(shipped, "--case", "short")
-    assert result["verdict"] == "fail" and "drift" in {problem["code"] for problem in result["problems"]}
+    assert result["verdict"] == "fail" and "noise" in {problem["code"] for problem in result["problems"]}
