@@ -73,7 +73,7 @@ def ingest(workspace: Workspace, paths: list[Path], policy: RunPolicy) -> list[R
     oldest_first = sorted(checked.values(), key=lambda each: each[0].receipt.created)
     results = []
     for stored, origin in oldest_first:
-        is_doubtful_pass = origin == "unjudged" and stored.receipt.verdict == "pass"
+        is_doubtful_pass = (origin == "unjudged" or stored.receipt.lacks_shapes) and stored.receipt.verdict == "pass"
         own_policy = replace(policy, findings=False) if is_doubtful_pass else policy
         results.append(record(workspace, stored, own_policy, origin))
     staleness = Staleness(workspace)

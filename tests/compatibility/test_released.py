@@ -19,6 +19,8 @@ RELEASED = json.loads(scenarios.ANSWERS.read_text())
 RELEASED_PYTHON = "f1ee188b790e43cac8701a497db3c780abc4557ec9c5f55b0d11a49de3958347"
 """The SHA-256 of the interpreter that the fixture's receipts record."""
 STORED = ("models", "goldens", "specs", "findings", ".parity/receipts")
+OLD_GATE = "kernel gate (this run checked only the listed cases)"
+"""Why the pass of the kernel row `softmax` is stale."""
 
 
 @pytest.fixture
@@ -53,13 +55,13 @@ def lost_values(old, new, path=""):
     return [] if old == new else [f"{path} was {old!r} and is {new!r}"]
 
 
-def play(scenario, workspace):
-    """Play a scenario, and check that every command exits as it did and still prints each of its keys."""
+def play(scenario, workspace, exits=None):
+    """Play a scenario, and check that each command prints its old keys, and exits as it did or as `exits` says."""
     scenario(workspace)
     assert workspace.answers.keys() == RELEASED[scenario.__name__].keys()
     for name, old in RELEASED[scenario.__name__].items():
         new = workspace.answers[name]
-        assert new["exit"] == old["exit"], (name, new["json"])
+        assert new["exit"] == (exits or {}).get(name, old["exit"]), (name, new["json"])
         assert set(old["keys"]) - scenarios.key_paths(new["json"]) == set(), name
     return {name: answer["json"] for name, answer in workspace.answers.items()}
 
@@ -92,7 +94,13 @@ def test_the_record_reads_as_it_did_and_reading_changes_no_file(workspace, same_
     if ledger == "deleted":
         (workspace.root / ".parity/ledger.db").unlink()
     scenarios.reading(workspace)
-    assert lost_values(RELEASED["reading"], workspace.answers) == []
+    lost = lost_values(RELEASED["reading"], workspace.answers)
+    assert [place.removeprefix(".status.json.rows[0]") for place in lost] == [
+        ".status was 'passing' and is 'stale'",
+        ".passed was 1 and is 0",
+        ".targets[0].status was 'passing' and is 'stale'",
+        f".targets[0].changed was [] and is {[OLD_GATE]}",
+    ]
     assert workspace.files(*STORED) == before
 
 
@@ -130,7 +138,8 @@ def test_every_target_runs_again(workspace):
 
 def test_old_receipts_are_ingested(workspace):
     findings = workspace.findings("tiny")
-    play(scenarios.ingesting, workspace)
+    answers = play(scenarios.ingesting, workspace, exits={"ingest kernel pass": 3})
+    assert OLD_GATE in answers["ingest kernel pass"]["results"][0]["stale"]
     assert workspace.status("tiny", "anchored") == "passing"
     assert len(workspace.parity("history", "softmax", "--json").json["runs"]) == 1
     assert workspace.findings("tiny") == findings
@@ -189,7 +198,18 @@ def test_a_plug_in_s_faults_and_errors_mean_what_they_did(workspace, target, cha
 
 
 def test_an_old_pass_goes_stale_with_its_evidence(workspace, same_software):
-    assert (workspace.status("softmax", "cpu"), workspace.status("tiny", "fixed")) == ("passing", "passing")
+    assert workspace.status("tiny", "fixed") == "passing"
     workspace.replace("specs/kernels/softmax/candidate.py", "x, 1", "x, 0")
     workspace.write_dump("fixed", wrong_at=2)
-    assert (workspace.status("softmax", "cpu"), workspace.status("tiny", "fixed")) == ("stale", "stale")
+    assert workspace.status("tiny", "fixed") == "stale"
+    assert workspace.parity("status", "softmax", "--json").json["rows"][0]["targets"][0]["changed"] == [
+        OLD_GATE,
+        "candidate",
+    ]
+
+
+def test_an_old_kernel_pass_is_stale_until_the_task_runs_again(workspace, same_software):
+    assert OLD_GATE in workspace.parity("status", "softmax").out
+    assert workspace.status("softmax", "cpu") == "stale"
+    workspace.parity("kernel", "run", "softmax", "--backend", "cpu", expect=0)
+    assert workspace.status("softmax", "cpu") == "passing"

@@ -1,6 +1,7 @@
 """A kernel task as a row: receipts, findings, contracts, reports and new tasks."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -65,6 +66,23 @@ def test_a_wrong_candidate_opens_a_finding_that_a_reviewed_fix_closes(hgemm, key
     assert run(team, expect=1)["verdict"] == "pass"
     team.approve(team.diagnose(result["finding"], "product"))
     assert run(team)["closed"] == [result["finding"]]
+
+
+def test_an_ingested_pass_without_drawn_shapes_is_stale_and_closes_no_finding(hgemm, keys):
+    team, right = Team(hgemm.root, keys), hgemm.read(f"{FOLDER}/candidate.py")
+    team.write(f"{FOLDER}/contract.toml", re.sub(r"\[shapes]\n(.+\n)+", "", team.read(f"{FOLDER}/contract.toml")))
+    team.add_signer("owner")
+    team.add_signer("reviewer")
+    team.commit()
+    team.write(f"{FOLDER}/candidate.py", DROPS_TERMS)
+    finding = run(team, expect=1)["finding"]
+    team.approve(team.diagnose(finding, "product"))
+    team.write(f"{FOLDER}/candidate.py", right)
+    listed = run(team, "--case", "16x32x5120", "--case", "70x40x208", "--no-record", expect=None)
+    result = team.parity("ingest", f".parity/receipts/{listed['receipt']}.json", "--json").result
+    assert result["verdict"] == "not-run" and "only the listed cases" in result["stale"][0]
+    assert team.status("hgemm") == "failing"
+    assert run(team)["closed"] == [finding]
 
 
 def test_the_baseline_is_held_to_the_same_checks(hgemm):

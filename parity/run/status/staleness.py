@@ -48,6 +48,8 @@ class Staleness:
         origin = receipts.origin(self._workspace, run.id) if run.id in self._ingested else "here"
         if origin == "unjudged" and not changed:
             changed.append("goldens or reference (ingest its receipt again)")
+        if run.lacks_shapes:
+            changed.append("kernel gate (this run checked only the listed cases)")
         if ran_outside_image(pinned_image(job, self._runtimes), run.identity):
             changed.append("runtime")
         changed += self._changed_software(job, run.identity, ran_here=origin == "here")

@@ -25,14 +25,14 @@ from parity.store.workspace.root import Workspace
 if TYPE_CHECKING:
     from sqlite_utils import Database
 
-_VERSION = 3
+_VERSION = 4
 _BATCH = 1000
 _JSON_COLUMNS = ("labels", "inputs", "identity", "would_catch")
 _RECEIPTS = {
     **dict.fromkeys(("id", "row", "target", "created", "verdict", "platform", "revision", "labels", "inputs"), str),
     **dict.fromkeys(("engine", "backend", "dtype", "gate", "against", "problem", "tree", "identity"), str),
     **dict.fromkeys(("inconclusive", "would_catch"), str),
-    **dict.fromkeys(("dirty", "partial", "counts"), int),
+    **dict.fromkeys(("dirty", "partial", "counts", "lacks_shapes"), int),
     **dict.fromkeys(("time", "seconds", "drift"), float),
 }
 _DIVERGENCES = {"receipt": str, "case": str, "margin": float} | dict.fromkeys(
@@ -64,6 +64,7 @@ class ReceiptSummary:
     inconclusive: str | None
     would_catch: list[str]
     """The planted faults that the run's gate caught, in words."""
+    lacks_shapes: bool
 
     @classmethod
     def of(cls, name: str, receipt: Receipt) -> "ReceiptSummary":
@@ -87,6 +88,7 @@ class ReceiptSummary:
             seconds=receipt.seconds,
             inconclusive=judgement.inconclusive,
             would_catch=[fault.text for fault in judgement.would_catch],
+            lacks_shapes=receipt.lacks_shapes,
         )
 
 
