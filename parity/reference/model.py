@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from parity.engines.base import Job
+from parity.engines.transcripts.images import image_urls, takes_images, without_images
 from parity.errors import BadInput, EngineFailure, brief
 from parity.reference.hf.engine import TransformersEngine
 from parity.reference.hf.loading import context_length, end_tokens, load_model, load_tokenizer
@@ -30,6 +31,8 @@ class Reference(TransformersEngine):
     """
 
     saves_memory = True
+    sees_images = False
+    """Whether it loads the vision tower even where transformers has a class for the text alone."""
     _shared: "SharedPrefix | None" = None
 
     def __init__(
@@ -56,6 +59,7 @@ class Reference(TransformersEngine):
     def load(self) -> None:
         from parity.reference.storage import StoredWeights, matrices_as_stored
 
+        self.checkpoint.keeps_tower = self.sees_images
         skeleton = self.checkpoint.skeleton("float32")
         with matrices_as_stored(self.checkpoint, skeleton):
             model = load_model(self.checkpoint, "float32", None, self.place(skeleton, itemsize=4))
@@ -140,9 +144,13 @@ class Reference(TransformersEngine):
             raise BadInput(f'{where}: the model has no tokenizer, so give its prompts as IDs: {{"ids": [...]}}.')
         if prompt.messages and not self.tokenizer.chat_template:
             raise BadInput(f"{where}: the model has no chat template, so it cannot take `messages`.")
+        if image_urls(prompt.messages) and not takes_images(vars(self.checkpoint.config)):
+            raise BadInput(f"{where}: the prompt has an image, and the model takes none.")
         try:
+            # An oracle holds a conversation's text. Its images are left to the stage `images`.
+            messages = [without_images(each) for each in prompt.messages or ()]
             text = prompt.text or self.tokenizer.apply_chat_template(
-                prompt.messages, add_generation_prompt=True, tokenize=False
+                messages, add_generation_prompt=True, tokenize=False
             )
             return self.tokenizer(text, add_special_tokens=not prompt.messages)["input_ids"], text
         except Exception as error:  # a chat template is a program, and raises what it likes

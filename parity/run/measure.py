@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from parity.engines.base import Engine, Job, SetupMistake
 from parity.engines.follow import follow
 from parity.engines.registry import engine_for, plugin_hashes
+from parity.engines.transcripts.images import image_urls
 from parity.errors import BadInput, CannotRun, EngineFailure, unknown
 from parity.judge.limits import gate_of
 from parity.judge.verdict import Anchored, judge
@@ -44,14 +45,17 @@ class LoadedTarget:
     """For a quantized target, its own golden. Until its first run has made that, the row's oracle."""
     proposed_anchor: Golden | None = None
     """An anchor that is being tried, in place of the committed one."""
+    cases_with_images: frozenset[str] = frozenset()
 
     @classmethod
     def load(cls, job: JobSpec) -> "LoadedTarget":
         tree = job.goldens_from or job.workspace
-        oracle = read_oracle(tree, job.row_name, job.row, read_suite(tree, job.row))
+        suite = read_suite(tree, job.row)
+        oracle = read_oracle(tree, job.row_name, job.row, suite)
         if job.target.is_quantized:
             oracle = read_quantized(tree, job.row_name, job.target_name, job.target, oracle.golden) or oracle
-        return cls(job, oracle)
+        with_images = (case for case, prompts in suite.items() if any(image_urls(each.messages) for each in prompts))
+        return cls(job, oracle, cases_with_images=frozenset(with_images))
 
     @property
     def target(self) -> Target:
@@ -219,6 +223,8 @@ def labels_of(loaded: LoadedTarget, identity: Identity, judgement: Judgement) ->
         **dict.fromkeys(_origin_labels(loaded.oracle.golden), True),
         Label.EDGES_NOT_REACHED.text(" or ".join(map(str, beyond))): beyond,
         Label.IDS_ONLY.text(): judgement.drift is None and any(each.judged for each in judgement.prompts),
+        Label.IMAGES_LEFT_OUT.text(): "images" not in (job.target.stages or ())
+        and any(each.case in loaded.cases_with_images for each in judgement.prompts),
         Label.UNCOMMITTED.text(): judgement.uncommitted,
         Label.WEIGHTS_UNVERIFIED.text(): identity.weights == "unverified",
         Label.DEVICE_UNVERIFIED.text(): job.target.backend != "cpu"

@@ -31,6 +31,7 @@ class _LlamaProps(msgspec.Struct):
     total_slots: int | None = None
     default_generation_settings: dict[str, Any] = {}
     role: str | None = None
+    modalities: dict[str, bool] = {}
 
 
 class _LlamaModel(msgspec.Struct):
@@ -99,6 +100,7 @@ def describe(client: ServerClient, wanted: str | None, *, required: bool = False
         quantization=quantization,
         hidden_size=meta.get("n_embd"),
         sampler={name: round(value, 6) for name in _SHOWN if isinstance(value := settings.get(name), int | float)},
+        takes_images=props.modalities.get("vision"),
     )
 
 

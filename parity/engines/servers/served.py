@@ -42,6 +42,7 @@ class Served:
     hidden_size: int | None = None
     sampler: dict[str, float] = field(default_factory=dict)
     """The settings that it says that it applies where a request names none, under the names that a request has."""
+    takes_images: bool | None = None
 
     def __post_init__(self) -> None:
         for name in ("vocab_size", "context", "hidden_size"):

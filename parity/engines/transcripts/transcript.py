@@ -25,6 +25,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "allowed_token_ids"), ()),
     **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "samplers"), ()),
     **dict.fromkeys(("use_beam_search", "bad_words", "no_repeat_ngram_size", "truncate_prompt_tokens"), ()),
+    "mm_processor_kwargs": (),
 }
 """Fields that change a reply in ways that are not modelled, each with the values besides false ones that do not."""
 

@@ -24,7 +24,7 @@ from parity.reference.transcripts.scorer import Scorer, TokenizedReply
 from parity.reference.transcripts.suspects import MODEL_SUSPECTS, PROMPT_SUSPECTS, Suspect, truncations
 from parity.store.host.console import step
 from parity.store.host.words import count, quoted
-from parity.store.records.judgement import Cause
+from parity.store.records.judgement import Cause, Picture
 from parity.store.records.oracle import Floats
 
 _FIRST_ROUND = 100
@@ -59,6 +59,7 @@ class NamedFault:
     cause: Cause
     sampler: SamplerChange | None = None
     """The settings that fit, if they are the cause."""
+    pictures: Sequence[Picture] = ()
 
 
 def name_fault(scorer: Scorer, sample: Sequence[JudgedReply], favoured: Sequence[Suspect] = ()) -> NamedFault:

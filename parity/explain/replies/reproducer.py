@@ -17,6 +17,7 @@ from parity.explain.replies.fitting import SamplerChange
 from parity.explain.replies.naming import JudgedReply
 from parity.judge.replies.band import Band
 from parity.judge.replies.scored import chances, shares
+from parity.reference.images.passes import IdsWithImages, decode_with_images
 from parity.reference.transcripts.scorer import Scorer
 from parity.store.host.console import step
 from parity.store.host.files import read_text, write_atomic
@@ -44,7 +45,10 @@ def greedy_step(scorer: Scorer, call: ChatCall, tokens: int | None = None) -> tu
     prompt = scorer.prompter.prompt(body)
     if call.cancel_after or body.get("stop") or scorer.target.sampler.over(scorer.defaults).penalties:
         return call, {}
-    [output] = scorer.reference.decode([Request(prompt.ids, body["max_tokens"])])
+    if isinstance(prompt.ids, IdsWithImages):
+        output = decode_with_images(scorer.reference.model, prompt.ids, body["max_tokens"], scorer.ends)
+    else:
+        [output] = scorer.reference.decode([Request(prompt.ids, body["max_tokens"])])
     rounding = scorer.meter.along((prompt.ids, output.ids), is_unsure=prompt.is_unsure)
     is_near = output.top_logprobs[:, :1] - output.top_logprobs < rounding.level[:, None] * math.exp(
         _FIRM * rounding.width

@@ -39,9 +39,9 @@ class Repeats:
     def __init__(self) -> None:
         self._seen = np.zeros(1 << _BITS >> 3, np.uint8)
 
-    def of_context(self, reply: ScoredReply) -> Mask:
+    def of_context(self, reply: ScoredReply, images: bytes = b"") -> Mask:
         """A greedy engine has only one token for a context, so another one there is news."""
-        keys, key = [], hash((*reply.prompt_ids, reply.is_greedy))
+        keys, key = [], hash((*reply.prompt_ids, reply.is_greedy, images))
         for token in reply.ids:
             before, key = key, hash((key, token))
             keys.append(key if reply.is_greedy else before)

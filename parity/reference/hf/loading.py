@@ -31,6 +31,7 @@ class ModelFolder:
     def __init__(self, folder: Path, trust_remote_code: bool) -> None:
         self.folder, self.trust_remote_code = folder, trust_remote_code
         self.ignored: list[str] = []
+        self.keeps_tower = False
 
     @contextmanager
     def reading(self, what: str) -> Iterator[dict[str, Any]]:
@@ -63,7 +64,10 @@ class ModelFolder:
 
         kind, own_code = type(self.config), getattr(self.config, "auto_map", {})
         is_causal = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in own_code
-        if not is_causal and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        needs_tower = (
+            self.keeps_tower and not own_code and any(re.search("vision|visual", name) for name in self.matrices)
+        )
+        if (needs_tower or not is_causal) and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return transformers.AutoModelForImageTextToText
         return transformers.AutoModelForCausalLM
 
@@ -184,7 +188,10 @@ def load_tokenizer(weights: Weights, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
     with opened(weights, trust_remote_code) as checkpoint, checkpoint.reading("tokenizer") as options:
-        return AutoTokenizer.from_pretrained(checkpoint.folder, **options)
+        tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, **options)
+        if not tokenizer.chat_template and (path := weights.paths.get("chat_template.json")):  # a processor's file
+            tokenizer.chat_template = parse_json(read_bytes(path), path.name)["chat_template"]
+        return tokenizer
 
 
 def end_tokens(weights: Weights, config: Any) -> list[int]:

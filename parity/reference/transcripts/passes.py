@@ -11,6 +11,7 @@ from torch import Tensor
 
 from parity.judge.replies.scored import GROUPS, GROUPS_PER_ROOT, SINGLES
 from parity.reference.hf.decoding import PART_TOKENS
+from parity.reference.images.passes import IdsWithImages
 from parity.reference.prefixes import SharedPrefix
 from parity.reference.replay import Replay
 from parity.reference.scoring import Text, forced
@@ -40,7 +41,13 @@ def logits_along(model: Any, texts: Sequence[Text], *, in_parts: bool) -> Iterat
     With `in_parts`, prompts that begin alike share that prefill, and long texts go through a cache.
     """
     sequences = forced(texts)
-    ordered = sorted(sequences, key=lambda each: each.ids)
+    of_text = []
+    for (prompt_ids, ids), each in zip(texts, sequences, strict=True):
+        if isinstance(prompt_ids, IdsWithImages):
+            yield np.array(each.lines), prompt_ids.images.logits(model, prompt_ids, ids)
+        else:
+            of_text.append(each)
+    ordered = sorted(of_text, key=lambda each: each.ids)
     common = [0, *(first_difference(one.ids, other.ids) for one, other in pairwise(ordered)), 0]
     whole, shared = [], SharedPrefix(model)
     for number, each in enumerate(ordered):

@@ -6,12 +6,18 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from parity.engines.servers.vocabulary import Vocabulary
+from parity.engines.transcripts.images import NEEDS_EXTRA, can_read_images, image_urls, is_embedded, takes_images
 from parity.engines.transcripts.spelling import LeftOut
 from parity.engines.transcripts.transcript import Body, Transcript
 from parity.errors import brief
+from parity.reference.images.passes import IdsWithImages, Variants, varied
+from parity.reference.model import Reference
+
+if TYPE_CHECKING:
+    from parity.reference.images.processor import ModelProcessor
 
 _MARKS = ("\ue000", "\ue001", "\ue002")
 """Characters for private use, by which a message can be found in a rendered prompt."""
@@ -24,23 +30,42 @@ class RenderedPrompt:
     is_unsure: bool = False
     """Whether a correct server might have run slightly other tokens, and the transcript does not show which."""
 
+    def with_images(self, ids: list[int]) -> list[int]:
+        """Return other IDs with this prompt's images, or this prompt's own if they have no room for those."""
+        if isinstance(ids, IdsWithImages) or not isinstance(self.ids, IdsWithImages):
+            return ids
+        token = self.ids.images.token
+        return IdsWithImages(ids, self.ids.images) if ids.count(token) == self.ids.count(token) else self.ids
+
 
 class Prompter:
-    def __init__(self, tokenizer: Any, vocabulary: Vocabulary) -> None:
-        self.tokenizer, self._vocabulary = tokenizer, vocabulary
+    def __init__(self, reference: Reference, vocabulary: Vocabulary) -> None:
+        self.tokenizer, self._reference, self._vocabulary = reference.tokenizer, reference, vocabulary
+
+    @cached_property
+    def processor(self) -> "ModelProcessor":
+        if not takes_images(vars(self._reference.checkpoint.config)):
+            raise LeftOut("the prompt has an image, and the model takes none")
+        if not can_read_images():
+            raise LeftOut(NEEDS_EXTRA)
+        from parity.reference.images.processor import ModelProcessor
+
+        return ModelProcessor(self._reference.checkpoint, self._reference.model)
 
     @property
     def has_template(self) -> bool:
         return bool(self.tokenizer.chat_template)
 
-    def of_transcript(self, transcript: Transcript) -> RenderedPrompt:
+    def of_transcript(self, transcript: Transcript, variants: Variants = ()) -> RenderedPrompt:
         """Return the right prompt that fits what the server shows. Raise LeftOut if the model's files give none.
 
         Several may be right: today's date depends on the server's time zone, and transformers splits some texts
         otherwise than the model's own tokenizer.json does.
         """
         now = transcript.created if transcript.created and 0 < transcript.created < 2**33 else time.time()
-        dated = [self.prompt(transcript.request, now)]
+        dated = [self.prompt(transcript.request, now, variants)]
+        if isinstance(dated[0].ids, IdsWithImages):
+            return dated[0]
         dated += [self.prompt(transcript.request, now + hours * 3600) for hours in (-12, 14) if dated[0].is_unsure]
         readings = {tuple(ids): each.text for each in dated for ids in (each.ids, self._by_own_file(each))}
         shown, count = tuple(transcript.prompt_ids or ()), transcript.prompt_count
@@ -57,7 +82,7 @@ class Prompter:
         own = self._vocabulary.plain_ids(prompt.text.encode(errors="replace").decode())
         return prompt.ids[: starts[0]] + own + prompt.ids[starts[0] + len(usual) :]
 
-    def prompt(self, request: Body, now: float | None = None) -> RenderedPrompt:
+    def prompt(self, request: Body, now: float | None = None, variants: Variants = ()) -> RenderedPrompt:
         """Return the prompt as transformers makes it at the time `now`. It is unsure if it holds the date."""
         if request.get("messages"):
             dates: list[str] = []
@@ -66,8 +91,12 @@ class Prompter:
                 dates.append(time.strftime(form, time.gmtime(now)))
                 return dates[-1]
 
-            text = self.render(request, strftime_now=strftime_now)
-            return RenderedPrompt(text, self.encode(text), any(date in text for date in dates))
+            urls = image_urls(request["messages"])
+            if not all(map(is_embedded, urls)):
+                raise LeftOut("the prompt names an image by its URL, and parity fetches none")
+            text = self.render(request, variants, strftime_now=strftime_now)
+            ids = self.processor.ids(text, urls, variants) if urls else self.encode(text)
+            return RenderedPrompt(text, ids, any(date in text for date in dates))
         prompt = request["prompt"]
         if isinstance(prompt, list):
             return RenderedPrompt("", prompt)
@@ -78,7 +107,7 @@ class Prompter:
     def encode(self, text: str, *, special: bool = False) -> list[int]:
         return list(self.tokenizer(text.encode(errors="replace").decode(), add_special_tokens=special)["input_ids"])
 
-    def render(self, request: Body, **variables: Any) -> str:
+    def render(self, request: Body, variants: Variants = (), /, **variables: Any) -> str:
         if not self.has_template:
             raise LeftOut("the model has no chat template")
         own = inspect.signature(self.tokenizer.apply_chat_template).parameters
@@ -86,8 +115,11 @@ class Prompter:
         passed_on = ("tools", "documents", "add_generation_prompt", "continue_final_message", "reasoning_effort")
         options |= {key: request[key] for key in passed_on if request.get(key) is not None}
         options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
+        has_images = bool(image_urls(request["messages"]))
+        if has_images and isinstance(template := self.processor.own.chat_template, str):
+            options["chat_template"] = template
         try:
-            messages = [_for_template(each, self._takes_parts) for each in request["messages"]]
+            messages = [_for_template(each, has_images or self._takes_parts, variants) for each in request["messages"]]
             return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **variables | options))
         except LeftOut:
             raise
@@ -103,6 +135,13 @@ class Prompter:
         return True
 
     @cached_property
+    def image_marker(self) -> str:
+        """What the template puts in an image's place."""
+        first, last = ({"type": "text", "text": mark} for mark in _MARKS[:2])
+        text = self.render({"messages": [{"role": "user", "content": [first, {"type": "image_url"}, last]}]})
+        return text.partition(_MARKS[0])[2].partition(_MARKS[1])[0] or str(self.processor.own.image_token)
+
+    @cached_property
     def user_header(self) -> str:
         """What the template puts before a user's message."""
         turns = [
@@ -113,12 +152,13 @@ class Prompter:
         return between.removeprefix(closer)
 
 
-def _for_template(message: Body, takes_parts: bool) -> Body:
+def _for_template(message: Body, takes_parts: bool, variants: Variants) -> Body:
     """Return a message as servers hand it to a template: its parts joined, and a tool call's arguments parsed."""
     content = message.get("content") or ""
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    if other := [part.get("type") for part in parts if part.get("type") != "text"]:
+    if other := [part.get("type") for part in parts if part.get("type") not in ("text", "image_url")]:
         raise LeftOut(f"the prompt has a part of the type `{other[0]}`")
+    parts = varied(variants, "parts", [part if part["type"] == "text" else {"type": "image"} for part in parts])
     message = message | {"content": parts if takes_parts else "\n".join(part["text"] for part in parts)}
     if calls := message.get("tool_calls"):
         message["tool_calls"] = [call | {"function": _with_parsed_arguments(call["function"])} for call in calls]

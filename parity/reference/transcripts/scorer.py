@@ -20,9 +20,9 @@ from parity.reference.hf.loading import is_out_of_memory
 from parity.reference.model import Reference
 from parity.reference.patching import applied
 from parity.reference.scoring import Text
+from parity.reference.transcripts.image_rounding import MeterWithImages
 from parity.reference.transcripts.passes import LogitTable, gathered, logits_along, tabulated
 from parity.reference.transcripts.prompts import Prompter, RenderedPrompt
-from parity.reference.transcripts.rounding import RoundingMeter
 from parity.reference.transcripts.suspects import Suspect
 from parity.store.host.files import read_bytes
 from parity.store.records.codec import parse_json
@@ -66,8 +66,8 @@ class Scorer:
         self.reference, self.target = reference, target
         own_file = reference.weights.paths.get("tokenizer.json")
         self.vocabulary = Vocabulary(own_file or reference.tokenizer.backend_tokenizer.to_str())
-        self.prompter = Prompter(reference.tokenizer, self.vocabulary)
-        self.meter = RoundingMeter(reference, target)
+        self.prompter = Prompter(reference, self.vocabulary)
+        self.meter = MeterWithImages(reference, target, self.prompter)
         self.defaults = _model_defaults(reference)
         self.ends = list(dict.fromkeys([*reference.job.eos_ids, *self.vocabulary.markers]))
         self._tokens_of_stops = lru_cache(64)(self._tokens_that_may_stop)

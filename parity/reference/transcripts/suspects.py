@@ -38,7 +38,7 @@ class Suspect:
     def prompt_ids(self, prompter: Prompter, request: Body, prompt: RenderedPrompt) -> list[int]:
         """Return the prompt that an engine with this fault runs. It is the right one where the fault does not apply."""
         try:
-            return (self.reprompt and self.reprompt(prompter, request, prompt)) or prompt.ids
+            return prompt.with_images((self.reprompt and self.reprompt(prompter, request, prompt)) or prompt.ids)
         except LeftOut:
             return prompt.ids
 

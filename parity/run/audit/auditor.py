@@ -14,6 +14,7 @@ from parity.explain.replies.naming import JudgedReply, NamedFault, name_fault, n
 from parity.judge.replies.doubts import Repeats
 from parity.judge.replies.evidence import Evidence
 from parity.judge.replies.scored import ScoredReply
+from parity.reference.images.passes import IdsWithImages
 from parity.reference.transcripts.scorer import Scorer, TokenizedReply
 from parity.reference.transcripts.suspects import RIVALS, Suspect
 from parity.store.host.words import count, listed
@@ -29,6 +30,11 @@ _RIVAL_TOKENS, _RIVAL_SHARE = 1024, 0.15
 _PROMISING, _RULED_OUT = 1, -math.log(100)
 _REPEATS = "they repeat what an earlier reply had after the same prompt"
 _UNKNOWN = "their temperature is not known"
+
+
+def _images_of(reply: TokenizedReply) -> bytes:
+    """Return the digest of the prompt's images, if it has any. What judges those needs Pillow, and is imported late."""
+    return reply.prompt.ids.images.digest if isinstance(reply.prompt.ids, IdsWithImages) else b""
 
 
 class Auditor:
@@ -78,6 +84,10 @@ class Auditor:
     def _judged(self, chunk: list[TokenizedReply]) -> Iterator[JudgedReply]:
         self._tokens_for_rivals += _RIVAL_SHARE * sum(each.cost for each in chunk)
         for reply, scored in zip(chunk, self.scorer.scored(chunk) if chunk else (), strict=True):
+            if _images_of(reply):
+                from parity.explain.images.trials import likeliest_reading
+
+                reply, scored = likeliest_reading(self.scorer, reply, scored)
             scored = self._with_repeats(reply, scored)
             rivals = {
                 name: self.scorer.chances_under(self._rivals[name], reply, scored) for name in self._worth_trying(reply)
@@ -88,7 +98,7 @@ class Auditor:
 
     def _with_repeats(self, reply: TokenizedReply, scored: ScoredReply) -> ScoredReply:
         """Mark the tokens that are no new sample, and count all that are left out."""
-        repeated, reason, seed = self._repeats.of_context(scored), _REPEATS, reply.transcript.seed
+        repeated, reason, seed = self._repeats.of_context(scored, _images_of(reply)), _REPEATS, reply.transcript.seed
         if seed is not None and not scored.is_greedy and self._repeats.of_seed(seed) and not repeated.all():
             repeated[:], reason = True, "their requests share a seed, so they are not independent"
         if scored.sampler.temperature is None:
@@ -129,6 +139,18 @@ class Auditor:
 
     def fault(self) -> NamedFault:
         """Name the cause of a failure."""
+        wrong = self.wrongly_prompted or [each for each in self.worst if each.weighed.evidence > _PROMISING]
+        if not (wrong and all(_images_of(each.reply) for each in wrong)):
+            return self._fault_of_text()
+        from parity.explain.images.naming import name_image_fault
+
+        of_images = name_image_fault(self.scorer, list({id(each): each for each in (*self.sample, *wrong)}.values()))
+        if of_images.pictures[1:]:
+            return of_images
+        of_text = self._fault_of_text()
+        return of_images if of_text.cause.cause == "unfaithful" else of_text
+
+    def _fault_of_text(self) -> NamedFault:
         if self.wrongly_prompted:
             return NamedFault(name_wrong_prompt(self.scorer, self.wrongly_prompted))
         favoured = [each for name, each in self._rivals.items() if self.evidence.totals[name, 0.0] > _PROMISING]
@@ -152,7 +174,8 @@ class Auditor:
         if self.has_failed or fault:
             places = [each.reply.transcript.where for each in self.worst if each.weighed.impossible]
             notes += [f"tokens that the model could not have written are in {listed(places)}"] * bool(places)
-            return structs.replace(stage, verdict="fail", causes=[(fault or self.fault()).cause])
+            fault = fault or self.fault()
+            return structs.replace(stage, verdict="fail", causes=[fault.cause], pictures=list(fault.pictures))
         if reason := self._why_inconclusive():
             return structs.replace(stage, verdict="not-run", summary=reason)
         notes += filter(None, [evidence.sharper()])

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from parity.engines.transcripts.files import TranscriptFiles
+from parity.engines.transcripts.images import refuse_bad_images
 from parity.engines.transcripts.transcript import Transcript
 from parity.judge.constants import FALSE_ALARMS
 from parity.reference.dequantized.model import WrongFiles
@@ -25,7 +26,7 @@ def audited(request: CheckRequest) -> CheckResult:
     # A broken record is refused before the model is loaded, unless it comes from a pipe, which can be read only once.
     if all(path.is_file() or not path.exists() for path in request.files):
         with step("reading the transcripts"):
-            total = sum(1 for _ in files)
+            total = sum(1 for _ in _with_readable_images(files))
 
     def measure(job: JobSpec) -> Measurement:
         nothing = Measurement(Identity(job.options.stages.reference_backend), Judgement("calibrated", "reference", []))
@@ -36,12 +37,19 @@ def audited(request: CheckRequest) -> CheckResult:
         return CheckResult.of_stages(job, make_receipt(job, measure))
 
 
+def _with_readable_images(files: TranscriptFiles) -> Iterator[Transcript]:
+    for transcript in files:
+        if not transcript.left_out:
+            refuse_bad_images(transcript.request.get("messages"), transcript.where)
+        yield transcript
+
+
 def _audit(job: JobSpec, files: TranscriptFiles, total: int | None) -> Stage:
     from parity.run.audit.auditor import Auditor
 
     def counted() -> Iterator[Transcript]:
         with step("scoring replies", total) as scoring:
-            for transcript in files:
+            for transcript in _with_readable_images(files) if total is None else files:
                 yield transcript
                 scoring.done += 1
 

@@ -16,7 +16,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from parity.engines.servers.served import read_config
-from parity.errors import EXIT_STATUS, CannotRun
+from parity.engines.transcripts.images import image_urls, refuse_bad_prompts, takes_images
+from parity.errors import EXIT_STATUS, BadInput, CannotRun
 from parity.explain.causes import Explanation
 from parity.judge.drift import errors_of
 from parity.reference.dequantized.model import refuse_unreadable
@@ -38,7 +39,7 @@ from parity.store.records.job import RunOptions
 from parity.store.records.judgement import StageName
 from parity.store.records.oracle import Oracle
 from parity.store.records.receipt import Receipt
-from parity.store.records.row import Backend, Row, Suite
+from parity.store.records.row import Backend, Prompt, Row, Suite
 from parity.store.records.trace import Output
 from parity.store.workspace.goldens import oracle_path, write_golden
 from parity.store.workspace.job import JobSpec
@@ -145,6 +146,7 @@ def job_for(
 def _prepare(request: CheckRequest, workspace: Workspace) -> tuple[JobSpec, FoundServer | None]:
     """Write the check's row and, if the stage `model` needs one, its oracle."""
     own = parse_prompts(read_bytes(request.prompts), str(request.prompts)) if request.prompts else []
+    _check_images_in(own, request)
     job, servers = job_for(request, workspace, len(own), needs_dtype=True)
     name, pin, server = job.row_name, job.row.model, servers[0] if request.url else None
     baseline = trusted_target(request, servers[-1], job.target) if request.reference_url else None
@@ -162,6 +164,17 @@ def _prepare(request: CheckRequest, workspace: Workspace) -> tuple[JobSpec, Foun
             suite, oracle = oracle_for(request, builder, row, suite, servers, baseline)
     _write(workspace, name, row, suite, oracle)
     return dataclasses.replace(job, row=row), server
+
+
+def _check_images_in(own: list[Prompt], request: CheckRequest) -> None:
+    """Refuse prompts with images that cannot be read, or that no stage would judge."""
+    if not any(image_urls(each.messages) for each in own):
+        return
+    refuse_bad_prompts(own, str(request.prompts))
+    if not takes_images(read_config(config_file(request.model, request.revision))):
+        raise BadInput(f"{request.prompts} has images, and {request.model} takes none.")
+    if not (request.url and "images" in (request.stages or ["images"] * (not request.reference_url))):
+        raise BadInput(f"{request.prompts} has images. They need a server at --url, and the stage images.")
 
 
 def _row_name(model: str) -> str:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
+from parity.engines.transcripts.images import refuse_bad_prompts
 from parity.errors import BadInput
 from parity.reference.builder import OracleBuilder
 from parity.reference.capture import Calibration, encode_suite
@@ -186,7 +187,9 @@ def would_overwrite(path: str, content: str) -> BadInput:
 
 
 def _own_prompts(new: NewRow) -> list[Prompt]:
-    return parse_prompts(read_bytes(new.prompts), str(new.prompts)) if new.prompts else []
+    prompts = parse_prompts(read_bytes(new.prompts), str(new.prompts)) if new.prompts else []
+    refuse_bad_prompts(prompts, str(new.prompts))
+    return prompts
 
 
 def add_tiny(workspace: Workspace, new: NewRow, model: str, revision: str | None, seed: int) -> tuple[Row, Path]:

@@ -12,6 +12,8 @@ from msgspec.structs import replace
 from parity.engines.base import Job
 from parity.engines.registry import engine_for
 from parity.engines.servers.engine import ServerEngine
+from parity.engines.servers.served import pinned_config
+from parity.engines.transcripts.images import takes_images
 from parity.errors import CannotRun, EngineFailure, ParityError
 from parity.judge.constants import FALSE_ALARMS
 from parity.reference.dequantized.model import DequantizedReference, WrongFiles, reference_for
@@ -65,6 +67,8 @@ def measure_stages(job: JobSpec, names: list[str] | None = None) -> Measurement:
         if job.options.cases:
             return dataclasses.replace(measured, partial=measured.partial or len(names) > 1)
         stages["model"] = Stage(measured.verdict, (measured.judgement.inconclusive or "").rstrip("."))
+    if "images" in names and _takes_only_text(job):
+        stages["images"] = Stage("not-applicable", "the model takes no images")
     waiting, kind = [name for name in names if name not in stages], engine_for(target, job.table)
     if not issubclass(kind, ServerEngine):
         stages |= dict.fromkeys(waiting, Stage("not-applicable", "the engine is no server"))
@@ -77,6 +81,11 @@ def measure_stages(job: JobSpec, names: list[str] | None = None) -> Measurement:
     failed = next((name for name, stage in stages.items() if stage.verdict == "fail"), None)
     stages = {name: stages.get(name) or Stage("not-run", f"the stage {failed} has failed") for name in names}
     return with_stages(measured or bare_measurement(Identity(target.platform or target.backend)), stages)
+
+
+def _takes_only_text(job: JobSpec) -> bool:
+    config = pinned_config(Job(job.engine_workspace, job.row.model, job.target, weights=job.options.weights))
+    return bool(config) and not takes_images(config)
 
 
 def _against_oracle(job: JobSpec) -> Measurement:
@@ -102,6 +111,7 @@ def started_scorer(job: JobSpec, target: Target, *, is_vetted: bool = False) -> 
     from parity.reference.transcripts.scorer import Scorer
 
     reference = reference_for(job, job.options.stages.reference_backend)
+    reference.sees_images = True
     try:
         if (
             isinstance(reference, DequantizedReference)
@@ -130,7 +140,7 @@ def _run_on_server(session: "Session", names: list[str], stages: dict[str, Stage
     """Add each stage's result to those that `stages` already has."""
     for name in names:
         session.passed = [each for each, stage in stages.items() if stage.verdict == "pass"]
-        if session.passed and session.passed[-1] == list(stages)[-1]:
+        if session.passed and session.passed[-1] == [each for each in stages if each != "images"][-1]:
             note(f"passed the stage {session.passed[-1]}")
         outcome = _outcome(session, name)
         stage = stages[name] = replace(outcome.stage, figures=outcome.stage.figures | {"seed": session.seed})

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
+from parity.engines.transcripts.images import image_urls
 from parity.engines.transcripts.transcript import Body, sampler_of
 from parity.explain.replies.naming import NamedFault
 from parity.reference.cases.texts import drawn_text
@@ -116,7 +117,7 @@ def check_model_by_text(session: Session) -> StageOutcome:
         bodies = [
             {"messages": each.messages} if each.messages else of_text(each.text or "")
             for each in own
-            if each.messages or each.text
+            if (each.messages or each.text) and not image_urls(each.messages)
         ]
         auditor.add(session.transcripts({f"prompt {at}": body | greedy for at, body in enumerate(bodies)}))
         _sample(session, auditor, _GREEDY_REPLIES, request, "at temperature 0", must_conclude=True)

@@ -162,6 +162,12 @@ class Exhibit(Record):
     """The pieces that the model could not have written."""
 
 
+class Picture(Record):
+    caption: str
+    url: str
+    """A data URI."""
+
+
 class Stage(Record):
     """The result of one stage of a check, or of an audit or a soak."""
 
@@ -176,6 +182,8 @@ class Stage(Record):
     exhibits: list[Exhibit] = []
     evidence: list[tuple[int, float]] = []
     """After so many tokens, the share of its limit that the evidence of a fault had reached."""
+    pictures: list[Picture] = []
+    """For a fault of the images, what the model should see and what fits the engine."""
 
 
 def stage_case(name: str) -> str:

@@ -13,6 +13,7 @@ class Label(Enum):
     TRUSTED_ORACLE = "oracle from the trusted target {} ({}, {}), not from the float32 reference"
     INCOMPLETE_ORACLE = "the oracle lacks {}"
     EDGES_NOT_REACHED = "no prompt reaches {}"
+    IMAGES_LEFT_OUT = "the images in the prompts are left out: only a server's stage `images` judges them"
     IDS_ONLY = "IDs only"
     WEIGHTS_UNVERIFIED = "weights unverified"
     DEVICE_UNVERIFIED = "device unverified"

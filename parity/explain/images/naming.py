@@ -1,0 +1,217 @@
+"""Naming what is wrong with an engine's images. Real engines have several faults at once, so they are added in turn."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from parity.engines.transcripts.images import data_uri, image_urls
+from parity.explain.images.trials import ImageTrial, with_variant
+from parity.explain.replies.fitting import CLEAR_GAIN
+from parity.explain.replies.naming import JudgedReply, NamedFault
+from parity.judge.constants import FALSE_ALARMS
+from parity.judge.replies.evidence import Evidence
+from parity.judge.replies.leaning import signed_errors
+from parity.reference.images.passes import IdsWithImages, ImageVariant, Variants
+from parity.reference.images.variants import ALSO_RIGHT, image_faults, normalization, stale
+from parity.reference.transcripts.scorer import Scorer
+from parity.store.host.console import step
+from parity.store.host.words import count
+from parity.store.records.judgement import Cause, Picture
+from parity.store.records.oracle import Floats
+
+_MOST_FAULTS, _FINALISTS, _MOST_REPLIES = 5, 3, 4
+_LOUD = 6
+"""Where a fault takes errors of so many times the noise down to the noise, no other needs to be tried."""
+_LEFT_UNEXPLAINED = 0.1
+_FITTING_STEPS, _NUDGE = 8, 0.004
+_ALL_CHANNELS_ALIKE = np.kron(np.eye(2), np.ones(3))
+
+
+def stale_variant(replies: Sequence[JudgedReply]) -> ImageVariant:
+    """Return the fault under which each of these requests gets the images of the first one with its tokens."""
+    first: dict[tuple[int, ...], tuple[str, ...]] = {}
+    earlier = {}
+    for reply in (each.reply for each in replies):
+        urls = tuple(image_urls(reply.transcript.request.get("messages")))
+        earlier.setdefault(urls, first.setdefault(tuple(reply.prompt.ids), urls))
+    return stale(earlier)
+
+
+class FaultSearch:
+    def __init__(self, scorer: Scorer, sample: Sequence[JudgedReply]) -> None:
+        self._scorer, prompter = scorer, scorer.prompter
+        self._settings = prompter.processor.settings
+        known = image_faults(self._settings, prompter.image_marker, getattr(prompter.processor.own, "image_token", ""))
+        self._suspects = [stale_variant(sample), *known, *ALSO_RIGHT]
+
+    def under(self, trials: list[ImageTrial], variants: Variants) -> list[ImageTrial]:
+        return [each.under(self._scorer, variants) for each in trials]
+
+    def extended(self, trials: list[ImageTrial], found: Variants) -> Variants:
+        """Add faults to those `found` for as long as they clearly help, and drop those that no longer do."""
+        now = self.under(trials, found)
+        for _ in range(_MOST_FAULTS):
+            if all(each.is_quiet for each in now):
+                break
+            options = [(each, self.under(now, each)) for each in self._finalists(now, found)]
+            best, after = max(options, key=lambda each: _merit(each[1]), default=(found, now))
+            has_stalled = not _is_better(after, now)
+            if has_stalled or (best[-1].kind == "normalization" and not all(each.is_quiet for each in after)):
+                best, after = self._fitted(*((now, found) if has_stalled else (after, best)))
+            if not _is_better(after, now):
+                break
+            found, now = best, after
+        for variant in found if len(found) > 1 else ():
+            fewer = tuple(each for each in found if each is not variant)
+            if not _is_better(now, without := self.under(now, fewer)):
+                found, now = fewer, without
+        return found
+
+    def _finalists(self, trials: list[ImageTrial], found: Variants) -> list[Variants]:
+        """Try every suspect on the worst reply."""
+        worst = max(
+            trials,
+            key=lambda each: (
+                each.judged.has_wrong_prompt,
+                not each.is_quiet,
+                each.judged.weighed.evidence,
+                each.drift,
+            ),
+        )
+        is_loud, fits = worst.drift > _LOUD * worst.scored.rounding.level.max(), {}
+        for variants in (with_variant(found, each) for each in self._suspects):
+            trial = worst.under(self._scorer, variants, needs_count=True)
+            if trial is not worst:
+                if is_loud and trial.is_quiet:
+                    return [variants]
+                fits[variants] = trial.fit
+        return sorted(fits, key=lambda each: -fits[each])[:_FINALISTS]
+
+    def _fitted(self, trials: list[ImageTrial], found: Variants) -> tuple[Variants, list[ImageTrial]]:
+        """Fit the mean and the deviation by Gauss-Newton steps: first alike for all channels, and then for each."""
+        settings, start = self._settings, trials
+        if not (getattr(settings, "do_normalize", False) and all(each.listed for each in trials)) or _merit(trials)[0]:
+            return found, trials
+        options: dict[str, Any] = next((each.edit({}) for each in found if each.kind == "normalization"), {})
+        mean, deviation = (
+            np.broadcast_to(options.get(name, getattr(settings, name)), 3) for name in ("image_mean", "image_std")
+        )
+        point = np.concatenate([mean, np.log(deviation)])
+
+        def at(values: Floats) -> Variants:
+            return with_variant(found, normalization(settings, values[:3].tolist(), np.exp(values[3:]).tolist()))
+
+        def errors(some: list[ImageTrial]) -> Floats:
+            return np.concatenate([signed_errors(each.scored) for each in some])
+
+        for axes in (_ALL_CHANNELS_ALIKE, np.eye(6)):
+            for _ in range(_FITTING_STEPS):
+                if all(each.is_quiet for each in trials):
+                    break
+                slopes = [errors(self.under(trials, at(point + _NUDGE * axis))) - errors(trials) for axis in axes]
+                move = np.linalg.lstsq(np.transpose(slopes) / _NUDGE, -errors(trials), rcond=1e-3)[0] @ axes
+                moved = point + move.clip(-0.3, 0.3)
+                after = self.under(trials, at(moved))
+                if np.linalg.norm(errors(after)) > 0.9 * np.linalg.norm(errors(trials)):
+                    break
+                point, trials = moved, after
+        return (found if trials is start else at(point)), trials
+
+
+def _merit(trials: list[ImageTrial]) -> tuple[int, float]:
+    """The right length of a prompt comes before any score."""
+    return -sum(each.judged.has_wrong_prompt for each in trials), sum(each.fit for each in trials)
+
+
+def _is_better(after: list[ImageTrial], before: list[ImageTrial]) -> bool:
+    """A clear gain takes at least a fifth off the errors of the log-probabilities that it changes."""
+    listed = sum(new.listed for new, old in zip(after, before, strict=True) if new.ids != old.ids)
+    lengths, fit = _merit(before)
+    return _merit(after) > (lengths, fit + max(CLEAR_GAIN, listed))
+
+
+def _drift(trials: list[ImageTrial]) -> float:
+    return math.sqrt(sum(each.listed * each.drift**2 for each in trials) / max(sum(each.listed for each in trials), 1))
+
+
+def _accounts_for(before: list[ImageTrial], after: list[ImageTrial]) -> bool:
+    evidence = Evidence(FALSE_ALARMS)
+    for each in after:
+        evidence.add(each.scored)
+    is_small = _drift(after) < _LEFT_UNEXPLAINED * _drift(before)
+    return not _merit(after)[0] and (is_small or not evidence.has_failed)
+
+
+def name_image_fault(
+    scorer: Scorer, sample: Sequence[JudgedReply], first: Sequence[JudgedReply] = (), favoured: Variants = ()
+) -> NamedFault:
+    """Name the cause of replies to images, which are in the order of their requests. It is `unknown` if none fits.
+
+    The faults of the `first` replies are found before the others'. The `favoured` have evidence behind them already.
+    """
+    sample = [each for each in sample if isinstance(each.reply.prompt.ids, IdsWithImages)]
+    search, found = FaultSearch(scorer, sample), favoured
+    others = [each for each in sample if all(each is not one for one in first)]
+    others.sort(key=lambda each: (not each.has_wrong_prompt, -each.weighed.evidence))
+    before: list[ImageTrial] = []
+    named, pictures = None, []
+    with step("trying faults of the images on the reference"):
+        for group in filter(None, (first, others[:_MOST_REPLIES])):
+            before = before + [ImageTrial(each.reply, each.scored) for each in group]
+            found = search.extended(before, found)
+            after, faults = search.under(before, found), [each for each in found if each not in ALSO_RIGHT]
+            if not _accounts_for(before, after):
+                break
+            if faults and _is_better(after, before):
+                named, pictures = _cause(faults, before, after), _pictures(scorer, before, after)
+        else:
+            if named:
+                return NamedFault(named, pictures=pictures)
+    if named:
+        evidence = f"{named.evidence}. That is for the plain colours. More is wrong with the other images"
+        return NamedFault(Cause(named.cause, named.summary, evidence), pictures=pictures)
+    nearest = faults if _drift(after) < _drift(before) / 2 else []
+    return NamedFault(_unexplained(before, nearest), pictures=_pictures(scorer, before, after if nearest else before))
+
+
+def _cause(faults: list[ImageVariant], before: list[ImageTrial], after: list[ImageTrial]) -> Cause:
+    tokens = count(sum(len(each.reply) for each in before), "token")
+    if _drift(before):
+        evidence = f"the log-probabilities of {tokens} are {_drift(before):.2g} nats off, and {_drift(after):.2g} once the reference does the same"
+    else:
+        evidence = f"{tokens} are 10^{(_merit(after)[1] - _merit(before)[1]) / math.log(10):.0f} times as likely once the reference does the same"
+    if wrong := next((each for each in before if each.judged.has_wrong_prompt), None):
+        evidence += f". That also explains why {_lengths(wrong)}"
+    return Cause("image-input", "; ".join(each.words for each in faults), evidence)
+
+
+def _lengths(trial: ImageTrial) -> str:
+    shown = trial.reply.transcript
+    counted = len(shown.prompt_ids or ()) or shown.prompt_count or 0
+    return f"the server's prompt has {count(counted, 'token')}, and the model's own has {len(trial.ids):,}"
+
+
+def _unexplained(trials: list[ImageTrial], nearest: list[ImageVariant]) -> Cause:
+    if wrong := next((each for each in trials if each.judged.has_wrong_prompt), None):
+        summary = "the number or the place of the image tokens is wrong"
+        return Cause("image-input", summary, _lengths(wrong), wrong.reply.transcript.where)
+    evidence = f"their log-probabilities are {_drift(trials):.2g} nats off, and " * bool(_drift(trials))
+    evidence += "no known fault of the input accounts for them, so the vision tower or its weights may be wrong"
+    evidence += f". The nearest is that {'; '.join(each.words for each in nearest)}" * bool(nearest)
+    return Cause("unknown", "the replies to images are not the model's", evidence)
+
+
+def _pictures(scorer: Scorer, before: list[ImageTrial], after: list[ImageTrial]) -> list[Picture]:
+    """Return the worst reply's images as the model should see them, and as they fit the engine if that differs."""
+
+    def worth(pair: tuple[ImageTrial, ImageTrial]) -> tuple[bool, float]:
+        return pair[0].ids.images.digest != pair[1].ids.images.digest, -pair[0].fit
+
+    right, fitting = max(zip(before, after, strict=True), key=worth)
+    views = {f"What the model should see in {right.reply.transcript.where}": right.ids.images}
+    if fitting.ids.images.digest != right.ids.images.digest:
+        views["What fits the engine's reply"] = fitting.ids.images
+    pictures = {caption: scorer.prompter.processor.picture(images) for caption, images in views.items()}
+    return [Picture(caption, data_uri(image)) for caption, image in pictures.items() if image]

@@ -1,0 +1,85 @@
+"""Scoring a reply again as if the engine had prepared its images in another way."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from parity.engines.transcripts.spelling import LeftOut
+from parity.explain.replies.fitting import closeness, likelihood
+from parity.explain.replies.naming import JudgedReply
+from parity.judge.constants import FALSE_ALARMS
+from parity.judge.noise import drift_of
+from parity.judge.replies.evidence import Evidence
+from parity.judge.replies.scored import ScoredReply
+from parity.reference.images.passes import IdsWithImages, ImageVariant, Variants
+from parity.reference.images.variants import ALSO_RIGHT, ROUNDED_DOWN
+from parity.reference.transcripts.scorer import Scorer, TokenizedReply
+from parity.reference.transcripts.suspects import Suspect
+
+_AS_PROMPTED = Suspect("image-input", "")
+"""It changes nothing, and keeps the pass from counting toward the noise."""
+_QUIET_DRIFT, _QUIET_EVIDENCE = 1.4, 2
+
+
+def with_variant(variants: Variants, new: ImageVariant) -> Variants:
+    return (*(each for each in variants if each.kind != new.kind), new)
+
+
+@dataclass(frozen=True)
+class ImageTrial:
+    """A reply to images, scored under the variants that its prompt has."""
+
+    reply: TokenizedReply
+    scored: ScoredReply
+
+    @cached_property
+    def judged(self) -> JudgedReply:
+        return JudgedReply(self.reply, Evidence(FALSE_ALARMS).add(self.scored))
+
+    @property
+    def ids(self) -> IdsWithImages:
+        assert isinstance(self.reply.prompt.ids, IdsWithImages)
+        return self.reply.prompt.ids
+
+    @cached_property
+    def listed(self) -> int:
+        """How many positions have log-probabilities."""
+        return int((~np.isnan(self.judged.weighed.errors)).sum())
+
+    @cached_property
+    def drift(self) -> float:
+        return drift_of(self.judged.weighed.errors) if self.listed else 0
+
+    @cached_property
+    def fit(self) -> float:
+        return float((likelihood(self.scored) + closeness(self.scored))[self.scored.judged].sum())
+
+    @cached_property
+    def is_quiet(self) -> bool:
+        """Whether nothing is left to explain."""
+        is_close = self.drift <= _QUIET_DRIFT * self.scored.rounding.level.max()
+        return is_close and self.judged.weighed.evidence < _QUIET_EVIDENCE and not self.judged.has_wrong_prompt
+
+    def under(self, scorer: Scorer, variants: Variants, *, needs_count: bool = False) -> "ImageTrial":
+        """Return this very trial if the variants change nothing, or with `needs_count` give the prompt a wrong length."""
+        try:
+            prompt = scorer.prompter.of_transcript(self.reply.transcript, variants)
+        except LeftOut:  # an engine with these variants could not have answered
+            return self
+        reply = replace(self.reply, prompt=prompt)
+        if prompt.ids == self.ids or (needs_count and replace(self.judged, reply=reply).has_wrong_prompt):
+            return self
+        [scored] = scorer.scored([reply], _AS_PROMPTED)
+        return ImageTrial(reply, replace(scored, rounding=self.scored.rounding, repeated=self.scored.repeated))
+
+
+def likeliest_reading(scorer: Scorer, reply: TokenizedReply, scored: ScoredReply) -> tuple[TokenizedReply, ScoredReply]:
+    """Return the reply under the one of the right ways to read its images that fits it best."""
+    best = ImageTrial(reply, scored)
+    for reading in ALSO_RIGHT:
+        if best.judged.has_wrong_prompt or not (best.is_quiet if best.listed else reading is ROUNDED_DOWN):
+            other = best.under(scorer, (*best.ids.images.variants, reading), needs_count=True)
+            is_better = other.fit > best.fit + max(_QUIET_EVIDENCE, best.listed) or best.judged.has_wrong_prompt
+            best = other if is_better else best
+    return best.reply, best.scored
