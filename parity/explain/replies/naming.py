@@ -122,8 +122,17 @@ def name_wrong_prompt(scorer: Scorer, wrong: Sequence[JudgedReply]) -> Cause:
     if len(expected) > _LONG_PROMPT and counted < 0.98 * len(expected):
         return Cause("truncation", "part of a long prompt is dropped", evidence, transcript.where)
     is_same_text = found and scorer.vocabulary.joined(found) == scorer.vocabulary.joined(expected)
-    cause = "prompt-tokens" if is_same_text or not transcript.request.get("messages") else "chat-template"
-    return Cause(cause, difference or "the server makes another prompt of the request", evidence, transcript.where)  # type: ignore[arg-type]
+    evidence = f"{difference}; {evidence}" if difference else evidence
+    if is_same_text or not transcript.request.get("messages"):
+        return Cause(
+            "prompt-tokens", "the prompt is split into other tokens than the model's", evidence, transcript.where
+        )
+    return Cause(
+        "chat-template",
+        "the conversation becomes another prompt than the model's template gives",
+        evidence,
+        transcript.where,
+    )
 
 
 def _gain(usual: ScoredReply, other: ScoredReply) -> float:

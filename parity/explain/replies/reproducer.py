@@ -36,6 +36,8 @@ class ScriptPlan:
     """Each call, with the script's keys for what its reply must be."""
     at_once: int = 1
     rounds: int = 1
+    is_fatal: bool = False
+    """Whether the fault is that the server fails."""
 
 
 def greedy_step(scorer: Scorer, call: ChatCall, tokens: int | None = None) -> tuple[ChatCall, Body]:
@@ -140,11 +142,8 @@ def write_reproducer(path: Path, plans: Iterable[ScriptPlan], client: ChatClient
             ]
             content = {"fault": fault, "url": str(client.connection.url), "key_variable": key_variable}
             whole: Body = content | {"at_once": plan.at_once, "rounds": plan.rounds, "steps": steps}
-            if (
-                shown := _tried(whole)
-                if any(expected for _, expected in plan.steps)
-                else "which is not tried, since it would stop the server"
-            ):
+            shown = "which was not tried, since the server has failed" if plan.is_fatal else _tried(whole)
+            if shown:
                 text = read_text(Path(script.__file__)).replace(
                     "= {}\n", f"= {pprint.pformat(whole, width=116, sort_dicts=False)}\n", 1
                 )

@@ -21,6 +21,7 @@ Bet = tuple[str, float]
 LOGPROBS: Bet = ("logprobs", 0)
 _RARE_REPLIES = (0.001, 0.02)
 """Further bets are that these shares of the replies have some fault, and the others none."""
+_NAMED = [fault for fault in REPLY_FAULTS if fault.words and fault is not COLDER]
 _STRIDE = 4
 _MOST_POINTS = 240
 _ONE_IN_A_MILLION = 13.8
@@ -121,12 +122,14 @@ class Evidence:
 
     def would_catch(self) -> list[CaughtFault]:
         """Return the slightest size of each fault that would have shown."""
-        caught = []
-        for fault in (each for each in REPLY_FAULTS if each.words and each is not COLDER):
-            if size := next((size for size in fault.sizes if self._share_of_needed(fault, size) >= 1), None):
-                name = "temperature" if fault is HOTTER else fault.name
-                caught.append(CaughtFault(name, fault.words.format(f"{size:,g}"), size))
-        return caught
+        return slightest(
+            [
+                _caught(fault, size)
+                for fault in _NAMED
+                for size in fault.sizes
+                if self._share_of_needed(fault, size) >= 1
+            ]
+        )
 
     def tokens_to_conclude(self) -> int | None:
         """Return how many more tokens like these it takes to see a gross fault. None if no number would do."""
@@ -142,6 +145,16 @@ class Evidence:
                 more = float(f"{self.tokens / shares[slighter[-1]] - self.tokens:.2g}")
                 return f"about {math.ceil(more):,} more tokens would show {fault.words.format(f'{slighter[-1]:g}')}"
         return None
+
+
+def _caught(fault: ReplyFault, size: float) -> CaughtFault:
+    return CaughtFault("temperature" if fault is HOTTER else fault.name, fault.words.format(f"{size:,g}"), size)
+
+
+def slightest(caught: Sequence[CaughtFault]) -> list[CaughtFault]:
+    """Return the slightest of each kind among these."""
+    of_kinds = ([each for size in fault.sizes if (each := _caught(fault, size)) in caught] for fault in _NAMED)
+    return [each[0] for each in of_kinds if each]
 
 
 def _weight(reply: int) -> float:

@@ -64,7 +64,7 @@ def check_chat(session: Session) -> StageOutcome:
     stage = auditor.stage()
     shows = {"count": any(each.prompt_count for each in replies), "IDs": any(each.prompt_ids for each in replies)}
     caught = ["any change to a prompt"] if shows["IDs"] else ["a prompt with a token more or less"] * shows["count"]
-    caught += [*texts.would_catch, *(each.text for each in stage.would_catch if each.fault != "junk")]
+    caught += [*dict.fromkeys(texts.would_catch), *(each.text for each in stage.would_catch if each.fault != "junk")]
     caught += [f"a prompt of {length:,} tokens that is cut short"] * bool(length)
     notes = [each for each in stage.notes if " replies: " in each] + texts.notes
     wanted = session.job.target.long_prompt

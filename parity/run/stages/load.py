@@ -213,4 +213,6 @@ class LoadRun:
         stage = Stage(
             "fail", "the server failed under load", [Cause("unknown", str(failure), evidence)], figures=self._figures(0)
         )
-        return StageOutcome(stage, lambda: [ScriptPlan([(call, {}) for call in calls], len(calls), rounds=20)])
+        return StageOutcome(
+            stage, lambda: [ScriptPlan([(call, {}) for call in calls], len(calls), rounds=20, is_fatal=True)]
+        )

@@ -7,6 +7,7 @@ from msgspec import structs
 
 from parity.engines.transcripts.transcript import Body, sampler_of
 from parity.explain.replies.naming import NamedFault
+from parity.judge.replies.evidence import slightest
 from parity.reference.cases.texts import drawn_text
 from parity.reference.transcripts.suspects import RIVALS
 from parity.run.audit.auditor import Auditor
@@ -14,7 +15,7 @@ from parity.run.rows.add import USER_CASE
 from parity.run.stages.session import Session, StageOutcome, says
 from parity.store.host.console import step
 from parity.store.host.words import count
-from parity.store.records.judgement import CaughtFault, Stage
+from parity.store.records.judgement import Stage
 from parity.store.workspace.suites import read_suite
 
 _TOKENS = 40
@@ -36,17 +37,13 @@ def check_sampling(session: Session) -> StageOutcome:
         if must_conclude and stages[-1].verdict != "pass":
             return StageOutcome(structs.replace(stages[-1], summary=f"{name}, {stages[-1].summary}"))
         stages[-1] = structs.replace(stages[-1], would_catch=auditor.evidence.would_catch())
-    caught: dict[str, CaughtFault] = {}
-    for each in (each for stage in reversed(stages) for each in stage.would_catch):
-        caught.setdefault(each.fault, each)
+    caught = slightest([each for stage in stages for each in stage.would_catch])
     figures = {name: sum(stage.figures[name] for stage in stages) for name in ("replies", "tokens")}
     notes = list(dict.fromkeys(note for stage in stages for note in stage.notes if " replies: " in note))
     if shown := ", ".join(f"{name}={value:g}" for name, value in session.shown_cut_offs.items()):
         notes.append(f"a request that does not turn them off gets the server's own cut-offs: {shown}")
     summary = f"{count(figures['tokens'], 'token')} of {figures['replies']} replies judged"
-    return StageOutcome(
-        Stage("pass", summary, [], notes, list(caught.values()), figures, stages[0].exhibits[:2], stages[0].evidence)
-    )
+    return StageOutcome(Stage("pass", summary, [], notes, caught, figures, stages[0].exhibits[:2], stages[0].evidence))
 
 
 def _groups(session: Session) -> Iterator[tuple[str, int, Callable[[], Body], bool]]:
@@ -66,7 +63,7 @@ def _groups(session: Session) -> Iterator[tuple[str, int, Callable[[], Body], bo
     is_declared = session.job.target.sampler.temperature is not None
     if is_declared:
         yield "at the default temperature", 8, fields(session.stream), False
-    yield "at temperature 1", 10, fields(session.stream, temperature=1), False
+    yield "at temperature 1.2", 12, fields(session.stream, temperature=1.2), False
     yield "with top_p 0.6", 4, fields(session.stream, 24, temperature=1.2, top_p=0.6), False
     if session.engine.kind != "ollama":  # its chat route does not take these
         yield "with top_k 3", 3, fields(session.stream, 24, temperature=1.2, top_k=3), False

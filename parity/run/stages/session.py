@@ -63,6 +63,10 @@ class Session:
     def scorer(self) -> Scorer:
         return self.start_scorer()
 
+    @property
+    def is_llama_cpp(self) -> bool:
+        return self.engine.kind == "llama-cpp" or self.engine.served.runtime.get("owner") == "llamacpp"
+
     def _has_route(self, request: Body) -> bool:
         [exchange] = self.client.ask([request | {"max_tokens": 1, "temperature": 0}])
         if exchange.is_refused and not exchange.reply.no_such_route and exchange.reply.status != 500:
@@ -134,8 +138,7 @@ class Session:
         return {name: NO_CUT_OFFS[name] for name in self.shown_cut_offs} | seed | settings
 
     def auditor(self, share: float = 1, rivals: Mapping[str, Suspect] | None = None) -> Auditor:
-        is_llama_cpp = self.engine.kind == "llama-cpp"
-        declared = self.job.target.sampler.over(Sampler(temperature_last=is_llama_cpp or None))
+        declared = self.job.target.sampler.over(Sampler(temperature_last=self.is_llama_cpp or None))
         return Auditor(self.scorer, share * self.chance, declared, rivals or {})
 
     def transcripts(self, requests: Mapping[str, Body], *, shows_prompts: bool = False) -> list[Transcript]:

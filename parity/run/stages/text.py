@@ -13,7 +13,8 @@ from parity.store.records.judgement import Cause, CauseName, Stage
 
 _LOST = "\ufffd"
 _ECHOES = ("🦜🎉🦜 鱻齉 🎉 done", "Wait , it 's   two . Isn 't it ?\n\n  - yes", "🙂 🙂 🙂 🙂 🙂 🙂 🙂 🙂")
-_TOKENS = 20
+_TOKENS, _STOP_LENGTH = 20, 8
+_NEVER_WRITTEN = "\u2042"
 TextFault = tuple[Cause, Transcript, Body]
 """A cause, the reply that shows it, and the script's keys for what that should have been."""
 
@@ -53,6 +54,11 @@ class TextChecks:
         else:
             self.notes.append("the server does not stream")
         yield from self._stop_strings(wholes[-1])
+        by_ending = {
+            each.finish_reason: each for each in replies + wholes if each.text.strip() and _LOST not in each.text
+        }
+        for base in by_ending.values():
+            yield from self._held_back(base)
 
     def _ask(self, requests: dict[str, Body]) -> list[Transcript]:
         self.transcripts += (found := self._session.transcripts(requests))
@@ -175,57 +181,60 @@ class TextChecks:
         return are_possible[0] == are_possible[1]
 
     def _stop_strings(self, base: Transcript) -> Iterator[TextFault]:
-        """Stop on a text that spans tokens, and on one that begins at the reply's end and never comes."""
-        text, request = base.text, _without_logprobs(base.request)
-        starts = range(len(text) // 3, len(text.partition(_LOST)[0]) - 8)
-        inside = next(
-            (at for at in starts if text[at - 1 : at + 1].isalpha() and text.find(text[at : at + 8]) == at), None
+        """Stop on a text that begins inside a token and spans several."""
+        text = base.text
+        starts = range(len(text) // 3, len(text.partition(_LOST)[0]) - _STOP_LENGTH)
+        places = (
+            at for at in starts if text[at - 1 : at + 1].isalpha() and text.find(text[at : at + _STOP_LENGTH]) == at
         )
-        if inside is None or base.reasoning:
+        if (at := next(places, None)) is None:
             self.notes.append("no reply had enough text to try a stop string on")
             return
-        stop, never = text[inside : inside + 8], text[-3:] + "\u2042"
-        forms = {", streamed" * bool(fields): fields for fields in ({}, self._session.stream)}
-        for form, fields in forms.items():
-            stopped, held = self._session.transcripts(
-                {f"the stop string {quoted(each)}{form}": request | fields | {"stop": [each]} for each in (stop, never)}
-            )
-            expected = text[:inside]
-            if stopped.left_out:
-                self.notes.append(f"stop strings were not tried: {stopped.left_out}")
-                return
-            leaks = (
-                stopped.text.startswith(expected)
-                and stop.startswith(stopped.text[inside:])
-                and stopped.finish_reason == "stop"
-            )
-            if stop in stopped.text or (leaks and stopped.text != expected):
+        stop, due = text[at : at + _STOP_LENGTH], text[:at]
+        for reply in self._with_stop(base, stop):
+            leaks = reply.text.startswith(due) and reply.text != due and stop.startswith(reply.text[at:])
+            if stop in reply.text or (leaks and reply.finish_reason == "stop"):
                 yield _fault(
                     "stopping",
                     "a stop string does not end the text",
-                    f"the reply is {quoted(stopped.text)}",
-                    stopped,
-                    text=[expected],
+                    f"the reply is {quoted(reply.text)}",
+                    reply,
+                    text=[due],
                 )
-            if stopped.text == expected and stopped.finish_reason != "stop":
+            if reply.text == due and reply.finish_reason != "stop":
                 yield _fault(
                     "stopping",
                     "finish_reason does not show a stop string",
-                    f"it is {quoted(str(stopped.finish_reason))}",
-                    stopped,
+                    f"it is {quoted(str(reply.finish_reason))}",
+                    reply,
                     finish_reason=["stop"],
                 )
-            for reply, due, has_ended_alike in (
-                (stopped, expected, stopped.count != base.count),
-                (held, text, held.count in (None, base.count)),
-            ):
-                is_cut = due.startswith(reply.text) and not _is_same_text(reply.text, due) and has_ended_alike
-                if is_cut and (reply is held or self._would_go_on(reply)):
-                    evidence = _difference(reply.text, due, "without the stop string it has")
-                    yield _fault(
-                        "detokenizer", "text that is held back for a stop string is lost", evidence, reply, text=[due]
-                    )
-        self.would_catch.append("a stop string that is missed or loses text")
+            if _is_cut(reply.text, due) and self._would_go_on(reply):
+                yield _lost_text(reply, due)
+            self.would_catch.append("a stop string that is missed or loses text")
+
+    def _held_back(self, base: Transcript) -> Iterator[TextFault]:
+        """Ask for a stop string that begins as the reply ends, and so never comes."""
+        for reply in self._with_stop(base, base.text[-3:] + _NEVER_WRITTEN):
+            if not (_is_cut(reply.text, base.text) and reply.count in (None, base.count)):
+                continue
+            if self._session.is_llama_cpp and reply.pieces and reply.finish_reason == "length":
+                self.notes.append(
+                    "as always in llama.cpp, a stream that max_tokens cuts off loses what may begin a stop string"
+                )
+            else:
+                yield _lost_text(reply, base.text)
+
+    def _with_stop(self, base: Transcript, stop: str) -> list[Transcript]:
+        """Ask for a reply again with a stop string, whole and streamed."""
+        request = _whole(_without_logprobs(base.request)) | {"stop": [stop]}
+        forms = {
+            f"the stop string {quoted(stop)}{', streamed' * bool(fields)}": request | fields
+            for fields in ({}, self._session.stream)
+        }
+        replies = self._session.transcripts(forms)
+        self.notes += [f"{each.where} was not tried: {each.left_out}" for each in replies if each.left_out]
+        return [each for each in replies if not each.left_out]
 
     def _would_go_on(self, reply: Transcript) -> bool:
         """Return whether the model could not have ended a reply by itself where its text ends."""
@@ -241,6 +250,15 @@ def _fault(cause: CauseName, summary: str, evidence: str, reply: Transcript, **e
         reply,
         {name: list(values) for name, values in expected.items()},
     )
+
+
+def _lost_text(reply: Transcript, due: str) -> TextFault:
+    evidence = _difference(reply.text, due, "without the stop string it has")
+    return _fault("detokenizer", "text that is held back for a stop string is lost", evidence, reply, text=[due])
+
+
+def _is_cut(found: str, due: str) -> bool:
+    return due.startswith(found) and not _is_same_text(found, due)
 
 
 def _without_logprobs(request: Body) -> Body:
