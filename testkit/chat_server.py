@@ -88,6 +88,7 @@ class ChatServer(ThreadingHTTPServer):
     """`rate` is the share of the replies in a batch that `crossed-rows` spoils. `seen` has every request's body."""
 
     request_queue_size = 512
+    auto_class = AutoModelForCausalLM
 
     def __init__(self, model, fault=None, dtype="float32", *, port=0, text_only=False, chat_only=False, rate=0.1):
         super().__init__(("127.0.0.1", port), _Handler)
@@ -95,8 +96,8 @@ class ChatServer(ThreadingHTTPServer):
         self.text_only, self.chat_only, self.key = text_only, chat_only, None
         self.tokenizer = AutoTokenizer.from_pretrained(model)
         self.vocabulary = Vocabulary(self.tokenizer.backend_tokenizer.to_str())
-        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
-        self.context = self.model.config.max_position_embeddings
+        self.model = self.auto_class.from_pretrained(model, dtype=getattr(torch, dtype))
+        self.context = self.model.config.get_text_config().max_position_embeddings
         self.lock, self.draw, self.seen = threading.Lock(), random.Random(0), []
         self.rows, self.blocks, self.spoiled, self.left_over, self.most_in_flight = {}, set(), set(), [], 0
 

@@ -1,18 +1,22 @@
-"""Tiny vision models of two families, and an engine for them that can prepare its images wrongly."""
+"""Tiny vision models of two families, and a server for them that can prepare its images wrongly."""
 
 import base64
 import io
 import json
+import threading
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
+
+from testkit.chat_server import ChatServer
 
 FAMILIES = ("idefics3", "qwen2_vl")
-TILE, TOKENS_A_TILE = 32, 4
+TILE, TOKENS_A_TILE, IMAGE_TOKEN = 32, 4, 256
 _MARKERS = {
     "idefics3": ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
     + [f"<row_{row}_col_{column}>" for row in range(1, 5) for column in range(1, 5)],
@@ -55,7 +59,7 @@ def save_vision_model(folder, family, seed=0):
         more = {"vision_start_token_id": 257, "vision_end_token_id": 258, "video_token_id": 259}
         text |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
         processor = {"image_processor_type": "Qwen2VLImageProcessor", "min_pixels": 56 * 56, "max_pixels": 224 * 224}
-    config = AutoConfig.for_model(family, text_config=text, vision_config=tower, image_token_id=256, **more)
+    config = AutoConfig.for_model(family, text_config=text, vision_config=tower, image_token_id=IMAGE_TOKEN, **more)
     config.tie_word_embeddings = False
     torch.manual_seed(seed)
     model = AutoModelForImageTextToText.from_config(config).requires_grad_(False)
@@ -64,7 +68,7 @@ def save_vision_model(folder, family, seed=0):
             weight.normal_(std=weight[0].numel() ** -0.5)
     model.get_input_embeddings().weight.normal_()
     tokens = torch.arange(len(tokenizer))
-    model.lm_head.weight.mul_(torch.where((tokens < 94) | (tokens == 256), 4, 0.1)[:, None])
+    model.lm_head.weight.mul_(torch.where((tokens < 94) | (tokens == IMAGE_TOKEN), 4, 0.1)[:, None])
     model.save_pretrained(folder)
     marker = "<image>" if is_tiled else "<|vision_start|><|image_pad|><|vision_end|>"
     Path(folder, "chat_template.json").write_text(json.dumps({"chat_template": _TEMPLATE.replace("IMAGE", marker)}))
@@ -116,15 +120,51 @@ WRONG = {
 """Each fault, and what the words that name it must hold."""
 
 
-class VisionEngine:
+class _Prompt(list):
+    inputs = {}
+
+
+class VisionServer(ChatServer):
     """It prepares images by hand, as real engines do. `faults` may be changed between requests."""
 
-    def __init__(self, folder, dtype="float32"):
-        self.faults, self.cached = set(), {}
-        self.tokenizer = AutoTokenizer.from_pretrained(folder)
-        self.template = json.loads(Path(folder, "chat_template.json").read_text())["chat_template"]
-        self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=getattr(torch, dtype))
+    auto_class = AutoModelForImageTextToText
+
+    def __init__(self, model, *faults, **options):
+        super().__init__(model, **options)
+        self.faults, self.images_by_text, self._next = set(faults), {}, threading.local()
+        self.tokenizer.chat_template = json.loads(Path(model, "chat_template.json").read_text())["chat_template"]
         self.is_tiled = self.model.config.model_type == "idefics3"
+        self.whole, self.model = self.model, self._forward
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        self.shutdown()
+        self.server_close()
+
+    def _as_computed(self, ids):
+        self._next.inputs = getattr(ids, "inputs", {})
+        return super()._as_computed(ids)
+
+    def _forward(self, ids, past_key_values):
+        """Qwen-VL keeps the shift of its positions on the model, and each request needs its own."""
+        inputs, self._next.inputs, base = self._next.inputs, {}, self.whole.base_model
+        ids = inputs.pop("input_ids", ids)
+        base.rope_deltas = getattr(past_key_values, "shift", None)
+
+        def drop_a_token(_, arguments, named):
+            kept = torch.arange(ids.shape[1]) != (ids[0] == IMAGE_TOKEN).nonzero()[-1]
+            positions = None if named["position_ids"] is None else named["position_ids"][..., kept]
+            return arguments, named | {"inputs_embeds": named["inputs_embeds"][:, kept], "position_ids": positions}
+
+        with ExitStack() as hooks:
+            if inputs and "token-missing" in self.faults:
+                hooks.enter_context(self.whole.get_decoder().register_forward_pre_hook(drop_a_token, with_kwargs=True))
+            output = self.whole(ids, past_key_values=past_key_values, **inputs)
+        past_key_values.shift = base.rope_deltas
+        return output
 
     def _resized(self, image, size):
         resample = Image.Resampling.LANCZOS if self.is_tiled else Image.Resampling.BICUBIC
@@ -196,33 +236,26 @@ class VisionEngine:
             image = ImageOps.solarize(image.rotate(3), 170)
         return image.resize((max(image.size),) * 2) if "stretched" in self.faults else image
 
-    def prompt(self, messages):
-        """Return the IDs of a conversation, and the model's other inputs."""
-        if "image-last" in self.faults:
-            messages = [
-                each
-                if isinstance(each["content"], str)
-                else each | {"content": sorted(each["content"], key=lambda part: "text" not in part)}
-                for each in messages
-            ]
-        parts = [part for each in messages if not isinstance(each["content"], str) for part in each["content"]]
-        images = [self._read(part) for part in parts if part["type"] == "image_url"]
-        text = self.tokenizer.apply_chat_template(
-            messages, chat_template=self.template, tokenize=False, add_generation_prompt=True
-        )
+    def prompt_ids(self, body):
+        messages = [dict(each) for each in body.get("messages", [])]
+        with_parts = [each for each in messages if isinstance(each["content"], list)]
+        images = [self._read(part) for each in with_parts for part in each["content"] if "image_url" in part]
         if not images:
-            return self.tokenizer.encode(text), {}
-        images = self.cached.setdefault(text, images) if "stale-cache" in self.faults else images
+            return super().prompt_ids(body)
+        for each in with_parts if "image-last" in self.faults else ():
+            each["content"] = sorted(each["content"], key=lambda part: "text" not in part)
+        text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        images = self.images_by_text.setdefault(text, images) if "stale-cache" in self.faults else images
         images = images[::-1] if "images-reversed" in self.faults else images
         pixels, texts, grids = zip(*map(self._tiles if self.is_tiled else self._patches, images), strict=True)
         token, last = ("<image>", "<image>") if self.is_tiled else ("<|image_pad|>", "<|vision_end|>")
         first, *rest = text.replace(last, last + "\n" * ("line-break" in self.faults)).split(token)
-        ids = self.tokenizer.encode(first + "".join(map("".join, zip(texts, rest, strict=True))))
-        if self.is_tiled:
-            return ids, {"pixel_values": torch.cat(pixels)[None]}
-        types = torch.tensor([ids]) == self.model.config.image_token_id
-        return ids, {
-            "pixel_values": torch.cat(pixels),
-            "image_grid_thw": torch.tensor(grids),
-            "mm_token_type_ids": types.int(),
-        }
+        prompt = _Prompt(self.tokenizer.encode(first + "".join(map("".join, zip(texts, rest, strict=True)))))
+        ids, pixels = torch.tensor([prompt]), torch.cat(pixels)
+        prompt.inputs = {"input_ids": ids, "pixel_values": pixels[None] if self.is_tiled else pixels}
+        if not self.is_tiled:
+            types = (ids == IMAGE_TOKEN) * ("flat-positions" not in self.faults)
+            prompt.inputs |= {"image_grid_thw": torch.tensor(grids), "mm_token_type_ids": types.int()}
+        if "token-missing" in self.faults:
+            prompt.remove(IMAGE_TOKEN)
+        return prompt

@@ -1,19 +1,19 @@
 """Naming what is wrong with an engine's images. Real engines have several faults at once, so they are added in turn."""
 
 import math
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from parity.engines.transcripts.images import data_uri, image_urls
-from parity.explain.images.trials import ImageTrial, with_variant
+from parity.explain.images.trials import ImageTrial
 from parity.explain.replies.fitting import CLEAR_GAIN
-from parity.explain.replies.naming import JudgedReply, NamedFault
+from parity.explain.replies.naming import NamedFault
 from parity.judge.constants import FALSE_ALARMS
 from parity.judge.replies.evidence import Evidence
 from parity.judge.replies.leaning import signed_errors
-from parity.reference.images.passes import IdsWithImages, ImageVariant, Variants
+from parity.reference.images.passes import ImageVariant, Variants, varied
 from parity.reference.images.variants import ALSO_RIGHT, image_faults, normalization, stale
 from parity.reference.transcripts.scorer import Scorer
 from parity.store.host.console import step
@@ -29,7 +29,11 @@ _FITTING_STEPS, _NUDGE = 8, 0.004
 _ALL_CHANNELS_ALIKE = np.kron(np.eye(2), np.ones(3))
 
 
-def stale_variant(replies: Sequence[JudgedReply]) -> ImageVariant:
+def _with_variant(variants: Variants, new: ImageVariant) -> Variants:
+    return (*(each for each in variants if each.kind != new.kind), new)
+
+
+def stale_variant(replies: list[ImageTrial]) -> ImageVariant:
     """Return the fault under which each of these requests gets the images of the first one with its tokens."""
     first: dict[tuple[int, ...], tuple[str, ...]] = {}
     earlier = {}
@@ -40,7 +44,7 @@ def stale_variant(replies: Sequence[JudgedReply]) -> ImageVariant:
 
 
 class FaultSearch:
-    def __init__(self, scorer: Scorer, sample: Sequence[JudgedReply]) -> None:
+    def __init__(self, scorer: Scorer, sample: list[ImageTrial]) -> None:
         self._scorer, prompter = scorer, scorer.prompter
         self._settings = prompter.processor.settings
         known = image_faults(self._settings, prompter.image_marker, getattr(prompter.processor.own, "image_token", ""))
@@ -71,20 +75,11 @@ class FaultSearch:
 
     def _finalists(self, trials: list[ImageTrial], found: Variants) -> list[Variants]:
         """Try every suspect on the worst reply."""
-        worst = max(
-            trials,
-            key=lambda each: (
-                each.judged.has_wrong_prompt,
-                not each.is_quiet,
-                each.judged.weighed.evidence,
-                each.drift,
-            ),
-        )
-        is_loud, fits = worst.drift > _LOUD * worst.scored.rounding.level.max(), {}
-        for variants in (with_variant(found, each) for each in self._suspects):
+        worst, fits = max(trials, key=_badness), {}
+        for variants in (_with_variant(found, each) for each in self._suspects):
             trial = worst.under(self._scorer, variants, needs_count=True)
             if trial is not worst:
-                if is_loud and trial.is_quiet:
+                if worst.loudness > _LOUD and trial.is_quiet:
                     return [variants]
                 fits[variants] = trial.fit
         return sorted(fits, key=lambda each: -fits[each])[:_FINALISTS]
@@ -94,14 +89,11 @@ class FaultSearch:
         settings, start = self._settings, trials
         if not (getattr(settings, "do_normalize", False) and all(each.listed for each in trials)) or _merit(trials)[0]:
             return found, trials
-        options: dict[str, Any] = next((each.edit({}) for each in found if each.kind == "normalization"), {})
-        mean, deviation = (
-            np.broadcast_to(options.get(name, getattr(settings, name)), 3) for name in ("image_mean", "image_std")
-        )
-        point = np.concatenate([mean, np.log(deviation)])
+        usual = {"image_mean": settings.image_mean, "image_std": settings.image_std}
+        point = _point_of(**varied(tuple(each for each in found if each.kind == "normalization"), "options", usual))
 
         def at(values: Floats) -> Variants:
-            return with_variant(found, normalization(settings, values[:3].tolist(), np.exp(values[3:]).tolist()))
+            return _with_variant(found, normalization(settings, values[:3], np.exp(values[3:])))
 
         def errors(some: list[ImageTrial]) -> Floats:
             return np.concatenate([signed_errors(each.scored) for each in some])
@@ -117,7 +109,21 @@ class FaultSearch:
                 if np.linalg.norm(errors(after)) > 0.9 * np.linalg.norm(errors(trials)):
                     break
                 point, trials = moved, after
-        return (found if trials is start else at(point)), trials
+        if trials is start:
+            return found, trials
+        right = _point_of(**usual)
+        for simpler in (np.concatenate([point[:3], right[3:]]), np.concatenate([right[:3], point[3:]])):
+            if not _is_better(trials, after := self.under(trials, at(simpler))):
+                return at(simpler), after
+        return at(point), trials
+
+
+def _point_of(image_mean: Any, image_std: Any) -> Floats:
+    return np.concatenate([np.broadcast_to(image_mean, 3), np.log(np.broadcast_to(image_std, 3))])
+
+
+def _badness(trial: ImageTrial) -> tuple[bool, float, float]:
+    return trial.judged.has_wrong_prompt, trial.loudness, trial.judged.weighed.evidence
 
 
 def _merit(trials: list[ImageTrial]) -> tuple[int, float]:
@@ -144,44 +150,36 @@ def _accounts_for(before: list[ImageTrial], after: list[ImageTrial]) -> bool:
     return not _merit(after)[0] and (is_small or not evidence.has_failed)
 
 
-def name_image_fault(
-    scorer: Scorer, sample: Sequence[JudgedReply], first: Sequence[JudgedReply] = (), favoured: Variants = ()
-) -> NamedFault:
+def name_image_fault(scorer: Scorer, sample: list[ImageTrial], plain: int = 0, favoured: Variants = ()) -> NamedFault:
     """Name the cause of replies to images, which are in the order of their requests. It is `unknown` if none fits.
 
-    The faults of the `first` replies are found before the others'. The `favoured` have evidence behind them already.
+    The first `plain` ones are to plain colours, whose faults are found first. The `favoured` have evidence already.
     """
-    sample = [each for each in sample if isinstance(each.reply.prompt.ids, IdsWithImages)]
-    search, found = FaultSearch(scorer, sample), favoured
-    others = [each for each in sample if all(each is not one for one in first)]
-    others.sort(key=lambda each: (not each.has_wrong_prompt, -each.weighed.evidence))
+    search, found, named = FaultSearch(scorer, sample), favoured, None
     before: list[ImageTrial] = []
-    named, pictures = None, []
     with step("trying faults of the images on the reference"):
-        for group in filter(None, (first, others[:_MOST_REPLIES])):
-            before = before + [ImageTrial(each.reply, each.scored) for each in group]
+        for group in filter(None, (sample[:plain], sorted(sample[plain:], key=_badness)[-_MOST_REPLIES:])):
+            before = before + group
             found = search.extended(before, found)
             after, faults = search.under(before, found), [each for each in found if each not in ALSO_RIGHT]
-            if not _accounts_for(before, after):
+            if not (is_explained := _accounts_for(before, after)):
                 break
-            if faults and _is_better(after, before):
-                named, pictures = _cause(faults, before, after), _pictures(scorer, before, after)
-        else:
-            if named:
-                return NamedFault(named, pictures=pictures)
+            if faults and (favoured or _is_better(after, before)):
+                named = NamedFault(_cause(faults, before, after), pictures=_pictures(scorer, before, after))
     if named:
-        evidence = f"{named.evidence}. That is for the plain colours. More is wrong with the other images"
-        return NamedFault(Cause(named.cause, named.summary, evidence), pictures=pictures)
+        more = "" if is_explained else ". That is for plain colours, and more is wrong with other images"
+        return replace(named, cause=replace(named.cause, evidence=named.cause.evidence + more))
     nearest = faults if _drift(after) < _drift(before) / 2 else []
-    return NamedFault(_unexplained(before, nearest), pictures=_pictures(scorer, before, after if nearest else before))
+    return NamedFault(_unexplained(before, nearest), pictures=_pictures(scorer, before, before))
 
 
 def _cause(faults: list[ImageVariant], before: list[ImageTrial], after: list[ImageTrial]) -> Cause:
     tokens = count(sum(len(each.reply) for each in before), "token")
     if _drift(before):
-        evidence = f"the log-probabilities of {tokens} are {_drift(before):.2g} nats off, and {_drift(after):.2g} once the reference does the same"
+        evidence = f"the log-probabilities of {tokens} are {_drift(before):.2g} nats off, and {_drift(after):.2g}"
     else:
-        evidence = f"{tokens} are 10^{(_merit(after)[1] - _merit(before)[1]) / math.log(10):.0f} times as likely once the reference does the same"
+        evidence = f"{tokens} are 10^{(_merit(after)[1] - _merit(before)[1]) / math.log(10):.0f} times as likely"
+    evidence += " once the reference does the same"
     if wrong := next((each for each in before if each.judged.has_wrong_prompt), None):
         evidence += f". That also explains why {_lengths(wrong)}"
     return Cause("image-input", "; ".join(each.words for each in faults), evidence)

@@ -11,19 +11,16 @@ from parity.explain.replies.naming import JudgedReply
 from parity.judge.constants import FALSE_ALARMS
 from parity.judge.noise import drift_of
 from parity.judge.replies.evidence import Evidence
+from parity.judge.replies.leaning import lean
 from parity.judge.replies.scored import ScoredReply
-from parity.reference.images.passes import IdsWithImages, ImageVariant, Variants
+from parity.reference.images.passes import IdsWithImages, Variants
 from parity.reference.images.variants import ALSO_RIGHT, ROUNDED_DOWN
 from parity.reference.transcripts.scorer import Scorer, TokenizedReply
 from parity.reference.transcripts.suspects import Suspect
 
 _AS_PROMPTED = Suspect("image-input", "")
 """It changes nothing, and keeps the pass from counting toward the noise."""
-_QUIET_DRIFT, _QUIET_EVIDENCE = 1.4, 2
-
-
-def with_variant(variants: Variants, new: ImageVariant) -> Variants:
-    return (*(each for each in variants if each.kind != new.kind), new)
+_QUIET_LOUDNESS, _QUIET_EVIDENCE = 1.4, 2
 
 
 @dataclass(frozen=True)
@@ -51,6 +48,11 @@ class ImageTrial:
     def drift(self) -> float:
         return drift_of(self.judged.weighed.errors) if self.listed else 0
 
+    @property
+    def loudness(self) -> float:
+        """The errors of its log-probabilities, as a multiple of the noise."""
+        return self.drift / float(self.scored.rounding.level.max())
+
     @cached_property
     def fit(self) -> float:
         return float((likelihood(self.scored) + closeness(self.scored))[self.scored.judged].sum())
@@ -58,11 +60,11 @@ class ImageTrial:
     @cached_property
     def is_quiet(self) -> bool:
         """Whether nothing is left to explain."""
-        is_close = self.drift <= _QUIET_DRIFT * self.scored.rounding.level.max()
-        return is_close and self.judged.weighed.evidence < _QUIET_EVIDENCE and not self.judged.has_wrong_prompt
+        is_close = self.loudness <= _QUIET_LOUDNESS and self.judged.weighed.evidence < _QUIET_EVIDENCE
+        return is_close and not self.judged.has_wrong_prompt
 
     def under(self, scorer: Scorer, variants: Variants, *, needs_count: bool = False) -> "ImageTrial":
-        """Return this very trial if the variants change nothing, or with `needs_count` give the prompt a wrong length."""
+        """Return this same trial if the variants change nothing, or with `needs_count` if their prompt is wrong."""
         try:
             prompt = scorer.prompter.of_transcript(self.reply.transcript, variants)
         except LeftOut:  # an engine with these variants could not have answered
@@ -72,6 +74,16 @@ class ImageTrial:
             return self
         [scored] = scorer.scored([reply], _AS_PROMPTED)
         return ImageTrial(reply, replace(scored, rounding=self.scored.rounding, repeated=self.scored.repeated))
+
+    def evidence_of(self, scorer: Scorer, fault: Variants) -> tuple[float, float]:
+        """Return the evidence for a fault and that against it, in nats."""
+        if (faulty := self.under(scorer, (*self.ids.images.variants, *fault))) is self:
+            return 0, 0
+        if self.listed:
+            return lean(self.scored, faulty.scored)
+        chances = scorer.chances_under(replace(_AS_PROMPTED, reprompt=lambda *_: faulty.ids), self.reply, self.scored)
+        nats = float(self.judged.weighed.band.weigh(chances, 1)[0].sum())
+        return nats, -nats
 
 
 def likeliest_reading(scorer: Scorer, reply: TokenizedReply, scored: ScoredReply) -> tuple[TokenizedReply, ScoredReply]:

@@ -1,4 +1,4 @@
-"""Conversations about images that a seed draws. Most are long and narrow, which takes a tiling model the fewest tiles."""
+"""Conversations about images that a seed draws. Most are long and narrow, which takes the fewest tiles."""
 
 import random
 from collections.abc import Callable

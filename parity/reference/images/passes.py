@@ -30,7 +30,7 @@ class ImageVariant:
     kind: str
     """Two variants of one kind exclude each other."""
     words: str
-    step: Literal["parts", "text", "urls", "decoded", "image", "options", "resizing", "inputs"]
+    step: Literal["parts", "text", "urls", "decoded", "image", "options", "resizing", "tiles", "inputs"]
     edit: Callable[[Any], Any]
 
 

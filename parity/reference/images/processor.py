@@ -64,7 +64,28 @@ class ModelProcessor:
             raise
         except Exception as error:  # each processor refuses in its own way
             raise LeftOut(f"the model's processor refuses the prompt ({brief(error, 80)})") from None
-        return dict(varied(variants, "inputs", {name: each for name, each in inputs.items() if torch.is_tensor(each)}))
+        tensors = {name: each for name, each in inputs.items() if torch.is_tensor(each)}
+        if any(each.step == "tiles" for each in variants):
+            pixels = torch.cat([tiles for tiles, _ in varied(variants, "tiles", self._tiles_of(images, tensors))])
+            tensors["pixel_values"] = pixels.reshape(tensors["pixel_values"].shape)
+        return dict(varied(variants, "inputs", tensors))
+
+    def _tiles_of(self, images: list[Image.Image], inputs: Inputs) -> list[tuple[torch.Tensor, int]]:
+        """Return each image's tiles with the number of them in a row. Other layouts count as one row of all."""
+        pixels = inputs["pixel_values"]
+        if pixels.ndim == 2 and "image_grid_thw" in inputs:
+            side = self.settings.merge_size
+            tiles, grids = pixels.unflatten(0, (-1, side**2)), (inputs["image_grid_thw"][:, 1:] // side).tolist()
+            sizes = [rows * columns for rows, columns in grids]
+        elif pixels.ndim == 5 and hasattr(self.settings, "max_image_size"):
+            layout = self.settings([images], return_row_col_info=True)
+            tiles, grids = pixels[0], list(zip(layout["rows"][0], layout["cols"][0], strict=True))
+            sizes = [rows * columns + 1 for rows, columns in grids]
+        else:
+            tiles, grids, sizes = pixels.flatten(0, -4) if pixels.ndim > 4 else pixels, [], []
+        if sum(sizes) != len(tiles):
+            return [(tiles, len(tiles))]
+        return [(each, max(columns, 1)) for each, (_, columns) in zip(tiles.split(sizes), grids, strict=True)]
 
     def picture(self, images: PromptImages) -> Image.Image | None:
         """Return the model's inputs as a picture, tile by tile. None if their layout is not known."""

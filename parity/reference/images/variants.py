@@ -1,12 +1,13 @@
 """The ways in which engines prepare images otherwise than the model's processor: those that are right, and faults."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import permutations
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from parity.reference.images.processor import on_colour
 from parity.reference.images.resizing import by_cubics, rounding_down, sampling, with_filter
 
 Parts = list[dict[str, Any]]
+CHANNELS_SWAPPED = "swapped colour channels"
 _FILTERS = {"bilinear": 2, "bicubic": 3, "Lanczos": 1, "nearest-neighbour": 0, "box": 4, "Hamming": 5}
 _NORMALIZATIONS = (
     ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),  # ImageNet's
@@ -46,8 +48,8 @@ ALSO_RIGHT = (
 """transformers itself does the first two or not, depending on how it is handed an image."""
 
 
-def filters(own: int | None) -> dict[str, ImageVariant]:
-    """Return the other filters, by the words with which a pass names them."""
+def _filters(own: int | None) -> dict[str, ImageVariant]:
+    """Return the filters besides the model's own, by their names."""
     right = next((name for name, number in _FILTERS.items() if number == own), "the model's own")
     methods = {f"a {name} filter": with_filter(number) for name, number in _FILTERS.items() if number != own}
     methods |= {f"a {name} filter without antialiasing": sampling(name) for name in ("bilinear", "bicubic")}
@@ -66,7 +68,7 @@ def _resize_faults(own: int | None) -> Iterator[ImageVariant]:
     yield _resizing(
         "filter", f"{padded} resized with a bilinear filter that does not antialias", method=by_corners, fit=min
     )
-    yield from filters(own).values()
+    yield from _filters(own).values()
     yield _resizing("steps", "the image is resized in one step, where the model takes several", in_one_step=True)
     yield _resizing("fit", "the image is padded to keep its aspect ratio, where the model stretches it", fit=min)
     yield _resizing("fit", "the image is cropped to keep its aspect ratio, where the model stretches it", fit=max)
@@ -83,14 +85,14 @@ def _turned(how: str, method: Image.Transpose) -> ImageVariant:
     return ImageVariant("turn", f"the image is {how}", "image", lambda image: image.transpose(method))
 
 
-def channel_order(order: str) -> ImageVariant:
+def _channel_order(order: str) -> ImageVariant:
     def edit(image: Image.Image) -> Image.Image:
         return Image.merge("RGB", [image.getchannel(name) for name in order])
 
     return ImageVariant("channels", f"the colour channels are in the order {order}, and not RGB", "image", edit)
 
 
-def normalization(settings: Any, mean: Sequence[float], deviation: Sequence[float]) -> ImageVariant:
+def normalization(settings: Any, mean: Any, deviation: Any) -> ImageVariant:
     def in_words(values: Any) -> str:
         texts = [f"{round(each, 3) + 0:g}" for each in np.broadcast_to(values, 3).tolist()]
         return texts[0] if len(set(texts)) == 1 else f"({', '.join(texts)})"
@@ -102,7 +104,7 @@ def normalization(settings: Any, mean: Sequence[float], deviation: Sequence[floa
         if not np.allclose(found, right, rtol=0, atol=0.002)
     ]
     words = f"the image is normalized with {' and '.join(differences) or 'slightly other values'}"
-    options = {"image_mean": tuple(mean), "image_std": tuple(deviation)}
+    options = {"image_mean": list(map(float, mean)), "image_std": list(map(float, deviation))}
     return ImageVariant("normalization", words, "options", lambda usual: usual | options)
 
 
@@ -118,19 +120,13 @@ def _normalizations(settings: Any) -> Iterator[ImageVariant]:
 
 
 def _tile_order(how: str, reorder: Callable[[Tensor, int], Tensor]) -> ImageVariant:
-    """`reorder` gets the tiles, or for Qwen-VL the patches of each token, and how many of them make a row."""
+    """`reorder` gets one image's tiles, or for Qwen-VL the patches of each token, and how many make a row."""
+    words = f"the tiles or patches are in the wrong order: {how}"
+    return ImageVariant("tiles", words, "tiles", lambda images: [(reorder(*each), each[1]) for each in images])
 
-    def edit(inputs: Inputs) -> Inputs:
-        if (pixels := inputs.get("pixel_values")) is None:
-            return inputs
-        if pixels.ndim == 2 and "image_grid_thw" in inputs:
-            tiles, across = pixels.unflatten(0, (-1, 4)), int(inputs["image_grid_thw"][0, 2]) // 2
-        else:
-            tiles = pixels.flatten(0, -4) if pixels.ndim > 4 else pixels
-            across = math.isqrt(len(tiles))
-        return inputs | {"pixel_values": reorder(tiles, across).reshape(pixels.shape)}
 
-    return ImageVariant("tiles", f"the tiles or patches are in the wrong order: {how}", "inputs", edit)
+def _first_swapped(tiles: Tensor, _: int) -> Tensor:
+    return torch.cat([tiles[:2].flip(0), tiles[2:]])
 
 
 def _by_columns(tiles: Tensor, across: int) -> Tensor:
@@ -165,10 +161,29 @@ def stale(earlier: dict[tuple[str, ...], tuple[str, ...]]) -> ImageVariant:
     return ImageVariant("request", words, "urls", lambda urls: earlier.get(urls, urls))
 
 
-IMAGES_REVERSED = ImageVariant("order", "the images of a prompt are in reverse order", "urls", lambda urls: urls[::-1])
-TILES_REVERSED = _tile_order("reversed", lambda tiles, _: tiles.flip(0))
-TILES_BY_COLUMNS = _tile_order("column by column", _by_columns)
-IMAGE_AS_TEXT = ImageVariant("positions", "the image tokens get the positions and the mask of text", "inputs", _as_text)
+_IMAGES_REVERSED = ImageVariant("order", "the images of a prompt are in reverse order", "urls", lambda urls: urls[::-1])
+_TILES_REVERSED = _tile_order("reversed", lambda tiles, _: tiles.flip(0))
+_TILES_BY_COLUMNS = _tile_order("column by column", _by_columns)
+_IMAGE_AS_TEXT = ImageVariant(
+    "positions", "the image tokens get the positions and the mask of text", "inputs", _as_text
+)
+
+
+def rivals(settings: Any) -> dict[str, ImageVariant]:
+    """Return the faults that a check rules out one by one, by the words with which a pass names them."""
+    filters = _filters(getattr(settings, "resample", None))
+    close = ("a bilinear filter", "a bicubic filter", "a Lanczos filter", "a bicubic filter without antialiasing")
+    found = {CHANNELS_SWAPPED: _channel_order("BGR")} | {name: filters[name] for name in close if name in filters}
+    if getattr(settings, "do_normalize", False):
+        mean, deviation = (np.broadcast_to(each, 3) for each in (settings.image_mean, settings.image_std))
+        found["a mean that is 0.05 too low"] = normalization(settings, mean - 0.05, deviation)
+        found["a deviation that is 15% too low"] = normalization(settings, mean, 0.85 * deviation)
+    return found | {
+        "tiles in reverse order": _TILES_REVERSED,
+        "tiles column by column": _TILES_BY_COLUMNS,
+        "images in reverse order": _IMAGES_REVERSED,
+        "the positions of text for an image": _IMAGE_AS_TEXT,
+    }
 
 
 def image_faults(settings: Any, marker: str, token: str) -> Iterator[ImageVariant]:
@@ -181,18 +196,15 @@ def image_faults(settings: Any, marker: str, token: str) -> Iterator[ImageVarian
     yield _placed("before", lambda part: part["type"] == "text")
     yield _placed("after", lambda part: part["type"] != "text")
     yield from _resize_faults(getattr(settings, "resample", None))
-    yield from (channel_order("".join(order)) for order in list(permutations("RGB"))[:0:-1])
-    yield IMAGES_REVERSED
+    yield from (_channel_order("".join(order)) for order in list(permutations("RGB"))[:0:-1])
+    yield _IMAGES_REVERSED
     yield ImageVariant("order", "each image of a prompt is its first", "urls", lambda urls: urls[:1] * len(urls))
     yield ImageVariant("order", "each image of a prompt is its last", "urls", lambda urls: urls[-1:] * len(urls))
-    yield from (TILES_REVERSED, TILES_BY_COLUMNS, IMAGE_AS_TEXT)
+    yield from (_TILES_REVERSED, _TILES_BY_COLUMNS, _IMAGE_AS_TEXT)
     yield _tile_order("reversed before the overview", lambda tiles, _: tiles.roll(1, 0).flip(0))
     yield _tile_order("the last comes first", lambda tiles, _: tiles.roll(1, 0))
     yield _tile_order("the first comes last", lambda tiles, _: tiles.roll(-1, 0))
-    yield _tile_order(
-        "the first two are swapped",
-        lambda tiles, _: tiles[[1, 0, *range(2, len(tiles))]] if tiles[1:].numel() else tiles,
-    )
+    yield _tile_order("the first two are swapped", _first_swapped)
     yield _tile_order("reversed patch by patch", lambda tiles, _: tiles.flip(0, 1) if tiles.ndim == 3 else tiles)
     yield ImageVariant("positions", "the rows and columns of the image's grid are swapped", "inputs", _grid_turned)
     if getattr(settings, "do_normalize", False):

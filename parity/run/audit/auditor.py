@@ -143,9 +143,11 @@ class Auditor:
         if not (wrong and all(_images_of(each.reply) for each in wrong)):
             return self._fault_of_text()
         from parity.explain.images.naming import name_image_fault
+        from parity.explain.images.trials import ImageTrial
 
-        of_images = name_image_fault(self.scorer, list({id(each): each for each in (*self.sample, *wrong)}.values()))
-        if of_images.pictures[1:]:
+        sample = {id(each): each for each in (*self.sample, *wrong) if _images_of(each.reply)}.values()
+        of_images = name_image_fault(self.scorer, [ImageTrial(each.reply, each.scored) for each in sample])
+        if of_images.cause.cause != "unknown":
             return of_images
         of_text = self._fault_of_text()
         return of_images if of_text.cause.cause == "unfaithful" else of_text

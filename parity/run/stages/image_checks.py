@@ -2,9 +2,8 @@
 
 import math
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
 
 from msgspec import structs
 
@@ -12,78 +11,81 @@ from parity.engines.transcripts.client import ChatCall
 from parity.engines.transcripts.images import image_urls
 from parity.engines.transcripts.transcript import Body, Transcript
 from parity.errors import CannotRun, EngineFailure
-from parity.explain.images.naming import name_image_fault, stale_variant
-from parity.explain.images.trials import ImageTrial, with_variant
-from parity.explain.replies.naming import JudgedReply
+from parity.explain.images.naming import FaultSearch, name_image_fault, stale_variant
+from parity.explain.images.trials import ImageTrial
 from parity.explain.replies.reproducer import ScriptPlan, greedy_step, plans_for
-from parity.judge.replies.leaning import lean
-from parity.reference.images import variants
 from parity.reference.images.drawn import DETAIL, ONE_COLOUR, TWO_IMAGES, DrawnImages
-from parity.reference.images.passes import ImageVariant
-from parity.reference.transcripts.suspects import Suspect
+from parity.reference.images.passes import Variants
+from parity.reference.images.variants import ALSO_RIGHT, CHANNELS_SWAPPED, rivals
 from parity.run.stages.session import NoRoute, Session, StageOutcome
 from parity.store.host.console import step
 from parity.store.records.judgement import CaughtFault, Stage
 
-_SUSPICIOUS, _RULED_OUT, _MOST_REPEATS = 1, math.log(100), 8
-_CONTROL, _STALE = "swapped colour channels", "a cache that ignores the image"
-_CLOSE_FILTERS = ("a bilinear filter", "a bicubic filter", "a Lanczos filter", "a bicubic filter without antialiasing")
+_SUSPICIOUS, _RULED_OUT = 1, math.log(100)
+_MOST_REPEATS = 8
+_WORTH_A_SEARCH = 2.5
+"""Errors of so many times the noise are no proof, so the fault that fits them is tried on new images."""
+_STALE, _SUSPECTED = "a cache that ignores the image", "the suspected fault"
 _ABOUT_LIMITS = re.compile(r"context|too long|too large|longer than|max_model_len|HTTP (413|429|503)", re.IGNORECASE)
 _NO_IMAGES = re.compile(r"(image|vision|modal).*not supported|not support.*(image|vision|modal)", re.IGNORECASE)
 
 
 class ImageChecks:
-    """Besides the auditor's judging, each reply is weighed against the faults that rounding could hide."""
+    """Besides the auditor's judging, each reply is weighed against rivals: faults that rounding could hide."""
 
     def __init__(self, session: Session, greedy: Body) -> None:
-        self._greedy = greedy
-        self._session, self._auditor, prompter = session, session.auditor(1 / 3), session.scorer.prompter
+        self._session, self._greedy, self._auditor = session, greedy, session.auditor(1 / 3)
+        prompter = session.scorer.prompter
         self._drawn = DrawnImages(session.draw, lambda turns: len(prompter.prompt({"messages": turns}).ids))
-        self._replies: list[JudgedReply] = []
-        self._sent = Counter[str]()
-        self._rivals = _rivals(prompter.processor.settings)
-        self._for: dict[str, float] = dict.fromkeys([_STALE, *self._rivals], 0)
-        self._against = dict(self._for)
-        self._limit = -math.log(session.chance / 3 / len(self._for))
+        self._replies: list[ImageTrial] = []
+        self._sent = 0
+        self._doubtful: list[str] = []
+        """The kinds of image to send again."""
+        self._loud: list[tuple[str, ImageTrial]] = []
+        self._rivals: dict[str, Variants] = {
+            name: (each,) for name, each in rivals(prompter.processor.settings).items()
+        }
+        self._for, self._against = defaultdict[str, float](float), defaultdict[str, float](float)
+        self._limit = -math.log(session.chance / 3 / (len(self._rivals) + 2))
 
     @property
     def _has_failed(self) -> bool:
-        return self._auditor.has_failed or max(self._for.values()) > self._limit
+        return self._auditor.has_failed or max(self._for.values(), default=0) > self._limit
 
     def run(self, own: dict[str, Body]) -> StageOutcome:
-        doubtful = []
         for kind in self._drawn.kinds:
-            if self._try(kind):
-                doubtful.append(kind)
-            # A fault of the colours or the tokens would hide that of resizing, which a user wants to know as well.
+            self._try(kind)
+            # After a fault of the colours or the tokens, a user also wants to know of one in the resizing.
             if self._has_failed and kind != ONE_COLOUR:
                 return self._failure()
+        self._suspect_a_fault()
         for _ in range(_MOST_REPEATS):
-            is_short = self._auditor.evidence.tokens_to_conclude()
-            if self._has_failed or not (doubtful or is_short):
-                break
-            kind = doubtful.pop(0) if doubtful else DETAIL
-            doubtful += [kind] * self._try(kind)
+            if not self._has_failed and (self._doubtful or self._auditor.evidence.tokens_to_conclude()):
+                self._try(self._doubtful.pop(0) if self._doubtful else DETAIL)
         for where, request in own.items():
             if not self._has_failed:
-                self._replies += self._auditor.judge([self._ask(where, request, may_refuse=False)])
+                self._judge(where, request, may_refuse=False)
         return self._failure() if self._has_failed else StageOutcome(self._result())
 
-    def _try(self, kind: str) -> bool:
-        """Send new images of a kind, one at a time, and return whether their replies leave a doubt."""
-        is_doubtful = False
+    def _try(self, kind: str) -> None:
+        """Send new images of a kind, one request at a time."""
         with step(f"trying {kind}"):
             for messages in self._drawn.kinds[kind]():
-                self._sent[kind] += 1
-                where = f"prompt {self._sent.total()}, with {kind}"
-                transcript = self._ask(where, {"messages": messages}, may_refuse=kind == TWO_IMAGES)
-                for judged in self._auditor.judge([transcript]):
-                    self._replies.append(judged)
-                    is_doubtful |= max([judged.weighed.evidence, *self._weigh_rivals(judged)]) > _SUSPICIOUS
-        return is_doubtful
+                where = f"prompt {self._sent + 1}, with {kind}"
+                for trial in self._judge(where, {"messages": messages}, may_refuse=kind == TWO_IMAGES):
+                    evidence = max([trial.judged.weighed.evidence, *self._weigh_rivals(trial)])
+                    self._doubtful += [kind] * (evidence > _SUSPICIOUS and kind not in self._doubtful)
+                    self._loud += [(kind, trial)] * (trial.loudness > _WORTH_A_SEARCH)
+
+    def _judge(self, where: str, request: Body, *, may_refuse: bool) -> list[ImageTrial]:
+        judged = self._auditor.judge([self._ask(where, request, may_refuse=may_refuse)])
+        trials = [ImageTrial(each.reply, each.scored) for each in judged]
+        self._replies += trials
+        return trials
 
     def _ask(self, where: str, request: Body, *, may_refuse: bool) -> Transcript:
-        session, is_first = self._session, self._sent.total() == 1
+        session, is_first = self._session, not self._sent
+        self._sent += 1
         try:
             [transcript] = session.transcripts({where: self._greedy | request})
         except EngineFailure as failure:
@@ -96,76 +98,55 @@ class ImageChecks:
             raise NoRoute(f"the server takes no images ({refusal})")
         raise CannotRun(f"the model takes {where}, but {refusal}.")
 
-    def _weigh_rivals(self, judged: JudgedReply) -> Iterator[float]:
+    def _weigh_rivals(self, trial: ImageTrial) -> Iterator[float]:
         """Add the reply's evidence for each rival that is still in doubt, and yield it."""
-        scorer, usual = self._session.scorer, ImageTrial(judged.reply, judged.scored)
-        is_costly = judged.reply.cost > 2 * max(each.reply.cost for each in self._replies[:3])
-        for name, rival in ({_STALE: stale_variant(self._replies)} | self._rivals).items():
-            if self._has_failed or self._against[name] > _RULED_OUT or (is_costly and rival.step == "resizing"):
-                continue
-            faulty = usual.under(scorer, with_variant(usual.ids.images.variants, rival))
-            if faulty is usual:
-                continue
-            if usual.listed:
-                towards, away = lean(usual.scored, faulty.scored)
-            else:
-                suspect = Suspect("image-input", name, partial(_given, faulty.ids))
-                chances = scorer.chances_under(suspect, judged.reply, judged.scored)
-                towards = float(judged.weighed.band.weigh(chances, 1)[0].sum())
-                away = -towards
-            self._for[name] += towards
-            self._against[name] += away
-            yield towards
+        is_costly = trial.reply.cost > 2 * max(each.reply.cost for each in self._replies[:3])
+        self._rivals[_STALE] = (stale_variant(self._replies),)
+        for name, rival in self._rivals.items():
+            is_worth_it = not is_costly or rival[0].step == "tiles" or self._for[name] > _SUSPICIOUS
+            if is_worth_it and not self._has_failed and self._against[name] <= _RULED_OUT:
+                towards, away = trial.evidence_of(self._session.scorer, rival)
+                self._for[name] += towards
+                self._against[name] += away
+                yield towards
+
+    def _suspect_a_fault(self) -> None:
+        if not self._loud:
+            return
+        with step("looking for a fault that fits the errors"):
+            found = FaultSearch(self._session.scorer, self._replies).extended([each for _, each in self._loud[:2]], ())
+        if faults := tuple(each for each in found if each not in ALSO_RIGHT):
+            self._rivals[_SUSPECTED] = faults
+            self._doubtful = list(dict.fromkeys([*(kind for kind, _ in self._loud), *self._doubtful]))
 
     def _result(self) -> Stage:
-        stage, replies = self._auditor.stage(), [each.reply for each in self._replies]
-        caught = [name for name, nats in self._against.items() if nats > _RULED_OUT]
-        if stage.verdict == "pass" and _CONTROL not in caught:
-            return structs.replace(
-                stage, verdict="not-run", summary=f"the replies would not even have shown {_CONTROL}"
-            )
-        caught += ["an image token more or less"] * any(each.transcript.prompt_count for each in replies)
-        readings = {
-            each.words for one in self._replies for each in ImageTrial(one.reply, one.scored).ids.images.variants
-        }
+        stage = self._auditor.stage()
+        caught = [name for name, nats in self._against.items() if nats > _RULED_OUT and name != _SUSPECTED]
+        if stage.verdict == "pass" and CHANNELS_SWAPPED not in caught:
+            stage = structs.replace(stage, verdict="not-run", summary=f"not even {CHANNELS_SWAPPED} would have shown")
+        elif stage.verdict == "pass" and (likely := [name for name in self._for if self._for[name] > _RULED_OUT]):
+            words = "; ".join(each.words for each in self._rivals[likely[0]])
+            stage = structs.replace(stage, verdict="not-run", summary=f"it seems that {words}, but not beyond doubt")
+        caught += ["an image token more or less"] * any(each.reply.transcript.prompt_count for each in self._replies)
+        readings = {each.words for trial in self._replies for each in trial.ids.images.variants}
         notes = [each for each in stage.notes if " replies: " in each]
         notes += [f"{words}, which is allowed" for words in sorted(readings)]
         would_catch = [CaughtFault("image-input", name) for name in caught if stage.verdict == "pass"]
         return structs.replace(stage, notes=notes, would_catch=would_catch, figures=stage.figures | self._figures())
 
     def _figures(self) -> dict[str, int]:
-        replies = [each.reply for each in self._replies]
-        images = sum(len(image_urls(each.transcript.request["messages"])) for each in replies)
-        return {"images": images, "prompt_tokens": sum(len(each.prompt.ids) for each in replies)}
+        images = sum(len(image_urls(each.reply.transcript.request["messages"])) for each in self._replies)
+        return {"images": images, "prompt_tokens": sum(len(each.ids) for each in self._replies)}
 
     def _failure(self) -> StageOutcome:
-        leader = max(self._for, key=self._for.__getitem__)
-        rivals = {_STALE: stale_variant(self._replies)} | self._rivals
-        favoured = () if self._auditor.has_failed else (rivals[leader],)
-        fault = name_image_fault(self._session.scorer, self._replies, self._replies[:2], favoured)
-        stage = self._auditor.stage(fault)
+        favoured = () if self._auditor.has_failed else self._rivals[max(self._for, key=self._for.__getitem__)]
+        stage = self._auditor.stage(name_image_fault(self._session.scorer, self._replies, 2, favoured))
         return StageOutcome(structs.replace(stage, figures=stage.figures | self._figures()), self._plans)
 
     def _plans(self) -> Iterator[ScriptPlan]:
         """A cache's fault shows on a new server only after the request that fills the cache."""
-        scorer, wrong = self._session.scorer, self._auditor.wrongly_prompted + self._auditor.worst
-        # The script knows only the usual way to read an image, and another is right too.
-        wrong = [each for each in wrong if not ImageTrial(each.reply, each.scored).ids.images.variants]
+        scorer = self._session.scorer
         yield ScriptPlan([greedy_step(scorer, ChatCall(each.reply.transcript.request)) for each in self._replies[:2]])
-        yield from plans_for(scorer, wrong, [], None)
-
-
-def _given(ids: list[int], *_: object) -> list[int]:
-    return ids
-
-
-def _rivals(settings: object) -> dict[str, ImageVariant]:
-    filters = variants.filters(getattr(settings, "resample", None))
-    return {
-        _CONTROL: variants.channel_order("BGR"),
-        **{name: filters[name] for name in _CLOSE_FILTERS if name in filters},
-        "tiles in reverse order": variants.TILES_REVERSED,
-        "tiles column by column": variants.TILES_BY_COLUMNS,
-        "images in reverse order": variants.IMAGES_REVERSED,
-        "the positions of text for an image": variants.IMAGE_AS_TEXT,
-    }
+        # A script knows only the usual one of the right ways to read an image.
+        usual = [each.judged for each in self._replies if not each.ids.images.variants]
+        yield from plans_for(scorer, sorted(usual, key=lambda each: -each.weighed.evidence)[:3], [], None)
