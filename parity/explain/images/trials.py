@@ -1,6 +1,6 @@
 """Scoring a reply again as if the engine had prepared its images in another way."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -29,6 +29,8 @@ class ImageTrial:
 
     reply: TokenizedReply
     scored: ScoredReply
+    tried: dict[tuple[object, ...], ScoredReply] = field(default_factory=dict)
+    """The scores that the same reply has had, by its prompt and its pixels."""
 
     @cached_property
     def judged(self) -> JudgedReply:
@@ -72,8 +74,11 @@ class ImageTrial:
         reply = replace(self.reply, prompt=prompt)
         if prompt.ids == self.ids or (needs_count and replace(self.judged, reply=reply).has_wrong_prompt):
             return self
-        [scored] = scorer.scored([reply], _AS_PROMPTED)
-        return ImageTrial(reply, replace(scored, rounding=self.scored.rounding, repeated=self.scored.repeated))
+        self.tried[_key(self.reply)] = self.scored
+        if _key(reply) not in self.tried:
+            [scored] = scorer.scored([reply], _AS_PROMPTED)
+            self.tried[_key(reply)] = replace(scored, rounding=self.scored.rounding, repeated=self.scored.repeated)
+        return ImageTrial(reply, self.tried[_key(reply)], self.tried)
 
     def evidence_of(self, scorer: Scorer, fault: Variants) -> tuple[float, float]:
         """Return the evidence for a fault and that against it, in nats."""
@@ -84,6 +89,10 @@ class ImageTrial:
         chances = scorer.chances_under(replace(_AS_PROMPTED, reprompt=lambda *_: faulty.ids), self.reply, self.scored)
         nats = float(self.judged.weighed.band.weigh(chances, 1)[0].sum())
         return nats, -nats
+
+
+def _key(reply: TokenizedReply) -> tuple[object, ...]:
+    return reply.prompt.images_digest, *reply.prompt.ids
 
 
 def likeliest_reading(scorer: Scorer, reply: TokenizedReply, scored: ScoredReply) -> tuple[TokenizedReply, ScoredReply]:

@@ -30,6 +30,11 @@ class RenderedPrompt:
     is_unsure: bool = False
     """Whether a correct server might have run slightly other tokens, and the transcript does not show which."""
 
+    @property
+    def images_digest(self) -> bytes:
+        """It is empty for a prompt without images."""
+        return self.ids.images.digest if isinstance(self.ids, IdsWithImages) else b""
+
     def with_images(self, ids: list[int]) -> list[int]:
         """Return other IDs with this prompt's images, or this prompt's own if they have no room for those."""
         if isinstance(ids, IdsWithImages) or not isinstance(self.ids, IdsWithImages):

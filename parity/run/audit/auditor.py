@@ -14,7 +14,6 @@ from parity.explain.replies.naming import JudgedReply, NamedFault, name_fault, n
 from parity.judge.replies.doubts import Repeats
 from parity.judge.replies.evidence import Evidence
 from parity.judge.replies.scored import ScoredReply
-from parity.reference.images.passes import IdsWithImages
 from parity.reference.transcripts.scorer import Scorer, TokenizedReply
 from parity.reference.transcripts.suspects import RIVALS, Suspect
 from parity.store.host.words import count, listed
@@ -30,11 +29,6 @@ _RIVAL_TOKENS, _RIVAL_SHARE = 1024, 0.15
 _PROMISING, _RULED_OUT = 1, -math.log(100)
 _REPEATS = "they repeat what an earlier reply had after the same prompt"
 _UNKNOWN = "their temperature is not known"
-
-
-def _images_of(reply: TokenizedReply) -> bytes:
-    """Return the digest of the prompt's images, if it has any. What judges those needs Pillow, and is imported late."""
-    return reply.prompt.ids.images.digest if isinstance(reply.prompt.ids, IdsWithImages) else b""
 
 
 class Auditor:
@@ -84,8 +78,8 @@ class Auditor:
     def _judged(self, chunk: list[TokenizedReply]) -> Iterator[JudgedReply]:
         self._tokens_for_rivals += _RIVAL_SHARE * sum(each.cost for each in chunk)
         for reply, scored in zip(chunk, self.scorer.scored(chunk) if chunk else (), strict=True):
-            if _images_of(reply):
-                from parity.explain.images.trials import likeliest_reading
+            if reply.prompt.images_digest:
+                from parity.explain.images.trials import likeliest_reading  # it needs Pillow
 
                 reply, scored = likeliest_reading(self.scorer, reply, scored)
             scored = self._with_repeats(reply, scored)
@@ -98,7 +92,7 @@ class Auditor:
 
     def _with_repeats(self, reply: TokenizedReply, scored: ScoredReply) -> ScoredReply:
         """Mark the tokens that are no new sample, and count all that are left out."""
-        repeated, reason, seed = self._repeats.of_context(scored, _images_of(reply)), _REPEATS, reply.transcript.seed
+        repeated, reason, seed = self._repeats.of_context(scored, reply.prompt.images_digest), _REPEATS, reply.transcript.seed
         if seed is not None and not scored.is_greedy and self._repeats.of_seed(seed) and not repeated.all():
             repeated[:], reason = True, "their requests share a seed, so they are not independent"
         if scored.sampler.temperature is None:
@@ -140,12 +134,12 @@ class Auditor:
     def fault(self) -> NamedFault:
         """Name the cause of a failure."""
         wrong = self.wrongly_prompted or [each for each in self.worst if each.weighed.evidence > _PROMISING]
-        if not (wrong and all(_images_of(each.reply) for each in wrong)):
+        if not (wrong and all(each.reply.prompt.images_digest for each in wrong)):
             return self._fault_of_text()
         from parity.explain.images.naming import name_image_fault
         from parity.explain.images.trials import ImageTrial
 
-        sample = {id(each): each for each in (*self.sample, *wrong) if _images_of(each.reply)}.values()
+        sample = {id(each): each for each in (*self.sample, *wrong) if each.reply.prompt.images_digest}.values()
         of_images = name_image_fault(self.scorer, [ImageTrial(each.reply, each.scored) for each in sample])
         if of_images.cause.cause != "unknown":
             return of_images
