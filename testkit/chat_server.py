@@ -79,7 +79,7 @@ def save_tiny_chat(folder, architecture="llama", **config):
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
     tensors = load_file(path := Path(folder, "model.safetensors"))
-    tensors["lm_head.weight"][[END, *tokenizer.encode(" ")]] *= torch.tensor([[28], [60]])
+    tensors["lm_head.weight"][[END, *tokenizer.encode(" ")]] *= torch.tensor([[30], [34]])
     save_file(tensors, path, {"format": "pt"})
     return folder
 

@@ -26,11 +26,11 @@ def save_tiny(folder, architecture="llama", seed=0, end_ids=END, shard_size="1GB
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings))
     model.generation_config.eos_token_id = end_ids
     model.save_pretrained(folder, max_shard_size=shard_size)
-    _tokenizer().save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
     return folder
 
 
-def _tokenizer():
+def byte_tokenizer():
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 

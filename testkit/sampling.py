@@ -40,7 +40,9 @@ class Writer:
         self.tokenizer.pad_token = self.tokenizer.eos_token
         self.model = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype), **config)
 
-    def records(self, chats, declared, *, actual=None, render=None, junk=0, ids=False, tokens=100, seed=0):
+    def records(
+        self, chats, declared, *, actual=None, render=None, junk=0, ids=False, logprobs=False, tokens=100, seed=0
+    ):
         """Requests that declare one sampler, with replies from the `actual` one.
 
         `render` turns the template's text into the prompt that is really used. A share `junk` of the tokens comes from
@@ -64,14 +66,27 @@ class Writer:
             max_new_tokens=tokens,
             pad_token_id=end,
             logits_processor=[with_junk] if junk else [],
+            return_dict_in_generate=True,
+            output_logits=logprobs,
             **settings,
         )
-        for chat, row in zip(chats, written[:, inputs.input_ids.shape[1] :].tolist(), strict=True):
+        best = torch.stack(written.logits, 1).float().log_softmax(2).topk(5) if logprobs else None
+        for number, row in enumerate(written.sequences[:, inputs.input_ids.shape[1] :].tolist()):
             row = row[: row.index(end) + 1] if end in row else row
             message = {"role": "assistant", "content": tokenizer.decode(row, skip_special_tokens=True)}
             choice = {"message": message, "finish_reason": "stop" if row[-1] == end else "length"}
-            request = {"messages": chat, "max_tokens": tokens, **declared}
+            if best:
+                steps = zip(row, best.indices[number].tolist(), best.values[number].tolist(), strict=False)
+                choice["logprobs"] = {"content": [_listed(*step) for step in steps]}
+            request = {"messages": chats[number], "max_tokens": tokens, **declared}
             yield {"request": request, "response": {"choices": [choice | ({"token_ids": row} if ids else {})]}}
+
+
+def _listed(token, candidates, values):
+    return {
+        "id": token,
+        "top_logprobs": [{"id": each, "logprob": value} for each, value in zip(candidates, values, strict=True)],
+    }
 
 
 def _without_sampling(settings):

@@ -4,6 +4,7 @@ import os
 import sysconfig
 import traceback
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +19,7 @@ from parity.store.records.receipt import Identity
 from parity.store.records.row import Pin, Target
 from parity.store.records.trace import Output, Request
 from parity.store.workspace.root import Workspace
-from parity.store.workspace.token_texts import token_texts
+from parity.store.workspace.token_texts import decoder_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,8 +41,8 @@ class Job:
         """Return a copy of this job with some fields changed."""
         return replace(self, **changes)
 
-    def texts_of(self, ids: set[int]) -> dict[int, str]:
-        return token_texts(self.workspace, self.pin, ids, self.weights)
+    def decoder(self) -> Callable[[list[int]], str]:
+        return decoder_of(self.workspace, self.pin, self.weights)
 
 
 class SetupMistake(DidNotStart):

@@ -80,7 +80,7 @@ class CommandEngine(Engine):
                 for request, given, output in zip(requests, reply.outputs or (), outputs, strict=False):
                     if given.prompt_ids is not None and given.prompt_ids != request.ids:
                         output.wrong_prompt = (
-                            f"the engine {prompt_difference(request.ids, given.prompt_ids, self.job.texts_of)}"
+                            f"the engine {prompt_difference(request.ids, given.prompt_ids, self.job.decoder())}"
                         )
                 self._evidence.runtime |= storable(reply.runtime or {})
         finally:

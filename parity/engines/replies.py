@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -60,15 +60,11 @@ def output_of(ids: list[int], logprobs: Sequence[Scored] | None, top_k: int) -> 
     return Output.of(ids, known, top_k)
 
 
-def prompt_difference(expected: list[int], found: list[int], texts_of: Callable[[set[int]], Mapping[int, str]]) -> str:
+def prompt_difference(expected: list[int], found: list[int], decode: Callable[[list[int]], str]) -> str:
     """Return how an engine's prompt differs from the right one, as the end of a sentence about that engine."""
-    texts = texts_of({*expected, *found})
-
-    def pieces(ids: list[int]) -> list[str]:
-        return [texts.get(token, f"<{token}>") for token in ids]
 
     def shown(ids: list[int]) -> str:
-        text = "".join(pieces(ids))
+        text = decode(ids)
         return quoted(text if len(text) <= _MOST_SHOWN else f"{text[: _MOST_SHOWN - 40]} ... {text[-35:]}")
 
     start = first_difference(expected, found)
@@ -80,9 +76,9 @@ def prompt_difference(expected: list[int], found: list[int], texts_of: Callable[
         right, wrong = (right, wrong) if not start else (expected[: len(right)], found[: len(wrong)])
     if not (right and wrong):
         return f"{'adds' if wrong else 'drops'} {shown(wrong or right)} {place}"
-    if "".join(pieces(right)) != "".join(pieces(wrong)):
+    if decode(right) != decode(wrong):
         return f"has {shown(wrong)} {place}, where the model has {shown(right)}"
-    own, other = (" ".join(map(quoted, pieces(each[:5]))) for each in (right, wrong))
+    own, other = (" ".join(shown([token]) for token in each[:5]) for each in (right, wrong))
     return f"splits the text {place} into {other}, where the model's tokenizer has {own}"
 
 

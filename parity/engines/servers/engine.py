@@ -216,7 +216,7 @@ class ServerEngine(Engine):
                 break
             for (index, prompt), ids in zip(batch, tokenized, strict=True):
                 if ids != prompt.prompt_ids:
-                    message = f"the server {prompt_difference(prompt.prompt_ids, ids, self.job.texts_of)}"
+                    message = f"the server {prompt_difference(prompt.prompt_ids, ids, self.job.decoder())}"
                     problems.append(Problem("prompt-tokens", message, prompt.case, index))
         return problems
 

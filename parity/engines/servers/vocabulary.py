@@ -131,6 +131,9 @@ class Vocabulary:
     def joined(self, ids: list[int]) -> bytes:
         return b"".join(self._bytes.get(token, b"") for token in ids)
 
+    def decoded(self, ids: list[int]) -> str:
+        return self.joined(ids).decode(errors="replace")
+
     def matching(self, pattern: re.Pattern[bytes]) -> list[int]:
         return [token for token, data in self._bytes.items() if pattern.search(data)]
 

@@ -81,6 +81,11 @@ def fit_sampler(replies: Sequence[ScoredReply]) -> SamplerChange:
     # A setting that was taken first may only have stood in for one that came later.
     simpler = [replace(best, heat=1)] * (best.heat != 1)
     simpler += [replace(best, settings={k: v for k, v in best.settings.items() if k != key}) for key in best.settings]
+    simpler += [
+        replace(best, settings=best.settings | {key: off})
+        for key, off in NO_CUT_OFFS.items()
+        if best.settings.get(key, off) != off
+    ]
     return next((each for each in simpler if total(replies, each) > total(replies, best) - CLEAR_GAIN / 2), best)
 
 

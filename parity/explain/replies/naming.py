@@ -27,6 +27,8 @@ from parity.store.host.words import count, quoted
 from parity.store.records.judgement import Cause
 from parity.store.records.oracle import Floats
 
+OTHER_PROMPT = "the conversation becomes another prompt than the model's template gives"
+OTHER_TOKENS = "the prompt is split into other tokens than the model's"
 _FIRST_ROUND = 100
 """The suspects are tried on so many tokens, and then the better half of them on twice as many, and so on."""
 _HOPELESS = 10
@@ -116,7 +118,7 @@ def name_wrong_prompt(scorer: Scorer, wrong: Sequence[JudgedReply]) -> Cause:
     )
     counted = len(found) if found else transcript.prompt_count or 0
     evidence = f"the server's prompt has {count(counted, 'token')}, and the model's own has {len(expected):,}"
-    difference = found and f"the server {prompt_difference(expected, found, scorer.reference.token_texts)}"
+    difference = found and f"the server {prompt_difference(expected, found, scorer.vocabulary.decoded)}"
     if best:
         return Cause(best[0].cause, best[0].words, f"{difference}; {evidence}", transcript.where)
     if len(expected) > _LONG_PROMPT and counted < 0.98 * len(expected):
@@ -124,12 +126,10 @@ def name_wrong_prompt(scorer: Scorer, wrong: Sequence[JudgedReply]) -> Cause:
     is_same_text = found and scorer.vocabulary.joined(found) == scorer.vocabulary.joined(expected)
     evidence = f"{difference}; {evidence}" if difference else evidence
     if is_same_text or not transcript.request.get("messages"):
-        return Cause(
-            "prompt-tokens", "the prompt is split into other tokens than the model's", evidence, transcript.where
-        )
+        return Cause("prompt-tokens", OTHER_TOKENS, evidence, transcript.where)
     return Cause(
         "chat-template",
-        "the conversation becomes another prompt than the model's template gives",
+        OTHER_PROMPT,
         evidence,
         transcript.where,
     )
@@ -238,7 +238,7 @@ def _wrong_end(scorer: Scorer, sample: Sequence[JudgedReply]) -> Cause | None:
 def _difference(scorer: Scorer, suspect: Suspect, sample: Sequence[JudgedReply]) -> str:
     for reply in (each.reply for each in sample if suspect.reprompt and scorer.applies(suspect, each.reply)):
         found = suspect.prompt_ids(scorer.prompter, reply.transcript.request, reply.prompt)
-        difference = prompt_difference(reply.prompt.ids, found, scorer.reference.token_texts)
+        difference = prompt_difference(reply.prompt.ids, found, scorer.vocabulary.decoded)
         return f"; in {reply.transcript.where}, it is as if the server {difference}"
     return ""
 
@@ -248,7 +248,7 @@ def _worst_token(scorer: Scorer, judged: JudgedReply) -> str:
         return ""
     at, scored = judged.weighed.impossible[0], judged.scored
     before, found, best = (
-        quoted(scorer.vocabulary.joined(ids).decode(errors="replace"))
+        quoted(scorer.vocabulary.decoded(ids))
         for ids in ((scored.prompt_ids + scored.ids[:at])[-8:], [scored.ids[at]], [int(scored.top_ids[at, 0])])
     )
     return f"; in {judged.reply.transcript.where}, {found} follows {before}, where the model expects {best}"

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from parity.engines.transcripts.client import ChatCall, ChatClient
-from parity.engines.transcripts.transcript import Body
+from parity.engines.transcripts.transcript import Body, Transcript
 from parity.explain.replies import script
 from parity.explain.replies.fitting import SamplerChange
 from parity.explain.replies.naming import JudgedReply
@@ -23,8 +23,6 @@ from parity.store.host.files import read_text, write_atomic
 from parity.store.records.oracle import Floats
 from parity.store.records.trace import Request
 
-_FIRM = 4
-"""A margin is firm at so many standard deviations of an error's logarithm."""
 _SAME_CONTEXT = 3
 """The script asks one question again and again, so its rounding does not average out. It is allowed so many times."""
 _MOST_REQUESTS, _EVIDENCE_WANTED = 4000, 50
@@ -40,21 +38,19 @@ class ScriptPlan:
     """Whether the fault is that the server fails."""
 
 
-def greedy_step(scorer: Scorer, call: ChatCall, tokens: int | None = None) -> tuple[ChatCall, Body]:
+def greedy_step(scorer: Scorer, call: ChatCall) -> tuple[ChatCall, Body]:
     """Return the call as a greedy one, with every beginning that rounding allows its reply."""
-    body = call.body | {"temperature": 0, "max_tokens": tokens or call.body["max_tokens"]}
-    prompt = scorer.prompter.prompt(body)
+    body = call.body | {"temperature": 0}
     if call.cancel_after or body.get("stop") or scorer.target.sampler.over(scorer.defaults).penalties:
         return call, {}
-    [output] = scorer.reference.decode([Request(prompt.ids, body["max_tokens"])])
-    rounding = scorer.meter.along((prompt.ids, output.ids), is_unsure=prompt.is_unsure)
-    is_near = output.top_logprobs[:, :1] - output.top_logprobs < rounding.level[:, None] * math.exp(
-        _FIRM * rounding.width
-    )
+    asked = Transcript(where="", request=body)
+    [output] = scorer.reference.decode([Request(scorer.prompter.of_transcript(asked).ids, body["max_tokens"])])
+    rounding = scorer.scored([scorer.tokenized(replace(asked, ids=output.ids), asked.sampler)])[0].rounding
+    is_near = output.top_logprobs[:, :1] - output.top_logprobs < rounding.firm[:, None]
 
     def text(ids: list[int]) -> str:
         shown = [token for token in ids if token not in scorer.ends]
-        return scorer.vocabulary.joined(shown).decode(errors="replace").partition("\ufffd")[0].strip()
+        return scorer.vocabulary.decoded(shown).partition("\ufffd")[0].strip()
 
     end = next((at for at, near in enumerate(is_near) if near.all()), len(output.ids))
     branches = [[*output.ids[:at], int(token)] for at in range(end) for token in output.top_ids[at][is_near[at]][1:]]
@@ -64,9 +60,7 @@ def greedy_step(scorer: Scorer, call: ChatCall, tokens: int | None = None) -> tu
     }
     if body.get("logprobs"):
         listed = zip(output.ids, output.top_logprobs[:, 0].tolist(), strict=True)
-        expected["logprobs"] = [
-            (scorer.vocabulary.joined([token]).decode(errors="replace"), round(value, 5)) for token, value in listed
-        ]
+        expected["logprobs"] = [(scorer.vocabulary.decoded([token]), round(value, 5)) for token, value in listed]
         expected["most_drift"] = round(4 * float(rounding.level.max()), 5)
     return replace(call, body=body), expected
 
@@ -127,7 +121,7 @@ def _by_share(scorer: Scorer, judged: JudgedReply, position: int, sampler: Sampl
 
 
 def _whole_text(scorer: Scorer, ids: list[int]) -> str:
-    return scorer.vocabulary.joined([token for token in ids if token not in scorer.ends]).decode(errors="replace")
+    return scorer.vocabulary.decoded([token for token in ids if token not in scorer.ends])
 
 
 def write_reproducer(path: Path, plans: Iterable[ScriptPlan], client: ChatClient, fault: str, key_variable: str) -> str:

@@ -15,7 +15,7 @@ SINGLES, GROUPS, GROUPS_PER_ROOT = 72, 48, 8
 Group i holds the tokens that lie from (i / GROUPS_PER_ROOT)^2 nats below the last single one.
 """
 _GROUP_WIDTHS = np.diff((np.arange(GROUPS + 1) / GROUPS_PER_ROOT) ** 2)
-_NEVER = 1e-300
+_NEVER, _FIRM = 1e-300, 4
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,11 @@ class Rounding:
     level: Floats
     """In nats, for each position."""
     width: float
+
+    @property
+    def firm(self) -> Floats:
+        """For each position, the margin that rounding overturns less than once in a few thousand times."""
+        return np.asarray(self.level * np.exp(_FIRM * self.width))
 
     def chance(self, nats: Floats, share_of_width: float = 1) -> Floats:
         """Return a bound on the chance that rounding moves one logit by so much against another. It has a row each."""

@@ -7,13 +7,14 @@ from dataclasses import replace
 from msgspec import structs
 
 from parity.engines.transcripts.transcript import Body, Transcript
-from parity.explain.replies.naming import NamedFault
+from parity.explain.replies.naming import OTHER_PROMPT, OTHER_TOKENS, NamedFault
 from parity.reference.cases.texts import drawn_text, log_entry
 from parity.run.audit.auditor import Auditor
 from parity.run.stages.session import NoRoute, Session, StageOutcome, says
 from parity.run.stages.text import TextChecks
 from parity.store.host.console import step
-from parity.store.records.judgement import CaughtFault, Stage
+from parity.store.host.words import listed
+from parity.store.records.judgement import CaughtFault, Cause, Stage
 
 LONG_PROMPT = 4400
 """Long enough to cross the limits at which servers most often cut a prompt: 2,048 and 4,096 tokens."""
@@ -57,7 +58,7 @@ def check_chat(session: Session) -> StageOutcome:
             return wrong_text
         auditor.add(replies + texts.transcripts)
     if auditor.has_failed:
-        return session.outcome(auditor)
+        return session.outcome(auditor, _short_fault(session, auditor))
     long, length = _try_long_prompt(session, plain)
     if long.has_failed:
         return session.outcome(long, _long_fault(long, length))
@@ -94,6 +95,24 @@ def _conversations(session: Session) -> Iterator[tuple[str, Body]]:
     if session.is_accepted(with_tools) and "get_tide" in session.scorer.prompter.prompt(with_tools).text:
         yield "tool definitions", with_tools
         yield "a tool's result", with_tools | {"messages": asked + answered}
+
+
+def _short_fault(session: Session, auditor: Auditor) -> NamedFault:
+    """Name a fault, and if no known one fits, see whether the model is right where parity applies the template."""
+    fault = auditor.fault()
+    if fault.cause.cause in ("chat-template", "prompt-tokens", "sampler", "stopping") or not session.has_completions:
+        return fault
+    wrong = [each.reply for each in auditor.worst if each.weighed.evidence > auditor.worst[0].weighed.evidence / 4]
+    plain = {"temperature": 0, "max_tokens": _TOKENS} | ({"logprobs": 5} if session.logprobs else session.stream)
+    rendered = session.auditor()
+    rendered.add(session.transcripts({each.transcript.where: {"prompt": each.prompt.text} | plain for each in wrong}))
+    where = listed([each.transcript.where for each in wrong])
+    if rendered.evidence.tokens and not rendered.has_failed:
+        evidence = "the same conversations are answered rightly when they are sent already in the model's template"
+        return NamedFault(Cause("chat-template", OTHER_PROMPT, evidence, where))
+    if all(each.transcript.where.startswith("a text with") for each in wrong):
+        return NamedFault(Cause("prompt-tokens", OTHER_TOKENS, "only texts that try a tokenizer go wrong", where))
+    return fault
 
 
 def _try_long_prompt(session: Session, plain: Body) -> tuple[Auditor, int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -15,70 +16,74 @@ from parity.run.rows.add import USER_CASE
 from parity.run.stages.session import Session, StageOutcome, says
 from parity.store.host.console import step
 from parity.store.host.words import count
-from parity.store.records.judgement import Stage
+from parity.store.records.judgement import CaughtFault, Stage
 from parity.store.workspace.suites import read_suite
 
 _TOKENS = 40
-_SUSPICIOUS, _MOST_ROUNDS = 3, 4
+_SUSPICIOUS, _MOST_ROUNDS = 3, 6
 """Requests go on for as long as there are so many nats of evidence, or too few tokens for a verdict."""
 _GREEDY_REPLIES = 48
+
+
+class RequestGroup(NamedTuple):
+    """Requests that are judged together, so that a fault which only they meet is not diluted."""
+
+    name: str
+    replies: int
+    request: Callable[[], Body]
+    concludes: bool = False
+    """Whether it goes on until it can give a verdict, unless an earlier group has."""
 
 
 def check_sampling(session: Session) -> StageOutcome:
     groups = list(_groups(session))
     stages: list[Stage] = []
-    for name, replies, fields, must_conclude in groups:
-        auditor = session.auditor(1 / len(groups))
-        with step(f"sampling {name}"):
-            _sample(session, auditor, replies, fields, name, must_conclude)
+    caught: list[CaughtFault] = []
+    for group in groups:
+        auditor, has_verdict = session.auditor(1 / len(groups)), any(each.verdict == "pass" for each in stages)
+        with step(f"sampling {group.name}"):
+            _sample(session, auditor, group._replace(concludes=group.concludes and not has_verdict))
         if auditor.has_failed:
-            return session.outcome(auditor, _fault(session, auditor, name))
+            return session.outcome(auditor, _fault(session, auditor, group.name))
         stages.append(auditor.stage())
-        if must_conclude and stages[-1].verdict != "pass":
-            return StageOutcome(structs.replace(stages[-1], summary=f"{name}, {stages[-1].summary}"))
-        stages[-1] = structs.replace(stages[-1], would_catch=auditor.evidence.would_catch())
-    caught = slightest([each for stage in stages for each in stage.would_catch])
+        caught += auditor.evidence.would_catch()
+        if group.concludes and not has_verdict and stages[-1].verdict != "pass":
+            return StageOutcome(structs.replace(stages[-1], summary=f"{group.name}, {stages[-1].summary}"))
     figures = {name: sum(stage.figures[name] for stage in stages) for name in ("replies", "tokens")}
     notes = list(dict.fromkeys(note for stage in stages for note in stage.notes if " replies: " in note))
     if shown := ", ".join(f"{name}={value:g}" for name, value in session.shown_cut_offs.items()):
         notes.append(f"a request that does not turn them off gets the server's own cut-offs: {shown}")
     summary = f"{count(figures['tokens'], 'token')} of {figures['replies']} replies judged"
-    return StageOutcome(Stage("pass", summary, [], notes, caught, figures, stages[0].exhibits[:2], stages[0].evidence))
+    return StageOutcome(Stage("pass", summary, [], notes, slightest(caught), figures, stages[0].exhibits[:2]))
 
 
-def _groups(session: Session) -> Iterator[tuple[str, int, Callable[[], Body], bool]]:
-    """Yield each group's name, its number of replies, its requests, and whether it must come to a verdict by itself.
+def _groups(session: Session) -> Iterator[RequestGroup]:
+    """Asking for log-probabilities turns off drafting and fast samplers, so most requests do not."""
 
-    Asking for log-probabilities turns off drafting and fast samplers, so most requests do not.
-    """
-
-    def fields(form: Body, tokens: int = _TOKENS, **settings: float) -> Callable[[], Body]:
+    def requests(form: Body, tokens: int = _TOKENS, **settings: float) -> Callable[[], Body]:
         return lambda: (
             session.asking([session.question()]) | session.sampling(**settings) | form | {"max_tokens": tokens}
         )
 
-    yield "at temperature 0.6", 16, fields(session.stream, temperature=0.6), True
+    stream = session.stream
+    yield RequestGroup("at temperature 0.6", 16, requests(stream, temperature=0.6))
     if session.logprobs:
-        yield "at temperature 0.6 with log-probabilities", 8, fields(session.logprobs, temperature=0.6), False
-    is_declared = session.job.target.sampler.temperature is not None
-    if is_declared:
-        yield "at the default temperature", 8, fields(session.stream), False
-    yield "at temperature 1.2", 12, fields(session.stream, temperature=1.2), False
-    yield "with top_p 0.6", 4, fields(session.stream, 24, temperature=1.2, top_p=0.6), False
+        yield RequestGroup("at temperature 0.6 with log-probabilities", 8, requests(session.logprobs, temperature=0.6))
+    yield RequestGroup("at temperature 1.2", 12, requests(stream, temperature=1.2), concludes=True)
+    if session.job.target.sampler.temperature is not None:
+        yield RequestGroup("at the default temperature", 8, requests(stream))
+    yield RequestGroup("with top_p 0.6", 4, requests(stream, 24, temperature=1.2, top_p=0.6))
     if session.engine.kind != "ollama":  # its chat route does not take these
-        yield "with top_k 3", 3, fields(session.stream, 24, temperature=1.2, top_k=3), False
-        yield "with min_p 0.2", 3, fields(session.stream, 24, temperature=1.2, min_p=0.2), False
+        yield RequestGroup("with top_k 3", 3, requests(stream, 24, temperature=1.2, top_k=3))
+        yield RequestGroup("with min_p 0.2", 3, requests(stream, 24, temperature=1.2, min_p=0.2))
 
 
-def _sample(
-    session: Session, auditor: Auditor, replies: int, request: Callable[[], Body], name: str, must_conclude: bool
-) -> None:
-    for number in range(_MOST_ROUNDS):
-        first = 1 + number * replies
-        auditor.add(session.transcripts({f"reply {at} {name}": request() for at in range(first, first + replies)}))
-        evidence = auditor.evidence
-        is_short = must_conclude and evidence.tokens_to_conclude()
-        if auditor.has_failed or not (is_short or evidence.now > _SUSPICIOUS):
+def _sample(session: Session, auditor: Auditor, group: RequestGroup) -> None:
+    for first in range(1, _MOST_ROUNDS * group.replies, group.replies):
+        numbers = range(first, first + group.replies)
+        auditor.add(session.transcripts({f"reply {number} {group.name}": group.request() for number in numbers}))
+        is_short = group.concludes and auditor.evidence.tokens_to_conclude() != 0
+        if auditor.has_failed or not (is_short or auditor.evidence.now > _SUSPICIOUS):
             return
 
 
@@ -116,5 +121,5 @@ def check_model_by_text(session: Session) -> StageOutcome:
             if each.messages or each.text
         ]
         auditor.add(session.transcripts({f"prompt {at}": body | greedy for at, body in enumerate(bodies)}))
-        _sample(session, auditor, _GREEDY_REPLIES, request, "at temperature 0", must_conclude=True)
+        _sample(session, auditor, RequestGroup("at temperature 0", _GREEDY_REPLIES, request, concludes=True))
     return session.outcome(auditor)

@@ -45,8 +45,8 @@ class TextChecks:
         for reply in replies:
             yield from self._against_tokens(reply)
         wholes = self._ask({f"an echo of {quoted(text)}": self._echo(text) for text in _ECHOES})
-        longest = max(replies, key=lambda each: len(each.text.partition(_LOST)[0]))
-        wholes += self._ask({longest.where: _whole(longest.request)})
+        richest = max(replies, key=lambda each: len({*each.text.partition(_LOST)[0]}))
+        wholes += self._ask({richest.where: _whole(richest.request)})
         for whole in wholes:
             yield from self._against_tokens(whole)
         if self._session.stream:
@@ -104,7 +104,7 @@ class TextChecks:
                 reply,
                 finish_reason=["stop"],
             )
-        for marker in (self._vocabulary.joined([token]).decode(errors="replace") for token in ends):
+        for marker in (self._vocabulary.decoded([token]) for token in ends):
             if marker and marker in reply.text and reply.finish_reason == "stop" and reply.text.endswith(marker):
                 yield _fault(
                     "detokenizer",
@@ -138,7 +138,7 @@ class TextChecks:
             )
         # Servers differ in whether they show special tokens, and in what they make of bytes that are no text.
         texts = [
-            self._vocabulary.joined([token for token in ids if token not in hidden]).decode(errors="replace")
+            self._vocabulary.decoded([token for token in ids if token not in hidden])
             for hidden in (ends, scorer.ends, [token for token in ids if self._vocabulary.is_special(token)])
         ]
         if not any(_is_same_text(reply.text, text) for text in texts):
@@ -152,6 +152,10 @@ class TextChecks:
         session = self._session
         bare = {f"{each.where}, streamed": _without_logprobs(each.request) | session.stream for each in wholes}
         met_split = False
+        if session.logprobs:
+            yield from self._against_tokens(
+                *self._ask({f"{wholes[0].where}, streamed with log-probabilities": wholes[0].request | session.stream})
+            )
         for whole, stream in zip(wholes, self._ask(bare), strict=True):
             if whole.left_out or stream.left_out:
                 continue
@@ -159,7 +163,7 @@ class TextChecks:
             met_split |= any(
                 len(self._vocabulary.ids_of(letter)) > 1 for letter in same if not letter.isascii() and letter != _LOST
             )
-            if not _is_same_text(stream.text, whole.text) and not self._may_be_a_tie(whole, stream, same):
+            if not _is_same_text(stream.text, whole.text) and not self._may_be_a_tie(whole, stream):
                 evidence = _difference(stream.text, whole.text, "the whole reply has")
                 yield _fault(
                     "detokenizer", "a stream does not join to the whole reply", evidence, stream, text=[whole.text]
@@ -167,27 +171,36 @@ class TextChecks:
         self.would_catch.append("a stream that loses text" + " or splits a character" * met_split)
         self.notes += ["no reply had a character of several tokens, so streaming one was not tried"] * (not met_split)
 
-    def _may_be_a_tie(self, whole: Transcript, stream: Transcript, same: str) -> bool:
-        """Return whether the model could have written either text. If neither, the fault is not the stream's."""
-        rests = [each.text[len(same) :] for each in (whole, stream)]
-        if rests[1].startswith(_LOST) and not rests[0].startswith(_LOST) and not rests[0][:1].isascii():
-            return False
-        if not all(rests) and whole.count == stream.count and whole.finish_reason == stream.finish_reason:
-            return _LOST in "".join(rests)
-        are_possible = []
-        for each in (whole, stream):
-            judged = list(self._session.auditor().judge([each]))
-            are_possible.append(not any(one.weighed.impossible for one in judged))
-        return are_possible[0] == are_possible[1]
+    def _may_be_a_tie(self, whole: Transcript, stream: Transcript) -> bool:
+        """Return whether the stream took a token that rounding allows in place of one of the whole reply's."""
+        scorer, streamed = self._session.scorer, stream.text.encode(errors="replace").lstrip()
+        for judged in self._session.auditor().judge([whole]):
+            scored = judged.scored
+            if judged.weighed.impossible:
+                return True  # the whole reply is wrong itself, which is not the stream's fault
+            is_near = scored.logits[:, :1] - scored.logits[:, : scored.top_ids.shape[1]] < scored.rounding.firm[:, None]
+            for at, own in enumerate(scored.ids):
+                before = self._vocabulary.joined(scored.ids[:at])
+                if not streamed.startswith(before.lstrip()):
+                    return False
+                if not scored.judged[at]:
+                    return True
+                for token in set(scored.top_ids[at][is_near[at]].tolist()) - {own}:
+                    text = before + (b"" if token in scorer.ends else self._vocabulary.joined([token]))
+                    if streamed.strip() == text.strip() or (
+                        token not in scorer.ends and streamed.startswith(text.lstrip())
+                    ):
+                        return True
+            return not judged.reply.spelling.is_whole
+        return True
 
     def _stop_strings(self, base: Transcript) -> Iterator[TextFault]:
         """Stop on a text that begins inside a token and spans several."""
         text = base.text
-        starts = range(len(text) // 3, len(text.partition(_LOST)[0]) - _STOP_LENGTH)
-        places = (
-            at for at in starts if text[at - 1 : at + 1].isalpha() and text.find(text[at : at + _STOP_LENGTH]) == at
-        )
-        if (at := next(places, None)) is None:
+        starts = range(1, len(text.partition(_LOST)[0]) - _STOP_LENGTH)
+        places = [at for at in starts if text.find(text[at : at + _STOP_LENGTH]) == at and text[:at].strip()]
+        at = max(places, key=lambda at: (text[at - 1 : at + 1].isalpha(), -abs(at - len(text) // 2)), default=None)
+        if at is None:
             self.notes.append("no reply had enough text to try a stop string on")
             return
         stop, due = text[at : at + _STOP_LENGTH], text[:at]

@@ -103,7 +103,9 @@ class Trigger:
         if not failing or (tries / (tries + others)) ** max(wrong, 1) > _BY_CHANCE:
             cause = Cause("unknown", "some replies are corrupted, and their trigger was not found", evidence)
             return self._session.outcome(self._auditor, NamedFault(cause))
-        shape = max(failing, key=lambda each: self._tallies[each].wrong / self._tallies[each].tries)
+        shape = max(
+            failing - _BY_CACHE or failing, key=lambda each: self._tallies[each].wrong / self._tallies[each].tries
+        )
         name: CauseName = (
             "prefix-cache" if failing <= _BY_CACHE else "request-state" if failing & {*_IN_TURN} else "batching"
         )
@@ -218,7 +220,7 @@ class Trigger:
         """Say so if the victim's text, from where it goes wrong, stands in another request or its reply."""
         victim, vocabulary = self._victim, self._session.scorer.vocabulary
         for at in victim.weighed.impossible:
-            text = vocabulary.joined(victim.scored.ids[at:]).decode(errors="replace").strip()[:_LEAKED_CHARACTERS]
+            text = vocabulary.decoded(victim.scored.ids[at:]).strip()[:_LEAKED_CHARACTERS]
             if len(text) == _LEAKED_CHARACTERS and text not in victim.reply.prompt.text:
                 for other in (each.transcript for each in self._neighbours + self._earlier):
                     if text in other.text or text in self._session.scorer.prompter.prompt(other.request).text:

@@ -1,6 +1,8 @@
 """Texts for the tokens that no golden foresaw."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -10,15 +12,31 @@ from parity.store.workspace.pins import local_file
 from parity.store.workspace.root import Workspace
 
 
-def token_texts(workspace: Workspace, pin: Pin, ids: set[int], weights: Path | None = None) -> dict[int, str]:
-    """Return each token's text, if this machine has the pinned tokenizer. Nothing is downloaded for this."""
-    if not ids or not (path := local_file(workspace, pin, "tokenizer.json", weights)):
-        return {}
+def _tokenizer(workspace: Workspace, pin: Pin, weights: Path | None) -> Any:
+    """Return the pinned tokenizer if this machine has it, or else None. Nothing is downloaded for this."""
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(str(path))
+    path = local_file(workspace, pin, "tokenizer.json", weights)
+    return path and Tokenizer.from_file(str(path))
+
+
+def token_texts(workspace: Workspace, pin: Pin, ids: set[int], weights: Path | None = None) -> dict[int, str]:
+    if not ids or not (tokenizer := _tokenizer(workspace, pin, weights)):
+        return {}
     known = (token for token in ids if 0 <= token < tokenizer.get_vocab_size())
     return {token: tokenizer.decode([token], skip_special_tokens=False) for token in known}
+
+
+def decoder_of(workspace: Workspace, pin: Pin, weights: Path | None) -> Callable[[list[int]], str]:
+    """Return a function from IDs to their text, which spells out the IDs where the tokenizer cannot say."""
+    tokenizer = _tokenizer(workspace, pin, weights)
+
+    def decode(ids: list[int]) -> str:
+        if tokenizer and all(0 <= token < tokenizer.get_vocab_size() for token in ids):
+            return str(tokenizer.decode(ids, skip_special_tokens=False))
+        return "".join(f"<{token}>" for token in ids)
+
+    return decode
 
 
 def with_texts(judgement: Judgement, workspace: Workspace, pin: Pin, weights: Path | None) -> Judgement:
