@@ -25,7 +25,7 @@ _MOST_FAULTS, _FINALISTS, _MOST_REPLIES = 5, 3, 4
 _LOUD = 6
 """Where a fault takes errors of so many times the noise down to the noise, no other needs to be tried."""
 _LEFT_UNEXPLAINED = 0.1
-_FITTING_STEPS, _NUDGE = 8, 0.004
+_FITTING_STEPS, _NUDGE, _LONGEST_MOVE = 8, 0.004, 0.3
 _ALL_CHANNELS_ALIKE = np.kron(np.eye(2), np.ones(3))
 
 
@@ -61,6 +61,8 @@ class FaultSearch:
                 break
             options = [(each, self.under(now, each)) for each in self._finalists(now, found)]
             best, after = max(options, key=lambda each: _merit(each[1]), default=(found, now))
+            if _merit(now)[0]:  # another fault may drown those that mend a prompt's length, so the commonest is taken
+                best, after = next((each for each in options if not _is_better(after, each[1])), (best, after))
             has_stalled = not _is_better(after, now)
             if has_stalled or (best[-1].kind == "normalization" and not all(each.is_quiet for each in after)):
                 best, after = self._fitted(*((now, found) if has_stalled else (after, best)))
@@ -74,7 +76,7 @@ class FaultSearch:
         return found
 
     def _finalists(self, trials: list[ImageTrial], found: Variants) -> list[Variants]:
-        """Try every suspect on the worst reply."""
+        """Try every suspect on the worst reply, and return the best few, the commonest first."""
         worst, fits = max(trials, key=_badness), {}
         for variants in (_with_variant(found, each) for each in self._suspects):
             trial = worst.under(self._scorer, variants, needs_count=True)
@@ -82,7 +84,8 @@ class FaultSearch:
                 if worst.loudness > _LOUD and trial.is_quiet:
                     return [variants]
                 fits[variants] = trial.fit
-        return sorted(fits, key=lambda each: -fits[each])[:_FINALISTS]
+        best = sorted(fits, key=lambda each: -fits[each])[:_FINALISTS]
+        return [each for each in fits if each in best]
 
     def _fitted(self, trials: list[ImageTrial], found: Variants) -> tuple[Variants, list[ImageTrial]]:
         """Fit the mean and the deviation by Gauss-Newton steps: first alike for all channels, and then for each."""
@@ -104,11 +107,12 @@ class FaultSearch:
                     break
                 slopes = [errors(self.under(trials, at(point + _NUDGE * axis))) - errors(trials) for axis in axes]
                 move = np.linalg.lstsq(np.transpose(slopes) / _NUDGE, -errors(trials), rcond=1e-3)[0] @ axes
-                moved = point + move.clip(-0.3, 0.3)
-                after = self.under(trials, at(moved))
-                if np.linalg.norm(errors(after)) > 0.9 * np.linalg.norm(errors(trials)):
+                move /= max(np.abs(move).max() / _LONGEST_MOVE, 1)
+                enough = 0.9 * np.linalg.norm(errors(trials))
+                tried = ((each, self.under(trials, at(each))) for each in (point + move, point + move / 3))
+                if not (closer := next((each for each in tried if np.linalg.norm(errors(each[1])) < enough), None)):
                     break
-                point, trials = moved, after
+                point, trials = closer
         if trials is start:
             return found, trials
         right = _point_of(**usual)
@@ -192,13 +196,13 @@ def _lengths(trial: ImageTrial) -> str:
 
 
 def _unexplained(trials: list[ImageTrial], nearest: list[ImageVariant]) -> Cause:
+    hint = f". The nearest is that {'; '.join(each.words for each in nearest)}" * bool(nearest)
     if wrong := next((each for each in trials if each.judged.has_wrong_prompt), None):
         summary = "the number or the place of the image tokens is wrong"
-        return Cause("image-input", summary, _lengths(wrong), wrong.reply.transcript.where)
+        return Cause("image-input", summary, _lengths(wrong) + hint, wrong.reply.transcript.where)
     evidence = f"their log-probabilities are {_drift(trials):.2g} nats off, and " * bool(_drift(trials))
     evidence += "no known fault of the input accounts for them, so the vision tower or its weights may be wrong"
-    evidence += f". The nearest is that {'; '.join(each.words for each in nearest)}" * bool(nearest)
-    return Cause("unknown", "the replies to images are not the model's", evidence)
+    return Cause("unknown", "the replies to images are not the model's", evidence + hint)
 
 
 def _pictures(scorer: Scorer, before: list[ImageTrial], after: list[ImageTrial]) -> list[Picture]:

@@ -26,6 +26,8 @@ _FINER_THAN_BFLOAT16 = {"bfloat16": 1, "float16": 8, "float32": 256}
 class RoundingMeter:
     """Runs the reference in bfloat16 along a few of the replies, and rounds whatever else the target does."""
 
+    dtype = "bfloat16"
+
     def __init__(self, reference: Reference, target: Target) -> None:
         self._reference, self._target = reference, target
         self._edits = engine_rounding(reference, target)[1]
@@ -50,7 +52,7 @@ class RoundingMeter:
             return
         top_ids = np.concatenate([table.top_ids[: len(ids), :TOP_K] for (_, ids), table in chosen])
         exact = np.concatenate([table.logits[: len(ids), : top_ids.shape[1]] for (_, ids), table in chosen])
-        with self._reference.computing_in("bfloat16") as model, applied(self._edits(model) if self._edits else []):
+        with self._reference.computing_in(self.dtype) as model, applied(self._edits(model) if self._edits else []):
             errors = gathered(logits_along(model, [text for text, _ in chosen], in_parts=False), top_ids) - exact
         if not np.isfinite(errors).all():
             raise CannotRun("the reference overflows when it rounds as this engine does, so it has no noise to go by.")
