@@ -224,6 +224,8 @@ class _Handler(BaseHTTPRequestHandler):
         if server.fault == "dies" and len(server.rows) > 3:
             return self._whole(500, {"error": {"message": "the engine is dead"}})
         prompt = server.prompt_ids(body)
+        if prompt is None:
+            return self._whole(400, {"error": {"message": "a message's content must be a string"}})
         if len(prompt) >= server.context:
             return self._whole(400, {"error": {"message": "the prompt is longer than the context"}})
         usage = {"prompt_tokens": len(prompt), "prompt_tokens_details": {"cached_tokens": server.cached(prompt)}}

@@ -231,6 +231,8 @@ class VisionServer(ChatServer):
         image = Image.open(io.BytesIO(base64.b64decode(part["image_url"]["url"].partition(",")[2])))
         if image.mode == "RGBA" and "drops-alpha" not in self.faults:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+        if image.format == "JPEG" and "jpeg-as-bgr" in self.faults:
+            image = Image.merge("RGB", image.split()[::-1])
         image = image.convert("RGB")
         if "solarized" in self.faults:
             image = ImageOps.solarize(image.rotate(3), 170)
@@ -242,6 +244,8 @@ class VisionServer(ChatServer):
         images = [self._read(part) for each in with_parts for part in each["content"] if "image_url" in part]
         if not images:
             return super().prompt_ids(body)
+        if "refuses" in self.faults:
+            return None
         for each in with_parts if "image-last" in self.faults else ():
             each["content"] = sorted(each["content"], key=lambda part: "text" not in part)
         text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)

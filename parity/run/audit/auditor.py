@@ -92,7 +92,11 @@ class Auditor:
 
     def _with_repeats(self, reply: TokenizedReply, scored: ScoredReply) -> ScoredReply:
         """Mark the tokens that are no new sample, and count all that are left out."""
-        repeated, reason, seed = self._repeats.of_context(scored, reply.prompt.images_digest), _REPEATS, reply.transcript.seed
+        repeated, reason, seed = (
+            self._repeats.of_context(scored, reply.prompt.images_digest),
+            _REPEATS,
+            reply.transcript.seed,
+        )
         if seed is not None and not scored.is_greedy and self._repeats.of_seed(seed) and not repeated.all():
             repeated[:], reason = True, "their requests share a seed, so they are not independent"
         if scored.sampler.temperature is None:
