@@ -61,7 +61,8 @@ FAULTS = {
 }
 """By the stage that should find them, each with the cause that is due.
 
-Three more need a test of their own: `stream-splits-characters`, `wrong-draft` and `dies`.
+More have a test of their own: `stream-splits-characters`, `wrong-draft`, `rare-junk`, `one-junk-reply`,
+`leaked-prompt` and `dies`.
 """
 TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}<end>\n{% endfor %}"
@@ -85,14 +86,15 @@ def save_tiny_chat(folder, architecture="llama", **config):
 
 
 class ChatServer(ThreadingHTTPServer):
-    """`rate` is the share of the replies in a batch that `crossed-rows` spoils. `seen` has every request's body."""
+    """`rate` is the share of the replies that a rare fault strikes. `seen` has every request's body."""
 
     request_queue_size = 512
 
     def __init__(self, model, fault=None, dtype="float32", *, port=0, text_only=False, chat_only=False, rate=0.1):
         super().__init__(("127.0.0.1", port), _Handler)
         self.url, self.fault, self.rate = f"http://127.0.0.1:{self.server_port}", fault, rate
-        self.text_only, self.chat_only, self.key = text_only, chat_only, None
+        self.text_only, self.key = text_only, None
+        self.routes = ["/v1/chat/completions", "/v1/completions"][: 1 if chat_only else 2]
         self.tokenizer = AutoTokenizer.from_pretrained(model)
         self.vocabulary = Vocabulary(self.tokenizer.backend_tokenizer.to_str())
         self.model = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
@@ -151,17 +153,23 @@ class ChatServer(ThreadingHTTPServer):
             self.fault == "one-token-too-many" and "messages" in body
         )
         context, cache, row = list(prompt), DynamicCache(), object()
-        new, crosses = self._as_computed(prompt), draw.random() < self.rate and self.fault == "crossed-rows"
+        new, fault, leak = self._as_computed(prompt), self._rare_fault(body, draw), []
         try:
             for number in range(most):
                 with self.lock, torch.inference_mode():
                     logits = self.model(torch.tensor([new]), past_key_values=cache).logits[0, -1].float()
-                    others, self.rows[row] = [each for key, each in self.rows.items() if key is not row], logits
+                    others, self.rows[row] = (
+                        [each for key, each in self.rows.items() if key is not row],
+                        (logits, prompt),
+                    )
                     self.most_in_flight = max(self.most_in_flight, len(self.rows))
-                    logits = others[0] if crosses and number == 3 and others else logits
+                    logits = others[0][0] if fault == "crossed-rows" and number == 3 and others else logits
                     token = self._chosen(logits, context, body, draw)
-                if self.drafts(body) and number == 2 and self.fault == "wrong-draft":
-                    token = int(logits.topk(8).indices[-1])
+                if number == 2 and (self.drafts(body) or fault in ("rare-junk", "one-junk-reply")):
+                    token = int(logits.topk(40).indices[-1])
+                if fault == "leaked-prompt" and number == 0 and others:
+                    leak = others[0][1][-60:-20]
+                token = leak.pop(0) if leak else token
                 new, finish = [token], "stop" if token == self.tokenizer.eos_token_id else None
                 context += new
                 yield token, logits.log_softmax(0), finish or ("length" if number + 1 == most else None)
@@ -170,6 +178,18 @@ class ChatServer(ThreadingHTTPServer):
         finally:
             with self.lock:
                 del self.rows[row]
+
+    def _rare_fault(self, body, draw):
+        """Return the fault if it strikes this reply."""
+        if (
+            self.fault == "one-junk-reply"
+            and body.get("stream_options")
+            and not body["temperature"]
+            and 8 < body["max_tokens"] < 40
+        ):
+            self.fault = None
+            return "one-junk-reply"
+        return self.fault if draw.random() < self.rate else None
 
     def drafts(self, body):
         return self.fault == "wrong-draft" and not body.get("logprobs")
@@ -218,7 +238,7 @@ class _Handler(BaseHTTPRequestHandler):
         server.seen.append(body)
         if server.key and self.headers["Authorization"] != f"Bearer {server.key}":
             return self._whole(401, {})
-        if self.path not in ("/v1/chat/completions", "/v1/completions")[: 1 if server.chat_only else 2]:
+        if self.path not in server.routes:
             return self._whole(404, {})
         if server.fault == "dies" and len(server.rows) > 3:
             return self._whole(500, {"error": {"message": "the engine is dead"}})

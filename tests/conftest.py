@@ -9,7 +9,7 @@ from testkit.models import save_tiny
 from testkit.project import CHECKOUT, Project
 from tests.support.team import ROW, TARGET, Team, make_key
 
-pytest_plugins = ["tests.support.jobs"]
+pytest_plugins = ["tests.support.chat", "tests.support.jobs"]
 
 PROMPTS = "The capital of France is\nOne, two,\n  indented \n"
 

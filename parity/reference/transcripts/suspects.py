@@ -110,6 +110,7 @@ def _templated(prompter: Prompter, _: Body, prompt: RenderedPrompt) -> list[int]
 
 
 SYSTEM_DROPPED = _of_messages("the system message is dropped", _others)
+SYSTEM_DOUBLED = _of_messages("the system message is doubled", lambda all_: _system(all_[:1]) + all_)
 NO_SYSTEM_TURN = Suspect("chat-template", "the system prompt is dropped", _from_first_user)
 START_ADDED = Suspect(
     "chat-template", "a start token is added", lambda prompter, _, prompt: _marks(prompter, "bos") + prompt.ids
@@ -123,7 +124,7 @@ PROMPT_SUSPECTS = (
     Suspect("chat-template", "the prompt is put into the template once more", _templated),
     _of_messages("a system message that comes late is dropped", lambda all_: all_[:1] + _others(all_[1:])),
     _of_messages("system messages are moved to the start", lambda all_: _system(all_) + _others(all_)),
-    _of_messages("the system message is doubled", lambda all_: _system(all_[:1]) + all_),
+    SYSTEM_DOUBLED,
     _of_messages("the last message is doubled", lambda all_: all_ + all_[-1:]),
     _of_messages("the earlier turns are dropped", lambda all_: _system(all_[:-1]) + all_[-1:]),
     _of_messages("the assistant's turns are dropped", lambda all_: [m for m in all_ if m["role"] != "assistant"]),
@@ -142,6 +143,7 @@ RIVALS = {
     "a dropped system message": SYSTEM_DROPPED,
     "a dropped system prompt": NO_SYSTEM_TURN,
     "a second start token": START_ADDED,
+    "a doubled system message": SYSTEM_DOUBLED,
     "RoPE theta 30% too low": Suspect.of_constant(ROPE_THETA, 0.7),
     "RoPE theta 40% too high": Suspect.of_constant(ROPE_THETA, 1.4),
 }

@@ -4,6 +4,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 
 from msgspec import structs
 
@@ -24,8 +25,8 @@ _CHUNK_TOKENS = 8192
 _SAMPLE_TOKENS = 4096
 """So many tokens are kept to name a cause by: the latest, or those around the point of failure."""
 _MOST_WORST, _MOST_EXHIBITS, _MOST_PIECES, _SHOWN_PROMPT = 8, 12, 2048, 300
-_RIVAL_TOKENS, _RIVAL_SHARE = 1024, 0.15
-"""Faults that take a pass of their own get so many tokens, and this share of the rest, until they are ruled out."""
+_RIVAL_TOKENS, _RIVAL_SHARE, _RIVAL_TURN = 1024, 0.15, 512
+"""Faults that take a pass of their own get so many tokens and this share of the rest, in turns, until ruled out."""
 _PROMISING, _RULED_OUT = 1, -math.log(100)
 _REPEATS = "they repeat what an earlier reply had after the same prompt"
 _UNKNOWN = "their temperature is not known"
@@ -49,6 +50,7 @@ class Auditor:
         self._unknown: list[ScoredReply] = []
         self._repeats = Repeats()
         self._tokens_for_rivals: float = _RIVAL_TOKENS
+        self._spent = Counter[str]()
         self._sampled_tokens = self._since_failure = 0
 
     @property
@@ -103,14 +105,18 @@ class Auditor:
         """Log-probabilities show any of these faults by themselves."""
         if any(reply.spelling.candidates) or reply.sampler.temperature is None or self.has_failed:
             return
-        is_turn_taken = False
-        for name, suspect in self._rivals.items():
-            so_far = self.evidence.totals[name, 0.0]
-            has_turn = so_far > _RULED_OUT and not is_turn_taken and reply.cost <= self._tokens_for_rivals
-            if (so_far > _PROMISING or has_turn) and self.scorer.applies(suspect, reply):
-                self._tokens_for_rivals -= reply.cost
-                is_turn_taken = is_turn_taken or so_far <= _PROMISING
-                yield name
+        totals = {name: self.evidence.totals[name, 0.0] for name in self._rivals}
+        undecided = [name for name, total in totals.items() if _RULED_OUT < total <= _PROMISING]
+        undecided.sort(key=lambda name: self._spent[name] // _RIVAL_TURN)
+        has_room = self._spent.total() + reply.cost <= self._tokens_for_rivals
+
+        def applying(names: Iterable[str]) -> Iterator[str]:
+            return (name for name in names if self.scorer.applies(self._rivals[name], reply))
+
+        promising = (name for name, total in totals.items() if total > _PROMISING)
+        for name in [*applying(promising), *islice(applying(undecided), has_room)]:
+            self._spent[name] += reply.cost
+            yield name
 
     def _keep(self, judged: JudgedReply) -> None:
         self.corrupted += judged.weighed.is_corrupted

@@ -1,11 +1,20 @@
 import json
 
 import pytest
+from playwright.sync_api import sync_playwright
 
+from testkit.tools import need_tool
 from tests.support.engines import scripted
 
 HOSTILE = "</script><img src=x onerror=alert(1)>|`*_\x1b[31m\uffff]]>&amp;@all"
 SWAP = "first['ids'][3] = first['logprobs'][3][1][0]; first['logprobs'][3][1][1] = -0.01"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = need_tool("chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
 
 
 @pytest.fixture(scope="session")

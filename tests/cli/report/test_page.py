@@ -5,7 +5,6 @@ import dataclasses
 import numpy as np
 import pytest
 from msgspec.structs import replace
-from playwright.sync_api import sync_playwright
 
 from parity.cli.report.data import report_data
 from parity.cli.report.page import html_report
@@ -15,14 +14,6 @@ from parity.store.records.codec import now
 from parity.store.records.kernel_report import CaseRun, KernelReport, Machine, RoleRun, Samples
 from parity.store.workspace.root import Workspace
 from testkit.hidden_states import RecordingModel
-from testkit.tools import need_tool
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = need_tool("chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
 
 
 @pytest.fixture
