@@ -99,7 +99,7 @@ def _by_floats(image, size, resample, last_step=np.round):
     return Image.fromarray(last_step(values.round(6)).clip(0, 255).astype(np.uint8))
 
 
-RIGHT = ("correct", "other-library", "rounds-down", "drops-alpha")
+RIGHT = ("correct", "other-library", "rounds-down", "drops-alpha", "jitters")
 WRONG = {
     "token-missing": "number or the place of the image tokens",
     "line-break": "a line break is put after the image",
@@ -194,6 +194,8 @@ class VisionServer(ChatServer):
         mean = (0.42, 0.55, 0.37) if "own-mean" in self.faults else mean
         deviation = 0.335 if "own-deviation" in self.faults else deviation
         values = np.asarray(image)[:, :, :: -1 if "bgr" in self.faults else 1] / 255
+        if "jitters" in self.faults:
+            values = values + np.random.default_rng(0).integers(-1, 2, values.shape) / 255
         return torch.tensor((values - mean) / deviation).float().permute(2, 0, 1)
 
     def _in_order(self, tiles, rows, columns):

@@ -57,14 +57,14 @@ class FaultSearch:
         """Add faults to those `found` for as long as they clearly help, and drop those that no longer do."""
         now = self.under(trials, found)
         for _ in range(_MOST_FAULTS):
-            if all(each.is_quiet for each in now):
+            if _are_quiet(now):
                 break
             options = [(each, self.under(now, each)) for each in self._finalists(now, found)]
             best, after = max(options, key=lambda each: _merit(each[1]), default=(found, now))
             if _merit(now)[0]:  # another fault may drown those that mend a prompt's length, so the commonest is taken
                 best, after = next((each for each in options if not _is_better(after, each[1])), (best, after))
             has_stalled = not _is_better(after, now)
-            if has_stalled or (best[-1].kind == "normalization" and not all(each.is_quiet for each in after)):
+            if has_stalled or (best[-1].kind == "normalization" and not _are_quiet(after)):
                 best, after = self._fitted(*((now, found) if has_stalled else (after, best)))
             if not _is_better(after, now):
                 break
@@ -103,7 +103,7 @@ class FaultSearch:
 
         for axes in (_ALL_CHANNELS_ALIKE, np.eye(6)):
             for _ in range(_FITTING_STEPS):
-                if all(each.is_quiet for each in trials):
+                if _are_quiet(trials):
                     break
                 slopes = [errors(self.under(trials, at(point + _NUDGE * axis))) - errors(trials) for axis in axes]
                 move = np.linalg.lstsq(np.transpose(slopes) / _NUDGE, -errors(trials), rcond=1e-3)[0] @ axes
@@ -126,6 +126,10 @@ def _point_of(image_mean: Any, image_std: Any) -> Floats:
     return np.concatenate([np.broadcast_to(image_mean, 3), np.log(np.broadcast_to(image_std, 3))])
 
 
+def _are_quiet(trials: list[ImageTrial]) -> bool:
+    return all(each.is_quiet for each in trials)
+
+
 def _badness(trial: ImageTrial) -> tuple[bool, float, float]:
     return trial.judged.has_wrong_prompt, trial.loudness, trial.judged.weighed.evidence
 
@@ -136,7 +140,12 @@ def _merit(trials: list[ImageTrial]) -> tuple[int, float]:
 
 
 def _is_better(after: list[ImageTrial], before: list[ImageTrial]) -> bool:
-    """A clear gain takes at least a fifth off the errors of the log-probabilities that it changes."""
+    """A clear gain takes at least a fifth off the errors of the log-probabilities that it changes.
+
+    Without those, a few tokens may be all the evidence, and then it is enough to account for every one of them.
+    """
+    if not any(each.listed for each in before) and _are_quiet(after) and not _are_quiet(before):
+        return True
     listed = sum(new.listed for new, old in zip(after, before, strict=True) if new.ids != old.ids)
     lengths, fit = _merit(before)
     return _merit(after) > (lengths, fit + max(CLEAR_GAIN, listed))

@@ -77,7 +77,8 @@ class ImageTrial:
         self.tried[_key(self.reply)] = self.scored
         if _key(reply) not in self.tried:
             [scored] = scorer.scored([reply], _AS_PROMPTED)
-            self.tried[_key(reply)] = replace(scored, rounding=self.scored.rounding, repeated=self.scored.repeated)
+            kept = {name: getattr(self.scored, name) for name in ("rounding", "repeated", "judged")}
+            self.tried[_key(reply)] = replace(scored, **kept)
         return ImageTrial(reply, self.tried[_key(reply)], self.tried)
 
     def evidence_of(self, scorer: Scorer, fault: Variants) -> tuple[float, float]:

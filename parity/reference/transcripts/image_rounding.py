@@ -52,8 +52,8 @@ class MeterWithImages(RoundingMeter):
     def along(self, text: Text, *, is_unsure: bool) -> Rounding:
         if not isinstance(prompt := text[0], IdsWithImages):
             return (super().along if self._sizes else self._of_images.along)(text, is_unsure=is_unsure)
-        # One run gives only a rough size, so an image that is resized at all gets at least the usual one.
+        # One run gives only a rough size, and another library may round even where Pillow changes no pixel.
         usual = drift_of(np.array([each for each in self._of_resizing.values() if each] or [0]))
-        own = self._of_resizing.get(prompt.images.digest, usual)
+        of_resizing = max(self._of_resizing.get(prompt.images.digest, 0), usual)
         rounding = self._of_images.along(text, is_unsure=is_unsure)
-        return replace(rounding, level=np.hypot(rounding.level, own and max(own, usual)))
+        return replace(rounding, level=np.hypot(rounding.level, of_resizing))

@@ -68,7 +68,7 @@ def measure_stages(job: JobSpec, names: list[str] | None = None) -> Measurement:
             return dataclasses.replace(measured, partial=measured.partial or len(names) > 1)
         stages["model"] = Stage(measured.verdict, (measured.judgement.inconclusive or "").rstrip("."))
     if "images" in names and _takes_only_text(job):
-        stages["images"] = Stage("not-applicable", "the model takes no images")
+        stages = {"images": Stage("not-applicable", "the model takes no images")} | stages
     waiting, kind = [name for name in names if name not in stages], engine_for(target, job.table)
     if not issubclass(kind, ServerEngine):
         stages |= dict.fromkeys(waiting, Stage("not-applicable", "the engine is no server"))
@@ -140,7 +140,7 @@ def _run_on_server(session: "Session", names: list[str], stages: dict[str, Stage
     """Add each stage's result to those that `stages` already has."""
     for name in names:
         session.passed = [each for each, stage in stages.items() if stage.verdict == "pass"]
-        if session.passed and session.passed[-1] == [each for each in stages if each != "images"][-1]:
+        if session.passed and session.passed[-1] == list(stages)[-1]:
             note(f"passed the stage {session.passed[-1]}")
         outcome = _outcome(session, name)
         stage = stages[name] = replace(outcome.stage, figures=outcome.stage.figures | {"seed": session.seed})

@@ -26,7 +26,8 @@ _MOST_REPEATS = 8
 _WORTH_A_SEARCH = 2.5
 """Errors of so many times the noise are no proof, so the fault that fits them is tried on new images."""
 _STALE, _SUSPECTED = "a cache that ignores the image", "the suspected fault"
-_ABOUT_LIMITS = re.compile(r"context|too long|too large|longer than|max_model_len|HTTP (413|429|503)", re.IGNORECASE)
+_TOO_LONG = re.compile(r"context|too long|too large|longer than|max_model_len|HTTP 413", re.IGNORECASE)
+_BUSY = re.compile(r"HTTP (429|503)")
 _NO_IMAGES = re.compile(r"(image|vision|modal).*not supported|not support.*(image|vision|modal)", re.IGNORECASE)
 
 
@@ -38,10 +39,10 @@ class ImageChecks:
         prompter = session.scorer.prompter
         self._drawn = DrawnImages(session.draw, lambda turns: len(prompter.prompt({"messages": turns}).ids))
         self._replies: list[ImageTrial] = []
-        self._sent = 0
+        self._kinds: dict[str, str] = {}
+        """The kind of each drawn image that has been sent, by the words that name its prompt."""
         self._doubtful: list[str] = []
         """The kinds of image to send again."""
-        self._loud: list[tuple[str, ImageTrial]] = []
         self._rivals: dict[str, Variants] = {
             name: (each,) for name, each in rivals(prompter.processor.settings).items()
         }
@@ -53,48 +54,61 @@ class ImageChecks:
         return self._auditor.has_failed or max(self._for.values(), default=0) > self._limit
 
     def run(self, own: dict[str, Body]) -> StageOutcome:
-        for kind in self._drawn.kinds:
+        # The first two go together: one measures the noise of resizing, and the other shows faults in spite of it.
+        self._try(ONE_COLOUR, DETAIL)
+        for kind in list(self._drawn.kinds)[2:]:
             self._try(kind)
-            # After a fault of the colours or the tokens, a user also wants to know of one in the resizing.
-            if self._has_failed and kind != ONE_COLOUR:
-                return self._failure()
         self._suspect_a_fault()
         for _ in range(_MOST_REPEATS):
-            if not self._has_failed and (self._doubtful or self._auditor.evidence.tokens_to_conclude()):
+            # Tokens alone say little of a filter, and some more images may rule one out.
+            filters = (self._against[name] for name, rival in self._rivals.items() if rival[0].kind == "filter")
+            is_blunt = not self._auditor.evidence.with_logprobs and max(filters) <= _RULED_OUT
+            if self._doubtful or is_blunt or self._auditor.evidence.tokens_to_conclude():
                 self._try(self._doubtful.pop(0) if self._doubtful else DETAIL)
         for where, request in own.items():
-            if not self._has_failed:
-                self._judge(where, request, may_refuse=False)
+            if not (self._has_failed or self._judge([self._ask(where, request)])):
+                raise CannotRun(f"{where} cannot be judged: {list(self._auditor.replies_left_out)[-1]}.")
         return self._failure() if self._has_failed else StageOutcome(self._result())
 
-    def _try(self, kind: str) -> None:
-        """Send new images of a kind, one request at a time."""
-        with step(f"trying {kind}"):
-            for messages in self._drawn.kinds[kind]():
-                where = f"prompt {self._sent + 1}, with {kind}"
-                for trial in self._judge(where, {"messages": messages}, may_refuse=kind == TWO_IMAGES):
-                    evidence = max([trial.judged.weighed.evidence, *self._weigh_rivals(trial)])
-                    self._doubtful += [kind] * (evidence > _SUSPICIOUS and kind not in self._doubtful)
-                    self._loud += [(kind, trial)] * (trial.loudness > _WORTH_A_SEARCH)
+    def _try(self, *kinds: str) -> None:
+        """Send new images of some kinds, one request at a time."""
+        if self._has_failed:
+            return
+        with step(f"trying {' and '.join(kinds)}"):
+            transcripts = []
+            for kind in kinds:
+                for messages in self._drawn.kinds[kind]():
+                    where = f"prompt {len(self._kinds) + 1} ({kind})"
+                    self._kinds[where] = kind
+                    transcripts.append(self._ask(where, {"messages": messages}))
+            for trial in self._judge(transcripts):
+                evidence = max([trial.judged.weighed.evidence, *self._weigh_rivals(trial)])
+                if evidence > _SUSPICIOUS and self._kind_of(trial) not in self._doubtful:
+                    self._doubtful.append(self._kind_of(trial))
 
-    def _judge(self, where: str, request: Body, *, may_refuse: bool) -> list[ImageTrial]:
-        judged = self._auditor.judge([self._ask(where, request, may_refuse=may_refuse)])
-        trials = [ImageTrial(each.reply, each.scored) for each in judged]
+    def _kind_of(self, trial: ImageTrial) -> str:
+        return self._kinds.get(trial.reply.transcript.where, "")
+
+    def _judge(self, transcripts: list[Transcript]) -> list[ImageTrial]:
+        trials = [ImageTrial(each.reply, each.scored) for each in self._auditor.judge(transcripts)]
         self._replies += trials
         return trials
 
-    def _ask(self, where: str, request: Body, *, may_refuse: bool) -> Transcript:
-        session, is_first = self._session, not self._sent
-        self._sent += 1
+    def _ask(self, where: str, request: Body) -> Transcript:
+        """A server may limit the length of a prompt, and the number of its images."""
+        session, is_first = self._session, len(self._kinds) == 1
         try:
             [transcript] = session.transcripts({where: self._greedy | request})
         except EngineFailure as failure:
             if is_first and failure.code == "server-error" and _NO_IMAGES.search(str(failure)):
                 raise NoRoute(f"the server takes no images ({failure})") from None
             raise
-        if not (refusal := transcript.left_out) or may_refuse:
+        if not (refusal := transcript.left_out) or self._kinds.get(where) == TWO_IMAGES:
             return transcript
-        if is_first and not (session.engine.served.takes_images or _ABOUT_LIMITS.search(refusal)):
+        if _TOO_LONG.search(refusal):
+            if self._replies:
+                return transcript
+        elif is_first and not (session.engine.served.takes_images or _BUSY.search(refusal)):
             raise NoRoute(f"the server takes no images ({refusal})")
         raise CannotRun(f"the model takes {where}, but {refusal}.")
 
@@ -111,13 +125,14 @@ class ImageChecks:
                 yield towards
 
     def _suspect_a_fault(self) -> None:
-        if not self._loud:
+        loud = [each for each in self._replies if each.loudness > _WORTH_A_SEARCH]
+        if self._has_failed or not loud:
             return
         with step("looking for a fault that fits the errors"):
-            found = FaultSearch(self._session.scorer, self._replies).extended([each for _, each in self._loud[:2]], ())
+            found = FaultSearch(self._session.scorer, self._replies).extended(loud[:2], ())
         if faults := tuple(each for each in found if each not in ALSO_RIGHT):
             self._rivals[_SUSPECTED] = faults
-            self._doubtful = list(dict.fromkeys([*(kind for kind, _ in self._loud), *self._doubtful]))
+            self._doubtful = list(dict.fromkeys([*map(self._kind_of, loud), *self._doubtful]))
 
     def _result(self) -> Stage:
         stage = self._auditor.stage()
@@ -140,7 +155,8 @@ class ImageChecks:
 
     def _failure(self) -> StageOutcome:
         favoured = () if self._auditor.has_failed else self._rivals[max(self._for, key=self._for.__getitem__)]
-        stage = self._auditor.stage(name_image_fault(self._session.scorer, self._replies, 2, favoured))
+        plain = sum(self._kind_of(each) == ONE_COLOUR for each in self._replies[:2])
+        stage = self._auditor.stage(name_image_fault(self._session.scorer, self._replies, plain, favoured))
         return StageOutcome(structs.replace(stage, figures=stage.figures | self._figures()), self._plans)
 
     def _plans(self) -> Iterator[ScriptPlan]:

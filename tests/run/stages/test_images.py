@@ -63,6 +63,7 @@ def about(part):
     [
         (TILED, "float32", ["other-library", "drops-alpha"], "transparency is dropped"),
         (QWEN, "float32", ["rounds-down"], "rounded down"),
+        (QWEN, "float32", ["jitters"], ""),
         (QWEN, "bfloat16", ["other-library"], ""),
     ],
 )
