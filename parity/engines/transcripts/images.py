@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 NEEDS_EXTRA = "images need Pillow: pip install 'parity[images]'"
-MOST_BYTES, MOST_PIXELS = 32 << 20, 40_000_000
+MOST_BYTES, MOST_PIXELS, MOST_IMAGES = 32 << 20, 40_000_000, 32
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 
 
@@ -62,7 +62,7 @@ def read_image(url: str, where: str = "a request") -> "Image":
 
 
 def refuse_bad_images(messages: list[dict[str, Any]] | None, where: str) -> None:
-    for url in image_urls(messages):
+    for url in image_urls(messages)[:MOST_IMAGES]:  # a prompt with more is never read
         if is_embedded(url) and can_read_images():
             read_image(url, where)
 

@@ -1,6 +1,7 @@
 """Naming what is wrong with an engine's images. Real engines have several faults at once, so they are added in turn."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,23 +10,25 @@ import numpy as np
 from parity.engines.transcripts.images import data_uri, image_urls
 from parity.explain.images.trials import ImageTrial
 from parity.explain.replies.fitting import CLEAR_GAIN
-from parity.explain.replies.naming import NamedFault
+from parity.explain.replies.naming import JudgedReply, NamedFault
 from parity.judge.constants import FALSE_ALARMS
 from parity.judge.replies.evidence import Evidence
 from parity.judge.replies.leaning import signed_errors
 from parity.reference.images.passes import ImageVariant, Variants, varied
 from parity.reference.images.variants import ALSO_RIGHT, image_faults, normalization, stale
 from parity.reference.transcripts.scorer import Scorer
+from parity.reference.transcripts.suspects import PROMPT_SUSPECTS
 from parity.store.host.console import step
 from parity.store.host.words import count
 from parity.store.records.judgement import Cause, Picture
 from parity.store.records.oracle import Floats
 
 _MOST_FAULTS, _FINALISTS, _MOST_REPLIES = 5, 3, 4
-_LOUD = 6
-"""Where a fault takes errors of so many times the noise down to the noise, no other needs to be tried."""
+_DECISIVE = 3
+"""Where a fault makes the errors so many times smaller, and leaves only noise, no other needs to be tried."""
 _LEFT_UNEXPLAINED = 0.1
 _FITTING_STEPS, _NUDGE, _LONGEST_MOVE = 8, 0.004, 0.3
+_WRONG_LENGTH = "the number or the place of the image tokens is wrong"
 _ALL_CHANNELS_ALIKE = np.kron(np.eye(2), np.ones(3))
 
 
@@ -36,7 +39,7 @@ def _with_variant(variants: Variants, new: ImageVariant) -> Variants:
 def stale_variant(replies: list[ImageTrial]) -> ImageVariant:
     """Return the fault under which each of these requests gets the images of the first one with its tokens."""
     first: dict[tuple[int, ...], tuple[str, ...]] = {}
-    earlier = {}
+    earlier: dict[tuple[str, ...], tuple[str, ...]] = {}
     for reply in (each.reply for each in replies):
         urls = tuple(image_urls(reply.transcript.request.get("messages")))
         earlier.setdefault(urls, first.setdefault(tuple(reply.prompt.ids), urls))
@@ -64,8 +67,9 @@ class FaultSearch:
             if _merit(now)[0]:  # another fault may drown those that mend a prompt's length, so the commonest is taken
                 best, after = next((each for each in options if not _is_better(after, each[1])), (best, after))
             has_stalled = not _is_better(after, now)
-            if has_stalled or (best[-1].kind == "normalization" and not _are_quiet(after)):
-                best, after = self._fitted(*((now, found) if has_stalled else (after, best)))
+            if has_stalled or best[-1].kind == "normalization":
+                best = self._fitted(now[:2], found if has_stalled else best)
+                after = self.under(now, best)
             if not _is_better(after, now):
                 break
             found, now = best, after
@@ -81,17 +85,18 @@ class FaultSearch:
         for variants in (_with_variant(found, each) for each in self._suspects):
             trial = worst.under(self._scorer, variants, needs_count=True)
             if trial is not worst:
-                if worst.loudness > _LOUD and trial.is_quiet:
+                if trial.is_quiet and worst.drift > _DECISIVE * trial.drift:
                     return [variants]
                 fits[variants] = trial.fit
         best = sorted(fits, key=lambda each: -fits[each])[:_FINALISTS]
         return [each for each in fits if each in best]
 
-    def _fitted(self, trials: list[ImageTrial], found: Variants) -> tuple[Variants, list[ImageTrial]]:
+    def _fitted(self, trials: list[ImageTrial], found: Variants) -> Variants:
         """Fit the mean and the deviation by Gauss-Newton steps: first alike for all channels, and then for each."""
-        settings, start = self._settings, trials
+        settings = self._settings
+        trials = start = self.under(trials, found)
         if not (getattr(settings, "do_normalize", False) and all(each.listed for each in trials)) or _merit(trials)[0]:
-            return found, trials
+            return found
         usual = {"image_mean": settings.image_mean, "image_std": settings.image_std}
         point = _point_of(**varied(tuple(each for each in found if each.kind == "normalization"), "options", usual))
 
@@ -114,12 +119,12 @@ class FaultSearch:
                     break
                 point, trials = closer
         if trials is start:
-            return found, trials
+            return found
         right = _point_of(**usual)
         for simpler in (np.concatenate([point[:3], right[3:]]), np.concatenate([right[:3], point[3:]])):
-            if not _is_better(trials, after := self.under(trials, at(simpler))):
-                return at(simpler), after
-        return at(point), trials
+            if not _is_better(trials, self.under(trials, at(simpler))):
+                return at(simpler)
+        return at(point)
 
 
 def _point_of(image_mean: Any, image_std: Any) -> Floats:
@@ -186,6 +191,18 @@ def name_image_fault(scorer: Scorer, sample: list[ImageTrial], plain: int = 0, f
     return NamedFault(_unexplained(before, nearest), pictures=_pictures(scorer, before, before))
 
 
+def name_either_fault(scorer: Scorer, sample: list[JudgedReply], of_text: Callable[[], NamedFault]) -> NamedFault:
+    """Name the cause where every wrong reply is to an image, and nothing shows that the text alone would be right."""
+    with_images = {id(each): each for each in sample if each.reply.prompt.images_digest}.values()
+    named = name_image_fault(scorer, [ImageTrial(each.reply, each.scored) for each in with_images])
+    if named.cause.summary == _WRONG_LENGTH:
+        other = of_text()
+        return other if any(other.cause.summary == each.words for each in PROMPT_SUSPECTS) else named
+    if named.cause.cause == "unknown":
+        return replace(of_text(), pictures=named.pictures)
+    return named
+
+
 def _cause(faults: list[ImageVariant], before: list[ImageTrial], after: list[ImageTrial]) -> Cause:
     tokens = count(sum(len(each.reply) for each in before), "token")
     if _drift(before):
@@ -207,8 +224,7 @@ def _lengths(trial: ImageTrial) -> str:
 def _unexplained(trials: list[ImageTrial], nearest: list[ImageVariant]) -> Cause:
     hint = f". The nearest is that {'; '.join(each.words for each in nearest)}" * bool(nearest)
     if wrong := next((each for each in trials if each.judged.has_wrong_prompt), None):
-        summary = "the number or the place of the image tokens is wrong"
-        return Cause("image-input", summary, _lengths(wrong) + hint, wrong.reply.transcript.where)
+        return Cause("image-input", _WRONG_LENGTH, _lengths(wrong) + hint, wrong.reply.transcript.where)
     evidence = f"their log-probabilities are {_drift(trials):.2g} nats off, and " * bool(_drift(trials))
     evidence += "no known fault of the input accounts for them, so the vision tower or its weights may be wrong"
     return Cause("unknown", "the replies to images are not the model's", evidence + hint)

@@ -59,7 +59,7 @@ class ModelProcessor:
         options |= {"add_special_tokens": not (start and text.startswith(start)), "return_tensors": "pt"}
         try:
             with quiet_transformers(), applied([] if resizing == Resizing() else [resizing.edit()]):
-                inputs = self.own(text=[varied(variants, "text", text)], images=[images] if images else None, **options)
+                inputs = self.own(text=[varied(variants, "text", text)], images=[images], **options)
         except ParityError:
             raise
         except Exception as error:  # each processor refuses in its own way

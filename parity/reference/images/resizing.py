@@ -26,7 +26,8 @@ def _rounded_down(values: Floats) -> Image.Image:
 
 
 def _in_floats(image: Image.Image, size: Size, resample: int) -> Floats:
-    return np.dstack([by_pillow(band.convert("F"), size, resample) for band in image.split()]).round(3)
+    bands = [np.asarray(by_pillow(band.convert("F"), size, resample)) for band in image.split()]
+    return np.dstack(bands).round(3)
 
 
 def rounding_at_random(image: Image.Image, size: Size, resample: int) -> Image.Image:

@@ -110,7 +110,7 @@ def normalization(settings: Any, mean: Any, deviation: Any) -> ImageVariant:
 
 def _normalizations(settings: Any) -> Iterator[ImageVariant]:
     mean, deviation = (np.broadcast_to(each, 3) for each in (settings.image_mean, settings.image_std))
-    pairs = [each for pair in _NORMALIZATIONS for each in (pair, (pair[0], deviation), (mean, pair[1]))]
+    pairs: list[Any] = [each for pair in _NORMALIZATIONS for each in (pair, (pair[0], deviation), (mean, pair[1]))]
     pairs += [(deviation, mean), (mean / 255, deviation / 255), (mean[::-1], deviation[::-1])]
     pairs += [(mean + shift, deviation) for shift in (-0.25, -0.1, 0.1, 0.25)]
     pairs += [(mean, deviation * factor) for factor in (0.5, 0.8, 1.25)]

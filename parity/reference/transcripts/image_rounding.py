@@ -27,7 +27,7 @@ class MeterWithImages(RoundingMeter):
         is_coarser = target.dtype == "float32" and target.engine in ("llama-cpp", "ollama")
         self._of_images = RoundingMeter(reference, structs.replace(target, dtype="float16") if is_coarser else target)
         if self._edits and target.dtype != "bfloat16":
-            self._of_images.dtype = "float32"  # a tower in bfloat16 would be far noisier than the quantized text model
+            self._of_images.dtype = "float32"  # such an engine rounds coarsely only where it is quantized
         self._prompter = prompter
         self._of_resizing: dict[bytes, float] = {}
 

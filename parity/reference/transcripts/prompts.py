@@ -9,7 +9,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from parity.engines.servers.vocabulary import Vocabulary
-from parity.engines.transcripts.images import NEEDS_EXTRA, can_read_images, image_urls, is_embedded, takes_images
+from parity.engines.transcripts.images import (
+    MOST_IMAGES,
+    NEEDS_EXTRA,
+    can_read_images,
+    image_urls,
+    is_embedded,
+    takes_images,
+)
 from parity.engines.transcripts.spelling import LeftOut
 from parity.engines.transcripts.transcript import Body, Transcript
 from parity.errors import brief
@@ -99,6 +106,8 @@ class Prompter:
             urls = image_urls(request["messages"])
             if not all(map(is_embedded, urls)):
                 raise LeftOut("the prompt names an image by its URL, and parity fetches none")
+            if len(urls) > MOST_IMAGES:
+                raise LeftOut(f"the prompt has more than {MOST_IMAGES} images")
             text = self.render(request, variants, strftime_now=strftime_now)
             ids = self.processor.ids(text, urls, variants) if urls else self.encode(text)
             return RenderedPrompt(text, ids, any(date in text for date in dates))

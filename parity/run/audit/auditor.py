@@ -146,15 +146,9 @@ class Auditor:
         wrong = self.wrongly_prompted or [each for each in self.worst if each.weighed.evidence > _PROMISING]
         if not (wrong and all(each.reply.prompt.images_digest for each in wrong)):
             return self._fault_of_text()
-        from parity.explain.images.naming import name_image_fault
-        from parity.explain.images.trials import ImageTrial
+        from parity.explain.images.naming import name_either_fault
 
-        sample = {id(each): each for each in (*self.sample, *wrong) if each.reply.prompt.images_digest}.values()
-        of_images = name_image_fault(self.scorer, [ImageTrial(each.reply, each.scored) for each in sample])
-        if of_images.cause.cause != "unknown":
-            return of_images
-        of_text = self._fault_of_text()
-        return of_images if of_text.cause.cause == "unfaithful" else of_text
+        return name_either_fault(self.scorer, [*self.sample, *wrong], self._fault_of_text)
 
     def _fault_of_text(self) -> NamedFault:
         if self.wrongly_prompted:

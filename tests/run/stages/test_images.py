@@ -180,10 +180,14 @@ def test_an_audit_judges_embedded_images_and_fetches_none(user, models):
         fetched, server.finish_request = [], lambda *connection: fetched.append(connection)
         result = audit(user, models[QWEN], records, expect=0).result
         del server.finish_request
+        briefed = [logged(server, about(part)) for part in parts[:2]]
+        for each in briefed:
+            each["request"]["messages"].insert(0, {"role": "system", "content": "Be brief."})
         server.faults.add("bilinear")
         wrong = [logged(server, about(part)) for part in parts[:3]]
     assert (result["replies"], fetched) == (7, [])
     assert result["left_out"] == {"the prompt names an image by its URL, and parity fetches none": 32}
+    assert cause_of(audit(user, models[QWEN], briefed, expect=1).result)[0] == "chat-template"
     assert "bilinear filter" in cause_of(audit(user, models[QWEN], wrong, expect=1).result)[1]
 
 

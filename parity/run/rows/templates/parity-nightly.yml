@@ -55,7 +55,7 @@ jobs:
           # A runner that is kept between jobs may have another parity with the same version number.
           pip install --force-reinstall --no-deps "${PARITY_REQUIREMENT:?set it at the top of this workflow}"
           pip install "$PARITY_REQUIREMENT"
-          pip install "parity[quantized]" # adds this extra to the parity that is now installed
+          pip install "parity[images,quantized]" # adds these extras to the parity that is now installed
       # Build your engine here.
       - name: Run
         if: matrix.backend == 'cpu'

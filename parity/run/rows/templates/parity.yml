@@ -82,7 +82,7 @@ jobs:
       - name: Install parity
         run: |
           pip install "${PARITY_REQUIREMENT:?set it at the top of this workflow}"
-          pip install "parity[quantized]" # adds this extra to the parity that is now installed
+          pip install "parity[images,quantized]" # adds these extras to the parity that is now installed
       # Build your engine here.
       - name: Run
         env:
