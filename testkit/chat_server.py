@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 from transformers.generation import logits_process
 
 from parity.engines.servers.vocabulary import Vocabulary
+from parity.reference.hf.decoding import cache_argument
 from testkit.llama import save_tiny_for_gguf
 from testkit.models import END
 
@@ -98,6 +99,7 @@ class ChatServer(ThreadingHTTPServer):
         self.tokenizer = AutoTokenizer.from_pretrained(model)
         self.vocabulary = Vocabulary(self.tokenizer.backend_tokenizer.to_str())
         self.model = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
+        self.cache_name = cache_argument(self.model)
         self.context = self.model.config.max_position_embeddings
         self.lock, self.draw, self.seen = threading.Lock(), random.Random(0), []
         self.rows, self.blocks, self.spoiled, self.left_over, self.most_in_flight = {}, set(), set(), [], 0
@@ -157,7 +159,7 @@ class ChatServer(ThreadingHTTPServer):
         try:
             for number in range(most):
                 with self.lock, torch.inference_mode():
-                    logits = self.model(torch.tensor([new]), past_key_values=cache).logits[0, -1].float()
+                    logits = self.model(torch.tensor([new]), **{self.cache_name: cache}).logits[0, -1].float()
                     others, self.rows[row] = (
                         [each for key, each in self.rows.items() if key is not row],
                         (logits, prompt),

@@ -92,9 +92,8 @@ def _from_text(transcript: Transcript, vocabulary: Vocabulary) -> Spelling:
         token = vocabulary.id_of(piece.encode(errors="replace")) if is_by_token else None
         ids += vocabulary.ids_of(piece) if token is None else [token]
     ids = ids[: vocabulary.spelt(ids, text.encode(errors="replace"))]
-    is_stopped = transcript.stops and transcript.finish_reason != "length"
-    if is_lost or is_stopped or (text.endswith(" ") and transcript.finish_reason != "stop"):
-        ids = ids[:-1]  # the text may end inside a token
+    if is_lost or (text.endswith(" ") and transcript.finish_reason != "stop"):
+        ids = ids[:-1]  # its last token may end inside a character
     is_whole = not is_lost and vocabulary.joined(ids) == text.encode(errors="replace")
     return Spelling(ids, is_whole, is_guessed=not is_exact)
 

@@ -76,7 +76,7 @@ def name_fault(scorer: Scorer, sample: Sequence[JudgedReply], favoured: Sequence
     passes = gains.sum() > CLEAR_GAIN and not _evidence(resampled, FALSE_ALARMS**2).has_failed
     suspect, rescored, gain = None, scored, 0.0
     # No fault of the prompt or the model looks like a sharp cut-off.
-    if not (passes and change.heat == 1 and change.settings.keys() <= {*NO_CUT_OFFS, "temperature_last"}):
+    if favoured or not (passes and change.heat == 1 and change.settings.keys() <= {*NO_CUT_OFFS, "temperature_last"}):
         with step("trying faults on the reference"):
             suspect, rescored, gain = _best_suspect(scorer, sample, gains, favoured)
     shape, of_shape = max(_shapes(scored), key=lambda each: each[1])
@@ -85,7 +85,9 @@ def name_fault(scorer: Scorer, sample: Sequence[JudgedReply], favoured: Sequence
     def because(nats: float) -> str:
         return f"{tokens} are 10^{nats / np.log(10):.0f} times as likely with this fault as without it"
 
-    if suspect and gain > max(gains.sum(), of_shape, CLEAR_GAIN) and _accounts_for(before, rescored):
+    # A prompt that is cut at another place than was tried still comes far nearer.
+    is_near_cut = suspect and suspect.cause == "truncation" and gain > before.tokens
+    if suspect and gain > max(gains.sum(), of_shape, CLEAR_GAIN) and (is_near_cut or _accounts_for(before, rescored)):
         detail = _difference(scorer, suspect, sample)
         return NamedFault(Cause(suspect.cause, suspect.words, because(gain) + detail))
     if passes and gains.sum() > of_shape:

@@ -77,7 +77,7 @@ def plans_for(
             )
             yield ScriptPlan([(call, {"expect": {"prompt_tokens": [len(prompt.ids)]}})])
     for each in wrong:
-        if each.scored.is_greedy or each.weighed.errors.any():
+        if each.scored.is_greedy or np.isfinite(each.weighed.errors).any():
             yield ScriptPlan([greedy_step(scorer, ChatCall(each.reply.transcript.request))])
     sampled = [each for each in sample if each.scored.sampler.temperature]
     for position in range(3):

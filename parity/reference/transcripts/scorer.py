@@ -159,7 +159,7 @@ class Scorer:
         if reply.hides_end:
             hidden[:, :singles] = np.isin(table.top_ids, self._tokens_of_stops(reply.transcript.stops))
         if spelling.is_guessed:
-            fitting[:, :singles] = self._fitting(spelling.ids, table.top_ids)
+            fitting[:, :singles] = self._fitting(spelling.ids, table.top_ids, may_go_on=bool(reply.transcript.stops))
         scored = ScoredReply(
             prompt_ids,
             ids,
@@ -178,18 +178,21 @@ class Scorer:
         )
         return doubts_of(scored, fitting, spelling.assumed) if spelling.is_guessed else scored
 
-    def _fitting(self, ids: list[int], top_ids: Ints) -> list[list[bool]]:
-        """Return which of each position's tokens would have given the same text. Servers trim both its ends."""
+    def _fitting(self, ids: list[int], top_ids: Ints, *, may_go_on: bool) -> list[list[bool]]:
+        """Return which of each position's tokens would have given the same text.
+
+        Servers trim both its ends, and with `may_go_on` a stop string may have cut it inside a token.
+        """
         vocabulary, fitting = self.vocabulary, []
-        text, at = vocabulary.joined(ids), 0
-        unseen = set(vocabulary.markers) - set(self.reference.job.eos_ids)
+        rest, unseen = vocabulary.joined(ids), set(vocabulary.markers) - set(self.reference.job.eos_ids)
+
+        def fits(piece: bytes) -> bool:
+            return rest.startswith(piece) or (piece.startswith(rest) and (may_go_on or piece.rstrip() == rest))
+
         for position, tokens in enumerate(top_ids.tolist()):
             pieces = [b"" if token in unseen else vocabulary.bytes_of(token) or b"\xff" for token in tokens]
-            if position == 0:
-                pieces += [piece.lstrip() for piece in pieces]
-            fits = [text.startswith(piece, at) or piece.rstrip() == text[at : at + len(piece)] for piece in pieces]
-            fitting.append([any(fits[rank :: len(tokens)]) for rank in range(len(tokens))] if not position else fits)
-            at += len(vocabulary.joined(ids[position : position + 1]))
+            fitting.append([fits(piece) or (not position and fits(piece.lstrip())) for piece in pieces])
+            rest = rest[len(vocabulary.joined(ids[position : position + 1])) :]
         return fitting
 
     def _tokens_that_may_stop(self, stops: tuple[str, ...]) -> list[int]:

@@ -186,13 +186,15 @@ class LoadRun:
 
     def _failure(self, auditor: Auditor, spool: IO[str]) -> StageOutcome:
         session, corrupted = self._session, max(auditor.corrupted, auditor.wrong_prompts, 1)
-        outcome = None
+        # Where no single reply stands out, the fault is more likely one that every reply has a little of.
+        outcome = None if auditor.corrupted and not auditor.wrong_prompts else session.outcome(auditor)
         with self._until_interrupted("the trigger was not found"):
-            if not auditor.wrongly_prompted:
-                rate = corrupted / self._counts["judged"]
-                outcome = Trigger(session, self._traffic, auditor, rate, lambda: self._sent(spool)).outcome()
+            if not outcome or outcome.stage.causes[0].cause == "unfaithful":
+                outcome = Trigger(session, self._traffic, auditor, lambda: self._sent(spool)).outcome() or outcome
         outcome = outcome or session.outcome(auditor)
         summary = f"{corrupted:,} of {self._counts['judged']:,} replies are corrupted"
+        if not (auditor.corrupted or auditor.wrong_prompts):
+            summary = f"{self._counts['judged']:,} replies fail together, although none does by itself"
         stage, notes = outcome.stage, [self._exercised(), *self._notes, *outcome.stage.notes]
         return replace(
             outcome,

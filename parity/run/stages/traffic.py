@@ -60,7 +60,12 @@ class Traffic:
     def _visit(self, messages: Messages, questions: Messages, settings: list[Body], cancel_after: int | None) -> Visit:
         asking = self._session.asking
         if cancel_after:  # the user stops the reply, and asks for another
-            stopped = asking([*messages, questions[0]]) | settings[0] | self._stream | {"max_tokens": 40}
+            stopped = (
+                asking([*messages, questions[0]])
+                | settings[0]
+                | self._stream
+                | {"max_tokens": min(96, self._context // 8)}
+            )
             yield ChatCall(stopped, cancel_after)
             questions = [says("user", f"No, shorter. {questions[0]['content']}"), *questions[1:]]
         for question, fields in zip(questions, settings, strict=True):

@@ -4,10 +4,10 @@ Each try has an opening that the server has never seen, so that no cache entry f
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from functools import partial
+from itertools import islice, repeat
 from typing import NamedTuple
 
 from parity.engines.transcripts.client import ChatCall, Exchange, Visit, next_call, visit_of
@@ -24,16 +24,28 @@ from parity.store.records.judgement import Cause, CauseName
 _ALONE, _AFTER_OTHER, _AFTER_CANCEL = "alone", "after another request", "after another request was cancelled"
 _AFTER_SHARED = "after a request with the same beginning"
 _AFTER_SHARED_CANCEL = "after a request with the same beginning was cancelled"
+_ONE_BY_ONE = "with the requests that ran with it, one at a time"
 _NEXT_TURN = "as the next turn of a conversation"
-_BY_CACHE = {_AFTER_SHARED, _AFTER_SHARED_CANCEL, _NEXT_TURN}
-_IN_TURN = (_ALONE, _AFTER_OTHER, _AFTER_CANCEL, _AFTER_SHARED, _AFTER_SHARED_CANCEL, _NEXT_TURN)
 _BESIDE, _AS_IT_RAN = "beside other requests", "beside the requests that ran with it"
+_CONTROLS: dict[str, tuple[str, CauseName]] = {
+    _AFTER_OTHER: (_ALONE, "request-state"),
+    _AFTER_CANCEL: (_ALONE, "request-state"),
+    _AFTER_SHARED: (_AFTER_OTHER, "prefix-cache"),
+    _AFTER_SHARED_CANCEL: (_AFTER_CANCEL, "prefix-cache"),
+    _NEXT_TURN: (_AFTER_OTHER, "prefix-cache"),
+    _BESIDE: (_ALONE, "batching"),
+    _AS_IT_RAN: (_ONE_BY_ONE, "batching"),
+}
+"""For each way to send a request, the simpler way to compare it with, and the cause if only the first goes wrong."""
+_CROWDS = (_BESIDE, _AS_IT_RAN)
 
 _BAD = 7
 """In a try, a reply counts as wrong from so many nats of evidence."""
-_BY_CHANCE = 0.05
+_BY_CHANCE = 0.02
 """A trigger is named only if wrong replies would fall so unevenly by at most this chance."""
-_FIRST_TRIES, _ENOUGH_WRONG, _MOST_TRIES = 6, 4, 2000
+_FIRST_TRIES, _ENOUGH_WRONG = 6, 4
+_LEAST_TRIES, _MOST_TRIES = 96, 2000
+"""A way to send is given up after as many tries as the run had replies, kept within these."""
 _CANCEL_PAUSE = 0.3
 _LEAKED_CHARACTERS = 24
 
@@ -60,11 +72,10 @@ class Trigger:
         session: Session,
         traffic: Traffic,
         auditor: Auditor,
-        rate: float,
         sent: Callable[[], Iterable[SentRequest]],
     ) -> None:
         self._session, self._traffic, self._auditor = session, traffic, auditor
-        self._most = min(math.ceil(3 * _ENOUGH_WRONG / rate), _MOST_TRIES)
+        self._most = min(max(auditor.evidence.replies, _LEAST_TRIES), _MOST_TRIES)
         # A greedy reply shows the fault most plainly when it is sent again.
         self._victim = max(
             auditor.worst, key=lambda each: (each.weighed.is_corrupted and each.scored.is_greedy, each.weighed.evidence)
@@ -80,40 +91,49 @@ class Trigger:
         self._earlier = earlier
         first_wrong = next(iter(self._victim.weighed.impossible), len(self._victim.reply))
         self._body = own.call.body | {"max_tokens": min(first_wrong + 8, own.call.body["max_tokens"])}
-        self._tallies: dict[str, TrialTally] = defaultdict(lambda: TrialTally(session.auditor()))
+        self._tallies: dict[str, TrialTally] = {}
+        """The latest trial of each way to send."""
 
     def outcome(self) -> StageOutcome | None:
         """Return None if the fault needs no load."""
         with step("sending a corrupted request again"):
-            self._in_turn(_FIRST_TRIES)
-            for shape in (_BESIDE, _AS_IT_RAN):
-                if not self._failing():
-                    self._at_once(shape)
-            if (crowd := self._failing()) and not crowd & {*_IN_TURN}:
-                self._control(self._tallies[min(crowd)])
-        failing = self._failing()
-        if _ALONE in failing:
+            in_turn = [shape for shape in (_ALONE, *_CONTROLS) if shape not in _CROWDS]
+            leads = [shape for shape in in_turn if self._trial(shape, _FIRST_TRIES, math.inf).auditor.has_failed]
+            leads.sort(key=lambda shape: -self._tallies[shape].wrong)
+            # A lead may be chance, so it is tried anew before it is compared with its control.
+            tries = dict.fromkeys(leads, _LEAST_TRIES) | dict.fromkeys(_CROWDS, self._most)
+            shape = next((each for each in tries if self._trial(each, tries[each]).auditor.has_failed), None)
+            while shape in _CONTROLS and self._control_fails(shape):
+                shape = _CONTROLS[shape][0]
+        if shape == _ALONE:
             return self._speculation()
-        wrong, tries = (sum(getattr(self._tallies[shape], name) for shape in failing) for name in ("wrong", "tries"))
-        others = sum(tally.tries for shape, tally in self._tallies.items() if shape not in failing)
-        found = "; ".join(f"{shape}, {tally.wrong} of {tally.tries}" for shape, tally in self._tallies.items())
+        found = "; ".join(f"{each}, {tally.wrong} of {tally.tries}" for each, tally in self._tallies.items())
         evidence = (
             f"{self._victim.reply.transcript.where} was sent again, and was wrong so often: {found}{self._leak()}"
         )
-        if not failing or (tries / (tries + others)) ** max(wrong, 1) > _BY_CHANCE:
+        if shape not in _CONTROLS:
             cause = Cause("unknown", "some replies are corrupted, and their trigger was not found", evidence)
             return self._session.outcome(self._auditor, NamedFault(cause))
-        shape = max(
-            failing - _BY_CACHE or failing, key=lambda each: self._tallies[each].wrong / self._tallies[each].tries
-        )
-        name: CauseName = (
-            "prefix-cache" if failing <= _BY_CACHE else "request-state" if failing & {*_IN_TURN} else "batching"
-        )
-        cause = Cause(name, f"a reply goes wrong {shape}, and is right alone", evidence)
-        return StageOutcome(self._auditor.stage(NamedFault(cause)), lambda: self._plans(shape))
+        control, name = _CONTROLS[shape]
+        cause = Cause(name, f"a reply goes wrong {shape}, and is right {control}", evidence)
+        return StageOutcome(self._auditor.stage(NamedFault(cause)), partial(self._plans, shape))
 
-    def _failing(self) -> set[str]:
-        return {shape for shape, tally in self._tallies.items() if tally.auditor.has_failed}
+    def _trial(self, shape: str, tries: int, enough: float = _ENOUGH_WRONG) -> TrialTally:
+        """Send in one way until so many tries were made, or `enough` were wrong."""
+        tally = self._tallies[shape] = TrialTally(self._session.auditor())
+        concurrency = self._session.client.concurrency if shape in _CROWDS else 1
+        self._session.client.ask([self._again()])  # this one takes whatever the last trial has left behind
+        visits = self._as_it_ran() if shape in (_AS_IT_RAN, _ONE_BY_ONE) else map(self._visit, repeat(shape))
+        while tally.tries < tries and not (tally.wrong >= enough and tally.auditor.has_failed):
+            at_a_time = max(4 * concurrency, _FIRST_TRIES, tally.tries // 4)
+            self._play(tally, islice(visits, min(at_a_time, tries - tally.tries)), concurrency)
+        return tally
+
+    def _control_fails(self, shape: str) -> bool:
+        """Send often enough in the simpler way that a fault which needs no more would show there too."""
+        tally = self._tallies[shape]
+        needed = tally.tries * (_BY_CHANCE ** (-1 / max(tally.wrong, 1)) - 1)
+        return self._trial(_CONTROLS[shape][0], min(math.ceil(needed), 4 * self._most)).auditor.has_failed
 
     def _fresh(self, body: Body, number: int) -> Body:
         """Return a request whose first tokens are new. Requests with the same `number` still begin alike."""
@@ -141,42 +161,23 @@ class Trigger:
                 says("user", f"{victim['messages'][-1]['content']} Be quick."),
             ]
         if shape in (_AFTER_CANCEL, _AFTER_SHARED_CANCEL) and session.stream:
-            yield ChatCall(before | session.stream | {"max_tokens": 64}, 2, _CANCEL_PAUSE)
+            yield ChatCall(before | session.stream | {"max_tokens": 96}, 2, _CANCEL_PAUSE)
         elif shape == _NEXT_TURN:
             exchange = yield ChatCall(before | {"temperature": 0})
             turns = victim.get("messages") or [says("user", victim["prompt"])]
             victim |= session.asking([*turns, answer_in(exchange), session.question()])
-        elif shape != _ALONE:
+        elif shape not in (_ALONE, _BESIDE):
             yield ChatCall(before)
         yield ChatCall(victim)
 
-    def _in_turn(self, tries: int) -> None:
-        for shape in _IN_TURN:
-            self._play(shape, (self._visit(shape) for _ in range(tries)), 1)
-
-    def _crowd(self, shape: str) -> Iterator[Visit]:
+    def _as_it_ran(self) -> Iterator[Visit]:
         while True:
-            if shape == _BESIDE:
-                yield visit_of(ChatCall(self._again()))
-                continue
             number = self._session.draw.randrange(10**6)
             for call in [*(each.call for each in self._earlier + self._neighbours), ChatCall(self._body)]:
                 body = {key: value for key, value in self._fresh(call.body, number).items() if key != "seed"}
                 yield visit_of(replace(call, body=body))
 
-    def _at_once(self, shape: str) -> None:
-        tally, crowd, concurrency = self._tallies[shape], self._crowd(shape), self._session.client.concurrency
-        while concurrency > 1 and tally.wrong < _ENOUGH_WRONG and tally.tries < self._most:
-            self._play(shape, islice(crowd, 4 * concurrency), concurrency)
-
-    def _control(self, crowded: TrialTally) -> None:
-        """Send enough requests one at a time that a fault which needs no batch would show there too."""
-        needed = crowded.tries * (_BY_CHANCE ** (-1 / max(crowded.wrong, 1)) - 1)
-        tries = min(math.ceil(needed) + 1, 2 * _MOST_TRIES)
-        crowd = self._crowd(_AS_IT_RAN if self._tallies.get(_AS_IT_RAN) is crowded else _BESIDE)
-        self._play(_ALONE, islice(crowd, tries), 1)
-
-    def _play(self, shape: str, visits: Iterable[Visit], concurrency: int) -> None:
+    def _play(self, tally: TrialTally, visits: Iterable[Visit], concurrency: int) -> None:
         """Play the visits, and judge the last reply of each."""
         played: list[list[Exchange]] = []
 
@@ -188,7 +189,6 @@ class Trigger:
                 call = next_call(visit, exchanges[-1])
 
         self._session.client.play(map(recorded, visits), lambda _: None, concurrency)
-        tally = self._tallies[shape]
         tally.tries += len(played)
         by_name = {f"try {number}": exchanges for number, exchanges in enumerate(played)}
         for judged in tally.auditor.judge(exchanges[-1].transcript(name) for name, exchanges in by_name.items()):
@@ -229,7 +229,7 @@ class Trigger:
 
     def _plans(self, shape: str) -> Iterator[ScriptPlan]:
         tally, scorer = self._tallies[shape], self._session.scorer
-        is_crowd, concurrency = shape not in _IN_TURN, self._session.client.concurrency
+        is_crowd, concurrency = shape in _CROWDS, self._session.client.concurrency
         for visits in (4, concurrency, 32) if is_crowd else (1, 4):
             steps = []
             for *before, victim in tally.calls[:visits]:

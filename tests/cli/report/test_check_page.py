@@ -1,10 +1,18 @@
 """The pages of a check and an audit in a real browser."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 from testkit.chat_server import serving
 from testkit.sampling import Writer, write_lines
 
 HOSTILE = "</p><script>alert(1)</script><img src=x>"
 QUICK = ("--prompt-count", 4, "--tokens", 8, "--html", "page.html")
+
+
+def checked(user, server, *options, expect):
+    """In a thread, since the browser's event loop runs in this one."""
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(user.on, server, "check", *options, *QUICK, expect=expect).result()
 
 
 def opened(browser, user):
@@ -15,7 +23,7 @@ def opened(browser, user):
 
 def test_a_passing_page_has_nothing_red_and_says_which_server_it_was(browser, chat_user):
     with serving(chat_user.model) as server:
-        chat_user.on(server, "check", "--stages", "model,chat", *QUICK, expect=0)
+        checked(chat_user, server, "--stages", "model,chat", expect=0)
     page = opened(browser, chat_user)
     assert page.locator(".over, .fail, .failure, .actual").count() == 0
     assert server.url in page.inner_text("#engine") and "1024" in page.inner_text("#engine")
@@ -25,7 +33,7 @@ def test_a_passing_page_has_nothing_red_and_says_which_server_it_was(browser, ch
 def test_a_prompt_that_fails_is_not_said_to_match(browser, chat_user):
     with serving(chat_user.model) as server:
         server.model.model.norm.weight.data *= 1.05  # the tokens stay, and the log-probabilities move
-        chat_user.on(server, "check", *QUICK, expect=1)
+        checked(chat_user, server, expect=1)
     page = opened(browser, chat_user)
     assert "the IDs match" not in page.inner_text("#prompts") and "drift is" in page.inner_text("#prompts")
     assert page.inner_text('a[href="#stage-model"]') == "model fail"

@@ -31,7 +31,7 @@ def test_a_clean_soak_states_its_bound_and_keeps_transcripts_for_an_audit(chat_u
 @pytest.mark.parametrize(("fault", "cause"), [*FAULTS["load"].items(), ("wrong-draft", "speculation")])
 def test_a_fault_under_load_is_traced_to_its_trigger(chat_user, fault, cause):
     with serving(chat_user.model, fault, rate=0.3) as server:
-        result = chat_user.on(server, "soak", "--requests", 40, "--reproducer", "show.py", "--json", expect=1).result
+        result = chat_user.on(server, "soak", "--requests", 64, "--reproducer", "show.py", "--json", expect=1).result
         assert causes_of(result) == [cause] and result["corrupted"] and result["rate_bound"] is None
         assert chat_user.script_status("show.py") == 1
         server.fault = None

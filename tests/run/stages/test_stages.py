@@ -17,7 +17,7 @@ def test_a_correct_server_passes_every_stage_within_the_limit_on_requests(chat_u
         result = chat_user.on(server, "check", *QUICK, "--concurrency", 5, "--json", expect=0).result
     details = result["stage_details"]
     assert result["stages"] == ALL_PASS and server.most_in_flight <= 5 + details["load"]["cancelled"]
-    assert 900 < details["chat"]["longest_prompt"] < 1024 and details["load"]["in_flight"] == 5
+    assert 800 < details["chat"]["longest_prompt"] < 1024 and details["load"]["in_flight"] == 5
     assert all(details[name]["would_catch"] for name in ("chat", "sampling", "load"))
 
 
