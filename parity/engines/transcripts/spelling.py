@@ -27,6 +27,8 @@ class Spelling:
     candidates: list[Scored] = field(default_factory=list)
     assumed: int = 0
     """How many of the first tokens a reasoning parser is taken to have removed."""
+    breaks_off: bool = False
+    """Whether the next token is known only to be no valid text."""
 
 
 def spell(transcript: Transcript, vocabulary: Vocabulary, prompt: str) -> Spelling:
@@ -92,10 +94,10 @@ def _from_text(transcript: Transcript, vocabulary: Vocabulary) -> Spelling:
         token = vocabulary.id_of(piece.encode(errors="replace")) if is_by_token else None
         ids += vocabulary.ids_of(piece) if token is None else [token]
     ids = ids[: vocabulary.spelt(ids, text.encode(errors="replace"))]
-    if is_lost or (text.endswith(" ") and transcript.finish_reason != "stop"):
+    if text.endswith(" ") and (is_lost or transcript.finish_reason != "stop"):
         ids = ids[:-1]  # its last token may end inside a character
     is_whole = not is_lost and vocabulary.joined(ids) == text.encode(errors="replace")
-    return Spelling(ids, is_whole, is_guessed=not is_exact)
+    return Spelling(ids, is_whole, is_guessed=bool(is_lost) or not is_exact, breaks_off=bool(is_lost))
 
 
 def _rejoined(pieces: list[str]) -> list[str]:

@@ -81,7 +81,7 @@ def plans_for(
             yield ScriptPlan([greedy_step(scorer, ChatCall(each.reply.transcript.request))])
     sampled = [each for each in sample if each.scored.sampler.temperature]
     for position in range(3):
-        plans = (_by_share(scorer, each, position, sampler) for each in sampled if len(each.reply) > position)
+        plans = (_by_share(scorer, each, position, sampler) for each in sampled if len(each.reply) > position + 1)
         if best := min(filter(None, plans), key=lambda plan: plan.rounds, default=None):
             yield best
 

@@ -15,7 +15,7 @@ from parity.engines.transcripts.spelling import LeftOut, Spelling, spell
 from parity.engines.transcripts.transcript import Transcript, sampler_of
 from parity.errors import BadInput, CannotRun, brief
 from parity.judge.replies.doubts import doubts_of
-from parity.judge.replies.scored import ScoredReply, chances
+from parity.judge.replies.scored import GROUPS, ScoredReply, chances
 from parity.reference.hf.loading import is_out_of_memory
 from parity.reference.model import Reference
 from parity.reference.patching import applied
@@ -49,7 +49,7 @@ class TokenizedReply:
     """Whether it might have done so without that being known."""
 
     def __len__(self) -> int:
-        return len(self.spelling.ids) + self.adds_end
+        return len(self.spelling.ids) + (self.adds_end or self.spelling.breaks_off)
 
     @property
     def cost(self) -> int:
@@ -133,7 +133,7 @@ class Scorer:
         return [
             (
                 suspect.prompt_ids(self.prompter, each.transcript.request, each.prompt),
-                each.spelling.ids + self.ends[:1] * each.adds_end,
+                each.spelling.ids + (self.ends[:1] if each.adds_end else [0] * each.spelling.breaks_off),
             )
             for each in replies
         ]
@@ -159,7 +159,14 @@ class Scorer:
         if reply.hides_end:
             hidden[:, :singles] = np.isin(table.top_ids, self._tokens_of_stops(reply.transcript.stops))
         if spelling.is_guessed:
-            fitting[:, :singles] = self._fitting(spelling.ids, table.top_ids, may_go_on=bool(reply.transcript.stops))
+            fitting[:, :singles] = self._fitting(
+                spelling.ids, table.top_ids, may_go_on=bool(reply.transcript.stops) or spelling.breaks_off
+            )
+        spellings = np.arange(table.logits.shape[1]) == table.chosen[:, None]
+        if spelling.breaks_off:  # leaving that token out would make the reply seem to avoid all such tokens
+            texts = [self.vocabulary.decoded([token]) for token in table.top_ids[-1].tolist()]
+            spellings[-1] = [text == " " or "\ufffd" in text for text in texts] + [True] * GROUPS
+            table.chosen[-1], fitting[-1] = spellings[-1].argmax(), False
         scored = ScoredReply(
             prompt_ids,
             ids,
@@ -171,7 +178,7 @@ class Scorer:
             self.defaults,
             self.meter.along(text, is_unsure=is_unsure),
             judged=np.ones(len(ids), bool),
-            spellings=np.arange(table.logits.shape[1]) == table.chosen[:, None],
+            spellings=spellings,
             hidden=hidden,
             repeated=np.zeros(len(ids), bool),
             listed=np.stack([logprobs, table.wanted[:, 1:]], axis=1),

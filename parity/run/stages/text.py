@@ -179,7 +179,7 @@ class TextChecks:
             if judged.weighed.impossible:
                 return True  # the whole reply is wrong itself, which is not the stream's fault
             is_near = scored.logits[:, :1] - scored.logits[:, : scored.top_ids.shape[1]] < scored.rounding.firm[:, None]
-            for at, own in enumerate(scored.ids):
+            for at, own in enumerate(scored.ids[: len(scored.ids) - judged.reply.spelling.breaks_off]):
                 before = self._vocabulary.joined(scored.ids[:at])
                 if not streamed.startswith(before.lstrip()):
                     return False

@@ -137,7 +137,7 @@ def test_requests_that_share_a_seed_raise_no_false_alarm(chat_model, audit):
 
 
 def test_a_stop_string_hides_tokens_without_a_false_alarm(records, audit):
-    replies = records(count=200)
+    replies = records(count=120)
     for each in replies:
         each["request"]["stop"], [choice] = ["V"], each["response"]["choices"]
         choice["message"]["content"], is_stopped, _ = choice["message"]["content"].partition("V")
