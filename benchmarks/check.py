@@ -9,6 +9,7 @@ charged for every moment at which the server has no request. A first check start
 import argparse
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from collections import defaultdict
 from contextlib import contextmanager
 from pathlib import Path
 
+import httpx
 from huggingface_hub.constants import HF_HOME
 
 from benchmarks.server_overhead import Relay, covered
@@ -34,6 +36,7 @@ ROW = "smollm2"
 PEER = "generate(), a prompt at a time"
 FIRST, SECOND = "first check", "second check"
 FAULTY = "first check of theta 15% too high, with its cause"
+EVERY_STAGE = "first check with every stage"
 MOST = {FIRST: 1.0, SECOND: 0.35}
 
 
@@ -54,10 +57,10 @@ def timed(*arguments, **variables):
     return time.perf_counter() - started, done
 
 
-def check(relay, cache, causes):
+def check(relay, cache, causes, stages=("--stages", "model")):
     """Return the seconds of one check less the server's, after making sure that it came to the right answer."""
     relay.spans.clear()
-    options = ["--model", SMOLLM2, "--prompts", f"specs/prompts/{ROW}/short.jsonl", "--json"]
+    options = ["--model", SMOLLM2, "--prompts", f"specs/prompts/{ROW}/short.jsonl", "--json", *stages]
     url = f"http://127.0.0.1:{relay.server_address[1]}"
     # The hub's cache lies under XDG_CACHE_HOME too, and downloading is no part of either side's time.
     seconds, done = timed("-m", "parity", "check", "--url", url, *options, XDG_CACHE_HOME=cache, HF_HOME=HF_HOME)
@@ -69,6 +72,11 @@ def check(relay, cache, causes):
     for each in result["causes"][:1]:
         print(f"named {each['cause']}: {each['summary']}\n")
     return seconds - covered(relay.spans)
+
+
+def generated(relay):
+    metrics = httpx.get(f"http://127.0.0.1:{relay.server_address[1]}/metrics", trust_env=False).text
+    return int(re.search(r"(?m)^llamacpp:tokens_predicted_total (\d+)", metrics)[1])
 
 
 def generate(folder):
@@ -88,11 +96,14 @@ def main():
     theta = json.loads((folder / "config.json").read_text())["rope_theta"]
     with tempfile.TemporaryDirectory() as scratch:
         gguf = llama.convert(folder, Path(scratch, "model.gguf"), dtype="float16")
-        with relayed(gguf, threads=given.threads) as relay:
+        with relayed(gguf, "-c", "8192", "--metrics", threads=given.threads) as relay:
             for number in range(given.rounds):
                 times[PEER].append(generate(folder))
                 for name in (FIRST, SECOND):
                     times[name].append(check(relay, f"{scratch}/cache-{number}", []))
+                before = generated(relay)
+                times[EVERY_STAGE].append(check(relay, f"{scratch}/cache-all-{number}", [], stages=()))
+                print(f"with every stage, the server generated {generated(relay) - before:,} tokens")
         with relayed(gguf, "--rope-freq-base", str(1.15 * theta), threads=given.threads) as relay:
             times[FAULTY].append(check(relay, f"{scratch}/cache-faulty", ["rope-theta"]))
     medians = {name: statistics.median(each) for name, each in times.items()}
@@ -100,6 +111,7 @@ def main():
     print("| Process | Seconds | Share of the script's time | At most |\n|---|--:|--:|--:|")
     for name, seconds in medians.items():
         print(f"| {name} | {seconds:.1f} | {seconds / medians[PEER]:.2f} | {MOST.get(name, '')} |")
+    print(f"\nEvery stage takes {medians[EVERY_STAGE] / medians[FIRST]:.2f} times the stage `model` alone.")
     return any(medians[name] > most * medians[PEER] for name, most in MOST.items())
 
 

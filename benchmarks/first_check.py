@@ -35,6 +35,7 @@ def check(checkout, relay, name, cache):
     model, flags = CHECKS[name]
     url = f"http://127.0.0.1:{relay.server_address[1]}"
     argv = [sys.executable, "-m", "parity", "check", "--model", model, "--url", url, "--json", *flags]
+    argv += ["--stages", "model"] if Path(checkout, "parity/run/stages").is_dir() else []
     variables = os.environ | {"XDG_CACHE_HOME": str(cache), "HF_HOME": HF_HOME}
     started = time.perf_counter()
     child = subprocess.Popen(argv, cwd=checkout, env=variables, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)

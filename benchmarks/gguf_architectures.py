@@ -47,7 +47,9 @@ def checked(model, file, *options, has_fault=False):
     """Return the result of checking a server that has this file."""
     flags = fault_in(model, file) if has_fault else []
     with llama.running(file, *flags) as url:
-        done = Project(model.parent).parity("check", "--model", model, "--url", url, "--json", *options)
+        done = Project(model.parent).parity(
+            "check", "--model", model, "--url", url, "--json", "--stages", "model", *options
+        )
     return done.result if '"results"' in done.out else {"verdict": f"exit {done.status}: {done.err.splitlines()[-1]}"}
 
 

@@ -17,6 +17,7 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from parity.store.host.machine import cpu_name
@@ -44,9 +45,10 @@ class Forward(socketserver.BaseRequestHandler):
             ready.register(self.request, selectors.EVENT_READ, server)
             ready.register(server, selectors.EVENT_READ, self.request)
             last = {}
-            while data := (key := ready.select()[0][0]).fileobj.recv(1 << 20):
-                last[key.fileobj] = time.perf_counter()
-                key.data.sendall(data)
+            with suppress(ConnectionError):  # a cancelled stream
+                while data := (key := ready.select()[0][0]).fileobj.recv(1 << 20):
+                    last[key.fileobj] = time.perf_counter()
+                    key.data.sendall(data)
             if len(last) == 2:
                 self.server.spans.append((last[self.request], last[server]))
 

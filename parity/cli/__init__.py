@@ -50,7 +50,7 @@ def _common_options(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Track whether greedy decoding still gives the committed golden token IDs.
+    """Check and track whether an LLM engine gives its users the model's tokens.
 
     Exit status: 0 passed, 1 failed or blocked, 2 bad usage or file, 3 could not run.
     """

@@ -146,7 +146,7 @@ class Connection:
         """Loading the trusted certificates is slow, so plain HTTP gets a context that trusts none."""
         return httpx.create_ssl_context() if self.url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
-    def client(self, seconds: float) -> httpx.AsyncClient:
+    def client(self, seconds: float, *, keep_alive: bool = False) -> httpx.AsyncClient:
         return httpx.AsyncClient(
             base_url=self.url,
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
@@ -154,7 +154,7 @@ class Connection:
             trust_env=not self.is_local,
             timeout=httpx.Timeout(None, connect=min(seconds / 2, _CONNECT_SECONDS)),
             # A reused connection that drops leaves it unknown whether the request had started.
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=int(keep_alive)),
         )
 
     async def _all(self, requests: list[HttpRequest]) -> list[HttpReply]:
@@ -199,7 +199,7 @@ class Connection:
 
     async def _send_once(self, client: httpx.AsyncClient, request: HttpRequest) -> HttpReply:
         route, body, seconds, limit, _, cancel_after = request
-        data, method = bytearray(), "GET" if body is None else "POST"
+        data, method, response = bytearray(), "GET" if body is None else "POST", None
         try:
             async with asyncio.timeout(seconds), client.stream(method, route, json=body) as response:
                 async for chunk in response.aiter_bytes():
@@ -215,13 +215,18 @@ class Connection:
             kind = _Refused if isinstance(error, httpx.ConnectError) else CannotRun
             raise kind(f"cannot reach the server at {self.url} ({self._why(error)}). Is it running?") from None
         except httpx.HTTPError as error:
-            raise EngineFailure("crash", f"the server broke off its answer to {route} ({self._why(error)})") from None
+            failure = EngineFailure if response else Unanswered
+            raise failure("crash", f"the server broke off its answer to {route} ({self._why(error)})") from None
         if self._key_is_distinct or not response.is_success:
             data = bytearray(self.hide(data.decode(errors="replace")).encode())
         return HttpReply(route, response.status_code, bytes(data), _seconds(response.headers.get("Retry-After", "")))
 
     def _why(self, error: Exception) -> str:
         return excerpt(self.hide(str(error))).rstrip(".") or type(error).__name__
+
+
+class Unanswered(EngineFailure):
+    """The connection was closed before any answer came."""
 
 
 class _Refused(CannotRun):

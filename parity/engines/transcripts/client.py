@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from parity.engines.replies import excerpt
-from parity.engines.servers.http import Connection, HttpReply, HttpRequest, together
+from parity.engines.servers.http import Connection, HttpReply, HttpRequest, Unanswered, together
 from parity.engines.transcripts.transcript import Body, Transcript, chunks_of, transcripts_of
 from parity.errors import CannotRun, EngineFailure
 
@@ -93,7 +93,7 @@ class ChatClient:
         self._base, self._seconds, self._numbers = base, seconds, count(1)
         self.in_flight: dict[int, ChatCall] = {}
         """After an error, the requests that were under way."""
-        self.most_in_flight = 0
+        self.most_in_flight, self._reuses_connections = 0, True
 
     def route(self, body: Body) -> str:
         return f"{self._base}/chat/completions" if "messages" in body else f"{self._base}/completions"
@@ -111,7 +111,7 @@ class ChatClient:
             if not (visit := next(waiting, None)):
                 return
             # A client looks through all its connections for each request, so every user has its own.
-            async with self.connection.client(self._seconds) as client:
+            async with self.connection.client(self._seconds, keep_alive=True) as client:
                 while visit:
                     call = next(visit, None)
                     while call:
@@ -130,13 +130,23 @@ class ChatClient:
         self.most_in_flight = max(self.most_in_flight, len(self.in_flight))
         limit = (8 << 20) + _BYTES_A_TOKEN * call.body["max_tokens"]
         request = HttpRequest(self.route(call.body), self.fields | call.body, self._seconds, limit)
-        reply = await self.connection.send(client, request._replace(cancel_after=call.cancel_after))
+        reply = await self._send(client, request._replace(cancel_after=call.cancel_after))
         exchange = Exchange(number, call, reply, sent, time.monotonic())
         exchange.response  # noqa: B018 (a failure is raised while the request still counts as in flight)
         del self.in_flight[number]
         if call.pause:
             await asyncio.sleep(call.pause)
         return exchange
+
+    async def _send(self, client: Any, request: HttpRequest) -> HttpReply:
+        """Some servers close a connection without saying so. Once one has, each request gets a new one."""
+        if self._reuses_connections:
+            try:
+                return await self.connection.send(client, request)
+            except Unanswered:
+                self._reuses_connections = False
+        async with self.connection.client(self._seconds) as own:
+            return await self.connection.send(own, request)
 
 
 def next_call(visit: Visit, last: Exchange) -> ChatCall | None:

@@ -31,7 +31,7 @@ OTHER_PROMPT = "the conversation becomes another prompt than the model's templat
 OTHER_TOKENS = "the prompt is split into other tokens than the model's"
 _FIRST_ROUND = 100
 """The suspects are tried on so many tokens, and then the better half of them on twice as many, and so on."""
-_HOPELESS = 10
+_HOPELESS, _DECISIVE = 10, 20
 _LEFT_UNEXPLAINED = 0.2
 _LONG_PROMPT = 512
 _DATE_TOKENS = 3
@@ -79,6 +79,8 @@ def name_fault(scorer: Scorer, sample: Sequence[JudgedReply], favoured: Sequence
     if favoured or not (passes and change.heat == 1 and change.settings.keys() <= {*NO_CUT_OFFS, "temperature_last"}):
         with step("trying faults on the reference"):
             suspect, rescored, gain = _best_suspect(scorer, sample, gains, favoured)
+    if suspect:  # it may have won before all were tried
+        scored, gains = scored[: len(rescored)], gains[: len(rescored)]
     shape, of_shape = max(_shapes(scored), key=lambda each: each[1])
     before, tokens = _evidence(scored), count(sum(int(each.judged.sum()) for each in scored), "token")
 
@@ -197,6 +199,12 @@ def _best_suspect(
         running = list(
             dict.fromkeys(hopeful[: max(len(ranked) // 2, 1)] + [each for each in hopeful if each in favoured])
         )
+        if (
+            len(running) == 1
+            and gains[running[0]] > max(to_beat[:end].sum(), 0) + _DECISIVE
+            and tokens > 8 * _FIRST_ROUND
+        ):
+            break
     if not running:
         return None, [], 0
     best = max(running, key=gains.__getitem__)
@@ -204,7 +212,7 @@ def _best_suspect(
         fault, factor = best.constant  # type: ignore[misc]
         nearby = [Suspect.of_constant(fault, factor**power) for power in (ratio, 1 / ratio)]
         for suspect in nearby:
-            extend(suspect, len(sample))
+            extend(suspect, end)
         best = max([best, *nearby], key=gains.__getitem__)
     return best, rescored[best], gains[best]
 
