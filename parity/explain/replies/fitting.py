@@ -57,9 +57,17 @@ def likelihood(reply: ScoredReply, of_columns: Floats | None = None) -> Floats:
     return np.asarray(np.log(np.where(reply.spellings, of_tokens, 0).max(axis=1)))
 
 
-def closeness(reply: ScoredReply) -> Floats:
+def _closeness(reply: ScoredReply) -> Floats:
     """Return a log-likelihood of each position's log-probabilities, which is 0 where they agree or are not listed."""
     return np.asarray(-2 * np.log1p((np.nan_to_num(logprob_errors(reply)) / reply.rounding.level) ** 2))
+
+
+def gain_of(usual: ScoredReply, other: ScoredReply) -> float:
+    """Return by how many nats a fault makes a reply likelier. A sampler leaves its log-probabilities as they are."""
+    gains = (
+        likelihood(other) - likelihood(usual) + _closeness(replace(other, sampler=usual.sampler)) - _closeness(usual)
+    )
+    return float(gains[usual.judged].sum())
 
 
 def total(replies: Sequence[ScoredReply], change: SamplerChange) -> float:

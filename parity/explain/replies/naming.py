@@ -10,50 +10,25 @@ from parity.explain.replies.fitting import (
     CLEAR_GAIN,
     SamplerChange,
     change_in_words,
-    closeness,
     fit_sampler,
+    gain_of,
     likelihood,
     mixed,
 )
+from parity.explain.replies.judged import JudgedReply
+from parity.explain.replies.race import DECISIVE, LONG_PROMPT, SuspectRace
 from parity.judge.constants import FALSE_ALARMS
-from parity.judge.known_faults import LOGIT_SCALE
-from parity.judge.replies.alternatives import NO_CUT_OFFS
-from parity.judge.replies.evidence import Evidence, Weighed
+from parity.judge.replies.evidence import Evidence
 from parity.judge.replies.scored import ScoredReply
-from parity.reference.transcripts.scorer import Scorer, TokenizedReply
-from parity.reference.transcripts.suspects import MODEL_SUSPECTS, PROMPT_SUSPECTS, Suspect, truncations
+from parity.reference.transcripts.scorer import Scorer
+from parity.reference.transcripts.suspects import PROMPT_SUSPECTS, Suspect
 from parity.store.host.console import step
 from parity.store.host.words import count, quoted
 from parity.store.records.judgement import Cause
-from parity.store.records.oracle import Floats
 
 OTHER_PROMPT = "the conversation becomes another prompt than the model's template gives"
 OTHER_TOKENS = "the prompt is split into other tokens than the model's"
-_FIRST_ROUND = 100
-"""The suspects are tried on so many tokens, and then the better half of them on twice as many, and so on."""
-_HOPELESS, _DECISIVE = 10, 20
 _LEFT_UNEXPLAINED = 0.2
-_LONG_PROMPT = 512
-_DATE_TOKENS = 3
-
-
-@dataclass(frozen=True)
-class JudgedReply:
-    reply: TokenizedReply
-    weighed: Weighed
-
-    @property
-    def scored(self) -> ScoredReply:
-        return self.weighed.band.reply
-
-    @property
-    def has_wrong_prompt(self) -> bool:
-        """Whether the engine shows, or counts, other tokens than those of the model's own prompt."""
-        transcript, prompt = self.reply.transcript, self.reply.prompt
-        if transcript.prompt_ids and not prompt.is_unsure:
-            return transcript.prompt_ids != prompt.ids
-        counted = len(transcript.prompt_ids or ()) or transcript.prompt_count or len(prompt.ids)
-        return abs(counted - len(prompt.ids)) > _DATE_TOKENS * prompt.is_unsure
 
 
 @dataclass(frozen=True)
@@ -72,13 +47,14 @@ def name_fault(scorer: Scorer, sample: Sequence[JudgedReply], favoured: Sequence
     with step("looking for the sampler that fits"):
         change = fit_sampler(scored)
     resampled = [change.applied(each) for each in scored]
-    gains = np.array([_gain(each, other) for each, other in zip(scored, resampled, strict=True)])
+    gains = np.array([gain_of(each, other) for each, other in zip(scored, resampled, strict=True)])
     passes = gains.sum() > CLEAR_GAIN and not _evidence(resampled, FALSE_ALARMS**2).has_failed
     suspect, rescored, gain = None, scored, 0.0
-    # No fault of the prompt or the model looks like a sharp cut-off.
-    if favoured or not (passes and change.heat == 1 and change.settings.keys() <= {*NO_CUT_OFFS, "temperature_last"}):
+    # A wrong prompt or model makes replies look hotter. It does not look like a cut-off, a penalty or a colder sampler.
+    is_hotter = change.heat > 1 or "temperature" in change.settings
+    if not passes or is_hotter or (favoured and gains.sum() < 2 * DECISIVE):
         with step("trying faults on the reference"):
-            suspect, rescored, gain = _best_suspect(scorer, sample, gains, favoured)
+            suspect, rescored, gain = SuspectRace(scorer, sample).winner(gains, favoured)
     if suspect:  # it may have won before all were tried
         scored, gains = scored[: len(rescored)], gains[: len(rescored)]
     shape, of_shape = max(_shapes(scored), key=lambda each: each[1])
@@ -116,7 +92,7 @@ def name_wrong_prompt(scorer: Scorer, wrong: Sequence[JudgedReply]) -> Cause:
     suspects = [suspect for suspect in PROMPT_SUSPECTS if all(fits(suspect, each) for each in wrong)]
     tried = [(suspect, scorer.scored([each.reply for each in wrong], suspect)) for suspect in suspects]
     fitting = [each for each in tried if transcript.prompt_ids or not _evidence(each[1]).has_failed]
-    best = max(fitting, key=lambda each: sum(map(_gain, (one.scored for one in wrong), each[1])), default=None)
+    best = max(fitting, key=lambda each: sum(map(gain_of, (one.scored for one in wrong), each[1])), default=None)
     found = transcript.prompt_ids or (
         best and best[0].prompt_ids(scorer.prompter, transcript.request, first.reply.prompt)
     )
@@ -125,7 +101,7 @@ def name_wrong_prompt(scorer: Scorer, wrong: Sequence[JudgedReply]) -> Cause:
     difference = found and f"the server {prompt_difference(expected, found, scorer.vocabulary.decoded)}"
     if best:
         return Cause(best[0].cause, best[0].words, f"{difference}; {evidence}", transcript.where)
-    if len(expected) > _LONG_PROMPT and counted < 0.98 * len(expected):
+    if len(expected) > LONG_PROMPT and counted < 0.98 * len(expected):
         return Cause("truncation", "part of a long prompt is dropped", evidence, transcript.where)
     is_same_text = found and scorer.vocabulary.joined(found) == scorer.vocabulary.joined(expected)
     evidence = f"{difference}; {evidence}" if difference else evidence
@@ -139,12 +115,6 @@ def name_wrong_prompt(scorer: Scorer, wrong: Sequence[JudgedReply]) -> Cause:
     )
 
 
-def _gain(usual: ScoredReply, other: ScoredReply) -> float:
-    """Return by how many nats a fault makes a reply likelier. A sampler leaves its log-probabilities as they are."""
-    gains = likelihood(other) - likelihood(usual) + closeness(replace(other, sampler=usual.sampler)) - closeness(usual)
-    return float(gains[usual.judged].sum())
-
-
 def _evidence(replies: Sequence[ScoredReply], chance: float = FALSE_ALARMS) -> Evidence:
     evidence = Evidence(chance)
     for each in replies:
@@ -155,66 +125,6 @@ def _evidence(replies: Sequence[ScoredReply], chance: float = FALSE_ALARMS) -> E
 def _accounts_for(before: Evidence, replies: Sequence[ScoredReply]) -> bool:
     after = _evidence(replies)
     return not after.has_failed or after.peak < _LEFT_UNEXPLAINED * before.peak
-
-
-def _best_suspect(
-    scorer: Scorer, sample: Sequence[JudgedReply], to_beat: Floats, favoured: Sequence[Suspect]
-) -> tuple[Suspect | None, list[ScoredReply], float]:
-    """Return the suspect that gains most, the sample under it, and that gain. `to_beat` has the sampler's by reply."""
-    longest = max(
-        len(each.reply.prompt.ids) for each in sample if each.weighed.evidence >= sample[0].weighed.evidence / 2
-    )
-    has_logprobs = any(not np.isnan(each.weighed.errors).all() for each in sample)
-    of_model = [each for each in MODEL_SUSPECTS if has_logprobs or each.cause != LOGIT_SCALE.cause]
-    suspects = [*truncations(longest), *(PROMPT_SUSPECTS if longest <= 4 * _LONG_PROMPT else ())]
-    suspects += (
-        of_model if longest <= 4 * _LONG_PROMPT else [each for each in of_model if each.cause == "rope-theta"][1::2]
-    )
-    rescored: dict[Suspect, list[ScoredReply]] = {each: [] for each in [*suspects, *favoured]}
-    gains = dict.fromkeys(rescored, 0.0)
-
-    def extend(suspect: Suspect, end: int) -> None:
-        more = sample[len(rescored.setdefault(suspect, [])) : end]
-        changed = [each for each in more if scorer.applies(suspect, each.reply)]
-        scored = iter(scorer.scored([each.reply for each in changed], suspect) if changed else ())
-        for each in more:
-            other = (
-                replace(next(scored), repeated=each.scored.repeated)
-                if any(each is one for one in changed)
-                else each.scored
-            )
-            rescored[suspect].append(other)
-            gains[suspect] = gains.get(suspect, 0) + _gain(each.scored, other)
-
-    running = [each for each in rescored if any(scorer.applies(each, one.reply) for one in sample[:8])]
-    end, tokens, lengths = 0, _FIRST_ROUND, np.cumsum([len(each.reply) for each in sample])
-    while running and end < len(sample):
-        end, tokens = max(int(np.searchsorted(lengths, tokens)), end + 1), 2 * tokens
-        for suspect in running:
-            extend(suspect, end)
-        lead = max(to_beat[:end].sum(), *(gains[each] for each in running), 0)
-        ranked = sorted(running, key=lambda each: -gains[each])
-        # A constant that is off by another factor than was tried gains only part of what it could.
-        hopeful = [each for each in ranked if gains[each] > (lead / 2 if each.constant else lead) - _HOPELESS]
-        running = list(
-            dict.fromkeys(hopeful[: max(len(ranked) // 2, 1)] + [each for each in hopeful if each in favoured])
-        )
-        if (
-            len(running) == 1
-            and gains[running[0]] > max(to_beat[:end].sum(), 0) + _DECISIVE
-            and tokens > 8 * _FIRST_ROUND
-        ):
-            break
-    if not running:
-        return None, [], 0
-    best = max(running, key=gains.__getitem__)
-    for ratio in (1.3, 1.14, 1.07) if best.constant and gains[best] > CLEAR_GAIN else ():
-        fault, factor = best.constant  # type: ignore[misc]
-        nearby = [Suspect.of_constant(fault, factor**power) for power in (ratio, 1 / ratio)]
-        for suspect in nearby:
-            extend(suspect, end)
-        best = max([best, *nearby], key=gains.__getitem__)
-    return best, rescored[best], gains[best]
 
 
 def _shapes(replies: Sequence[ScoredReply]) -> Iterator[tuple[Cause, float]]:

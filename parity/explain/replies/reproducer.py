@@ -14,7 +14,7 @@ from parity.engines.transcripts.client import ChatCall, ChatClient
 from parity.engines.transcripts.transcript import Body, Transcript
 from parity.explain.replies import script
 from parity.explain.replies.fitting import SamplerChange
-from parity.explain.replies.naming import JudgedReply
+from parity.explain.replies.judged import JudgedReply
 from parity.judge.replies.band import Band
 from parity.judge.replies.scored import chances, shares
 from parity.reference.transcripts.scorer import Scorer

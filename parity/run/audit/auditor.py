@@ -11,7 +11,8 @@ from msgspec import structs
 from parity.engines.transcripts.spelling import LeftOut
 from parity.engines.transcripts.transcript import Transcript
 from parity.explain.replies.fitting import fit_sampler
-from parity.explain.replies.naming import JudgedReply, NamedFault, name_fault, name_wrong_prompt
+from parity.explain.replies.judged import JudgedReply
+from parity.explain.replies.naming import NamedFault, name_fault, name_wrong_prompt
 from parity.judge.replies.doubts import Repeats
 from parity.judge.replies.evidence import Evidence
 from parity.judge.replies.scored import ScoredReply
