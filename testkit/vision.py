@@ -148,11 +148,11 @@ class VisionServer(ChatServer):
         self._next.inputs = getattr(ids, "inputs", {})
         return super()._as_computed(ids)
 
-    def _forward(self, ids, past_key_values):
+    def _forward(self, ids, **cached):
         """Qwen-VL keeps the shift of its positions on the model, and each request needs its own."""
         inputs, self._next.inputs, base = self._next.inputs, {}, self.whole.base_model
         ids = inputs.pop("input_ids", ids)
-        base.rope_deltas = getattr(past_key_values, "shift", None)
+        base.rope_deltas = getattr(cached[self.cache_name], "shift", None)
 
         def drop_a_token(_, arguments, named):
             kept = torch.arange(ids.shape[1]) != (ids[0] == IMAGE_TOKEN).nonzero()[-1]
@@ -162,8 +162,8 @@ class VisionServer(ChatServer):
         with ExitStack() as hooks:
             if inputs and "token-missing" in self.faults:
                 hooks.enter_context(self.whole.get_decoder().register_forward_pre_hook(drop_a_token, with_kwargs=True))
-            output = self.whole(ids, past_key_values=past_key_values, **inputs)
-        past_key_values.shift = base.rope_deltas
+            output = self.whole(ids, **cached, **inputs)
+        cached[self.cache_name].shift = base.rope_deltas
         return output
 
     def _resized(self, image, size):

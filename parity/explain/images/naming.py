@@ -10,7 +10,8 @@ import numpy as np
 from parity.engines.transcripts.images import data_uri, image_urls
 from parity.explain.images.trials import ImageTrial
 from parity.explain.replies.fitting import CLEAR_GAIN
-from parity.explain.replies.naming import JudgedReply, NamedFault
+from parity.explain.replies.judged import JudgedReply
+from parity.explain.replies.naming import NamedFault
 from parity.judge.constants import FALSE_ALARMS
 from parity.judge.replies.evidence import Evidence
 from parity.judge.replies.leaning import signed_errors

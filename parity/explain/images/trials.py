@@ -7,7 +7,7 @@ import numpy as np
 
 from parity.engines.transcripts.spelling import LeftOut
 from parity.explain.replies.fitting import closeness, likelihood
-from parity.explain.replies.naming import JudgedReply
+from parity.explain.replies.judged import JudgedReply
 from parity.judge.constants import FALSE_ALARMS
 from parity.judge.noise import drift_of
 from parity.judge.replies.evidence import Evidence

@@ -62,6 +62,12 @@ def closeness(reply: ScoredReply) -> Floats:
     return np.asarray(-2 * np.log1p((np.nan_to_num(logprob_errors(reply)) / reply.rounding.level) ** 2))
 
 
+def gain_of(usual: ScoredReply, other: ScoredReply) -> float:
+    """Return by how many nats a fault makes a reply likelier. A sampler leaves its log-probabilities as they are."""
+    gains = likelihood(other) - likelihood(usual) + closeness(replace(other, sampler=usual.sampler)) - closeness(usual)
+    return float(gains[usual.judged].sum())
+
+
 def total(replies: Sequence[ScoredReply], change: SamplerChange) -> float:
     return sum(float(likelihood(change.applied(each))[each.judged].sum()) for each in replies)
 

@@ -14,7 +14,7 @@ from parity.engines.transcripts.client import ChatCall, ChatClient
 from parity.engines.transcripts.transcript import Body, Transcript
 from parity.explain.replies import script
 from parity.explain.replies.fitting import SamplerChange
-from parity.explain.replies.naming import JudgedReply
+from parity.explain.replies.judged import JudgedReply
 from parity.judge.replies.band import Band
 from parity.judge.replies.scored import chances, shares
 from parity.reference.images.passes import IdsWithImages, decode_with_images
@@ -82,11 +82,11 @@ def plans_for(
             )
             yield ScriptPlan([(call, {"expect": {"prompt_tokens": [len(prompt.ids)]}})])
     for each in wrong:
-        if each.scored.is_greedy or each.weighed.errors.any():
+        if each.scored.is_greedy or np.isfinite(each.weighed.errors).any():
             yield ScriptPlan([greedy_step(scorer, ChatCall(each.reply.transcript.request))])
     sampled = [each for each in sample if each.scored.sampler.temperature]
     for position in range(3):
-        plans = (_by_share(scorer, each, position, sampler) for each in sampled if len(each.reply) > position)
+        plans = (_by_share(scorer, each, position, sampler) for each in sampled if len(each.reply) > position + 1)
         if best := min(filter(None, plans), key=lambda plan: plan.rounds, default=None):
             yield best
 

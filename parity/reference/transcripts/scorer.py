@@ -15,7 +15,7 @@ from parity.engines.transcripts.spelling import LeftOut, Spelling, spell
 from parity.engines.transcripts.transcript import Transcript, sampler_of
 from parity.errors import BadInput, CannotRun, brief
 from parity.judge.replies.doubts import doubts_of
-from parity.judge.replies.scored import ScoredReply, chances
+from parity.judge.replies.scored import GROUPS, ScoredReply, chances
 from parity.reference.hf.loading import is_out_of_memory
 from parity.reference.model import Reference
 from parity.reference.patching import applied
@@ -49,7 +49,7 @@ class TokenizedReply:
     """Whether it might have done so without that being known."""
 
     def __len__(self) -> int:
-        return len(self.spelling.ids) + self.adds_end
+        return len(self.spelling.ids) + (self.adds_end or self.spelling.breaks_off)
 
     @property
     def cost(self) -> int:
@@ -133,7 +133,7 @@ class Scorer:
         return [
             (
                 suspect.prompt_ids(self.prompter, each.transcript.request, each.prompt),
-                each.spelling.ids + self.ends[:1] * each.adds_end,
+                each.spelling.ids + (self.ends[:1] if each.adds_end else [0] * each.spelling.breaks_off),
             )
             for each in replies
         ]
@@ -159,7 +159,14 @@ class Scorer:
         if reply.hides_end:
             hidden[:, :singles] = np.isin(table.top_ids, self._tokens_of_stops(reply.transcript.stops))
         if spelling.is_guessed:
-            fitting[:, :singles] = self._fitting(spelling.ids, table.top_ids)
+            fitting[:, :singles] = self._fitting(
+                spelling.ids, table.top_ids, may_go_on=bool(reply.transcript.stops) or spelling.breaks_off
+            )
+        spellings = np.arange(table.logits.shape[1]) == table.chosen[:, None]
+        if spelling.breaks_off:  # leaving that token out would make the reply seem to avoid all such tokens
+            texts = [self.vocabulary.decoded([token]) for token in table.top_ids[-1].tolist()]
+            spellings[-1] = [text == " " or "\ufffd" in text for text in texts] + [True] * GROUPS
+            table.chosen[-1], fitting[-1] = spellings[-1].argmax(), False
         scored = ScoredReply(
             prompt_ids,
             ids,
@@ -171,25 +178,28 @@ class Scorer:
             self.defaults,
             self.meter.along(text, is_unsure=is_unsure),
             judged=np.ones(len(ids), bool),
-            spellings=np.arange(table.logits.shape[1]) == table.chosen[:, None],
+            spellings=spellings,
             hidden=hidden,
             repeated=np.zeros(len(ids), bool),
             listed=np.stack([logprobs, table.wanted[:, 1:]], axis=1),
         )
         return doubts_of(scored, fitting, spelling.assumed) if spelling.is_guessed else scored
 
-    def _fitting(self, ids: list[int], top_ids: Ints) -> list[list[bool]]:
-        """Return which of each position's tokens would have given the same text. Servers trim both its ends."""
+    def _fitting(self, ids: list[int], top_ids: Ints, *, may_go_on: bool) -> list[list[bool]]:
+        """Return which of each position's tokens would have given the same text.
+
+        Servers trim both its ends, and with `may_go_on` a stop string may have cut it inside a token.
+        """
         vocabulary, fitting = self.vocabulary, []
-        text, at = vocabulary.joined(ids), 0
-        unseen = set(vocabulary.markers) - set(self.reference.job.eos_ids)
+        rest, unseen = vocabulary.joined(ids), set(vocabulary.markers) - set(self.reference.job.eos_ids)
+
+        def fits(piece: bytes) -> bool:
+            return rest.startswith(piece) or (piece.startswith(rest) and (may_go_on or piece.rstrip() == rest))
+
         for position, tokens in enumerate(top_ids.tolist()):
             pieces = [b"" if token in unseen else vocabulary.bytes_of(token) or b"\xff" for token in tokens]
-            if position == 0:
-                pieces += [piece.lstrip() for piece in pieces]
-            fits = [text.startswith(piece, at) or piece.rstrip() == text[at : at + len(piece)] for piece in pieces]
-            fitting.append([any(fits[rank :: len(tokens)]) for rank in range(len(tokens))] if not position else fits)
-            at += len(vocabulary.joined(ids[position : position + 1]))
+            fitting.append([fits(piece) or (not position and fits(piece.lstrip())) for piece in pieces])
+            rest = rest[len(vocabulary.joined(ids[position : position + 1])) :]
         return fitting
 
     def _tokens_that_may_stop(self, stops: tuple[str, ...]) -> list[int]:
