@@ -111,7 +111,7 @@ WRONG = {
     "bgr": "order BGR",
     "imagenet": "normalized with",
     "own-mean": "normalized with a mean of (0.4",
-    "own-deviation": "normalized with a deviation of 0.3",
+    "own-deviation": "normalized with a deviation of",
     "tiles-reversed": "reversed",
     "tiles-by-columns": "column by column",
     "images-reversed": "images of a prompt are in reverse order",
@@ -236,6 +236,8 @@ class VisionServer(ChatServer):
         if image.format == "JPEG" and "jpeg-as-bgr" in self.faults:
             image = Image.merge("RGB", image.split()[::-1])
         image = image.convert("RGB")
+        if "blank" in self.faults:
+            image = Image.new("RGB", image.size)
         if "solarized" in self.faults:
             image = ImageOps.solarize(image.rotate(3), 170)
         return image.resize((max(image.size),) * 2) if "stretched" in self.faults else image

@@ -15,6 +15,7 @@ from parity.explain.replies.naming import NamedFault
 from parity.judge.constants import FALSE_ALARMS
 from parity.judge.replies.evidence import Evidence
 from parity.judge.replies.leaning import signed_errors
+from parity.judge.replies.scored import ScoredReply
 from parity.reference.images.passes import ImageVariant, Variants, varied
 from parity.reference.images.variants import ALSO_RIGHT, image_faults, normalization, stale
 from parity.reference.transcripts.scorer import Scorer
@@ -169,11 +170,21 @@ def _accounts_for(before: list[ImageTrial], after: list[ImageTrial]) -> bool:
     return not _merit(after)[0] and (is_small or not evidence.has_failed)
 
 
+def _are_alike(one: ScoredReply, other: ScoredReply) -> bool:
+    if one.ids != other.ids or np.isnan(one.listed).all():
+        return False
+    return bool(np.allclose(one.listed[:, 0], other.listed[:, 0], rtol=0, atol=1e-4, equal_nan=True))
+
+
 def name_image_fault(scorer: Scorer, sample: list[ImageTrial], plain: int = 0, favoured: Variants = ()) -> NamedFault:
     """Name the cause of replies to images, which are in the order of their requests. It is `unknown` if none fits.
 
     The first `plain` ones are to plain colours, whose faults are found first. The `favoured` have evidence already.
     """
+    if plain == 2 and not sample[0].is_quiet and _are_alike(sample[0].scored, sample[1].scored):
+        summary = "the image makes no difference: it never reaches the model, or a cache ignores it"
+        cause = Cause("image-input", summary, "one text with two different images gets the same log-probabilities")
+        return NamedFault(cause, pictures=_pictures(scorer, sample[:1], sample[:1]))
     search, found, named = FaultSearch(scorer, sample), favoured, None
     before: list[ImageTrial] = []
     with step("trying faults of the images on the reference"):

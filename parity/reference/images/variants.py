@@ -210,18 +210,13 @@ def image_faults(settings: Any, marker: str, token: str) -> Iterator[ImageVarian
     if getattr(settings, "do_normalize", False):
         yield from _normalizations(settings)
     if getattr(settings, "do_image_splitting", False):
-        yield ImageVariant(
-            "tiling",
-            "the image is not split into tiles",
-            "options",
-            lambda usual: usual | {"do_image_splitting": False},
-        )
+        whole = {"do_image_splitting": False}
+        yield ImageVariant("tiling", "the image is not split into tiles", "options", lambda usual: usual | whole)
     for side in (max, min, lambda size: math.sqrt(math.prod(size))):
         yield _squared("stretched", Image.Image.resize, side)
     yield _squared("cropped", ImageOps.fit, min)
-    yield from (
-        _squared(f"padded with {colour}", ImageOps.pad, max, color=colour) for colour in ("black", "white", "gray")
-    )
+    for colour in ("black", "white", "grey"):
+        yield _squared(f"padded with {colour}", ImageOps.pad, max, color=colour)
     yield _turned("mirrored", Image.Transpose.FLIP_LEFT_RIGHT)
     yield _turned("upside down", Image.Transpose.FLIP_TOP_BOTTOM)
     yield _turned("transposed", Image.Transpose.TRANSPOSE)

@@ -91,7 +91,7 @@ def test_several_faults_are_named_together_and_shown_on_the_page(user, models):
     assert np.abs(right[:, :, ::-1] - fitting).mean() < np.abs(right - fitting).mean() / 4
 
 
-def test_a_filter_that_moves_less_than_bfloat16_does_twice_over_is_caught(user, models):
+def test_a_filter_whose_effect_is_no_larger_than_rounding_is_caught(user, models):
     with VisionServer(models[TILED], "close-filter", dtype="bfloat16") as server:
         assert "bicubic filter" in cause_of(check(user, models[TILED], server, dtype="bfloat16", expect=1))[1]
 
@@ -99,6 +99,11 @@ def test_a_filter_that_moves_less_than_bfloat16_does_twice_over_is_caught(user, 
 def test_a_fault_that_is_on_no_list_is_unknown(user, models):
     with VisionServer(models[TILED], "solarized") as server:
         assert cause_of(check(user, models[TILED], server, expect=1))[0] == "unknown"
+
+
+def test_an_image_that_never_arrives_is_named(user, models):
+    with VisionServer(models[TILED], "blank") as server:
+        assert "makes no difference" in cause_of(check(user, models[TILED], server, expect=1))[1]
 
 
 def test_text_alone_shows_a_fault(user, models):
