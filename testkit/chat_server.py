@@ -49,6 +49,7 @@ FAULTS = {
     "sampling": {
         "temperature-twice": "sampler",
         "temperature-ignored": "sampler",
+        "one-seed": "sampler",
         "hidden-top-k": "sampler",
         "top-p-ignored": "sampler",
         "top-k-one-too-many": "sampler",
@@ -150,7 +151,7 @@ class ChatServer(ThreadingHTTPServer):
 
     def tokens(self, body, prompt):
         """Yield each token with the log-probabilities at its position, and on the last one the reason for the end."""
-        draw = random.Random(body.get("seed", self.draw.random()))
+        draw = random.Random(body.get("seed", 0 if self.fault == "one-seed" else self.draw.random()))
         most = min(body.get("max_tokens", 16), self.context - len(prompt)) + (
             self.fault == "one-token-too-many" and "messages" in body
         )

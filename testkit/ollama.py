@@ -42,15 +42,16 @@ def running(home, **variables):
         child.stop(5)
 
 
-def create(url, name, source, **parameters):
+def create(url, name, source, template=None, **parameters):
     """Give a GGUF file to the server, as `ollama create` does, or a model's folder for it to convert.
 
-    `parameters` are those of a Modelfile. Return the path of the GGUF file that the server keeps.
+    `template` and `parameters` are those of a Modelfile. Return the path of the GGUF file that the server keeps.
     """
     paths = {each.name: each for each in source.iterdir()} if source.is_dir() else {"model.gguf": source}
     with httpx.Client(base_url=url, trust_env=False, timeout=300) as client:
         files = {own: _upload(client, path) for own, path in paths.items()}
         model = {"model": name, "files": files, "parameters": {"num_thread": 1, **parameters}}
+        model |= {"template": template} if template else {}
         reply = client.post("/api/create", json={**model, "stream": False})
         assert reply.is_success, reply.text
         modelfile = client.post("/api/show", json={"model": name}).json()["modelfile"]

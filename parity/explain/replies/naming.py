@@ -89,10 +89,15 @@ def name_wrong_prompt(scorer: Scorer, wrong: Sequence[JudgedReply]) -> Cause:
         ids = suspect.prompt_ids(scorer.prompter, shown.request, each.reply.prompt)
         return ids == shown.prompt_ids if shown.prompt_ids else len(ids) == shown.prompt_count
 
-    suspects = [suspect for suspect in PROMPT_SUSPECTS if all(fits(suspect, each) for each in wrong)]
-    tried = [(suspect, scorer.scored([each.reply for each in wrong], suspect)) for suspect in suspects]
+    # A server may have several faults, so a suspect need only account for most of these prompts.
+    accounted = {
+        suspect: [each for each in wrong if fits(suspect, each)] for suspect in PROMPT_SUSPECTS if fits(suspect, first)
+    }
+    most = max(accounted.values(), key=len, default=[])
+    suspects = [suspect for suspect, own in accounted.items() if len(own) == len(most) > len(wrong) / 2]
+    tried = [(suspect, scorer.scored([each.reply for each in most], suspect)) for suspect in suspects]
     fitting = [each for each in tried if transcript.prompt_ids or not _evidence(each[1]).has_failed]
-    best = max(fitting, key=lambda each: sum(map(gain_of, (one.scored for one in wrong), each[1])), default=None)
+    best = max(fitting, key=lambda each: sum(map(gain_of, (one.scored for one in most), each[1])), default=None)
     found = transcript.prompt_ids or (
         best and best[0].prompt_ids(scorer.prompter, transcript.request, first.reply.prompt)
     )

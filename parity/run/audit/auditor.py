@@ -148,13 +148,9 @@ class Auditor:
         """Return the result so far. A failure is named here unless it comes with its `fault`."""
         evidence, left_out = self.evidence, +self.left_out
         figures = {"replies": evidence.replies, "tokens": evidence.tokens, "left_out": dict(left_out)}
-        summary = f"{count(evidence.tokens, 'token')} of {evidence.replies:,} replies judged"
-        notes = [
-            f"left out {count(left_out[reason], 'token')}"
-            + (f" in {self.replies_left_out[reason]:,} replies" if reason in self.replies_left_out else "")
-            + f": {reason}"
-            for reason in left_out | self.replies_left_out
-        ]
+        summary = f"{count(evidence.tokens, 'token')} of {count(evidence.replies, 'reply', 'replies')} judged"
+        in_part = (reason for reason in left_out if reason not in self.replies_left_out)
+        notes = self.skipped() + [f"left out {count(left_out[reason], 'token')}: {reason}" for reason in in_part]
         stage = Stage("pass", summary, [], notes, [], figures, self._exhibits(), evidence.curve)
         if self.has_failed or fault:
             places = [each.reply.transcript.where for each in self.worst if each.weighed.impossible]
@@ -169,6 +165,13 @@ class Auditor:
             if evidence.totals[name, 0.0] <= _RULED_OUT
         ]
         return structs.replace(stage, would_catch=evidence.would_catch() + ruled_out)
+
+    def skipped(self) -> list[str]:
+        """Say which replies were left out whole."""
+        return [
+            f"left out {count(self.left_out[reason], 'token')} of {count(replies, 'reply', 'replies')}: {reason}"
+            for reason, replies in self.replies_left_out.items()
+        ]
 
     def _why_inconclusive(self) -> str | None:
         tokens, more = self.evidence.tokens, self.evidence.tokens_to_conclude()

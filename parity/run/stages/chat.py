@@ -67,7 +67,7 @@ def check_chat(session: Session) -> StageOutcome:
     caught = ["any change to a prompt"] if shows["IDs"] else ["a prompt with a token more or less"] * shows["count"]
     caught += [*dict.fromkeys(texts.would_catch), *(each.text for each in stage.would_catch if each.fault != "junk")]
     caught += [f"a prompt of {length:,} tokens that is cut short"] * bool(length)
-    notes = [each for each in stage.notes if " replies: " in each] + texts.notes
+    notes = auditor.skipped() + texts.notes
     wanted = session.job.target.long_prompt
     if wanted and length < 0.9 * wanted - _ROOM:
         notes.append(f"a prompt of {wanted:,} tokens does not fit the model or the server")

@@ -1,13 +1,16 @@
 """The stage `sampling`, and the stage `model` of a server that gives only text."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from msgspec import structs
 
+from parity.engines.transcripts.client import ChatCall
 from parity.engines.transcripts.transcript import Body, sampler_of
 from parity.explain.replies.naming import NamedFault
+from parity.explain.replies.reproducer import ScriptPlan
 from parity.judge.replies.evidence import slightest
 from parity.reference.cases.texts import drawn_text
 from parity.reference.transcripts.suspects import RIVALS
@@ -15,14 +18,16 @@ from parity.run.audit.auditor import Auditor
 from parity.run.rows.add import USER_CASE
 from parity.run.stages.session import Session, StageOutcome, says
 from parity.store.host.console import step
-from parity.store.host.words import count
-from parity.store.records.judgement import CaughtFault, Stage
+from parity.store.host.words import count, quoted
+from parity.store.records.judgement import CaughtFault, Cause, Stage
 from parity.store.workspace.suites import read_suite
 
 _TOKENS = 40
 _SUSPICIOUS, _MOST_ROUNDS = 3, 6
 """Requests go on for as long as there are so many nats of evidence, or too few tokens for a verdict."""
 _GREEDY_REPLIES = 48
+_SAME_BY_CHANCE = 10
+"""A reply that is so many nats from certain does not come three times by chance."""
 
 
 class RequestGroup(NamedTuple):
@@ -36,9 +41,12 @@ class RequestGroup(NamedTuple):
 
 
 def check_sampling(session: Session) -> StageOutcome:
+    if repeating := _same_draws(session):
+        return repeating
     groups = list(_groups(session))
     stages: list[Stage] = []
     caught: list[CaughtFault] = []
+    notes: list[str] = []
     for group in groups:
         auditor, has_verdict = session.auditor(1 / len(groups)), any(each.verdict == "pass" for each in stages)
         with step(f"sampling {group.name}"):
@@ -46,15 +54,34 @@ def check_sampling(session: Session) -> StageOutcome:
         if auditor.has_failed:
             return session.outcome(auditor, _fault(session, auditor, group.name))
         stages.append(auditor.stage())
+        notes += [f"{group.name}, {each}" for each in auditor.skipped()]
         caught += auditor.evidence.would_catch()
         if group.concludes and not has_verdict and stages[-1].verdict != "pass":
             return StageOutcome(structs.replace(stages[-1], summary=f"{group.name}, {stages[-1].summary}"))
     figures = {name: sum(stage.figures[name] for stage in stages) for name in ("replies", "tokens")}
-    notes = list(dict.fromkeys(note for stage in stages for note in stage.notes if " replies: " in note))
     if shown := ", ".join(f"{name}={value:g}" for name, value in session.shown_cut_offs.items()):
         notes.append(f"a request that does not turn them off gets the server's own cut-offs: {shown}")
     summary = f"{count(figures['tokens'], 'token')} of {figures['replies']} replies judged"
     return StageOutcome(Stage("pass", summary, [], notes, slightest(caught), figures, stages[0].exhibits[:2]))
+
+
+def _same_draws(session: Session) -> StageOutcome | None:
+    """Ask one thing a few times without a seed. If the random numbers repeat, no two replies are independent."""
+    if session.has_one_seed:
+        return None
+    request = (
+        session.asking([session.question()]) | session.sampling(temperature=1.2) | session.stream | {"max_tokens": 16}
+    )
+    request.pop("seed", None)
+    first, *others = session.transcripts({f"try {number}": request for number in range(1, 4)}, concurrency=1)
+    judged = next(session.auditor().judge([first]), None) if {each.text for each in others} == {first.text} else None
+    if not judged or judged.weighed.impossible or (nats := float(judged.weighed.surprise.sum())) < _SAME_BY_CHANCE:
+        return None
+    evidence = f"one request without a seed got {quoted(first.text)} three times at temperature 1.2"
+    evidence += f", and the model writes that less than once in {10 ** min(int(nats / math.log(10)), 9):,} times"
+    cause = Cause("sampler", "every request draws the same random numbers", evidence)
+    steps = [(ChatCall(request), {"among": [first.text], "share": [0, math.exp(-_SAME_BY_CHANCE)]})]
+    return StageOutcome(Stage("fail", "3 replies judged", [cause]), lambda: [ScriptPlan(steps, rounds=8)])
 
 
 def _groups(session: Session) -> Iterator[RequestGroup]:

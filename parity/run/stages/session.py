@@ -131,19 +131,25 @@ class Session:
     def shown_cut_offs(self) -> dict[str, float]:
         return sampler_of(self.engine.served.sampler).cut_offs
 
+    @property
+    def has_one_seed(self) -> bool:
+        """Whether the server shows that it gives the same seed to every request that names none."""
+        return self.engine.served.sampler.get("seed") not in _NO_SEED
+
     def sampling(self, **settings: float) -> Body:
         """Return a request's sampling fields, with those of the server's own cut-offs turned off that it shows."""
-        has_one_seed = self.engine.served.sampler.get("seed") not in _NO_SEED
-        seed = {"seed": self.draw.randrange(2**31)} if has_one_seed or self.draw.random() < 0.25 else {}
+        seed = {"seed": self.draw.randrange(2**31)} if self.has_one_seed or self.draw.random() < 0.25 else {}
         return {name: NO_CUT_OFFS[name] for name in self.shown_cut_offs} | seed | settings
 
     def auditor(self, share: float = 1, rivals: Mapping[str, Suspect] | None = None) -> Auditor:
         declared = self.job.target.sampler.over(Sampler(temperature_last=self.is_llama_cpp or None))
         return Auditor(self.scorer, share * self.chance, declared, rivals or {})
 
-    def transcripts(self, requests: Mapping[str, Body], *, shows_prompts: bool = False) -> list[Transcript]:
+    def transcripts(
+        self, requests: Mapping[str, Body], concurrency: int | None = None, *, shows_prompts: bool = False
+    ) -> list[Transcript]:
         """Send the requests, which are keyed by the words that name them."""
-        exchanges = self.client.ask(requests.values())
+        exchanges = self.client.ask(requests.values(), concurrency)
         found = [exchange.transcript(where) for where, exchange in zip(requests, exchanges, strict=True)]
         refusals = {
             each.where: exchange.response["error"]

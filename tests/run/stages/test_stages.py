@@ -9,7 +9,7 @@ from tests.support.chat import causes_of
 QUICK = ("--prompt-count", 4, "--tokens", 8)
 ALL_PASS = {"model": "pass", "chat": "pass", "sampling": "pass", "load": "pass", "images": "not-applicable"}
 WITH_A_SCRIPT = {"start-token-added", "role-in-capitals", "stream-drops-spaces", "stop-string-kept", "default-penalty"}
-WITH_A_SCRIPT |= {"middle-of-prompt-dropped", "top-p-ignored", "temperature-twice"}
+WITH_A_SCRIPT |= {"middle-of-prompt-dropped", "top-p-ignored", "one-seed", "temperature-twice"}
 
 
 def test_a_correct_server_passes_every_stage_within_the_limit_on_requests(chat_user):
