@@ -91,6 +91,7 @@ class ChatServer(ThreadingHTTPServer):
     """`rate` is the share of the replies that a rare fault strikes. `seen` has every request's body."""
 
     request_queue_size = 512
+    auto_class = AutoModelForCausalLM
 
     def __init__(self, model, fault=None, dtype="float32", *, port=0, text_only=False, chat_only=False, rate=0.1):
         super().__init__(("127.0.0.1", port), _Handler)
@@ -99,9 +100,9 @@ class ChatServer(ThreadingHTTPServer):
         self.routes = ["/v1/chat/completions", "/v1/completions"][: 1 if chat_only else 2]
         self.tokenizer = AutoTokenizer.from_pretrained(model)
         self.vocabulary = Vocabulary(self.tokenizer.backend_tokenizer.to_str())
-        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
+        self.model = self.auto_class.from_pretrained(model, dtype=getattr(torch, dtype))
         self.cache_name = cache_argument(self.model)
-        self.context = self.model.config.max_position_embeddings
+        self.context = self.model.config.get_text_config().max_position_embeddings
         self.lock, self.draw, self.seen = threading.Lock(), random.Random(0), []
         self.rows, self.blocks, self.spoiled, self.left_over, self.most_in_flight = {}, set(), set(), [], 0
 
@@ -246,6 +247,8 @@ class _Handler(BaseHTTPRequestHandler):
         if server.fault == "dies" and len(server.rows) > 3:
             return self._whole(500, {"error": {"message": "the engine is dead"}})
         prompt = server.prompt_ids(body)
+        if prompt is None:
+            return self._whole(400, {"error": {"message": "a message's content must be a string"}})
         if len(prompt) >= server.context:
             return self._whole(400, {"error": {"message": "the prompt is longer than the context"}})
         usage = {"prompt_tokens": len(prompt), "prompt_tokens_details": {"cached_tokens": server.cached(prompt)}}

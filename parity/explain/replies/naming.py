@@ -24,7 +24,7 @@ from parity.reference.transcripts.scorer import Scorer
 from parity.reference.transcripts.suspects import PROMPT_SUSPECTS, Suspect
 from parity.store.host.console import step
 from parity.store.host.words import count, quoted
-from parity.store.records.judgement import Cause
+from parity.store.records.judgement import Cause, Picture
 
 OTHER_PROMPT = "the conversation becomes another prompt than the model's template gives"
 OTHER_TOKENS = "the prompt is split into other tokens than the model's"
@@ -36,6 +36,7 @@ class NamedFault:
     cause: Cause
     sampler: SamplerChange | None = None
     """The settings that fit, if they are the cause."""
+    pictures: Sequence[Picture] = ()
 
 
 def name_fault(scorer: Scorer, sample: Sequence[JudgedReply], favoured: Sequence[Suspect] = ()) -> NamedFault:

@@ -17,6 +17,7 @@ from parity.explain.replies.fitting import SamplerChange
 from parity.explain.replies.judged import JudgedReply
 from parity.judge.replies.band import Band
 from parity.judge.replies.scored import chances, shares
+from parity.reference.images.passes import IdsWithImages, decode_with_images
 from parity.reference.transcripts.scorer import Scorer
 from parity.store.host.console import step
 from parity.store.host.files import read_text, write_atomic
@@ -44,7 +45,11 @@ def greedy_step(scorer: Scorer, call: ChatCall) -> tuple[ChatCall, Body]:
     if call.cancel_after or body.get("stop") or scorer.target.sampler.over(scorer.defaults).penalties:
         return call, {}
     asked = Transcript(where="", request=body)
-    [output] = scorer.reference.decode([Request(scorer.prompter.of_transcript(asked).ids, body["max_tokens"])])
+    prompt_ids = scorer.prompter.of_transcript(asked).ids
+    if isinstance(prompt_ids, IdsWithImages):
+        output = decode_with_images(scorer.reference.model, prompt_ids, body["max_tokens"], scorer.ends)
+    else:
+        [output] = scorer.reference.decode([Request(prompt_ids, body["max_tokens"])])
     rounding = scorer.scored([scorer.tokenized(replace(asked, ids=output.ids), asked.sampler)])[0].rounding
     is_near = output.top_logprobs[:, :1] - output.top_logprobs < rounding.firm[:, None]
 

@@ -81,6 +81,10 @@ class Auditor:
     def _judged(self, chunk: list[TokenizedReply]) -> Iterator[JudgedReply]:
         self._tokens_for_rivals += _RIVAL_SHARE * sum(each.cost for each in chunk)
         for reply, scored in zip(chunk, self.scorer.scored(chunk) if chunk else (), strict=True):
+            if reply.prompt.images_digest:
+                from parity.explain.images.trials import likeliest_reading  # it needs Pillow
+
+                reply, scored = likeliest_reading(self.scorer, reply, scored)
             scored = self._with_repeats(reply, scored)
             rivals = {
                 name: self.scorer.chances_under(self._rivals[name], reply, scored) for name in self._worth_trying(reply)
@@ -91,7 +95,11 @@ class Auditor:
 
     def _with_repeats(self, reply: TokenizedReply, scored: ScoredReply) -> ScoredReply:
         """Mark the tokens that are no new sample, and count all that are left out."""
-        repeated, reason, seed = self._repeats.of_context(scored), _REPEATS, reply.transcript.seed
+        repeated, reason, seed = (
+            self._repeats.of_context(scored, reply.prompt.images_digest),
+            _REPEATS,
+            reply.transcript.seed,
+        )
         if seed is not None and not scored.is_greedy and self._repeats.of_seed(seed) and not repeated.all():
             repeated[:], reason = True, "their requests share a seed, so they are not independent"
         if scored.sampler.temperature is None:
@@ -136,6 +144,14 @@ class Auditor:
 
     def fault(self) -> NamedFault:
         """Name the cause of a failure."""
+        wrong = self.wrongly_prompted or [each for each in self.worst if each.weighed.evidence > _PROMISING]
+        if not (wrong and all(each.reply.prompt.images_digest for each in wrong)):
+            return self._fault_of_text()
+        from parity.explain.images.naming import name_either_fault
+
+        return name_either_fault(self.scorer, [*self.sample, *wrong], self._fault_of_text)
+
+    def _fault_of_text(self) -> NamedFault:
         if self.wrongly_prompted:
             return NamedFault(name_wrong_prompt(self.scorer, self.wrongly_prompted))
         favoured = [each for name, each in self._rivals.items() if self.evidence.totals[name, 0.0] > _PROMISING]
@@ -155,7 +171,8 @@ class Auditor:
         if self.has_failed or fault:
             places = [each.reply.transcript.where for each in self.worst if each.weighed.impossible]
             notes += [f"tokens that the model could not have written are in {listed(places)}"] * bool(places)
-            return structs.replace(stage, verdict="fail", causes=[(fault or self.fault()).cause])
+            fault = fault or self.fault()
+            return structs.replace(stage, verdict="fail", causes=[fault.cause], pictures=list(fault.pictures))
         if reason := self._why_inconclusive():
             return structs.replace(stage, verdict="not-run", summary=reason)
         notes += filter(None, [evidence.sharper()])
