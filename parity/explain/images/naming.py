@@ -48,7 +48,7 @@ def stale_variant(replies: list[ImageTrial]) -> ImageVariant:
     return stale(earlier)
 
 
-class FaultSearch:
+class ImageFaultSearch:
     def __init__(self, scorer: Scorer, sample: list[ImageTrial]) -> None:
         self._scorer, prompter = scorer, scorer.prompter
         self._settings = prompter.processor.settings
@@ -185,7 +185,7 @@ def name_image_fault(scorer: Scorer, sample: list[ImageTrial], plain: int = 0, f
         summary = "the image makes no difference: it never reaches the model, or a cache ignores it"
         cause = Cause("image-input", summary, "one text with two different images gets the same log-probabilities")
         return NamedFault(cause, pictures=_pictures(scorer, sample[:1], sample[:1]))
-    search, found, named = FaultSearch(scorer, sample), favoured, None
+    search, found, named = ImageFaultSearch(scorer, sample), favoured, None
     before: list[ImageTrial] = []
     with step("trying faults of the images on the reference"):
         for group in filter(None, (sample[:plain], sorted(sample[plain:], key=_badness)[-_MOST_REPLIES:])):
