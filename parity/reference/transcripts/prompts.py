@@ -2,11 +2,12 @@
 
 import inspect
 import json
+import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from parity.engines.servers.vocabulary import Vocabulary
 from parity.engines.transcripts.images import (
@@ -26,6 +27,7 @@ from parity.reference.model import Reference
 if TYPE_CHECKING:
     from parity.reference.images.processor import ModelProcessor
 
+_DATE_FORM = re.compile(r"""strftime_now\(\s*["']([^"']+)""")
 _MARKS = ("\ue000", "\ue001", "\ue002")
 """Characters for private use, by which a message can be found in a rendered prompt."""
 
@@ -97,20 +99,17 @@ class Prompter:
     def prompt(self, request: Body, now: float | None = None, variants: Variants = ()) -> RenderedPrompt:
         """Return the prompt as transformers makes it at the time `now`. It is unsure if it holds the date."""
         if request.get("messages"):
-            dates: list[str] = []
-
-            def strftime_now(form: str) -> str:
-                dates.append(time.strftime(form, time.gmtime(now)))
-                return dates[-1]
-
             urls = image_urls(request["messages"])
             if not all(map(is_embedded, urls)):
                 raise LeftOut("the prompt names an image by its URL, and parity fetches none")
             if len(urls) > MOST_IMAGES:
                 raise LeftOut(f"the prompt has more than {MOST_IMAGES} images")
-            text = self.render(request, variants, strftime_now=strftime_now)
+            text, is_dated = self.render(request, variants), False
+            for form in _DATE_FORM.findall(str(self.tokenizer.chat_template)):
+                if (today := time.strftime(form)) in text:
+                    text, is_dated = text.replace(today, time.strftime(form, time.gmtime(now)), 1), True
             ids = self.processor.ids(text, urls, variants) if urls else self.encode(text)
-            return RenderedPrompt(text, ids, any(date in text for date in dates))
+            return RenderedPrompt(text, ids, is_dated)
         prompt = request["prompt"]
         if isinstance(prompt, list):
             return RenderedPrompt("", prompt)
@@ -121,7 +120,7 @@ class Prompter:
     def encode(self, text: str, *, special: bool = False) -> list[int]:
         return list(self.tokenizer(text.encode(errors="replace").decode(), add_special_tokens=special)["input_ids"])
 
-    def render(self, request: Body, variants: Variants = (), /, **variables: Any) -> str:
+    def render(self, request: Body, variants: Variants = ()) -> str:
         if not self.has_template:
             raise LeftOut("the model has no chat template")
         own = inspect.signature(self.tokenizer.apply_chat_template).parameters
@@ -134,7 +133,7 @@ class Prompter:
             options["chat_template"] = template
         try:
             messages = [_for_template(each, has_images or self._takes_parts, variants) for each in request["messages"]]
-            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **variables | options))
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except LeftOut:
             raise
         except Exception as error:  # a chat template is a program, and raises what it likes

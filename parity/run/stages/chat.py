@@ -46,7 +46,9 @@ def check_chat(session: Session) -> StageOutcome:
     if not session.has_chat:
         raise NoRoute("the server has no chat route")
     plain = {"temperature": 0, "max_tokens": _TOKENS} | (session.logprobs or session.stream)
-    requests = {name: each | plain for name, each in _conversations(session) if session.is_accepted(each)}
+    conversations = dict(_conversations(session))
+    requests = {name: each | plain for name, each in conversations.items() if session.is_accepted(each)}
+    session.scorer.prompter.prompt(next(iter(conversations.values())))  # a template must take a plain question
     auditor, texts = session.auditor(1 / 2), TextChecks(session)
     with step("trying conversations"):
         replies = session.transcripts(requests, shows_prompts=True)
@@ -68,6 +70,8 @@ def check_chat(session: Session) -> StageOutcome:
     caught += [*dict.fromkeys(texts.would_catch), *(each.text for each in stage.would_catch if each.fault != "junk")]
     caught += [f"a prompt of {length:,} tokens that is cut short"] * bool(length)
     notes = auditor.skipped() + texts.notes
+    if refused_here := [name for name in conversations if name not in requests]:
+        notes.append(f"not tried, since the model's own template refuses it: {listed(refused_here)}")
     wanted = session.job.target.long_prompt
     if wanted and length < 0.9 * wanted - _ROOM:
         notes.append(f"a prompt of {wanted:,} tokens does not fit the model or the server")

@@ -14,6 +14,7 @@ from parity.engines.registry import engine_for
 from parity.engines.servers.engine import ServerEngine
 from parity.engines.servers.served import pinned_config
 from parity.engines.transcripts.images import takes_images
+from parity.engines.transcripts.spelling import LeftOut
 from parity.errors import CannotRun, EngineFailure, ParityError
 from parity.judge.constants import FALSE_ALARMS
 from parity.reference.dequantized.model import DequantizedReference, WrongFiles, reference_for
@@ -174,7 +175,7 @@ def _outcome(session: "Session", name: str) -> "StageOutcome":
     except NoRoute as reason:
         is_optional = session.job.options.stages.where_they_apply and name != "model"
         return StageOutcome(Stage("not-applicable" if is_optional else "not-run", str(reason)))
-    except CannotRun as error:
+    except (CannotRun, LeftOut) as error:
         return StageOutcome(Stage("not-run", str(error).rstrip(".")))
     except EngineFailure as failure:
         cause = Cause("unknown", "the engine failed without a wrong number to go by", f"{failure.code}: {failure}")

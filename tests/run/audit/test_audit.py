@@ -3,11 +3,13 @@
 import functools
 import os
 import random
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
+from testkit.chat_server import TEMPLATE
 from testkit.models import SMOLLM2
 from testkit.sampling import Writer, conversations, write_lines
 from tests.support.chat import causes_of
@@ -101,6 +103,18 @@ def test_a_count_of_prompt_tokens_that_is_off_fails(chat_model, records, audit):
         text = tokenizer.apply_chat_template(each["request"]["messages"], tokenize=False, add_generation_prompt=True)
         each["response"]["usage"] = {"prompt_tokens": len(tokenizer.encode(text)) + 1}
     assert 'adds "<end>" at the start' in audit(replies, expect=1)["causes"][0]["evidence"]
+
+
+def test_a_template_s_date_is_that_of_the_reply(chat_model, audit, tmp_path):
+    dated = shutil.copytree(chat_model, tmp_path / "dated")
+    (dated / "chat_template.jinja").write_text("{{ strftime_now('%A %d %B %Y') }}\n" + TEMPLATE)
+    then = {"created": 1_700_000_000}
+    render = lambda text: "Tuesday 14 November 2023" + text[text.index("\n") :]  # noqa: E731
+    replies = list(
+        Writer(dated).records(chats(24), {"temperature": 0}, render=render, ids=True, logprobs=True, tokens=24)
+    )
+    audit([each | {"response": each["response"] | then} for each in replies], model=dated, expect=0)
+    audit(replies, model=dated, expect=1)
 
 
 def test_too_few_tokens_are_inconclusive(records, audit):
