@@ -199,7 +199,9 @@ def test_only_the_shared_prefix_prompts_may_use_the_prefix_cache(with_cases, roo
 def test_the_servers_tokenizer_is_held_to_the_goldens_prompt_ids(project, server):
     server.hooks["/tokenize"] = lambda body, reply: reply["tokens"].insert(0, 256)
     result = run(project, expect=1)
-    assert list(problems(result)) == ["prompt-tokens"] and "from token 0: [256, " in problems(result)["prompt-tokens"]
+    assert (
+        list(problems(result)) == ["prompt-tokens"] and 'adds "<end>" at the start' in problems(result)["prompt-tokens"]
+    )
     server.hooks["/tokenize"] = lambda *_: (404, {})
     run(project, expect=0)
     server.hooks["/tokenize"] = lambda *_: server.error(500, "no tokenizer")

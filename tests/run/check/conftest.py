@@ -17,7 +17,18 @@ class User(Project):
         self.model, self.prompts = model, prompts
 
     def arguments(self, *options):
-        return ["check", "--model", self.model, "--prompts", self.prompts, "--tokens", 16, *options]
+        return [
+            "check",
+            "--model",
+            self.model,
+            "--prompts",
+            self.prompts,
+            "--tokens",
+            16,
+            "--stages",
+            "model",
+            *options,
+        ]
 
     def check(self, *options, expect):
         return self.parity(*self.arguments(*options), expect=expect)
