@@ -30,7 +30,7 @@ from parity.engines.transcripts.transcript import Transcript, transcripts_of
 from parity.judge.constants import FALSE_ALARMS
 from parity.reference.model import Reference
 from parity.reference.transcripts.scorer import Scorer
-from parity.run.audit.auditor import Auditor
+from parity.run.stages.auditor import Auditor
 from parity.store.records.sampler import Sampler
 from parity.store.records.target_table import make_target
 from parity.store.workspace.pins import make_pin

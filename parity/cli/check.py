@@ -194,7 +194,7 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Judge whether logged replies, greedy or sampled, really came from a model."""
-    from parity.run.audit.entry import audited
+    from parity.run.check.audit import audited
     from parity.run.check.request import CheckRequest
     from parity.store.records.job import StageOptions
 
@@ -247,7 +247,7 @@ def soak(
     from parity.run.check.entry import soaked
     from parity.run.check.request import CheckRequest
     from parity.store.records.job import StageOptions
-    from parity.store.records.row import Soak
+    from parity.store.records.row import SoakLength
 
     if requests and minutes is not None:
         raise BadInput("give either --requests or --minutes.")
@@ -266,7 +266,7 @@ def soak(
         quantized=quantized,
         kv_cache=kv_cache,
         attention_sums=attention_sums,
-        soak=None if minutes else Soak(requests or _SOAK_REQUESTS),
+        soak=None if minutes else SoakLength(requests or _SOAK_REQUESTS),
         sampler=_sampler(settings),
         options=StageOptions(seed, reference_backend, False, reproducer, minutes, transcripts, ends_on_interrupt=True),
         command_line=command_line(context),

@@ -20,7 +20,7 @@ from parity.store.workspace.items import inputs_of
 from parity.store.workspace.job import JobSpec
 from parity.store.workspace.protected import row_items
 from parity.store.workspace.root import Workspace
-from parity.store.workspace.row_kind import kind_of
+from parity.store.workspace.row_kind import kind_of, lacks_shapes
 from parity.store.workspace.rows import read_job
 
 _ONLY_REPORTED = "the dump matches, but it is somebody else's report. Only a run of the engine can pass."
@@ -73,7 +73,7 @@ def ingest(workspace: Workspace, paths: list[Path], policy: RunPolicy) -> list[R
     oldest_first = sorted(checked.values(), key=lambda each: each[0].receipt.created)
     results = []
     for stored, origin in oldest_first:
-        is_doubtful_pass = (origin == "unjudged" or stored.receipt.lacks_shapes) and stored.receipt.verdict == "pass"
+        is_doubtful_pass = (origin == "unjudged" or lacks_shapes(stored.receipt)) and stored.receipt.verdict == "pass"
         own_policy = replace(policy, findings=False) if is_doubtful_pass else policy
         results.append(record(workspace, stored, own_policy, origin))
     staleness = Staleness(workspace)

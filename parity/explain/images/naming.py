@@ -47,7 +47,7 @@ def stale_variant(replies: list[ImageTrial]) -> ImageVariant:
     return stale(earlier)
 
 
-class FaultSearch:
+class ImageFaultSearch:
     def __init__(self, scorer: Scorer, sample: list[ImageTrial]) -> None:
         self._scorer, prompter = scorer, scorer.prompter
         self._settings = prompter.processor.settings
@@ -174,7 +174,7 @@ def name_image_fault(scorer: Scorer, sample: list[ImageTrial], plain: int = 0, f
 
     The first `plain` ones are to plain colours, whose faults are found first. The `favoured` have evidence already.
     """
-    search, found, named = FaultSearch(scorer, sample), favoured, None
+    search, found, named = ImageFaultSearch(scorer, sample), favoured, None
     before: list[ImageTrial] = []
     with step("trying faults of the images on the reference"):
         for group in filter(None, (sample[:plain], sorted(sample[plain:], key=_badness)[-_MOST_REPLIES:])):

@@ -18,7 +18,7 @@ from parity.explain.replies.fitting import (
 from parity.explain.replies.judged import JudgedReply
 from parity.explain.replies.race import DECISIVE, LONG_PROMPT, SuspectRace
 from parity.judge.constants import FALSE_ALARMS
-from parity.judge.replies.evidence import Evidence
+from parity.judge.replies.evidence import ReplyEvidence
 from parity.judge.replies.scored import ScoredReply
 from parity.reference.transcripts.scorer import Scorer
 from parity.reference.transcripts.suspects import PROMPT_SUSPECTS, Suspect
@@ -121,14 +121,14 @@ def name_wrong_prompt(scorer: Scorer, wrong: Sequence[JudgedReply]) -> Cause:
     )
 
 
-def _evidence(replies: Sequence[ScoredReply], chance: float = FALSE_ALARMS) -> Evidence:
-    evidence = Evidence(chance)
+def _evidence(replies: Sequence[ScoredReply], chance: float = FALSE_ALARMS) -> ReplyEvidence:
+    evidence = ReplyEvidence(chance)
     for each in replies:
         evidence.add(each)
     return evidence
 
 
-def _accounts_for(before: Evidence, replies: Sequence[ScoredReply]) -> bool:
+def _accounts_for(before: ReplyEvidence, replies: Sequence[ScoredReply]) -> bool:
     after = _evidence(replies)
     return not after.has_failed or after.peak < _LEFT_UNEXPLAINED * before.peak
 

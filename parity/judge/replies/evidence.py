@@ -53,7 +53,7 @@ class Weighed:
         return list(np.flatnonzero(self.surprise > _ONE_IN_A_MILLION).tolist())
 
 
-class Evidence:
+class ReplyEvidence:
     """The mean over many faults, and over each reply as the one at which the fault begins.
 
     `rivals` name the faults whose chances take another pass of the reference, and come with some of the replies.

@@ -6,7 +6,7 @@ from pathlib import Path
 from parity.errors import BadInput
 from parity.store.records.job import StageOptions
 from parity.store.records.judgement import StageName
-from parity.store.records.row import DEFAULT_TOKENS, Backend, Soak
+from parity.store.records.row import DEFAULT_TOKENS, Backend, SoakLength
 from parity.store.records.sampler import Sampler
 
 
@@ -38,7 +38,7 @@ class CheckRequest:
     reference_url: str | None = None
     stages: list[StageName] | None = None
     long_prompt: int | None = None
-    soak: Soak | None = None
+    soak: SoakLength | None = None
     sampler: Sampler = field(default_factory=Sampler)
     options: StageOptions = field(default_factory=StageOptions)
     accept_incomplete: bool = False

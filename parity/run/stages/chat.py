@@ -7,9 +7,10 @@ from dataclasses import replace
 from msgspec import structs
 
 from parity.engines.transcripts.transcript import Body, Transcript
+from parity.errors import CannotRun
 from parity.explain.replies.naming import OTHER_PROMPT, OTHER_TOKENS, NamedFault
 from parity.reference.cases.texts import drawn_text, log_entry
-from parity.run.audit.auditor import Auditor
+from parity.run.stages.auditor import Auditor
 from parity.run.stages.session import NoRoute, Session, StageOutcome, says
 from parity.run.stages.text import TextChecks
 from parity.store.host.console import step
@@ -47,8 +48,14 @@ def check_chat(session: Session) -> StageOutcome:
         raise NoRoute("the server has no chat route")
     plain = {"temperature": 0, "max_tokens": _TOKENS} | (session.logprobs or session.stream)
     conversations = dict(_conversations(session))
-    requests = {name: each | plain for name, each in conversations.items() if session.is_accepted(each)}
+    requests = {
+        name: each | plain
+        for name, each in conversations.items()
+        if session.is_accepted(each) and session.fits(each | plain)
+    }
     session.scorer.prompter.prompt(next(iter(conversations.values())))  # a template must take a plain question
+    if not requests:
+        raise CannotRun(f"a context of {session.context} tokens has no room for a conversation.")
     auditor, texts = session.auditor(1 / 2), TextChecks(session)
     with step("trying conversations"):
         replies = session.transcripts(requests, shows_prompts=True)
@@ -71,7 +78,7 @@ def check_chat(session: Session) -> StageOutcome:
     caught += [f"a prompt of {length:,} tokens that is cut short"] * bool(length)
     notes = auditor.skipped() + texts.notes
     if refused_here := [name for name in conversations if name not in requests]:
-        notes.append(f"not tried, since the model's own template refuses it: {listed(refused_here)}")
+        notes.append(f"not tried, since the model's own template or context does not take it: {listed(refused_here)}")
     wanted = session.job.target.long_prompt
     if wanted and length < 0.9 * wanted - _ROOM:
         notes.append(f"a prompt of {wanted:,} tokens does not fit the model or the server")
@@ -121,8 +128,7 @@ def _short_fault(session: Session, auditor: Auditor) -> NamedFault:
 
 def _try_long_prompt(session: Session, plain: Body) -> tuple[Auditor, int]:
     """Return the auditor of the longest prompt that the server takes, and its length, or 0 if none is long."""
-    limits = (session.engine.served.context, session.scorer.reference.context)
-    length = min([session.job.target.long_prompt or LONG_PROMPT, *(limit - _ROOM for limit in limits if limit)])
+    length = min(session.job.target.long_prompt or LONG_PROMPT, session.context - _ROOM)
     auditor = session.auditor(1 / 2)
     while length >= min(_SHORTEST_LONG, session.job.target.long_prompt or LONG_PROMPT):
         with step(f"trying a prompt of {length:,} tokens"):

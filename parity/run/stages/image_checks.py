@@ -11,7 +11,7 @@ from parity.engines.transcripts.client import ChatCall
 from parity.engines.transcripts.images import image_urls
 from parity.engines.transcripts.transcript import Body, Transcript
 from parity.errors import CannotRun, EngineFailure
-from parity.explain.images.naming import FaultSearch, name_image_fault, stale_variant
+from parity.explain.images.naming import ImageFaultSearch, name_image_fault, stale_variant
 from parity.explain.images.trials import ImageTrial
 from parity.explain.replies.reproducer import ScriptPlan, greedy_step, plans_for
 from parity.reference.images.drawn import DETAIL, ONE_COLOUR, TWO_IMAGES, DrawnImages
@@ -129,7 +129,7 @@ class ImageChecks:
         if self._has_failed or not loud:
             return
         with step("looking for a fault that fits the errors"):
-            found = FaultSearch(self._session.scorer, self._replies).extended(loud[:2], ())
+            found = ImageFaultSearch(self._session.scorer, self._replies).extended(loud[:2], ())
         if faults := tuple(each for each in found if each not in ALSO_RIGHT):
             self._rivals[_SUSPECTED] = faults
             self._doubtful = list(dict.fromkeys([*map(self._kind_of, loud), *self._doubtful]))

@@ -17,7 +17,7 @@ from parity.engines.transcripts.client import ChatCall, Exchange, Visit, served_
 from parity.engines.transcripts.transcript import Transcript
 from parity.errors import BadInput, EngineFailure
 from parity.explain.replies.reproducer import ScriptPlan
-from parity.run.audit.auditor import Auditor
+from parity.run.stages.auditor import Auditor
 from parity.run.stages.session import Session, StageOutcome
 from parity.run.stages.traffic import Traffic
 from parity.run.stages.trigger import SentRequest, Trigger

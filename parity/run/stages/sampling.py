@@ -15,8 +15,8 @@ from parity.explain.replies.reproducer import ScriptPlan
 from parity.judge.replies.evidence import slightest
 from parity.reference.cases.texts import drawn_text
 from parity.reference.transcripts.suspects import RIVALS
-from parity.run.audit.auditor import Auditor
 from parity.run.rows.add import USER_CASE
+from parity.run.stages.auditor import Auditor
 from parity.run.stages.session import Session, StageOutcome, says
 from parity.store.host.console import step
 from parity.store.host.words import count, quoted
@@ -90,7 +90,10 @@ def _groups(session: Session) -> Iterator[RequestGroup]:
 
     def requests(form: Body, tokens: int = _TOKENS, **settings: float) -> Callable[[], Body]:
         return lambda: (
-            session.asking([session.question()]) | session.sampling(**settings) | form | {"max_tokens": tokens}
+            session.asking([session.question()])
+            | session.sampling(**settings)
+            | form
+            | {"max_tokens": min(tokens, session.context // 4)}
         )
 
     stream = session.stream

@@ -16,7 +16,7 @@ from parity.judge.replies.alternatives import NO_CUT_OFFS
 from parity.reference.cases.texts import drawn_text
 from parity.reference.transcripts.scorer import Scorer
 from parity.reference.transcripts.suspects import Suspect
-from parity.run.audit.auditor import Auditor
+from parity.run.stages.auditor import Auditor
 from parity.store.records.judgement import Stage
 from parity.store.records.sampler import Sampler
 from parity.store.workspace.job import JobSpec
@@ -24,6 +24,8 @@ from parity.store.workspace.job import JobSpec
 Messages = list[Body]
 
 _CANDIDATES = 5
+_LONGEST_PREAMBLE = 512
+"""The tokens that a template may add by itself."""
 _NO_SEED = (None, -1, 2**32 - 1)
 _TASKS = ("Go on with this: ", "Write a few lines that begin: ", "Make up a story from this: ", "What comes next? ")
 
@@ -86,6 +88,16 @@ class Session:
     def takes_system(self) -> bool:
         return self.is_accepted({"messages": [says("system", "Be brief."), says("user", "Hello")]})
 
+    @cached_property
+    def context(self) -> int:
+        """The most tokens that both the model and the server take in one request."""
+        return min(filter(None, (self.engine.served.context, self.scorer.reference.context)), default=1 << 24)
+
+    def fits(self, request: Body) -> bool:
+        """Return whether a request leaves room for its reply. Only one that is nearly too long is tokenized."""
+        room = self.context - request["max_tokens"] - 1
+        return len(str(request)) + _LONGEST_PREAMBLE < room or len(self.scorer.prompter.prompt(request).ids) < room
+
     def is_accepted(self, request: Body) -> bool:
         """Return whether the model's own template takes a conversation."""
         try:
@@ -125,7 +137,8 @@ class Session:
     def question(self) -> Body:
         """Return a user's message that has many good answers."""
         task = self.draw.choice(_TASKS) if self.has_chat else ""
-        return says("user", task + drawn_text(self.draw, self.draw.randrange(1000)).rstrip())
+        text = task + drawn_text(self.draw, self.draw.randrange(1000))
+        return says("user", text[: self.context // 3].rstrip())
 
     @cached_property
     def shown_cut_offs(self) -> dict[str, float]:

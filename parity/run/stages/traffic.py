@@ -18,9 +18,8 @@ class Traffic:
 
     def __init__(self, session: Session, *, is_burst: bool) -> None:
         self._session, self._draw, self._is_burst = session, session.draw, is_burst
-        limits = [session.engine.served.context, session.scorer.reference.context]
         self._logprobs, self._stream = session.logprobs, session.stream  # these ask the server, which must be idle
-        self._context = min(filter(None, limits), default=1 << 20)
+        self._context = session.context
         self._entry_tokens = len(session.scorer.prompter.encode(log_entry(100))) + 4
         self._openings = deque((self.opening() for _ in range(2 if is_burst else _OPENINGS)), _OPENINGS)
 
@@ -58,19 +57,18 @@ class Traffic:
         return settings | lists | (self._stream if is_streamed else {})
 
     def _visit(self, messages: Messages, questions: Messages, settings: list[Body], cancel_after: int | None) -> Visit:
-        asking = self._session.asking
         if cancel_after:  # the user stops the reply, and asks for another
-            stopped = (
-                asking([*messages, questions[0]])
-                | settings[0]
-                | self._stream
-                | {"max_tokens": min(96, self._context // 8)}
-            )
-            yield ChatCall(stopped, cancel_after)
+            fields = settings[0] | self._stream | {"max_tokens": min(96, self._context // 8)}
+            yield ChatCall(self._request([*messages, questions[0]], fields), cancel_after)
             questions = [says("user", f"No, shorter. {questions[0]['content']}"), *questions[1:]]
         for question, fields in zip(questions, settings, strict=True):
-            exchange = yield ChatCall(asking([*messages, question]) | fields)
+            exchange = yield ChatCall(self._request([*messages, question], fields))
             messages = [*messages, question, answer_in(exchange)]
+
+    def _request(self, messages: Messages, fields: Body) -> Body:
+        """A conversation that has outgrown the context begins anew."""
+        request = self._session.asking(messages) | fields
+        return request if self._session.fits(request) else self._session.asking(messages[-1:]) | fields
 
 
 def answer_in(exchange: Exchange) -> Body:

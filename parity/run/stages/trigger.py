@@ -14,7 +14,7 @@ from parity.engines.transcripts.client import ChatCall, Exchange, Visit, next_ca
 from parity.engines.transcripts.transcript import Body, Transcript
 from parity.explain.replies.naming import NamedFault
 from parity.explain.replies.reproducer import ScriptPlan, greedy_step
-from parity.run.audit.auditor import Auditor
+from parity.run.stages.auditor import Auditor
 from parity.run.stages.session import Session, StageOutcome, says
 from parity.run.stages.traffic import Traffic, answer_in
 from parity.store.host.console import step

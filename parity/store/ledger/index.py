@@ -21,6 +21,7 @@ from parity.store.records.judgement import Verdict
 from parity.store.records.receipt import Identity, Receipt
 from parity.store.workspace.cache import MIN_AGE_NS, Stamp, read_cache, stamp_of, write_cache
 from parity.store.workspace.root import Workspace
+from parity.store.workspace.row_kind import lacks_shapes
 
 if TYPE_CHECKING:
     from sqlite_utils import Database
@@ -88,7 +89,7 @@ class ReceiptSummary:
             seconds=receipt.seconds,
             inconclusive=judgement.inconclusive,
             would_catch=[fault.text for fault in judgement.would_catch],
-            lacks_shapes=receipt.lacks_shapes,
+            lacks_shapes=lacks_shapes(receipt),
         )
 
 

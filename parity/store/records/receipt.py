@@ -156,11 +156,6 @@ class Receipt(Record):
         return "outside-image" if self.has_label(Label.OUTSIDE_IMAGE) else "some-cases"
 
     @property
-    def lacks_shapes(self) -> bool:
-        """Whether it speaks for a whole kernel target but drew no shapes, like every run of the first releases."""
-        return self.kernel is not None and self.kernel.shape_seed is None and not self.partial
-
-    @property
     def build(self) -> str:
         """A digest of the software under test. Another machine alone does not change it."""
         ran = self.identity

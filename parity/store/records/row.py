@@ -101,7 +101,7 @@ class Reported(Record):
     executable_sha256: Sha256 | None = None
 
 
-class Soak(Record):
+class SoakLength(Record):
     requests: Annotated[int, Meta(ge=1, le=10**8)]
 
 
@@ -140,7 +140,7 @@ class Target(Record):
     """What a float16 engine keeps attention's running sum in. The default is float32, but for llama.cpp's servers."""
     stages: Annotated[list[StageName], Meta(min_length=1)] | None = None
     """The stages of `parity check` that a run of its server has. The default is `model` alone."""
-    soak: Soak | None = None
+    soak: SoakLength | None = None
     sampler: Sampler = Sampler()
     """The settings that its server is meant to apply where a request names none."""
     long_prompt: Annotated[int, Meta(ge=64, le=2**24)] | None = None

@@ -112,6 +112,11 @@ def kind_name(subject: Row | Receipt) -> str:
     return subject.kind or ("kernel" if subject.kernel else "model")
 
 
+def lacks_shapes(receipt: Receipt) -> bool:
+    """Return whether a run speaks for a whole kernel target but drew no shapes, as in the first releases."""
+    return receipt.kernel is not None and receipt.kernel.shape_seed is None and not receipt.partial
+
+
 def kind_of(subject: Row | Receipt, where: str = "") -> RowKind:
     name = kind_name(subject)
     if name not in ROW_KINDS:

@@ -7,7 +7,7 @@ from transformers.generation import logits_process as steps
 
 from parity.judge.replies.alternatives import REPLY_FAULTS
 from parity.judge.replies.band import Band
-from parity.judge.replies.evidence import Evidence
+from parity.judge.replies.evidence import ReplyEvidence
 from parity.judge.replies.scored import Rounding, ScoredReply
 from parity.reference.transcripts.passes import tabulated
 from parity.store.records.sampler import Sampler
@@ -87,7 +87,7 @@ def replies(declared, actual, count, seed):
 
 
 def evidence_of(*runs):
-    evidence = Evidence(0.001)
+    evidence = ReplyEvidence(0.001)
     for run in runs:
         for reply in run:
             evidence.add(reply)

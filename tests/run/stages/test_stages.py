@@ -86,6 +86,8 @@ def test_a_stage_that_cannot_run_is_no_pass(chat_user, tiny_model):
         assert "no chat route" in chat_user.on(server, "check", "--stages", "chat", expect=3).out
     with serving(tiny_model) as server:
         chat_user.model = tiny_model
+        result = chat_user.on(server, "check", *QUICK, "--json", expect=0).result  # no template, and a short context
+        assert result["stages"] == ALL_PASS | {"chat": "not-applicable"}
         assert "none of these stages applies" in chat_user.on(server, "check", "--stages", "chat", expect=3).out
         assert "Did you mean 'chat'?" in chat_user.on(server, "check", "--stages", "chats", expect=2).err
 

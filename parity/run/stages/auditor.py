@@ -14,7 +14,7 @@ from parity.explain.replies.fitting import fit_sampler
 from parity.explain.replies.judged import JudgedReply
 from parity.explain.replies.naming import NamedFault, name_fault, name_wrong_prompt
 from parity.judge.replies.doubts import Repeats
-from parity.judge.replies.evidence import Evidence
+from parity.judge.replies.evidence import ReplyEvidence
 from parity.judge.replies.scored import ScoredReply
 from parity.reference.transcripts.scorer import Scorer, TokenizedReply
 from parity.reference.transcripts.suspects import RIVALS, Suspect
@@ -40,7 +40,7 @@ class Auditor:
         self, scorer: Scorer, chance: float, declared: Sampler, rivals: Mapping[str, Suspect] = RIVALS
     ) -> None:
         self.scorer, self._declared, self._rivals = scorer, declared, rivals
-        self.evidence = Evidence(chance, list(rivals))
+        self.evidence = ReplyEvidence(chance, list(rivals))
         self.left_out = Counter[str]()
         """Tokens, by the reason."""
         self.replies_left_out = Counter[str]()

@@ -45,7 +45,7 @@ def _with_readable_images(files: TranscriptFiles) -> Iterator[Transcript]:
 
 
 def _audit(job: JobSpec, files: TranscriptFiles, total: int | None) -> Stage:
-    from parity.run.audit.auditor import Auditor
+    from parity.run.stages.auditor import Auditor
 
     def counted() -> Iterator[Transcript]:
         with step("scoring replies", total) as scoring:

@@ -1,1 +1,0 @@
-"""The one path from transcripts to a verdict, and `parity audit`, which feeds it from files."""
