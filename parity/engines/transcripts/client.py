@@ -40,7 +40,8 @@ class Exchange:
     @cached_property
     def response(self) -> Any:
         """The body, or a stream's chunks. Raise EngineFailure if the server has failed, and not only refused."""
-        if self.reply.refused or self.reply.never_started or _NOT_UTF8 in self.reply.body[-4096:]:
+        is_not_text = _NOT_UTF8 in self.reply.body[-4096:]
+        if self.reply.refused or self.reply.never_started or (is_not_text and not self.reply.ok):
             return {"error": self.reply.error_message()}
         if not self.reply.ok:
             raise EngineFailure("server-error", self.reply.error_message())
@@ -51,6 +52,8 @@ class Exchange:
             chunks = []
         if not chunks:
             raise EngineFailure("malformed", f"the reply is not JSON: '{excerpt(self.reply.body)}'")
+        if is_not_text and chunks[-1].get("error"):
+            chunks[-1] = {"choices": [{"text": "\ufffd", "finish_reason": "length"}]}
         if error := chunks[-1].get("error"):
             raise EngineFailure("server-error", f"the server ended a reply with an error: {excerpt(str(error))}")
         return chunks if self.call.body.get("stream") else chunks[0]

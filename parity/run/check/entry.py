@@ -30,7 +30,7 @@ from parity.run.measure import LoadedTarget
 from parity.run.pipeline import make_receipt, run_jobs
 from parity.run.record import RunPolicy
 from parity.run.result import RunResult
-from parity.run.rows.add import USER_CASE, case_table
+from parity.run.rows.add import case_table
 from parity.run.stages.entry import measure_stages, uses_oracle
 from parity.store.host.console import note
 from parity.store.host.files import read_bytes
@@ -47,7 +47,7 @@ from parity.store.workspace.oracles import pack
 from parity.store.workspace.pins import config_file, make_pin, resolve
 from parity.store.workspace.root import Workspace
 from parity.store.workspace.rows import render_row, row_path
-from parity.store.workspace.suites import parse_prompts, render_prompts, with_tokens
+from parity.store.workspace.suites import USER_CASE, parse_prompts, render_prompts, with_tokens
 
 _LEAST_PROBABILITY = 1e-6
 """The rest of the vocabulary counts as at least this likely, since a float32 sum cannot resolve less."""

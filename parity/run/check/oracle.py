@@ -11,12 +11,11 @@ from parity.reference.cases.texts import ENOUGH_TOKENS, varied
 from parity.reference.model import Reference
 from parity.run.check.request import CheckRequest
 from parity.run.check.target import FoundServer
-from parity.run.rows.add import USER_CASE
 from parity.store.records.golden import Expected
 from parity.store.records.oracle import Oracle
 from parity.store.records.row import REFERENCE_DTYPES, Pin, Prompt, Row, Suite, Target
 from parity.store.workspace.root import Workspace
-from parity.store.workspace.suites import with_tokens
+from parity.store.workspace.suites import USER_CASE, with_tokens
 
 _OF_WHOLE_MODEL = [fault.name for fault in (*CONSTANTS, INT8)]
 _FINGERPRINT_POSITIONS = 224

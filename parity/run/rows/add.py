@@ -29,9 +29,8 @@ from parity.store.workspace.pins import files_but_weights, make_pin
 from parity.store.workspace.root import Workspace
 from parity.store.workspace.rows import render_row, row_names, row_path
 from parity.store.workspace.seeded import RECIPE, materialize_tiny, recipe_file
-from parity.store.workspace.suites import parse_prompts, render_prompts, with_tokens
+from parity.store.workspace.suites import USER_CASE, parse_prompts, render_prompts, with_tokens
 
-USER_CASE = "prompts"
 DEFAULT_TARGETS = {
     backend + suffix: Target("transformers", backend, dtype)
     for suffix, dtype in (("", "float32"), ("-bf16", "bfloat16"))

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from parity.engines.file import PADDING, parse_dump, parse_i32, parse_npy, without_padding
 from parity.errors import BadInput
 from parity.judge.sanity import badly_ended, end_of, malformed
-from parity.run.rows.add import USER_CASE, case_table, check_free, write_row
+from parity.run.rows.add import case_table, check_free, write_row
 from parity.run.rows.init import template
 from parity.store.host.console import note
 from parity.store.host.files import read_bytes
@@ -28,7 +28,7 @@ from parity.store.records.trace import Output
 from parity.store.workspace.goldens import anchor_path, oracle_path, pin_digest
 from parity.store.workspace.root import Workspace
 from parity.store.workspace.rows import parse_row
-from parity.store.workspace.suites import suite_digest, with_tokens
+from parity.store.workspace.suites import USER_CASE, suite_digest, with_tokens
 
 Rows = list[list[int]]
 

@@ -15,13 +15,12 @@ from parity.explain.replies.reproducer import ScriptPlan
 from parity.judge.replies.evidence import slightest
 from parity.reference.cases.texts import drawn_text
 from parity.reference.transcripts.suspects import RIVALS
-from parity.run.rows.add import USER_CASE
 from parity.run.stages.auditor import Auditor
 from parity.run.stages.session import Session, StageOutcome, says
 from parity.store.host.console import step
 from parity.store.host.words import count, quoted
 from parity.store.records.judgement import CaughtFault, Cause, Stage
-from parity.store.workspace.suites import read_suite
+from parity.store.workspace.suites import USER_CASE, read_suite
 
 _TOKENS = 40
 _SUSPICIOUS, _MOST_ROUNDS = 3, 6

@@ -59,6 +59,7 @@ class Traffic:
     def _visit(self, messages: Messages, questions: Messages, settings: list[Body], cancel_after: int | None) -> Visit:
         if cancel_after:  # the user stops the reply, and asks for another
             fields = settings[0] | self._stream | {"max_tokens": min(96, self._context // 8)}
+            fields |= {"seed": fields["seed"] // 2} if "seed" in fields else {}
             yield ChatCall(self._request([*messages, questions[0]], fields), cancel_after)
             questions = [says("user", f"No, shorter. {questions[0]['content']}"), *questions[1:]]
         for question, fields in zip(questions, settings, strict=True):

@@ -19,6 +19,8 @@ _JSON_LINE = re.compile(r'\s*\{\s*"(text|ids|messages|tokens|batch)"\s*:')
 _JSON_ARRAY = re.compile(r'\s*\[\s*["{].*["}]\s*\]\s*\Z', re.DOTALL)
 _CSV_HEADER = re.compile(r'(?i)"?(prompts?|text)"?|("?([a-z_]\w*)?"?[,;\t])+"?[a-z_]\w*"?')
 
+USER_CASE = "prompts"
+
 
 def parse_prompts(data: bytes, where: str) -> list[Prompt]:
     """Parse a prompt file. Blank lines are skipped, and in a text file all else on a line is part of its prompt."""
