@@ -13,7 +13,7 @@ from parity.explain.replies.fitting import CLEAR_GAIN
 from parity.explain.replies.judged import JudgedReply
 from parity.explain.replies.naming import NamedFault
 from parity.judge.constants import FALSE_ALARMS
-from parity.judge.replies.evidence import Evidence
+from parity.judge.replies.evidence import ReplyEvidence
 from parity.judge.replies.leaning import signed_errors
 from parity.judge.replies.scored import ScoredReply
 from parity.reference.images.passes import ImageVariant, Variants, varied
@@ -163,7 +163,7 @@ def _drift(trials: list[ImageTrial]) -> float:
 
 
 def _accounts_for(before: list[ImageTrial], after: list[ImageTrial]) -> bool:
-    evidence = Evidence(FALSE_ALARMS)
+    evidence = ReplyEvidence(FALSE_ALARMS)
     for each in after:
         evidence.add(each.scored)
     is_small = _drift(after) < _LEFT_UNEXPLAINED * _drift(before)

@@ -10,7 +10,7 @@ from parity.explain.replies.fitting import closeness, likelihood
 from parity.explain.replies.judged import JudgedReply
 from parity.judge.constants import FALSE_ALARMS
 from parity.judge.noise import drift_of
-from parity.judge.replies.evidence import Evidence
+from parity.judge.replies.evidence import ReplyEvidence
 from parity.judge.replies.leaning import lean
 from parity.judge.replies.scored import ScoredReply
 from parity.reference.images.passes import IdsWithImages, Variants
@@ -34,7 +34,7 @@ class ImageTrial:
 
     @cached_property
     def judged(self) -> JudgedReply:
-        return JudgedReply(self.reply, Evidence(FALSE_ALARMS).add(self.scored))
+        return JudgedReply(self.reply, ReplyEvidence(FALSE_ALARMS).add(self.scored))
 
     @property
     def ids(self) -> IdsWithImages:
