@@ -4,6 +4,7 @@ python -m benchmarks.audit write FOLDER     SmolLM2's replies with each fault, a
 python -m benchmarks.audit faults FOLDER    audits them, beside a rule on the mean log-probability
 python -m benchmarks.audit alarms           correct samplers on tiny models
 python -m benchmarks.audit speed FOLDER     beside a plain forward pass, and with ten times the transcripts
+python -m benchmarks.audit served GGUF      SmolLM2's replies from a real llama-server
 python -m benchmarks.audit large FOLDER     the same for random weights in the shape of an 8B model, on a GPU
 """
 
@@ -17,10 +18,12 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import httpx
 import numpy as np
 import torch
 
@@ -35,8 +38,10 @@ from parity.store.records.sampler import Sampler
 from parity.store.records.target_table import make_target
 from parity.store.workspace.pins import make_pin
 from parity.store.workspace.root import Workspace
+from testkit import llama
 from testkit.chat_server import save_tiny_chat
 from testkit.models import SMOLLM2, byte_tokenizer
+from testkit.project import Project
 from testkit.sampling import Writer, conversations, without_system, write_lines
 
 TOKENS = 4000
@@ -209,6 +214,24 @@ def speed(folder):
         print(f"{len(files)} files, {result['verdict']}: {time.perf_counter() - started:.1f} s, {peak / 1e6:.2f} GB")
 
 
+def served(gguf):
+    """A real llama-server's replies as it gives them, with its default cut-offs declared and not."""
+    quantized = ("--quantized", gguf) if "f16" not in gguf.name.lower() else ("--dtype", "float16")
+    cut_offs = [each for setting in ("top_k=40", "top_p=0.95", "min_p=0.05") for each in ("--sampler", setting)]
+    with tempfile.TemporaryDirectory() as scratch:
+        with llama.running(gguf) as url, httpx.Client(base_url=url, timeout=600, trust_env=False) as client:
+
+            def record(chat):
+                request = {"messages": chat, "max_tokens": 100, **DECLARED}
+                return {"request": request, "response": client.post("/v1/chat/completions", json=request).json()}
+
+            write_lines(Path(scratch, "log.jsonl"), ThreadPoolExecutor(16).map(record, conversations(32, 0)))
+        for options in (cut_offs, ()):
+            print(
+                Project(scratch).parity("audit", "--model", SMOLLM2, "log.jsonl", *quantized, *options).out, flush=True
+            )
+
+
 def large(folder, shape, backend, replies=64, tokens=192):
     """Random weights answer prompts of 64 tokens in bfloat16. The times leave out loading the model."""
     from transformers import AutoModelForCausalLM
@@ -242,7 +265,7 @@ def large(folder, shape, backend, replies=64, tokens=192):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=("write", "faults", "alarms", "speed", "large"))
+    parser.add_argument("part", choices=("write", "faults", "alarms", "speed", "served", "large"))
     parser.add_argument("--shape", choices=SHAPES, default="8b")
     parser.add_argument("--backend", default="cuda")
     parser.add_argument("folder", type=Path, nargs="?")
@@ -256,6 +279,7 @@ def main():
         "faults": lambda: faults(given.folder, given.only),
         "alarms": lambda: alarms(given.each, given.long),
         "speed": lambda: speed(given.folder),
+        "served": lambda: served(given.folder.resolve()),
         "large": lambda: large(given.folder, given.shape, given.backend),
     }
     parts[given.part]()

@@ -18,7 +18,7 @@ from parity.store.records.oracle import Floats
 Bet = tuple[str, float]
 """A fault's name and size."""
 
-LOGPROBS: Bet = ("logprobs", 0)
+_OF_LOGPROBS: list[Bet] = [("sudden-logprobs", 0), ("steady-logprobs", 0)]
 _RARE_REPLIES = (0.001, 0.02)
 """Further bets are that these shares of the replies have some fault, and the others none."""
 _NAMED = [fault for fault in REPLY_FAULTS if fault.words and fault is not COLDER]
@@ -62,7 +62,7 @@ class ReplyEvidence:
     def __init__(self, chance: float, rivals: Sequence[str] = ()) -> None:
         self.limit = -math.log(chance)
         faults = [(fault.name, size) for fault in REPLY_FAULTS for size in fault.sizes]
-        self._bets = [*faults, LOGPROBS, *((name, 0.0) for name in rivals)]
+        self._bets = [*faults, *_OF_LOGPROBS, *((name, 0.0) for name in rivals)]
         self._growing = np.full(len(self._bets) + len(_RARE_REPLIES), -np.inf)
         self._expected: dict[Bet, float] = defaultdict(float)
         self.totals: dict[Bet, float] = defaultdict(float)
@@ -79,7 +79,7 @@ class ReplyEvidence:
     def add(self, reply: ScoredReply, rivals: Mapping[str, Floats] | None = None) -> Weighed:
         """Weigh the next reply. `rivals` has the chances of its columns under some of those faults."""
         band, errors = Band.of(reply), logprob_errors(reply)
-        found = {LOGPROBS: logprob_evidence(reply, errors)}
+        found = dict(zip(_OF_LOGPROBS, logprob_evidence(reply, errors), strict=True))
         faults = {(name, 0.0): chances for name, chances in (rivals or {}).items()}
         for fault in REPLY_FAULTS if reply.sampler.temperature is not None else ():
             made = ((size, fault.chances(band, size)) for size in fault.sizes)

@@ -11,6 +11,7 @@ from parity.store.records.oracle import Floats
 
 _OF_WHOLE_REPLY = 0.7
 """A whole reply's error scatters less than one position's, by this factor on its logarithm."""
+_STEADY = 0.3
 
 
 def logprob_errors(reply: ScoredReply) -> Floats:
@@ -38,14 +39,18 @@ def _errors(reply: ScoredReply, temperature: float) -> Floats:
     return np.asarray(np.where(counts > 1, spread, alone))
 
 
-def logprob_evidence(reply: ScoredReply, errors: Floats) -> float:
-    """Return the evidence in a reply's errors, in nats. Its positions share a cache, so they count as one sample."""
+def logprob_evidence(reply: ScoredReply, errors: Floats) -> tuple[float, float]:
+    """Return the evidence in nats that this reply's errors are far too large, and that every reply's are somewhat so.
+
+    A reply's positions share a cache, so they count as one sample.
+    """
     if not (known := ~np.isnan(errors)).any():
-        return 0
+        return 0, 0
     ratios = errors[known] / reply.rounding.level[known] / np.sqrt(DRIFT_PER_NOISE)
     unit = replace(reply.rounding, level=np.ones(1))
     of_worst = known.sum() * unit.chance(ratios.max().reshape(1, 1)).item()
     of_whole = unit.chance(np.array([[drift_of(ratios)]]), _OF_WHOLE_REPLY if known.sum() > 3 else 1).item()
-    # 1 / (p (1 - ln p)^2) has a mean of one if p is uniform.
+    # If p is uniform, 1 / (p (1 - ln p)^2) has a mean of one, and so has k p^(k - 1).
     rarities = -np.log(np.minimum(2 * np.array([of_worst, of_whole]), 1))
-    return float(np.logaddexp.reduce(rarities - 2 * np.log1p(rarities)) - np.log(2))
+    sudden = np.logaddexp.reduce(rarities - 2 * np.log1p(rarities)) - np.log(2)
+    return float(sudden), float(np.log(_STEADY) + (1 - _STEADY) * rarities[1])

@@ -144,7 +144,7 @@ class ImageChecks:
             stage = structs.replace(stage, verdict="not-run", summary=f"it seems that {words}, but not beyond doubt")
         caught += ["an image token more or less"] * any(each.reply.transcript.prompt_count for each in self._replies)
         readings = {each.words for trial in self._replies for each in trial.ids.images.variants}
-        notes = [each for each in stage.notes if " replies: " in each]
+        notes = self._auditor.skipped()
         notes += [f"{words}, which is allowed" for words in sorted(readings)]
         would_catch = [CaughtFault("image-input", name) for name in caught if stage.verdict == "pass"]
         return structs.replace(stage, notes=notes, would_catch=would_catch, figures=stage.figures | self._figures())

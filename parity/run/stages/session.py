@@ -95,7 +95,7 @@ class Session:
 
     def fits(self, request: Body) -> bool:
         """Return whether a request leaves room for its reply. Only one that is nearly too long is tokenized."""
-        room = self.context - request["max_tokens"] - 1
+        room: int = self.context - request["max_tokens"] - 1
         return len(str(request)) + _LONGEST_PREAMBLE < room or len(self.scorer.prompter.prompt(request).ids) < room
 
     def is_accepted(self, request: Body) -> bool:

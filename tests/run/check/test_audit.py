@@ -85,6 +85,16 @@ def test_wrong_logprobs_fail_although_the_tokens_are_right(records, audit):
     assert causes_of(audit(replies, "--dtype", "float32", expect=1)) == ["unfaithful"]
 
 
+def test_logprobs_that_are_all_a_few_times_too_noisy_fail(records, audit):
+    replies, draw = records({"temperature": 0}, 20, ids=True, logprobs=True), random.Random(0)
+    audit(replies, expect=0)
+    for reply in replies:
+        for entry in reply["response"]["choices"][0]["logprobs"]["content"]:
+            for candidate in entry["top_logprobs"]:
+                candidate["logprob"] += draw.gauss(0, 0.2)
+    audit(replies, expect=1)
+
+
 def test_one_impossible_token_is_pointed_to(records, audit):
     replies = records({"temperature": 0}, dtype="float32", ids=True)
     long = next(each for each in replies[20:] if len(each["response"]["choices"][0]["token_ids"]) > 9)
