@@ -86,7 +86,7 @@ def check(
     long_prompt: Annotated[
         int | None,
         typer.Option(
-            "--context", metavar="N", min=64, max=2**24, help="The tokens of the longest prompt. Default: 4400."
+            "--context", metavar="N", min=64, max=2**24, help="The tokens of the longest prompt. Default: 4250."
         ),
     ] = None,
     settings: _Settings = None,

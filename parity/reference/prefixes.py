@@ -35,9 +35,12 @@ def sequences_to_cache(sequences: Sequence[ForcedSequence]) -> list[ForcedSequen
 class SharedPrefix:
     """Keeps the cache of the latest prefix, and extends it for a longer one. The model must not change meanwhile."""
 
-    def __init__(self, model: Any, prompts: Sequence[list[int]] | None = None) -> None:
-        """If the `prompts` are known, a cache is kept only for a prefix that several of them have."""
-        self._model, self._prompts = model, prompts
+    def __init__(self, model: Any, prompts: Sequence[list[int]] | None = None, part: int = PART_TOKENS) -> None:
+        """If the `prompts` are known, a cache is kept only for a prefix that several of them have.
+
+        A prefix is fed `part` tokens at a time.
+        """
+        self._model, self._prompts, self._part = model, prompts, part
         self._ids: list[int] = []
         self._cache: Any = None
         # A cache of full attention can be cut back to the prefix after use, which spares a second copy of it.
@@ -54,8 +57,8 @@ class SharedPrefix:
             self._cache.crop(-surplus)
         stepper = Stepper(self._model, self._row([1] * len(self._ids)), 0)
         stepper.cache, start, self._ids, self._cache = self._cache, len(self._ids), [], None
-        for at in range(start, len(prefix), PART_TOKENS):
-            stepper.extend(self._row(prefix[at : at + PART_TOKENS]))
+        for at in range(start, len(prefix), self._part):
+            stepper.extend(self._row(prefix[at : at + self._part]))
         if self._prompts is None or sum(each[: len(prefix)] == prefix for each in self._prompts) > 1:
             self._ids, self._cache = prefix, stepper.cache if self._can_crop else copy.deepcopy(stepper.cache)
         return stepper

@@ -21,6 +21,8 @@ from parity.store.records.oracle import Floats, Ints
 
 _LEAST_SHARED, _SHARED_STEP = 128, 32
 _LONGEST_WHOLE = 2048
+_PREFIX_PART = 4608
+"""Fused attention is quickest on a part that has no cache before it, and its memory grows only with the length."""
 _CPU_ROWS = 16
 """So many rows of logits stay in a CPU's cache while they are sorted into groups."""
 
@@ -47,9 +49,10 @@ def logits_along(model: Any, texts: Sequence[Text], *, in_parts: bool) -> Iterat
             yield np.array(each.lines), prompt_ids.images.logits(model, prompt_ids, ids)
         else:
             of_text.append(each)
+    is_eager = model.config._attn_implementation == "eager"
     ordered = sorted(of_text, key=lambda each: each.ids)
     common = [0, *(first_difference(one.ids, other.ids) for one, other in pairwise(ordered)), 0]
-    whole, shared = [], SharedPrefix(model)
+    whole, shared = [], SharedPrefix(model, part=PART_TOKENS if is_eager else _PREFIX_PART)
     for number, each in enumerate(ordered):
         prompt = len(each.ids) - len(each.lines)
         prefix = min(max(common[number : number + 2]), prompt) // _SHARED_STEP * _SHARED_STEP

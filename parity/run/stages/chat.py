@@ -17,7 +17,7 @@ from parity.store.host.console import step
 from parity.store.host.words import listed
 from parity.store.records.judgement import CaughtFault, Cause, Stage
 
-LONG_PROMPT = 4400
+LONG_PROMPT = 4250
 """Long enough to cross the limits at which servers most often cut a prompt: 2,048 and 4,096 tokens."""
 _TOKENS, _ROOM = 24, 64
 _SHORTEST_LONG = 192
