@@ -110,7 +110,7 @@ def sender(requests=4000):
         spool.truncate(0)
 
     with tempfile.TemporaryDirectory() as scratch, patch.object(LoadRun, "_send", only_send):
-        model = save_tiny_chat(Path(scratch, "model"))
+        model = save_tiny_chat(Path(scratch, "model"), max_position_embeddings=32768)
         options = ("--url", url, "--engine", "openai", "--requests", requests, "--concurrency", STREAMS)
         Project(scratch).parity("soak", "--model", model, *options, expect=3)
     print(f"parity soak: {requests / sent['seconds']:.0f} requests a second, with {sent['streams']} in flight")

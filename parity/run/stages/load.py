@@ -25,7 +25,7 @@ from parity.store.host.console import note, step
 from parity.store.host.words import count, listed, quoted
 from parity.store.records.judgement import CaughtFault, Cause, Stage
 
-BURST = 32
+BURST = 24
 _MOST_REFUSED = 0.1
 
 

@@ -87,9 +87,11 @@ def _same_draws(session: Session) -> StageOutcome | None:
 def _groups(session: Session) -> Iterator[RequestGroup]:
     """Asking for log-probabilities turns off drafting and fast samplers, so most requests do not."""
 
+    opening = [says("system", "Imagine.")] * session.has_chat  # far shorter than what a template puts there by itself
+
     def requests(form: Body, tokens: int = _TOKENS, **settings: float) -> Callable[[], Body]:
         return lambda: (
-            session.asking([session.question()])
+            session.asking([*opening, session.question()])
             | session.sampling(**settings)
             | form
             | {"max_tokens": min(tokens, session.context // 4)}
@@ -98,7 +100,7 @@ def _groups(session: Session) -> Iterator[RequestGroup]:
     stream = session.stream
     yield RequestGroup("at temperature 0.6", 16, requests(stream, temperature=0.6))
     if session.logprobs:
-        yield RequestGroup("at temperature 0.6 with log-probabilities", 8, requests(session.logprobs, temperature=0.6))
+        yield RequestGroup("at temperature 0.6 with log-probabilities", 5, requests(session.logprobs, temperature=0.6))
     yield RequestGroup("at temperature 1.2", 12, requests(stream, temperature=1.2), concludes=True)
     if session.job.target.sampler.temperature is not None:
         yield RequestGroup("at the default temperature", 8, requests(stream))

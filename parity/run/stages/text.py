@@ -61,7 +61,8 @@ class TextChecks:
             yield from self._held_back(base)
 
     def _ask(self, requests: dict[str, Body]) -> list[Transcript]:
-        self.transcripts += (found := self._session.transcripts(requests))
+        found, known = self._session.transcripts(requests), {each.text for each in self.transcripts}
+        self.transcripts += [each for each in found if each.text not in known]
         return found
 
     def _echo(self, text: str) -> Body:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from itertools import count
 
 from parity.engines.transcripts.client import ChatCall, Exchange, Visit
 from parity.engines.transcripts.transcript import Body
@@ -26,18 +27,20 @@ class Traffic:
     def opening(self, entries: int | None = None) -> Body:
         """Return a system message that differs from every other in its first cache block."""
         draw = self._draw
-        entries = entries or (2 if self._is_burst else draw.choices((1, 2, 4, 12, 50), (30, 35, 25, 8, 2))[0])
+        entries = entries or (1 if self._is_burst else draw.choices((1, 2, 4, 12, 50), (30, 35, 25, 8, 2))[0])
         first, entries = draw.randrange(900), min(entries, max(self._context - _ROOM, 0) // 2 // self._entry_tokens)
         notes = " ".join(map(log_entry, range(first, first + entries)))
         return says("system", f"{draw.randrange(10**6)} is your ship. {notes}".rstrip())
 
     def visits(self) -> Iterator[Visit]:
         draw = self._draw
-        while True:
+        for number in count():
             if not self._is_burst and draw.random() < 0.1:
                 self._openings.append(self.opening())
             opening = draw.choices(([draw.choice(self._openings)], [self.opening(1)], []), (65, 25, 10))[0]
             turns, is_cancelled = draw.choices((1, 2, 3), (70, 20, 10))[0], draw.random() < 0.12
+            if self._is_burst:  # so few requests must not leave either to chance
+                turns, is_cancelled = 1 + (number % 6 == 0), number % 6 == 1
             # All is drawn now, since the order in which replies come back must not change what a seed gives.
             questions = [self._session.question() for _ in range(turns)]
             settings = [self._settings() for _ in range(turns)]
