@@ -85,4 +85,6 @@ def test_a_further_prompt_asks_only_for_what_is_likely_to_be_judged(project):
 def test_a_command_that_reports_other_prompt_ids_fails(project):
     run(project, expect=0, **scripted(project, "first['prompt_ids'] = request['prompts'][0]['ids']"))
     result = run(project, expect=1, **scripted(project, "first['prompt_ids'] = [256, *request['prompts'][0]['ids']]"))
-    assert list(problems(result)) == ["prompt-tokens"] and "from token 0: [256, " in problems(result)["prompt-tokens"]
+    assert (
+        list(problems(result)) == ["prompt-tokens"] and 'adds "<end>" at the start' in problems(result)["prompt-tokens"]
+    )
