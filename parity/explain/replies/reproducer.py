@@ -59,10 +59,12 @@ def greedy_step(scorer: Scorer, call: ChatCall) -> tuple[ChatCall, Body]:
 
     end = next((at for at, near in enumerate(is_near) if near.all()), len(output.ids))
     branches = [[*output.ids[:at], int(token)] for at in range(end) for token in output.top_ids[at][is_near[at]][1:]]
-    expected: Body = {
-        "starts_with": [text(output.ids[:end])] + [text(each) for each in branches if each[-1] not in scorer.ends],
-        "or_is": [text(each) for each in branches if each[-1] in scorer.ends],
-    }
+    expected: Body = {"starts_with": [], "or_is": []}
+    for ids in (output.ids[:end], *branches):
+        is_over = len(ids) == body["max_tokens"] or any(token in scorer.ends for token in ids)
+        is_whole = is_over and "\ufffd" not in scorer.vocabulary.decoded(ids)
+        expected["or_is" if is_whole else "starts_with"].append(text(ids))
+    expected["usual"] = text(output.ids)
     if body.get("logprobs"):
         listed = zip(output.ids, output.top_logprobs[:, 0].tolist(), strict=True)
         expected["logprobs"] = [(scorer.vocabulary.decoded([token]), round(value, 5)) for token, value in listed]

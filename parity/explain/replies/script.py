@@ -50,12 +50,12 @@ def ask(plan: dict[str, Any], step: dict[str, Any]) -> dict[str, Any]:
 
 def fault_in(reply: dict[str, Any], step: dict[str, Any]) -> str:
     """Return what is wrong with one reply, if anything."""
-    text, allowed = reply["text"].strip(), step.get("starts_with", [])
+    text = reply["text"].strip()
     for name, expected in step.get("expect", {}).items():
         if reply.get(name) not in expected:
             return f"{name} is {reply.get(name)!r}, and not {expected[0]!r}"
-    if allowed and not text.startswith(tuple(allowed)) and text not in step.get("or_is", []):
-        return f"the reply is {text!r}, and the model writes {allowed[0]!r}"
+    if "usual" in step and not text.startswith(tuple(step["starts_with"])) and text not in step["or_is"]:
+        return f"the reply is {text!r}, and the model writes {step['usual']!r}"
     errors = []
     for listed, (token, logprob) in zip(reply["logprobs"], step.get("logprobs", [])):  # noqa: B905
         if listed["token"] != token:

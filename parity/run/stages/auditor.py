@@ -28,8 +28,10 @@ _SAMPLE_TOKENS = 4096
 _MOST_WORST, _MOST_EXHIBITS, _MOST_PIECES, _SHOWN_PROMPT = 8, 12, 2048, 300
 _RIVAL_TOKENS, _RIVAL_SHARE, _RIVAL_TURN = 1024, 0.15, 512
 """Faults that take a pass of their own get so many tokens and this share of the rest, in turns, until ruled out."""
-_PROMISING, _RULED_OUT = 1, -math.log(100)
+_PROMISING, _SUSPICIOUS, _RULED_OUT = 1, 3, -math.log(100)
+"""Levels of evidence, in nats."""
 _REPEATS = "they repeat what an earlier reply had after the same prompt"
+_AFTER_NO_TEXT = "they come after bytes that are no text"
 _UNKNOWN = "their temperature is not known"
 
 
@@ -57,6 +59,11 @@ class Auditor:
     @property
     def has_failed(self) -> bool:
         return self.evidence.has_failed or self.wrong_prompts > 0
+
+    def needs_more(self, *, concludes: bool) -> bool:
+        """Return whether the evidence is suspicious, or too slight for an auditor that `concludes` to pass on."""
+        is_short = concludes and self.evidence.tokens_to_conclude() != 0
+        return not self.has_failed and (is_short or self.evidence.now > _SUSPICIOUS)
 
     def judge(self, transcripts: Iterable[Transcript]) -> Iterator[JudgedReply]:
         """Yield each reply that can be judged, once it has been."""
@@ -107,7 +114,8 @@ class Auditor:
         self.left_out[reason] += int((repeated & scored.judged).sum())
         self.left_out["their text can be spelt with other tokens"] += int((~scored.judged).sum())
         if not reply.spelling.is_whole:
-            self.left_out["their tokens are not shown"] += max(self._tokens_of(reply.transcript) - len(reply), 0)
+            reason = _AFTER_NO_TEXT if reply.spelling.breaks_off else "their tokens are not shown"
+            self.left_out[reason] += max(self._tokens_of(reply.transcript) - len(reply), 0)
         return replace(scored, repeated=repeated)
 
     def _worth_trying(self, reply: TokenizedReply) -> Iterator[str]:
@@ -196,7 +204,7 @@ class Auditor:
             fitted = fit_sampler(self._unknown).of(self._unknown[0].sampler)
             options = " ".join(f"--sampler {each}" for each in str(fitted).split(", "))
             return f"some requests name no temperature. If these were meant, which fit best, pass {options}"
-        skipped = self.left_out.total() - self.left_out[_REPEATS]
+        skipped = self.left_out.total() - self.left_out[_REPEATS] - self.left_out[_AFTER_NO_TEXT]
         if not tokens or skipped > tokens:
             return f"only {tokens:,} of {count(tokens + skipped, 'token')} could be judged"
         if more is None:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import IO, Any
 
 from msgspec import structs
@@ -25,7 +25,7 @@ from parity.store.host.console import note, step
 from parity.store.host.words import count, listed, quoted
 from parity.store.records.judgement import CaughtFault, Cause, Stage
 
-BURST = 24
+BURST, _MOST_BURSTS = 24, 4
 _MOST_REFUSED = 0.1
 
 
@@ -47,14 +47,20 @@ class LoadRun:
         self._notes: list[str] = []
 
     def outcome(self) -> StageOutcome:
+        auditor = self._session.auditor()
         with self._spool() as spool:
-            try:
-                self._send(spool)
-            except EngineFailure as failure:
-                return self._death(failure)
-            auditor = self._score(spool)
-            if auditor.has_failed:
-                return self._failure(auditor, spool)
+            for _ in range(_MOST_BURSTS if self._is_burst else 1):
+                scored = self._counts["requests"]
+                try:
+                    self._send(spool)
+                except EngineFailure as failure:
+                    return self._death(failure)
+                self._score(auditor, islice(self._sent(spool), scored, None))
+                if auditor.has_failed:
+                    return self._failure(auditor, spool)
+                if not auditor.needs_more(concludes=True):
+                    break
+                self._requests += BURST
         return StageOutcome(self._without_fault(auditor))
 
     @contextmanager
@@ -116,11 +122,11 @@ class LoadRun:
             )
             yield SentRequest(call, transcript, record["sent"], record["ended"])
 
-    def _score(self, spool: IO[str]) -> Auditor:
-        auditor, counts = self._session.auditor(), self._counts
+    def _score(self, auditor: Auditor, sent: Iterator[SentRequest]) -> None:
+        counts = self._counts
 
         def counted() -> Iterator[Transcript]:
-            for call, transcript, *_ in self._sent(spool):
+            for call, transcript, *_ in sent:
                 counts["cancelled"] += bool(
                     call.cancel_after and not transcript.finish_reason and not transcript.left_out
                 )
@@ -136,7 +142,6 @@ class LoadRun:
                 scoring.done += 1
                 counts["judged"] += bool(judged.scored.judged.any())
                 counts["longest_context"] = max(counts["longest_context"], judged.reply.cost)
-        return auditor
 
     def _figures(self, corrupted: int, bound: float | None = None) -> dict[str, Any]:
         counts = self._counts

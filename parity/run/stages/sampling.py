@@ -23,8 +23,7 @@ from parity.store.records.judgement import CaughtFault, Cause, Stage
 from parity.store.workspace.suites import USER_CASE, read_suite
 
 _TOKENS = 40
-_SUSPICIOUS, _MOST_ROUNDS = 3, 6
-"""Requests go on for as long as there are so many nats of evidence, or too few tokens for a verdict."""
+_MOST_ROUNDS = 6
 _GREEDY_REPLIES = 48
 _SAME_BY_CHANCE = 10
 """A reply that is so many nats from certain does not come three times by chance."""
@@ -69,18 +68,27 @@ def _same_draws(session: Session) -> StageOutcome | None:
     """Ask one thing a few times without a seed. If the random numbers repeat, no two replies are independent."""
     if session.has_one_seed:
         return None
-    request = (
-        session.asking([session.question()]) | session.sampling(temperature=1.2) | session.stream | {"max_tokens": 16}
-    )
-    request.pop("seed", None)
-    first, *others = session.transcripts({f"try {number}": request for number in range(1, 4)}, concurrency=1)
-    judged = next(session.auditor().judge([first]), None) if {each.text for each in others} == {first.text} else None
-    if not judged or judged.weighed.impossible or (nats := float(judged.weighed.surprise.sum())) < _SAME_BY_CHANCE:
-        return None
-    evidence = f"one request without a seed got {quoted(first.text)} three times at temperature 1.2"
+    for _ in range(_MOST_ROUNDS):  # a short or certain reply says nothing, so then another question is asked
+        request = session.asking([session.question()]) | session.sampling(temperature=1.2) | session.stream
+        request["max_tokens"] = 16
+        request.pop("seed", None)
+        first, *others = session.transcripts({f"try {number}": request for number in range(1, 4)}, concurrency=1)
+        if any(each.text != first.text for each in others):
+            return None
+        for judged in session.auditor().judge([first]):
+            if judged.weighed.impossible:
+                return None
+            nats = float(judged.weighed.surprise.sum())
+            if nats > _SAME_BY_CHANCE:
+                return _repeating(request, first.text, nats)
+    return None
+
+
+def _repeating(request: Body, text: str, nats: float) -> StageOutcome:
+    evidence = f"one request without a seed got {quoted(text)} three times at temperature 1.2"
     evidence += f", and the model writes that less than once in {10 ** min(int(nats / math.log(10)), 9):,} times"
     cause = Cause("sampler", "every request draws the same random numbers", evidence)
-    steps = [(ChatCall(request), {"among": [first.text], "share": [0, math.exp(-_SAME_BY_CHANCE)]})]
+    steps = [(ChatCall(request), {"among": [text], "share": [0, math.exp(-_SAME_BY_CHANCE)]})]
     return StageOutcome(Stage("fail", "3 replies judged", [cause]), lambda: [ScriptPlan(steps, rounds=8)])
 
 
@@ -114,8 +122,7 @@ def _sample(session: Session, auditor: Auditor, group: RequestGroup) -> None:
     for first in range(1, _MOST_ROUNDS * group.replies, group.replies):
         numbers = range(first, first + group.replies)
         auditor.add(session.transcripts({f"reply {number} {group.name}": group.request() for number in numbers}))
-        is_short = group.concludes and auditor.evidence.tokens_to_conclude() != 0
-        if auditor.has_failed or not (is_short or auditor.evidence.now > _SUSPICIOUS):
+        if not auditor.needs_more(concludes=group.concludes):
             return
 
 
