@@ -113,12 +113,7 @@ def name_wrong_prompt(scorer: Scorer, wrong: Sequence[JudgedReply]) -> Cause:
     evidence = f"{difference}; {evidence}" if difference else evidence
     if is_same_text or not transcript.request.get("messages"):
         return Cause("prompt-tokens", OTHER_TOKENS, evidence, transcript.where)
-    return Cause(
-        "chat-template",
-        OTHER_PROMPT,
-        evidence,
-        transcript.where,
-    )
+    return Cause("chat-template", OTHER_PROMPT, evidence, transcript.where)
 
 
 def _evidence(replies: Sequence[ScoredReply], chance: float = FALSE_ALARMS) -> ReplyEvidence:

@@ -102,11 +102,8 @@ class Auditor:
 
     def _with_repeats(self, reply: TokenizedReply, scored: ScoredReply) -> ScoredReply:
         """Mark the tokens that are no new sample, and count all that are left out."""
-        repeated, reason, seed = (
-            self._repeats.of_context(scored, reply.prompt.images_digest),
-            _REPEATS,
-            reply.transcript.seed,
-        )
+        repeated = self._repeats.of_context(scored, reply.prompt.images_digest)
+        reason, seed = _REPEATS, reply.transcript.seed
         if seed is not None and not scored.is_greedy and self._repeats.of_seed(seed) and not repeated.all():
             repeated[:], reason = True, "their requests share a seed, so they are not independent"
         if scored.sampler.temperature is None:
@@ -193,10 +190,11 @@ class Auditor:
 
     def skipped(self) -> list[str]:
         """Say which replies were left out whole."""
-        return [
-            f"left out {count(self.left_out[reason], 'token')} of {count(replies, 'reply', 'replies')}: {reason}"
-            for reason, replies in self.replies_left_out.items()
-        ]
+        lines = []
+        for reason, replies in self.replies_left_out.items():
+            tokens = f"{count(self.left_out[reason], 'token')} of " if self.left_out[reason] else ""
+            lines.append(f"left out {tokens}{count(replies, 'reply', 'replies')}: {reason}")
+        return lines
 
     def _why_inconclusive(self) -> str | None:
         tokens, more = self.evidence.tokens, self.evidence.tokens_to_conclude()

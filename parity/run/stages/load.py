@@ -18,9 +18,10 @@ from parity.engines.transcripts.transcript import Transcript
 from parity.errors import BadInput, EngineFailure
 from parity.explain.replies.reproducer import ScriptPlan
 from parity.run.stages.auditor import Auditor
+from parity.run.stages.resending import SentRequest
 from parity.run.stages.session import Session, StageOutcome
 from parity.run.stages.traffic import Traffic
-from parity.run.stages.trigger import SentRequest, Trigger
+from parity.run.stages.trigger import Trigger
 from parity.store.host.console import note, step
 from parity.store.host.words import count, listed, quoted
 from parity.store.records.judgement import CaughtFault, Cause, Stage

@@ -1,7 +1,8 @@
 """Whether a reply's text is that of its tokens, whole and streamed, and whether it ends where and why it should."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from parity.engines.transcripts.client import ChatCall
 from parity.engines.transcripts.spelling import LeftOut
@@ -9,14 +10,19 @@ from parity.engines.transcripts.transcript import Body, Transcript
 from parity.explain.replies.reproducer import ScriptPlan, greedy_step
 from parity.run.stages.session import Session, StageOutcome, says
 from parity.store.host.words import quoted
-from parity.store.records.judgement import Cause, CauseName, Stage
+from parity.store.records.judgement import Cause, Stage
 
 _LOST = "\ufffd"
 _ECHOES = ("🦜🎉🦜 鱻齉 🎉 done", "Wait , it 's   two . Isn 't it ?\n\n  - yes", "🙂 🙂 🙂 🙂 🙂 🙂 🙂 🙂")
 _TOKENS, _STOP_LENGTH = 20, 8
 _NEVER_WRITTEN = "\u2042"
-TextFault = tuple[Cause, Transcript, Body]
-"""A cause, the reply that shows it, and the script's keys for what that should have been."""
+
+
+class TextFault(NamedTuple):
+    cause: Cause
+    reply: Transcript
+    expected: Body
+    """For some keys of the script's reply, the values that would have been right."""
 
 
 class TextChecks:
@@ -80,73 +86,46 @@ class TextChecks:
             spelling = self._session.scorer.tokenized(reply, reply.sampler).spelling
         except LeftOut:
             return None
-        return (
-            spelling.ids
-            if (reply.listed or reply.ids) and reply.count == len(spelling.ids) and not spelling.is_guessed
-            else None
-        )
+        is_listed = (reply.listed or reply.ids) and not (spelling.is_guessed or reply.reasoning or reply.calls_tools)
+        return spelling.ids if is_listed and reply.count == len(spelling.ids) else None
 
     def _against_tokens(self, reply: Transcript) -> Iterator[TextFault]:
-        scorer, most, ids = self._session.scorer, reply.most_tokens or 0, self._ids(reply)
+        scorer, vocabulary, ids = self._session.scorer, self._vocabulary, self._ids(reply)
         ends = scorer.reference.job.eos_ids
-        if (reply.count or 0) > most:
-            yield _fault(
-                "stopping",
-                "max_tokens is exceeded",
-                f"{reply.count} tokens came for {most}",
-                reply,
-                completion_tokens=range(most + 1),
-            )
-        if reply.finish_reason == "length" and (reply.count or most) < most:
-            yield _fault(
-                "stopping",
-                "a reply ends early, as if it were too long",
-                f"it has {reply.count} of {most} tokens",
-                reply,
-                finish_reason=["stop"],
-            )
-        for marker in (self._vocabulary.decoded([token]) for token in ends):
-            if marker and marker in reply.text and reply.finish_reason == "stop" and reply.text.endswith(marker):
-                yield _fault(
-                    "detokenizer",
-                    "the end token shows in the text",
-                    f"the reply is {quoted(reply.text)}",
-                    reply,
-                    text=[reply.text.removesuffix(marker)],
-                )
-        if not ids or reply.reasoning or reply.calls_tools:
+        for summary, evidence, expected in self._wrong_ends(reply, ids):
+            yield TextFault(Cause("stopping", summary, evidence, reply.where), reply, expected)
+        for marker in filter(None, (vocabulary.decoded([token]) for token in ends)):
+            if reply.finish_reason == "stop" and reply.text.endswith(marker):
+                yield _wrong_text("the end token shows in the text", reply, reply.text.removesuffix(marker), "not")
+        if not ids:
             return
-        if set(ids[:-1]) & set(ends):
-            yield _fault(
-                "stopping",
-                "a reply goes on after its end token",
-                f"it is {quoted(reply.text)}",
-                reply,
-                finish_reason=["stop"],
-            )
-        due = "stop" if ids[-1] in scorer.ends else "length"
-        if (
-            reply.finish_reason != due
-            and not (len(ids) == most and due == "stop")
-            and not (len(ids) < most and due == "length")
-        ):
-            yield _fault(
-                "stopping",
-                "finish_reason does not agree with the tokens",
-                f"it is {quoted(str(reply.finish_reason))}, and not {quoted(due)}",
-                reply,
-                finish_reason=[due],
-            )
         # Servers differ in whether they show special tokens, and in what they make of bytes that are no text.
         texts = [
-            self._vocabulary.decoded([token for token in ids if token not in hidden])
-            for hidden in (ends, scorer.ends, [token for token in ids if self._vocabulary.is_special(token)])
+            vocabulary.decoded([token for token in ids if token not in hidden])
+            for hidden in (ends, scorer.ends, list(filter(vocabulary.is_special, ids)))
         ]
         if not any(_is_same_text(reply.text, text) for text in texts):
-            summary = f"the {'streamed ' * bool(reply.pieces)}text is not that of the tokens"
-            yield _fault(
-                "detokenizer", summary, _difference(reply.text, texts[0], "the tokens spell"), reply, text=[texts[0]]
-            )
+            kind = "streamed text" if reply.pieces else "text"
+            yield _wrong_text(f"the {kind} is not that of the tokens", reply, texts[0], "the tokens spell")
+
+    def _wrong_ends(self, reply: Transcript, ids: list[int] | None) -> Iterator[tuple[str, str, Body]]:
+        """Yield a summary, the evidence and the script's keys for each way in which a reply ends wrongly."""
+        scorer, most = self._session.scorer, reply.most_tokens or 0
+        tokens = f"it has {reply.count} of at most {most} tokens"
+        if (reply.count or 0) > most:
+            yield "max_tokens is exceeded", tokens, {"completion_tokens": list(range(most + 1))}
+        if reply.finish_reason == "length" and (reply.count or most) < most:
+            yield "a reply ends early, as if it were too long", tokens, {"finish_reason": ["stop"]}
+        if not ids:
+            return
+        if set(ids[:-1]) & set(scorer.reference.job.eos_ids):
+            yield "a reply goes on after its end token", f"it is {quoted(reply.text)}", {"finish_reason": ["stop"]}
+        due = "stop" if ids[-1] in scorer.ends else "length"
+        # An end token may be the last that is allowed, and a server need not list it.
+        is_either = len(ids) == most if due == "stop" else len(ids) < most
+        if reply.finish_reason != due and not is_either:
+            evidence = f"it is {quoted(str(reply.finish_reason))}, and not {quoted(due)}"
+            yield "finish_reason does not agree with the tokens", evidence, {"finish_reason": [due]}
 
     def _streams(self, wholes: list[Transcript]) -> Iterator[TextFault]:
         """A stream may leave the whole reply at a near tie, so only a difference that no token makes is named here."""
@@ -165,9 +144,8 @@ class TextChecks:
                 len(self._vocabulary.ids_of(letter)) > 1 for letter in same if not letter.isascii() and letter != _LOST
             )
             if not _is_same_text(stream.text, whole.text) and not self._may_be_a_tie(whole, stream):
-                evidence = _difference(stream.text, whole.text, "the whole reply has")
-                yield _fault(
-                    "detokenizer", "a stream does not join to the whole reply", evidence, stream, text=[whole.text]
+                yield _wrong_text(
+                    "a stream does not join to the whole reply", stream, whole.text, "the whole reply has"
                 )
         self.would_catch.append("a stream that loses text" + " or splits a character" * met_split)
         self.notes += ["no reply had a character of several tokens, so streaming one was not tried"] * (not met_split)
@@ -208,21 +186,13 @@ class TextChecks:
         for reply in self._with_stop(base, stop):
             leaks = reply.text.startswith(due) and reply.text != due and stop.startswith(reply.text[at:])
             if stop in reply.text or (leaks and reply.finish_reason == "stop"):
-                yield _fault(
-                    "stopping",
-                    "a stop string does not end the text",
-                    f"the reply is {quoted(reply.text)}",
-                    reply,
-                    text=[due],
-                )
+                evidence = f"the reply is {quoted(reply.text)}"
+                cause = Cause("stopping", "a stop string does not end the text", evidence, reply.where)
+                yield TextFault(cause, reply, {"text": [due]})
             if reply.text == due and reply.finish_reason != "stop":
-                yield _fault(
-                    "stopping",
-                    "finish_reason does not show a stop string",
-                    f"it is {quoted(str(reply.finish_reason))}",
-                    reply,
-                    finish_reason=["stop"],
-                )
+                evidence = f"it is {quoted(str(reply.finish_reason))}"
+                cause = Cause("stopping", "finish_reason does not show a stop string", evidence, reply.where)
+                yield TextFault(cause, reply, {"finish_reason": ["stop"]})
             if _is_cut(reply.text, due) and self._would_go_on(reply):
                 yield _lost_text(reply, due)
             self.would_catch.append("a stop string that is missed or loses text")
@@ -258,17 +228,19 @@ class TextChecks:
         return any(each.weighed.surprise[-1] > 7 for each in self._session.auditor().judge([ended]))
 
 
-def _fault(cause: CauseName, summary: str, evidence: str, reply: Transcript, **expected: Iterable[object]) -> TextFault:
-    return (
-        Cause(cause, summary, evidence, reply.where),
-        reply,
-        {name: list(values) for name, values in expected.items()},
-    )
+def _wrong_text(summary: str, reply: Transcript, due: str, source: str) -> TextFault:
+    """`source` says where the text that is due comes from."""
+    at = len(os.path.commonprefix([reply.text, due]))  # noqa: RUF071
+    where = f"after {quoted(due[max(at - 24, 0) : at])}" if at else "at its start"
+    evidence = f"{where} the reply has {quoted(reply.text[at : at + 16])}, and {source} {quoted(due[at : at + 16])}"
+    lost = due[at : at + 1].encode(errors="replace")
+    if len(lost) > 1:
+        evidence += f", whose first character is the bytes {lost.hex(' ')}"
+    return TextFault(Cause("detokenizer", summary, evidence, reply.where), reply, {"text": [due]})
 
 
 def _lost_text(reply: Transcript, due: str) -> TextFault:
-    evidence = _difference(reply.text, due, "without the stop string it has")
-    return _fault("detokenizer", "text that is held back for a stop string is lost", evidence, reply, text=[due])
+    return _wrong_text("text that is held back for a stop string is lost", reply, due, "without the stop string it has")
 
 
 def _is_cut(found: str, due: str) -> bool:
@@ -287,11 +259,3 @@ def _is_same_text(found: str, due: str) -> bool:
     """Servers trim a reply's ends, and each has its own way with bytes that are no text."""
     valid, is_broken, _ = due.partition(_LOST)
     return found.strip().startswith(valid.strip()) if is_broken else found.strip() == due.strip()
-
-
-def _difference(found: str, due: str, source: str) -> str:
-    at = len(os.path.commonprefix([found, due]))  # noqa: RUF071
-    lost = due[at : at + 1].encode(errors="replace")
-    where = f"after {quoted(due[max(at - 24, 0) : at])}" if at else "at its start"
-    of_bytes = f", whose first character is the bytes {lost.hex(' ')}" if len(lost) > 1 else ""
-    return f"{where} the reply has {quoted(found[at : at + 16])}, and {source} {quoted(due[at : at + 16])}{of_bytes}"

@@ -9,6 +9,9 @@ from parity.engines.transcripts.transcript import Body
 from parity.reference.cases.texts import log_entry
 from parity.run.stages.session import Messages, Session, says
 
+NUMBER_DIGITS = 6
+"""Every system message begins with a number of this length."""
+_NUMBERS = 10**NUMBER_DIGITS
 _OPENINGS = 6
 """So many system messages are in use at a time."""
 _ROOM = 256
@@ -30,14 +33,31 @@ class Traffic:
         entries = entries or (1 if self._is_burst else draw.choices((1, 2, 4, 12, 50), (30, 35, 25, 8, 2))[0])
         first, entries = draw.randrange(900), min(entries, max(self._context - _ROOM, 0) // 2 // self._entry_tokens)
         notes = " ".join(map(log_entry, range(first, first + entries)))
-        return says("system", f"{draw.randrange(10**6)} is your ship. {notes}".rstrip())
+        return says("system", f"{draw.randrange(_NUMBERS):0{NUMBER_DIGITS}} is your ship. {notes}".rstrip())
+
+    def salt(self) -> int:
+        return self._draw.randrange(1, _NUMBERS)
+
+    def reopened(self, body: Body, salt: int) -> Body:
+        """Return a request with another number at its start. With one `salt`, those that began alike still do.
+
+        It keeps its length where it can, since a fault may depend on where the cache's blocks end.
+        """
+        if "prompt" in body:
+            return body | {"prompt": _renumbered(body["prompt"], salt)}
+        first, *rest = body["messages"]
+        if first["role"] != "system" and self._session.takes_system:  # the template's own may fill a block
+            return body | {"messages": [says("system", _renumbered("Be helpful.", salt)), first, *rest]}
+        return body | {"messages": [says(first["role"], _renumbered(first["content"], salt)), *rest]}
 
     def visits(self) -> Iterator[Visit]:
         draw = self._draw
         for number in count():
             if not self._is_burst and draw.random() < 0.1:
                 self._openings.append(self.opening())
-            opening = draw.choices(([draw.choice(self._openings)], [self.opening(1)], []), (65, 25, 10))[0]
+            shared = draw.choice(self._openings)
+            look_alike = says("system", _renumbered(shared["content"], self.salt()))
+            opening = draw.choices(([shared], [self.opening(1)], [look_alike], []), (65, 18, 7, 10))[0]
             turns, is_cancelled = draw.choices((1, 2, 3), (70, 20, 10))[0], draw.random() < 0.12
             if self._is_burst:  # so few requests must not leave either to chance
                 turns, is_cancelled = 1 + (number % 6 == 0), number % 6 == 1
@@ -75,6 +95,14 @@ class Traffic:
         return request if self._session.fits(request) else self._session.asking(messages[-1:]) | fields
 
 
+def _renumbered(text: str, salt: int) -> str:
+    number, rest = text[:NUMBER_DIGITS], text[NUMBER_DIGITS:]
+    if not number.isdecimal():
+        number, rest = "0", f". {text}"
+    return f"{(int(number) + salt) % _NUMBERS:0{NUMBER_DIGITS}}{rest}"
+
+
 def answer_in(exchange: Exchange) -> Body:
     """Return the assistant's message with which a conversation goes on."""
-    return says("assistant", exchange.transcript("a turn").text.partition("\ufffd")[0].strip() or "Go on.")
+    text = exchange.transcript("a turn").text.partition("\ufffd")[0]
+    return says("assistant", text if text.strip() else "Go on.")

@@ -9,6 +9,6 @@ def changed_keys(before: Mapping[str, object], after: Mapping[str, object]) -> l
     return [key for key in {**before, **after} if before.get(key) != after.get(key)]
 
 
-def first_difference(one: Sequence[int], other: Sequence[int]) -> int:
+def first_difference(one: Sequence[object], other: Sequence[object]) -> int:
     """Return the first index at which two lists differ or one ends. For equal lists, that is their length."""
     return next((at for at, (own, theirs) in enumerate(zip_longest(one, other)) if own != theirs), len(one))
