@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from parity.errors import BadInput, CannotRun
 from parity.kernels import shapes, tools
-from parity.kernels.files import CANDIDATE, read_contract, task_path
+from parity.kernels.files import CANDIDATE, task_path
 from parity.kernels.harness.protocol import LEAST_LAUNCHES, RoleJob
 from parity.kernels.judge import SOURCES_CHANGED, case_faults, judge, role_problems, tool_problems, verdict_of
 from parity.kernels.plan import KernelPlan, cases_for, contract_for, plan_for
@@ -32,9 +32,8 @@ from parity.store.workspace.root import Workspace
 def measure(job: JobSpec) -> Measurement:
     """Run the target's task, and profile the candidate if that was asked for."""
     plan, is_trial = plan_for(job), job.options.trial.is_trial
-    all_cases = cases_for(read_contract(job.workspace, plan.task), plan.task, plan.backend, job.target.cases or [])
     report = run_task(job.workspace, plan)
-    measurement = measurement_of(report, trial=is_trial, some_cases=not set(all_cases) <= set(report.cases))
+    measurement = measurement_of(report, trial=is_trial, some_cases=plan.only_cases)
     if job.options.profiler and (failure := _profile(job, plan, report)):
         measurement.labels.append(Label.PROFILER_FAILED.text(failure))
     return measurement

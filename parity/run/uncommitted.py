@@ -42,10 +42,12 @@ def measure_with_built_in(loaded: LoadedTarget) -> Measurement:
     """Measure a target on the published IDs and then on the built-in cases, without which there is no pass."""
     job, target, published = loaded.job, loaded.target, measure(loaded)
     has_answered = all(problem.code == "divergence" for problem in published.judgement.problems)
-    if not has_answered or job.options.cases or target.cases or not loaded.engine().resumable:
+    if not has_answered or target.cases or not loaded.engine().resumable:
         return published
     if target.dtype not in REFERENCE_DTYPES or target.is_quantized:
         return _without_built_in(published, "they have no limits for a quantized target")
+    if job.options.cases:
+        return dataclasses.replace(published, partial=True)
     try:
         resolve(job.workspace, job.row.model, job.options.weights)
         margins = reference_margins(loaded, published.judgement, with_reports=True)

@@ -65,6 +65,9 @@ def test_a_wrong_candidate_opens_a_finding_that_a_reviewed_fix_closes(hgemm, key
     team.write(f"{FOLDER}/candidate.py", right)
     assert run(team, expect=1)["verdict"] == "pass"
     team.approve(team.diagnose(result["finding"], "product"))
+    listed = run(team, "--case", "16x32x5120", "--case", "70x40x208", expect=1)
+    assert (listed["verdict"], listed["partial"], listed["closed"]) == ("pass", True, [])
+    assert team.status("hgemm") == "failing"
     assert run(team)["closed"] == [result["finding"]]
 
 

@@ -15,6 +15,7 @@ from parity.store.workspace.root import Workspace
 from parity.store.workspace.rows import read_row
 from testkit import planted
 from testkit.models import END, VOCABULARY, save_tiny
+from tests.support.team import Team
 
 PROMPT = [84, 104, 101, 32, 99]
 BUILT_IN = {"short", "kv-boundary", "isolation"}
@@ -76,6 +77,22 @@ def test_a_fault_that_the_published_ids_miss_fails_and_is_named(row, model):
     result = row.parity("run", *target, expect=1).result
     assert (result["cases"]["published"], result["cases"]["kv-boundary"]) == ("pass", "fail") and result["finding"]
     assert row.parity("explain", *target).json["causes"][0]["cause"] == "kv-boundary"
+
+
+def test_naming_every_case_leaves_out_the_built_in_ones_so_it_neither_passes_nor_closes(row, model, keys):
+    team = Team(row.root, keys)
+    team.git("init", "-q", "-b", "main")
+    team.add_signer("owner")
+    team.add_signer("reviewer")
+    team.set_target("qwen3", "own", engine="command", command=planted.command(model[0], "float32", "kv-boundary"))
+    team.commit()
+    run = ("run", "qwen3", "--target", "own", "--weights", model[0], "--json")
+    team.parity(*run, "--case", "published", expect=0)
+    assert team.status("qwen3", "own") == "not-run"
+    team.approve(team.diagnose(team.parity(*run, expect=1).result["finding"], "environment"))
+    named = team.parity(*run, "--case", "published", expect=1).result
+    assert (named["verdict"], named["partial"], named["closed"]) == ("pass", True, [])
+    assert team.status("qwen3", "own") == "failing"
 
 
 def offline(*arguments):

@@ -122,7 +122,7 @@ class Receipt(Record):
     """Along the oracle's prefixes."""
     labels: list[str] = []
     partial: bool = False
-    """Whether a pass would not count for the whole target. `scope` says why."""
+    """Whether the run left out anything that a plain run checks. Its pass then sets no status and closes no finding."""
     tries: int = 1
     failed_tries: int = 0
     approvals: list[Sha256] = []
