@@ -82,7 +82,10 @@ def test_an_ingested_pass_without_drawn_shapes_is_stale_and_closes_no_finding(hg
     team.approve(team.diagnose(finding, "product"))
     team.write(f"{FOLDER}/candidate.py", right)
     listed = run(team, "--case", "16x32x5120", "--case", "70x40x208", "--no-record", expect=None)
-    result = team.parity("ingest", f".parity/receipts/{listed['receipt']}.json", "--json").result
+    receipt = receipt_file(team, listed)
+    labels = [label for label in receipt["labels"] if "only some cases" not in label]
+    team.write("out/earlier-release.json", json.dumps(receipt | {"partial": False, "labels": labels}))
+    result = team.parity("ingest", "out/earlier-release.json", "--json").result
     assert result["verdict"] == "not-run" and "only the listed cases" in result["stale"][0]
     assert team.status("hgemm") == "failing"
     assert run(team)["closed"] == [finding]
