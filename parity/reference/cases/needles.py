@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
+
+from parity.reference.patching import applied, on_attention
 
 _SAMPLED_KEYS = 256
 
@@ -61,21 +62,19 @@ def find_needles(
 
 @torch.no_grad()
 def _attention_inputs(model: Any, ids: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor, float] | None:
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
     if not model._supports_attention_backend:
         return None
     config, found = model.config.get_text_config(), []
     kinds = getattr(config, "layer_types", None) or []
     first = next((number for number, kind in enumerate(kinds) if "sliding" in kind), 0)
 
-    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **named: Any) -> tuple[Tensor, None]:
+    def attend(_: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, *__: Any, **named: Any) -> Any:
         if getattr(module, "layer_idx", first) >= first:
             found.append((query[0], key[0], value[0], named.get("scaling") or query.shape[-1] ** -0.5))
             raise _Reached
         # These tokens are no text, so in an earlier layer each attends only to itself.
         return value.repeat_interleave(query.shape[1] // value.shape[1], 1).transpose(1, 2).contiguous(), None
 
-    with patch.dict(ALL_ATTENTION_FUNCTIONS._local_mapping, {config._attn_implementation: attend}), suppress(_Reached):
+    with applied([on_attention(attend)]), suppress(_Reached):
         model(input_ids=ids, position_ids=positions, attention_mask=torch.ones_like(ids), use_cache=False)
     return found[0] if found else None

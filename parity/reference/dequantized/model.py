@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from parity.errors import BadInput
 from parity.reference.cache import cached
-from parity.reference.hf.loading import opened, quiet_transformers
+from parity.reference.hf.loading import opened
 from parity.reference.hf.quantized import plain_weights
 from parity.reference.model import Reference
 from parity.store.host.files import user_cache
@@ -59,11 +59,10 @@ class DequantizedReference(Reference):
         from parity.reference.quantization.fidelity import compare_tensors
 
         self._dequantize()
-        with quiet_transformers():
-            problems = self.quantized.differences(self._original)
-            fidelity = compare_tensors(self.quantized, self.storage, self._copy, self._original)
-            problems += fidelity.problems
-            self.quantized.refuse_if_in_doubt(self._original, [each.message for each in problems])
+        problems = self.quantized.differences(self._original)
+        fidelity = compare_tensors(self.quantized, self.storage, self._copy, self._original)
+        problems += fidelity.problems
+        self.quantized.refuse_if_in_doubt(self._original, [each.message for each in problems])
         return [Problem(UNFAITHFUL + each.code, each.message) for each in problems], fidelity.losses
 
     def _dequantize(self) -> None:
@@ -80,23 +79,19 @@ class DequantizedReference(Reference):
         self._copy = Checkpoint(self._folders.enter_context(large_scratch()), trust_remote_code=pin.trust_remote_code)
         is_large = sum(math.prod(original.shape(name)) for name in original.files) > _LARGE_MODEL
         dtype = torch.float16 if is_large and job.target.dtype != "float32" else torch.float32
-        with quiet_transformers():
-            self.quantized = open_quantized(locate(job.engine_workspace, job.target.quantized or ""))
-            try:
-                self.storage = write_dequantized(self.quantized, original, self._copy.folder, dtype)
-            except OSError as error:
-                raise BadInput(f"cannot write the dequantized weights to {user_cache()}: {error.strerror}.") from None
+        self.quantized = open_quantized(locate(job.engine_workspace, job.target.quantized or ""))
+        try:
+            self.storage = write_dequantized(self.quantized, original, self._copy.folder, dtype)
+        except OSError as error:
+            raise BadInput(f"cannot write the dequantized weights to {user_cache()}: {error.strerror}.") from None
 
     def _linked(self, pin: Pin) -> Path:
         """Return a folder of links to the pinned files, so that nothing that lies beside them is read."""
         weights = resolve(self._spec.workspace, pin, self._spec.options.weights)
         if mismatch := weights.mismatch(pin):
             raise BadInput(mismatch)
-        folder = self._folders.enter_context(large_scratch())
-        for name, path in self._folders.enter_context(plain_weights(weights, pin.trust_remote_code)).paths.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).symlink_to(path.resolve())
-        return folder
+        plain = self._folders.enter_context(plain_weights(weights, pin.trust_remote_code))
+        return self._folders.enter_context(opened(plain, pin.trust_remote_code)).folder
 
 
 def reference_for(job: JobSpec, backend: Backend = "cpu") -> Reference:

@@ -1,14 +1,19 @@
 """Writing quantized weights out as a plain checkpoint, with every constant taken from the pin."""
 
 import json
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
+from torch import Tensor
 
+from parity.errors import CannotRun, brief
 from parity.reference.quantization.base import QuantizedWeights, Rounding
 from parity.reference.quantization.checkpoint import OTHER_MODALITY, Checkpoint
+from parity.reference.quantization.formats.settings import CONFIG_KEYS
 from parity.store.host.console import step
 
 _SHARD_BYTES = 1 << 30
@@ -31,40 +36,54 @@ def write_dequantized(
 ) -> dict[str, TensorStorage]:
     """Fill `folder` with the dequantized tensors and the original's other files. Return how each tensor was stored."""
     storage: dict[str, TensorStorage] = {}
-    shard: dict[str, torch.Tensor] = {}
-    weight_map: dict[str, str] = {}
 
-    def write_shard() -> None:
-        save_file(shard, folder / (name := f"model-{len(weight_map):06}.safetensors"), {"format": "pt"})
-        weight_map.update(dict.fromkeys(shard, name))
-        shard.clear()
-
-    def add(name: str, values: torch.Tensor) -> None:
-        if sum(each.nbytes for each in shard.values()) > _SHARD_BYTES:
-            write_shard()
-        shard[name] = values.to(dtype, copy=True).contiguous()
-
-    with step(f"dequantizing {weights.path.name}"):
+    def tensors() -> Iterator[tuple[str, Tensor]]:
         for tensor in weights.tensors(original):
             storage[tensor.name] = TensorStorage(tensor.stored_as, tensor.allowed_error, tensor.round_inputs)
-            add(tensor.name, tensor.values)
+            yield tensor.name, tensor.values
         # The text path never reads these, but transformers cannot load the model without them.
         for name in filter(OTHER_MODALITY.search, sorted(original.files.keys() - storage.keys())):
-            add(name, original.read(name))
-        write_shard()
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
-    _write_config(original, folder, dtype, has_own_head=any(name.endswith(HEADS) for name in storage))
+            yield name, original.read(name)
+
+    with step(f"dequantizing {weights.path.name}"):
+        write_tensors(folder, tensors(), dtype)
+    # A tied head that is stored a second time may be quantized in another way.
+    write_config(original.folder, folder, dtype, untie_head=any(name.endswith(HEADS) for name in storage))
     for path in original.folder.iterdir():
         if path.suffix != ".safetensors" and not (folder / path.name).exists():
             (folder / path.name).symlink_to(path.resolve())
     return storage
 
 
-def _write_config(original: Checkpoint, folder: Path, dtype: torch.dtype, *, has_own_head: bool) -> None:
-    config = json.loads((original.folder / "config.json").read_bytes())
+def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> None:
+    """Write named tensors as the shards of a checkpoint, with their index. Only one shard is held at a time."""
+    shard: dict[str, Tensor] = {}
+    weight_map: dict[str, str] = {}
+
+    def write_shard() -> None:
+        file = f"model-{len(weight_map):06}.safetensors"
+        try:
+            save_file(shard, folder / file, {"format": "pt"})
+        except SafetensorError as error:
+            raise CannotRun(f"cannot write the dequantized weights to {folder.parent} ({brief(error)}).") from None
+        weight_map.update(dict.fromkeys(shard, file))
+        shard.clear()
+
+    for name, values in tensors:
+        if sum(each.nbytes for each in shard.values()) > _SHARD_BYTES:
+            write_shard()
+        shard[name] = values.to(dtype, copy=True).contiguous()
+    write_shard()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+
+
+def write_config(source: Path, folder: Path, dtype: torch.dtype, *, untie_head: bool = False) -> None:
+    """Copy a folder's config.json, as that of a model in `dtype` that is not quantized."""
+    config = json.loads((source / "config.json").read_bytes())
     for part in filter(None, (config, config.get("text_config"))):
-        part.pop("torch_dtype", None)
+        for key in (*CONFIG_KEYS, "torch_dtype"):
+            part.pop(key, None)
         part["dtype"] = str(dtype).removeprefix("torch.")
-        if has_own_head:  # a tied head that is stored a second time may be quantized in another way
+        if untie_head:
             part["tie_word_embeddings"] = False
     (folder / "config.json").write_text(json.dumps(config))

@@ -12,17 +12,17 @@ _FLOAT8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m
 _BLOCK = 32
 
 
-def to_int8_blocks(size: int, values: Tensor) -> Tensor:
-    """Round to 8-bit integers with a scale for each block of `size` values along the last axis."""
-    blocks = _blocks(size, values)
-    scales = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
-    return (torch.round(blocks / scales) * scales).reshape(values.shape)
+def to_integers(bits: int, values: Tensor, block: int | None = _BLOCK) -> Tensor:
+    """Round to symmetric integers and back, with a scale for each block along the last axis or else for each row."""
+    blocks = _blocks(block or values.shape[-1], values)
+    scales = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / (2 ** (bits - 1) - 1)
+    return torch.round(blocks / scales).mul_(scales).reshape(values.shape)
 
 
 def to_dtype(dtype: torch.dtype, values: Tensor) -> Tensor:
     """Round to a narrower floating-point type, without a scale. Values beyond its range become its largest."""
     largest = torch.finfo(dtype).max
-    return values.clamp(-largest, largest).to(dtype).float()
+    return values.clamp(-largest, largest).to(dtype).to(values.dtype)
 
 
 def cache_rounding(kind: CacheType) -> Rounding:
@@ -30,7 +30,7 @@ def cache_rounding(kind: CacheType) -> Rounding:
     if kind in _FLOAT8:
         return partial(to_dtype, _FLOAT8[kind])
     if kind == "q8_0":
-        return partial(to_int8_blocks, _BLOCK)
+        return partial(to_integers, 8)
     # IQ4_NL spaces its 16 levels unevenly, and loses slightly less than Q4_0 does.
     return partial(_to_range if kind.endswith("_1") else _to_signed, 5 if kind.startswith("q5") else 4)
 
@@ -52,13 +52,6 @@ def _to_range(bits: int, values: Tensor) -> Tensor:
 
 def _blocks(size: int, values: Tensor) -> Tensor:
     return torch.unflatten(values, -1, (-1, size if values.shape[-1] % size == 0 else values.shape[-1]))
-
-
-def to_integers(bits: int, weight: Tensor, block: int | None = 32) -> Tensor:
-    """Round a weight to symmetric integers and back, with a scale for each block of inputs or for each row."""
-    groups = weight.reshape(-1, block if block and weight.shape[1] % block == 0 else weight.shape[1])
-    scales = groups.abs().amax(1, keepdim=True).clamp(min=1e-30) / (2 ** (bits - 1) - 1)
-    return torch.round(groups / scales).mul_(scales).reshape(weight.shape)
 
 
 def to_float8(weight: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from parity.explain.simulation.fault import SimulatedFault, beyond, fixed_fault,
 from parity.reference import architecture
 from parity.reference.faults import activation, rounded_everywhere, rounded_experts, rounded_tables, rounded_weights
 from parity.reference.patching import Edit, ModelChange, on_attention, on_output, on_weights
-from parity.reference.quantization.rounding import to_eleven_bits, to_float8, to_integers
+from parity.reference.quantization.rounding import to_dtype, to_eleven_bits, to_float8, to_integers
 
 _Alteration = Callable[[Tensor], Tensor]
 _OF_NORMS: dict[str, _Alteration] = {
@@ -100,19 +100,15 @@ def _swapped_gates(model: Any) -> Iterator[Edit]:
             yield mlp.up_proj, "forward", mlp.gate_proj.forward
 
 
-def _cast(dtype: torch.dtype, values: Tensor) -> Tensor:
-    return values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype).to(values.dtype)
-
-
 _ROUNDINGS: dict[str, _Alteration] = {
     "8-bit integers": partial(to_integers, 8),
     "bfloat16, then to 8-bit integers": lambda weight: to_integers(8, weight.bfloat16().float()),
     "4-bit integers": partial(to_integers, 4),
     "8-bit integers, a scale for each row": partial(to_integers, 8, block=None),
     "float8": to_float8,
-    "float8 E4M3 with no scale": partial(_cast, torch.float8_e4m3fn),
-    "float8 E5M2 with no scale": partial(_cast, torch.float8_e5m2),
-    "bfloat16": partial(_cast, torch.bfloat16),
+    "float8 E4M3 with no scale": partial(to_dtype, torch.float8_e4m3fn),
+    "float8 E5M2 with no scale": partial(to_dtype, torch.float8_e5m2),
+    "bfloat16": partial(to_dtype, torch.bfloat16),
 }
 
 
@@ -167,7 +163,7 @@ def _rounded_weights(model: Any) -> Iterator[SimulatedFault]:
 
 def _cached_in(dtype: torch.dtype) -> Edit:
     def rounded(attend: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **named: Any) -> Any:
-        return attend(module, query, _cast(dtype, key), _cast(dtype, value), *rest, **named)
+        return attend(module, query, to_dtype(dtype, key), to_dtype(dtype, value), *rest, **named)
 
     return on_attention(rounded)
 

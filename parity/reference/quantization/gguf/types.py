@@ -6,7 +6,7 @@ import torch
 
 from parity.errors import BadInput
 from parity.reference.quantization.base import Rounding
-from parity.reference.quantization.rounding import to_dtype, to_int8_blocks
+from parity.reference.quantization.rounding import to_dtype, to_integers
 
 # The relative error of each type on normally distributed weights.
 _BLOCKS_OF_32 = {"Q8_0": 0.0054, "Q5_1": 0.038, "Q5_0": 0.043, "Q4_1": 0.078, "Q4_0": 0.086, "IQ4_NL": 0.076} | {
@@ -39,4 +39,4 @@ def input_rounding(kind: str) -> Rounding | None:
     """Return the rounding on a CPU. A GPU uses blocks of 32 throughout, or 16-bit floats, which lose no more."""
     if kind in _FLOATS:
         return _FLOATS[kind]
-    return partial(to_int8_blocks, 256 if kind in _BLOCKS_OF_256 else 32)
+    return partial(to_integers, 8, block=256 if kind in _BLOCKS_OF_256 else 32)
