@@ -10,6 +10,7 @@ from parity.cli.common import Json, group, say, say_json
 from parity.errors import FAILED, OK, BadInput, unknown
 from parity.store.host import actions
 from parity.store.host.console import note
+from parity.store.host.words import count
 
 if TYPE_CHECKING:
     from parity.changelog.check import ChangelogCheck
@@ -154,12 +155,9 @@ def _report(
             say(f"{problem.file}:{problem.line}: {label}: {problem.code}: {problem.message}")
     for text in [*notes, *([reminder] if reminder and not actions.in_actions() else [])]:
         say(text)
-    entries = _count(len(checked.new), *(("new entry", "new entries") if checked.base else ("entry", "entries")))
-    say(f"Checked {entries}: {_count(len(errors), 'error', 'errors')}, {_count(len(warnings), 'warning', 'warnings')}.")
-
-
-def _count(number: int, one: str, many: str) -> str:
-    return f"{number} {one if number == 1 else many}"
+    new = "new " if checked.base else ""
+    entries = count(len(checked.new), f"{new}entry", f"{new}entries")
+    say(f"Checked {entries}: {count(len(errors), 'error')}, {count(len(warnings), 'warning')}.")
 
 
 def _annotate(

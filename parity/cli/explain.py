@@ -35,7 +35,7 @@ def explain(
     from parity.run.explaining import ExplainOptions, explain_findings
     from parity.run.explaining import explain as explain_row
 
-    workspace, options = find_workspace(), ExplainOptions(not offline, not offline, weights)
+    workspace, options = find_workspace(), ExplainOptions(offline, weights)
     if len(names) == 1 and not (workspace.root / "findings" / names[0] / "receipts").is_dir():
         found = explain_row(workspace, names[0], target, options, receipt)
         return say_json(explanation_json(found)) if as_json else say_lines(explanation_lines(found))

@@ -48,7 +48,7 @@ def plugin_hashes(workspace: Workspace, target: Target) -> dict[str, str]:
 
     A program, a server and a dump have hashes of their own, and the transformers engine has its libraries' versions.
     """
-    is_covered = target.program or target.server_url or target.dump or target.engine == "transformers"
+    is_covered = target.program or target.url or target.dump or target.engine == "transformers"
     path = None if is_covered else plugin_file(target.engine)
     return {f"{target.engine} plug-in": workspace.hashes.sha256(path)} if path else {}
 

@@ -71,7 +71,7 @@ def repeat_requests(run: RecordedRun, new_engine: Callable[[], Engine]) -> Exper
         note = f"Asked again, prompt {index} was within its limit: the fault is slight, unsteady or gone."
         return ExperimentResult(None, note)
     # A server that was already running has had other requests.
-    is_fresh = not run.target.server_url
+    is_fresh = not run.target.url
     note = f"Asked again, prompt {index} also goes wrong alone{', in a fresh engine' * is_fresh}."
     return ExperimentResult(None, note, wrong_alone=is_fresh)
 

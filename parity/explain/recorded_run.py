@@ -35,10 +35,9 @@ class RecordedRun:
 
     @classmethod
     def of(cls, oracle: Oracle, target: Target, receipt: Receipt) -> "RecordedRun":
-        outputs = {stored.index: Output.restored(stored) for stored in receipt.outputs}
-        scores = Scores.restored(receipt.scores) if receipt.scores else None
+        trace = Trace.restored(receipt)
         target = replace(target, dtype=receipt.dtype).as_shown(receipt.identity.runtime)
-        return cls(oracle, target, outputs, receipt.judgement, scores)
+        return cls(oracle, target, trace.outputs, receipt.judgement, trace.scores)
 
     @property
     def problems(self) -> list[Problem]:

@@ -123,10 +123,7 @@ def run_logged(
     with step(f"running {Path(command[0]).name}"), GpuLock(backend) as gpu_lock:
         gpu_lock.share()
         child = Child(["/bin/sh", "-c", 'exec "$@" >"$0" 2>&1', str(log), *command], cwd, env)
-        try:
-            status = child.wait(seconds)
-        finally:
-            child.stop()
+        status = child.run_to_end(seconds)
     if status is None:
         return f"did not finish within {seconds:g} s"
     with log.open("rb") as file:

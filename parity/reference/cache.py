@@ -5,7 +5,6 @@ Reading the cache imports no torch. Nothing in it is a committed golden, and all
 
 from collections.abc import Callable
 from functools import cache
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -14,6 +13,7 @@ import msgspec
 from parity.store.host.console import note
 from parity.store.host.files import sha256, user_cache, write_atomic
 from parity.store.host.python import own_code_digest
+from parity.store.host.sdk import installed_version
 from parity.store.records.codec import digest
 from parity.store.records.golden import Golden
 from parity.store.records.oracle import Oracle
@@ -62,11 +62,4 @@ def _write(path: Path, value: object) -> None:
 
 @cache
 def _versions() -> list[str | None]:
-    return [own_code_digest(), *map(_installed, ("torch", "transformers", "tokenizers", "numpy", "gguf"))]
-
-
-def _installed(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None
+    return [own_code_digest(), *map(installed_version, ("torch", "transformers", "tokenizers", "numpy", "gguf"))]

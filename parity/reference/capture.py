@@ -15,14 +15,13 @@ from parity.reference.edges import edges_of
 from parity.reference.model import Reference
 from parity.store.host.console import note, step
 from parity.store.host.words import count
-from parity.store.records.codec import FORMAT
+from parity.store.records.codec import FORMAT, digest
 from parity.store.records.golden import Expected, Golden
 from parity.store.records.oracle import Oracle
 from parity.store.records.receipt import Identity
 from parity.store.records.row import REFERENCE_DTYPES, Row, Suite
 from parity.store.records.trace import Trace
 from parity.store.workspace.goldens import pin_digest
-from parity.store.workspace.suites import suite_digest
 
 _ACCEPT = "Nothing was written. To keep such a golden all the same, pass --accept-incomplete."
 
@@ -105,7 +104,7 @@ def oracle_of(
         "oracle",
         "captured",
         pin_digest(row),
-        suite_digest(suite),
+        digest(suite),
         {"engine": "transformers", "dtype": "float32", "platform": ran.platform, **ran.runtime},
         [
             replace(prompt, output=reference.with_texts(output.ids))

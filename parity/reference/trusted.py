@@ -68,7 +68,7 @@ def capture_from_server(
         with engine_class(server.engine)(reference.job.but(target=server, prompt_count=len(prompts))) as engine:
             whole = _answers(engine, prompts, "asking the reference server").outputs
     except (EngineFailure, CannotRun) as error:  # its faults say nothing of the engine under test
-        raise CannotRun(f"the reference server at {server.server_url} cannot be used: {error}") from None
+        raise CannotRun(f"the reference server at {server.url} cannot be used: {error}") from None
     outputs = {index: _complete(output) for index, output in whole.items()}
     given, kept = (sum(len(output.ids) for output in each.values()) for each in (whole, outputs))
     if kept < _LEAST_SHARE * given:

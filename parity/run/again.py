@@ -39,7 +39,7 @@ def reproduce(
     log = WorkingEventLog(workspace)
     finding = log.finding(name)
     job = read_job(workspace, finding.row, finding.target)
-    if job.target.reported_by:
+    if job.target.reported:
         raise CannotRun(
             f"{name} was reported by somebody else, and reading their dump again reproduces nothing. "
             "Add a target that runs the engine itself."

@@ -18,11 +18,8 @@ def build(workspace: Workspace, target: Target) -> None:
         child = Child(target.build, workspace.root, target.env)
     except CannotRun as error:
         raise DidNotStart(str(error)) from None
-    try:
-        with step(label):
-            status = child.wait(None)
-    finally:
-        child.stop()
+    with step(label):
+        status = child.run_to_end()
     if status:
         raise DidNotStart(f"the build {describe_exit(status)}. {child.tail()}".strip())
 

@@ -28,8 +28,7 @@ from parity.store.records.job import RunOptions
 from parity.store.records.judgement import Cause, ReferenceMargin
 from parity.store.records.keys import Key
 from parity.store.records.receipt import Receipt
-from parity.store.records.scores import Scores
-from parity.store.records.trace import Output
+from parity.store.records.trace import Trace
 from parity.store.workspace.items import digest_at
 from parity.store.workspace.job import JobSpec
 from parity.store.workspace.protected import row_items
@@ -41,8 +40,8 @@ from parity.store.workspace.rows import read_job, read_model_row
 class ExplainOptions:
     """What an explanation may run."""
 
-    reference: bool = True
-    engine: bool = True
+    offline: bool = False
+    """Whether neither the reference nor the engine may run."""
     weights: Path | None = None
     engine_folder: Path | None = None
     """Where the engine's program starts, if that is not the workspace."""
@@ -76,7 +75,7 @@ def _whole_receipt(log: WorkingEventLog, stored: StoredReceipt, options: Explain
     if any(entry.id == run.abridges for entry in Ledger(workspace).history(run.row, run.target)):
         return receipts.find(workspace, run.abridges)
     abridged = f"the committed receipt of {run.row} {run.target} is abridged, and has no outputs to explain"
-    if not options.engine:
+    if options.offline:
         raise BadInput(f"{abridged}. Leave out --offline, or run it again: {_run_command(run.row, run.target)}.")
     again = receipts.to_stored(make_receipt(Builds().built(_job(workspace, run, options))))
     if again.receipt.verdict != run.verdict:
@@ -110,10 +109,10 @@ def _explain_run(log: WorkingEventLog, stored: StoredReceipt, options: ExplainOp
     # A receipt from another kind of machine, or for another target by this name, cannot be repeated here.
     key = Key.of("target", row_name, target)
     is_repeatable = run.inputs.get(key) == items[key].digest
-    has_weights = options.reference and row.model.files and loaded.oracle.golden.origin != "trusted"
+    has_weights = not options.offline and row.model.files and loaded.oracle.golden.origin != "trusted"
     runners = Runners(
         reference_for(loaded.job, backend_here(run.backend)) if has_weights else None,
-        loaded.engine if options.engine and is_repeatable else None,
+        loaded.engine if is_repeatable and not options.offline else None,
     )
     if not has_weights:
         result.notes.append("The reference was not run, so only the receipt and the stored fingerprints were used.")
@@ -206,9 +205,8 @@ def _built_in_causes(loaded: LoadedTarget, run: Receipt, runners: Runners, resul
     if not (stored and judgement and judgement.problems and runners.reference):
         return []
     built_in = uncommitted_target(loaded, stored.suite)
-    outputs = {each.index: Output.restored(each) for each in stored.outputs}
-    scores = Scores.restored(stored.scores) if stored.scores else None
-    recorded = RecordedRun(built_in.oracle, built_in.target, outputs, judgement, scores)
+    trace = Trace.restored(stored)
+    recorded = RecordedRun(built_in.oracle, built_in.target, trace.outputs, judgement, trace.scores)
     find_causes(recorded, dataclasses.replace(runners, engine=runners.engine and built_in.engine), result)
     return result.causes
 
@@ -248,7 +246,7 @@ class GroupExplanation:
 def explain_findings(workspace: Workspace, names: list[str], options: ExplainOptions) -> GroupExplanation:
     """Sort findings by the cause that their receipts alone suggest, and explain the first of each sort in full."""
     log, result = WorkingEventLog(workspace), GroupExplanation()
-    offline = dataclasses.replace(options, reference=False, engine=False)
+    offline = dataclasses.replace(options, offline=True)
     sorts: dict[object, list[tuple[Finding, StoredReceipt]]] = {}
     for number, group in enumerate(alike_groups(map(log.finding, dict.fromkeys(names)))):
         for finding in group:

@@ -13,7 +13,6 @@ from parity.store.records.golden import Golden
 from parity.store.records.labels import PLACEMENT_LABELS, Label
 from parity.store.records.receipt import Receipt
 from parity.store.records.row import Target
-from parity.store.records.scores import Scores
 from parity.store.records.trace import Output, Trace
 
 
@@ -42,11 +41,10 @@ def _why_stages_are_invalid(target: Target, receipt: Receipt) -> str | None:
 
 
 def trace_of(loaded: LoadedTarget, receipt: Receipt) -> Trace:
-    outputs = {stored.index: Output.restored(stored) for stored in receipt.outputs}
-    asked = [index for index in loaded.prompts() if not receipt.partial or index in outputs]
-    scores = Scores.restored(receipt.scores) if receipt.scores else None
-    outputs = {index: outputs[index] for index in asked if index in outputs}
-    return Trace(asked, outputs, scores=scores, speculative=receipt.identity.runtime.get("speculative") is True)
+    stored, is_speculative = Trace.restored(receipt), receipt.identity.runtime.get("speculative") is True
+    asked = [index for index in loaded.prompts() if not receipt.partial or index in stored.outputs]
+    outputs = {index: stored.outputs[index] for index in asked if index in stored.outputs}
+    return Trace(asked, outputs, scores=stored.scores, speculative=is_speculative)
 
 
 def _why_pass_is_invalid(loaded: LoadedTarget, receipt: Receipt) -> str | None:

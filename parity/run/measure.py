@@ -137,7 +137,7 @@ def _measure(loaded: LoadedTarget, engine: Engine | None) -> Measurement:
         with_texts(judgement, job.workspace, job.row.model, options.weights),
         outputs=[output.stored(index) for index, output in sorted(trace.outputs.items())],
         labels=labels_of(loaded, identity, judgement),
-        can_pass=not target.reported_by,
+        can_pass=not target.reported,
         partial=asked != loaded.prompts(),
         tries=len(tries),
         failed_tries=len(failures),
@@ -219,7 +219,7 @@ def labels_of(loaded: LoadedTarget, identity: Identity, judgement: Judgement) ->
     beyond = loaded.oracle.golden.edges_beyond(loaded.prompts())
     applies = {
         Label.SYNTHETIC_WEIGHTS.text(): job.row.model.seeded,
-        Label.REPORTED.text(): job.target.reported_by,
+        Label.REPORTED.text(): job.target.reported,
         **dict.fromkeys(_origin_labels(loaded.oracle.golden), True),
         Label.EDGES_NOT_REACHED.text(" or ".join(map(str, beyond))): beyond,
         Label.IDS_ONLY.text(): judgement.drift is None and any(each.judged for each in judgement.prompts),

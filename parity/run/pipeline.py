@@ -91,7 +91,7 @@ def make_receipt(job: JobSpec, measure: Callable[[JobSpec], Measurement] | None 
     # What the verdict rests on is read first, so that an edit during the run leaves the receipt stale.
     items, sources = row_items(job.goldens_from or job.workspace, job.row_name, job.row), SourceTree(job.workspace)
     source = sources.describe(target.sources)
-    runs_in_this_process = not (target.program or target.server_url or target.dump)
+    runs_in_this_process = not (target.program or target.url or target.dump)
     code = code_of_this_process(job.workspace) if runs_in_this_process else {}
     started = time.perf_counter()
     with step(f"running {job}"):
@@ -113,7 +113,7 @@ def make_receipt(job: JobSpec, measure: Callable[[JobSpec], Measurement] | None 
         engine=target.engine,
         backend=target.backend,
         dtype=target.dtype,
-        reported=target.reported_by,
+        reported=target.reported,
         seconds=round(time.perf_counter() - started, 3),
         source=source,
         environment=environment(),

@@ -121,6 +121,6 @@ def _misstated(job: JobSpec, receipt: Receipt) -> str | None:
         return f"it ran {receipt.engine} on {receipt.backend} in {receipt.dtype}, which is not the target {job}"
     if (device := receipt.identity.device.get("type", target.backend)) != target.backend:
         return f"it ran on a {device} device"
-    if target.reported_by or receipt.failed_tries or receipt.identity.weights == "wrong":
+    if target.reported or receipt.failed_tries or receipt.identity.weights == "wrong":
         return "it is reported, or records a failure"
     return None

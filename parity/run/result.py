@@ -82,7 +82,7 @@ def mark_missing(job: JobSpec, result: RunResult, required_backends: Collection[
         return result
     # Nobody can run a reported dump, or a case that the target does not have.
     lacks_the_cases = asked_cases and target.cases and not {*asked_cases} & {*target.cases}
-    if (target.reported_by and result.stored) or lacks_the_cases:
+    if (target.reported and result.stored) or lacks_the_cases:
         return result
     is_required = target.required or isinstance(result.error, DidNotStart)
     if target.backend in required_backends or (has_device and is_required):

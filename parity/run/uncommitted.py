@@ -98,7 +98,7 @@ def _reported_tokens(loaded: LoadedTarget) -> Iterator[tuple[str, str, int, int,
     """Yield the first token by which each reported dump leaves each prompt's golden."""
     prompts = loaded.oracle.golden.prompts
     for name, target in loaded.job.row.targets.items():
-        if not (target.reported_by and target.dump and loaded.job.workspace.has(target.dump)):
+        if not (target.reported and target.dump and loaded.job.workspace.has(target.dump)):
             continue
         reported = LoadedTarget(dataclasses.replace(loaded.job, target_name=name), loaded.oracle)
         with reported.engine() as engine:

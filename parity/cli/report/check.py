@@ -7,7 +7,6 @@ from typing import Any
 from parity.cli.report.explain import cause_lines, explanation_json
 from parity.cli.report.result import ResultView
 from parity.cli.report.runs import summary_json
-from parity.explain.causes import Explanation
 from parity.run.check.entry import CheckResult
 from parity.run.result import RunSummary
 from parity.run.status.overview import Status
@@ -44,16 +43,12 @@ def check_json(result: CheckResult, saved: Path | None) -> dict[str, Any]:
     rows = {result.job.row_name: _STATUSES[result.run.verdict]}
     printed = summary_json(RunSummary([result.run], rows, {}, self_reviewed=False, must_run="each target"))
     [entry] = printed["results"]
-    entry["causes"] = _causes_json(result.explanation)
+    entry["causes"] = explanation_json(result.explanation)["causes"] if result.explanation else []
     entry["quality"] = entry.get("quality") or result.agreement
     if not result.stored.receipt.judgement.prompts and len(entry["stage_details"]) == 1:
         entry |= next(iter(entry["stage_details"].values()))
     entry |= {"engine": result.job.target.engine, "dtype": result.job.target.dtype}
     return printed | {"saved": saved and str(saved)}
-
-
-def _causes_json(explanation: Explanation | None) -> Any:
-    return explanation_json(explanation)["causes"] if explanation else []
 
 
 def check_page(result: CheckResult) -> str:

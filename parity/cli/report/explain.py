@@ -3,6 +3,7 @@
 import shlex
 import textwrap
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 from parity.explain.causes import Explanation, difference_text
@@ -80,32 +81,10 @@ def _wrapped(text: str, indent: str = "") -> list[str]:
 
 
 def explanation_json(explanation: Explanation) -> dict[str, Any]:
-    names = (
-        "row",
-        "target",
-        "receipt",
-        "verdict",
-        "finding",
-        "last_pass",
-        "differences",
-        "reference_reproduces",
-        "notes",
-    )
-    causes = [
-        {
-            "cause": each.cause,
-            "where": each.where,
-            "evidence": f"{each.summary}: {each.evidence}",
-            "summary": each.summary,
-            "blame": each.blame,
-        }
-        for each in explanation.causes
-    ]
-    return {
-        "causes": causes,
-        **{name: getattr(explanation, name) for name in names},
-        "diagnose": next_command(explanation),
-    }
+    causes = [asdict(each) | {"evidence": f"{each.summary}: {each.evidence}"} for each in explanation.causes]
+    shown = asdict(explanation) | {"causes": causes, "diagnose": next_command(explanation)}
+    del shown["unchecked"]  # these are among the notes
+    return shown
 
 
 def group_lines(group: GroupExplanation) -> Iterator[str]:

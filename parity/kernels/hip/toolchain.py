@@ -127,10 +127,7 @@ def build(command: list[str], source: Path, output: Path, seconds: float | None)
     log, command = output.with_suffix(".log"), [*command, str(source.absolute()), "-o", str(output)]
     with step(f"compiling {source.name}"):
         child = process.Child(["/bin/sh", "-c", 'exec "$@" >"$0" 2>&1', str(log), *command], Path.cwd())
-        try:
-            status = child.wait(seconds)
-        finally:
-            child.stop()
+        status = child.run_to_end(seconds)
     if status is None:
         return [f"the compiler did not finish within {seconds:g} s"]
     if status:

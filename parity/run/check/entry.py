@@ -40,7 +40,7 @@ from parity.store.records.judgement import StageName
 from parity.store.records.oracle import Oracle
 from parity.store.records.receipt import Receipt
 from parity.store.records.row import Backend, Prompt, Row, Suite
-from parity.store.records.trace import Output
+from parity.store.records.trace import Output, Trace
 from parity.store.workspace.goldens import oracle_path, write_golden
 from parity.store.workspace.job import JobSpec
 from parity.store.workspace.oracles import pack
@@ -210,7 +210,7 @@ def agreement(oracle: Oracle, receipt: Receipt) -> Agreement:
         return Agreement(judgement.quality.kl, judgement.quality.top1)
     judged = sum(result.judged for result in judgement.prompts)
     differing = sum(each.position < result.judged for result in judgement.prompts for each in result.divergences)
-    outputs = {stored.index: Output.restored(stored) for stored in receipt.outputs}
+    outputs = Trace.restored(receipt).outputs
     return Agreement(kl_divergence(oracle, outputs), 1 - differing / judged if judged else None)
 
 

@@ -82,7 +82,7 @@ def oracle_for(
     def vet(prompts: list[Expected]) -> None:
         for server in servers:
             server.check_context(prompts)
-        if target.server_url:
+        if target.url:
             servers[0].try_one_token(builder.reference.job.but(target=target), prompts[0])
 
     if trusted:

@@ -248,7 +248,7 @@ def _start_program(target: Target, pin: Pin, *, asks_dtype: bool) -> str | None:
 
 def trusted_target(request: CheckRequest, trusted: FoundServer, target: Target) -> Target:
     """Return the target that reaches the trusted server, unless a comparison with it could give no sound verdict."""
-    if target.server_url and _places(trusted.facts.url) & _places(target.server_url):
+    if target.url and _places(trusted.facts.url) & _places(target.url):
         raise BadInput("--url and --reference-url are the same server, so the comparison would show nothing.")
     if target.is_quantized or trusted.facts.quantization:
         raise BadInput(

@@ -47,7 +47,7 @@ def container_command(job: JobSpec, answer_folder: Path) -> list[str]:
     _make_caches(job)
     variables = [f"{sdk.IMAGE_VARIABLE}={image}", "HOME=/tmp", "USER=parity", f"XDG_CACHE_HOME={user_cache().parent}"]
     variables += [f"HF_HUB_CACHE={_hub_cache()}"] if job.row.model.repo else []
-    variables += [name for name in (*_PASSED_VARIABLES, *target.secret_variables) if name in os.environ]
+    variables += [name for name in (*_PASSED_VARIABLES, target.api_key_env) if name and name in os.environ]
     start = Containers.find().command(
         f"parity-{answer_folder.name}", target.backend, _mounts(job), variables, host_network=target.borrows_server
     )

@@ -66,7 +66,7 @@ def _unprofiled(job: JobSpec) -> Receipt:
 
 def _with_rocm_tree(job: JobSpec, receipt: Receipt) -> Receipt:
     target = job.target
-    if target.backend != "rocm" or target.server_url or target.dump or not (rocm := sdk.find_rocm()):
+    if target.backend != "rocm" or target.url or target.dump or not (rocm := sdk.find_rocm()):
         return receipt
     runtime = receipt.identity.runtime | {"rocm_tree": rocm.tree.name}
     return replace(receipt, identity=replace(receipt.identity, runtime=runtime))

@@ -62,5 +62,5 @@ def _next_job(waiting: list[JobSpec], running: list[JobSpec]) -> JobSpec | None:
 def _exclusive_resources(job: JobSpec) -> set[str]:
     """Sharing a GPU spoils timings, and sharing a server changes its batches."""
     target = job.target
-    resources = {target.server_url} if target.server_url else set()
+    resources = {target.url} if target.url else set()
     return resources | {"gpu"} if target.backend != "cpu" and not target.dump else resources

@@ -78,11 +78,8 @@ def read_answer(files: Mapping[str, bytes], ending: str, log: str) -> Receipt:
 
 
 def wait_for_answer(child: Child, program: str, folder: Path) -> Receipt:
-    try:
-        with step(f"waiting for {Path(program).name}"):
-            status = child.wait(None)
-    finally:
-        child.stop()
+    with step(f"waiting for {Path(program).name}"):
+        status = child.run_to_end()
     files = {name: read_bytes(folder / name) for name in (_RECEIPT, *_ERROR_FILES) if (folder / name).exists()}
     return read_answer(files, f"{Path(program).name} {describe_exit(status or 0)}", child.tail())
 

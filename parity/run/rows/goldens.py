@@ -269,7 +269,7 @@ class AnchorProposer:
     def _job(self, row: str, target: str) -> JobSpec:
         read_model_row(self.workspace, row)
         job = read_job(self.workspace, row, target, self.options)
-        if job.target.reported_by:
+        if job.target.reported:
             raise BadInput(f"{job} is only reported, so it cannot have an anchor.")
         return job
 

@@ -19,7 +19,7 @@ from parity.run.rows.init import template
 from parity.store.host.console import note
 from parity.store.host.files import read_bytes
 from parity.store.host.machine import slug
-from parity.store.records.codec import FORMAT, check_name, plain
+from parity.store.records.codec import FORMAT, check_name, digest, plain
 from parity.store.records.golden import Expected, Golden, ImportedGaps
 from parity.store.records.oracle import Ints
 from parity.store.records.row import Backend, Pin, Prompt, Row, Target
@@ -28,7 +28,7 @@ from parity.store.records.trace import Output
 from parity.store.workspace.goldens import anchor_path, oracle_path, pin_digest
 from parity.store.workspace.root import Workspace
 from parity.store.workspace.rows import parse_row
-from parity.store.workspace.suites import USER_CASE, suite_digest, with_tokens
+from parity.store.workspace.suites import USER_CASE, with_tokens
 
 Rows = list[list[int]]
 
@@ -270,7 +270,7 @@ def _oracle(row: Row, found: GoldenFolder, prompts: list[Prompt]) -> Golden:
     ]
     made_with = {"engine": "vllm", "imported_from": "vllm.cpp", "repeats": found.repeats, "unstable": found.unstable}
     gaps = {dump.name: ImportedGaps(dump.ids, dump.gaps) for dump in found.dumps if dump.gaps}
-    suite = suite_digest({USER_CASE: prompts})
+    suite = digest({USER_CASE: prompts})
     return Golden(
         FORMAT, "oracle", "imported", pin_digest(row), suite, made_with, expected, eos_ids=found.eos_ids, gaps=gaps
     )

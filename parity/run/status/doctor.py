@@ -3,7 +3,6 @@
 import platform
 import shutil
 from collections.abc import Iterator
-from importlib import metadata
 from pathlib import Path
 from typing import get_args
 
@@ -47,10 +46,8 @@ def examine(folder: Path) -> list[DoctorCheck]:
 
 def _software() -> Iterator[DoctorCheck]:
     for name, advice in _LIBRARIES.items():
-        try:
-            yield DoctorCheck(name, "ok", metadata.version(name))
-        except metadata.PackageNotFoundError:
-            yield DoctorCheck(name, "missing", advice)
+        version = sdk.installed_version(name)
+        yield DoctorCheck(name, "ok", version) if version else DoctorCheck(name, "missing", advice)
     for name, advice in _PROGRAMS.items():
         path = shutil.which(name)
         yield DoctorCheck(name, "ok", path) if path else DoctorCheck(name, "missing", advice)

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from datetime import datetime
 from functools import cache, cached_property, partial
-from importlib import metadata
 from pathlib import Path
 
 from parity.engines.code import code_digest, named_files, plugin_file, program_files
 from parity.errors import BadInput
+from parity.store.host.sdk import installed_version
 from parity.store.ledger import receipts
 from parity.store.ledger.index import ReceiptSummary
 from parity.store.records.receipt import Identity
@@ -32,7 +32,7 @@ class Staleness:
         self._code_digest = cache(partial(code_digest, workspace))
         self._plugin_file = cache(plugin_file)
         self._runtimes = cache(read_runtimes)
-        self._version = cache(_installed_version)
+        self._version = cache(lambda name: (installed_version(name) or "").partition("+")[0])
 
     @cached_property
     def _sources(self) -> SourceTree:
@@ -85,7 +85,7 @@ class Staleness:
             yield "engine"
         if self._weights_differ(job.row.model, target, ran):
             yield "weights"
-        if not (target.program or target.server_url or in_image):
+        if not (target.program or target.url or in_image):
             used = {name: str(ran.runtime[name]).partition("+")[0] for name in _LIBRARIES if name in ran.runtime}
             yield from (name for name, version in used.items() if self._version(name) != version)
 
@@ -114,10 +114,3 @@ class Staleness:
         return any(
             self._hash(path) not in (None, ran.artifacts[name]) for name, path in paths.items() if name in ran.artifacts
         )
-
-
-def _installed_version(name: str) -> str | None:
-    try:
-        return metadata.version(name).partition("+")[0]
-    except metadata.PackageNotFoundError:
-        return None

@@ -98,6 +98,13 @@ class Child:
             return self._process.wait(seconds)
         return None
 
+    def run_to_end(self, seconds: float | None = None) -> int | None:
+        """Wait as `wait` does, and then stop whatever is left of the child, also after an interruption."""
+        try:
+            return self.wait(seconds)
+        finally:
+            self.stop()
+
     def exchange(self, line: bytes, seconds: float, limit: int) -> bytes | None:
         """Write a line and return the reply, or None if the child exits first.
 

@@ -7,6 +7,7 @@ import sys
 import sysconfig
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 from parity.errors import BadInput
@@ -39,6 +40,13 @@ def installed() -> list[str]:
     """Return `name-version` for every Python distribution. Folder names are read because imports take seconds."""
     found = (path.stem.lower() for folder in sys.path if folder for path in Path(folder).glob("*.dist-info"))
     return sorted(set(found))
+
+
+def installed_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
 
 
 @dataclass(frozen=True, slots=True)

@@ -190,29 +190,14 @@ class Target(Record):
         return self.path
 
     @property
-    def reported_by(self) -> Reported | None:
-        """Who ran the engine, if this target only reads what somebody else reported."""
-        return self.reported
-
-    @property
-    def server_url(self) -> str | None:
-        """The address of this target's server, if the row gives one."""
-        return self.url
-
-    @property
     def patch_function(self) -> str | None:
         """The function that patches this target's model, as FILE:FUNCTION, if it has one."""
         return None
 
     @property
-    def secret_variables(self) -> list[str]:
-        """The environment variables that hold this target's secrets."""
-        return [self.api_key_env] if self.api_key_env else []
-
-    @property
     def borrows_server(self) -> bool:
         """Whether its server is already running, so that parity neither built nor started it."""
-        return bool(self.server_url and not self.program)
+        return bool(self.url and not self.program)
 
     def with_program(self, argv: list[str]) -> Self:
         """Return this target with another command line in place of `program`."""

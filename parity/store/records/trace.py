@@ -8,7 +8,7 @@ import numpy as np
 
 from parity.store.records.judgement import Problem
 from parity.store.records.oracle import Floats, Ints
-from parity.store.records.receipt import StoredOutput, Unknown
+from parity.store.records.receipt import Receipt, StoredOutput, UncommittedRun, Unknown
 from parity.store.records.scores import Scores
 
 NO_TOKEN = -1
@@ -103,3 +103,9 @@ class Trace:
     scores: Scores | None = None
     speculative: bool = False
     """The engine drafted tokens, for which it need give no log-probabilities."""
+
+    @classmethod
+    def restored(cls, run: Receipt | UncommittedRun) -> Self:
+        """Return the outputs and the scores that a run has stored."""
+        outputs = {stored.index: Output.restored(stored) for stored in run.outputs}
+        return cls(sorted(outputs), outputs, scores=Scores.restored(run.scores) if run.scores else None)

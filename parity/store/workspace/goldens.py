@@ -15,7 +15,6 @@ from parity.store.records.codec import convert, digest, parse_json, readable
 from parity.store.records.golden import Expected, Golden
 from parity.store.records.row import Row, Suite
 from parity.store.workspace.root import Workspace
-from parity.store.workspace.suites import suite_digest
 from parity.store.workspace.tree import Tree
 
 _MATCH_BY: tuple[Callable[[Expected], object], ...] = (
@@ -103,7 +102,7 @@ def outdated(golden: Golden, row: Row, suite: Suite) -> str | None:
     """Return `pin` or `prompts` if that has changed since the golden was made."""
     if golden.pin != pin_digest(row):
         return "pin"
-    return "prompts" if golden.suite != suite_digest(suite) else None
+    return "prompts" if golden.suite != digest(suite) else None
 
 
 def read_current(tree: Tree, path: str, row_name: str, row: Row, suite: Suite) -> Golden:

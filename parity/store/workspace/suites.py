@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from parity.errors import BadInput
 from parity.store.host.files import decode_text
-from parity.store.records.codec import convert, digest, parse_json, plain
+from parity.store.records.codec import convert, parse_json, plain
 from parity.store.records.row import Prompt, Row, Suite
 from parity.store.workspace.tree import Tree
 
@@ -64,7 +64,3 @@ def read_suite(tree: Tree, row: Row) -> Suite:
         name: with_tokens(parse_prompts(tree.read(case.prompts), tree.label(case.prompts)), case.tokens)
         for name, case in row.cases.items()
     }
-
-
-def suite_digest(suite: Suite) -> str:
-    return digest(suite)
