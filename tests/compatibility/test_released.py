@@ -33,7 +33,7 @@ def workspace(tmp_path, monkeypatch):
 def same_software(monkeypatch):
     """The old passes are rightly stale under another Python and other libraries than those that they ran with."""
     versions = {"torch": "2.13.0", "transformers": "5.27.1", "triton": "3.9.0"}
-    monkeypatch.setattr("parity.run.status.staleness._installed_version", versions.get)
+    monkeypatch.setattr("parity.run.status.staleness.installed_version", versions.get)
     sha256 = HashCache.sha256
     monkeypatch.setattr(
         HashCache, "sha256", lambda cache, path: RELEASED_PYTHON if path.name == "python" else sha256(cache, path)

@@ -100,7 +100,7 @@ def test_an_ignored_dump_that_changes_or_goes_makes_its_pass_stale(project):
 def test_another_release_of_the_engine_s_library_makes_a_pass_stale(project, monkeypatch):
     project.parity("run", "tiny", "--backend", "cpu", expect=0)
     assert changed(project, "cpu") == []
-    monkeypatch.setattr("parity.run.status.staleness.metadata.version", lambda name: "99.0")
+    monkeypatch.setattr("parity.run.status.staleness.installed_version", lambda name: "99.0")
     assert changed(project, "cpu") == ["torch", "transformers"]
 
 
