@@ -57,6 +57,7 @@ def test_a_model_that_cannot_be_captured_takes_the_loop_and_says_so(project, mon
     monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: forward(self, x) + 0 * x.sum().item())
     runtime = run(project, "tiny", expect=0)[1]["runtime"]
     assert runtime["path"] == "loop" and "capture failed" in runtime["no_graph"]
+    assert torch.randn(8, device="cuda").any()
 
 
 @pytest.mark.parametrize("row", ["pythia", "qwen3-seeded"])

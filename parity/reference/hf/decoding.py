@@ -134,6 +134,9 @@ class GraphStepper(Stepper):
         except Exception as error:  # each model fails in its own way
             with suppress(RuntimeError):
                 self._graph.capture_end()
+            # A capture that cannot end leaves torch's generator in capture mode, where it refuses every later draw.
+            generator = torch.cuda.default_generators[torch.cuda.current_device()]
+            generator.graphsafe_set_state(generator.clone_state())
             raise NotCapturable from error
         return logits
 
