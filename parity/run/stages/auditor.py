@@ -174,8 +174,9 @@ class Auditor:
         notes = self.skipped() + [f"left out {count(left_out[reason], 'token')}: {reason}" for reason in in_part]
         stage = Stage("pass", summary, [], notes, [], figures, self._exhibits(), evidence.curve)
         if self.has_failed or fault:
-            places = [each.reply.transcript.where for each in self.worst if each.weighed.impossible]
-            notes += [f"tokens that the model could not have written are in {listed(places)}"] * bool(places)
+            places = dict.fromkeys(each.reply.transcript.where for each in self.worst if each.weighed.impossible)
+            if places:
+                notes.append(f"tokens that the model could not have written are in {listed(list(places))}")
             fault = fault or self.fault()
             return structs.replace(stage, verdict="fail", causes=[fault.cause], pictures=list(fault.pictures))
         if reason := self._why_inconclusive():

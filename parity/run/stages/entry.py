@@ -65,8 +65,8 @@ def measure_stages(job: JobSpec, names: list[str] | None = None) -> Measurement:
     names, stages, measured = names or stages_of(target), {}, None
     if "model" in names and not target.text_only:
         measured = _against_oracle(job)
-        if job.options.cases:
-            return dataclasses.replace(measured, partial=measured.partial or len(names) > 1)
+        if job.options.cases and len(names) > 1:
+            return dataclasses.replace(measured, partial=True)
         stages["model"] = Stage(measured.verdict, (measured.judgement.inconclusive or "").rstrip("."))
     if "images" in names and _takes_only_text(job):
         stages = {"images": Stage("not-applicable", "the model takes no images")} | stages

@@ -30,9 +30,9 @@ class Resending(StrEnum):
     AFTER_SHARED_CANCEL = "after a request with the same beginning was cancelled"
     NEXT_TURN = "as the next turn of a conversation"
     BESIDE = "beside other requests"
-    AS_IT_RAN = "beside the requests that ran with it"
-    ONE_BY_ONE = "with the requests that ran with it, one at a time"
-    APART = "with those requests one at a time, each with another beginning"
+    AS_IT_RAN = "with its neighbours sent at once"
+    ONE_BY_ONE = "with its neighbours sent one at a time"
+    APART = "with its neighbours each given another beginning"
 
     @property
     def is_crowd(self) -> bool:
