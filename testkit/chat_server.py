@@ -32,7 +32,9 @@ FAULTS = {
         "assistant-turn-not-opened": "chat-template",
         "messages-trimmed": "chat-template",
         "role-in-capitals": "chat-template",
+        "tool-result-dropped": "chat-template",
         "accents-composed": "prompt-tokens",
+        "spaces-joined": "prompt-tokens",
         "stream-drops-spaces": "detokenizer",
         "stream-repeats-a-chunk": "detokenizer",
         "stream-loses-its-end": "detokenizer",
@@ -59,6 +61,7 @@ FAULTS = {
         "crossed-rows": "batching",
         "cancel-spoils-cache": "prefix-cache",
         "state-after-cancel": "request-state",
+        "cache-ignores-first-block": "prefix-cache",
     },
 }
 """By the stage that should find them, each with the cause that is due.
@@ -105,22 +108,28 @@ class ChatServer(ThreadingHTTPServer):
         self.context = self.model.config.get_text_config().max_position_embeddings
         self.lock, self.draw, self.seen = threading.Lock(), random.Random(0), []
         self.rows, self.blocks, self.spoiled, self.left_over, self.most_in_flight = {}, set(), set(), [], 0
+        self.first_blocks = {}
 
     def prompt_ids(self, body):
         fault = self.fault
         if "messages" not in body:
-            return self.tokenizer.encode(body["prompt"])
+            return self.tokenizer.encode(self._as_split(body["prompt"]))
         messages = [
             message | {"content": message["content"].strip()} if fault == "messages-trimmed" else message
             for number, message in enumerate(body["messages"])
             if message["role"] != "system" or fault not in ("system-dropped", number and "late-system-dropped")
+            if message["role"] != "tool" or fault != "tool-result-dropped"
         ]
         opens = fault != "assistant-turn-not-opened"
         text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=opens)
-        text = unicodedata.normalize("NFC", text) if fault == "accents-composed" else text
         text = text.replace("user", "USER") if fault == "role-in-capitals" else text
         start = [self.tokenizer.bos_token_id] * (fault == "start-token-added")
-        return start + self.tokenizer.encode(text, add_special_tokens=False)
+        return start + self.tokenizer.encode(self._as_split(text), add_special_tokens=False)
+
+    def _as_split(self, text):
+        if self.fault == "accents-composed":
+            return unicodedata.normalize("NFC", text)
+        return text.replace("   ", " ") if self.fault == "spaces-joined" else text
 
     def _as_computed(self, ids):
         if len(ids) > _LIMIT and self.fault == "middle-of-prompt-dropped":
@@ -129,6 +138,8 @@ class ChatServer(ThreadingHTTPServer):
             return ids[-_LIMIT:]
         if self.fault == "cancel-spoils-cache" and tuple(ids[:_BLOCK]) in self.spoiled:
             return ids[-1:] * 2 * _BLOCK + ids[2 * _BLOCK :]
+        if self.fault == "cache-ignores-first-block":
+            return self.first_blocks.setdefault(tuple(ids[_BLOCK : 3 * _BLOCK]), ids[:_BLOCK]) + ids[_BLOCK:]
         left_over, self.left_over = self.left_over, []
         return left_over + ids if self.fault == "state-after-cancel" else ids
 
@@ -222,7 +233,8 @@ class ChatServer(ThreadingHTTPServer):
                 return
 
     def cached(self, prompt):
-        starts = [tuple(prompt[:end]) for end in range(_BLOCK, len(prompt), _BLOCK)]
+        first = _BLOCK if self.fault == "cache-ignores-first-block" else 0
+        starts = [tuple(prompt[first:end]) for end in range(_BLOCK, len(prompt), _BLOCK)]
         found = _BLOCK * sum(hash(each) in self.blocks for each in starts)
         self.blocks.update(map(hash, starts))
         return found

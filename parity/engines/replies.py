@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -76,7 +77,11 @@ def prompt_difference(expected: list[int], found: list[int], decode: Callable[[l
         right, wrong = (right, wrong) if not start else (expected[: len(right)], found[: len(wrong)])
     if not (right and wrong):
         return f"{'adds' if wrong else 'drops'} {shown(wrong or right)} {place}"
-    if decode(right) != decode(wrong):
+    texts = decode(right), decode(wrong)
+    if texts[0] != texts[1] and len({unicodedata.normalize("NFC", each) for each in texts}) == 1:  # they look alike
+        own, other = (json.dumps(each[:_MOST_SHOWN]) for each in texts)
+        return f"has {other} {place}, where the model has {own}"
+    if texts[0] != texts[1]:
         return f"has {shown(wrong)} {place}, where the model has {shown(right)}"
     own, other = (" ".join(shown([token]) for token in each[:5]) for each in (right, wrong))
     return f"splits the text {place} into {other}, where the model's tokenizer has {own}"

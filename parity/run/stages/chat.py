@@ -30,6 +30,8 @@ _TRYING_TEXTS = {
     "white space at the ends": "  \n What is in a name? \n",
 }
 _ODD_WORDS = ("walrus", "copper", "lantern", "plum", "velvet", "anchor", "thistle", "comet", "pickle", "otter", "igloo")
+_OF_TOOLS = ("tool definitions", "a tool's result")
+"""A server need not take these conversations."""
 _TOOL = {
     "type": "function",
     "function": {
@@ -59,7 +61,7 @@ def check_chat(session: Session) -> StageOutcome:
     auditor, texts = session.auditor(1 / 2), TextChecks(session)
     with step("trying conversations"):
         replies = session.transcripts(requests, shows_prompts=True)
-        if refused := next((each for each in replies if each.left_out and "tools" not in each.request), None):
+        if refused := next((each for each in replies if each.left_out and each.where not in _OF_TOOLS), None):
             session_error = f"the model's template takes {refused.where}, but {refused.left_out}"
             return StageOutcome(Stage("not-run", session_error))
         # Wrong text also looks like wrong tokens, so it is looked for first.
@@ -101,23 +103,40 @@ def _conversations(session: Session) -> Iterator[tuple[str, Body]]:
     for name, text in _TRYING_TEXTS.items():
         yield f"a text with {name}", {"messages": [says("user", text)]}
     asked = [says("user", "How high is the tide in Brest?")]
-    answered = [says("assistant", "") | {"tool_calls": [_CALL]}, says("tool", "6.2 m") | {"tool_call_id": _CALL["id"]}]
+    result = says("tool", "6.2 m") | {"tool_call_id": _CALL["id"]}
+
+    def shows(request: Body, text: str) -> bool:
+        return session.is_accepted(request) and text in session.scorer.prompter.prompt(request).text
+
     with_tools = {"messages": asked, "tools": [_TOOL]}
-    if session.is_accepted(with_tools) and "get_tide" in session.scorer.prompter.prompt(with_tools).text:
-        yield "tool definitions", with_tools
-        yield "a tool's result", with_tools | {"messages": asked + answered}
+    with_result = {"messages": [*asked, says("assistant", "") | {"tool_calls": [_CALL]}, result]}
+    if shows(with_tools, "get_tide"):
+        yield _OF_TOOLS[0], with_tools
+        yield _OF_TOOLS[1], with_tools | with_result
+    elif shows(with_result, result["content"]):
+        yield _OF_TOOLS[1], with_result
 
 
 def _short_fault(session: Session, auditor: Auditor) -> NamedFault:
     """Name a fault, and if no known one fits, see whether the model is right where parity applies the template."""
     fault = auditor.fault()
-    if fault.cause.cause in ("chat-template", "prompt-tokens", "sampler", "stopping") or not session.has_completions:
+    is_only_counted = (
+        fault.cause.summary == OTHER_PROMPT and not auditor.wrongly_prompted[0].reply.transcript.prompt_ids
+    )
+    is_named = fault.cause.cause in ("chat-template", "prompt-tokens", "sampler", "stopping") and not is_only_counted
+    if is_named or not session.has_completions:
         return fault
-    wrong = [each.reply for each in auditor.worst if each.weighed.evidence > auditor.worst[0].weighed.evidence / 4]
+    grave = [each for each in auditor.worst if each.weighed.evidence > auditor.worst[0].weighed.evidence / 4]
+    wrong = [each.reply for each in auditor.wrongly_prompted or grave]
     plain = {"temperature": 0, "max_tokens": _TOKENS} | ({"logprobs": 5} if session.logprobs else session.stream)
     rendered = session.auditor()
     rendered.add(session.transcripts({each.transcript.where: {"prompt": each.prompt.text} | plain for each in wrong}))
     where = listed([each.transcript.where for each in wrong])
+    if is_only_counted:
+        if rendered.wrong_prompts < len({each.transcript.where for each in wrong}):
+            return fault
+        evidence = f"{fault.cause.evidence}. The count is also wrong for a text that is already in the model's template"
+        return NamedFault(Cause("prompt-tokens", OTHER_TOKENS, evidence, where))
     if rendered.evidence.tokens and not rendered.has_failed:
         evidence = "the same conversations are answered rightly when they are sent already in the model's template"
         return NamedFault(Cause("chat-template", OTHER_PROMPT, evidence, where))
