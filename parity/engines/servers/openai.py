@@ -16,6 +16,7 @@ from parity.engines.servers.text_engine import TextServerEngine, TextServerSetti
 from parity.engines.servers.vocabulary import ListedToken, TextReply
 from parity.errors import CannotRun, EngineFailure
 from parity.store.host.console import note
+from parity.store.records.codec import TokenId
 from parity.store.records.trace import Output, Request
 
 _Byte = Annotated[int, msgspec.Meta(ge=0, le=255)]
@@ -43,7 +44,7 @@ class _OpenAiToken(msgspec.Struct):
     token: str | None = None
     logprob: float | None = None
     data: list[_Byte] | None = msgspec.field(default=None, name="bytes")
-    id: int | None = None
+    id: TokenId | None = None
     top_logprobs: list["_OpenAiToken"] | None = None
 
     def listed(self) -> ListedToken:

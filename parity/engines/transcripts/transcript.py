@@ -25,7 +25,9 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "allowed_token_ids"), ()),
     **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "samplers"), ()),
     **dict.fromkeys(("use_beam_search", "bad_words", "no_repeat_ngram_size", "truncate_prompt_tokens"), ()),
-    "mm_processor_kwargs": (),
+    **dict.fromkeys(("stop_token_ids", "logits_processors", "custom_logit_processor", "lora", "lora_path"), ()),
+    **dict.fromkeys(("top_a", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "mm_processor_kwargs"), ()),
+    **dict.fromkeys(("suppress_tokens", "bad_words_ids", "sequence_bias"), ()),
 }
 """Fields that change a reply in ways that are not modelled, each with the values besides false ones that do not."""
 
@@ -48,6 +50,9 @@ class _KnownFields(msgspec.Struct):
     logprobs: bool | int | None = None
     top_logprobs: int | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    add_special_tokens: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
 
 
 class _AssistantMessage(msgspec.Struct):
@@ -58,7 +63,7 @@ class _AssistantMessage(msgspec.Struct):
 
 
 class _ReplyChoice(msgspec.Struct):
-    index: Annotated[int, msgspec.Meta(ge=0)] = 0
+    index: Annotated[int, msgspec.Meta(ge=0)] | None = None
     text: str | None = None
     message: _AssistantMessage | None = None
     delta: _AssistantMessage | None = None
@@ -69,7 +74,7 @@ class _ReplyChoice(msgspec.Struct):
 
     @property
     def said(self) -> _AssistantMessage:
-        return self.message or self.delta or _AssistantMessage(self.text)
+        return self.delta or self.message or _AssistantMessage(self.text)
 
 
 class _ReplyBody(msgspec.Struct):
@@ -135,32 +140,60 @@ def transcripts_of(request: Any, response: Any, where: str) -> list[Transcript]:
     Raise ValueError, msgspec.ValidationError or EngineFailure if either is malformed.
     """
     request = msgspec.convert(json.loads(request) if isinstance(request, str) else request, Body)
-    request = msgspec.convert(request.get("extra_body") or {}, Body) | request  # as the OpenAI client is called
+    request = request | msgspec.convert(request.get("extra_body") or {}, Body)  # as the OpenAI client does
+    request = _without_nulls(request)
+    chunks = [msgspec.convert(each, _ReplyBody) for each in chunks_of(response)]
+    if any(each.error or each.object == "error" for each in chunks):
+        return [Transcript(where=where, request=request, left_out="the server answered with an error")]
     known = msgspec.convert(request, _KnownFields)
     sampler_of(request)
     if not (known.messages or known.prompt):
         raise ValueError("the request has neither `messages` nor a `prompt`")
-    chunks = [msgspec.convert(each, _ReplyBody) for each in chunks_of(response)]
-    if any(each.error or each.object == "error" for each in chunks):
-        return [Transcript(where=where, request=request, left_out="the server answered with an error")]
+    if known.messages:
+        request["messages"] = [_without_nulls(each) for each in request["messages"]]
     by_index = defaultdict(list)
-    for choice in (choice for chunk in chunks for choice in chunk.choices or ()):
-        by_index[choice.index].append(choice)
+    for chunk in chunks:
+        for place, choice in enumerate(chunk.choices or ()):
+            by_index[place if choice.index is None else choice.index].append(choice)
     if not by_index:
         raise ValueError("the response has no `choices`")
     shared = _shared_facts(chunks, is_alone=len(by_index) == 1)
-    unmodelled = [name for name, neutral in _NEUTRAL.items() if request.get(name) and request[name] not in neutral]
     asked = known.top_logprobs or int(known.logprobs or 0)
-    return [
-        Transcript(
+    transcripts = []
+    for index, parts in by_index.items():
+        facts = shared | _facts_of_choice(parts, asked)
+        prompt_number, choice_number = divmod(index, known.n or 1)
+        transcript = Transcript(
             where=where,
-            request=_with_one_prompt(request, index // (known.n or 1)),
-            seed=None if known.seed in (None, -1) else (known.seed or 0) + index,
-            left_out=f"the request sets `{unmodelled[0]}`" if unmodelled else None,
-            **shared | _facts_of_choice(parts, asked),
+            request=_with_one_prompt(request, prompt_number),
+            seed=None if known.seed is None or known.seed == -1 else known.seed + choice_number,
+            left_out=_why_left_out(request, facts["text"]),
+            **facts,
         )
-        for index, parts in by_index.items()
-    ]
+        transcripts.append(transcript)
+    return transcripts
+
+
+def _without_nulls(fields: Body) -> Body:
+    """A client's `model_dump()` writes "tool_calls": null, which servers drop and a template takes for a call."""
+    return {name: value for name, value in fields.items() if value is not None or name == "content"}
+
+
+def _valid(text: str) -> str:
+    """JSON can hold half of a character, which a program in JavaScript leaves where it cuts a text."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _why_left_out(request: Body, text: str) -> str | None:
+    for name, neutral in _NEUTRAL.items():
+        if request.get(name) and request[name] not in neutral:
+            return f"the request sets `{name}`"
+    if request.get("messages") and (last := request["messages"][-1])["role"] == "assistant":
+        # vLLM begins a new turn unless it is told otherwise. llama-server goes on, and repeats the message.
+        is_told = request.get("continue_final_message") or "add_generation_prompt" in request
+        if not is_told or not isinstance(last.get("content"), str) or text.startswith(last["content"]):
+            return "the request ends with the assistant's message, which servers treat in different ways"
+    return None
 
 
 def chunks_of(response: Any) -> list[Any]:
@@ -178,12 +211,13 @@ def _shared_facts(chunks: list[_ReplyBody], *, is_alone: bool) -> dict[str, Any]
     """With several choices, the counts of tokens are sums that say nothing of one."""
     usage = next((each.usage for each in reversed(chunks) if each.usage), OpenAiUsage())
     timings = next((each.timings for each in reversed(chunks) if each.timings), {})
+    created = next((each.created for each in chunks if each.created), None)
     details = usage.completion_tokens_details or {}
     facts = {
         "cached": (usage.prompt_tokens_details or {}).get("cached_tokens", timings.get("cache_n")),
         "drafted": timings.get("draft_n", details.get("accepted_prediction_tokens")),
     }
-    facts = msgspec.convert(facts, dict[str, int | None]) | {"created": chunks[0].created}
+    facts = msgspec.convert(facts, dict[str, int | None]) | {"created": created}
     if is_alone:
         facts |= {"prompt_count": usage.prompt_tokens or None, "count": usage.completion_tokens or None}
     return facts | {"prompt_ids": chunks[0].prompt_token_ids}
@@ -193,12 +227,14 @@ def _facts_of_choice(parts: list[_ReplyChoice], asked: int) -> dict[str, Any]:
     said = [part.said for part in parts]
     if not any(part.message or part.delta or part.text is not None for part in parts):
         raise ValueError("a choice has no `message`, `delta` or `text`")
+    if sum(1 for part in parts if part.message and not part.delta) > 1:
+        raise ValueError("several whole replies have the same `index`")
     pieces = [each.content for each in said if each.content is not None]
     facts = {
-        "text": "".join(pieces),
-        "reasoning": "".join(each.reasoning_content or each.reasoning or "" for each in said),
+        "text": _valid("".join(pieces)),
+        "reasoning": _valid("".join(each.reasoning_content or each.reasoning or "" for each in said)),
         "calls_tools": any(each.tool_calls for each in said),
-        "pieces": pieces if len(parts) > 1 else [],
+        "pieces": list(map(_valid, pieces)) if len(parts) > 1 else [],
         "listed": [token for part in parts if part.logprobs for token in part.logprobs.listed(asked)],
         "ids": [token for part in parts for token in part.token_ids or ()],
         "finish_reason": next((part.finish_reason for part in parts if part.finish_reason), None),

@@ -24,7 +24,7 @@ def audited(request: CheckRequest) -> CheckResult:
     """Judge the transcripts in some files. None of their text is written anywhere."""
     files, total = TranscriptFiles(request.files), None
     # A broken record is refused before the model is loaded, unless it comes from a pipe, which can be read only once.
-    if all(path.is_file() or not path.exists() for path in request.files):
+    if not any(path.is_fifo() or path.is_char_device() or path.is_socket() for path in request.files):
         with step("reading the transcripts"):
             total = sum(1 for _ in _with_readable_images(files))
 

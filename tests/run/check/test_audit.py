@@ -189,6 +189,7 @@ def test_no_text_is_kept_anywhere(records, audit, chat_user):
     ("options", "message"),
     [
         (["missing.jsonl"], "cannot read missing.jsonl"),
+        (["."], "Is a directory"),
         (["log.jsonl", "--sampler", "topk=4"], "Did you mean 'top_k'?"),
         (["log.jsonl", "--sampler", "top_p"], "needs a number"),
         (["log.jsonl", "--sampler", "temperature=nan"], "temperature"),
