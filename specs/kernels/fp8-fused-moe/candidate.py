@@ -28,8 +28,6 @@ class Tiles(NamedTuple):
 
 
 BLOCK = tl.constexpr(128)
-SEARCHED = tl.constexpr(32)
-"""How many tokens one program searches for those of its expert."""
 
 
 @triton.jit
@@ -53,7 +51,7 @@ def quantize(source, quantized, scales, count, GROUPS: tl.constexpr, OVERLAP: tl
 
 
 @triton.jit
-def route(topk_ids, T, TOP_K: tl.constexpr, SLOTS: tl.constexpr):
+def route(topk_ids, T, TOP_K: tl.constexpr, SLOTS: tl.constexpr, SEARCHED: tl.constexpr):
     """Return for each searched token the (token, slot) pair that names this program's expert, or -1."""
     tokens, slots = tl.program_id(2) * SEARCHED + tl.arange(0, SEARCHED), tl.arange(0, SLOTS)
     pairs = tokens[:, None] * TOP_K + slots[None, :]
@@ -71,10 +69,10 @@ def compacted(found, skipped, BT: tl.constexpr):
 @triton.jit
 def gate_and_up(
     x, x_scale, w1, w1_scale, topk_ids, activated, T, WIDTH: tl.constexpr, INNER: tl.constexpr, TOP_K: tl.constexpr,
-    BT: tl.constexpr, SLOTS: tl.constexpr, OVERLAP: tl.constexpr, BN: tl.constexpr,
+    BT: tl.constexpr, SLOTS: tl.constexpr, SEARCHED: tl.constexpr, OVERLAP: tl.constexpr, BN: tl.constexpr,
 ):  # fmt: skip
     GROUPS: tl.constexpr = WIDTH // BLOCK
-    found = route(topk_ids, T, TOP_K, SLOTS)
+    found = route(topk_ids, T, TOP_K, SLOTS, SEARCHED)
     first = tl.program_id(1).to(tl.int64) * 2 * INNER + tl.program_id(0) * BN
     w1 += first * WIDTH + tl.arange(0, BN)[:, None] * WIDTH + tl.arange(0, BLOCK)[None, :]
     w1_scale += first // BLOCK * GROUPS
@@ -98,10 +96,11 @@ def gate_and_up(
 @triton.jit
 def down(
     h, h_scale, w2, w2_scale, topk_ids, results, T, WIDTH: tl.constexpr, INNER: tl.constexpr, TOP_K: tl.constexpr,
-    BT: tl.constexpr, SLOTS: tl.constexpr, OVERLAP: tl.constexpr, BN: tl.constexpr, SPAN: tl.constexpr,
+    BT: tl.constexpr, SLOTS: tl.constexpr, SEARCHED: tl.constexpr, OVERLAP: tl.constexpr, BN: tl.constexpr,
+    SPAN: tl.constexpr,
 ):  # fmt: skip
     GROUPS: tl.constexpr = INNER // BLOCK
-    found = route(topk_ids, T, TOP_K, SLOTS)
+    found = route(topk_ids, T, TOP_K, SLOTS, SEARCHED)
     expert = tl.program_id(1).to(tl.int64)
     w2 += expert * WIDTH * INNER + tl.arange(0, BLOCK)[None, :]
     w2_scale += expert * (WIDTH // BLOCK) * GROUPS
@@ -152,9 +151,11 @@ def quantizing(source, overlap, options):
 
 def launches(arch, out, hidden, w1, w1_scale, w2, w2_scale, topk_ids, topk_weights):
     (tokens, top_k), (experts, width, inner) = topk_ids.shape, w2.shape
-    tiles = choose_tiles(arch, width, min(tokens, SEARCHED.value) * top_k / experts)
-    sizes = tokens, width, inner, top_k, tiles.tokens, triton.next_power_of_2(top_k), tiles.overlap
-    each_expert = experts, triton.cdiv(tokens, SEARCHED.value)
+    # One program searches this many tokens for those of its expert. A second program would read the weights again.
+    searched = 32 if tokens <= 32 else 64
+    tiles = choose_tiles(arch, width, min(tokens, searched) * top_k / experts)
+    sizes = tokens, width, inner, top_k, tiles.tokens, triton.next_power_of_2(top_k), searched, tiles.overlap
+    each_expert = experts, triton.cdiv(tokens, searched)
     activated = out.new_empty((tokens * top_k, inner), dtype=torch.float32)
     results = out.new_empty((tokens * top_k, width), dtype=torch.float32)
     early = {"launch_pdl": True} if tiles.overlap else {}
