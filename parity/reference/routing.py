@@ -231,6 +231,16 @@ def flipping_ties(model: Any, errors: Tensor, rounding: float) -> list[Edit]:
     return _Router(_mixtures(model), flip).edits
 
 
+def flipping_closest(model: Any, share: float) -> list[Edit]:
+    """Return the edits by which the tokens nearest to a tie, as a share of each choice, take the next expert."""
+
+    def flip(_: int, scores: Tensor, k: int) -> Tensor:
+        margins = _margins(scores, k)
+        return _flipped(scores, k, margins <= margins.quantile(share, interpolation="lower"))
+
+    return _Router(_mixtures(model), flip).edits
+
+
 def _batches(reference: Reference, oracle: Oracle, sequences: list[ForcedSequence], errors: Tensor) -> Iterator[_Batch]:
     """Of a long prompt only the last tokens are in a batch, and the rest are prefilled."""
     model = reference.model

@@ -11,7 +11,8 @@ from parity.judge.replies.scored import Rounding
 from parity.reference import architecture
 from parity.reference.dequantized.capture import engine_rounding
 from parity.reference.model import Reference
-from parity.reference.patching import applied
+from parity.reference.patching import Edit, applied
+from parity.reference.routing import flipping_closest
 from parity.reference.scoring import Text
 from parity.reference.transcripts.passes import LogitTable, gathered, logits_along
 from parity.store.records.golden import TOP_K
@@ -19,6 +20,8 @@ from parity.store.records.row import Target
 
 _LEAST_POSITIONS, _MOST_POSITIONS, _POSITIONS_OF_ONE = 192, 4096, 64
 _SHARE_OF_WORK = 0.03
+_FLIPPED = 0.02
+"""Where experts seldom tie, a sample may hold no flip. So this share of the choices is flipped to see what one does."""
 _FINER_THAN_BFLOAT16 = {"bfloat16": 1, "float16": 8, "float32": 256}
 """Float16 has three more bits. Float32 has sixteen, and long sums use up some of them."""
 
@@ -32,10 +35,10 @@ class RoundingMeter:
         self._reference, self._target = reference, target
         self._edits = engine_rounding(reference, target)[1]
         # A mixture may send a token to another expert in any dtype. A finer one only does so less often.
-        is_coarse = self._edits or architecture.blocks(reference.model, "experts")
-        self._finer = 1 if is_coarse else _FINER_THAN_BFLOAT16[target.dtype]
+        self._is_mixture = bool(architecture.blocks(reference.model, "experts"))
+        self._finer = 1 if self._edits or self._is_mixture else _FINER_THAN_BFLOAT16[target.dtype]
         self._sizes: list[float] = []
-        self._tokens_to_spend = 0.0
+        self._tokens_to_spend = self._of_flip = 0.0
 
     def measure(self, texts: list[Text], tables: list[LogitTable]) -> None:
         """Take in some replies that have been scored, and run as many again as the noise is still worth."""
@@ -52,11 +55,19 @@ class RoundingMeter:
             return
         top_ids = np.concatenate([table.top_ids[: len(ids), :TOP_K] for (_, ids), table in chosen])
         exact = np.concatenate([table.logits[: len(ids), : top_ids.shape[1]] for (_, ids), table in chosen])
-        with self._reference.computing_in(self.dtype) as model, applied(self._edits(model) if self._edits else []):
-            errors = gathered(logits_along(model, [text for text, _ in chosen], in_parts=False), top_ids) - exact
-        if not np.isfinite(errors).all():
-            raise CannotRun("the reference overflows when it rounds as this engine does, so it has no noise to go by.")
-        self._sizes += errors.std(axis=1, ddof=1).tolist()
+
+        def sizes_with(edits: list[Edit]) -> list[float]:
+            with applied(edits):
+                logits = logits_along(self._reference.model, [text for text, _ in chosen], in_parts=False)
+                errors = gathered(logits, top_ids) - exact
+            if not np.isfinite(errors).all():
+                raise CannotRun("the reference overflows when it rounds as this engine does, so its noise is unknown.")
+            return list(errors.std(axis=1, ddof=1).tolist())
+
+        with self._reference.computing_in(self.dtype) as model:
+            self._sizes += sizes_with(self._edits(model) if self._edits else [])
+        if self._is_mixture and not self._of_flip:
+            self._of_flip = float(np.quantile(sizes_with(flipping_closest(model, _FLIPPED)), 1 - _FLIPPED / 2))
 
     @property
     def level(self) -> float:
@@ -71,5 +82,6 @@ class RoundingMeter:
             of_float16 = self.level * self._finer / _FINER_THAN_BFLOAT16["float16"]
             level = np.maximum(level, of_float16 * np.clip(lengths / FLOAT16_SUM[0], 1, FLOAT16_SUM[1]))
         # Of n normal values, the largest lies less than sqrt(2 ln n) standard deviations out.
-        width = 1.25 * math.log(max(sizes.max() / (drift_of(sizes) or 1), 1)) / math.sqrt(2 * math.log(len(sizes) + 8))
+        largest = max(sizes.max(), self._of_flip) / (drift_of(sizes) or 1)
+        width = 1.25 * math.log(max(largest, 1)) / math.sqrt(2 * math.log(len(sizes) + 8))
         return Rounding(np.maximum(level, UNSURE_CONTEXT * is_unsure), max(ERROR_WIDTH, width))

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from testkit.chat_server import TEMPLATE
+from testkit.chat_server import TEMPLATE, save_tiny_chat
 from testkit.models import SMOLLM2
 from testkit.sampling import Writer, conversations, write_lines
 from tests.support.chat import causes_of
@@ -76,6 +76,12 @@ def test_a_fault_of_the_model_is_named(chat_model, audit, listed):
     wrong = writer.records(chats(24), {"temperature": 0}, tokens=32, **listed)
     [found] = audit(wrong, "--dtype", "float32", expect=1)["causes"]
     assert (found["cause"], found["summary"]) == ("rope-theta", "RoPE theta is about 90% too low")
+
+
+def test_a_mixture_may_flip_an_expert_where_the_reference_s_own_sample_flips_none(tmp_path, audit):
+    model = save_tiny_chat(tmp_path / "mixture", "mixtral", num_key_value_heads=2, num_local_experts=4)
+    asked = [[{"role": "user", "content": f"{random.Random(f'0 {n}').random():.9f}"}] for n in range(15, 320, 20)]
+    audit(Writer(model, "bfloat16").records(asked, {"temperature": 0}, tokens=32, ids=True), expect=0, model=model)
 
 
 def test_wrong_logprobs_fail_although_the_tokens_are_right(records, audit):
