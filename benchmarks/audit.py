@@ -19,7 +19,6 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,18 +30,13 @@ from benchmarks.large_models import SHAPES, save_random
 from parity.engines.transcripts.files import TranscriptFiles
 from parity.engines.transcripts.transcript import Transcript, transcripts_of
 from parity.judge.constants import FALSE_ALARMS
-from parity.reference.model import Reference
-from parity.reference.transcripts.scorer import Scorer
 from parity.run.stages.auditor import Auditor
 from parity.store.records.sampler import Sampler
-from parity.store.records.target_table import make_target
-from parity.store.workspace.pins import make_pin
-from parity.store.workspace.root import Workspace
 from testkit import llama
 from testkit.chat_server import save_tiny_chat
 from testkit.models import SMOLLM2, byte_tokenizer
 from testkit.project import Project
-from testkit.sampling import Writer, conversations, without_system, write_lines
+from testkit.sampling import Writer, conversations, scorer_of, without_system, write_lines
 
 TOKENS = 4000
 DECLARED = {"temperature": 0.7}
@@ -64,14 +58,6 @@ FAULTS = {
     "correct": (None, "", {}),
 }
 """Each with the cause that is due, a word that its summary must have, and how it is planted."""
-
-
-@contextmanager
-def scorer_of(model, dtype, backend="cpu"):
-    with tempfile.TemporaryDirectory() as scratch:
-        workspace = Workspace(Path(scratch))
-        with Reference(workspace, make_pin(workspace, str(model), None, False), backend=backend) as reference:
-            yield lambda: Scorer(reference, make_target("transcripts", "cpu", dtype))
 
 
 def write(folder, names, seeds):

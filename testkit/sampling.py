@@ -2,7 +2,13 @@
 
 import json
 import random
+import tempfile
+from contextlib import contextmanager
 from pathlib import Path
+
+from parity.store.records.target_table import make_target
+from parity.store.workspace.pins import make_pin
+from parity.store.workspace.root import Workspace
 
 SYSTEM = "You are a cheerful guide who answers in a few plain sentences."
 _FORMS = (
@@ -96,6 +102,18 @@ def _without_sampling(settings):
 def without_system(text):
     """A ChatML prompt without its system message."""
     return text[text.index("<|im_start|>user") :]
+
+
+@contextmanager
+def scorer_of(model, dtype, backend="cpu"):
+    """Start the reference, and give a function that makes a new scorer with it."""
+    from parity.reference.model import Reference
+    from parity.reference.transcripts.scorer import Scorer
+
+    with tempfile.TemporaryDirectory() as scratch:
+        workspace = Workspace(Path(scratch))
+        with Reference(workspace, make_pin(workspace, str(model), None, False), backend=backend) as reference:
+            yield lambda: Scorer(reference, make_target("transcripts", "cpu", dtype))
 
 
 def write_lines(path, records):

@@ -1,7 +1,7 @@
 """The known faults that can be injected into a loaded model. Each function returns a ModelChange."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -36,6 +36,7 @@ def attention_scale(model: Any, factor: float) -> ModelChange:
 def logit_scale(model: Any, factor: float) -> ModelChange:
     forward = model.forward
 
+    @wraps(forward)  # the name of the cache is read from its signature
     def scaled(*arguments: Any, **named: Any) -> Any:
         output = forward(*arguments, **named)
         output.logits = output.logits * factor

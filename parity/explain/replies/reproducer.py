@@ -57,7 +57,8 @@ def greedy_step(scorer: Scorer, call: ChatCall) -> tuple[ChatCall, Body]:
         shown = [token for token in ids if token not in scorer.ends]
         return scorer.vocabulary.decoded(shown).partition("\ufffd")[0].strip()
 
-    end = next((at for at, near in enumerate(is_near) if near.all()), len(output.ids))
+    is_open = is_near.all(axis=1) | (is_near & np.isin(output.top_ids, _other_markers(scorer))).any(axis=1)
+    end = int(is_open.argmax()) if is_open.any() else len(output.ids)
     branches = [[*output.ids[:at], int(token)] for at in range(end) for token in output.top_ids[at][is_near[at]][1:]]
     expected: Body = {"starts_with": [], "or_is": []}
     for ids in (output.ids[:end], *branches):
@@ -118,13 +119,19 @@ def _by_share(scorer: Scorer, judged: JudgedReply, position: int, sampler: Sampl
         others = {
             _whole_text(scorer, [*given, token]) for token in reply.top_ids[position].tolist() if token not in tokens
         }
-        if gain * _MOST_REQUESTS > _EVIDENCE_WANTED and not others & {*texts} and "\ufffd" not in "".join(texts):
+        is_unclear = others & {*texts} or "\ufffd" in "".join(texts) or {*given, *tokens} & {*_other_markers(scorer)}
+        if gain * _MOST_REQUESTS > _EVIDENCE_WANTED and not is_unclear:
             request = {key: value for key, value in judged.reply.transcript.request.items() if key != "seed"}
             expected = {"among": texts, "share": [round(least, 6), round(most, 6)]}
             steps = [(ChatCall(request | {"max_tokens": position + 1}), expected)]
             # A fault that has no settings is only roughly known, and so is the number of requests that it takes.
             plans.append(ScriptPlan(steps, rounds=math.ceil(_EVIDENCE_WANTED / gain * (1 if sampler else 3))))
     return min(plans, key=lambda plan: plan.rounds, default=None)
+
+
+def _other_markers(scorer: Scorer) -> list[int]:
+    """Return the special tokens that a correct server may show, hide or end a reply on."""
+    return [token for token in scorer.ends if token not in scorer.reference.job.eos_ids]
 
 
 def _whole_text(scorer: Scorer, ids: list[int]) -> str:

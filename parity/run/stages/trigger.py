@@ -195,13 +195,12 @@ class Trigger:
             """With so many, a fault at the rate that was seen is missed once in a few thousand runs."""
             return math.ceil(12 * tally.tries / max(tally.wrong, 1) / tries) if tally.wrong < tally.tries else 1
 
-        if way.is_replay:
-            calls = self._resender.replay(way)
-            steps = [(call, {}) if call.body["temperature"] else greedy_step(scorer, call) for call in calls]
-            yield ScriptPlan(steps, concurrency, rounds(sum(bool(expected) for _, expected in steps) or 1))
-            return
-        for tries in (4, concurrency, 32) if way.is_crowd else (1, 4):
+        for tries in (4, concurrency, 32) if way.is_crowd else () if way.is_replay else (1, 4):
             steps = []
             for *before, victim in tally.calls[:tries]:
                 steps += [*((call, {}) for call in before), greedy_step(scorer, victim)]
             yield ScriptPlan(steps, min(tries, concurrency), rounds(tries))
+        if way.is_replay:
+            calls = self._resender.replay(way)
+            steps = [(call, {}) if call.body["temperature"] else greedy_step(scorer, call) for call in calls]
+            yield ScriptPlan(steps, concurrency, rounds(sum(bool(expected) for _, expected in steps) or 1))
