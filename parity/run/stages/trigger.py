@@ -191,9 +191,14 @@ class Trigger:
         tally, scorer = self._tallies[way], self._session.scorer
         concurrency = self._session.client.concurrency if way.is_crowd else 1
 
+        # A trial ends on its first few wrong replies, which may have come early by luck. The run's own rate tempers it.
+        in_trial = tally.tries / max(tally.wrong, 1)
+        in_run = self._auditor.evidence.replies / max(self._auditor.corrupted, 1)
+        tries_for_one = min(max(in_trial, in_run), 4 * in_trial)
+
         def rounds(tries: int) -> int:
-            """With so many, a fault at the rate that was seen is missed once in a few thousand runs."""
-            return math.ceil(12 * tally.tries / max(tally.wrong, 1) / tries) if tally.wrong < tally.tries else 1
+            """With so many, the fault is missed once in a few thousand runs."""
+            return math.ceil(12 * tries_for_one / tries) if tally.wrong < tally.tries else 1
 
         for tries in (4, concurrency, 32) if way.is_crowd else () if way.is_replay else (1, 4):
             steps = []
