@@ -39,6 +39,10 @@ def spell(transcript: Transcript, vocabulary: Vocabulary, prompt: str) -> Spelli
         return Spelling(transcript.ids, True, candidates=candidates)
     if not spelling.ids:
         spelling = _of_reasoning(transcript, vocabulary, prompt) or _from_text(transcript, vocabulary)
+    elif not (spelling.is_whole or transcript.reasoning or transcript.calls_tools):
+        by_chunk = _from_text(transcript, vocabulary)
+        if not by_chunk.is_guessed and by_chunk.ids[: len(spelling.ids)] == spelling.ids:
+            spelling = replace(by_chunk, candidates=spelling.candidates)
     if spelling.is_whole and transcript.count:
         room = _UNSEEN + len(spelling.ids) // 8 * spelling.is_guessed + max(map(len, transcript.stops), default=0)
         if transcript.count > len(spelling.ids) + room:

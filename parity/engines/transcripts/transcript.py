@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from typing import Annotated, Any
 
 import msgspec
@@ -235,11 +236,21 @@ def _facts_of_choice(parts: list[_ReplyChoice], asked: int) -> dict[str, Any]:
         "reasoning": _valid("".join(each.reasoning_content or each.reasoning or "" for each in said)),
         "calls_tools": any(each.tool_calls for each in said),
         "pieces": list(map(_valid, pieces)) if len(parts) > 1 else [],
-        "listed": [token for part in parts if part.logprobs for token in part.logprobs.listed(asked)],
+        "listed": _listed_without_gap(parts, asked),
         "ids": [token for part in parts for token in part.token_ids or ()],
         "finish_reason": next((part.finish_reason for part in parts if part.finish_reason), None),
     }
     return facts | ({"prompt_ids": parts[0].prompt_token_ids} if parts[0].prompt_token_ids else {})
+
+
+def _listed_without_gap(parts: list[_ReplyChoice], asked: int) -> list[ListedToken]:
+    """A stream may leave tokens out of its list, as llama-server does with drafted ones. It is read up to the first."""
+    lists = [part.logprobs.listed(asked) if part.logprobs else [] for part in parts]
+    shown = [len((part.said.content or "").replace("\ufffd", "").encode(errors="replace")) for part in parts]
+    spare = list(accumulate(sum(len(each.data) for each in own) - size for own, size in zip(lists, shown, strict=True)))
+    if len(parts) > 1 and spare[-1] < 0:
+        lists = lists[: next(at for at, size in enumerate(spare) if size < 0)]
+    return [token for own in lists for token in own]
 
 
 def _with_one_prompt(request: Body, number: int) -> Body:
