@@ -16,6 +16,8 @@ from parity.store.records.sampler import Sampler
 CLEAR_GAIN = 7
 """A setting is named only if it makes the replies so many nats likelier."""
 _STRAY = 1e-3
+_MOST_SHORTFALL = 2.5
+"""In standard deviations. A sampler that fits goes beyond it once in 160 times."""
 _WAVERING = ((0, 0.95), (0.03, 0.04), (0.3, 0.01))
 """Temperatures and their weights for a greedy engine, so that a near miss counts for more than a far one."""
 _HEATS = np.geomspace(0.2, 5, 33).tolist()
@@ -113,6 +115,23 @@ def _steps(change: SamplerChange, replies: Sequence[ScoredReply]) -> Iterator[Sa
         elif is_sampled:
             more += [{name: size} for size in sizes]
     yield from (replace(change, settings=change.settings | each) for each in more)
+
+
+def shuns_likely_tokens(replies: Sequence[ScoredReply]) -> bool:
+    """Return whether likely tokens are too rare for any temperature, given how rare the unlikely ones are.
+
+    Another model's replies look hotter on the whole, but it differs among the good tokens more than heat does.
+    """
+    scores, covariance = np.zeros(2), np.zeros((2, 2))
+    for reply in (each for each in replies if each.sampler.temperature):
+        rows = reply.judged & ~reply.repeated & ~reply.hidden.any(axis=1)
+        of_columns = chances(reply, reply.sampler)[rows]
+        features = np.stack([of_columns * (reply.sizes[rows] == 1), reply.logits[rows] / reply.sampler.temperature])
+        features -= (features * of_columns).sum(axis=2, keepdims=True)
+        scores += features[:, np.arange(len(of_columns)), reply.chosen[rows]].sum(axis=1)
+        covariance += np.einsum("apc,bpc,pc->ab", features, features, of_columns)
+    beyond_heat = np.array([1, -covariance[0, 1] / (covariance[1, 1] or 1)])
+    return bool(beyond_heat @ scores < -_MOST_SHORTFALL * np.sqrt(abs(beyond_heat @ covariance @ beyond_heat)))
 
 
 def mixed(reply: ScoredReply, share: float, other: Floats) -> Floats:

@@ -14,6 +14,7 @@ from parity.explain.replies.fitting import (
     gain_of,
     likelihood,
     mixed,
+    shuns_likely_tokens,
 )
 from parity.explain.replies.judged import JudgedReply
 from parity.explain.replies.race import DECISIVE, LONG_PROMPT, SuspectRace
@@ -53,6 +54,7 @@ def name_fault(scorer: Scorer, sample: Sequence[JudgedReply], favoured: Sequence
     suspect, rescored, gain = None, scored, 0.0
     # A wrong prompt or model makes replies look hotter. It does not look like a cut-off, a penalty or a colder sampler.
     is_hotter = change.heat > 1 or "temperature" in change.settings
+    passes = passes and not (is_hotter and shuns_likely_tokens(resampled))
     if not passes or is_hotter or (favoured and gains.sum() < 2 * DECISIVE):
         with step("trying faults on the reference"):
             suspect, rescored, gain = SuspectRace(scorer, sample).winner(gains, favoured)

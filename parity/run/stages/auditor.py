@@ -140,7 +140,7 @@ class Auditor:
         self.worst = sorted([*self.worst, judged], key=lambda each: -each.weighed.evidence)[:_MOST_WORST]
         if judged.scored.sampler.temperature is None:
             self._unknown += [judged.scored] * (self.left_out[_UNKNOWN] - len(judged.reply) < _SAMPLE_TOKENS)
-        if self._since_failure < _SAMPLE_TOKENS // 2:
+        if self._since_failure < _SAMPLE_TOKENS // 2 or self._sampled_tokens < _SAMPLE_TOKENS:
             self._since_failure += len(judged.reply) * self.evidence.has_failed
             self.sample.append(judged)
             self._sampled_tokens += len(judged.reply)

@@ -78,6 +78,13 @@ def test_a_fault_of_the_model_is_named(chat_model, audit, listed):
     assert (found["cause"], found["summary"]) == ("rope-theta", "RoPE theta is about 90% too low")
 
 
+def test_another_model_is_not_taken_for_a_hotter_sampler(chat_model, audit):
+    writer = Writer(chat_model)
+    head = writer.model.lm_head.weight.data
+    head += 0.25 * head.std(dim=1, keepdim=True) * torch.randn(head.shape, generator=torch.Generator().manual_seed(0))
+    assert causes_of(audit(writer.records(chats(100), WARM, tokens=48, ids=True), expect=1)) == ["unfaithful"]
+
+
 def test_a_mixture_may_flip_an_expert_where_the_reference_s_own_sample_flips_none(tmp_path, audit):
     model = save_tiny_chat(tmp_path / "mixture", "mixtral", num_key_value_heads=2, num_local_experts=4)
     asked = [[{"role": "user", "content": f"{random.Random(f'0 {n}').random():.9f}"}] for n in range(15, 320, 20)]
