@@ -123,7 +123,9 @@ def shuns_likely_tokens(replies: Sequence[ScoredReply]) -> bool:
     Another model's replies look hotter on the whole, but it differs among the good tokens more than heat does.
     """
     scores, covariance = np.zeros(2), np.zeros((2, 2))
-    for reply in (each for each in replies if each.sampler.temperature):
+    for reply in replies:
+        if not reply.sampler.temperature:
+            continue
         rows = reply.judged & ~reply.repeated & ~reply.hidden.any(axis=1)
         of_columns = chances(reply, reply.sampler)[rows]
         features = np.stack([of_columns * (reply.sizes[rows] == 1), reply.logits[rows] / reply.sampler.temperature])

@@ -103,7 +103,7 @@ def _conversations(session: Session) -> Iterator[tuple[str, Body]]:
     for name, text in _TRYING_TEXTS.items():
         yield f"a text with {name}", {"messages": [says("user", text)]}
     asked = [says("user", "How high is the tide in Brest?")]
-    result = says("tool", "6.2 m") | {"tool_call_id": _CALL["id"]}
+    result: Body = says("tool", "6.2 m") | {"tool_call_id": _CALL["id"]}
 
     def shows(request: Body, text: str) -> bool:
         return session.is_accepted(request) and text in session.scorer.prompter.prompt(request).text
