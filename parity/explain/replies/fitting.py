@@ -9,7 +9,7 @@ import numpy as np
 from parity.judge.replies.alternatives import NO_CUT_OFFS, NO_PENALTIES
 from parity.judge.replies.band import LLAMA_CPP_WINDOW
 from parity.judge.replies.logprobs import logprob_errors
-from parity.judge.replies.scored import ScoredReply, chances, shares
+from parity.judge.replies.scored import GROUPS, ScoredReply, chances, shares
 from parity.store.records.oracle import Floats
 from parity.store.records.sampler import Sampler
 
@@ -18,6 +18,8 @@ CLEAR_GAIN = 7
 _STRAY = 1e-3
 _MOST_SHORTFALL = 2.5
 """In standard deviations. A sampler that fits goes beyond it once in 160 times."""
+_TURNS, _OUT_OF_REACH = 16, 30
+"""The true sampler falls so many nats behind another one less than once in 10^13 times."""
 _WAVERING = ((0, 0.95), (0.03, 0.04), (0.3, 0.01))
 """Temperatures and their weights for a greedy engine, so that a near miss counts for more than a far one."""
 _HEATS = np.geomspace(0.2, 5, 33).tolist()
@@ -56,7 +58,11 @@ def likelihood(reply: ScoredReply, of_columns: Floats | None = None) -> Floats:
             [weight * chances(reply, reply.sampler.but(temperature=heat)) for heat, weight in heats], axis=0
         )
     of_tokens = (1 - _STRAY) * of_columns / np.maximum(reply.sizes, 1) + _STRAY / reply.sizes[0].sum()
-    return np.asarray(np.log(np.where(reply.spellings, of_tokens, 0).max(axis=1)))
+    of_spellings = np.where(reply.spellings, of_tokens, 0)
+    of_text = of_spellings.max(axis=1)
+    if reply.spellings[-1, -GROUPS:].all():  # it breaks off at bytes that are no text, which any rare token may be
+        of_text[-1] = of_spellings[-1] @ reply.sizes[-1]
+    return np.asarray(np.log(of_text))
 
 
 def closeness(reply: ScoredReply) -> Floats:
@@ -79,10 +85,10 @@ def fit_sampler(replies: Sequence[ScoredReply]) -> SamplerChange:
     best = SamplerChange()
     score = total(replies, best)
     for _ in range(3):
-        gain, change = max(((total(replies, each) - score, each) for each in _steps(best, replies)), key=lambda x: x[0])
-        if gain < CLEAR_GAIN:
+        change, of_change = _likeliest(replies, list(_steps(best, replies)))
+        if of_change - score < CLEAR_GAIN:
             break
-        best, score = change, score + gain
+        best, score = change, of_change
     if best.heat != 1:
         finer = (replace(best, heat=best.heat * step) for step in np.geomspace(0.9, 1.1, 11).tolist())
         best = max(finer, key=lambda each: total(replies, each))
@@ -94,7 +100,19 @@ def fit_sampler(replies: Sequence[ScoredReply]) -> SamplerChange:
         for key, off in NO_CUT_OFFS.items()
         if best.settings.get(key, off) != off
     ]
-    return next((each for each in simpler if total(replies, each) > total(replies, best) - CLEAR_GAIN / 2), best)
+    nearly_as_good = total(replies, best) - CLEAR_GAIN / 2
+    return next((each for each in simpler if total(replies, each) > nearly_as_good), best)
+
+
+def _likeliest(replies: Sequence[ScoredReply], changes: list[SamplerChange]) -> tuple[SamplerChange, float]:
+    """Return the change that fits best, with its total. One that falls far behind is not tried on the other replies."""
+    totals = dict.fromkeys(range(len(changes)), 0.0)
+    for turn in range(_TURNS):
+        totals = {at: so_far + total(replies[turn::_TURNS], changes[at]) for at, so_far in totals.items()}
+        lead = max(totals.values())
+        totals = {at: so_far for at, so_far in totals.items() if so_far > lead - _OUT_OF_REACH}
+    best = max(totals, key=totals.__getitem__)
+    return changes[best], totals[best]
 
 
 def _steps(change: SamplerChange, replies: Sequence[ScoredReply]) -> Iterator[SamplerChange]:
