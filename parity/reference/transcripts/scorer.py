@@ -165,7 +165,9 @@ class Scorer:
         spellings = np.arange(table.logits.shape[1]) == table.chosen[:, None]
         if spelling.breaks_off:  # leaving that token out would make the reply seem to avoid all such tokens
             texts = [self.vocabulary.decoded([token]) for token in table.top_ids[-1].tolist()]
-            spellings[-1] = [text == " " or "\ufffd" in text for text in texts] + [True] * GROUPS
+            before = reply.transcript.text.partition("\ufffd")[0]
+            may_be_space = not before or before.endswith(" ")
+            spellings[-1] = [(may_be_space and text == " ") or "\ufffd" in text for text in texts] + [True] * GROUPS
             table.chosen[-1], fitting[-1] = spellings[-1].argmax(), False
         scored = ScoredReply(
             prompt_ids,
