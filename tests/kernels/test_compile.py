@@ -16,7 +16,9 @@ FAULTY = """
 import triton
 import triton.language as tl
 
-@triton.autotune([triton.Config({"BK": 32}, num_stages=2), triton.Config({"BK": 256}, num_stages=8)], key=[])
+CHOICES = [triton.Config({"BK": 32}, num_stages=2), triton.Config({"BK": 1024}, num_stages=3, num_warps=16)]
+
+@triton.autotune(CHOICES, key=[])
 @triton.jit
 def tuned(a, b, out, K: tl.constexpr, BK: tl.constexpr):
     rows, ks, total = tl.arange(0, 32), tl.arange(0, BK), tl.zeros((32, 32), tl.float32)
@@ -63,7 +65,7 @@ def test_every_autotuned_choice_is_held_to_the_limits(hgemm, monkeypatch):
     keep_cases(hgemm, 3)
     hgemm.write(f"{FOLDER}/candidate.py", FAULTY)
     [report] = hgemm.parity("kernel", "compile", "hgemm", "--arch", "gfx950", "--json", expect=1).json["results"]
-    assert [kernel["settings"].get("BK") for kernel in report["kernels"]] == [32, 256, None]
+    assert [kernel["settings"].get("BK") for kernel in report["kernels"]] == [32, 1024, None]
     found = [(problem["case"], problem["code"]) for problem in report["problems"] if problem["code"] != "spill"]
     assert found == [("64x256x5120", "lds"), ("256x256x5120", "no-matrix"), ("512x256x5120", "compile")]
     assert "power of 2" in report["problems"][-1]["message"]
