@@ -21,6 +21,7 @@ from transformers.generation import logits_process
 
 from parity.engines.servers.vocabulary import Vocabulary
 from parity.reference.hf.decoding import cache_argument
+from testkit import quick_llama
 from testkit.llama import save_tiny_for_gguf
 from testkit.models import END
 
@@ -104,7 +105,7 @@ class ChatServer(ThreadingHTTPServer):
         self.tokenizer = AutoTokenizer.from_pretrained(model)
         self.vocabulary = Vocabulary(self.tokenizer.backend_tokenizer.to_str())
         self.model = self.auto_class.from_pretrained(model, dtype=getattr(torch, dtype))
-        self.cache_name = cache_argument(self.model)
+        self.cache_name, self.is_quick = cache_argument(self.model), quick_llama.fits(self.model)
         self.context = self.model.config.get_text_config().max_position_embeddings
         self.lock, self.draw, self.seen = threading.Lock(), random.Random(0), []
         self.rows, self.blocks, self.spoiled, self.left_over, self.most_in_flight = {}, set(), set(), [], 0
@@ -143,6 +144,11 @@ class ChatServer(ThreadingHTTPServer):
         left_over, self.left_over = self.left_over, []
         return left_over + ids if self.fault == "state-after-cancel" else ids
 
+    def _next_logits(self, ids, cache):
+        if self.is_quick:
+            return quick_llama.next_logits(self.model, ids, cache)
+        return self.model(torch.tensor([ids]), **{self.cache_name: cache}).logits[0, -1].float()
+
     def _chosen(self, logits, context, body, draw):
         fault, temperature = self.fault, body.get("temperature", 1)
         steps = [logits_process.RepetitionPenaltyLogitsProcessor(1.3)] * (
@@ -167,12 +173,12 @@ class ChatServer(ThreadingHTTPServer):
         most = min(body.get("max_tokens", 16), self.context - len(prompt)) + (
             self.fault == "one-token-too-many" and "messages" in body
         )
-        context, cache, row = list(prompt), DynamicCache(), object()
+        context, cache, row = list(prompt), {} if self.is_quick else DynamicCache(), object()
         new, fault, leak = self._as_computed(prompt), self._rare_fault(body, draw), []
         try:
             for number in range(most):
                 with self.lock, torch.inference_mode():
-                    logits = self.model(torch.tensor([new]), **{self.cache_name: cache}).logits[0, -1].float()
+                    logits = self._next_logits(new, cache)
                     others, self.rows[row] = (
                         [each for key, each in self.rows.items() if key is not row],
                         (logits, prompt),

@@ -11,6 +11,7 @@ import torch
 
 from testkit.chat_server import TEMPLATE, save_tiny_chat
 from testkit.models import SMOLLM2
+from testkit.quick_llama import next_logits
 from testkit.sampling import Writer, conversations, write_lines
 from tests.support.chat import causes_of
 
@@ -162,9 +163,11 @@ def test_requests_that_share_a_seed_raise_no_false_alarm(chat_model, audit):
     writer, draws = writer_of(chat_model, "float32"), [0.3 * random.Random(at).random() for at in range(6)]
     replies = []
     for chat in chats(150):
-        ids = writer.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        ids, cache = writer.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"], {}
         for draw in draws:
-            chances, order = writer.model(torch.tensor([ids])).logits[0, -1].softmax(0).sort(descending=True)
+            chances, order = (
+                next_logits(writer.model, ids[-1:] if cache else ids, cache).softmax(0).sort(descending=True)
+            )
             ids.append(int(order[(chances.cumsum(0) < draw).sum()]))
         response = {"choices": [{"text": "", "token_ids": ids[-6:], "finish_reason": "length"}]}
         replies.append({"request": {"messages": chat, "temperature": 1}, "response": response})
