@@ -35,10 +35,13 @@ def next_logits(model, ids, cache):
         )
         new = np.stack([rotated(key), value])
         keys, values = cache[number] = np.concatenate([cache[number], new], -2) if start else new
-        scores = rotated(query) @ keys.swapaxes(-1, -2) * size**-0.5 + mask
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        wanted = slice(-1 if layer is body.layers[-1] else 0, None)
+        x, scores = x[wanted], rotated(query * size**-0.5)[..., wanted, :] @ keys.swapaxes(-1, -2)
+        scores += mask[wanted]
+        scores -= scores.max(-1, keepdims=True)
+        weights = np.exp(scores, out=scores)
         attended = weights @ values / weights.sum(-1, keepdims=True)
-        x = x + attended.transpose(2, 0, 1, 3).reshape(len(ids), -1) @ _weight(attention.o_proj).T
+        x = x + attended.transpose(2, 0, 1, 3).reshape(len(x), -1) @ _weight(attention.o_proj).T
         normed = _norm(x, layer.post_attention_layernorm)
         gate, up = normed @ _weight(mlp.gate_proj).T, normed @ _weight(mlp.up_proj).T
         x = x + (gate * (1 + np.tanh(gate / 2)) / 2 * up) @ _weight(mlp.down_proj).T

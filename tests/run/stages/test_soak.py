@@ -6,9 +6,21 @@ import time
 
 import pytest
 
-from testkit.chat_server import FAULTS, serving
+from testkit.chat_server import FAULTS, save_tiny_chat, serving
 from testkit.project import Project
 from tests.support.chat import causes_of
+
+
+@pytest.fixture(scope="module")
+def chat_model(tmp_path_factory):
+    """Narrower than the usual one, which llama.cpp must be able to quantize, since a soak takes thousands of steps."""
+    return save_tiny_chat(
+        tmp_path_factory.mktemp("narrow") / "chat",
+        hidden_size=64,
+        intermediate_size=64,
+        initializer_range=0.12,
+        max_position_embeddings=640,
+    )
 
 
 def test_a_clean_soak_states_its_bound_and_keeps_transcripts_for_an_audit(chat_user):
@@ -103,9 +115,12 @@ def test_a_receipt_without_a_target_s_stages_is_refused(tracked):
     assert "the stage chat did not pass" in project.parity("ingest", edited, expect=2).err
 
 
-def test_a_soak_s_finding_closes_only_after_enough_clean_requests(tracked, keys):
+def test_a_soak_s_finding_closes_only_after_enough_clean_requests(tracked, keys, monkeypatch):
     from tests.support.team import Team
 
+    monkeypatch.setattr(
+        "parity.run.stages.trigger._LEAST_TRIES", 24
+    )  # the fault never comes back, however long the search
     project, server = tracked
     team = Team(project.root, keys)
     team.add_signer("owner")
