@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
@@ -52,6 +53,7 @@ ALLOWED = [
     "import fractions, tomlkit, numpy",
     "import helper",
     "open('specs/kernels/task/table.txt').read(); open('/proc/self/stat').read()",
+    "open('/dev/urandom', 'rb').read(1)",
     "open('scratch', 'w').close(); open('scratch').read()",
 ]
 
@@ -74,6 +76,13 @@ def test_every_way_to_an_unprotected_file_is_refused(tmp_path, caller, cache):
     assert {way: found[way] for way in ALLOWED} == dict.fromkeys(ALLOWED)
     for way, file in REFUSED.items():
         assert f"{file}, which can change without review" in (found[way] or ""), way
+
+
+def test_a_file_in_shared_memory_is_no_system_file(tmp_path):
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as table:
+        command = [sys.executable, "-c", DRIVER, json.dumps([f"open({table.name!r})"]), "reference.py"]
+        [refusal] = json.loads(subprocess.check_output(command, cwd=tmp_path)).values()
+    assert f"{table.name}, which can change without review" in (refusal or "")
 
 
 def test_a_run_refuses_a_reference_with_outside_mathematics_until_that_moves_into_the_task(hgemm, monkeypatch):

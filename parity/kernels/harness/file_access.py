@@ -10,7 +10,8 @@ from parity.errors import BadInput
 from parity.kernels.files import is_protected, shown_path
 from parity.store.host.python import PACKAGE
 
-_SYSTEM = ("/proc", "/sys", "/dev", "/etc")
+_SYSTEM = ("/proc", "/sys", "/etc")
+"""Devices need no entry, since they are not regular files. What is in /dev/shm is the user's."""
 _LIBRARIES = ("torch", "triton", "numpy")
 """These count as installed even where they are built from source and installed as editable."""
 _LOADERS = ("parity.", "torch.serialization", "torch._ops", "numpy.lib.")
