@@ -13,7 +13,7 @@ from tests.support.chat import causes_of
 
 @pytest.fixture(scope="module")
 def chat_model(tmp_path_factory):
-    """Narrower than the usual one, which llama.cpp must be able to quantize, since a soak takes thousands of steps."""
+    """A soak takes thousands of steps, so its model is narrower than the one that llama.cpp must quantize."""
     return save_tiny_chat(
         tmp_path_factory.mktemp("narrow") / "chat",
         hidden_size=64,
@@ -118,9 +118,8 @@ def test_a_receipt_without_a_target_s_stages_is_refused(tracked):
 def test_a_soak_s_finding_closes_only_after_enough_clean_requests(tracked, keys, monkeypatch):
     from tests.support.team import Team
 
-    monkeypatch.setattr(
-        "parity.run.stages.trigger._LEAST_TRIES", 24
-    )  # the fault never comes back, however long the search
+    # This fault strikes only once, so a longer search for its trigger would find nothing more.
+    monkeypatch.setattr("parity.run.stages.trigger._LEAST_TRIES", 24)
     project, server = tracked
     team = Team(project.root, keys)
     team.add_signer("owner")
