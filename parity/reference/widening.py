@@ -1,5 +1,6 @@
 """Products in another dtype than the weights are stored in: converting a part at a time, and summing in float32."""
 
+import os
 import platform
 from collections.abc import Callable
 from itertools import pairwise
@@ -25,6 +26,12 @@ _LARGE, _ROWS = 2**16, 16
 _OF_WEIGHTS = {functional.linear, torch.addmm, torch._grouped_mm}
 _ALL_PRODUCTS = {*_OF_WEIGHTS, functional.scaled_dot_product_attention, torch.matmul, Tensor.matmul, torch.bmm}
 _NARROW = (torch.bfloat16, torch.float16)
+_KEPT_KERNELS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": 64, "LRU_CACHE_CAPACITY": 16}
+"""Each shape of a product gets a kernel of up to a megabyte, and oneDNN and torch would each keep 1,024 of them."""
+
+# Both read their limit at the first product. `putenv` leaves `os.environ` alone, from which servers get theirs.
+for _name in _KEPT_KERNELS.keys() - os.environ.keys():
+    os.putenv(_name, str(_KEPT_KERNELS[_name]))
 
 
 class WidenedTensor(Tensor):

@@ -1,5 +1,9 @@
 """The reference on one narrow copy of the weights, against transformers' own model in each dtype."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -159,3 +163,28 @@ def test_the_text_path_of_a_multimodal_checkpoint_gets_a_whole_golden(empty, tmp
     assert set(extra) <= add(empty, folder, "--json").json["pin"]["files"].keys()
     assert empty.oracle("row")["noise"].keys() == {"float32", "bfloat16", "float16"}
     empty.parity("run", "row", "--target", "cpu", expect=0)
+
+
+MANY_SHAPES = """
+import mmap, pathlib, torch
+from parity.reference.widening import WidenedTensor
+from parity.store.host.process import run
+
+def megabytes_after(widths):
+    for width in widths:
+        for dtype, inputs in ((torch.float32, 512), (torch.bfloat16, 64)):
+            weight = WidenedTensor(torch.ones(width, inputs, dtype=torch.bfloat16), dtype, torch.device("cpu"))
+            torch.nn.functional.linear(torch.ones(48, inputs, dtype=dtype), weight)
+    return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6
+
+before = megabytes_after(range(128, 192))
+print(megabytes_after(range(192, 500)) - before, b"_CAPACITY" in run(["env"]).stdout)
+"""
+
+
+def test_memory_does_not_grow_with_the_number_of_shapes_and_no_server_is_given_that_limit():
+    grown, is_inherited = subprocess.check_output(
+        [sys.executable, "-c", MANY_SHAPES], env=os.environ, text=True
+    ).split()
+    assert float(grown) < 40
+    assert is_inherited == "False"
