@@ -113,7 +113,7 @@ def add(
         say(f"added {row}: models/{row}.toml and specs/{row}.md, but no oracle yet")
         return say(f"next: add a target that you trust, then `parity golden capture {row} --from-target T`")
     say(f"added {row}: models/{row}.toml, goldens/{row}/ and specs/{row}.md, which is yours to fill in")
-    say(f"next: parity run {row} --backend cpu")
+    say(f"next: parity run {row} --backend {backend}")
 
 
 @app.command()

@@ -129,7 +129,12 @@ def run_logged(
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - 2000))
         lines = [line for line in file.read().decode(errors="replace").splitlines() if line.strip("= ")]
-    return f"{describe_exit(status)}: {' '.join(lines[-2:])[-300:]}".removesuffix(": ") if status else None
+    # Sanitizers and profilers begin their lines with "==", and have the last word after the program's own error.
+    of_program = [line for line in lines if not line.startswith("==")][-1:]
+    last_words = " ".join(
+        line[:300] for line in [*(each for each in of_program if each not in lines[-2:]), *lines[-2:]]
+    )
+    return f"{describe_exit(status)}: {last_words}".removesuffix(": ") if status else None
 
 
 def _run_tool(

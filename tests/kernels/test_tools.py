@@ -90,6 +90,12 @@ def test_a_tool_that_never_starts_the_candidate_shows_nothing(hgemm):
     assert "was never called" in result["labels"][-1]
 
 
+def test_the_error_of_a_program_is_shown_though_its_tool_has_the_last_word(tmp_path):
+    script = "echo started; echo the cause; echo ==== it failed; echo ==== 0 errors; exit 1"
+    failure = tools.run_logged(["sh", "-c", script], tmp_path, {}, "cpu", 10, tmp_path / "log")
+    assert failure == "exited with status 1: the cause ==== it failed ==== 0 errors"
+
+
 def test_making_a_tool_advisory_needs_review(hgemm):
     declare(hgemm)
     hgemm.commit()
