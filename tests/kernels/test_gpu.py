@@ -43,6 +43,13 @@ def test_only_the_sanitizer_sees_a_read_that_changes_no_output(shipped):
 
 
 @nvidia
+def test_the_sanitizer_gets_through_cases_that_together_would_fill_the_card(shipped):
+    flags = ("--backend", GPU, "--seed", 1732639516, "--tool", "compute-sanitizer.memcheck", "--json")
+    [tool] = shipped.parity("kernel", "run", "fp8-fused-moe", *flags, expect=0).result["kernel"]["tools"]
+    assert tool["ran"]
+
+
+@nvidia
 def test_ncu_leaves_a_trace_beside_the_receipt(shipped):
     run(shipped, "correct", "--profile", expect=0)
     [trace] = shipped.root.glob(".parity/receipts/traces/*/*")

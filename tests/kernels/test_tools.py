@@ -3,7 +3,9 @@
 import pytest
 import tomlkit
 
+from parity.errors import CannotRun
 from parity.kernels import tools
+from parity.kernels.harness.loading import task_errors
 from parity.store.workspace.root import Workspace
 from tests.support.kernels import GPU, PROJECT, needs_gpu
 
@@ -130,3 +132,8 @@ def test_the_manuals_advisory_tools_can_be_declared(hgemm):
 def test_compute_sanitizer_is_qualified():
     for name, tool in tools.chosen(PROJECT, ["compute-sanitizer"]).items():
         assert tools.qualify(PROJECT, name, tool, 300, {}).qualified
+
+
+def test_a_driver_without_memory_does_not_make_the_task_a_broken_one(tmp_path):
+    with pytest.raises(CannotRun, match="too little free memory"), task_errors(tmp_path / "reference.py"):
+        raise RuntimeError("CUDA error: out of memory")

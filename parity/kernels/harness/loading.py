@@ -21,6 +21,8 @@ from parity.store.records.kernel_contract import Fault
 Kernel = Callable[..., Any]
 
 _NO_GPU = re.compile("not compiled with CUDA|Found no NVIDIA driver|No (CUDA|HIP) GPUs are available")
+_DRIVER_OUT_OF_MEMORY = re.compile("(CUDA|HIP) error: out of memory")
+"""What torch raises where it does not cache its allocations, as under a sanitizer."""
 
 
 class RoleFailed(Exception):
@@ -124,7 +126,7 @@ def _raise_if_machine_lacks_something(error: BaseException, path: Path) -> None:
             f"{path.name} uses libdevice or inline assembly, which Triton's interpreter cannot run. "
             "Run it with --backend cuda or rocm."
         ) from None
-    if isinstance(error, torch.OutOfMemoryError):
+    if isinstance(error, torch.OutOfMemoryError) or _DRIVER_OUT_OF_MEMORY.match(str(error)):
         raise CannotRun(f"the device has too little free memory for this case ({brief(error, 120)}).") from None
 
 
