@@ -230,6 +230,8 @@ def _unknown(inquiry: Inquiry) -> list[Cause]:
             where = inquiry.onset.where
         if inquiry.search and inquiry.search.lead:
             evidence += f". The nearest fault is that {inquiry.search.lead}"
+        elif not inquiry.search and inquiry.matches and (nearest := inquiry.matches[0]).share and nearest.is_evident:
+            evidence += f". It looks in part as if {nearest.text} (r = {nearest.match.r:.2f})"
     return [*inquiry.changed, Cause("unknown", summary, evidence, where), *inquiry.rebuilt]
 
 

@@ -20,6 +20,8 @@ _WEAK_Z = SURE_Z - 1
 _LEAST_R = 0.99
 _PART_OF_INT8 = 0.2
 _FAR = 2
+_LINEAR_LENGTH = 1024
+"""Beyond this, a large fault of RoPE turns keys so far that its effect stops growing with its size."""
 _LEAST_R_OF_BEST = 0.7
 COARSER = {"float32": ("float16", "bfloat16"), "float16": ("bfloat16",)}
 _GRIDS = {"bfloat16": 2.0**-6, "float16": 2.0**-9}
@@ -37,6 +39,18 @@ class FingerprintMatch:
     """Of the error beyond the noise."""
     is_whole: bool = False
     """It leaves little more than the noise, and its positions include some that failed."""
+    in_short_prompts: Match | None = None
+
+    @property
+    def change(self) -> float:
+        """The fault's size. Where short prompts alone fit better, a long one would make it seem too small."""
+        short = self.in_short_prompts
+        is_better = short and short.deviations > SURE_Z and abs(short.r) > abs(self.match.r)
+        return short.change if short and is_better else self.match.change
+
+    @property
+    def text(self) -> str:
+        return self.match.fault.describe(self.change)
 
     @property
     def is_close(self) -> bool:
@@ -62,7 +76,7 @@ class FingerprintMatch:
         )
         if match.name in _PENALTIES:
             return Cause("sampler", f"a {match.name} penalty is applied to the log-probabilities", evidence)
-        return Cause(match.fault.cause, match.text, evidence, match.name if match.fault.cause == "layer" else None)
+        return Cause(match.fault.cause, self.text, evidence, match.name if match.fault.cause == "layer" else None)
 
 
 def fingerprint_matches(run: RecordedRun) -> list[FingerprintMatch]:
@@ -77,13 +91,16 @@ def fingerprint_matches(run: RecordedRun) -> list[FingerprintMatch]:
     # A slight likeness in most prompts says nothing of a large error in a few.
     worst = max(run.share_of_limit(run.errors.spans[index]) for index in run.failed)
     is_relevant = (covered & run.failed_positions).any() and not (before <= limit and worst > _FAR)
+    is_short = (run.errors.listed > 0) & (run.lengths < _LINEAR_LENGTH)
+    short = {each.name: each for each in matches(Candidates(run.oracle, run.errors, run.noise), is_short)}
     results = []
     for match in sorted(found, key=lambda match: -abs(match.r)):
         after = before * math.sqrt(max(1 - match.r**2, 0))
         is_clear = abs(match.z) >= _WEAK_Z or abs(match.r) > _LEAST_R
         is_sure = is_relevant and is_clear and match.size > SURE_Z * match.lean
         share = explained(before, after) if is_sure else 0
-        results.append(FingerprintMatch(match, share, share > 0 and accounts_for(before, after, limit)))
+        is_whole = share > 0 and accounts_for(before, after, limit)
+        results.append(FingerprintMatch(match, share, is_whole, short.get(match.name)))
     return results
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import numpy as np
 import pytest
@@ -37,3 +38,17 @@ def test_a_fault_that_flips_could_explain_at_every_position_keeps_its_direction(
     explanation = Explanation("row", "target", "receipt", "fail")
     find_causes(RecordedRun(oracle, target, trace.outputs, judge(oracle, target, trace)), Runners(), explanation)
     assert explanation.causes[0].summary.startswith("RoPE theta is about 6")
+
+
+@pytest.mark.parametrize(("dtype", "cause"), [("float16", "unknown"), ("bfloat16", "rope-theta")])
+def test_long_prompts_in_which_a_fault_has_stopped_growing_do_not_shrink_its_size(dtype, cause):
+    world, target = World(other_length=2048), Target("command", "cpu", dtype)
+    is_long = np.arange(POSITIONS)[:, None] >= POSITIONS * 3 // 4
+    world.oracle.fingerprints.slopes[0] *= np.where(is_long, 8, 1) / 8
+    error = world.noise(dtype) + np.log(1.3) / 8 * world.directions["rope-theta"]
+    trace, explanation = world.trace(error), Explanation("row", "target", "receipt", "fail")
+    run = RecordedRun(world.oracle, target, trace.outputs, judge(world.oracle, target, trace))
+    find_causes(run, Runners(), explanation)
+    [found] = explanation.causes
+    assert found.cause == cause
+    assert 25 <= int(re.search(r"theta is about (\d+)% too high", found.summary + found.evidence)[1]) <= 35
