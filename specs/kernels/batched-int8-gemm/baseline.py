@@ -13,10 +13,15 @@ def padded(xq):
     return xq if xq.shape[1] > 16 else torch.nn.functional.pad(xq, (0, 0, 0, 32 - xq.shape[1]))
 
 
+def int_mm(a, b, **options):
+    """On a CPU, _int_mm saturates if oneDNN may not use VNNI."""
+    return torch._int_mm(a, b, **options) if a.is_cuda else torch.mm(a.int(), b.int(), **options)
+
+
 def run(out, x, w):
     (xq, sx), (wq, sw) = quantize(x), quantize(w)
     xq = padded(xq)
     sums = out.new_empty((*xq.shape[:2], out.shape[2]), dtype=torch.int32)
     for index in range(len(x)):
-        torch._int_mm(xq[index], wq[index].T, out=sums[index])
+        int_mm(xq[index], wq[index].T, out=sums[index])
     torch.mul(sums[:, : x.shape[1]] * sx, sw.mT, out=out)

@@ -1,7 +1,7 @@
 """torch.compile of the baseline's steps: quantize, and then `_int_mm` for each matrix."""
 
 import torch
-from baseline import padded, quantize
+from baseline import int_mm, padded, quantize
 
 from parity.kernels.peer_support import autotuned
 
@@ -10,7 +10,7 @@ from parity.kernels.peer_support import autotuned
 def multiply(x, w):
     (xq, sx), (wq, sw) = quantize(x), quantize(w)
     xq = padded(xq)
-    sums = torch.stack([torch._int_mm(xq[index], wq[index].T) for index in range(len(x))])
+    sums = torch.stack([int_mm(xq[index], wq[index].T) for index in range(len(x))])
     return (sums[:, : x.shape[1]] * sx * sw.mT).bfloat16()
 
 
