@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from parity.explain.recorded_run import RecordedRun, accounts_for, explained, ratio_limit
+from parity.judge.drift import Mask
 from parity.judge.fingerprints import SURE_Z, Match, matches, slopes_at
 from parity.judge.known_faults import INT8
 from parity.judge.noise import drift_of, noise_of
@@ -91,8 +92,7 @@ def fingerprint_matches(run: RecordedRun) -> list[FingerprintMatch]:
     # A slight likeness in most prompts says nothing of a large error in a few.
     worst = max(run.share_of_limit(run.errors.spans[index]) for index in run.failed)
     is_relevant = (covered & run.failed_positions).any() and not (before <= limit and worst > _FAR)
-    is_short = (run.errors.listed > 0) & (run.lengths < _LINEAR_LENGTH)
-    short = {each.name: each for each in matches(Candidates(run.oracle, run.errors, run.noise), is_short)}
+    short = {each.name: each for each in matches_with(run, run.oracle.fingerprints, run.lengths < _LINEAR_LENGTH)}
     results = []
     for match in sorted(found, key=lambda match: -abs(match.r)):
         after = before * math.sqrt(max(1 - match.r**2, 0))
@@ -121,9 +121,9 @@ def by_best_logprob(run: RecordedRun) -> list[Cause]:
     return [FingerprintMatch(match, match.r**2).cause for match in sure]
 
 
-def matches_with(run: RecordedRun, fingerprints: Fingerprints | None) -> list[Match]:
+def matches_with(run: RecordedRun, fingerprints: Fingerprints | None, where: Mask | bool = True) -> list[Match]:
     oracle = dataclasses.replace(run.oracle, fingerprints=fingerprints)
-    return matches(Candidates(oracle, run.errors, run.noise), run.errors.listed > 0)
+    return matches(Candidates(oracle, run.errors, run.noise), (run.errors.listed > 0) & where)
 
 
 def _penalties(run: RecordedRun) -> Fingerprints:

@@ -131,9 +131,8 @@ def run_logged(
         lines = [line for line in file.read().decode(errors="replace").splitlines() if line.strip("= ")]
     # Sanitizers and profilers begin their lines with "==", and have the last word after the program's own error.
     of_program = [line for line in lines if not line.startswith("==")][-1:]
-    last_words = " ".join(
-        line[:300] for line in [*(each for each in of_program if each not in lines[-2:]), *lines[-2:]]
-    )
+    shown = [line for line in of_program if line not in lines[-2:]] + lines[-2:]
+    last_words = " ".join(line[:300] for line in shown)
     return f"{describe_exit(status)}: {last_words}".removesuffix(": ") if status else None
 
 

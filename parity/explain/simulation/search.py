@@ -124,12 +124,12 @@ class FaultSearch:
 
     def _nearest(self, matches: list[FingerprintMatch]) -> list[SimulatedFault]:
         blocks, faults = {block.name: block for block in architecture.blocks(self._model)}, []
-        near = (each for each in matches[:_REFINED] if each.share >= _NEAR or each.is_evident)
-        for match, change in ((each.match, each.change) for each in near):
+        for near in (each for each in matches[:_REFINED] if each.share >= _NEAR or each.is_evident):
+            match = near.match
             if match.fault in constants.SIMULATED:
-                faults.append(constants.wrong_constant(self._model, match.fault, change))
+                faults.append(constants.wrong_constant(self._model, match.fault, near.change))
             elif match.name in blocks:
-                faults.append(scaled_block(blocks[match.name], change))
+                faults.append(scaled_block(blocks[match.name], near.change))
         return faults
 
     def _round(
